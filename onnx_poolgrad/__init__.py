@@ -1,0 +1,52 @@
+"""Pooling gradients for ONNX, and all it takes to train a convolutional net on stock onnxruntime."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+
+if TYPE_CHECKING:
+    from onnx_poolgrad import reference
+    from onnx_poolgrad.autodiff import register_gradient
+    from onnx_poolgrad.library import get_library_path
+    from onnx_poolgrad.rewrites import rewrite
+    from onnx_poolgrad.runtime import create_session
+    from onnx_poolgrad.training import Trainer, export_training_graph
+
+__all__ = [
+    "PoolGradError",
+    "PoolGradWarning",
+    "Trainer",
+    "create_session",
+    "export_training_graph",
+    "get_library_path",
+    "reference",
+    "register_gradient",
+    "rewrite",
+]
+
+# Imported on first use: onnx and onnxruntime take longer to load than `--help` may.
+_HOMES = {
+    "Trainer": "training",
+    "create_session": "runtime",
+    "export_training_graph": "training",
+    "get_library_path": "library",
+    "register_gradient": "autodiff",
+    "rewrite": "rewrites",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("reference", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("onnx-poolgrad")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The passes that turn gradient nodes into something a runtime can run."""
