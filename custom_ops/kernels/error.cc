@@ -13,4 +13,19 @@ std::string text(const std::vector<int64_t>& numbers) {
   return list + (numbers.size() > kMostShown ? ", ...]" : "]");
 }
 
+std::string printable(const std::string& raw) {
+  constexpr size_t kMostShown = 200;
+  constexpr char kHex[] = "0123456789abcdef";
+  std::string shown;
+  for (const char letter : raw.substr(0, kMostShown)) {
+    const auto byte = static_cast<unsigned char>(letter);
+    if (byte >= ' ' && byte <= '~') {
+      shown += letter;
+    } else {
+      shown += {'\\', 'x', kHex[byte >> 4], kHex[byte & 15]};
+    }
+  }
+  return raw.size() > kMostShown ? shown + "..." : shown;
+}
+
 }  // namespace poolgrad

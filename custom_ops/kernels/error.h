@@ -19,6 +19,9 @@ inline std::string text(const std::string& words) { return words; }
 std::string text(int64_t number);
 std::string text(const std::vector<int64_t>& numbers);
 
+// Text from a model, cut short and with anything but plain ASCII escaped, so that it is safe to print.
+std::string printable(const std::string& raw);
+
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   throw Error((text(parts) + ...));

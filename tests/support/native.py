@@ -1,0 +1,60 @@
+"""Sessions on the native library alone, with no rewriting in between."""
+
+import ctypes
+import os
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import onnxruntime as ort
+from onnx import TensorProto
+
+from onnx_poolgrad.library import get_library_path
+
+ISAS = ("baseline", "avx2", "avx512")
+"""Caps on the instruction set. One that the CPU lacks gives the widest that it has."""
+
+
+def options(threads=1):
+    result = ort.SessionOptions()
+    result.intra_op_num_threads = threads
+    result.log_severity_level = 4
+    result.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    result.register_custom_ops_library(get_library_path())
+    return result
+
+
+def session(model, threads=1, isa=None, session_options=None):
+    # A node reads the cap when it is created.
+    with mock.patch.dict(os.environ, {"ONNX_POOLGRAD_ISA": isa} if isa else {}):
+        return ort.InferenceSession(
+            model.SerializeToString(), session_options or options(threads), providers=["CPUExecutionProvider"]
+        )
+
+
+def run(inference_session, feeds):
+    """As `InferenceSession.run`, and takes and returns bfloat16 too."""
+    if all(array.dtype != ml_dtypes.bfloat16 for array in feeds.values()):
+        return inference_session.run(None, feeds)
+    values = {name: _to_ort(array) for name, array in feeds.items()}
+    return [_from_ort(value) for value in inference_session.run_with_ort_values(None, values)]
+
+
+def run_case(case, feeds, threads=1, isa=None):
+    """Runs a `tests.support.pooling.Case` on feeds from `case.feeds(symbolic=True)`."""
+    return run(session(case.model(symbolic=True), threads, isa), feeds)
+
+
+def _to_ort(array):
+    if array.dtype == ml_dtypes.bfloat16:
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), TensorProto.BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_ort(value):
+    if value.data_type() != "tensor(bfloat16)":
+        return value.numpy()
+    array = np.empty(value.shape(), ml_dtypes.bfloat16)
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
