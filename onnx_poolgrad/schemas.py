@@ -37,7 +37,9 @@ SCHEMAS = {
         ("dY", "x_shape"), ("dX",), (*_WINDOWED, "count_include_pad", "divisor_override")
     ),
     "MaxPoolGrad": Schema(("dY", "X"), ("dX",), _WINDOWED),
-    "MaxPoolGradFromIndices": Schema(("dY", "Indices", "x_shape"), ("dX",), ("storage_order", "channels_last")),
+    "MaxPoolGradFromIndices": Schema(
+        ("dY", "Indices", "x_shape"), ("dX",), ("storage_order", "channels_last")
+    ),
     "MaxPoolWithPositions": Schema(("X",), ("Y", "Positions"), _WINDOWED),
     "MaxPoolGradFromPositions": Schema(("dY", "Positions", "x_shape"), ("dX",), _WINDOWED),
     "AdaptiveAveragePool": Schema(("X",), ("Y",), _ADAPTIVE),

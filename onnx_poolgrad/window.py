@@ -157,14 +157,18 @@ class Window:
     def axes(self, sizes: Sequence[int], op: str = "pooling") -> tuple[Axis, ...]:
         """Lays the window over an input's spatial sizes."""
         if len(sizes) != self.rank:
-            raise GeometryError(f"{op}: X has {len(sizes)} spatial axes, expected {self.rank} as kernel_shape")
+            raise GeometryError(
+                f"{op}: X has {len(sizes)} spatial axes, expected {self.rank} as kernel_shape"
+            )
         return tuple(self.axis(index, int(size), op) for index, size in enumerate(sizes))
 
     def input_sizes(self, index: int, output: int) -> range:
         """All input sizes for which spatial axis `index` has `output` windows."""
         stride = self.strides[index]
         begin, end = self.pads[index], self.pads[self.rank + index]
-        centre = output * stride if self.is_same else (output - 1) * stride + self.extents[index] - begin - end
+        centre = (
+            output * stride if self.is_same else (output - 1) * stride + self.extents[index] - begin - end
+        )
 
         def fits(size: int) -> bool:
             try:

@@ -1,0 +1,242 @@
+"""The contents of small tensors, as far as they are known before the graph runs.
+
+A shape such as [batch, 3, 32, 32] is partly known. It is held as an array of objects: an int for a known
+item, the name of a symbolic size, or None.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.nodes import attributes
+
+Array = npt.NDArray[Any]
+
+LARGEST_TRACKED = 512
+_KEY = "onnx_poolgrad.contents"
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    """The value's contents if it is small and they are wholly known, else None."""
+    known = contents(value)
+    return None if known is None or known.dtype == object else known
+
+
+def constant_list(value: ir.Value | None) -> list[Any] | None:
+    known = constant(value)
+    return None if known is None else list(known.reshape(-1).tolist())
+
+
+def contents(value: ir.Value | None) -> Array | None:
+    # An initializer that is also an input is only a default.
+    if value is None or value.is_graph_input():
+        return None
+    if value.is_initializer():
+        return _small_array(value.const_value)
+    known: Array | None = value.meta.get(_KEY)
+    return known
+
+
+def track(node: ir.Node) -> None:
+    """Records what is known of the node's output, given what is known of its inputs."""
+    if len(node.outputs) == 1:
+        node.outputs[0].meta[_KEY] = _evaluate(node) if node.domain == "" else None
+
+
+def dims(shape: ir.Shape) -> list[int | str | None]:
+    return [dim if isinstance(dim, int) else dim.value for dim in shape]
+
+
+def _small_array(tensor: ir.TensorProtocol | None) -> Array | None:
+    if tensor is None or tensor.size > LARGEST_TRACKED or tensor.dtype == ir.DataType.STRING:
+        return None
+    return np.array(tensor.numpy())
+
+
+def _evaluate(node: ir.Node) -> Array | None:
+    op, inputs = node.op_type, node.inputs
+    if op == "Constant":
+        return _constant_node(node)
+    if op in ("Shape", "Size"):
+        return _measure(node)
+    arrays = [contents(value) for value in inputs]
+    if not inputs or any(v is not None and a is None for v, a in zip(inputs, arrays, strict=True)):
+        return None
+    partial = [array is not None and array.dtype == object for array in arrays]
+    if op in _MOVES and (op == "Concat" or not any(partial[1:])):
+        rule = _MOVES[op]
+    elif any(partial):
+        rule = _PARTIAL.get(op, _unknown)
+    else:
+        rule = _ARITHMETIC.get(op, _unknown)
+    try:
+        with np.errstate(all="raise"):
+            result = rule(attributes(node), *arrays)
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return None  # A faulty node is the runtime's to report, if it is ever reached.
+    return None if result is None else _settled(np.asarray(result, object if any(partial) else None))
+
+
+def _settled(array: Array) -> Array | None:
+    if array.size > LARGEST_TRACKED:
+        return None
+    if array.dtype == object and all(isinstance(item, int | np.integer) for item in array.flat):
+        return array.astype(np.int64)
+    return array
+
+
+def _constant_node(node: ir.Node) -> Array | None:
+    for name, value in attributes(node).items():
+        if name == "value":
+            return _small_array(value)
+        if name in ("value_int", "value_ints") and value is not None:
+            return _settled(np.array(value, np.int64))
+        if name in ("value_float", "value_floats") and value is not None:
+            return _settled(np.array(value, np.float32))
+    return None
+
+
+def _measure(node: ir.Node) -> Array | None:
+    source = node.inputs[0] if node.inputs else None
+    if source is None or source.shape is None:
+        return None
+    if node.op_type == "Size":
+        count = math.prod(source.shape.numpy()) if source.shape.is_static() else None
+        return None if count is None or count >= 2**63 else np.array(count, np.int64)
+    given = attributes(node)
+    return _settled(np.array(dims(source.shape)[given.get("start") : given.get("end")], object))
+
+
+def _unknown(*_: Any) -> None:
+    return None
+
+
+def _axes(given: dict[str, Any], axes: Array | None = None) -> tuple[int, ...] | None:
+    listed = given.get("axes") if axes is None else axes.reshape(-1).tolist()
+    return None if listed is None else tuple(listed)
+
+
+def _concat(given: dict[str, Any], *parts: Array) -> Array:
+    return np.concatenate(parts, int(given["axis"]))
+
+
+def _gather(given: dict[str, Any], x: Array, indices: Array) -> Any:
+    return np.take(x, indices, int(given.get("axis", 0)))
+
+
+def _transpose(given: dict[str, Any], x: Array) -> Array:
+    return np.transpose(x, given.get("perm"))
+
+
+def _squeeze(given: dict[str, Any], x: Array, axes: Array | None = None) -> Array:
+    return np.squeeze(x, _axes(given, axes))
+
+
+def _unsqueeze(given: dict[str, Any], x: Array, axes: Array | None = None) -> Array:
+    return np.expand_dims(x, _axes(given, axes) or ())
+
+
+def _slice(
+    given: dict[str, Any], x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None
+) -> Array:
+    index = [slice(None)] * x.ndim
+    for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        axis, step = i if axes is None else int(axes[i]), 1 if steps is None else int(steps[i])
+        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(index)]
+
+
+def _reshape(given: dict[str, Any], x: Array, shape: Array) -> Array:
+    copies = not given.get("allowzero")
+    return x.reshape([x.shape[i] if size == 0 and copies else size for i, size in enumerate(shape.tolist())])
+
+
+def _fill(given: dict[str, Any], shape: Array) -> Array | None:
+    if math.prod(shape.tolist()) > LARGEST_TRACKED:
+        return None
+    item = given["value"].numpy().reshape(()) if "value" in given else np.float32(0)
+    return np.full(shape.tolist(), item)
+
+
+def _range(given: dict[str, Any], start: Array, limit: Array, step: Array) -> Array | None:
+    if start.dtype.kind != "i" or len(range(start.item(), limit.item(), step.item())) > LARGEST_TRACKED:
+        return None
+    return np.arange(start.item(), limit.item(), step.item(), dtype=start.dtype)
+
+
+def _divide(given: dict[str, Any], a: Array, b: Array) -> Any:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+def _cast(given: dict[str, Any], x: Array) -> Array | None:
+    to = ir.DataType(given["to"])
+    return x.astype(to.numpy()) if to.numpy().kind in "biuf" and to.bitwidth >= 16 else None
+
+
+def _product(given: dict[str, Any], x: Array, axes: Array | None = None) -> Any:
+    return np.prod(x, keepdims=bool(given.get("keepdims", 1)), dtype=x.dtype) if x.ndim == 1 else None
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda given, *arrays: function(*arrays)
+
+
+def _on_known_items(function: Callable[[int, int], int | None], neutral: int) -> Callable[..., Any]:
+    def item(a: Any, b: Any) -> Any:
+        if isinstance(a, int) and isinstance(b, int):
+            return function(a, b)
+        return a if b == neutral else None
+
+    return lambda given, a, b: np.frompyfunc(item, 2, 1)(a.astype(object), b.astype(object))
+
+
+# These only move their first input's items, so they serve partly known shapes too.
+_MOVES: dict[str, Callable[..., Any]] = {
+    "Concat": _concat,
+    "Gather": _gather,
+    "Identity": lambda given, x: x,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+}
+
+_PARTIAL: dict[str, Callable[..., Any]] = {
+    "Add": _on_known_items(lambda a, b: a + b, 0),
+    "Cast": lambda given, x: x if given["to"] == ir.DataType.INT64 else None,
+    "Div": _on_known_items(lambda a, b: a // b if a >= 0 and b > 0 else None, 1),
+    "Mul": _on_known_items(lambda a, b: a * b, 1),
+    "Sub": _on_known_items(lambda a, b: a - b, 0),
+}
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": _elementwise(np.add),
+    "Cast": _cast,
+    "CastLike": lambda given, x, like: _cast({"to": ir.DataType.from_numpy(like.dtype)}, x),
+    "Ceil": _elementwise(np.ceil),
+    "ConstantOfShape": _fill,
+    "Div": _divide,
+    "Equal": _elementwise(np.equal),
+    "Floor": _elementwise(np.floor),
+    "Greater": _elementwise(np.greater),
+    "GreaterOrEqual": _elementwise(np.greater_equal),
+    "Less": _elementwise(np.less),
+    "LessOrEqual": _elementwise(np.less_equal),
+    "Max": lambda given, *arrays: functools.reduce(np.maximum, arrays),
+    "Min": lambda given, *arrays: functools.reduce(np.minimum, arrays),
+    "Mod": lambda given, a, b: np.fmod(a, b) if given.get("fmod") else np.mod(a, b),
+    "Mul": _elementwise(np.multiply),
+    "Neg": _elementwise(np.negative),
+    "Range": _range,
+    "ReduceProd": _product,
+    "Sub": _elementwise(np.subtract),
+    "Where": _elementwise(np.where),
+}

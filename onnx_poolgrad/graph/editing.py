@@ -1,0 +1,124 @@
+"""Replaces nodes by what a rule builds."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.inference import assume, declare, declared
+from onnx_poolgrad.graph.names import is_provisional, stem
+from onnx_poolgrad.graph.nodes import describe, is_used, label, op_name, subgraphs
+from onnx_poolgrad.graph.shape_rules import fact_of
+
+Replacement = ir.Value | Sequence[ir.Value | None]
+Rule = Callable[[Builder, ir.Node], Replacement | None]
+"""Builds a node's outputs anew: None in place of an unused one, or None alone to keep the node."""
+
+
+class Refusals:
+    """Gathers the nodes that cannot be handled, so that one error names them all."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
+
+    def add(self, node: ir.Node, reason: str = "") -> None:
+        self._nodes[op_name(node)].append((stem(node) or label(node), reason))
+
+    @contextlib.contextmanager
+    def about(self, node: ir.Node) -> Iterator[None]:
+        """Notes an UnsupportedError against the node, and names the node in any other model error."""
+        try:
+            yield
+        except UnsupportedError as refusal:
+            self.add(node, str(refusal))
+        except ModelError as fault:
+            if describe(node) in str(fault):
+                raise
+            raise type(fault)(f"{describe(node)}: {fault}") from fault
+
+    def raise_any(self, heading: str) -> None:
+        lines = []
+        for op, nodes in sorted(self._nodes.items()):
+            example, reason = nodes[0]
+            count = "1 node:" if len(nodes) == 1 else f"{len(nodes)} nodes, such as"
+            lines.append(f"  {op} ({count} {example!r})" + (f": {reason}" if reason else ""))
+        if lines:
+            raise UnsupportedError("\n".join([f"{heading}:", *lines]))
+
+
+def builder_for(node: ir.Node, opset: int) -> Builder:
+    """A builder whose nodes are named after the one that they stand for."""
+    return Builder(opset, stem(node) or label(node))
+
+
+def expand(
+    graph: ir.Graph, opset: int, rule_for: Callable[[ir.Node], Rule | None], refusals: Refusals
+) -> None:
+    """Applies each node's rule, in subgraphs too. New nodes get their turn, so rules may build on others."""
+    for node in graph:
+        for body in subgraphs(node):
+            expand(body, opset, rule_for, refusals)
+        if (rule := rule_for(node)) is None:
+            continue
+        builder = builder_for(node, opset)
+        with refusals.about(node):
+            try:
+                if (outputs := rule(builder, node)) is not None:
+                    replace(node, builder, outputs)
+            finally:
+                discard(builder)
+
+
+def replace(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
+    """Puts the builder's nodes in the node's place. The new outputs take over the old ones' names."""
+    graph = node.graph
+    assert graph is not None
+    fresh = {output for made in builder.nodes for output in made.outputs}
+    values = [outputs] if isinstance(outputs, ir.Value) else list(outputs)
+    values += [None] * (len(node.outputs) - len(values))
+    for old, new in zip(node.outputs, values, strict=False):
+        if new is None and is_used(old):
+            raise UnsupportedError(f"its output {old.name!r} is not supported")
+    for old, new in zip(node.outputs, values, strict=False):
+        if new is None or not old.name:
+            continue
+        if new not in fresh:
+            (new,) = builder.multi("Identity", new, outputs=1)
+        fresh.discard(new)
+        _take_over(old, new)
+    if len(builder.nodes) and (first := next((value for value in values if value), None)) is not None:
+        _inherit_description(node, first.producer(), builder)
+    graph.insert_after(node, builder.nodes)
+    graph.remove(node, safe=True)
+
+
+def discard(builder: Builder) -> None:
+    """Lets go of the builder's nodes that no graph took, so that they count as nobody's consumer."""
+    for node in builder.nodes:
+        if node.graph is None:
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+
+
+def _take_over(old: ir.Value, new: ir.Value) -> None:
+    if not is_provisional(old):
+        new.name = old.name
+    new.doc_string = old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    assume(new, fact_of(old))
+    declare(new, declared(old))
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def _inherit_description(old: ir.Node, new: ir.Node | None, builder: Builder) -> None:
+    if new is None or new not in builder.nodes:
+        return
+    if old.name and not is_provisional(old):
+        new.name = old.name
+    new.doc_string = old.doc_string
+    new.metadata_props.update(old.metadata_props)

@@ -1,0 +1,95 @@
+"""Small questions about nodes and values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import ModelError, UnsupportedError
+
+OpKey = tuple[str, str]
+"""An operator's domain and type."""
+
+
+def op_key(node: ir.Node) -> OpKey:
+    return node.domain, node.op_type
+
+
+def op_name(node: ir.Node) -> str:
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def label(node: ir.Node) -> str:
+    """The node's name or, as many have none, its first output's."""
+    return node.name or next((output.name for output in node.outputs if output.name), "")
+
+
+def describe(node: ir.Node) -> str:
+    return f"{node.op_type} node {label(node)!r}"
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    """The node's attributes as plain Python values."""
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def optional_input(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def required_inputs(node: ir.Node, count: int) -> tuple[ir.Value, ...]:
+    """The first `count` inputs, none of which may be absent."""
+    present = tuple(value for value in node.inputs[:count] if value is not None)
+    if len(present) < count:
+        raise ModelError(f"{describe(node)} has {len(present)} of its {count} required inputs")
+    return present
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def output_is_used(node: ir.Node, index: int) -> bool:
+    return index < len(node.outputs) and is_used(node.outputs[index])
+
+
+def rank_of(value: ir.Value) -> int:
+    if value.shape is None:
+        raise UnsupportedError(f"the rank of {value.name!r} is unknown; declare its shape in the model")
+    return len(value.shape)
+
+
+def dtype_of(value: ir.Value) -> ir.DataType:
+    if value.dtype is None:
+        raise UnsupportedError(f"the type of {value.name!r} is unknown; declare it in the model")
+    return value.dtype
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.GRAPH:
+            found.append(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            found.extend(attribute.as_graphs())
+    return found
+
+
+def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """A graph and those nested in it, each before its children."""
+    graphs = [graph]
+    for current in graphs:
+        for node in current:
+            graphs.extend(subgraphs(node))
+    return graphs
+
+
+def model_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Every node of a model, in its subgraphs and functions too."""
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in all_graphs(root):
+            yield from graph

@@ -1,0 +1,223 @@
+"""Moves a model to another opset, node by node.
+
+onnx's converter gives up on a whole model at the first gradient node or local function, and loads every
+weight. Here it sees one node at a time, and only those that need it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph.editing import Refusals, Replacement, builder_for, replace
+from onnx_poolgrad.graph.inference import ONNX_FAULTS, find_schema, node_proto, type_proto
+from onnx_poolgrad.graph.nodes import (
+    all_graphs,
+    attributes,
+    optional_input,
+    output_is_used,
+    required_inputs,
+    subgraphs,
+)
+
+
+def convert_opset(model: ir.Model, target: int) -> None:
+    """Converts an inferred model whose functions are inlined. `target` is at least 13."""
+    source, refusals = model.opset_imports.get("", target), Refusals()
+    for node in [node for graph in all_graphs(model.graph) for node in graph if node.domain == ""]:
+        with refusals.about(node):
+            if _must_change(node, source, target):
+                builder = builder_for(node, target)
+                replace(node, builder, _convert(builder, node, source))
+    refusals.raise_any(f"cannot convert the model from opset {source} to {target}")
+    model.opset_imports[""] = target
+
+
+def _must_change(node: ir.Node, source: int, target: int) -> bool:
+    old, new = find_schema(node.op_type, source), find_schema(node.op_type, target)
+    if old is None or source == target:
+        return False
+    if new is None or _special_case(node, source, target) or (node.op_type == "Scan" and source < 9):
+        return True
+    if old.since_version == new.since_version:
+        return False
+    if new.deprecated or not new.min_input <= len(node.inputs) <= new.max_input:
+        return True
+    dropped = [name for name in node.attributes if name not in new.attributes]
+    for name in dropped:
+        if (
+            name in old.attributes
+            and ir.serde.serialize_attribute(node.attributes[name]) == old.attributes[name].default_value
+        ):
+            del node.attributes[name]
+    # These keep their signature but change a default or a meaning.
+    return node.op_type in ("DFT", "GridSample", "RoiAlign") or any(
+        name in node.attributes for name in dropped
+    )
+
+
+def _convert(b: Builder, node: ir.Node, source: int) -> Replacement:
+    if special := _special_case(node, source, b.opset):
+        return special(b, node)
+    if subgraphs(node):
+        raise UnsupportedError("its older form is not supported")
+    old = find_schema(node.op_type, source)
+    assert old is not None
+    if find_schema(node.op_type, b.opset) is None:
+        return _function_body(b, node, old, source)
+    try:
+        converted = onnx.version_converter.convert_version(_alone(node, source), b.opset).graph
+    except (*ONNX_FAULTS, onnx.version_converter.ConvertError) as fault:
+        raise UnsupportedError(str(fault).rpartition("failed: ")[2]) from fault
+    known = {tensor.name: b.constant(onnx.numpy_helper.to_array(tensor)) for tensor in converted.initializer}
+    known |= {f"input{i}": value for i, value in enumerate(node.inputs) if value is not None}
+    return _splice(b, converted.node, known, [f"output{i}" for i in range(len(node.outputs))], b.opset, {})
+
+
+def _alone(node: ir.Node, opset: int) -> onnx.ModelProto:
+    graph = onnx.GraphProto(name="node", node=[node_proto(node)])
+    for index, value in enumerate(node.inputs):
+        if (known := contents.constant(value)) is not None:
+            graph.initializer.append(onnx.numpy_helper.from_array(known, f"input{index}"))
+        elif value is not None:
+            graph.input.add(name=f"input{index}", type=type_proto(value))
+    for index, value in enumerate(node.outputs):
+        if value.name:
+            graph.output.add(name=f"output{index}", type=type_proto(value))
+    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
+
+
+def _function_body(b: Builder, node: ir.Node, schema: onnx.defs.OpSchema, source: int) -> Replacement:
+    """An op that the target lacks, as the simpler ops by which ONNX defines it."""
+    proto = node_proto(node)
+    versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
+    if not (versions := [version for version in versions if version <= source]):
+        raise UnsupportedError(f"opset {b.opset} does not have it")
+    if schema.has_function:  # type: ignore[attr-defined]
+        text = schema.get_function_with_opset_version(min(versions))  # type: ignore[attr-defined]
+    else:
+        types = [type_proto(value).SerializeToString() for value in node.inputs]
+        text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            min(versions), proto.SerializeToString(), types
+        )
+    body = onnx.FunctionProto.FromString(text)
+    given = {name: attribute.default_value for name, attribute in schema.attributes.items()}
+    given |= {attribute.name: attribute for attribute in proto.attribute}
+    known = {name: value for name, value in zip(body.input, node.inputs, strict=False) if value is not None}
+    return _splice(b, body.node, known, body.output[: len(node.outputs)], min(versions), given)
+
+
+def _splice(
+    b: Builder,
+    nodes: Sequence[onnx.NodeProto],
+    known: dict[str, ir.Value],
+    outputs: Sequence[str],
+    opset: int,
+    given: dict[str, onnx.AttributeProto],
+) -> Replacement:
+    """Builds serialised nodes of `opset`, converting them in turn. `given` resolves reference attributes."""
+    for proto in nodes:
+        resolved = {a.name: given[a.ref_attr_name] if a.ref_attr_name else a for a in proto.attribute}
+        values = {name: ir.serde.deserialize_attribute(a).value for name, a in resolved.items() if a.type}
+        inputs = [known.get(name) for name in proto.input]
+        scratch = Builder(opset, b.scope)
+        results: Sequence[ir.Value | None] = scratch.multi(
+            proto.op_type, *inputs, outputs=len(proto.output), **values
+        )
+        if _must_change(made := scratch.nodes[-1], opset, b.opset):
+            converted = _convert(b, made, opset)
+            results = [converted] if isinstance(converted, ir.Value) else converted
+            for index in range(len(made.inputs)):
+                made.replace_input_with(index, None)
+        else:
+            b.nodes.append(made)
+        known |= {name: value for name, value in zip(proto.output, results, strict=False) if name and value}
+    return [known.get(name) for name in outputs]
+
+
+def _special_case(
+    node: ir.Node, source: int, target: int
+) -> Callable[[Builder, ir.Node], Replacement] | None:
+    """Our own conversion, where onnx's is missing or changes the result."""
+    op = node.op_type
+    if op in ("Softmax", "LogSoftmax", "Hardmax") and source < 13:
+        return _flattening_softmax
+    if op == "Upsample" or (op == "Resize" and source < 11):
+        return _early_resize
+    if op == "BatchNormalization" and source < 14 and len(node.outputs) > 1:
+        return _early_batch_norm
+    if op == "GroupNormalization" and source < 21 <= target:
+        return _per_group_norm
+    if op == "GroupNormalization" and target < 21 <= source:
+        schema = find_schema(op, source)
+        assert schema is not None
+        return lambda b, node: _function_body(b, node, schema, source)
+    if op == "Split" and (source < 18) != (target < 18) and optional_input(node, 1) is None:
+        return None if "split" in node.attributes else _even_split
+    if op == "Shape" and target < 15 and {"start", "end"} & node.attributes.keys():
+        return _shape_slice
+    if op == "CastLike" and target < 15:
+        return lambda b, node: b.cast_like(*required_inputs(node, 2))
+    return None
+
+
+def _flattening_softmax(b: Builder, node: ir.Node) -> ir.Value:
+    (x,), axis = required_inputs(node, 1), attributes(node).get("axis", 1)
+    if axis == -1 or (x.shape is not None and axis == len(x.shape) - 1):
+        return b.op(node.op_type, x, axis=-1)
+    return b.reshape(b.op(node.op_type, b.Flatten(x, axis=axis), axis=-1), b.shape(x))
+
+
+def _early_resize(b: Builder, node: ir.Node) -> ir.Value:
+    given = attributes(node)
+    mode = given.get("mode", "nearest").replace("bilinear", "linear")
+    scales = b.constant(given["scales"], ir.DataType.FLOAT) if "scales" in given else optional_input(node, 1)
+    # onnxruntime rounds up when these shrink an axis, and down when they stretch one.
+    factors = contents.constant_list(scales) or [1.0]
+    if mode == "nearest" and min(factors) < 1 < max(factors):
+        raise UnsupportedError("it both shrinks and stretches, which later opsets round differently")
+    return b.Resize(
+        node.inputs[0],
+        None,
+        scales,
+        mode=mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="ceil" if min(factors) < 1 else "floor",
+    )
+
+
+def _early_batch_norm(b: Builder, node: ir.Node) -> Replacement:
+    """Before opset 14 the extra outputs were what asked for batch statistics."""
+    given = {name: value for name, value in attributes(node).items() if name != "spatial"}
+    if not any(output.name for output in node.outputs[1:]):
+        return b.BatchNormalization(*node.inputs, **given)
+    if output_is_used(node, 3) or output_is_used(node, 4):
+        raise UnsupportedError("later opsets have no saved mean and variance")
+    return b.multi("BatchNormalization", *node.inputs, outputs=3, training_mode=1, **given)
+
+
+def _per_group_norm(b: Builder, node: ir.Node) -> ir.Value:
+    """Scale and bias had one item for each group, and from opset 21 have one for each channel."""
+    x, scale, bias = required_inputs(node, 3)
+    given, channels = attributes(node), b.size(x, 1)
+    spread = [given["num_groups"], channels // given["num_groups"]]
+    scale, bias = (b.reshape(b.Expand(b.Unsqueeze(v, [1]), spread), [channels]) for v in (scale, bias))
+    return b.GroupNormalization(x, scale, bias, **given)
+
+
+def _even_split(b: Builder, node: ir.Node) -> Replacement:
+    (x,), axis, parts = required_inputs(node, 1), attributes(node).get("axis", 0), len(node.outputs)
+    size = b.size(x, axis)
+    chunk = (size + parts - 1) // parts
+    return b.multi("Split", x, [*[chunk] * (parts - 1), size - chunk * (parts - 1)], outputs=parts, axis=axis)
+
+
+def _shape_slice(b: Builder, node: ir.Node) -> ir.Value:
+    given = attributes(node)
+    return b.Slice(b.Shape(node.inputs[0]), [given.get("start", 0)], [given.get("end", 2**62)])

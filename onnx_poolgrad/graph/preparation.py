@@ -1,0 +1,134 @@
+"""Brings a freshly read model to the state in which rules can work on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph.nodes import all_graphs, attributes, describe, model_nodes, op_name
+from onnx_poolgrad.graph.opsets import convert_opset
+from onnx_poolgrad.schemas import DOMAIN, SCHEMAS, check_attributes
+
+OLDEST_WRITTEN_OPSET = 13
+_OLDEST_KEPT_OPSET = 16  # the first with an adding scatter
+_UPGRADE_OPSET = 17
+_OPSET_OF_EVERY_RUNTIME = 21
+_OLDEST_IR, _IR_OF_EVERY_RUNTIME = 8, 10
+
+
+def prepare(
+    model: ir.Model, opset: int | None = None, inline: Callable[[ir.Node], bool] = lambda node: True
+) -> None:
+    """Inlines the functions that hold a node for which `inline` is true, settles the opset, and infers.
+
+    Without `opset`, the model keeps its own unless that is too old for our rules or too new to run.
+    """
+    source = model.opset_imports.setdefault("", opset or _UPGRADE_OPSET)
+    target = _choose_opset(source, opset)
+    _drop_fallback_functions(model)
+    _settle_ir_version(model)
+    _inline(model, inline if source == target else lambda node: True)
+    _check_our_nodes(model)
+    infer_model(model)
+    if source != target:
+        convert_opset(model, target)
+        infer_model(model)
+
+
+def _choose_opset(source: int, wanted: int | None) -> int:
+    newest = onnx.defs.onnx_opset_version()
+    if wanted is not None and not OLDEST_WRITTEN_OPSET <= wanted <= newest:
+        raise UsageError(f"cannot write opset {wanted}; choose one from {OLDEST_WRITTEN_OPSET} to {newest}")
+    if source > newest:
+        raise ModelError(
+            f"the model uses opset {source}, and the installed onnx knows {newest}; upgrade onnx"
+        )
+    if wanted is not None:
+        return wanted
+    if source < _OLDEST_KEPT_OPSET:
+        return _UPGRADE_OPSET
+    while source > _OPSET_OF_EVERY_RUNTIME and not _runtime_loads(source):
+        source -= 1
+    return source
+
+
+@functools.cache
+def _runtime_loads(opset: int) -> bool:
+    import onnxruntime
+
+    probe = onnx.parser.parse_model(
+        f'<ir_version: {_IR_OF_EVERY_RUNTIME}, opset_import: ["": {opset}]>'
+        "probe (float[1] x) => (float[1] y) { y = Identity(x) }"
+    )
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    try:
+        onnxruntime.InferenceSession(probe.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception:  # onnxruntime's errors share no narrower base
+        return False
+    return True
+
+
+def _drop_fallback_functions(model: ir.Model) -> None:
+    """The bodies that an earlier rewrite gave our nodes; the target writes them anew."""
+    for identifier in [identifier for identifier in model.functions if identifier[0] == DOMAIN]:
+        del model.functions[identifier]
+    for node in model_nodes(model):
+        if node.domain == DOMAIN:
+            node.overload = ""
+
+
+def _settle_ir_version(model: ir.Model) -> None:
+    graphs = all_graphs(model.graph)
+    if model.ir_version < 4:
+        # IR 3 had to list each constant as an input; later that would make it a mere default.
+        for graph in graphs:
+            graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
+    if all(value.dtype is None or value.dtype <= ir.DataType.INT4 for value in values):
+        model.ir_version = min(model.ir_version, _IR_OF_EVERY_RUNTIME)
+    model.ir_version = max(model.ir_version, _OLDEST_IR)
+
+
+def _inline(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
+    bodies = {identifier: list(function.all_nodes()) for identifier, function in model.functions.items()}
+    chosen = {identifier for identifier, nodes in bodies.items() if any(map(wanted, nodes))}
+    while callers := {
+        identifier
+        for identifier, nodes in bodies.items()
+        if identifier not in chosen and any(node.op_identifier() in chosen for node in nodes)
+    }:
+        chosen |= callers
+    if not chosen:
+        return
+    for identifier in chosen:
+        # ONNX lets the two differ only where the body's operators mean the same in both.
+        imports = model.functions[identifier].opset_imports
+        imports.update(
+            {domain: model.opset_imports[domain] for domain in imports.keys() & model.opset_imports}
+        )
+    try:
+        InlinePass(lambda function: function.identifier() in chosen)(model)
+    except (ValueError, ir.passes.PassError, ir.passes.PreconditionError) as fault:
+        raise ModelError(f"cannot inline the model's functions: {fault.__cause__ or fault}") from fault
+    for identifier in chosen & model.functions.keys():
+        del model.functions[identifier]
+
+
+def _check_our_nodes(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        if node.domain != DOMAIN:
+            continue
+        if (schema := SCHEMAS.get(node.op_type)) is None:
+            raise ModelError(f"{op_name(node)} is not an operator of this release; upgrade onnx-poolgrad")
+        if len(node.inputs) != len(schema.inputs) or None in node.inputs:
+            raise ModelError(f"{describe(node)} must have the inputs {', '.join(schema.inputs)}")
+        if not 1 <= len(node.outputs) <= len(schema.outputs):
+            raise ModelError(f"{describe(node)} must have the outputs {', '.join(schema.outputs)}")
+        check_attributes(node.op_type, attributes(node), describe(node))

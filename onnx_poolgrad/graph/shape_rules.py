@@ -1,0 +1,177 @@
+"""Output types and shapes of the operators that onnx does not know, or infers wrongly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.contents import contents, dims
+from onnx_poolgrad.graph.nodes import OpKey, attributes, describe, optional_input
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
+from onnx_poolgrad.window import Window, adaptive_output_size
+
+Dim = int | str | None
+
+
+@dataclass(frozen=True)
+class Fact:
+    """What is known of a tensor before the graph runs. None is unknown."""
+
+    dtype: ir.DataType | None = None
+    dims: Sequence[Dim] | None = None
+
+
+ShapeRule = Callable[[ir.Node], Sequence[Fact]]
+
+
+def fact_of(value: ir.Value | None) -> Fact:
+    if value is None:
+        return Fact()
+    return Fact(value.dtype, None if value.shape is None else dims(value.shape))
+
+
+def listed_dims(shape: ir.Value | None) -> list[Dim] | None:
+    """The sizes that a shape vector holds."""
+    known = contents(shape)
+    if known is not None and known.ndim == 1:
+        return list(known.tolist())
+    length = fact_of(shape).dims
+    if length is not None and len(length) == 1 and isinstance(length[0], int) and length[0] <= 64:
+        return [None] * length[0]
+    return None
+
+
+def _input(node: ir.Node, index: int) -> Fact:
+    return fact_of(optional_input(node, index))
+
+
+def _like(*inputs: int) -> ShapeRule:
+    return lambda node: [_input(node, index) for index in inputs]
+
+
+def _shaped_by(index: int) -> ShapeRule:
+    """A gradient of dY's type and rank, whose shape is the vector at input `index`."""
+
+    def rule(node: ir.Node) -> list[Fact]:
+        dy, listed = _input(node, 0), listed_dims(optional_input(node, index))
+        if listed is None and dy.dims is not None:
+            listed = [None] * len(dy.dims)
+        return [Fact(dy.dtype, listed)]
+
+    return rule
+
+
+def _pooled(second: ir.DataType | None = None) -> ShapeRule:
+    def rule(node: ir.Node) -> list[Fact]:
+        x, given = _input(node, 0), attributes(node)
+        if node.op_type.startswith("Adaptive"):
+            spatial: list[Dim] = list(adaptive_output_size(given, describe(node)))
+        else:
+            spatial = _window_counts(node, x)
+        shape = x.dims or [None] * (len(spatial) + 2)
+        if len(shape) != len(spatial) + 2:
+            raise GeometryError(f"{describe(node)}: X has rank {len(shape)}, expected {len(spatial) + 2}")
+        pooled = [shape[0], *spatial, shape[-1]] if given.get("channels_last") else [*shape[:2], *spatial]
+        return [Fact(x.dtype, pooled), Fact(second, pooled)]
+
+    return rule
+
+
+def _window_counts(node: ir.Node, x: Fact) -> list[Dim]:
+    given = attributes(node)
+    window = Window.from_attributes(given, describe(node))
+    if x.dims is None or len(x.dims) != window.rank + 2:
+        return [None] * window.rank
+    sizes = x.dims[1:-1] if given.get("channels_last") else x.dims[2:]
+    counts: list[Dim] = []
+    for index, size in enumerate(sizes):
+        if isinstance(size, int):
+            counts.append(window.axis(index, size, describe(node)).output)
+        else:
+            counts.append(size if keeps_size(window, index) else None)
+    return counts
+
+
+def keeps_size(window: Window, index: int) -> bool:
+    """Whether an axis has one window for each cell, whatever its size."""
+    padding = window.pads[index] + window.pads[window.rank + index]
+    return window.strides[index] == 1 and (window.is_same or padding == window.extents[index] - 1)
+
+
+def _conv_grad(node: ir.Node) -> list[Fact]:
+    dy = _input(node, 0)
+    return [_input(node, 1), _input(node, 2), Fact(dy.dtype, dy.dims[1:2] if dy.dims else [None])]
+
+
+def _concat_training(node: ir.Node) -> list[Fact]:
+    parts, axis = [fact_of(value) for value in node.inputs], attributes(node).get("axis", 0)
+    lengths = Fact(ir.DataType.INT64, [len(parts)])
+    shapes = [
+        part.dims for part in parts if part.dims is not None and -len(part.dims) <= axis < len(part.dims)
+    ]
+    if not shapes:
+        return [Fact(_input(node, 0).dtype), lengths]
+    sizes = [size for shape in shapes if isinstance(size := shape[axis], int)]
+    joined = list(shapes[0])
+    joined[axis] = sum(sizes) if len(sizes) == len(parts) else None
+    return [Fact(parts[0].dtype, joined), lengths]
+
+
+def _gather_grad(node: ir.Node) -> list[Fact]:
+    return [Fact(_input(node, 2).dtype, listed_dims(optional_input(node, 0)))]
+
+
+_SHAPED_AS_FIRST_INPUT = (
+    "BiasFastGeluGrad_dX",
+    "BiasGelu",
+    "BiasGeluGrad_dX",
+    "DropoutGrad",
+    "FastGelu",
+    "Gelu",
+    "LogSoftmaxGrad",
+    "LogSoftmaxGrad_13",
+    "QuickGelu",
+    "Scale",
+    "SoftmaxGrad",
+    "SoftmaxGrad_13",
+)
+_SHAPED_AS_SECOND_INPUT = (
+    "FastGeluGrad",
+    "GeluGrad",
+    "LeakyReluGrad",
+    "QuickGeluGrad",
+    "ReluGrad",
+    "ResizeGrad",
+    "SigmoidGrad",
+    "SoftmaxCrossEntropyLossGrad",
+    "SoftmaxCrossEntropyLossInternalGrad",
+    "TanhGrad",
+)
+
+SHAPE_RULES: dict[OpKey, ShapeRule] = {
+    # Before opset 22 onnx counts the ceil_mode window that every runtime drops.
+    ("", "AveragePool"): _pooled(),
+    ("", "LpPool"): _pooled(),
+    ("", "MaxPool"): _pooled(ir.DataType.INT64),
+    (DOMAIN, "AdaptiveAveragePool"): _pooled(),
+    (DOMAIN, "AdaptiveAveragePoolGrad"): _shaped_by(1),
+    (DOMAIN, "AdaptiveMaxPool"): _pooled(ir.DataType.INT64),
+    (DOMAIN, "AveragePoolGrad"): _shaped_by(1),
+    (DOMAIN, "MaxPoolGrad"): _like(1),
+    (DOMAIN, "MaxPoolGradFromIndices"): _shaped_by(2),
+    (DOMAIN, "MaxPoolGradFromPositions"): _shaped_by(2),
+    (DOMAIN, "MaxPoolWithPositions"): _pooled(ir.DataType.UINT8),
+    (MICROSOFT, "BatchNormInternal"): _like(0, 3, 4, 3, 4),
+    (MICROSOFT, "BatchNormalizationGrad"): _like(1, 2, 2),
+    (MICROSOFT, "ConcatTraining"): _concat_training,
+    (MICROSOFT, "ConvGrad"): _conv_grad,
+    (MICROSOFT, "ConvTransposeGrad"): _conv_grad,
+    (MICROSOFT, "GatherGrad"): _gather_grad,
+    (MICROSOFT, "LayerNormalizationGrad"): _like(1, 2, 2),
+    (MICROSOFT, "SliceGrad"): _shaped_by(1),
+    **{(MICROSOFT, op): _like(0) for op in _SHAPED_AS_FIRST_INPUT},
+    **{(MICROSOFT, op): _like(1) for op in _SHAPED_AS_SECOND_INPUT},
+}

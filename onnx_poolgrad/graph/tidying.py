@@ -1,0 +1,84 @@
+"""Makes an edited model fit to write."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.inference import declared, is_own_symbol
+from onnx_poolgrad.graph.names import settle_names
+from onnx_poolgrad.graph.nodes import all_graphs, is_used, model_nodes, subgraphs
+from onnx_poolgrad.graph.shape_rules import Dim, fact_of
+from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT
+
+Unused = Collection[ir.Node | ir.Value]
+
+
+def find_unused(root: ir.Graph) -> set[ir.Node | ir.Value]:
+    """The nodes and initializers that nothing reads. Passed to `remove_unused` later, they are spared."""
+    found: set[ir.Node | ir.Value] = set()
+    for graph in all_graphs(root):
+        found.update(node for node in graph if not any(map(is_used, node.outputs)))
+        found.update(value for value in graph.initializers.values() if not is_used(value))
+    return found
+
+
+def remove_unused(root: ir.Graph, spared: Unused = ()) -> None:
+    for node in reversed(root):
+        if node not in spared and not any(map(is_used, node.outputs)):
+            for inner in (inner for body in subgraphs(node) for inner in body.all_nodes()):
+                for index in range(len(inner.inputs)):
+                    inner.replace_input_with(index, None)
+            root.remove(node, safe=True)
+        else:
+            for body in subgraphs(node):
+                remove_unused(body, spared)
+    for name, value in list(root.initializers.items()):
+        if value not in spared and not is_used(value) and not value.is_graph_input():
+            del root.initializers[name]
+
+
+def tidy(model: ir.Model, spared: Unused = ()) -> None:
+    """The last step before writing. Inference's facts give way to annotations fit for a file."""
+    remove_unused(model.graph, spared)
+    model.graph.sort()
+    settle_names(model.graph)
+    for graph in all_graphs(model.graph):
+        for value in (*graph.inputs, *graph.initializers.values()):
+            _annotate(value, always=value.is_graph_input())
+        for node in graph:
+            for value in node.outputs:
+                _annotate(value, always=value.is_graph_output() or node.domain == DOMAIN)
+
+
+def import_used_domains(model: ir.Model, keep_unused: bool = False) -> None:
+    used = {"", *(node.domain for node in model_nodes(model))}
+    for domain, version in ((DOMAIN, DOMAIN_VERSION), (MICROSOFT, 1)):
+        if domain in used:
+            model.opset_imports.setdefault(domain, version)
+    for domain in list(model.opset_imports):
+        if domain not in used and (domain == DOMAIN or not keep_unused):
+            del model.opset_imports[domain]
+
+
+def _annotate(value: ir.Value, always: bool) -> None:
+    """Restores the file's annotation unless it is false. `always` adds one where there was none."""
+    inferred, annotated = fact_of(value), declared(value)
+    if annotated.dtype is None and not always:
+        value.type = value.shape = None
+        return
+    if not isinstance(value.type, ir.TensorType):
+        return
+    dims = annotated.dims
+    if inferred.dims is not None:
+        known = [None if is_own_symbol(dim) else dim for dim in inferred.dims]
+        if dims is not None and len(dims) == len(known):
+            dims = [new if _contradicts(old, new) else old for old, new in zip(dims, known, strict=True)]
+        elif dims is not None or annotated.dtype is None or value.is_graph_output():
+            dims = known
+    value.shape = None if dims is None else ir.Shape([None if is_own_symbol(dim) else dim for dim in dims])
+
+
+def _contradicts(annotated: Dim, inferred: Dim) -> bool:
+    return isinstance(annotated, int) and inferred is not None and annotated != inferred
