@@ -72,14 +72,14 @@ def shufflenet() -> Sequential:
 
 
 def slices() -> Sequential:
-    """YOLO's Focus layer, a split with one part unused, a flip and a crop."""
+    """YOLO's Focus layer, an uneven split, a flip and a crop."""
 
     def focus(x: Tensor) -> Tensor:
         return torch.cat([x[..., row::2, column::2] for row in (0, 1) for column in (0, 1)], 1)
 
     def gate(x: Tensor) -> Tensor:
-        values, _, gates = x.split([3, 2, 3], 1)
-        return values * gates.sigmoid()
+        values, shifts, gates = x.split([3, 2, 3], 1)
+        return values * gates.sigmoid() + shifts.mean(1, keepdim=True)
 
     return Sequential(
         *(conv3(3, 2), Apply(focus), Apply(gate), Apply(lambda x: x.flip(3)[:, :, 1:-1])),
@@ -137,7 +137,8 @@ def segmenter() -> Sequential:
 def vgg() -> Sequential:
     return Sequential(
         *(conv_norm(3, 4), nn.MaxPool2d(2), conv_norm(4, 4), nn.AvgPool2d(2), conv3(4, 4), ReLU(), Flatten()),
-        *(Linear(16, 8), nn.BatchNorm1d(8), ReLU(), Linear(8, 8), nn.Dropout(1e-9), Linear(8, CLASSES)),
+        *(Linear(16, 8, bias=False), nn.BatchNorm1d(8), ReLU()),
+        *(Linear(8, 8), nn.Dropout(1e-9), Linear(8, CLASSES)),
     )
 
 

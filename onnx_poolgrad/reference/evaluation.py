@@ -1,26 +1,99 @@
-"""An onnx ReferenceEvaluator that knows our operators."""
+"""An onnx ReferenceEvaluator that knows our operators, and whose errors name their cause."""
 
 from __future__ import annotations
 
-import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import onnx
-import onnx.inliner
+import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from onnx_poolgrad.errors import DataError, ModelError, PoolGradError, UnsupportedError
+from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
 from onnx_poolgrad.reference.operators import OPERATORS
-from onnx_poolgrad.schemas import DOMAIN
+from onnx_poolgrad.reference.preparation import prepare
 
 
-def evaluator(model_or_path: onnx.ModelProto | str | os.PathLike[str]) -> ReferenceEvaluator:
-    if isinstance(model_or_path, onnx.ModelProto):
-        model = onnx.ModelProto()
-        model.CopyFrom(model_or_path)
-    else:
-        model = onnx.load(model_or_path)
-    others = [function for function in model.functions if function.domain != DOMAIN]
-    del model.functions[:]
-    model.functions.extend(others)
-    if others:
-        model = onnx.inliner.inline_local_functions(model)
-    return ReferenceEvaluator(model, new_ops=list(OPERATORS))
+def evaluator(model_or_path: ModelSource) -> ReferenceEvaluator:
+    """Runs a model in NumPy: `evaluator(model).run(None, feeds)`. The model is left alone.
+
+    It may hold our operators, onnxruntime-training's and the standard ones. In place of None, name any
+    values of the main graph, inner ones included.
+    """
+    model = load_model(model_or_path)
+    try:
+        prepare(model)
+        _refuse_unknown_nodes(model)
+        return _Evaluator(to_proto(model), new_ops=list(OPERATORS))
+    except PoolGradError:
+        raise
+    except NotImplementedError as error:
+        raise UnsupportedError(f"the reference evaluator cannot run this model: {_cause(error)}") from error
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ModelError(f"the reference evaluator cannot load this model: {_cause(error)}") from error
+
+
+class _Evaluator(ReferenceEvaluator):
+    """onnx also makes one of these for each subgraph."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for node in self.rt_nodes_:
+            node.run = _naming_failures(node.run, node.onnx_node)
+
+    def run(
+        self, output_names: Sequence[str] | None, feed_inputs: Mapping[str, Any], *more: Any, **options: Any
+    ) -> Any:
+        feeds = dict(feed_inputs)
+        if isinstance(self.proto_, onnx.ModelProto):
+            missing = [name for name in self.input_names if name not in feeds and name not in self.rt_inits_]
+            if missing:
+                raise DataError(f"no value is given for the input {', '.join(missing)}")
+            feeds = {name: np.asarray(x) if np.isscalar(x) else x for name, x in feeds.items()}
+        # inf and NaN are results like any other.
+        with np.errstate(all="ignore"):
+            return super().run(output_names, feeds, *more, **options)
+
+
+def _naming_failures(run: Callable[..., Any], node: onnx.NodeProto) -> Callable[..., Any]:
+    where = f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+
+    def run_node(*inputs: Any, **options: Any) -> Any:
+        try:
+            return run(*inputs, **options)
+        except PoolGradError as error:
+            raise type(error)(f"{error} (in {where})") from error
+        except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            kind = UnsupportedError if isinstance(error, NotImplementedError) else ModelError
+            raise kind(f"the reference evaluator failed in {where}: {_cause(error)}") from error
+
+    return run_node
+
+
+def _cause(error: BaseException) -> str:
+    """The first line of the innermost error: onnx wraps it in pages of context."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def _refuse_unknown_nodes(model: ir.Model) -> None:
+    ours = {(operator.op_domain, operator.__name__) for operator in OPERATORS}
+
+    def is_known(node: ir.Node) -> bool:
+        # TensorFlow's pooling gradients have the same names as onnxruntime-training's.
+        if "ksize" in node.attributes:
+            return False
+        return (node.domain, node.op_type) in ours or onnx.defs.has(node.op_type, node.domain)
+
+    unknown = Counter(
+        f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+        for node in model.graph.all_nodes()
+        if not is_known(node)
+    )
+    if unknown:
+        listed = ", ".join(f"{name} ({count})" for name, count in sorted(unknown.items()))
+        raise UnsupportedError(f"the reference evaluator does not know {listed}")

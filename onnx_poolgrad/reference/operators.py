@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 from onnx.reference.op_run import OpRun
 
-from onnx_poolgrad.reference import forward_pools, pooling
-from onnx_poolgrad.schemas import DOMAIN
+from onnx_poolgrad.reference import pooling
+from onnx_poolgrad.reference.nodes import (
+    activations,
+    arithmetic,
+    control_flow,
+    convolution,
+    forward_pools,
+    indexing,
+    losses,
+    normalization,
+    pool_gradients,
+    resize,
+    updates,
+)
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 Function = Callable[..., Any]
 
@@ -20,28 +34,122 @@ class FunctionOp(OpRun):
     # onnx would fill in defaults from the newest schema of that name, whatever the domain and opset.
     op_schema = None
     function: ClassVar[Function]
+    parameters: ClassVar[frozenset[str]]
 
     def _run(self, *inputs: Any, **attributes: Any) -> tuple[Any, ...]:
-        with np.errstate(all="ignore"):
-            outputs = type(self).function(*inputs, **attributes)
+        if "opset" in self.parameters:
+            attributes["opset"] = self.run_params["opsets"][""]
+        if "output_count" in self.parameters:
+            attributes["output_count"] = sum(1 for name in self.output if name)
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        outputs = type(self).function(*inputs, **attributes)
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
 def _classes(domain: str, functions: Mapping[str, Function]) -> list[type[OpRun]]:
     return [
-        type(op_type, (FunctionOp,), {"op_domain": domain, "function": function, "__doc__": function.__doc__})
+        type(
+            op_type,
+            (FunctionOp,),
+            {
+                "op_domain": domain,
+                "function": staticmethod(function),
+                "parameters": frozenset(inspect.signature(function).parameters),
+            },
+        )
         for op_type, function in functions.items()
     ]
 
 
 _STANDARD: Mapping[str, Function] = {
     "AveragePool": forward_pools.average_pool,
+    "BatchNormalization": normalization.batch_normalization,
+    "Conv": convolution.conv,
+    "ConvTranspose": convolution.conv_transpose,
+    "Dropout": normalization.dropout,
+    "Erf": activations.erf,
+    "Flatten": indexing.flatten,
+    "Gelu": activations.gelu,
+    "Gemm": arithmetic.gemm,
     "GlobalAveragePool": forward_pools.global_average_pool,
     "GlobalLpPool": forward_pools.global_lp_pool,
     "GlobalMaxPool": forward_pools.global_max_pool,
+    "LRN": normalization.lrn,
+    "LayerNormalization": normalization.layer_normalization,
+    "LogSoftmax": activations.log_softmax,
     "LpPool": forward_pools.lp_pool,
+    "MatMul": arithmetic.matmul,
     "MaxPool": forward_pools.max_pool,
     "MaxUnpool": forward_pools.max_unpool,
+    "NegativeLogLikelihoodLoss": losses.negative_log_likelihood_loss,
+    "Pad": indexing.pad,
+    "ReduceMean": arithmetic.reduce_mean,
+    "ReduceSum": arithmetic.reduce_sum,
+    "Resize": resize.resize,
+    "ScatterElements": indexing.scatter_elements,
+    "ScatterND": indexing.scatter_nd,
+    "Slice": indexing.slice_,
+    "Softmax": activations.softmax,
+    "SoftmaxCrossEntropyLoss": losses.softmax_cross_entropy_loss,
+    "Squeeze": indexing.squeeze,
+    "Unsqueeze": indexing.unsqueeze,
+    "Upsample": resize.upsample,
 }
 
-OPERATORS = (*_classes(DOMAIN, pooling.FUNCTIONS), *_classes("", _STANDARD))
+_POOL_GRADIENTS: Mapping[str, Function] = {
+    "AveragePoolGrad": pool_gradients.average_pool_grad,
+    "MaxPoolGrad": pool_gradients.max_pool_grad,
+}
+
+_MICROSOFT: Mapping[str, Function] = {
+    "AdamWOptimizer": updates.adamw,
+    "BatchNormInternal": normalization.batch_norm_internal,
+    "BatchNormalizationGrad": normalization.batch_normalization_grad,
+    "BiasFastGeluGrad_dX": activations.fast_gelu_grad,
+    "BiasGelu": activations.gelu,
+    "BiasGeluGrad_dX": activations.gelu_grad,
+    "BroadcastGradientArgs": arithmetic.broadcast_gradient_args,
+    "ConcatTraining": indexing.concat_training,
+    "ConvGrad": convolution.conv_grad,
+    "ConvTransposeGrad": convolution.conv_transpose_grad,
+    "DivGrad": arithmetic.div_grad,
+    "DropoutGrad": normalization.dropout_grad,
+    "FastGelu": activations.fast_gelu,
+    "FastGeluGrad": activations.fast_gelu_grad,
+    "FusedMatMul": arithmetic.fused_matmul,
+    "GatherElementsGrad": indexing.gather_elements_grad,
+    "GatherGrad": indexing.gather_grad,
+    "GatherNDGrad": indexing.gather_nd_grad,
+    "Gelu": activations.gelu,
+    "GeluGrad": activations.gelu_grad,
+    "InPlaceAccumulatorV2": updates.accumulate,
+    "LayerNormalizationGrad": normalization.layer_normalization_grad,
+    "LeakyReluGrad": activations.leaky_relu_grad,
+    "LogSoftmaxGrad": partial(activations.log_softmax_grad, version=1),
+    "LogSoftmaxGrad_13": partial(activations.log_softmax_grad, version=13),
+    "QuickGelu": activations.quick_gelu,
+    "QuickGeluGrad": activations.quick_gelu_grad,
+    "ReduceSumTraining": arithmetic.reduce_sum,
+    "ReluGrad": activations.relu_grad,
+    "ResizeGrad": resize.resize_grad,
+    "SGDOptimizerV2": updates.sgd,
+    "Scale": arithmetic.scale,
+    "SigmoidGrad": activations.sigmoid_grad,
+    "SliceGrad": indexing.slice_grad,
+    "SoftmaxCrossEntropyLossGrad": losses.softmax_cross_entropy_loss_grad,
+    "SoftmaxCrossEntropyLossInternal": losses.softmax_cross_entropy_loss,
+    "SoftmaxCrossEntropyLossInternalGrad": losses.softmax_cross_entropy_loss_grad,
+    "SoftmaxGrad": partial(activations.softmax_grad, version=1),
+    "SoftmaxGrad_13": partial(activations.softmax_grad, version=13),
+    "SplitTraining": indexing.split_training,
+    "TanhGrad": activations.tanh_grad,
+}
+
+OPERATORS: tuple[type[OpRun], ...] = (
+    *_classes(DOMAIN, pooling.FUNCTIONS),
+    *_classes("", {**_STANDARD, **_POOL_GRADIENTS}),
+    *_classes(MICROSOFT, {**_MICROSOFT, **_POOL_GRADIENTS}),
+    control_flow.Loop,
+    control_flow.Scan,
+)

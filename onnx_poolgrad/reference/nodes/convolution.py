@@ -1,0 +1,165 @@
+"""Convolutions and their gradients, each a matrix product with the input's unfolded windows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.reference.arrays import Array, Shape, along, like, wide
+from onnx_poolgrad.reference.taps import output_shape, taps
+from onnx_poolgrad.window import Axis, Window
+
+# The batch is unfolded in parts of about this many values, which bounds the memory.
+UNFOLDED_VALUES = 1 << 23
+
+
+def conv(x: Array, w: Array, b: Array | None = None, group: int = 1, **attributes: Any) -> Array:
+    _check_channels("Conv", x, w, w.shape[1] * group, group)
+    return like(_with_bias(_correlate(x, w, _conv_axes(x, w, attributes), group), b), x)
+
+
+def conv_transpose(x: Array, w: Array, b: Array | None = None, group: int = 1, **attributes: Any) -> Array:
+    _check_channels("ConvTranspose", x, w, w.shape[0], group)
+    return like(_with_bias(_spread(x, w, _transpose_axes(x, w, attributes), group), b), x)
+
+
+def conv_grad(dy: Array, x: Array, w: Array, group: int = 1, **attributes: Any) -> tuple[Array, ...]:
+    """dX, dW and dB."""
+    _check_channels("ConvGrad", x, w, w.shape[1] * group, group)
+    axes = _conv_axes(x, w, attributes)
+    _check_dy("ConvGrad", dy, (len(x), len(w), *(axis.output for axis in axes)))
+    dw = _weight_gradient(x, dy, axes, group).reshape(w.shape)
+    return like(_spread(dy, w, axes, group), x), like(dw, w), _bias_gradient(dy)
+
+
+def conv_transpose_grad(
+    dy: Array, x: Array, w: Array, group: int = 1, **attributes: Any
+) -> tuple[Array, ...]:
+    """dX, dW and dB: Conv's rules, with input and output swapped."""
+    _check_channels("ConvTransposeGrad", x, w, w.shape[0], group)
+    axes = _transpose_axes(x, w, attributes)
+    _check_dy("ConvTransposeGrad", dy, (len(x), w.shape[1] * group, *(axis.size for axis in axes)))
+    dw = _weight_gradient(dy, x, axes, group).reshape(w.shape)
+    return like(_correlate(dy, w, axes, group), x), like(dw, w), _bias_gradient(dy)
+
+
+def _correlate(x: Array, w: Array, axes: Sequence[Axis], group: int) -> Array:
+    filters = _filters(w, group)
+    y = np.empty(output_shape((len(x), len(w)), axes))
+    for part in _batch_parts(x.shape, axes):
+        y[part] = (filters @ _unfold(x[part], axes, group)).reshape(y[part].shape)
+    return y
+
+
+def _spread(y: Array, w: Array, axes: Sequence[Axis], group: int) -> Array:
+    """The transpose of `_correlate` in x."""
+    filters = _filters(w, group).swapaxes(1, 2)
+    x = np.zeros((len(y), w.shape[1] * group, *(axis.size for axis in axes)))
+    for part in _batch_parts(x.shape, axes):
+        columns = (filters @ _by_group(y[part], group)).reshape(*x[part].shape[:2], -1, *y.shape[2:])
+        for tap in taps(axes):
+            x[part][tap.cells] += columns[:, :, tap.number][tap.windows]
+    return x
+
+
+def _weight_gradient(x: Array, y: Array, axes: Sequence[Axis], group: int) -> Array:
+    """The transpose of `_correlate` in w."""
+    dw = np.zeros((group, y.shape[1] // group, x.shape[1] // group * _tap_count(axes)))
+    for part in _batch_parts(x.shape, axes):
+        for output, columns in zip(_by_group(y[part], group), _unfold(x[part], axes, group), strict=True):
+            dw += output @ columns.swapaxes(1, 2)
+    return dw
+
+
+def _unfold(x: Array, axes: Sequence[Axis], group: int) -> Array:
+    """[batch, group, a group's channels and taps, windows], with zeros for padding."""
+    outputs = [axis.output for axis in axes]
+    columns = np.zeros((*x.shape[:2], _tap_count(axes), *outputs))
+    for tap in taps(axes):
+        columns[:, :, tap.number][tap.windows] = x[tap.cells]
+    return columns.reshape(len(x), group, -1, math.prod(outputs))
+
+
+def _filters(w: Array, group: int) -> Array:
+    return wide(w).reshape(group, len(w) // group, math.prod(w.shape[1:]))
+
+
+def _by_group(y: Array, group: int) -> Array:
+    return wide(y).reshape(len(y), group, y.shape[1] // group, -1)
+
+
+def _tap_count(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.kernel for axis in axes)
+
+
+def _batch_parts(x_shape: Shape, axes: Sequence[Axis]) -> Iterator[slice]:
+    per_sample = x_shape[1] * math.prod(axis.kernel * axis.output for axis in axes)
+    if per_sample:
+        step = max(1, UNFOLDED_VALUES // per_sample)
+        yield from (slice(start, start + step) for start in range(0, x_shape[0], step))
+
+
+def _with_bias(y: Array, b: Array | None) -> Array:
+    return y if b is None else y + along(1, y.ndim, wide(b))
+
+
+def _bias_gradient(dy: Array) -> Array:
+    return like(wide(dy).sum(axis=(0, *range(2, dy.ndim))), dy)
+
+
+def _windows(w: Array, attributes: Mapping[str, Any], op: str) -> list[Window]:
+    """One 1-D window for each spatial axis, since a convolution may have more axes than a pool."""
+    rank = w.ndim - 2
+    if tuple(attributes.get("kernel_shape") or w.shape[2:]) != w.shape[2:]:
+        raise GeometryError(f"{op}: kernel_shape is {attributes['kernel_shape']}, expected {w.shape[2:]}")
+    auto_pad = attributes.get("auto_pad")
+    per_axis = {name: attributes.get(name) or [] for name in ("strides", "dilations", "pads")}
+    return [
+        Window.from_attributes(
+            {"kernel_shape": [kernel], "auto_pad": auto_pad}
+            | {name: values[index::rank] for name, values in per_axis.items()},
+            op,
+        )
+        for index, kernel in enumerate(w.shape[2:])
+    ]
+
+
+def _conv_axes(x: Array, w: Array, attributes: Mapping[str, Any]) -> list[Axis]:
+    windows = _windows(w, attributes, "Conv")
+    return [window.axis(0, size, "Conv") for window, size in zip(windows, x.shape[2:], strict=True)]
+
+
+def _transpose_axes(x: Array, w: Array, attributes: Mapping[str, Any]) -> list[Axis]:
+    """The axes of the Conv that this ConvTranspose is the transpose of."""
+    rank, axes = w.ndim - 2, []
+    extra = attributes.get("output_padding") or [0] * rank
+    wanted = (attributes.get("output_shape") or [])[-rank:]
+    for index, window in enumerate(_windows(w, attributes, "ConvTranspose")):
+        count, (stride,), (begin, end) = x.shape[2 + index], window.strides, window.pads
+        unpadded = (count - 1) * stride + window.extents[0] + extra[index]
+        size = unpadded - begin - end
+        if wanted or window.is_same:
+            size = wanted[index] if wanted else count * stride
+            total = max(0, unpadded - size)
+            begin = total // 2 if window.auto_pad == "SAME_UPPER" else total - total // 2
+            end = total - begin
+        if size < 1:
+            raise GeometryError(f"ConvTranspose: spatial axis {index} gets size {size}, expected at least 1")
+        axes.append(Axis(size, window.taps, stride, window.dilations[0], begin, end, count))
+    return axes
+
+
+def _check_channels(op: str, x: Array, w: Array, channels: int, group: int) -> None:
+    if x.ndim != w.ndim or x.ndim < 3 or group < 1 or x.shape[1] != channels or len(w) % group:
+        raise GeometryError(
+            f"{op}: W of shape {list(w.shape)} in {group} groups does not fit {list(x.shape)}"
+        )
+
+
+def _check_dy(op: str, dy: Array, expected: Shape) -> None:
+    if dy.shape != expected:
+        raise GeometryError(f"{op}: dY has shape {list(dy.shape)}, expected {list(expected)}")
