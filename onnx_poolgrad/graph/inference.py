@@ -33,6 +33,20 @@ def infer_model(model: ir.Model) -> None:
     _infer_graph(model.graph, model)
 
 
+def refresh(node: ir.Node, model: ir.Model) -> None:
+    """Infers one node of a model, subgraphs included, from what is now known of its inputs."""
+    types = [output.type for output in node.outputs]
+    for output in node.outputs:
+        declare(output, declared(output))
+    _infer_any(node, model)
+    for output, annotated_type in zip(node.outputs, types, strict=True):
+        annotated = declared(output).dims
+        if output.type is None:
+            output.type = annotated_type
+        if output.shape is None and annotated is not None:
+            output.shape = _shape([None] * len(annotated))
+
+
 def declared(value: ir.Value) -> Fact:
     """The value's annotation as the file had it."""
     stored: Fact | None = value.meta.get(_DECLARED)
@@ -116,16 +130,7 @@ def _infer_graph(graph: ir.Graph, model: ir.Model) -> None:
         declare(value, declared(value))
         assume(value, fact_of(value))
     for node in graph:
-        types = [output.type for output in node.outputs]
-        for output in node.outputs:
-            declare(output, declared(output))
-        _infer_any(node, model)
-        for output, annotated_type in zip(node.outputs, types, strict=True):
-            annotated = declared(output).dims
-            if output.type is None:
-                output.type = annotated_type
-            if output.shape is None and annotated is not None:
-                output.shape = _shape([None] * len(annotated))
+        refresh(node, model)
 
 
 def _infer_any(node: ir.Node, model: ir.Model) -> None:

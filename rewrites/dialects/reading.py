@@ -1,0 +1,101 @@
+"""Walks a model and hands each foreign pooling node to its dialect's reader."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
+from onnx_poolgrad.graph.inference import infer_model, refresh
+from onnx_poolgrad.graph.nodes import all_graphs, is_used, model_nodes, subgraphs
+from onnx_poolgrad.graph.preparation import prepare
+from onnx_poolgrad.graph.tidying import find_unused, import_used_domains, tidy
+from onnx_poolgrad.rewrites.dialects import given_input, ort_training
+from onnx_poolgrad.rewrites.dialects.input_shapes import InputShapes, StatedShapes
+from onnx_poolgrad.schemas import DOMAIN
+
+Reader = Callable[[Builder, ir.Node, InputShapes], Replacement]
+
+# Each has `reader_for(node) -> Reader | None`. The first to know a node reads it.
+_DIALECTS = (given_input, ort_training)
+
+
+def is_foreign(node: ir.Node) -> bool:
+    """Whether this is another tool's pooling node, forward or backward, that a dialect reads."""
+    return _reader_for(node) is not None
+
+
+def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -> None:
+    """Replaces each foreign pooling node of a prepared model, which must then be sorted again."""
+    foreign = [node for graph in all_graphs(model.graph) for node in graph if is_foreign(node)]
+    downstream = _downstream(model.graph, set(foreign))
+    shapes = InputShapes(model.graph, foreign, downstream, x_shapes)
+    second_inputs = [value for node in foreign for value in node.inputs[1:] if value is not None]
+
+    def rule_for(node: ir.Node) -> Rule | None:
+        if reader := _reader_for(node):
+            return functools.partial(_read, reader, shapes)
+        if node in downstream:
+            # Inference stopped at each foreign node, and the next one may need to know its inputs.
+            refresh(node, model)
+            shapes.passed(node)
+        return None
+
+    if foreign:
+        expand(model.graph, model.opset_imports[""], rule_for, refusals)
+    for value in second_inputs:
+        _drop_unused_indices(value)
+
+
+def translate(model: ir.Model, x_shapes: StatedShapes | None = None) -> None:
+    """Turns a loaded model's foreign pooling nodes into ours, and lowers nothing else."""
+    if not x_shapes and not any(map(is_foreign, model_nodes(model))):
+        return
+    prepare(model, inline=lambda node: is_foreign(node) or "Pool" in node.op_type)
+    spared, refusals = find_unused(model.graph), Refusals()
+    read_dialects(model, x_shapes or {}, refusals)
+    refusals.raise_any("cannot read the model")
+    model.graph.sort()
+    infer_model(model)
+    tidy(model, spared)
+    import_used_domains(model, keep_unused=True)
+
+
+def _reader_for(node: ir.Node) -> Reader | None:
+    if node.domain == DOMAIN:
+        return None
+    return next(filter(None, (dialect.reader_for(node) for dialect in _DIALECTS)), None)
+
+
+def _read(reader: Reader, shapes: InputShapes, b: Builder, node: ir.Node) -> Replacement:
+    return reader(b, node, shapes)
+
+
+def _downstream(graph: ir.Graph, reached: set[ir.Node]) -> set[ir.Node]:
+    """Adds to `reached` all nodes that depend on one in it, or hold a subgraph that does."""
+    for node in graph:
+        sources = [value.producer() for value in node.inputs if value is not None]
+        for body in subgraphs(node):
+            _downstream(body, reached)
+            sources += [*body, *(value.producer() for value in body.outputs)]
+        if not reached.isdisjoint(sources):
+            reached.add(node)
+    return reached
+
+
+def _drop_unused_indices(value: ir.Value | None) -> None:
+    """A MaxPool that writes Indices is many times slower, whether or not they are read."""
+    while value is not None and not is_used(value):
+        node = value.producer()
+        if node is None or node.graph is None or node.domain:
+            return
+        if node.op_type == "MaxPool" and value.index() == 1:
+            node.resize_outputs(1)
+            node.attributes.pop("storage_order", None)
+        if node.op_type != "Identity":
+            return
+        value = node.inputs[0]
+        node.graph.remove(node, safe=True)
