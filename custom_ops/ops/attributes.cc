@@ -84,8 +84,10 @@ class KernelAttributes {
     if (failure(api_, api_.KernelInfoGetAttributeArray_int64(info_, name, nullptr, &count))) {
       return absent(name, "a list of integers");
     }
+    // An attribute of any other type reads as an empty list.
+    if (count == 0) fail(name, " is empty or has the wrong type, expected a list of integers");
     values.resize(count);
-    if (count > 0) check(api_, api_.KernelInfoGetAttributeArray_int64(info_, name, values.data(), &count));
+    check(api_, api_.KernelInfoGetAttributeArray_int64(info_, name, values.data(), &count));
     return true;
   }
 
