@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
-from onnx_poolgrad.graph.nodes import attributes, describe, op_key
-from onnx_poolgrad.graph.shape_rules import fact_of, listed_dims
+from onnx_poolgrad.graph.contents import constant_list
+from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input
+from onnx_poolgrad.graph.shape_rules import Dim, fact_of, listed_dims
 from onnx_poolgrad.schemas import DOMAIN
 from onnx_poolgrad.window import Window
 
@@ -28,6 +29,17 @@ def exact_inputs(node: ir.Node, *names: str) -> tuple[ir.Value, ...]:
     if len(present) != len(names) or present != node.inputs[: len(names)]:
         raise ModelError(f"{describe(node)} must have the inputs {', '.join(names)}")
     return present
+
+
+def constant_input(node: ir.Node, index: int, name: str) -> list[int]:
+    """The integers that an input holds; none if it is absent."""
+    if (value := optional_input(node, index)) is None:
+        return []
+    if (listed := constant_list(value)) is None:
+        raise UnsupportedError(f"its {name} is not a constant")
+    if not all(isinstance(item, int) for item in listed):
+        raise GeometryError(f"{name} is {listed}, expected integers")
+    return [int(item) for item in listed]
 
 
 def origin(value: ir.Value) -> ir.Value:
@@ -56,7 +68,7 @@ def max_gradient(
     )
 
 
-def _check_fit(dy: ir.Value, x_dims: Any, window: Window, channels_last: bool) -> None:
+def _check_fit(dy: ir.Value, x_dims: Sequence[Dim] | None, window: Window, channels_last: bool) -> None:
     """Reports now what static shapes already show, since not every target can at run time."""
     dy_dims = fact_of(dy).dims
     for name, dims in (("dY", dy_dims), ("X", x_dims)):

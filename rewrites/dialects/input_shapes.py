@@ -217,9 +217,9 @@ def _spelt(dims: Sequence[Dim]) -> str:
 def _check_stated(stated: StatedShapes, foreign: Sequence[ir.Node]) -> None:
     if not isinstance(stated, Mapping):
         raise UsageError(f"x_shapes is a {type(stated).__name__}, expected a dict from node names to shapes")
-    names = {item.name for node in foreign for item in (node, *node.outputs[:1]) if item.name}
+    names = {node.name for node in foreign} | {value.name for node in foreign for value in node.outputs[:1]}
     for key, dims in stated.items():
-        if key not in names:
+        if not key or key not in names:
             examples = ", ".join(repr(label(node)) for node in foreign[:3]) or "none"
             raise UsageError(
                 f"a shape is stated for {key!r}, which names no pooling-gradient node of another tool"

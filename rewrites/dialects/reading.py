@@ -13,14 +13,14 @@ from onnx_poolgrad.graph.inference import infer_model, refresh
 from onnx_poolgrad.graph.nodes import all_graphs, is_used, model_nodes, subgraphs
 from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.tidying import find_unused, import_used_domains, tidy
-from onnx_poolgrad.rewrites.dialects import given_input, ort_training
+from onnx_poolgrad.rewrites.dialects import aten, given_input, ort_training, tensorflow
 from onnx_poolgrad.rewrites.dialects.input_shapes import InputShapes, StatedShapes
 from onnx_poolgrad.schemas import DOMAIN
 
 Reader = Callable[[Builder, ir.Node, InputShapes], Replacement]
 
 # Each has `reader_for(node) -> Reader | None`. The first to know a node reads it.
-_DIALECTS = (given_input, ort_training)
+_DIALECTS = (aten, tensorflow, given_input, ort_training)
 
 
 def is_foreign(node: ir.Node) -> bool:
@@ -33,10 +33,11 @@ def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -
     foreign = [node for graph in all_graphs(model.graph) for node in graph if is_foreign(node)]
     downstream = _downstream(model.graph, set(foreign))
     shapes = InputShapes(model.graph, foreign, downstream, x_shapes)
-    second_inputs = [value for node in foreign for value in node.inputs[1:] if value is not None]
+    released: list[ir.Value | None] = []
 
     def rule_for(node: ir.Node) -> Rule | None:
         if reader := _reader_for(node):
+            released.extend(node.inputs[1:])
             return functools.partial(_read, reader, shapes)
         if node in downstream:
             # Inference stopped at each foreign node, and the next one may need to know its inputs.
@@ -46,7 +47,7 @@ def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -
 
     if foreign:
         expand(model.graph, model.opset_imports[""], rule_for, refusals)
-    for value in second_inputs:
+    for value in released:
         _drop_unused_indices(value)
 
 
@@ -95,7 +96,7 @@ def _drop_unused_indices(value: ir.Value | None) -> None:
         if node.op_type == "MaxPool" and value.index() == 1:
             node.resize_outputs(1)
             node.attributes.pop("storage_order", None)
-        if node.op_type != "Identity":
+        if node.op_type not in ("Identity", "Mod", "Squeeze") or not node.inputs:
             return
         value = node.inputs[0]
         node.graph.remove(node, safe=True)
