@@ -17,7 +17,11 @@ def name_provisionally(node: ir.Node, scope: str) -> None:
     stem = f"{scope}/{node.op_type}" if scope else node.op_type
     items: list[ir.Node | ir.Value] = [node, *node.outputs]
     for item in items:
-        item.name = item.meta[_PROVISIONAL] = f"{stem}#{next(_serials)}"
+        give_provisional_name(item, stem)
+
+
+def give_provisional_name(item: ir.Node | ir.Value, stem: str) -> None:
+    item.name = item.meta[_PROVISIONAL] = f"{stem}#{next(_serials)}"
 
 
 def is_provisional(item: ir.Node | ir.Value) -> bool:

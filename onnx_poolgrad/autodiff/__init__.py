@@ -1,0 +1,18 @@
+"""Reverse-mode differentiation of ONNX graphs. Only `register_gradient` is public."""
+
+from onnx_poolgrad.autodiff import rules as _rules  # noqa: F401 (importing fills the table)
+from onnx_poolgrad.autodiff.driver import differentiate
+from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
+from onnx_poolgrad.autodiff.gradient_nodes import expand_gradient_nodes
+from onnx_poolgrad.autodiff.reach import Role, find_roles
+from onnx_poolgrad.autodiff.registry import register_gradient
+
+__all__ = [
+    "Role",
+    "differentiate",
+    "expand_gradient_nodes",
+    "expose_batch_statistics",
+    "find_roles",
+    "register_gradient",
+    "simplify_forward",
+]

@@ -1,0 +1,139 @@
+"""The backward sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.broadcasting import unbroadcast
+from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
+from onnx_poolgrad.autodiff.reach import find_dependents, sources
+from onnx_poolgrad.autodiff.registry import RULES, Backward
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.editing import Refusals, discard
+from onnx_poolgrad.graph.inference import declare, declared
+from onnx_poolgrad.graph.names import stem
+from onnx_poolgrad.graph.nodes import label, op_key, subgraphs
+from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT
+
+
+def differentiate(
+    model: ir.Model, seeds: Mapping[ir.Value, ir.Value], wrt: Sequence[ir.Value]
+) -> list[ir.Value | None]:
+    """Appends to a prepared model the nodes that give the gradient of each `wrt`; None where none flows.
+
+    `seeds` maps a value to its incoming gradient, of the same type and shape. Each result is a new value of
+    its own, free to be named. Forward nodes may change their form or gain outputs, but their values stay.
+    """
+    simplify_forward(model)
+    for seed in seeds.values():
+        declare(seed, declared(seed))
+    b, refusals = Builder(model.opset_imports[""]), Refusals()
+    try:
+        gradients = sweep(b, list(model.graph), seeds, wrt, refusals)
+        refusals.raise_any("cannot differentiate the model")
+        results = _each_its_own(b, gradients)
+        needed = _needed(b.nodes, results)
+        model.graph.extend(needed)
+    finally:
+        discard(b)
+    for domain in {node.domain for node in needed} - {""}:
+        model.opset_imports.setdefault(domain, {DOMAIN: DOMAIN_VERSION, MICROSOFT: 1}.get(domain, 1))
+    return results
+
+
+def sweep(
+    b: Builder,
+    nodes: Sequence[ir.Node],
+    seeds: Mapping[ir.Value, ir.Value],
+    wrt: Sequence[ir.Value],
+    refusals: Refusals,
+) -> list[ir.Value | None]:
+    """Walks sorted nodes backwards. The results are worthless if anything was refused."""
+    dependents = find_dependents(nodes, wrt)
+    totals = {value: _fitted(b, seed, value) for value, seed in seeds.items() if value in dependents}
+    for node in reversed(nodes):
+        if not any(output in totals for output in node.outputs):
+            continue
+        targets = [(index, value) for index, value in sources(node) if value in dependents]
+        if not targets:
+            continue
+        b.scope = f"{stem(node) or label(node)}_grad"
+        gradients = None
+        with refusals.about(node):
+            gradients = _apply_rule(b, node, totals, [index for index, _ in targets])
+        if gradients is None:
+            # Stand-ins carry the sweep on, so that one error can name all that is in the way.
+            gradients = [stand_in(value) for _, value in targets]
+        for (_, value), gradient in zip(targets, gradients, strict=True):
+            totals[value] = (
+                b.shaped_like(b.Add(totals[value], gradient), value) if value in totals else gradient
+            )
+    return [totals.get(value) for value in wrt]
+
+
+def stand_in(value: ir.Value) -> ir.Value:
+    """A value of the same type and shape, of whose contents nothing is known."""
+    return ir.Value(name=value.name, type=value.type, shape=value.shape)
+
+
+def _apply_rule(
+    b: Builder, node: ir.Node, totals: Mapping[ir.Value, ir.Value], indices: Sequence[int | None]
+) -> list[ir.Value]:
+    expose_batch_statistics(node)
+    if subgraphs(node):
+        raise UnsupportedError("gradients do not pass through control flow that is decided at run time")
+    if (entry := RULES.get(op_key(node))) is None:
+        raise UnsupportedError("it has no gradient rule")
+    for output in () if entry.all_outputs else node.outputs[1:]:
+        if output in totals:
+            raise UnsupportedError(f"gradients do not pass through its output {output.name!r}")
+    wanted = [index in indices for index in range(len(node.inputs))]
+    built = entry.rule(b, Backward(node, [totals.get(output) for output in node.outputs], wanted))
+    results = dict(enumerate(built if isinstance(built, list | tuple) else [built]))
+    gradients = []
+    for index in indices:
+        assert index is not None
+        value, gradient = node.inputs[index], results.get(index)
+        assert value is not None
+        if not isinstance(gradient, ir.Value):
+            raise UnsupportedError(f"its rule gives no gradient for the input {value.name!r}")
+        gradients.append(_fitted(b, unbroadcast(b, gradient, value) if entry.broadcasts else gradient, value))
+    return gradients
+
+
+def _fitted(b: Builder, gradient: ir.Value, value: ir.Value) -> ir.Value:
+    """Checks a gradient against its value, whose type and shape it then takes."""
+    got, expected = fact_of(gradient), fact_of(value)
+    if got.dtype is not None and expected.dtype is not None and got.dtype != expected.dtype:
+        raise ModelError(f"the gradient of {value.name!r} is {got.dtype}, expected {expected.dtype}")
+    if got.dims is not None and expected.dims is not None:
+        pairs = zip(got.dims, expected.dims, strict=False)
+        clash = any(isinstance(g, int) and isinstance(e, int) and g != e for g, e in pairs)
+        if clash or len(got.dims) != len(expected.dims):
+            raise ModelError(f"the gradient of {value.name!r} has shape {got.dims}, expected {expected.dims}")
+    return b.shaped_like(gradient, value)
+
+
+def _each_its_own(b: Builder, gradients: Sequence[ir.Value | None]) -> list[ir.Value | None]:
+    free = {output for node in b.nodes if node.op_type != "Constant" for output in node.outputs}
+    results: list[ir.Value | None] = []
+    for gradient in gradients:
+        if gradient is None or gradient in free:
+            results.append(gradient)
+            free.discard(gradient)  # type: ignore[arg-type]
+        else:
+            results.extend(b.multi("Identity", gradient, outputs=1))
+    return results
+
+
+def _needed(nodes: Sequence[ir.Node], results: Sequence[ir.Value | None]) -> list[ir.Node]:
+    read, kept = set(results), []
+    for node in reversed(nodes):
+        if not read.isdisjoint(node.outputs):
+            read.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]

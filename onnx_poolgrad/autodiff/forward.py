@@ -1,0 +1,96 @@
+"""Changes to forward nodes that gradients need. Each keeps the node's values, which callers may hold."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph.inference import assume, declare, infer_model
+from onnx_poolgrad.graph.names import give_provisional_name, stem
+from onnx_poolgrad.graph.nodes import attributes, label, op_key, optional_input, subgraphs
+from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Fact
+from onnx_poolgrad.schemas import MICROSOFT
+
+
+def simplify_forward(model: ir.Model) -> None:
+    """Replaces each If whose condition is known by the branch that it takes, and infers again."""
+    while branches := [
+        (node, bool(condition[0]))
+        for node in model.graph
+        if op_key(node) == ("", "If") and (condition := contents.constant_list(optional_input(node, 0)))
+    ]:
+        for node, condition_holds in branches:
+            _inline_branch(model.graph, node, "then_branch" if condition_holds else "else_branch")
+        infer_model(model)
+
+
+def expose_batch_statistics(node: ir.Node) -> bool:
+    """Turns a training-mode BatchNormalization into BatchNormInternal. Tells whether the node now is one.
+
+    Its outputs are Y, the next running mean and variance, and the batch's mean and inverse deviation.
+    """
+    if op_key(node) == ("", "BatchNormalization") and attributes(node).get("training_mode"):
+        node.domain, node.op_type, node.version = MICROSOFT, "BatchNormInternal", None
+        if node.graph is not None:
+            node.graph.opset_imports.setdefault(MICROSOFT, 1)
+    if op_key(node) != (MICROSOFT, "BatchNormInternal"):
+        return False
+    for index, fact in enumerate(SHAPE_RULES[op_key(node)](node)):
+        demand_output(node, index, fact)
+    return True
+
+
+def demand_output(node: ir.Node, index: int, fact: Fact) -> ir.Value:
+    """An optional output, which is added if the node lacks it."""
+    count = len(node.outputs)
+    if index >= count:
+        node.resize_outputs(index + 1)
+        for skipped in node.outputs[count:]:
+            skipped.name = ""
+    output = node.outputs[index]
+    if not output.name:
+        give_provisional_name(output, f"{stem(node) or label(node)}/output{index}")
+        declare(output, Fact())
+    assume(output, fact)
+    return output
+
+
+def hand_over_outputs(node: ir.Node, results: list[ir.Value]) -> None:
+    """Removes a node, whose output values live on as Identity of `results`."""
+    graph, outputs = node.graph, list(node.outputs)
+    assert graph is not None
+    uses = [list(output.uses()) for output in outputs]
+    for user, index in (use for listed in uses for use in listed):
+        user.replace_input_with(index, None)
+    node.resize_outputs(0)
+    copies = [
+        ir.Node("", "Identity", [new], outputs=[old]) for old, new in zip(outputs, results, strict=True)
+    ]
+    for output, listed in zip(outputs, uses, strict=True):
+        for user, index in listed:
+            user.replace_input_with(index, output)
+    for copy in copies:
+        give_provisional_name(copy, f"{stem(node) or label(copy)}/Identity")
+    graph.insert_before(node, copies)
+    graph.remove(node, safe=True)
+
+
+def _inline_branch(graph: ir.Graph, node: ir.Node, name: str) -> None:
+    branch = node.attributes[name].as_graph()
+    results, nodes = list(branch.outputs), list(branch)
+    branch.outputs.clear()
+    for value in list(branch.initializers.values()):
+        assert value.name is not None and value.const_value is not None
+        del branch.initializers[value.name]
+        nodes.insert(
+            0, ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)], outputs=[value])
+        )
+    branch.remove(list(branch))
+    # Another branch may use the same names.
+    for value in (output for inner in nodes for output in inner.outputs if output.name):
+        give_provisional_name(value, stem(value))
+    graph.insert_before(node, nodes)
+    for dropped in (inner for body in subgraphs(node) for inner in body.all_nodes()):
+        for index in range(len(dropped.inputs)):
+            dropped.replace_input_with(index, None)
+    hand_over_outputs(node, results)

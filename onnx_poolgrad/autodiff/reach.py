@@ -1,0 +1,68 @@
+"""Where gradients can flow."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.registry import FLAT_OPS, RULES
+from onnx_poolgrad.graph.nodes import all_graphs, op_key, subgraphs
+
+
+class Role(enum.Flag):
+    """How a value bears on the outputs. One that is used twice may have both roles."""
+
+    OPERAND = enum.auto()
+    """As data or a weight."""
+    SETTING = enum.auto()
+    """Through an input such as BatchNorm's statistics, Resize's scales, Clip's bounds or Pow's exponent."""
+
+
+def is_differentiable(value: ir.Value) -> bool:
+    """An unknown type counts, so that no gradient is lost unseen."""
+    dtype = value.dtype
+    return dtype is None or dtype.is_floating_point() or dtype.name.startswith("COMPLEX")
+
+
+def sources(node: ir.Node) -> Iterator[tuple[int | None, ir.Value]]:
+    """What the node passes a gradient to: inputs with their index, and what its subgraphs capture."""
+    entry = RULES.get(op_key(node))
+    if entry is None and op_key(node) in FLAT_OPS:
+        return
+    for index, value in enumerate(node.inputs):
+        if value is not None and is_differentiable(value) and not (entry and index in entry.inert):
+            yield index, value
+    graphs = [graph for body in subgraphs(node) for graph in all_graphs(body)]
+    inner = set(map(id, graphs))
+    for graph in graphs:
+        read = [value for n in graph if op_key(n) not in FLAT_OPS for value in n.inputs]
+        for value in (*read, *graph.outputs):
+            if value is not None and id(value.graph) not in inner and is_differentiable(value):
+                yield None, value
+
+
+def find_dependents(nodes: Iterable[ir.Node], roots: Iterable[ir.Value]) -> set[ir.Value]:
+    """The roots and all values from which a gradient would flow to one. The nodes are sorted."""
+    found = {value for value in roots if is_differentiable(value)}
+    for node in nodes:
+        if any(value in found for _, value in sources(node)):
+            found.update(filter(is_differentiable, node.outputs))
+    return found
+
+
+def find_roles(model: ir.Model, outputs: Iterable[ir.Value]) -> dict[ir.Value, Role]:
+    """Each value of the sorted main graph that a gradient from `outputs` can reach, with its role."""
+    roles = {value: Role.OPERAND for value in outputs if is_differentiable(value)}
+    for node in reversed(model.graph):
+        carried = Role(0)
+        for output in node.outputs:
+            carried |= roles.get(output, Role(0))
+        if not carried:
+            continue
+        entry = RULES.get(op_key(node))
+        for index, value in sources(node):
+            is_setting = entry is not None and index in entry.settings
+            roles[value] = roles.get(value, Role(0)) | (Role.SETTING if is_setting else carried)
+    return roles

@@ -1,0 +1,115 @@
+"""The table of gradient rules, and what a rule is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input
+
+
+class Backward:
+    """One forward node, as its rule sees it. Users' rules may rely on the five documented fields only."""
+
+    def __init__(
+        self, node: ir.Node, output_gradients: Sequence[ir.Value | None], wanted: Sequence[bool]
+    ) -> None:
+        self.node = node
+        self.inputs: tuple[ir.Value | None, ...] = tuple(node.inputs)
+        self.outputs: tuple[ir.Value, ...] = tuple(node.outputs)
+        self.attributes: dict[str, Any] = attributes(node)
+        self.output_gradients = tuple(output_gradients)
+        self.wanted = tuple(wanted)
+
+    @property
+    def x(self) -> ir.Value:
+        return self.input(0)
+
+    @property
+    def y(self) -> ir.Value:
+        return self.outputs[0]
+
+    @property
+    def dy(self) -> ir.Value:
+        gradient = self.output_gradients[0]
+        assert gradient is not None
+        return gradient
+
+    def input(self, index: int) -> ir.Value:
+        if (value := self.optional(index)) is None:
+            raise ModelError(f"its input {index} is missing")
+        return value
+
+    def optional(self, index: int) -> ir.Value | None:
+        return optional_input(self.node, index)
+
+    def wants(self, index: int) -> bool:
+        return index < len(self.wanted) and self.wanted[index]
+
+
+Gradients = ir.Value | Sequence[ir.Value | None]
+"""One for each input, in order. Those that are not wanted may be None, or left off the end."""
+
+Rule = Callable[[Builder, Backward], Gradients]
+
+
+@dataclass(frozen=True)
+class Entry:
+    rule: Rule
+    broadcasts: bool = False
+    """The rule's results may still have the shape to which the inputs were broadcast."""
+    all_outputs: bool = False
+    """The rule takes gradients of outputs after the first."""
+    settings: Collection[int] = ()
+    """Float inputs that configure the op, and that nobody means by "the weights"."""
+    inert: Collection[int] = ()
+    """Float inputs whose gradient is zero."""
+
+
+RULES: dict[OpKey, Entry] = {}
+
+FLAT_OPS = frozenset(
+    ("", op_type)
+    for op_type in (
+        "Bernoulli",
+        "Ceil",
+        "EyeLike",
+        "Floor",
+        "Hardmax",
+        "RandomNormalLike",
+        "RandomUniformLike",
+        "Round",
+        "Shape",
+        "Sign",
+        "Size",
+    )
+)
+"""Ops whose derivative is zero wherever it exists."""
+
+
+def rule(*op_types: str, domain: str = "", **traits: Any) -> Callable[[Rule], Rule]:
+    """Enters one of our own rules. `traits` are Entry's fields."""
+
+    def enter(function: Rule) -> Rule:
+        for op_type in op_types:
+            RULES[domain, op_type] = Entry(function, **traits)
+        return function
+
+    return enter
+
+
+def register_gradient(op_type: str, *, domain: str = "") -> Callable[[Rule], Rule]:
+    """A decorator that makes `function(b, node)` the gradient rule of an operator, in place of any other.
+
+    `node` has `inputs`, `outputs`, `attributes`, `output_gradients` (None where none arrives) and `wanted`
+    (a bool for each input). The function builds with `b`, as in `b.Mul(node.output_gradients[0], 2)`, and
+    returns a gradient for each wanted input. Axes along which an input was broadcast are summed for it.
+    """
+    if not isinstance(op_type, str) or not op_type or not isinstance(domain, str):
+        raise UsageError('register_gradient takes an operator\'s name, as in @register_gradient("Round")')
+    return rule(op_type, domain="" if domain == "ai.onnx" else domain, broadcasts=True, all_outputs=True)

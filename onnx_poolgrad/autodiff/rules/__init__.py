@@ -1,0 +1,12 @@
+"""The gradient rules, a file for each family. Importing a file enters its rules in the table."""
+
+from onnx_poolgrad.autodiff.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    linear,
+    losses,
+    normalization,
+    pooling,
+    reductions,
+    shapes,
+)

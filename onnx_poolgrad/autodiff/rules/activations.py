@@ -1,0 +1,146 @@
+"""Activations, softmaxes and Dropout. At a kink each takes the side that PyTorch takes."""
+
+from __future__ import annotations
+
+import functools
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.forward import demand_output
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.rules.common import drop, keep, scaled, single_number
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.shape_rules import Fact, fact_of
+from onnx_poolgrad.schemas import MICROSOFT
+
+
+@rule("Relu", "Sigmoid", "Tanh")
+def _from_output(b: Builder, n: Backward) -> Gradients:
+    return b.op(f"{n.node.op_type}Grad", n.dy, n.y, domain=MICROSOFT)
+
+
+def _where_positive(b: Builder, x: ir.Value, gradient: ir.Value) -> ir.Value:
+    return b.op("ReluGrad", gradient, b.Relu(x), domain=MICROSOFT)
+
+
+@rule("LeakyRelu")
+def _leaky_relu(b: Builder, n: Backward) -> Gradients:
+    alpha = n.attributes.get("alpha", 0.01)
+    # Only the sign is read, and Y has X's unless the slope is negative.
+    return b.op("LeakyReluGrad", n.dy, n.y if alpha >= 0 else n.x, domain=MICROSOFT, alpha=alpha)
+
+
+@rule("PRelu", broadcasts=True)
+def _parametric_relu(b: Builder, n: Backward) -> Gradients:
+    above = _where_positive(b, n.x, n.dy)
+    below = _where_not_positive(b, n.x, n.dy)
+    return b.Add(above, b.Mul(below, n.input(1))), b.Mul(below, n.x)
+
+
+def _where_not_positive(b: Builder, x: ir.Value, gradient: ir.Value) -> ir.Value:
+    return drop(b, b.Greater(x, 0), gradient)
+
+
+@rule("ThresholdedRelu")
+def _thresholded_relu(b: Builder, n: Backward) -> Gradients:
+    return keep(b, b.Greater(n.x, n.attributes.get("alpha", 1.0)), n.dy)
+
+
+@rule("Shrink")
+def _shrink(b: Builder, n: Backward) -> Gradients:
+    return keep(b, b.Greater(b.Abs(n.x), n.attributes.get("lambd", 0.5)), n.dy)
+
+
+@rule("Clip", broadcasts=True, settings=[1, 2])
+def _clip(b: Builder, n: Backward) -> Gradients:
+    """An input on a bound passes its gradient, as in clamp, unless the node is ReLU6."""
+    low, high = n.optional(1), n.optional(2)
+    if (single_number(low), single_number(high)) == (0, 6) and not (n.wants(1) or n.wants(2)):
+        return _where_positive(b, b.Mul(n.y, b.Sub(6, n.y)), n.dy)
+    dx = keep(b, b.Equal(n.x, n.y), n.dy)
+    # Where the bounds cross, the upper one wins.
+    raised = n.x if low is None else b.Max(n.x, low)
+    at_low = [] if low is None else [b.Less(n.x, low), b.Equal(n.y, low)]
+    return (
+        dx,
+        keep(b, functools.reduce(b.And, at_low), n.dy) if n.wants(1) else None,
+        keep(b, b.Greater(raised, high), n.dy) if n.wants(2) else None,
+    )
+
+
+@rule("HardSigmoid")
+def _hard_sigmoid(b: Builder, n: Backward) -> Gradients:
+    slope = n.attributes.get("alpha", 0.2)
+    return _where_positive(b, b.Mul(n.y, b.Sub(1, n.y)), scaled(b, n.dy, slope))
+
+
+@rule("HardSwish")
+def _hard_swish(b: Builder, n: Backward) -> Gradients:
+    """The slope is the gate, plus x/6 between -3 and 3."""
+    gate = b.Clip(b.Add(b.Div(n.x, 6), 0.5), 0, 1)
+    between = b.cast_like(b.Less(b.Abs(n.x), 3), n.x)
+    return b.Mul(n.dy, b.Add(gate, b.Mul(between, b.Sub(gate, 0.5))))
+
+
+@rule("Elu", "Selu", "Celu")
+def _exponential_linear(b: Builder, n: Backward) -> Gradients:
+    """Each is gamma * x above zero, and gamma * alpha * (exp(x / width) - 1) below."""
+    is_selu = n.node.op_type == "Selu"
+    alpha = n.attributes.get("alpha", 1.6732632423543772 if is_selu else 1.0)
+    gamma = n.attributes.get("gamma", 1.0507009873554805 if is_selu else 1.0)
+    width = alpha if n.node.op_type == "Celu" else 1.0
+    below = scaled(b, b.Exp(scaled(b, n.x, 1 / width)), gamma * alpha / width)
+    return b.Mul(n.dy, b.Where(b.Greater(n.x, 0), gamma, below))
+
+
+@rule("Softplus")
+def _softplus(b: Builder, n: Backward) -> Gradients:
+    # onnxruntime's Sigmoid is only accurate near 1, and the slope far to the left is tiny.
+    return b.Div(n.dy, b.Add(b.Exp(b.Neg(n.x)), 1))
+
+
+@rule("Softsign")
+def _softsign(b: Builder, n: Backward) -> Gradients:
+    denominator = b.Add(b.Abs(n.x), 1)
+    return b.Div(n.dy, b.Mul(denominator, denominator))
+
+
+@rule("Mish")
+def _mish(b: Builder, n: Backward) -> Gradients:
+    gate = b.Tanh(b.Softplus(n.x))
+    slope = b.Mul(b.Mul(n.x, b.Sigmoid(n.x)), b.Sub(1, b.Mul(gate, gate)))
+    return b.Mul(n.dy, b.Add(gate, slope))
+
+
+@rule("Gelu")
+@rule("Gelu", domain=MICROSOFT)
+def _gelu(b: Builder, n: Backward) -> Gradients:
+    op_type = "FastGeluGrad" if n.attributes.get("approximate") == "tanh" else "GeluGrad"
+    return b.op(op_type, n.dy, n.x, domain=MICROSOFT)
+
+
+@rule("BiasGelu", "FastGelu", domain=MICROSOFT, broadcasts=True)
+def _gelu_with_bias(b: Builder, n: Backward) -> Gradients:
+    x = n.x if n.optional(1) is None else b.Add(n.x, n.input(1))
+    return [b.op(f"{n.node.op_type.removeprefix('Bias')}Grad", n.dy, x, domain=MICROSOFT)] * 2
+
+
+@rule("Swish")
+@rule("QuickGelu", domain=MICROSOFT)
+def _swish(b: Builder, n: Backward) -> Gradients:
+    alpha = n.attributes.get("alpha", 1.0 if n.node.op_type == "Swish" else 1.702)
+    return b.op("QuickGeluGrad", n.dy, n.x, domain=MICROSOFT, alpha=alpha)
+
+
+@rule("Softmax", "LogSoftmax")
+def _softmax(b: Builder, n: Backward) -> Gradients:
+    return b.op(f"{n.node.op_type}Grad_13", n.dy, n.y, domain=MICROSOFT, axis=n.attributes.get("axis", -1))
+
+
+@rule("Dropout", settings=[1])
+def _dropout(b: Builder, n: Backward) -> Gradients:
+    ratio, training = n.optional(1), n.optional(2)
+    if training is None or single_number(training) == 0 or single_number(ratio) == 0:
+        return n.dy
+    mask = demand_output(n.node, 1, Fact(ir.DataType.BOOL, fact_of(n.x).dims))
+    return b.op("DropoutGrad", n.dy, mask, 0.5 if ratio is None else ratio, training, domain=MICROSOFT)

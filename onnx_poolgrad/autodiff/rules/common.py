@@ -1,0 +1,60 @@
+"""Steps that rules of several families share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.contents import constant_list
+
+
+def keep(b: Builder, condition: ir.Value, gradient: ir.Value) -> ir.Value:
+    """Zero where the condition fails. A product with a mask would turn an infinite gradient into NaN."""
+    return b.Where(condition, gradient, 0)
+
+
+def drop(b: Builder, condition: ir.Value, gradient: ir.Value) -> ir.Value:
+    """Zero where the condition holds."""
+    return b.Where(condition, 0, gradient)
+
+
+def scaled(b: Builder, x: ir.Value, factor: float) -> ir.Value:
+    return x if factor == 1 else b.Mul(x, factor)
+
+
+def single_number(value: ir.Value | None) -> float | None:
+    """The number in a constant of one item."""
+    known = constant_list(value)
+    return float(known[0]) if known is not None and len(known) == 1 else None
+
+
+def constant_integers(value: ir.Value, what: str) -> list[int]:
+    if (known := constant_list(value)) is None:
+        raise UnsupportedError(f"its {what} must be constant")
+    return known
+
+
+def from_front(axes: Iterable[int], rank: int) -> list[int]:
+    """Axes without negative numbers."""
+    listed = list(axes)
+    if any(not -rank <= axis < rank for axis in listed):
+        raise ModelError(f"its axes {listed} do not fit a tensor of rank {rank}")
+    return [axis % rank for axis in listed]
+
+
+def norm_slope(b: Builder, x: ir.Value, p: int) -> ir.Value:
+    """sign(x) |x|^(p-1): the part of a p-norm's derivative that depends on the item."""
+    if p == 2:
+        return x
+    return b.Sign(x) if p == 1 else b.Mul(b.Sign(x), b.Pow(b.Abs(x), b.constant_like(p - 1, x)))
+
+
+def over_norm(b: Builder, dy: ir.Value, norm: ir.Value, p: int) -> ir.Value:
+    """dy / norm^(p-1), the other part. A norm of zero passes no gradient."""
+    if p == 1:
+        return dy
+    power = norm if p == 2 else b.Pow(norm, b.constant_like(p - 1, norm))
+    return drop(b, b.Equal(power, 0), b.Div(dy, power))

@@ -1,0 +1,104 @@
+"""ONNX's pools and ours."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.forward import demand_output
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.rules.common import keep, norm_slope, over_norm
+from onnx_poolgrad.builder import Builder, product
+from onnx_poolgrad.graph.nodes import attributes, op_key, rank_of
+from onnx_poolgrad.graph.shape_rules import Fact, fact_of
+from onnx_poolgrad.schemas import DOMAIN
+from onnx_poolgrad.window import MAX_SPATIAL_AXES, Window
+
+
+def _window(n: Backward) -> dict[str, Any]:
+    return Window.from_attributes(n.attributes, "its window").attributes()
+
+
+def _layout(n: Backward) -> dict[str, Any]:
+    return {"channels_last": n.attributes.get("channels_last")}
+
+
+@rule("AveragePool")
+def _average(b: Builder, n: Backward) -> Gradients:
+    include_pad = n.attributes.get("count_include_pad")
+    return b.op(
+        "AveragePoolGrad", n.dy, b.shape(n.x), domain=DOMAIN, count_include_pad=include_pad, **_window(n)
+    )
+
+
+@rule("MaxPool")
+def _maximum(b: Builder, n: Backward) -> Gradients:
+    return b.op("MaxPoolGrad", n.dy, n.x, domain=DOMAIN, **_window(n))
+
+
+@rule("LpPool")
+def _norm(b: Builder, n: Backward) -> Gradients:
+    p = n.attributes.get("p", 2)
+    shares = over_norm(b, n.dy, n.y, p)
+    sums = b.op("AveragePoolGrad", shares, b.shape(n.x), domain=DOMAIN, divisor_override=1, **_window(n))
+    return b.Mul(sums, norm_slope(b, n.x, p))
+
+
+@rule("GlobalAveragePool")
+def _global_average(b: Builder, n: Backward) -> Gradients:
+    return b.Expand(b.Div(n.dy, product(b.sizes(n.x)[2:])), b.shape(n.x))
+
+
+@rule("GlobalLpPool")
+def _global_norm(b: Builder, n: Backward) -> Gradients:
+    p = n.attributes.get("p", 2)
+    return b.Mul(norm_slope(b, n.x, p), over_norm(b, n.dy, n.y, p))
+
+
+@rule("GlobalMaxPool")
+def _global_maximum(b: Builder, n: Backward) -> Gradients:
+    x, dy = n.x, n.dy
+    if rank_of(x) > MAX_SPATIAL_AXES + 2:
+        batch, channels, *spatial = b.sizes(x)
+        x, dy = b.reshape(x, [batch, channels, product(spatial)]), b.reshape(dy, [batch, channels, 1])
+    _, indices = b.multi("AdaptiveMaxPool", x, outputs=2, domain=DOMAIN, output_size=[1] * (rank_of(x) - 2))
+    dx = b.op("MaxPoolGradFromIndices", dy, indices, b.shape(x), domain=DOMAIN)
+    return dx if x is n.x else b.reshape(dx, b.shape(n.x))
+
+
+@rule("MaxUnpool")
+def _unpool(b: Builder, n: Backward) -> Gradients:
+    indices = b.Reshape(n.input(1), [-1])
+    dx = b.Gather(b.Reshape(n.dy, [-1]), indices)
+    if not _are_distinct(n.input(1)):
+        # Of the values sent to one cell only the last is kept.
+        order = b.Range(0, b.Size(indices), 1)
+        last = b.ScatterElements(b.zeros(b.Unsqueeze(b.Size(n.y), [0]), order), indices, order)
+        dx = keep(b, b.Equal(b.Gather(last, indices), order), dx)
+    return b.reshape(dx, b.shape(n.x))
+
+
+def _are_distinct(indices: ir.Value) -> bool:
+    pool = indices.producer()
+    if pool is None or op_key(pool) != ("", "MaxPool"):
+        return False
+    window = Window.from_attributes(attributes(pool))
+    return all(extent <= stride for extent, stride in zip(window.extents, window.strides, strict=True))
+
+
+@rule("MaxPoolWithPositions", domain=DOMAIN)
+def _maximum_with_positions(b: Builder, n: Backward) -> Gradients:
+    positions = demand_output(n.node, 1, Fact(ir.DataType.UINT8, fact_of(n.y).dims))
+    return b.op("MaxPoolGradFromPositions", n.dy, positions, b.shape(n.x), domain=DOMAIN, **n.attributes)
+
+
+@rule("AdaptiveAveragePool", domain=DOMAIN)
+def _adaptive_average(b: Builder, n: Backward) -> Gradients:
+    return b.op("AdaptiveAveragePoolGrad", n.dy, b.shape(n.x), domain=DOMAIN, **_layout(n))
+
+
+@rule("AdaptiveMaxPool", domain=DOMAIN)
+def _adaptive_maximum(b: Builder, n: Backward) -> Gradients:
+    indices = demand_output(n.node, 1, Fact(ir.DataType.INT64, fact_of(n.y).dims))
+    return b.op("MaxPoolGradFromIndices", n.dy, indices, b.shape(n.x), domain=DOMAIN, **_layout(n))

@@ -1,0 +1,124 @@
+"""Reductions and running sums."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.rules.common import keep, norm_slope, over_norm
+from onnx_poolgrad.builder import Builder, product
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.contents import constant_list
+from onnx_poolgrad.graph.shape_rules import fact_of
+
+
+class _Reduction:
+    """A forward reduction's axes, be they an attribute, a constant or known only at run time."""
+
+    def __init__(self, b: Builder, n: Backward) -> None:
+        self._b, self._n = b, n
+        given = n.optional(1)
+        known = n.attributes.get("axes", []) if given is None else constant_list(given)
+        length = fact_of(given).dims
+        if known is None and length == [0]:
+            known = []
+        if known is None and not (length and isinstance(length[0], int)):
+            raise UnsupportedError("the number of its axes must be known")
+        self._known = None if known is None else list(known)
+        self._axes = given if known is None else list(known) or None
+        self._is_noop = self._axes is None and bool(n.attributes.get("noop_with_empty_axes"))
+
+    def aligned(self, reduced: ir.Value) -> ir.Value:
+        """Something of Y's shape, in one that broadcasts against X."""
+        if self._axes is None or self._n.attributes.get("keepdims", 1):
+            return reduced
+        return self._b.Unsqueeze(reduced, self._axes)
+
+    def spread(self, reduced: ir.Value) -> ir.Value:
+        return self._b.Expand(self.aligned(reduced), self._b.shape(self._n.x))
+
+    def sum(self, items: ir.Value) -> ir.Value:
+        """Sums something of X's shape, and keeps the axes."""
+        return items if self._is_noop else self._b.ReduceSum(items, self._axes, keepdims=1)
+
+    def product(self, items: ir.Value) -> ir.Value:
+        if self._known:
+            return self._b.reduce("ReduceProd", items, self._known, keepdims=True)
+        return items if self._is_noop else self._b.ReduceProd(items, self._axes, keepdims=1)
+
+    def count(self) -> ir.Value:
+        """The number of items in each result, as an int64 scalar."""
+        b, x = self._b, self._n.x
+        if self._axes is None:
+            return b.constant(1) if self._is_noop else b.Size(x)
+        if self._known:
+            return b.scalar(product([b.size(x, axis) for axis in self._known]))
+        return b.ReduceProd(b.Gather(b.shape(x), self._axes), keepdims=0)
+
+
+def mean_share(b: Builder, dy: ir.Value, count: ir.Value) -> ir.Value:
+    """dy / count. The count may be too large for float16."""
+    wide = dy if dy.dtype is None else b.cast(dy, b.accumulator_type(dy))
+    return (
+        b.cast_like(b.Div(wide, b.cast_like(count, wide)), dy)
+        if wide is not dy
+        else b.Div(dy, b.cast_like(count, dy))
+    )
+
+
+@rule("ReduceSum")
+def _sum(b: Builder, n: Backward) -> Gradients:
+    return _Reduction(b, n).spread(n.dy)
+
+
+@rule("ReduceMean")
+def _mean(b: Builder, n: Backward) -> Gradients:
+    reduction = _Reduction(b, n)
+    return reduction.spread(mean_share(b, n.dy, reduction.count()))
+
+
+@rule("ReduceSumSquare")
+def _sum_of_squares(b: Builder, n: Backward) -> Gradients:
+    return b.Mul(n.x, _Reduction(b, n).aligned(b.Mul(n.dy, 2)))
+
+
+@rule("ReduceL1", "ReduceL2")
+def _norm(b: Builder, n: Backward) -> Gradients:
+    p = int(n.node.op_type[-1])
+    return b.Mul(norm_slope(b, n.x, p), _Reduction(b, n).aligned(over_norm(b, n.dy, n.y, p)))
+
+
+@rule("ReduceLogSum")
+def _log_of_sum(b: Builder, n: Backward) -> Gradients:
+    reduction = _Reduction(b, n)
+    return b.Expand(b.Div(reduction.aligned(n.dy), reduction.sum(n.x)), b.shape(n.x))
+
+
+@rule("ReduceLogSumExp")
+def _log_sum_exp(b: Builder, n: Backward) -> Gradients:
+    reduction = _Reduction(b, n)
+    return b.Mul(b.Exp(b.Sub(n.x, reduction.aligned(n.y))), reduction.aligned(n.dy))
+
+
+@rule("ReduceMax", "ReduceMin")
+def _extreme(b: Builder, n: Backward) -> Gradients:
+    """Items that tie share the gradient."""
+    reduction = _Reduction(b, n)
+    winners = b.cast_like(b.Equal(n.x, reduction.aligned(n.y)), n.x)
+    return b.Mul(winners, b.Div(reduction.aligned(n.dy), reduction.sum(winners)))
+
+
+@rule("ReduceProd")
+def _product(b: Builder, n: Backward) -> Gradients:
+    """The product of the other items, found without dividing by a zero."""
+    reduction = _Reduction(b, n)
+    is_zero = b.Equal(n.x, 0)
+    zeros, nonzero = b.cast_like(is_zero, n.x), b.Where(is_zero, 1, n.x)
+    others = keep(b, b.Equal(reduction.sum(zeros), zeros), b.Div(reduction.product(nonzero), nonzero))
+    return b.Mul(others, reduction.aligned(n.dy))
+
+
+@rule("CumSum")
+def _running_sum(b: Builder, n: Backward) -> Gradients:
+    reverse = not n.attributes.get("reverse")
+    return b.CumSum(n.dy, n.input(1), exclusive=n.attributes.get("exclusive"), reverse=reverse)
