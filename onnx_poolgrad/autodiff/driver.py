@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
-from onnx_poolgrad.autodiff.reach import find_dependents, sources
+from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
 from onnx_poolgrad.autodiff.registry import RULES, Backward
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
@@ -64,7 +64,7 @@ def sweep(
         b.scope = f"{stem(node) or label(node)}_grad"
         gradients = None
         with refusals.about(node):
-            gradients = _apply_rule(b, node, totals, [index for index, _ in targets])
+            gradients = _apply_rule(b, node, totals, targets)
         if gradients is None:
             # Stand-ins carry the sweep on, so that one error can name all that is in the way.
             gradients = [stand_in(value) for _, value in targets]
@@ -81,7 +81,7 @@ def stand_in(value: ir.Value) -> ir.Value:
 
 
 def _apply_rule(
-    b: Builder, node: ir.Node, totals: Mapping[ir.Value, ir.Value], indices: Sequence[int | None]
+    b: Builder, node: ir.Node, totals: Mapping[ir.Value, ir.Value], targets: Sequence[Source]
 ) -> list[ir.Value]:
     expose_batch_statistics(node)
     if subgraphs(node):
@@ -91,14 +91,13 @@ def _apply_rule(
     for output in () if entry.all_outputs else node.outputs[1:]:
         if output in totals:
             raise UnsupportedError(f"gradients do not pass through its output {output.name!r}")
+    indices = {index for index, _ in targets}
     wanted = [index in indices for index in range(len(node.inputs))]
     built = entry.rule(b, Backward(node, [totals.get(output) for output in node.outputs], wanted))
     results = dict(enumerate(built if isinstance(built, list | tuple) else [built]))
     gradients = []
-    for index in indices:
-        assert index is not None
-        value, gradient = node.inputs[index], results.get(index)
-        assert value is not None
+    for index, value in targets:
+        gradient = None if index is None else results.get(index)
         if not isinstance(gradient, ir.Value):
             raise UnsupportedError(f"its rule gives no gradient for the input {value.name!r}")
         gradients.append(_fitted(b, unbroadcast(b, gradient, value) if entry.broadcasts else gradient, value))

@@ -67,10 +67,8 @@ def _convert(b: Builder, node: ir.Node, source: int) -> Replacement:
         return special(b, node)
     if subgraphs(node):
         raise UnsupportedError("its older form is not supported")
-    old = find_schema(node.op_type, source)
-    assert old is not None
     if find_schema(node.op_type, b.opset) is None:
-        return _function_body(b, node, old, source)
+        return spell_out(b, node, source)
     try:
         converted = onnx.version_converter.convert_version(_alone(node, source), b.opset).graph
     except (*ONNX_FAULTS, onnx.version_converter.ConvertError) as fault:
@@ -93,9 +91,10 @@ def _alone(node: ir.Node, opset: int) -> onnx.ModelProto:
     return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
 
 
-def _function_body(b: Builder, node: ir.Node, schema: onnx.defs.OpSchema, source: int) -> Replacement:
-    """An op that the target lacks, as the simpler ops by which ONNX defines it."""
-    proto = node_proto(node)
+def spell_out(b: Builder, node: ir.Node, source: int) -> list[ir.Value | None]:
+    """A node of opset `source`, as the simpler ops by which ONNX defines it."""
+    proto, schema = node_proto(node), find_schema(node.op_type, source)
+    assert schema is not None
     versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
     if not (versions := [version for version in versions if version <= source]):
         raise UnsupportedError(f"opset {b.opset} does not have it")
@@ -120,7 +119,7 @@ def _splice(
     outputs: Sequence[str],
     opset: int,
     given: dict[str, onnx.AttributeProto],
-) -> Replacement:
+) -> list[ir.Value | None]:
     """Builds serialised nodes of `opset`, converting them in turn. `given` resolves reference attributes."""
     for proto in nodes:
         resolved = {a.name: given[a.ref_attr_name] if a.ref_attr_name else a for a in proto.attribute}
@@ -155,9 +154,7 @@ def _special_case(
     if op == "GroupNormalization" and source < 21 <= target:
         return _per_group_norm
     if op == "GroupNormalization" and target < 21 <= source:
-        schema = find_schema(op, source)
-        assert schema is not None
-        return lambda b, node: _function_body(b, node, schema, source)
+        return lambda b, node: spell_out(b, node, source)
     if op == "Split" and (source < 18) != (target < 18) and optional_input(node, 1) is None:
         return None if "split" in node.attributes else _even_split
     if op == "Shape" and target < 15 and {"start", "end"} & node.attributes.keys():
@@ -207,7 +204,9 @@ def _per_group_norm(b: Builder, node: ir.Node) -> ir.Value:
     x, scale, bias = required_inputs(node, 3)
     given, channels = attributes(node), b.size(x, 1)
     spread = [given["num_groups"], channels // given["num_groups"]]
-    scale, bias = (b.reshape(b.Expand(b.Unsqueeze(v, [1]), spread), [channels]) for v in (scale, bias))
+    # Through `multi`, which does not fold: as constants the weights could no longer be trained.
+    columns = (b.multi("Unsqueeze", v, [1], outputs=1)[0] for v in (scale, bias))
+    scale, bias = (b.reshape(b.Expand(column, spread), [channels]) for column in columns)
     return b.GroupNormalization(x, scale, bias, **given)
 
 

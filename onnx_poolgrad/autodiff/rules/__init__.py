@@ -3,6 +3,9 @@
 from onnx_poolgrad.autodiff.rules import (  # noqa: F401
     activations,
     arithmetic,
+    composite,
+    einsum,
+    indexing,
     linear,
     losses,
     normalization,

@@ -25,6 +25,13 @@ def scaled(b: Builder, x: ir.Value, factor: float) -> ir.Value:
     return x if factor == 1 else b.Mul(x, factor)
 
 
+def mean_share(b: Builder, dy: ir.Value, count: ir.Value) -> ir.Value:
+    """dy / count, for an integer count that may be too large for the half types."""
+    if dy.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+        return b.Div(dy, b.cast_like(count, dy))
+    return b.cast_like(mean_share(b, b.cast(dy, ir.DataType.FLOAT), count), dy)
+
+
 def single_number(value: ir.Value | None) -> float | None:
     """The number in a constant of one item."""
     known = constant_list(value)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import keep, norm_slope, over_norm
+from onnx_poolgrad.autodiff.rules.common import keep, mean_share, norm_slope, over_norm
 from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.graph.nodes import attributes, op_key, rank_of
 from onnx_poolgrad.graph.shape_rules import Fact, fact_of
@@ -47,7 +47,7 @@ def _norm(b: Builder, n: Backward) -> Gradients:
 
 @rule("GlobalAveragePool")
 def _global_average(b: Builder, n: Backward) -> Gradients:
-    return b.Expand(b.Div(n.dy, product(b.sizes(n.x)[2:])), b.shape(n.x))
+    return b.Expand(mean_share(b, n.dy, b.scalar(product(b.sizes(n.x)[2:]))), b.shape(n.x))
 
 
 @rule("GlobalLpPool")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import keep, norm_slope, over_norm
+from onnx_poolgrad.autodiff.rules.common import keep, mean_share, norm_slope, over_norm
 from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.contents import constant_list
@@ -54,16 +54,6 @@ class _Reduction:
         if self._known:
             return b.scalar(product([b.size(x, axis) for axis in self._known]))
         return b.ReduceProd(b.Gather(b.shape(x), self._axes), keepdims=0)
-
-
-def mean_share(b: Builder, dy: ir.Value, count: ir.Value) -> ir.Value:
-    """dy / count. The count may be too large for float16."""
-    wide = dy if dy.dtype is None else b.cast(dy, b.accumulator_type(dy))
-    return (
-        b.cast_like(b.Div(wide, b.cast_like(count, wide)), dy)
-        if wide is not dy
-        else b.Div(dy, b.cast_like(count, dy))
-    )
 
 
 @rule("ReduceSum")

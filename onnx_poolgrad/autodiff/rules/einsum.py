@@ -1,0 +1,48 @@
+"""Einsum. An operand's gradient is the same product, with that operand and the result swapped."""
+
+from __future__ import annotations
+
+import collections
+import string
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.nodes import rank_of, required_inputs
+from onnx_poolgrad.graph.shape_rules import fact_of
+
+
+@rule("Einsum", broadcasts=True)
+def _einsum(b: Builder, n: Backward) -> Gradients:
+    operands = required_inputs(n.node, len(n.inputs))
+    terms, result = _spelt_out(n.attributes["equation"], [rank_of(x) for x in operands])
+
+    def gradient(index: int) -> ir.Value:
+        x, own, others = operands[index], terms[index], [i for i in range(len(terms)) if i != index]
+        if len(set(own)) < len(own):
+            raise UnsupportedError("it takes a diagonal")
+        sources = [result, *(terms[i] for i in others)]
+        shared = "".join(letter for letter in own if letter in "".join(sources))
+        dx = b.Einsum(n.dy, *(operands[i] for i in others), equation=f"{','.join(sources)}->{shared}")
+        if summed := [axis for axis, letter in enumerate(own) if letter not in shared]:
+            dx = b.Unsqueeze(dx, summed)
+        return dx if fact_of(dx).dims == fact_of(x).dims else b.Expand(dx, b.shape(x))
+
+    return [gradient(index) if n.wants(index) else None for index in range(len(operands))]
+
+
+def _spelt_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:
+    """The operands' and the result's letters, with the result explicit and no ellipsis."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not arrow:
+        counts = collections.Counter(filter(str.isalpha, left))
+        result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
+    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=False)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
+    terms = [
+        term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, hidden, strict=True)
+    ]
+    return terms, result.replace("...", spare)
