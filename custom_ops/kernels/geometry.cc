@@ -34,7 +34,8 @@ void check_required(const char* name, const Ints& values) {
 
 void check_or_fill(const char* name, Ints& values, size_t length, int64_t least) {
   if (values.empty()) values.assign(length, least);
-  if (values.size() != length) fail(name, " is ", values, ", expected ", static_cast<int64_t>(length), " values");
+  if (values.size() != length)
+    fail(name, " is ", values, ", expected ", static_cast<int64_t>(length), " values");
   check_values(name, values, least);
 }
 
@@ -123,7 +124,8 @@ void Geometry::check_window() {
   if (a.auto_pad.empty()) a.auto_pad = "NOTSET";
   if (a.auto_pad != "NOTSET") {
     if (a.auto_pad != "VALID" && a.auto_pad != "SAME_UPPER" && a.auto_pad != "SAME_LOWER") {
-      fail("auto_pad is '", printable(a.auto_pad), "', expected one of NOTSET, VALID, SAME_UPPER, SAME_LOWER");
+      fail("auto_pad is '", printable(a.auto_pad),
+           "', expected one of NOTSET, VALID, SAME_UPPER, SAME_LOWER");
     }
     if (*std::max_element(a.pads.begin(), a.pads.end()) > 0) {
       fail("pads is ", a.pads, ", expected none with auto_pad=", a.auto_pad);
@@ -135,8 +137,8 @@ void Geometry::check_window() {
     int64_t taps = 1;
     for (const int64_t kernel : a.kernel_shape) taps = std::min(taps, kMaxAttribute) * kernel;
     if (taps > kNoPosition) {
-      fail("kernel_shape is ", a.kernel_shape, ": the window has ", taps > kMaxAttribute ? "too many" : text(taps),
-           " taps, expected at most ", kNoPosition);
+      fail("kernel_shape is ", a.kernel_shape, ": the window has ",
+           taps > kMaxAttribute ? "too many" : text(taps), " taps, expected at most ", kNoPosition);
     }
   }
 }
@@ -148,10 +150,16 @@ int Geometry::spatial_rank() const {
 
 Axis Geometry::axis(int index, int64_t size) const {
   const Attributes& a = attributes_;
-  if (size < 1 || size > kMaxElements) fail("spatial axis ", index, " has size ", size, ", expected 1 to 2^56");
+  if (size < 1 || size > kMaxElements)
+    fail("spatial axis ", index, " has size ", size, ", expected 1 to 2^56");
   if (!has_window(op_)) return without_window(size, a.output_size[index]);
 
-  Axis axis{size, 0, a.kernel_shape[index], a.strides[index], a.dilations[index], a.pads[index],
+  Axis axis{size,
+            0,
+            a.kernel_shape[index],
+            a.strides[index],
+            a.dilations[index],
+            a.pads[index],
             a.pads[spatial_rank() + index]};
   const int64_t extent = (axis.kernel - 1) * axis.dilation + 1;
   const int64_t padded = size + axis.pad_begin + axis.pad_end;
@@ -167,8 +175,8 @@ Axis Geometry::axis(int index, int64_t size) const {
     axis.output = floor_div(padded - extent, axis.stride) + 1;
   }
   if (axis.output < 1) {
-    fail("the window spans ", extent, " cells on spatial axis ", index, ", expected at most the padded input's ",
-         padded);
+    fail("the window spans ", extent, " cells on spatial axis ", index,
+         ", expected at most the padded input's ", padded);
   }
   return axis;
 }

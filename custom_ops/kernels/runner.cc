@@ -32,7 +32,11 @@ int64_t units_per_task(const Problem& problem, const Work& work) {
 class Job {
  public:
   Job(const Problem& problem, const Plan& plan, const Tensors& tensors, ScratchPool& scratch)
-      : plan_(plan), tensors_(tensors), scratch_(scratch), work_(plan.work()), step_(units_per_task(problem, work_)) {}
+      : plan_(plan),
+        tensors_(tensors),
+        scratch_(scratch),
+        work_(plan.work()),
+        step_(units_per_task(problem, work_)) {}
 
   // False if the plan declined the data.
   bool run(const Executor& executor) {
@@ -40,7 +44,8 @@ class Job {
     if (tasks == 1) {
       run_task(0);
     } else {
-      executor.parallel_for(tasks, [](void* job, size_t task) { static_cast<Job*>(job)->run_task(task); }, this);
+      executor.parallel_for(
+          tasks, [](void* job, size_t task) { static_cast<Job*>(job)->run_task(task); }, this);
     }
     if (error_) std::rethrow_exception(error_);
     return !first_failed_;

@@ -34,11 +34,33 @@ void for_each_attribute(Op op, Attributes& attributes, Visit visit) {
 
 // The attributes of our other ops, and the names that other libraries give the same settings.
 constexpr const char* kLikelyNames[] = {
-    "auto_pad",     "ceil_mode",   "count_include_pad", "dilations",     "divisor_override", "kernel_shape",
-    "output_size",  "pads",        "storage_order",     "strides",       "ceil",             "count_include_padding",
-    "data_format",  "divisor",     "exclude_pad",       "include_pad",   "kernel",           "kernel_size",
-    "ksize",        "layout",      "output_shape",      "padding",       "paddings",         "pool_size",
-    "rounding_type", "window_shape", "x_shape",
+    "auto_pad",
+    "ceil_mode",
+    "count_include_pad",
+    "dilations",
+    "divisor_override",
+    "kernel_shape",
+    "output_size",
+    "pads",
+    "storage_order",
+    "strides",
+    "ceil",
+    "count_include_padding",
+    "data_format",
+    "divisor",
+    "exclude_pad",
+    "include_pad",
+    "kernel",
+    "kernel_size",
+    "ksize",
+    "layout",
+    "output_shape",
+    "padding",
+    "paddings",
+    "pool_size",
+    "rounding_type",
+    "window_shape",
+    "x_shape",
 };
 
 // Adds the slips of the hand: a letter dropped, doubled, in capitals or swapped with the next, and a plural.
@@ -76,7 +98,8 @@ class KernelAttributes {
 
   // Each returns whether the attribute is there, and refuses it if it has another type.
   bool read(const char* name, int64_t& value) const {
-    return !failure(api_, api_.KernelInfoGetAttribute_int64(info_, name, &value)) || absent(name, "an integer");
+    return !failure(api_, api_.KernelInfoGetAttribute_int64(info_, name, &value)) ||
+           absent(name, "an integer");
   }
 
   bool read(const char* name, Ints& values) const {
@@ -123,7 +146,8 @@ class KernelAttributes {
 // A list or string too long for these buffers is invalid anyway, and the kernel will say why.
 class InferenceAttributes {
  public:
-  InferenceAttributes(const OrtApi& api, const OrtShapeInferContext* context) : api_(api), context_(context) {}
+  InferenceAttributes(const OrtApi& api, const OrtShapeInferContext* context)
+      : api_(api), context_(context) {}
 
   void read(const char* name, int64_t& value) const { copy(name, ORT_OP_ATTR_INT, &value, sizeof value); }
 
@@ -141,7 +165,8 @@ class InferenceAttributes {
  private:
   size_t copy(const char* name, OrtOpAttrType type, void* buffer, size_t capacity) const {
     const OrtOpAttr* attribute = nullptr;
-    if (failure(api_, api_.ShapeInferContext_GetAttribute(context_, name, &attribute)) || !attribute) return 0;
+    if (failure(api_, api_.ShapeInferContext_GetAttribute(context_, name, &attribute)) || !attribute)
+      return 0;
     size_t bytes = 0;
     check(api_, api_.ReadOpAttr(attribute, type, buffer, capacity, &bytes));
     return std::min(bytes, capacity);

@@ -1,4 +1,5 @@
-// Reads a node's attributes, which onnxruntime shows in one way to a kernel and in another to shape inference.
+// Reads a node's attributes, which onnxruntime shows in one way to a kernel and in another to shape
+// inference.
 #pragma once
 
 #include "kernels/geometry.h"

@@ -73,7 +73,8 @@ void check_fits_in_memory(const Shape& shape, int64_t bytes) {
   static const int64_t memory = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
 #endif
   if (memory > 0 && bytes > memory) {
-    fail("the result of shape ", shape, " needs ", bytes, " bytes, expected at most the machine's memory of ", memory);
+    fail("the result of shape ", shape, " needs ", bytes, " bytes, expected at most the machine's memory of ",
+         memory);
   }
 }
 
@@ -144,7 +145,8 @@ void Node::make_outputs(OrtKernelContext* context, const Problem& problem, Tenso
 
   for (size_t i = 0; i < signature_.output_count; ++i) {
     OrtValue* value = nullptr;
-    check(api_, api_.KernelContext_GetOutput(context, i, shape.dims, static_cast<size_t>(shape.rank), &value));
+    check(api_,
+          api_.KernelContext_GetOutput(context, i, shape.dims, static_cast<size_t>(shape.rank), &value));
     if (!value) fail("output ", static_cast<int64_t>(i), " is missing");
     void* data = data_of(api_, value);
     switch (signature_.outputs[i]) {

@@ -1,4 +1,4 @@
-/* The part of onnxruntime's C ABI that we use, as of API version 17. Valid as C and as C++.
+/* The part of onnxruntime's C ABI that the library and its C test use, as of API version 17.
  *
  * No PyPI package ships the real header. The table of functions only ever grows at its end, so a function's
  * slot never moves; the gaps below are the slots that we skip. .ci/checks/abi compares every slot, signature
@@ -50,8 +50,14 @@ typedef enum OrtErrorCode { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 } OrtErrorCod
 typedef enum OrtLoggingLevel { ORT_LOGGING_LEVEL_WARNING = 2 } OrtLoggingLevel;
 typedef enum OrtAllocatorType { OrtArenaAllocator = 1 } OrtAllocatorType;
 typedef enum OrtMemType { OrtMemTypeDefault = 0 } OrtMemType;
-typedef enum OrtOpAttrType { ORT_OP_ATTR_INT = 1, ORT_OP_ATTR_INTS = 2, ORT_OP_ATTR_STRING = 5 } OrtOpAttrType;
-typedef enum OrtCustomOpInputOutputCharacteristic { INPUT_OUTPUT_REQUIRED = 0 } OrtCustomOpInputOutputCharacteristic;
+typedef enum OrtOpAttrType {
+  ORT_OP_ATTR_INT = 1,
+  ORT_OP_ATTR_INTS = 2,
+  ORT_OP_ATTR_STRING = 5
+} OrtOpAttrType;
+typedef enum OrtCustomOpInputOutputCharacteristic {
+  INPUT_OUTPUT_REQUIRED = 0
+} OrtCustomOpInputOutputCharacteristic;
 
 struct OrtApiBase {
   const OrtApi*(ORT_API_CALL* GetApi)(uint32_t version);
@@ -71,7 +77,8 @@ struct OrtApi {
   POOLGRAD_SKIP(4, 6);
   POOLGRAD_CALL(CreateSession, const OrtEnv* env, const ORTCHAR_T* path, const OrtSessionOptions* options,
                 OrtSession** session);
-  POOLGRAD_SKIP(8, 8);
+  POOLGRAD_CALL(CreateSessionFromArray, const OrtEnv* env, const void* model, size_t bytes,
+                const OrtSessionOptions* options, OrtSession** session);
   POOLGRAD_CALL(Run, OrtSession* session, const OrtRunOptions* options, const char* const* input_names,
                 const OrtValue* const* inputs, size_t input_count, const char* const* output_names,
                 size_t output_count, OrtValue** outputs);

@@ -54,11 +54,15 @@ class CustomOp : public OrtCustomOp {
     GetOutputCharacteristic = GetInputCharacteristic;
     GetInputMemoryType = [](const OrtCustomOp*, size_t) { return OrtMemTypeDefault; };
 
-    InferOutputShapeFn = [](const OrtCustomOp* op, OrtShapeInferContext* context) { return self(op).infer(context); };
+    InferOutputShapeFn = [](const OrtCustomOp* op, OrtShapeInferContext* context) {
+      return self(op).infer(context);
+    };
     CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info, void** node) {
       return self(op).create(info, node);
     };
-    KernelComputeV2 = [](void* node, OrtKernelContext* context) { return static_cast<Node*>(node)->compute(context); };
+    KernelComputeV2 = [](void* node, OrtKernelContext* context) {
+      return static_cast<Node*>(node)->compute(context);
+    };
     KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
   }
 
@@ -91,8 +95,8 @@ struct Domain {
   std::list<CustomOp> ops;
 };
 
-// One for each copy of onnxruntime in the process. Options and sessions point into it without saying when they
-// stop, and may outlive static destructors, so it is never freed.
+// One for each copy of onnxruntime in the process. Options and sessions point into it without saying when
+// they stop, and may outlive static destructors, so it is never freed.
 OrtCustomOpDomain* domain_for(const OrtApi& api) {
   static auto& mutex = *new std::mutex;
   static auto& domains = *new std::list<Domain>;
@@ -128,6 +132,7 @@ extern "C" POOLGRAD_EXPORT OrtStatus* ORT_API_CALL RegisterCustomOps(OrtSessionO
   if (const OrtApi* api = base->GetApi(ORT_API_VERSION)) {
     return guarded(*api, kDomain, [&] { register_ops(*api, options); });
   }
-  return guarded(*base->GetApi(1), kDomain,
-                 [&] { fail("onnxruntime is version ", base->GetVersionString(), ", expected 1.17 or later"); });
+  return guarded(*base->GetApi(1), kDomain, [&] {
+    fail("onnxruntime is version ", base->GetVersionString(), ", expected 1.17 or later");
+  });
 }

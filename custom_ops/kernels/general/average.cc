@@ -52,7 +52,8 @@ class AverageBackward : public GradientPlan<T> {
       const auto cells = static_cast<Wide<T>>(divisor(problem, window));
       if (cells == 0) return;
       Wide<T> shares[kMaxLanes];
-      for (int64_t lane = 0; lane < tile.lanes; ++lane) shares[lane] = widen(dy[tile.y(output, lane)]) / cells;
+      for (int64_t lane = 0; lane < tile.lanes; ++lane)
+        shares[lane] = widen(dy[tile.y(output, lane)]) / cells;
       for_each_tap(problem, window, [&](int64_t cell, uint8_t) {
         for (int64_t lane = 0; lane < tile.lanes; ++lane) sums.add(cell, lane, shares[lane]);
       });

@@ -10,7 +10,8 @@ int64_t target(const Problem& problem, const int64_t* indices, int64_t at) {
   const int64_t index = indices[at];
   const int64_t elements = problem.batch * problem.channels * problem.x_plane;
   if (index < 0 || index >= elements) {
-    fail("Indices holds index ", index, " at element ", at, ", which is out of range: expected 0 to ", elements - 1);
+    fail("Indices holds index ", index, " at element ", at, ", which is out of range: expected 0 to ",
+         elements - 1);
   }
   if (!problem.column_major) return index;
 
@@ -50,7 +51,8 @@ class LocalIndices : public GradientPlan<T> {
 template <class T>
 class AnyIndices : public Plan {
  public:
-  explicit AnyIndices(const Problem& problem) : problem_(problem), planes_(problem.batch * problem.channels) {}
+  explicit AnyIndices(const Problem& problem)
+      : problem_(problem), planes_(problem.batch * problem.channels) {}
 
   Work work() const override { return {1, GradientSums<T>::scratch_bytes(planes_ * problem_.x_plane), 1}; }
 

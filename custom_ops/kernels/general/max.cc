@@ -100,8 +100,8 @@ class MaxBackwardFromPositions : public GradientPlan<T> {
  private:
   int64_t cell_under(const Window& window, int position, int64_t at) const {
     if (position >= tap_count_) {
-      fail("Positions holds position ", position, " at element ", at, ", which is out of range: expected 0 to ",
-           tap_count_ - 1, ", or ", kNoPosition, " for none");
+      fail("Positions holds position ", position, " at element ", at,
+           ", which is out of range: expected 0 to ", tap_count_ - 1, ", or ", kNoPosition, " for none");
     }
     int64_t cell = 0;
     for (int i = 0; i < kMaxAxes; ++i) {

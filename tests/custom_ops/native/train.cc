@@ -1,0 +1,27 @@
+// Fits one random batch with the C++ snippet of docs/c-api.md, and prints each loss: train LIBRARY STEP
+#include <cstdio>
+#include <random>
+
+#include "manual.h"
+
+int main(int, char** argv) {
+  Ort::Env env;
+  Ort::Session session = open_session(env, argv[1], argv[2]);
+  Ort::AllocatorWithDefaultOptions allocator;
+
+  constexpr int64_t kBatch = 4;
+  std::vector<int64_t> shape = session.GetInputTypeInfo(0).GetTensorTypeAndShapeInfo().GetShape();
+  shape[0] = kBatch;
+  Ort::Value images = Ort::Value::CreateTensor<float>(allocator, shape.data(), shape.size());
+  Ort::Value labels = Ort::Value::CreateTensor<int64_t>(allocator, &kBatch, 1);
+  std::mt19937 random;
+  std::normal_distribution<float> normal;
+  const size_t pixels = images.GetTensorTypeAndShapeInfo().GetElementCount();
+  for (size_t i = 0; i < pixels; ++i) images.GetTensorMutableData<float>()[i] = normal(random);
+  for (int64_t i = 0; i < kBatch; ++i) labels.GetTensorMutableData<int64_t>()[i] = i;
+
+  Feeds feeds;
+  feeds.insert_or_assign(session.GetInputNameAllocated(0, allocator).get(), std::move(images));
+  feeds.insert_or_assign("labels", std::move(labels));
+  for (int step = 0; step < 30; ++step) std::printf("%g\n", train_step(session, feeds));
+}
