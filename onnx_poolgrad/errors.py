@@ -25,6 +25,10 @@ class DataError(PoolGradError, ValueError):
     """Input data does not fit the graph."""
 
 
+class DivergenceError(PoolGradError, ArithmeticError):
+    """A training step was not taken, because its loss or its result is not finite."""
+
+
 class UsageError(PoolGradError, ValueError):
     """An argument or option is wrong, or something it needs is not installed."""
 
