@@ -13,6 +13,7 @@ from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, describe, model_nodes, op_name
 from onnx_poolgrad.graph.opsets import convert_opset
+from onnx_poolgrad.probes import load_error
 from onnx_poolgrad.schemas import DOMAIN, SCHEMAS, check_attributes
 
 OLDEST_WRITTEN_OPSET = 13
@@ -41,6 +42,13 @@ def prepare(
         infer_model(model)
 
 
+def is_too_new(model: ir.Model) -> bool:
+    """Whether the installed onnxruntime refuses the model's opset or IR version."""
+    opset = model.opset_imports.get("", _UPGRADE_OPSET)
+    is_recent = opset > _OPSET_OF_EVERY_RUNTIME or model.ir_version > _IR_OF_EVERY_RUNTIME
+    return is_recent and not _runtime_loads(opset, model.ir_version)
+
+
 def _choose_opset(source: int, wanted: int | None) -> int:
     newest = onnx.defs.onnx_opset_version()
     if wanted is not None and not OLDEST_WRITTEN_OPSET <= wanted <= newest:
@@ -59,20 +67,8 @@ def _choose_opset(source: int, wanted: int | None) -> int:
 
 
 @functools.cache
-def _runtime_loads(opset: int) -> bool:
-    import onnxruntime
-
-    probe = onnx.parser.parse_model(
-        f'<ir_version: {_IR_OF_EVERY_RUNTIME}, opset_import: ["": {opset}]>'
-        "probe (float[1] x) => (float[1] y) { y = Identity(x) }"
-    )
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    try:
-        onnxruntime.InferenceSession(probe.SerializeToString(), options, ["CPUExecutionProvider"])
-    except Exception:  # onnxruntime's errors share no narrower base
-        return False
-    return True
+def _runtime_loads(opset: int, ir_version: int = _OLDEST_IR) -> bool:
+    return load_error(onnx.helper.make_node("Identity", ["x"], ["y"]), {"": opset}, ir_version) is None
 
 
 def _drop_fallback_functions(model: ir.Model) -> None:

@@ -66,18 +66,25 @@ def _shaped_by(index: int) -> ShapeRule:
 
 def _pooled(second: ir.DataType | None = None) -> ShapeRule:
     def rule(node: ir.Node) -> list[Fact]:
-        x, given = _input(node, 0), attributes(node)
-        if node.op_type.startswith("Adaptive"):
-            spatial: list[Dim] = list(adaptive_output_size(given, describe(node)))
-        else:
-            spatial = _window_counts(node, x)
-        shape = x.dims or [None] * (len(spatial) + 2)
-        if len(shape) != len(spatial) + 2:
-            raise GeometryError(f"{describe(node)}: X has rank {len(shape)}, expected {len(spatial) + 2}")
-        pooled = [shape[0], *spatial, shape[-1]] if given.get("channels_last") else [*shape[:2], *spatial]
-        return [Fact(x.dtype, pooled), Fact(second, pooled)]
+        y = pooled_fact(node, _input(node, 0))
+        return [y, Fact(second, y.dims)]
 
     return rule
+
+
+def pooled_fact(node: ir.Node, x: Fact) -> Fact:
+    """What the node's window, or its adaptive output size, makes of X."""
+    given = attributes(node)
+    if node.op_type.startswith("Adaptive"):
+        spatial: list[Dim] = list(adaptive_output_size(given, describe(node)))
+    else:
+        spatial = _window_counts(node, x)
+    shape = x.dims or [None] * (len(spatial) + 2)
+    if len(shape) != len(spatial) + 2:
+        raise GeometryError(f"{describe(node)}: X has rank {len(shape)}, expected {len(spatial) + 2}")
+    return Fact(
+        x.dtype, [shape[0], *spatial, shape[-1]] if given.get("channels_last") else [*shape[:2], *spatial]
+    )
 
 
 def _window_counts(node: ir.Node, x: Fact) -> list[Dim]:

@@ -1,0 +1,25 @@
+"""Standard ONNX for the gradient and fused nodes, pooling aside, that stock runtimes lack."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.editing import Refusals, Rule, expand
+from onnx_poolgrad.graph.nodes import OpKey, op_key
+from onnx_poolgrad.rewrites.lowering import (
+    activations,
+    arithmetic,
+    convolution,
+    indexing,
+    losses,
+    normalization,
+    optimizers,
+    resize,
+)
+
+_FAMILIES = (activations, arithmetic, convolution, indexing, losses, normalization, optimizers, resize)
+LOWERINGS: dict[OpKey, Rule] = {key: rule for family in _FAMILIES for key, rule in family.RULES.items()}
+
+
+def lower(model: ir.Model, refusals: Refusals) -> None:
+    expand(model.graph, model.opset_imports[""], lambda node: LOWERINGS.get(op_key(node)), refusals)

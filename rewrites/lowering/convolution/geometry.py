@@ -1,0 +1,114 @@
+"""A convolution's sizes and padding, static or known only at run time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.nodes import attributes, describe
+from onnx_poolgrad.window import Window
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A Conv from the wide tensor to the narrow one; a ConvTranspose runs the same windows backwards.
+
+    `pad_end` is exactly what the last window needs, and so is negative where cells are left over.
+    """
+
+    window: Window
+    groups: int
+    batch: Size
+    wide_channels: Size
+    narrow_channels: Size
+    wide: list[Size]
+    narrow: list[Size]
+    pad_begin: list[Size]
+
+    @classmethod
+    def of_conv(cls, b: Builder, node: ir.Node, x: ir.Value, w: ir.Value) -> Convolution:
+        window = _window(node, w)
+        wide = b.sizes(x, window.rank + 2)[2:]
+        narrow: list[Size] = []
+        pad_begin: list[Size] = []
+        for axis, (size, stride, extent) in enumerate(zip(wide, window.strides, window.extents, strict=True)):
+            begin, end = window.pads[axis :: window.rank]
+            if window.is_same:
+                narrow.append((size + (stride - 1)) // stride)
+                excess = extent - 1 if stride == 1 else (narrow[-1] - 1) * stride + extent - size
+                pad_begin.append(_leading_half(b, excess, window))
+            else:
+                narrow.append((size + (begin + end - extent)) // stride + 1)
+                pad_begin.append(begin)
+        return cls._of(b, node, window, x, w, wide, narrow, pad_begin)
+
+    @classmethod
+    def of_conv_transpose(
+        cls, b: Builder, node: ir.Node, x: ir.Value, w: ir.Value, dy: ir.Value
+    ) -> Convolution:
+        window, given = _window(node, w), attributes(node)
+        wide, narrow = (b.sizes(value, window.rank + 2)[2:] for value in (dy, x))
+        pad_begin: list[Size] = list(window.pads[: window.rank])
+        if window.is_same or given.get("output_shape"):
+            extra = given.get("output_padding") or [0] * window.rank
+            pad_begin = [
+                _leading_half(
+                    b, (narrow[i] - 1) * window.strides[i] + window.extents[i] + extra[i] - wide[i], window
+                )
+                for i in range(window.rank)
+            ]
+        return cls._of(b, node, window, x, w, wide, narrow, pad_begin)
+
+    @classmethod
+    def _of(
+        cls, b: Builder, node: ir.Node, window: Window, x: ir.Value, w: ir.Value, *axes: list[Size]
+    ) -> Convolution:
+        groups = attributes(node).get("group", 1)
+        return cls(window, groups, b.size(x, 0), b.size(w, 1) * groups, b.size(w, 0), *axes)
+
+    @property
+    def pad_end(self) -> list[Size]:
+        window = self.window
+        return [
+            (self.narrow[i] - 1) * window.strides[i] + (window.extents[i] - self.pad_begin[i]) - self.wide[i]
+            for i in range(window.rank)
+        ]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.wide_channels == self.groups
+
+    def attributes(self) -> dict[str, Any]:
+        """All of a Conv's or ConvTranspose's attributes but the padding."""
+        window = self.window
+        return {
+            "kernel_shape": window.kernel_shape,
+            "strides": window.strides,
+            "dilations": window.dilations,
+            "group": self.groups,
+        }
+
+
+def static(sizes: list[Size]) -> list[int] | None:
+    known = [size for size in sizes if isinstance(size, int)]
+    return known if len(known) == len(sizes) else None
+
+
+def _window(node: ir.Node, w: ir.Value) -> Window:
+    given = attributes(node)
+    if not given.get("kernel_shape"):
+        if w.shape is None or not ir.Shape(w.shape[2:]).is_static():
+            raise UnsupportedError("it has no kernel_shape, and its weight's shape is not static")
+        given["kernel_shape"] = w.shape[2:]
+    if given.get("auto_pad", "NOTSET") != "NOTSET":
+        given.pop("pads", None)
+    return Window.from_attributes(given, describe(node))
+
+
+def _leading_half(b: Builder, excess: Size, window: Window) -> Size:
+    total = b.maximum(excess, 0)
+    return total // 2 if window.auto_pad == "SAME_UPPER" else total - total // 2

@@ -1,0 +1,110 @@
+"""Concatenation, and the gradients of slicing and gathering."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder, Size, product
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.contents import constant_list
+from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.shape_rules import listed_dims
+from onnx_poolgrad.schemas import MICROSOFT
+
+
+def concat_training(b: Builder, node: ir.Node) -> Replacement:
+    parts, axis = required_inputs(node, len(node.inputs)), attributes(node).get("axis", 0)
+    return b.Concat(*parts, axis=axis), b.vector([b.size(part, axis) for part in parts])
+
+
+def split_training(b: Builder, node: ir.Node) -> Replacement:
+    axis = attributes(node).get("axis", 0)
+    return b.multi("Split", *required_inputs(node, 2), outputs=len(node.outputs), axis=axis)
+
+
+def _sizes_in(b: Builder, x_shape: ir.Value) -> list[Size]:
+    listed = listed_dims(x_shape)
+    if listed is None:
+        raise UnsupportedError("the rank of its result is unknown; declare the forward input's shape")
+    return b.unpack(x_shape, len(listed))
+
+
+def _pad_axes(b: Builder, x: ir.Value, rank: int, margins: dict[int, tuple[Size, Size]]) -> ir.Value:
+    pairs = [margins.get(axis, (0, 0)) for axis in range(rank)]
+    return b.Pad(x, [*(begin for begin, _ in pairs), *(end for _, end in pairs)])
+
+
+def _first_cell(b: Builder, start: Size, size: Size) -> Size:
+    """Where a forward slice starts: from the end if negative, and clamped."""
+    if isinstance(start, int):
+        return b.minimum(start, size) if start >= 0 else b.maximum(size + max(start, -(2**62)), 0)
+    is_negative = b.minimum(-b.maximum(b.minimum(start, 0), -1), 1)
+    return b.minimum(b.maximum(start + is_negative * size, 0), size)
+
+
+def slice_grad(b: Builder, node: ir.Node) -> ir.Value:
+    dy, x_shape, starts, ends = required_inputs(node, 4)
+    listed_axes, listed_steps = optional_input(node, 4), optional_input(node, 5)
+    axes = constant_list(listed_axes)
+    if listed_axes is None and (listed := listed_dims(starts)) is not None:
+        axes = list(range(len(listed)))
+    if axes is None:
+        raise UnsupportedError("the sliced axes are known only at run time")
+
+    def items(vector: ir.Value) -> list[Size]:
+        return b.unpack(b.cast(vector, ir.DataType.INT64), len(axes))
+
+    sizes = _sizes_in(b, x_shape)
+    steps = [1] * len(axes) if listed_steps is None else items(listed_steps)
+    dx, margins = dy, {}
+    for signed_axis, start, end, step in zip(axes, items(starts), items(ends), steps, strict=True):
+        axis = signed_axis % len(sizes)
+        size, kept = sizes[axis], b.size(dy, axis)
+        if step == 1:
+            first = _first_cell(b, start, size)
+            margins[axis] = (first, size - first - kept)
+            continue
+        # Each cell of X reads its place in dY, or a zero appended for those that the slice skipped.
+        cells = b.Slice(b.Range(0, size, 1), [start], [end], [0], [step])
+        places = b.ScatterElements(b.Expand(b.scalar(kept), [size]), cells, b.Range(0, kept, 1))
+        dx = b.Gather(_pad_axes(b, dx, len(sizes), {axis: (0, 1)}), places, axis=axis)
+    return _pad_axes(b, dx, len(sizes), margins) if margins else dx
+
+
+def scatter_add(b: Builder, shape: list[Size], indices: ir.Value, updates: ir.Value, axis: int) -> ir.Value:
+    """Adds updates into zeros. onnxruntime has no adding scatter for the half types."""
+    wide = b.cast(updates, b.accumulator_type(updates))
+    return b.cast_like(
+        b.ScatterElements(b.zeros(shape, wide), indices, wide, axis=axis, reduction="add"), updates
+    )
+
+
+def gather_grad(b: Builder, node: ir.Node) -> ir.Value:
+    x_shape, indices, dy = required_inputs(node, 3)
+    sizes = _sizes_in(b, x_shape)
+    axis = attributes(node).get("axis", 0) % len(sizes)
+    picked = constant_list(indices)
+    if picked is not None and len(picked) == 1:
+        first = picked[0] if picked[0] >= 0 else sizes[axis] + picked[0]
+        row = b.reshape(dy, [*sizes[:axis], 1, *sizes[axis + 1 :]])
+        return _pad_axes(b, row, len(sizes), {axis: (first, sizes[axis] - first - 1)})
+    outer, inner = product(sizes[:axis]), product(sizes[axis + 1 :])
+    flat = b.Reshape(indices, [1, -1, 1])
+    rows = [outer, b.size(flat, 1), inner]
+    summed = scatter_add(b, [outer, sizes[axis], inner], b.Expand(flat, rows), b.reshape(dy, rows), axis=1)
+    return b.reshape(summed, x_shape)
+
+
+def gather_elements_grad(b: Builder, node: ir.Node) -> ir.Value:
+    dy, x_shape, indices = required_inputs(node, 3)
+    return scatter_add(b, b.unpack(x_shape, rank_of(dy)), indices, dy, attributes(node).get("axis", 0))
+
+
+RULES: dict[OpKey, Rule] = {
+    (MICROSOFT, "ConcatTraining"): concat_training,
+    (MICROSOFT, "GatherElementsGrad"): gather_elements_grad,
+    (MICROSOFT, "GatherGrad"): gather_grad,
+    (MICROSOFT, "SliceGrad"): slice_grad,
+    (MICROSOFT, "SplitTraining"): split_training,
+}
