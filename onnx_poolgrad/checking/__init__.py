@@ -1,0 +1,38 @@
+"""Runs a model on onnxruntime and on the reference evaluator, and measures how far they are apart."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from onnx_poolgrad.checking.comparison import Difference, compare
+from onnx_poolgrad.errors import PoolGradWarning
+from onnx_poolgrad.model_io import ModelSource, load_model
+from onnx_poolgrad.rewrites.driver import RewriteOptions, read_in_place, rewrite_in_place
+from onnx_poolgrad.runtime import needs_rewrite
+
+__all__ = ["Difference", "check_model", "check_rewrite"]
+
+
+def check_model(source: ModelSource, given: Mapping[str, Any]) -> list[Difference]:
+    """Checks a model as `create_session` would run it."""
+    runnable, judged = load_model(source), load_model(source)
+    if needs_rewrite(runnable):
+        rewrite_in_place(runnable, RewriteOptions())
+    with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
+        read_in_place(judged, RewriteOptions())
+    return compare(runnable, judged, given)
+
+
+def check_rewrite(source: ModelSource, options: RewriteOptions) -> list[Difference]:
+    """Checks a rewrite against the original's own gradient nodes."""
+    runnable, judged = load_model(source), load_model(source)
+    whole = dataclasses.replace(options, only_pooling=False)
+    with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
+        rewrite_in_place(runnable, options)
+        if options.only_pooling:
+            rewrite_in_place(runnable, dataclasses.replace(whole, x_shapes={}))
+        read_in_place(judged, dataclasses.replace(whole, opset=None))
+    return compare(runnable, judged, {})

@@ -1,0 +1,144 @@
+"""The two runs, and the measure of their difference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from onnx_poolgrad import reference
+from onnx_poolgrad.checking.inputs import IMAGE_SIZES, complete_inputs
+from onnx_poolgrad.checking.pinning import fix_dropout_masks, pin, sensitive_values
+from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.model_io import to_proto
+from onnx_poolgrad.runtime import open_session, runtime_message
+from onnx_poolgrad.schemas import GRAD_SUFFIX
+
+Arrays = Mapping[str, Any]
+
+TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1}
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One output's largest difference, over its largest expected value."""
+
+    name: str
+    shape: tuple[int, ...]
+    error: float
+    tolerance: float
+
+    @property
+    def is_match(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def compare(runnable: ir.Model, judged: ir.Model, given: Arrays) -> list[Difference]:
+    """Runs `runnable` on onnxruntime and `judged` on the reference; both are used up.
+
+    Inputs that are not given, and have no default, are made up.
+    """
+    for model in (runnable, judged):
+        fix_dropout_masks(model)
+    feeds, got = _first_run(runnable, judged, given)
+    names = list(got)
+    differences = _measure(got, _evaluate(judged, feeds, names))
+    if all(difference.is_match for difference in differences):
+        return differences
+
+    # A value within rounding of a kink, such as Relu's, can fall on either side, and both are right.
+    # So the reference runs again, and adopts onnxruntime's value there wherever the two agree.
+    shared = sensitive_values(runnable, judged)
+    runnable.graph.outputs.extend([value for value in shared.values() if not value.is_graph_output()])
+    got = _run(_session(runnable), feeds)
+    scales = _scales(got)
+    pin(judged, {name: (got[name], _tolerance(got[name]) * scales[name]) for name in shared})
+    return _measure({name: got[name] for name in names}, _evaluate(judged, feeds, names))
+
+
+def _first_run(runnable: ir.Model, judged: ir.Model, given: Arrays) -> tuple[Arrays, Arrays]:
+    """Tries larger images until the net takes one."""
+    session, first_fault, tried = _session(runnable), None, None
+    for size in IMAGE_SIZES:
+        try:
+            feeds = complete_inputs(judged, given, size)
+            shapes = [np.shape(value) for value in feeds.values() if not isinstance(value, list)]
+            if shapes != tried:
+                tried = shapes
+                return feeds, _run(session, feeds)
+        except DataError as fault:
+            first_fault = first_fault or fault
+    assert first_fault is not None
+    raise first_fault
+
+
+def _session(model: ir.Model) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    return open_session(model, options)
+
+
+def _run(session: onnxruntime.InferenceSession, feeds: Arrays) -> Arrays:
+    try:
+        results = session.run(None, feeds)
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        raise DataError(
+            f"onnxruntime cannot run the model on these inputs: {runtime_message(error)}"
+        ) from error
+    return _by_name([output.name for output in session.get_outputs()], results)
+
+
+def _evaluate(model: ir.Model, feeds: Arrays, names: list[str]) -> Arrays:
+    tidy(model)
+    with np.errstate(all="ignore"):
+        return _by_name(names, reference.evaluator(to_proto(model)).run(names, dict(feeds)))
+
+
+def _by_name(names: list[str], results: Any) -> Arrays:
+    """A sequence is compared as one vector of all its items."""
+    return {
+        name: np.concatenate([np.ravel(item) for item in result] or [[]])
+        if isinstance(result, list)
+        else np.asarray(result)
+        for name, result in zip(names, results, strict=True)
+    }
+
+
+def _tolerance(array: Any) -> float:
+    return TOLERANCES.get(array.dtype.name, 0.0)
+
+
+def _scales(arrays: Arrays) -> dict[str, float]:
+    """Each array's largest finite value. A gradient's is at least 1% of any other's: some are noise."""
+    scales = {}
+    for name, array in arrays.items():
+        values = np.abs(array.astype(np.float64)) if _tolerance(array) else np.zeros(0)
+        scales[name] = float(values[np.isfinite(values)].max(initial=0))
+    floor = 0.01 * max((scale for name, scale in scales.items() if name.endswith(GRAD_SUFFIX)), default=0)
+    return {
+        name: max(scale, floor) if name.endswith(GRAD_SUFFIX) else scale for name, scale in scales.items()
+    }
+
+
+def _measure(got: Arrays, expected: Arrays) -> list[Difference]:
+    scales = _scales(expected)
+    return [
+        Difference(name, array.shape, _error(array, expected[name], scales[name]), _tolerance(array))
+        for name, array in got.items()
+    ]
+
+
+def _error(got: Any, expected: Any, scale: float) -> float:
+    if got.shape != expected.shape:
+        return np.inf
+    if not _tolerance(got):
+        return 0.0 if np.array_equal(got, expected) else np.inf
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    differs = (got != expected) & ~(np.isnan(got) & np.isnan(expected))
+    largest = float(np.abs(got[differs] - expected[differs]).max(initial=0))
+    return np.inf if np.isnan(largest) else largest / (scale or 1)

@@ -1,0 +1,195 @@
+"""Makes up valid inputs for a model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import DataError, GeometryError
+from onnx_poolgrad.graph.inference import declared, infer_model
+from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
+from onnx_poolgrad.graph.shape_rules import Dim, fact_of, pooled_fact
+from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, SCHEMAS
+from onnx_poolgrad.window import NO_POSITION, Window
+
+IMAGE_SIZES = (32, 64, 224)
+MOST_ELEMENTS = 2**29
+_BATCH, _CHANNELS = 2, 3
+_SEQUENCE_SHAPES = ((3, 4), (5,), (2, 3, 2))
+_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+_ELEMENTWISE = ("Add", "Div", "Mul", "Sub")
+
+
+def complete_inputs(model: ir.Model, given: Mapping[str, Any], image_size: int) -> dict[str, Any]:
+    """The given arrays, and seeded ones for each other input that has no default.
+
+    A symbolic size follows from what the input meets in the graph, or else is 2 for a batch and
+    `image_size` for a spatial axis.
+    """
+    inputs = {value.name or "": value for value in model.graph.inputs}
+    feeds = {name: _converted(array, inputs[name]) for name, array in given.items() if name in inputs}
+    if given and not feeds:
+        raise DataError(f"none of the arrays {_listed(given)} is an input; the model has {_listed(inputs)}")
+    missing = [value for name, value in inputs.items() if name not in feeds and not value.is_initializer()]
+    infer_model(model)
+    try:
+        _choose_shapes(model, feeds, missing, image_size)
+        tensors = [value.shape.numpy() for value in missing if value.shape is not None]
+        if (count := sum(map(math.prod, tensors))) > MOST_ELEMENTS:
+            raise DataError(
+                f"made-up inputs would have {count:,} elements, over the limit of {MOST_ELEMENTS:,}; "
+                "give inputs of your own"
+            )
+        random = np.random.default_rng(0)
+        for value in sorted(missing, key=lambda value: _role(value)[1] != "x_shape"):
+            feeds[value.name or ""] = _made_up(value, value is missing[0], feeds, random)
+        return feeds
+    finally:
+        for value in inputs.values():
+            dims = declared(value).dims
+            value.shape = None if dims is None else ir.Shape(dims)
+        infer_model(model)
+
+
+def _listed(names: Mapping[str, Any]) -> str:
+    return ", ".join(map(repr, list(names)[:6])) + (", ..." if len(names) > 6 else "")
+
+
+def _converted(array: Any, value: ir.Value) -> Any:
+    wanted = dtype_of(value).numpy()
+    if not np.can_cast(array.dtype, wanted, "same_kind"):
+        raise DataError(f"input {value.name!r} is {array.dtype}, expected {wanted}")
+    return array.astype(wanted, copy=False)
+
+
+def _choose_shapes(
+    model: ir.Model, feeds: Mapping[str, Any], missing: list[ir.Value], image_size: int
+) -> None:
+    symbols: dict[Dim, int] = {}
+
+    def settle(value: ir.Value, shape: list[int]) -> None:
+        symbols.update(zip(declared(value).dims or (), shape, strict=False))
+        value.shape = ir.Shape(shape)
+
+    for value in model.graph.inputs:
+        if value.name in feeds:
+            settle(value, list(feeds[value.name].shape))
+    # dY and its like follow from X, so they come last.
+    for value in sorted(missing, key=lambda value: _role(value)[1] in ("dY", "Indices", "Positions")):
+        if not isinstance(value.type, ir.TensorType) or (value.shape is not None and value.shape.is_static()):
+            continue
+        try:
+            infer_model(model)
+        except GeometryError as fault:
+            raise DataError(f"made-up inputs do not fit: {fault}") from fault
+        dims, implied = declared(value).dims, _implied_dims(model, value)
+        if dims is None and implied is None:
+            raise DataError(
+                f"cannot make up input {value.name!r}, which has no shape; give inputs of your own"
+            )
+        dims = [None] * len(implied or ()) if dims is None else dims
+        implied = implied if implied is not None and len(implied) == len(dims) else dims
+        defaults = [_BATCH, _CHANNELS if len(dims) > 2 else image_size, *[image_size] * len(dims)]
+        choices = [(dim, symbols.get(dim or ""), implied[i], defaults[i]) for i, dim in enumerate(dims)]
+        settle(
+            value, [next(size for size in sizes if isinstance(size, int) and size >= 0) for sizes in choices]
+        )
+    infer_model(model)
+
+
+def _role(value: ir.Value) -> tuple[ir.Node | None, str]:
+    """The first of our nodes that reads the value, and its name for it."""
+    for node, index in value.uses():
+        if node.domain == DOMAIN:
+            return node, SCHEMAS[node.op_type].inputs[index]
+    return None, ""
+
+
+def _implied_dims(model: ir.Model, value: ir.Value) -> list[Dim] | None:
+    node, role = _role(value)
+    partners = [output for output in model.graph.outputs if f"{output.name}{GRAD_SUFFIX}" == value.name]
+    if node is not None and role in ("Indices", "Positions"):
+        partners.append(required_inputs(node, 1)[0])
+    elif node is not None and role == "x_shape" and node.outputs[0].shape is not None:
+        return [len(node.outputs[0].shape)]
+    elif node is not None and role == "dY" and "kernel_shape" in node.attributes:
+        return list(pooled_fact(node, fact_of(node.outputs[0])).dims or ())
+    for reader, index in value.uses():
+        scores = fact_of(reader.inputs[0]).dims
+        if reader.op_type in _LOSSES and index == 1 and scores:
+            return [scores[0], *scores[2:]]
+        if reader.op_type in _ELEMENTWISE:
+            partners.append(required_inputs(reader, 2)[1 - index])
+    return next((list(dims) for partner in partners if (dims := fact_of(partner).dims)), None)
+
+
+def _made_up(value: ir.Value, is_first: bool, feeds: Mapping[str, Any], random: np.random.Generator) -> Any:
+    dtype = dtype_of(value).numpy()
+    if isinstance(value.type, ir.SequenceType):
+        return [random.uniform(0.1, 1, shape).astype(dtype) for shape in _SEQUENCE_SHAPES]
+    if value.shape is None or dtype.kind in "OSU":
+        raise DataError(f"cannot make up input {value.name!r} of type {value.type}; give inputs of your own")
+    shape = value.shape.numpy()
+    if dtype.kind == "b":
+        return np.ones(shape, dtype)
+    if dtype.kind in "iu":
+        return np.asarray(_integers(value, shape, feeds, random)).astype(dtype)
+    if len(shape) < 2:  # variances and rates are among these
+        return np.asarray(random.uniform(0.5, 1.5, shape)).astype(dtype)
+    is_weight = not is_first and declared(value).dims == list(shape)
+    spread = 1 / math.sqrt(max(1, math.prod(shape[1:]))) if is_weight else 1
+    return (random.standard_normal(shape, np.float32) * np.float32(spread)).astype(dtype, copy=False)
+
+
+def _integers(
+    value: ir.Value, shape: tuple[int, ...], feeds: Mapping[str, Any], random: np.random.Generator
+) -> Any:
+    node, role = _role(value)
+    if node is not None and role == "x_shape":
+        return _x_shape(node)
+    if node is not None and role in ("Indices", "Positions"):
+        x_shape = feeds.get(required_inputs(node, 3)[2].name or "")
+        x_shape = _x_shape(node) if x_shape is None else x_shape.tolist()
+        if role == "Indices":
+            return random.integers(max(1, math.prod(x_shape)), size=shape)
+        return _first_real_taps(node, x_shape, shape)
+    for reader, index in value.uses():
+        scores = fact_of(reader.inputs[0]).dims
+        if reader.op_type in _LOSSES and index == 1 and scores and isinstance(scores[1], int):
+            return random.integers(max(1, scores[1]), size=shape)
+    return np.ones(shape) if math.prod(shape) == 1 else random.integers(2, size=shape)
+
+
+def _spatial_axes(node: ir.Node, rank: int) -> range:
+    return range(1, rank - 1) if attributes(node).get("channels_last") else range(2, rank)
+
+
+def _x_shape(node: ir.Node) -> list[int]:
+    """dX's declared shape where it is static; elsewhere the largest that fits dY."""
+    dy, stated = required_inputs(node, 1)[0].shape, declared(node.outputs[0]).dims
+    if dy is None or not dy.is_static():
+        raise DataError("cannot make up an x_shape, as dY's shape is unknown; give inputs of your own")
+    shape = list(dy.numpy())
+    window = Window.from_attributes(attributes(node)) if "kernel_shape" in node.attributes else None
+    for index, axis in enumerate(_spatial_axes(node, len(shape))):
+        fitting = window.input_sizes(index, shape[axis]) if window and index < window.rank else None
+        shape[axis] = fitting[-1] if fitting else 2 * shape[axis] + 1
+    known = stated if stated is not None and len(stated) == len(shape) else fact_of(node.outputs[0]).dims
+    return [dim if isinstance(dim, int) else size for dim, size in zip(known or shape, shape, strict=False)]
+
+
+def _first_real_taps(node: ir.Node, x_shape: list[int], shape: tuple[int, ...]) -> Any:
+    """Positions as a max pool over a constant X would give them."""
+    spatial = _spatial_axes(node, len(x_shape))
+    positions, is_empty = np.zeros(shape, np.int64), np.zeros(shape, bool)
+    axes = Window.from_attributes(attributes(node)).axes([x_shape[axis] for axis in spatial])
+    for place, axis in zip(spatial, axes, strict=True):
+        taps = [axis.taps_within(window, 0, axis.size) for window in range(shape[place])]
+        along = [-1 if other == place else 1 for other in range(len(shape))]
+        positions = positions * axis.kernel + np.reshape([real.start for real in taps], along)
+        is_empty = is_empty | np.reshape([not real for real in taps], along)
+    return np.where(is_empty, NO_POSITION, positions)

@@ -1,0 +1,73 @@
+"""Removes the two causes of honest disagreement: random masks, and rounding next to a kink."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.contents import constant_list
+from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
+from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph.nodes import op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.tidying import find_unused, tidy
+from onnx_poolgrad.schemas import GRAD_SUFFIX
+
+_KINKED = {"Abs", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min", "PRelu", "ReduceMax", "Relu"}
+
+
+def fix_dropout_masks(model: ir.Model) -> None:
+    """Makes each training-mode Dropout drop every third element."""
+    if not any(_is_random(node) for node in model.graph.all_nodes()):
+        return
+    infer_model(model)
+    spared, refusals = find_unused(model.graph), Refusals()
+    expand(
+        model.graph, model.opset_imports[""], lambda node: _patterned if _is_random(node) else None, refusals
+    )
+    refusals.raise_any("cannot check the model")
+    tidy(model, spared)
+
+
+def _is_random(node: ir.Node) -> bool:
+    training = optional_input(node, 2)
+    return op_key(node) == ("", "Dropout") and training is not None and constant_list(training) != [False]
+
+
+def _patterned(b: Builder, node: ir.Node) -> Replacement:
+    (x,), ratio = required_inputs(node, 1), optional_input(node, 1) or b.constant(0.5)
+    is_active = b.And(node.inputs[2], b.Greater(ratio, 0))
+    is_third = b.Equal(b.Mod(b.Range(0, b.Size(x), 1), 3), 2)
+    mask = b.Not(b.And(b.reshape(is_third, b.shape(x)), is_active))
+    scale = b.Where(is_active, b.cast_like(b.Div(1, b.Sub(1, ratio)), x), 1)
+    return b.Where(mask, b.Mul(x, scale), 0), mask
+
+
+def sensitive_values(runnable: ir.Model, judged: ir.Model) -> dict[str, ir.Value]:
+    """The runnable model's values that feed a kink, or an optimizer: AdamW is as steep."""
+    wanted = {value.name for value in judged.graph.outputs if (value.name or "").endswith(GRAD_SUFFIX)}
+    for node in judged.graph:
+        if node.op_type in _KINKED or ("MaxPool" in node.op_type and "Grad" not in node.op_type):
+            wanted.update(value.name for value in node.inputs[:1] if value is not None)
+    computed = (output for node in runnable.graph for output in node.outputs)
+    return {value.name: value for value in computed if value.name and value.name in wanted}
+
+
+def pin(model: ir.Model, pinned: Mapping[str, tuple[Any, float]]) -> None:
+    """Makes the readers of each named value see the given array, wherever that lies within the given bound."""
+    infer_model(model)
+    for node in list(model.graph):
+        for value in node.outputs:
+            if value.name not in pinned:
+                continue
+            readers, (array, bound) = value.uses(), pinned[value.name]
+            b = Builder(model.opset_imports[""], f"{value.name}/pinned")
+            other = b.constant(array)
+            adopted = b.Where(
+                b.LessOrEqual(b.Abs(b.Sub(other, value)), b.constant_like(bound, other)), other, value
+            )
+            for reader, index in readers:
+                reader.replace_input_with(index, adopted)
+            model.graph.insert_after(node, b.nodes)

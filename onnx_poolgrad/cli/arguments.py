@@ -1,0 +1,32 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, TypeAlias
+
+from onnx_poolgrad.choices import ENGINES, TARGETS
+
+if TYPE_CHECKING:
+    Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
+else:
+    Commands = object
+
+
+def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        choices=TARGETS,
+        help="native kernels (custom, the default), standard ONNX operators alone, or Python kernels",
+    )
+    parser.add_argument(
+        "--engine",
+        choices=ENGINES,
+        default="onnxruntime",
+        help="use only forms that this engine has; any but onnxruntime implies --target standard",
+    )
+    parser.add_argument("--opset", type=int, metavar="N", help="the opset to write (default: the model's)")
+
+
+def chosen_target(options: argparse.Namespace) -> str:
+    return options.target or ("custom" if options.engine == "onnxruntime" else "standard")

@@ -1,0 +1,50 @@
+"""Terminal output in which names from a model stay text."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_UNWRAPPED = 10_000
+
+
+def plain(text: object) -> str:
+    """Text with terminal escapes and other control characters spelt out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def console(stderr: bool = False) -> Console:
+    """A console without markup. Piped output is not wrapped or cut."""
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="backslashreplace")
+    width = None if stream.isatty() else _UNWRAPPED
+    return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
+
+
+def say(text: str = "") -> None:
+    console().print(plain(text), soft_wrap=True)
+
+
+def report(kind: str, message: str) -> None:
+    """An error or a warning, on stderr."""
+    print(f"onnx-poolgrad: {kind}: " + "\n".join(map(plain, message.split("\n"))), file=sys.stderr)
+
+
+def show_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()
+) -> None:
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for title in header:
+        table.add_column(title, justify="right" if title in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    console().print(table)
