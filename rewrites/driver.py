@@ -18,7 +18,8 @@ from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.tidying import Unused, find_unused, import_used_domains, remove_unused, tidy
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
 from onnx_poolgrad.rewrites.checkpoint import store_weights
-from onnx_poolgrad.rewrites.dialects import is_foreign, read_dialects
+from onnx_poolgrad.rewrites.dialects import is_foreign, open_yields, read_dialects
+from onnx_poolgrad.rewrites.forward_record import record_generated_forward
 from onnx_poolgrad.rewrites.lowering import lower
 from onnx_poolgrad.rewrites.repairs import repair_label_shapes
 from onnx_poolgrad.rewrites.state import expose_updates
@@ -100,6 +101,7 @@ def _read(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unuse
     spared = find_unused(model.graph)
     if not options.only_pooling:
         repair_label_shapes(model)
+        open_yields(model, refusals)
     read_dialects(model, options.x_shapes, refusals)
     model.graph.sort()
     infer_model(model)
@@ -108,6 +110,8 @@ def _read(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unuse
         expose_updates(model, refusals)
     if options.checkpoint is not None:
         store_weights(model, options.checkpoint)
+        if not options.only_pooling:
+            record_generated_forward(model)
     return spared
 
 

@@ -1,0 +1,102 @@
+"""`onnx-poolgrad export`"""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from onnx_poolgrad.choices import LOSSES
+from onnx_poolgrad.cli.arguments import Commands, add_target_arguments, chosen_target
+from onnx_poolgrad.cli.optimizer_arguments import add_optimizer_arguments, optimizer_settings
+from onnx_poolgrad.cli.output import say
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+
+def add_parser(commands: Commands) -> None:
+    summary = "make a step graph, with loss, gradients and optimizer, from a forward model"
+    parser = commands.add_parser("export", help=summary, description=summary.capitalize() + ".")
+    parser.add_argument("model", metavar="FORWARD", help="the forward model")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
+    parser.add_argument(
+        "--inference",
+        action="store_true",
+        help="go the other way: read a step graph, and write its forward model with the trained weights",
+    )
+    add_target_arguments(parser)
+
+    group = parser.add_argument_group("loss")
+    group.add_argument("--loss", choices=LOSSES, default="cross-entropy", help="default: cross-entropy")
+    group.add_argument("--prediction", metavar="NAME", help="the tensor to judge (default: the first output)")
+    group.add_argument("--class-weights", type=_numbers, metavar="X,X,...", help="one for each class")
+    group.add_argument("--ignore-index", type=int, metavar="N", help="a label to leave out (default: -100)")
+
+    group = parser.add_argument_group("gradients", "Each may be given several times.")
+    for flag, metavar, text in (
+        ("--train", "GLOB", "train only these weights (default: all)"),
+        ("--freeze", "GLOB", "leave these weights as they are"),
+        ("--wrt", "NAME", "give the gradient of this input or inner tensor too"),
+    ):
+        group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+    add_optimizer_arguments(parser, default="none, so gradients only")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from onnx_poolgrad.model_io import load_model, save_model
+    from onnx_poolgrad.rewrites.driver import RewriteOptions
+    from onnx_poolgrad.training.export import ExportOptions, export_in_place
+    from onnx_poolgrad.training.inference import inference_model
+    from onnx_poolgrad.training.losses import Loss
+    from onnx_poolgrad.training.optimizers import choose_optimizer
+
+    if options.inference:
+        save_model(inference_model(load_model(options.model), options.engine, options.opset), options.output)
+        say(f"Wrote the inference model to {options.output}")
+        return 0
+    request = ExportOptions(
+        Loss(options.loss, options.class_weights, options.ignore_index),
+        choose_optimizer(options.optimizer, **optimizer_settings(options)),
+        options.lr,
+        options.train,
+        options.freeze,
+        options.wrt,
+        options.prediction,
+        RewriteOptions(chosen_target(options), options.engine, options.opset),
+    )
+    model = load_model(options.model)
+    export_in_place(model, request)
+    save_model(model, options.output)
+    say(f"Wrote {options.output}")
+    _summarize(model.graph)
+    return 0
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(item) for item in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers, such as 1,0.5,2") from None
+
+
+def _summarize(graph: ir.Graph) -> None:
+    from onnx_poolgrad.graph.shape_rules import fact_of
+    from onnx_poolgrad.training.data import shape_text
+    from onnx_poolgrad.training.step_graph import Roles
+
+    roles = Roles(graph)
+    for value in graph.inputs:
+        if value.name in roles.data:
+            dtype = "" if value.dtype is None else value.dtype.numpy()
+            say(f"  {'takes':<11}{value.name}: {dtype} {shape_text(fact_of(value).dims)}")
+    for title, names in (
+        ("trained", roles.trained),
+        ("frozen", roles.frozen),
+        ("statistics", roles.statistics),
+    ):
+        if names:
+            size = sum(
+                tensor.size for name in names if (tensor := graph.initializers[name].const_value) is not None
+            )
+            say(f"  {title:<11}{len(names)} tensor{'s' * (len(names) > 1)}, {size:,} values")

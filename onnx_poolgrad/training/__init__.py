@@ -1,0 +1,6 @@
+"""Training graphs from forward models, and a trainer that runs them."""
+
+from onnx_poolgrad.training.export import export_training_graph
+from onnx_poolgrad.training.trainer import Trainer
+
+__all__ = ["Trainer", "export_training_graph"]

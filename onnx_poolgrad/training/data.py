@@ -1,0 +1,132 @@
+"""Checks data against a step graph's inputs, and cuts it into batches."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import DataError, PoolGradWarning, UsageError
+from onnx_poolgrad.graph.contents import Array
+from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.shape_rules import Dim, fact_of
+from onnx_poolgrad.training.interface import LABELS, TARGET, name_of
+from onnx_poolgrad.training.objective import Objective
+
+Data = Mapping[str, npt.ArrayLike]
+Arrays = dict[str, Array]
+
+DEFAULT_BATCH_SIZE = 32
+
+
+class DataFormat:
+    """The data that a graph takes. Samples lie along the first axis; other inputs are passed whole."""
+
+    def __init__(self, inputs: Sequence[ir.Value], objective: Objective) -> None:
+        self._objective = objective
+        self._types = {name_of(value): dtype_of(value).numpy() for value in inputs}
+        self._dims = {name_of(value): fact_of(value).dims for value in inputs}
+        firsts = {name: dims[0] if dims else None for name, dims in self._dims.items() if dims != []}
+        telling = (firsts.get(name) for name in (*list(firsts)[:1], LABELS, TARGET))
+        self.fixed_batch_size = next((size for size in telling if isinstance(size, int)), None)
+        self._batched = [
+            name
+            for name, size in firsts.items()
+            if not isinstance(size, int) or size == self.fixed_batch_size
+        ]
+
+    def check(self, data: Data, whole_set: bool = False) -> Arrays:
+        """One batch, or a set of any length, as arrays that fit the graph once `convert` has seen them."""
+        if not isinstance(data, Mapping):
+            raise self._misfit(f"the data is a {type(data).__name__}, not a mapping from names to arrays")
+        missing, unknown = self._types.keys() - data.keys(), data.keys() - self._types.keys()
+        if missing:
+            raise self._misfit(
+                f"the data lacks {_names(missing)}" + f" and has {_names(unknown)}" * bool(unknown)
+            )
+        if unknown and not whole_set:
+            raise self._misfit(f"the batch also has {_names(unknown)}")
+        if unknown:
+            message = f"the graph takes no data called {_names(unknown)}, which is left out"
+            warnings.warn(message, PoolGradWarning, stacklevel=2)
+        arrays = {name: self._array(name, data[name]) for name in self._types}
+        for name, array in arrays.items():
+            self._check_shape(name, array, any_length=whole_set and name in self._batched)
+        lengths = {name: len(arrays[name]) for name in self._batched}
+        if len(set(lengths.values())) > 1:
+            counts = ", ".join(f"{count} in {name!r}" for name, count in lengths.items())
+            raise self._misfit(f"the numbers of samples differ: {counts}")
+        if whole_set and not self.count(arrays):
+            raise DataError("the data holds no samples")
+        self._objective.check_labels(arrays)
+        return arrays
+
+    def count(self, arrays: Arrays) -> int:
+        return len(arrays[self._batched[0]]) if self._batched else 1
+
+    def convert(self, arrays: Arrays) -> Arrays:
+        with np.errstate(over="ignore"):
+            return {name: np.asarray(array, self._types[name], order="C") for name, array in arrays.items()}
+
+    def take(self, arrays: Arrays, indices: Array) -> Arrays:
+        return self.convert({name: a[indices] if name in self._batched else a for name, a in arrays.items()})
+
+    def batch_size(self, wanted: int | None, usual: int = 0, ranks: int = 1) -> int:
+        """The number of samples in a step, over all ranks."""
+        if wanted is not None and wanted < 1:
+            raise UsageError(f"the batch size is {wanted}, expected at least 1")
+        if self.fixed_batch_size is None:
+            return wanted or usual or DEFAULT_BATCH_SIZE
+        size = self.fixed_batch_size * ranks
+        if wanted not in (None, size):
+            raise UsageError(
+                f"the graph's batch size is fixed at {self.fixed_batch_size}, so a step takes {size} samples, "
+                f"not {wanted}; a forward model with a symbolic batch size takes any number"
+            )
+        return size
+
+    def _array(self, name: str, given: npt.ArrayLike) -> Array:
+        try:
+            array = np.asarray(given)
+        except (ValueError, TypeError, RuntimeError) as fault:
+            raise self._misfit(f"{name!r} is no array: {fault}") from fault
+        wanted = self._types[name]
+        if array.dtype == wanted:
+            return array
+        if array.dtype.kind not in "biuf":
+            raise self._misfit(f"{name!r} holds {array.dtype}, not numbers")
+        if wanted.kind in "biu":
+            with np.errstate(invalid="ignore"):
+                whole = array.astype(wanted)
+            if (changed := array[whole != array]).size:
+                raise self._misfit(f"{name!r} holds {changed[0]}, which is no {wanted}")
+            return whole
+        return array
+
+    def _check_shape(self, name: str, array: Array, any_length: bool) -> None:
+        dims = self._dims[name]
+        if dims is None:
+            fits = array.ndim > 0
+        else:
+            sizes = list(zip(dims, array.shape, strict=False))[int(any_length) :]
+            fits = len(dims) == array.ndim and all(a == b for a, b in sizes if isinstance(a, int))
+        if not fits:
+            raise self._misfit(f"{name!r} has the shape {list(array.shape)}")
+
+    def _misfit(self, fault: str) -> DataError:
+        expected = (
+            f"{name!r}: {dtype} {shape_text(self._dims[name])}" for name, dtype in self._types.items()
+        )
+        return DataError(f"{fault}; the graph expects {', '.join(expected)}")
+
+
+def shape_text(dims: Sequence[Dim] | None) -> str:
+    return "of any shape" if dims is None else f"[{', '.join('?' if d is None else str(d) for d in dims)}]"
+
+
+def _names(names: set[Any]) -> str:
+    return ", ".join(sorted(map(repr, names)))

@@ -1,0 +1,223 @@
+"""Makes a step graph from a forward model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff import differentiate, expose_batch_statistics, find_roles, simplify_forward
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import ModelError, PoolGradWarning, UsageError
+from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph.editing import Refusals
+from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph.names import settle_names
+from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.parts import named_values
+from onnx_poolgrad.graph.preparation import prepare
+from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
+from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
+from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, record_forward
+from onnx_poolgrad.rewrites.state import ACCUMULATOR, expose_updates
+from onnx_poolgrad.rewrites.targets import read_own_targets
+from onnx_poolgrad.schemas import GRAD_SUFFIX
+from onnx_poolgrad.training import storage
+from onnx_poolgrad.training.interface import LOSS, Interface, name_of, public_dims
+from onnx_poolgrad.training.losses import Loss, add_loss
+from onnx_poolgrad.training.optimizers import Optimizer, add_optimizer, choose_optimizer
+from onnx_poolgrad.training.patterns import Patterns, listed, matching, near_names
+from onnx_poolgrad.training.weights import choose_trained, find_weights
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    loss: Loss = field(default_factory=Loss)
+    optimizer: Optimizer | None = None
+    learning_rate: float | None = None
+    train: Sequence[str] = ()
+    freeze: Sequence[str] = ()
+    wrt: Sequence[str] = ()
+    prediction: str | None = None
+    rewrite: RewriteOptions = field(default_factory=RewriteOptions)
+
+    def __post_init__(self) -> None:
+        if self.optimizer is None and self.learning_rate is not None:
+            raise UsageError("a learning rate needs an optimizer")
+
+
+def export_training_graph(
+    forward: ModelSource,
+    loss: str | None = "cross-entropy",
+    optimizer: str | None = None,
+    *,
+    train: Patterns = None,
+    freeze: Patterns = None,
+    wrt: Patterns = None,
+    prediction: str | None = None,
+    class_weights: Sequence[float] | None = None,
+    ignore_index: int | None = None,
+    learning_rate: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    betas: Sequence[float] | None = None,
+    eps: float | None = None,
+    target: str = "custom",
+    engine: str = "onnxruntime",
+    opset: int | None = None,
+) -> onnx.ModelProto:
+    """Returns the step graph of a forward model, a ModelProto or a path, which is left alone.
+
+    `train` and `freeze` are globs over the weights' names; by default all are trained. `wrt` names inputs or
+    inner tensors whose gradients are wanted too. `prediction` names the tensor that the loss judges, by
+    default the first output. Settings that are None take PyTorch's defaults.
+    """
+    options = ExportOptions(
+        Loss(loss or "none", class_weights, ignore_index),
+        choose_optimizer(optimizer, momentum=momentum, weight_decay=weight_decay, betas=betas, eps=eps),
+        learning_rate,
+        listed(train),
+        listed(freeze),
+        listed(wrt),
+        prediction,
+        RewriteOptions(target, engine, opset),
+    )
+    model = load_model(forward)
+    export_in_place(model, options)
+    return to_proto(model)
+
+
+def export_in_place(model: ir.Model, options: ExportOptions) -> None:
+    graph = model.graph
+    literals = _normalize(model, options.rewrite.opset)
+    statistics = storage.part_statistics(model)
+    inputs = [name_of(value) for value in graph.inputs]
+    outputs = {name_of(value): value for value in graph.outputs}
+    predictions = _find_predictions(graph, options)
+    extras = _find_wrt(graph, options.wrt)
+
+    weights = find_weights(model, find_roles(model, [*graph.outputs, *predictions]), literals)
+    reachable = find_roles(model, predictions)
+    trained = choose_trained(
+        graph, [w for w in weights if w in reachable], reachable, options.train, options.freeze
+    )
+    if not trained and (options.optimizer or not extras):
+        cause = "all weights are frozen" if weights else "no stored weight bears on the model's output"
+        raise UsageError(f"there is nothing to train: {cause}" + "; name a tensor with --wrt" * (not extras))
+    # Large constants become inputs too, or the record of the forward model would hold a second copy.
+    large = [v for v in graph.initializers.values() if _size(v) > contents.LARGEST_TRACKED]
+    storage.make_inputs(graph, {*weights, *trained, *statistics, *large, *extras.values()})
+    infer_model(model)
+
+    interface = Interface(model)
+    graph.outputs[:] = predictions if options.loss.name == "none" else []
+    loss, seeds = _add_objective(interface, options.loss, predictions)
+    record_forward(model, inputs, outputs, loss)
+
+    for node in graph:
+        expose_batch_statistics(node)
+    gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
+    expose_updates(model, Refusals())
+    if options.optimizer:
+        updated = {weight: gradients[weight] for weight in trained}
+        add_optimizer(model, options.optimizer, updated, options.learning_rate)
+    _show_inner_values(model, extras)
+    remove_unused(graph)
+    rewrite_in_place(model, options.rewrite)
+
+
+def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:
+    """Leaves an inferred model whose only inputs are data. Returns the initializers that were nodes."""
+    graph = model.graph
+    if FORWARD_KEY in model.metadata_props or any(node.op_type == ACCUMULATOR for node in graph):
+        raise ModelError("the model is a training graph already; export needs the forward model")
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    read_own_targets(model)
+    prepare(model, opset)
+    simplify_forward(model)
+    storage.part_merged_tensors(model)
+    literals = storage.lift_constants(graph)
+    remove_unused(graph)
+    settle_names(graph)
+    return literals
+
+
+def _find_predictions(graph: ir.Graph, options: ExportOptions) -> list[ir.Value]:
+    if options.prediction is not None:
+        values = _float_values(graph)
+        if options.prediction not in values:
+            nearest = near_names(options.prediction, values)
+            raise UsageError(
+                f"--prediction {options.prediction!r} is no float tensor of the model; {nearest}"
+            )
+        return [values[options.prediction]]
+    candidates = [value for value in dict.fromkeys(graph.outputs) if _is_float(value)]
+    if not candidates:
+        raise ModelError("the model has no float output; name an inner tensor with --prediction")
+    if options.loss.name == "none":
+        return list(dict.fromkeys(graph.outputs))
+    if len(candidates) > 1:
+        warnings.warn(
+            f"the model has {len(candidates)} float outputs, and the loss judges only the first, "
+            f"{candidates[0].name!r}; choose one with --prediction",
+            PoolGradWarning,
+            stacklevel=2,
+        )
+    return candidates[:1]
+
+
+def _find_wrt(graph: ir.Graph, patterns: Sequence[str]) -> dict[str, ir.Value]:
+    values = _float_values(graph)
+    return {name: values[name] for name in matching(patterns, values, "--wrt", "float tensor")}
+
+
+def _add_objective(
+    interface: Interface, loss: Loss, predictions: Sequence[ir.Value]
+) -> tuple[ir.Value | None, dict[ir.Value, ir.Value]]:
+    """The loss, if any, and the gradient at each prediction."""
+    if loss.name != "none":
+        value, gradient = add_loss(interface, loss, predictions[0])
+        return interface.add_output(LOSS, value), {predictions[0]: gradient}
+    return None, {
+        output: interface.add_input(name_of(output) + GRAD_SUFFIX, dtype_of(output), public_dims(output))
+        for output in filter(_is_float, predictions)
+    }
+
+
+def _add_gradients(
+    model: ir.Model, seeds: dict[ir.Value, ir.Value], wanted: dict[str, ir.Value]
+) -> dict[ir.Value, ir.Value]:
+    results = differentiate(model, seeds, list(wanted.values()))
+    interface, outputs = Interface(model), {}
+    for (name, value), gradient in zip(wanted.items(), results, strict=True):
+        if gradient is None:
+            warnings.warn(f"no gradient reaches {name!r}, so it gets zeros", PoolGradWarning, stacklevel=2)
+            b = Builder(interface.opset, name)
+            gradient = b.zeros(b.shape(value), value)
+            interface.add_nodes(b)
+        outputs[value] = interface.add_output(name + GRAD_SUFFIX, gradient, like=value)
+    return outputs
+
+
+def _show_inner_values(model: ir.Model, extras: dict[str, ir.Value]) -> None:
+    """Grad-CAM and its kin need a tensor beside its gradient."""
+    interface = Interface(model)
+    for name, value in extras.items():
+        if not value.is_graph_input() and not value.is_graph_output():
+            interface.add_output(name, value)
+
+
+def _float_values(graph: ir.Graph) -> dict[str, ir.Value]:
+    return {name: value for name, value in named_values(graph).items() if _is_float(value)}
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is None or (isinstance(value.type, ir.TensorType) and value.dtype.is_floating_point())
+
+
+def _size(value: ir.Value) -> int:
+    return 0 if value.const_value is None else value.const_value.size

@@ -1,0 +1,126 @@
+"""The losses, each with its gradient with respect to the model's output. All are means, as PyTorch's are."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.choices import LOSSES
+from onnx_poolgrad.errors import ModelError, PoolGradWarning, UsageError
+from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.shape_rules import Dim
+from onnx_poolgrad.schemas import MICROSOFT
+from onnx_poolgrad.training.interface import LABELS, TARGET, Interface, public_dims
+
+_IGNORED_BY_DEFAULT = -100
+_APPLIED_BY_LOSS = {"cross-entropy": "Softmax", "bce": "Sigmoid"}
+_REARRANGING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+
+@dataclass(frozen=True)
+class Loss:
+    name: str = "cross-entropy"
+    class_weights: Sequence[float] | None = None
+    ignore_index: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.name not in LOSSES:
+            raise UsageError(f"unknown loss {self.name!r}; choose one of {', '.join(LOSSES)}")
+        if self.name != "cross-entropy" and not (self.class_weights is None and self.ignore_index is None):
+            raise UsageError(f"class weights and an ignored index need cross-entropy, not {self.name}")
+        if self.class_weights is not None and not all(0 <= w < math.inf for w in self.class_weights):
+            raise UsageError("class weights must be finite and not negative")
+        index = self.ignore_index
+        if index is not None and not (isinstance(index, Integral) and abs(int(index)) < 2**63):
+            raise UsageError(f"the ignored index is {index!r}, expected a 64-bit integer")
+
+
+def add_loss(interface: Interface, loss: Loss, output: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Adds the loss and its data input. Returns its value and its gradient at the output."""
+    _warn_if_applied_twice(loss, output)
+    b = Builder(interface.opset, "loss")
+    if (dims := public_dims(output)) is None:
+        raise ModelError(f"the rank of the output {output.name!r} is unknown; declare its shape in the model")
+    scores = b.cast(output, b.accumulator_type(output))
+    if loss.name == "cross-entropy":
+        _check_classes(loss, output, dims)
+        labels = interface.add_input(LABELS, ir.DataType.INT64, [dims[0], *dims[2:]])
+        value, gradient = _cross_entropy(b, loss, scores, labels)
+    else:
+        target = interface.add_input(TARGET, dtype_of(output), dims)
+        terms, slopes = _ELEMENTWISE[loss.name](b, scores, b.cast_like(target, scores))
+        value = b.ReduceMean(terms, keepdims=0)
+        # The reshape fails a target that is larger than the output, where broadcasting would hide it.
+        gradient = b.reshape(b.Div(slopes, b.cast_like(b.Size(terms), slopes)), b.shape(output))
+    gradient = b.shaped_like(b.cast_like(gradient, output), output)
+    interface.add_nodes(b)
+    return value, gradient
+
+
+def _cross_entropy(b: Builder, loss: Loss, scores: ir.Value, labels: ir.Value) -> tuple[ir.Value, ir.Value]:
+    weights = None if loss.class_weights is None else b.constant_like(loss.class_weights, scores)
+    ignored = _IGNORED_BY_DEFAULT if loss.ignore_index is None else loss.ignore_index
+    settings = {"reduction": "mean", "ignore_index": ignored}
+    value, log_prob = b.multi(
+        "SoftmaxCrossEntropyLoss", scores, labels, weights, outputs=2, domain="", **settings
+    )
+    one = b.constant_like(1, scores)
+    gradient = b.op(
+        "SoftmaxCrossEntropyLossGrad", one, log_prob, labels, weights, domain=MICROSOFT, **settings
+    )
+    return value, b.shaped_like(gradient, scores)
+
+
+def _squared_error(b: Builder, output: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
+    error = b.Sub(output, target)
+    return b.Mul(error, error), b.Mul(error, 2)
+
+
+def _absolute_error(b: Builder, output: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
+    error = b.Sub(output, target)
+    return b.Abs(error), b.Sign(error)
+
+
+def _binary_cross_entropy(b: Builder, logits: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
+    # log(1 + exp(x)), in a form that cannot overflow.
+    softplus = b.Add(b.Relu(logits), b.Log(b.Add(b.Exp(b.Neg(b.Abs(logits))), 1)))
+    return b.Sub(softplus, b.Mul(logits, target)), b.Sub(b.Sigmoid(logits), target)
+
+
+# Each gives the loss of every element, and its derivative.
+_ELEMENTWISE: dict[str, Callable[[Builder, ir.Value, ir.Value], tuple[ir.Value, ir.Value]]] = {
+    "mse": _squared_error,
+    "l1": _absolute_error,
+    "bce": _binary_cross_entropy,
+}
+
+
+def _check_classes(loss: Loss, output: ir.Value, dims: Sequence[Dim]) -> None:
+    if len(dims) < 2:
+        raise ModelError(
+            f"cross-entropy needs the shape [batch, classes, ...], but {output.name!r} has rank {len(dims)}"
+        )
+    if dims[1] == 1:
+        message = f"{output.name!r} has one class on axis 1, so its cross-entropy is always 0; try bce"
+        warnings.warn(message, PoolGradWarning, stacklevel=2)
+    if loss.class_weights is not None and isinstance(dims[1], int) and len(loss.class_weights) != dims[1]:
+        raise UsageError(f"{len(loss.class_weights)} class weights were given for {dims[1]} classes")
+
+
+def _warn_if_applied_twice(loss: Loss, output: ir.Value) -> None:
+    node = output.producer()
+    while node is not None and node.op_type in _REARRANGING and (source := node.inputs[0]) is not None:
+        node = source.producer()
+    if node is not None and node.op_type == _APPLIED_BY_LOSS.get(loss.name):
+        warnings.warn(
+            f"the model ends in {node.op_type}, which {loss.name} applies again, so it will learn poorly; "
+            f"put the loss on its input, with --prediction {node.inputs[0] and node.inputs[0].name!r}",
+            PoolGradWarning,
+            stacklevel=2,
+        )

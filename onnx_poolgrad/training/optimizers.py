@@ -1,0 +1,170 @@
+"""SGD and AdamW as standard nodes, with PyTorch's arithmetic and defaults."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.choices import OPTIMIZERS
+from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.schemas import NEXT_SUFFIX
+from onnx_poolgrad.training.interface import LEARNING_RATE, Interface, name_of
+
+OPTIMIZER_KEY = "onnx_poolgrad.optimizer"
+STATE_PREFIX = "optimizer/"
+DEFAULT_LEARNING_RATE = 1e-3
+
+
+class _State:
+    """Adds the optimizer's own state to the graph."""
+
+    def __init__(self, interface: Interface, b: Builder) -> None:
+        self._interface = interface
+        self._b = b
+        self.updates: dict[ir.Value, ir.Value] = {}
+
+    def add(self, name: str, first: ir.TensorProtocol) -> ir.Value:
+        return self._interface.add_stored_input(STATE_PREFIX + name, first)
+
+    def decaying_sum(self, name: str, term: ir.Value, decay: float) -> ir.Value:
+        """The new value of `state = decay * state + term`, which starts at 0."""
+        assert term.shape is not None
+        old = self.add(name, ir.tensor(np.zeros(term.shape.numpy(), dtype_of(term).numpy())))
+        self.updates[old] = self._b.Add(self._b.Mul(old, decay), term)
+        return self.updates[old]
+
+
+Update = Callable[[str, ir.Value, ir.Value], ir.Value]
+"""A weight's name, value and gradient -> its new value."""
+
+
+@dataclass(frozen=True)
+class Sgd:
+    name: str = "sgd"
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+    def rule(self, b: Builder, state: _State, rate: ir.Value) -> Update:
+        def update(name: str, weight: ir.Value, gradient: ir.Value) -> ir.Value:
+            if self.weight_decay:
+                gradient = b.Add(gradient, b.Mul(weight, self.weight_decay))
+            if self.momentum:
+                gradient = state.decaying_sum(f"{name}/momentum", gradient, self.momentum)
+            return b.Sub(weight, b.Mul(gradient, b.cast_like(rate, weight)))
+
+        return update
+
+
+@dataclass(frozen=True)
+class AdamW:
+    name: str = "adamw"
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+
+    def rule(self, b: Builder, state: _State, rate: ir.Value) -> Update:
+        first, second = self.betas
+        # 1 - beta**step, kept as a running sum: the subtraction would lose half of a float32's digits.
+        mean_bias, square_bias = (
+            state.decaying_sum(f"bias_correction{index}", b.constant_like(1 - beta, rate), beta)
+            for index, beta in enumerate(self.betas, 1)
+        )
+        root = b.Sqrt(square_bias)
+        factors = b.Div(b.Mul(rate, root), mean_bias), b.Mul(root, self.eps), b.Mul(rate, self.weight_decay)
+
+        def update(name: str, weight: ir.Value, gradient: ir.Value) -> ir.Value:
+            step_size, eps, decay = (b.cast_like(factor, weight) for factor in factors)
+            mean = state.decaying_sum(f"{name}/exp_avg", b.Mul(gradient, 1 - first), first)
+            squared = b.Mul(b.Mul(gradient, 1 - second), gradient)
+            square = state.decaying_sum(f"{name}/exp_avg_sq", squared, second)
+            if self.weight_decay:
+                weight = b.Mul(weight, b.Sub(1, decay))
+            return b.Sub(weight, b.Mul(b.Div(mean, b.Add(b.Sqrt(square), eps)), step_size))
+
+        return update
+
+
+Optimizer = Sgd | AdamW
+
+
+def choose_optimizer(name: str | None, **settings: Any) -> Optimizer | None:
+    """Settings that are None keep their defaults."""
+    if name is not None:
+        return make_optimizer(name, **settings)
+    if given := [key for key, value in settings.items() if value is not None]:
+        raise UsageError(f"{given[0]} needs an optimizer")
+    return None
+
+
+def make_optimizer(name: str, **settings: Any) -> Optimizer:
+    if name not in OPTIMIZERS:
+        raise UsageError(f"unknown optimizer {name!r}; choose one of {', '.join(OPTIMIZERS)}")
+    default = Sgd() if name == "sgd" else AdamW()
+    checked: dict[str, Any] = {}
+    for key, value in settings.items():
+        if value is None:
+            continue
+        if not hasattr(default, key):
+            raise UsageError(f"{name} has no setting {key}")
+        checked[key] = _checked_betas(value) if key == "betas" else checked_number(key, value)
+    return dataclasses.replace(default, **checked)
+
+
+def checked_number(name: str, value: Any, below: float = math.inf) -> float:
+    number = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+    if not isinstance(number, Real) or not 0 <= float(number) < below:
+        limit = "" if below == math.inf else f" and below {below:g}"
+        raise UsageError(f"{name} is {value!r}, expected a finite number of at least 0{limit}")
+    return float(number)
+
+
+def _checked_betas(betas: Any) -> tuple[float, ...]:
+    if not isinstance(betas, Sequence | np.ndarray) or len(betas) != 2:
+        raise UsageError(f"betas is {betas!r}, expected two numbers")
+    return tuple(checked_number("beta", beta, below=1) for beta in betas)
+
+
+def describe_optimizer(optimizer: Optimizer) -> str:
+    return json.dumps(dataclasses.asdict(optimizer))
+
+
+def add_optimizer(
+    model: ir.Model, optimizer: Optimizer, gradients: Mapping[ir.Value, ir.Value], learning_rate: float | None
+) -> None:
+    """Adds each weight's `_next` output, computed from the graph output that holds its gradient."""
+    interface = Interface(model)
+    b = Builder(interface.opset, "optimizer")
+    default = DEFAULT_LEARNING_RATE if learning_rate is None else checked_number(LEARNING_RATE, learning_rate)
+    rate = interface.add_stored_input(LEARNING_RATE, ir.tensor(np.array(default, np.float32)))
+    state = _State(interface, b)
+    update = optimizer.rule(b, state, rate)
+    weights: dict[ir.Value, ir.Value] = {}
+    for weight, gradient in gradients.items():
+        name, precise = name_of(weight), b.accumulator_type(weight)
+        gradient = b.cast(b.shaped_like(gradient, weight), precise)
+        if weight.dtype == precise:
+            weights[weight] = update(name, weight, gradient)
+        else:
+            # Small steps would round to nothing in a half type.
+            master = state.add(f"{name}/float32", _in_float32(weight))
+            state.updates[master] = update(name, master, gradient)
+            weights[weight] = b.cast_like(state.updates[master], weight)
+    interface.add_nodes(b)
+    for old, new in (weights | state.updates).items():
+        interface.add_output(name_of(old) + NEXT_SUFFIX, new, like=old)
+    model.metadata_props[OPTIMIZER_KEY] = describe_optimizer(optimizer)
+
+
+def _in_float32(weight: ir.Value) -> ir.TensorProtocol:
+    assert weight.const_value is not None
+    return ir.tensor(weight.const_value.numpy().astype(np.float32))

@@ -1,0 +1,103 @@
+"""Data parallelism over MPI."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.graph.contents import Array
+
+Communicator = Any
+"""An mpi4py communicator."""
+
+# MPICH and Intel MPI, Open MPI, MVAPICH, Slurm's srun.
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def launched_communicator() -> Communicator | None:
+    """All ranks, if a launcher started this process as one of several."""
+    sizes = [int(text) for name in _SIZE_VARIABLES if (text := os.environ.get(name, "")).isdecimal()]
+    launched = sizes[0] if sizes else None
+    if launched == 1 or (launched is None and "PMIX_RANK" not in os.environ):
+        return None
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as fault:
+        raise UsageError(
+            f"an MPI launcher started this process, but mpi4py does not load ({fault}); "
+            "install onnx-poolgrad[mpi]"
+        ) from fault
+    if launched not in (None, MPI.COMM_WORLD.size):
+        raise UsageError(
+            f"the launcher started {launched} processes, but mpi4py sees {MPI.COMM_WORLD.size}; "
+            "use the mpiexec of the MPI that mpi4py loads"
+        )
+    return MPI.COMM_WORLD
+
+
+class Ranks:
+    """The processes that train together; without a communicator, just this one."""
+
+    def __init__(self, communicator: Communicator | None = None) -> None:
+        self.communicator = communicator
+        self.rank, self.size = (0, 1) if communicator is None else (communicator.rank, communicator.size)
+
+    def shard(self, indices: Array) -> Array:
+        return np.array_split(indices, self.size)[self.rank]
+
+    def add_up(self, buffer: Array) -> Array:
+        """Sums over the ranks, in place."""
+        if self.communicator is not None:
+            from mpi4py import MPI
+
+            self.communicator.Allreduce(MPI.IN_PLACE, buffer)
+        return buffer
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.add_up(np.array([int(flag)]))[0])
+
+    def wait_for_all(self) -> None:
+        if self.communicator is not None:
+            self.communicator.Barrier()
+
+    def check_same(self, what: str, summary: object) -> None:
+        if self.communicator is not None and len(set(self.communicator.allgather(summary))) > 1:
+            raise UsageError(f"the ranks differ in {what}; all must be given the same")
+
+    def threads_each(self) -> int | None:
+        """This rank's part of its machine's cores, where it shares them."""
+        if self.communicator is None:
+            return None
+        from mpi4py import MPI
+
+        cores = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+        place = (MPI.Get_processor_name(), cores)
+        return max(1, len(cores) // self.communicator.allgather(place).count(place))
+
+    @contextlib.contextmanager
+    def ending_together(self) -> Iterator[None]:
+        """Has a failure here end the job at exit, where the other ranks would wait for this one for ever."""
+        try:
+            yield
+        except BaseException:
+            if self.communicator is not None:
+                import mpi4py.run
+
+                mpi4py.run.set_abort_status(2)
+            raise
+
+
+class SharedBuffer:
+    """Arrays that lie end to end, so that one all-reduce sums them all."""
+
+    def __init__(self, shapes: Sequence[Sequence[int]], dtype: np.dtype[Any]) -> None:
+        sizes = [int(np.prod(shape)) for shape in shapes]
+        self.whole = np.zeros(sum(sizes), dtype)
+        pieces = np.split(self.whole, np.cumsum(sizes)[:-1])
+        self.parts = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]

@@ -1,0 +1,115 @@
+"""What each input and output of a step graph is for."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.training.interface import LEARNING_RATE, name_of
+from onnx_poolgrad.training.optimizers import (
+    OPTIMIZER_KEY,
+    STATE_PREFIX,
+    add_optimizer,
+    describe_optimizer,
+    make_optimizer,
+)
+
+POSITION_KEY = "onnx_poolgrad.position"
+
+
+class Roles:
+    """The names of a step graph's inputs, by what they hold."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        outputs = {name_of(value) for value in graph.outputs}
+        stored = [name_of(value) for value in graph.inputs if value.is_initializer()]
+        self.loss = name_of(graph.outputs[0]) if graph.outputs else ""
+        self.data = [name_of(value) for value in graph.inputs if not value.is_initializer()]
+        self.has_optimizer = LEARNING_RATE in stored
+        carried = [name for name in stored if name + NEXT_SUFFIX in outputs]
+        differentiated = [name for name in stored if name + GRAD_SUFFIX in outputs]
+        self.trained = [name for name in differentiated if not self.has_optimizer or name in set(carried)]
+        self.moments = [name for name in carried if name.startswith(STATE_PREFIX)]
+        updated = {*self.trained, *self.moments}
+        self.statistics = [name for name in carried if name not in updated]
+        self.state = [*self.trained, *self.moments, *self.statistics]
+        self.frozen = [name for name in stored if name not in {*updated, *self.statistics, LEARNING_RATE}]
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far training has come. With the state, it is all that resuming needs."""
+
+    seed: int = 0
+    steps: int = 0
+    epochs: int = 0
+    samples: int = 0
+    """Taken so far from the unfinished epoch."""
+    batch_size: int = 0
+    """As last used; 0 before the first epoch."""
+
+    @classmethod
+    def read(cls, model: ir.Model) -> Position:
+        try:
+            fields = json.loads(model.metadata_props.get(POSITION_KEY, "{}"))
+            if all(isinstance(number, int) and number >= 0 for number in fields.values()):
+                return cls(**fields)
+        except (ValueError, TypeError, AttributeError):
+            pass
+        raise ModelError(f"the step graph's metadata entry {POSITION_KEY} is damaged")
+
+    def write(self, model: ir.Model) -> None:
+        model.metadata_props[POSITION_KEY] = json.dumps(dataclasses.asdict(self))
+
+
+def check_trainable(graph: ir.Graph) -> None:
+    roles = Roles(graph)
+    if not roles.trained:
+        outputs = {name_of(value) for value in graph.outputs}
+        without_values = [name for name in roles.data if name + GRAD_SUFFIX in outputs]
+        if without_values and not roles.frozen:
+            raise ModelError(
+                f"the graph holds no values for its weights, such as {without_values[0]!r}; "
+                "give them with `onnx-poolgrad rewrite --checkpoint`"
+            )
+        raise ModelError(
+            "the graph gives no weight's gradient, so there is nothing to train; "
+            "`onnx-poolgrad export` makes a step graph from a forward model"
+        )
+    shape = graph.outputs[0].shape
+    if shape is not None and any(size != 1 for size in shape):
+        raise ModelError(
+            f"the graph's first output, {roles.loss!r}, is no single loss; export it with --loss"
+        )
+
+
+def ensure_optimizer(model: ir.Model, name: str | None, settings: Mapping[str, Any]) -> None:
+    """Gives a step graph an optimizer, or makes sure that the one it has is the one asked for."""
+    roles = Roles(model.graph)
+    if not roles.has_optimizer:
+        outputs = {name_of(value): value for value in model.graph.outputs}
+        gradients = {model.graph.initializers[name]: outputs[name + GRAD_SUFFIX] for name in roles.trained}
+        add_optimizer(model, make_optimizer(name or "adamw", **settings), gradients, None)
+        tidy(model)
+    elif name is not None or any(value is not None for value in settings.values()):
+        present = model.metadata_props.get(OPTIMIZER_KEY, "one of unknown kind")
+        if not _agrees(present, name, settings):
+            raise UsageError(
+                f"the step graph already has an optimizer, {present}; export it again to get another"
+            )
+
+
+def _agrees(present: str, name: str | None, settings: Mapping[str, Any]) -> bool:
+    try:
+        wanted = json.loads(present) | {key: value for key, value in settings.items() if value is not None}
+        return describe_optimizer(make_optimizer(**wanted | ({"name": name} if name else {}))) == present
+    except (ValueError, TypeError):
+        return False

@@ -1,0 +1,103 @@
+"""Gives every stored tensor of a forward model an initializer of its own, however the exporter wrote it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import PoolGradWarning, UnsupportedError
+from onnx_poolgrad.graph.inference import declare
+from onnx_poolgrad.graph.names import is_provisional
+from onnx_poolgrad.graph.nodes import attributes, describe, op_key
+from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.schemas import MICROSOFT
+from onnx_poolgrad.training.interface import Interface, name_of
+
+_STATISTICS = (3, 4)
+# PyTorch's older exporter stores equal tensors once, and restores the other names by such nodes.
+_MERGED_BY_PYTORCH = re.compile(r"Identity_\d+")
+
+
+def lift_constants(graph: ir.Graph) -> set[ir.Value]:
+    """Turns the float Constant nodes that the file had into initializers, which it returns."""
+    lifted = set()
+    for node in graph:
+        if op_key(node) != ("", "Constant") or is_provisional(output := node.outputs[0]):
+            continue
+        tensor = ir.convenience.get_const_tensor(output)
+        if tensor is not None and tensor.dtype.is_floating_point() and not output.is_graph_output():
+            lifted.add(_store_in_place_of(node, tensor))
+    return lifted
+
+
+def part_merged_tensors(model: ir.Model) -> None:
+    """Any other Identity of a weight ties two layers together, and stays."""
+    if model.producer_name != "pytorch":
+        return
+    for node in model.graph:
+        if _MERGED_BY_PYTORCH.fullmatch(node.name or "") and not node.outputs[0].is_graph_output():
+            _copy_if_stored(node.outputs[0])
+
+
+def part_statistics(model: ir.Model) -> list[ir.Value]:
+    """The running statistics of training-mode BatchNorm. Only two uses of one layer still share any."""
+    interface, statistics = Interface(model), []
+    for node in list(filter(_uses_batch_statistics, model.graph.all_nodes())):
+        if node.graph is not model.graph:
+            raise UnsupportedError(f"{describe(node)} is in training mode inside a subgraph")
+        for index in _STATISTICS:
+            value = node.inputs[index] if index < len(node.inputs) else None
+            if value is None or (value := _copy_if_stored(value)).const_value is None:
+                message = f"the statistics of {describe(node)} are not stored in the model, so are not kept"
+                warnings.warn(message, PoolGradWarning, stacklevel=2)
+                continue
+            if any(at != index or not _same_layer(user, node) for user, at in value.uses()):
+                name = interface.unused_name(name_of(value))
+                value = interface.add_initializer(name, _twin(value.const_value))
+                node.replace_input_with(index, value)
+            statistics.append(value)
+    return statistics
+
+
+def make_inputs(graph: ir.Graph, stored: set[ir.Value]) -> None:
+    for value in graph.initializers.values():
+        if value in stored:
+            declare(value, fact_of(value))
+            graph.inputs.append(value)
+
+
+def _uses_batch_statistics(node: ir.Node) -> bool:
+    is_batch_norm = op_key(node) in (("", "BatchNormalization"), (MICROSOFT, "BatchNormInternal"))
+    return is_batch_norm and bool(attributes(node).get("training_mode", node.domain == MICROSOFT))
+
+
+def _same_layer(one: ir.Node, other: ir.Node) -> bool:
+    return _uses_batch_statistics(one) and one.inputs[1:] == other.inputs[1:]
+
+
+def _copy_if_stored(value: ir.Value) -> ir.Value:
+    """Replaces an Identity of an initializer by an initializer."""
+    source = value
+    while (node := source.producer()) is not None and op_key(node) == ("", "Identity") and node.inputs[0]:
+        source = node.inputs[0]
+    if (last := value.producer()) is None or not source.is_initializer() or source.const_value is None:
+        return value
+    return _store_in_place_of(last, source.const_value)
+
+
+def _store_in_place_of(node: ir.Node, tensor: ir.TensorProtocol) -> ir.Value:
+    graph, (old,) = node.graph, node.outputs
+    assert graph is not None
+    shape = ir.Shape(tensor.shape.numpy())
+    new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=_twin(tensor))
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    graph.remove(node, safe=True)
+    graph.register_initializer(new)
+    return new
+
+
+def _twin(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same contents, unread, in an object that can bear another name."""
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))

@@ -1,0 +1,242 @@
+"""Trains with a step graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import DataError, UsageError
+from onnx_poolgrad.graph.contents import Array
+from onnx_poolgrad.model_io import ModelSource, load_model, save_model, to_proto
+from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
+from onnx_poolgrad.runtime import needs_rewrite
+from onnx_poolgrad.schemas import GRAD_SUFFIX
+from onnx_poolgrad.training.data import Arrays, Data, DataFormat
+from onnx_poolgrad.training.inference import Evaluator, Scores, inference_model, objective_of
+from onnx_poolgrad.training.interface import LEARNING_RATE
+from onnx_poolgrad.training.optimizers import checked_number
+from onnx_poolgrad.training.parallel import Communicator, Ranks
+from onnx_poolgrad.training.sessions import Buffers, to_buffers
+from onnx_poolgrad.training.step_graph import Position, Roles, check_trainable, ensure_optimizer
+from onnx_poolgrad.training.stepping import Stepper
+
+# Keep the random streams of one seed apart.
+_SHUFFLING, _MASKS = 1, 2
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where `Trainer.fit` stands after a step. Epochs count from 1, over all resumed runs."""
+
+    epoch: int
+    batch: int
+    batches: int
+    loss: float
+    """The mean over the steps that this call has taken in this epoch."""
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """Replaced as a whole, so that an interrupt never finds half a step."""
+
+    state: Buffers
+    position: Position
+
+
+class Trainer:
+    """Holds the state of a step graph, a ModelProto or a path, and moves it on a batch at a time.
+
+    A graph without an optimizer gets the one described here, by default AdamW. `seed` governs shuffling
+    and Dropout. With an mpi4py `communicator`, every rank makes the same calls and holds the same state.
+    """
+
+    def __init__(
+        self,
+        step: ModelSource,
+        optimizer: str | None = None,
+        *,
+        learning_rate: float | None = None,
+        momentum: float | None = None,
+        weight_decay: float | None = None,
+        betas: Sequence[float] | None = None,
+        eps: float | None = None,
+        seed: int | None = None,
+        threads: int | None = None,
+        communicator: Communicator | None = None,
+    ) -> None:
+        self._model = model = load_model(step)
+        if needs_rewrite(model):
+            rewrite_in_place(model, RewriteOptions())
+        check_trainable(model.graph)
+        # Saving may replace the very files that hold the weights.
+        ir.external_data.load_to_model(model)
+        settings = {"momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
+        ensure_optimizer(model, optimizer, settings)
+
+        self._roles = roles = Roles(model.graph)
+        self._objective = objective_of(model)
+        data = set(roles.data) - {roles.loss + GRAD_SUFFIX}
+        self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
+        self._ranks = Ranks(communicator)
+        self._threads = self._ranks.threads_each() if threads is None else _count("threads", threads, 1)
+        rate = self._stored(LEARNING_RATE) if learning_rate is None else learning_rate
+        self._learning_rate = checked_number("the learning rate", rate)
+        position = Position.read(model)
+        if seed is not None:
+            position = dataclasses.replace(position, seed=_count("the seed", seed, 0))
+        state = {name: self._stored(name) for name in roles.state}
+        self._now = _Snapshot(to_buffers(state), position)
+        if self._ranks.size > 1:
+            self._ranks.check_same("their step graph or seed", (_checksum(state), position))
+
+    def step(self, batch: Data, learning_rate: float | None = None) -> float:
+        """Takes one step and returns the loss before it. Under MPI, `batch` is this rank's shard.
+
+        Raises a PoolGradError, and keeps the state, if the loss or the new state is not finite.
+        """
+        if isinstance(batch, Mapping) and LEARNING_RATE in batch:
+            batch = dict(batch)
+            fed = checked_number("the learning rate", np.asarray(batch.pop(LEARNING_RATE)))
+            learning_rate = fed if learning_rate is None else learning_rate
+        rate = self._learning_rate if learning_rate is None else learning_rate
+        arrays = self._layout.convert(self._layout.check(batch))
+        loss = self._advance(arrays, checked_number("the learning rate", rate), self._now.position)
+        if loss is None:
+            raise DataError("the batch has no loss: it is empty, or none of its labels counts")
+        return loss
+
+    def fit(
+        self,
+        data: Data,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        *,
+        on_step: Callable[[Progress], bool | None] | None = None,
+    ) -> list[float]:
+        """Goes through the shuffled data `epochs` times, and returns each epoch's mean loss.
+
+        An epoch that was broken off is finished first, and counts as one. Training stops early if `on_step`
+        returns True. Under MPI every rank passes all the data, and `batch_size` is that of all together.
+        """
+        arrays = self._layout.check(data, whole_set=True)
+        size = self._layout.batch_size(batch_size, self._now.position.batch_size, self._ranks.size)
+        epochs = _count("the number of epochs", epochs, 0)
+        self._ranks.check_same("their data or settings", (self._layout.count(arrays), size, epochs))
+        losses = []
+        for _ in range(epochs):
+            loss, is_stopped = self._run_epoch(arrays, size, on_step or (lambda progress: False))
+            losses.append(loss)
+            if is_stopped:
+                break
+        return losses
+
+    def evaluate(self, data: Data, batch_size: int | None = None) -> Scores:
+        """The `loss` and `accuracy` of the inference model on the data, as if it were one batch."""
+        arrays = self._layout.check(data, whole_set=True)
+        size = self._layout.fixed_batch_size or self._layout.batch_size(
+            batch_size, self._now.position.batch_size
+        )
+        return self._evaluator.evaluate(self._now.state, arrays, size, self._ranks)
+
+    def state(self) -> dict[str, Array]:
+        """A copy of all that training changes: weights, statistics and the optimizer's moments."""
+        return {name: value.numpy().copy() for name, value in self._now.state.items()}
+
+    def step_graph(self) -> onnx.ModelProto:
+        """The step graph with the present state as its defaults. A Trainer made from it resumes exactly."""
+        return to_proto(self._current_model())
+
+    def inference_model(self) -> onnx.ModelProto:
+        """The forward model with the present weights and statistics, for any ONNX runtime."""
+        return to_proto(inference_model(self._current_model()))
+
+    def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
+        """Writes the step graph or the inference model, whatever its size. Under MPI, only rank 0 does."""
+        if self._ranks.rank == 0:
+            model = self._current_model()
+            save_model(inference_model(model) if inference else model, path)
+
+    @functools.cached_property
+    def _stepper(self) -> Stepper:
+        return Stepper(self._model, self._objective, self._ranks, self._threads)
+
+    @functools.cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._model, self._roles.state, self._objective, self._layout, self._threads)
+
+    def _stored(self, name: str) -> Array:
+        tensor = self._model.graph.initializers[name].const_value
+        assert tensor is not None
+        return np.array(tensor.numpy())
+
+    def _current_model(self) -> ir.Model:
+        now, model = self._now, self._model.clone()
+        values = {name: value.numpy() for name, value in now.state.items()}
+        for name, array in (values | {LEARNING_RATE: np.array(self._learning_rate, np.float32)}).items():
+            model.graph.initializers[name].const_value = ir.tensor(array, name=name)
+        now.position.write(model)
+        return model
+
+    def _run_epoch(
+        self, arrays: Arrays, size: int, on_step: Callable[[Progress], bool | None]
+    ) -> tuple[float, bool]:
+        """Returns the mean loss, and whether `on_step` asked for a stop."""
+        count, begun = self._layout.count(arrays), self._now.position
+        order = np.random.default_rng([begun.seed, _SHUFFLING, begun.epochs]).permutation(count)
+        first = begun.samples if begun.samples < count else 0
+        starts, done = range(first, count, size), math.ceil(first / size)
+        total, seen, mean = 0.0, 0, math.nan
+        for number, start in enumerate(starts, done + 1):
+            end = start + size
+            # A graph that takes only whole batches sees some of the epoch's first samples twice.
+            indices = order[
+                np.arange(start, end if self._layout.fixed_batch_size else min(end, count)) % count
+            ]
+            position = dataclasses.replace(
+                self._now.position,
+                epochs=begun.epochs + (end >= count),
+                samples=end if end < count else 0,
+                batch_size=size,
+            )
+            loss = self._advance(
+                self._layout.take(arrays, self._ranks.shard(indices)), self._learning_rate, position
+            )
+            if loss is None:
+                self._now = _Snapshot(self._now.state, position)
+            else:
+                total, seen = total + loss * len(indices), seen + len(indices)
+                mean = total / seen
+            if self._ranks.any(bool(on_step(Progress(begun.epochs + 1, number, done + len(starts), mean)))):
+                return mean, True
+        if not seen and not first:
+            raise DataError("the data has no loss: none of its labels counts")
+        return mean, False
+
+    def _advance(self, batch: Arrays, learning_rate: float, position: Position) -> float | None:
+        entropy = [position.seed, _MASKS, position.steps, self._ranks.rank]
+        result = self._stepper.step(self._now.state, batch, self._layout.count(batch), learning_rate, entropy)
+        if result is None:
+            return None
+        loss, state = result
+        self._now = _Snapshot(state, dataclasses.replace(position, steps=position.steps + 1))
+        return loss
+
+
+def _count(name: str, value: int, least: int) -> int:
+    if not isinstance(value, Integral) or value < least:
+        raise UsageError(f"{name} is {value!r}, expected an integer of at least {least}")
+    return int(value)
+
+
+def _checksum(state: Arrays) -> int:
+    return functools.reduce(lambda total, array: zlib.crc32(array.tobytes(), total), state.values(), 0)

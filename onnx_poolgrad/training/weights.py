@@ -1,0 +1,98 @@
+"""Tells a model's weights from its constants, and picks those to train."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff import Role
+from onnx_poolgrad.errors import PoolGradWarning, UsageError
+from onnx_poolgrad.graph import contents
+from onnx_poolgrad.training.interface import name_of
+from onnx_poolgrad.training.patterns import matching
+
+_LAYERS = ("BatchNormalization", "BatchNormInternal", "Conv", "ConvTranspose", "Gemm")
+
+# What PyTorch's dynamo exporter notes of where its tensors came from.
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_SOURCE = re.compile(r": (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'")
+_FOLDED_FROM = ".folded_from"
+
+
+def find_weights(
+    model: ir.Model, roles: Mapping[ir.Value, Role], literals: Collection[ir.Value]
+) -> list[ir.Value]:
+    """The tensors that are trained by default. `literals` are those that were Constant nodes."""
+    operands = [v for v in model.graph.initializers.values() if Role.OPERAND in roles.get(v, Role(0))]
+    kinds = {name: kind for kind, name in _SOURCE.findall(model.graph.metadata_props.get(_SIGNATURE, ""))}
+    # PyTorch's older exporter writes its constants as nodes, so even a scalar initializer is a parameter.
+    stores_no_constants = model.producer_name == "pytorch" and not kinds
+    has_only_literals = all(value in literals for value in operands)
+
+    def is_weight(value: ir.Value) -> bool:
+        if value in literals:
+            return bool(value.shape) if has_only_literals else _is_layer_weight(value)
+        known = _is_parameter(value, kinds) if kinds else None
+        return (stores_no_constants or bool(value.shape)) if known is None else known
+
+    weights = list(filter(is_weight, operands))
+    if kinds:
+        _warn_if_merged(weights)
+    return weights
+
+
+def choose_trained(
+    graph: ir.Graph,
+    weights: Sequence[ir.Value],
+    reachable: Collection[ir.Value],
+    train: Sequence[str],
+    freeze: Sequence[str],
+) -> list[ir.Value]:
+    """Globs choose among the weights. A name in full may be any stored tensor that a gradient reaches."""
+    stored = graph.initializers
+    for name in train:
+        if name in stored and stored[name] not in reachable:
+            raise UsageError(f"--train {name!r} names a tensor that no gradient reaches")
+    names = [name_of(weight) for weight in weights]
+    trained = _chosen(train, names, stored, "--train") if train else set(names)
+    trained -= _chosen(freeze, list({*names, *trained}), stored, "--freeze")
+    return [value for name, value in stored.items() if name in trained]
+
+
+def _chosen(
+    patterns: Sequence[str], weights: Sequence[str], stored: Collection[str], option: str
+) -> set[str]:
+    globs = [pattern for pattern in patterns if pattern not in stored]
+    return {*matching(globs, sorted(weights), option, "weight"), *(set(patterns) - set(globs))}
+
+
+def _is_layer_weight(value: ir.Value) -> bool:
+    return any(user.op_type in _LAYERS and index in (1, 2) for user, index in value.uses())
+
+
+def _is_parameter(value: ir.Value, kinds: Mapping[str, str]) -> bool | None:
+    """None where the exporter has left no word."""
+    if value.name in kinds:
+        return kinds[value.name] == "PARAMETER"
+    for key, sources in value.metadata_props.items():
+        if key.endswith(_FOLDED_FROM):
+            return any(kinds.get(name) == "PARAMETER" for name in re.findall(r"'([^']*)'", sources))
+    return None
+
+
+def _warn_if_merged(weights: Sequence[ir.Value]) -> None:
+    for weight in weights:
+        tensor = weight.const_value
+        if len(weight.uses()) < 2 or tensor is None or not 1 < tensor.size <= 4 * contents.LARGEST_TRACKED:
+            continue
+        if (tensor.numpy() == tensor.numpy().flat[0]).all():
+            warnings.warn(
+                f"several nodes read {weight.name!r}, and it will be trained as one tensor; PyTorch's "
+                "exporter merges equal weights, as a new net has, unless it is called with optimize=False",
+                PoolGradWarning,
+                stacklevel=2,
+            )
+            return
