@@ -1,0 +1,7 @@
+"""Reads and writes ONNX models."""
+
+from onnx_poolgrad.model_io.external import load_weights
+from onnx_poolgrad.model_io.reading import ModelSource, load_model
+from onnx_poolgrad.model_io.writing import save_model, session_source, to_proto
+
+__all__ = ["ModelSource", "load_model", "load_weights", "save_model", "session_source", "to_proto"]

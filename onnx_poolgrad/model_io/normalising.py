@@ -1,0 +1,89 @@
+"""Respells, without changing its meaning, what onnx-ir would drop or misread."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx
+
+from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.model_io.protos import all_bodies
+from onnx_poolgrad.model_io.validation import check_tensor
+
+MOST_DENSIFIED_BYTES = 2**30
+_DEFAULT_DOMAIN_ALIAS = "ai.onnx"
+
+
+def normalise(model: onnx.ModelProto) -> None:
+    densifier = _Densifier()
+    _respell_imports(model)
+    _repair_description(model)
+    for body in all_bodies(model):
+        _repair_description(body)
+        if isinstance(body, onnx.FunctionProto):
+            _respell_imports(body)
+            if body.domain == _DEFAULT_DOMAIN_ALIAS:
+                body.domain = ""
+        else:
+            body.initializer.extend(densifier.dense(sparse) for sparse in body.sparse_initializer)
+            body.ClearField("sparse_initializer")
+        for node in body.node:
+            _repair_description(node)
+            if node.domain == _DEFAULT_DOMAIN_ALIAS:
+                node.domain = ""
+            for attribute in node.attribute if node.op_type == "Constant" and not node.domain else ():
+                if attribute.name == "sparse_value" and not attribute.ref_attr_name:
+                    dense = densifier.dense(attribute.sparse_tensor)
+                    attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
+
+
+def _respell_imports(owner: onnx.ModelProto | onnx.FunctionProto) -> None:
+    versions: dict[str, int] = {}
+    for entry in owner.opset_import:
+        if entry.domain == _DEFAULT_DOMAIN_ALIAS:
+            entry.domain = ""
+        if versions.setdefault(entry.domain, entry.version) != entry.version:
+            raise ModelError(
+                f"the domain {entry.domain or _DEFAULT_DOMAIN_ALIAS!r} is imported twice,"
+                f" as opsets {versions[entry.domain]} and {entry.version}"
+            )
+    if not 1 <= versions.get("", 1) < 2**31:
+        raise ModelError(f"there is no opset {versions['']}")
+
+
+def _repair_description(
+    item: onnx.ModelProto | onnx.GraphProto | onnx.FunctionProto | onnx.NodeProto,
+) -> None:
+    """Exporters put source paths here, in any encoding. protobuf gives bytes for what is not UTF-8."""
+    text: str | bytes = item.doc_string
+    if isinstance(text, bytes):
+        item.doc_string = text.decode(errors="backslashreplace")
+
+
+class _Densifier:
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def dense(self, sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+        name, shape = sparse.values.name, list(sparse.dims)
+        if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
+            raise UnsupportedError(f"the sparse tensor {name!r} has external data; store it dense")
+        check_tensor(sparse.values)
+        check_tensor(sparse.indices)
+        try:
+            values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+            self._bytes += abs(math.prod(shape)) * values.itemsize
+            if self._bytes > MOST_DENSIFIED_BYTES:
+                raise UnsupportedError(
+                    f"the sparse tensor {name!r} takes the dense total past the limit of 1 GiB"
+                )
+            if values.shape != indices.shape[:1] or indices.min(initial=0) < 0:
+                raise ValueError("its indices do not match its values")
+            dense = np.zeros(shape, values.dtype)
+            dense.reshape(-1)[np.ravel_multi_index(indices.T, shape) if indices.ndim == 2 else indices] = (
+                values
+            )
+            return onnx.numpy_helper.from_array(dense, name)
+        except (IndexError, NotImplementedError, TypeError, ValueError) as fault:
+            raise ModelError(f"the sparse tensor {name!r} is damaged: {fault}") from fault
