@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.graph.editing import Refusals
+from onnx_poolgrad.rewrites.targets.engines import ENGINES, ONNXRUNTIME, refuse_what_it_lacks
 from onnx_poolgrad.rewrites.targets.pairs import fuse_into_positions
+from onnx_poolgrad.rewrites.targets.standard import decompose, make_pools_explicit
 
 
 def read_own_targets(model: ir.Model) -> None:
@@ -14,4 +17,12 @@ def read_own_targets(model: ir.Model) -> None:
 
 def write_target(model: ir.Model, target: str, engine: str, refusals: Refusals) -> None:
     """Gives our operators in an inferred model the target's form."""
-    fuse_into_positions(model.graph, model.opset_imports[""])
+    graph, opset, forms = model.graph, model.opset_imports[""], ENGINES[engine]
+    if target == "standard":
+        decompose(graph, opset, forms, refusals)
+    elif forms == ONNXRUNTIME:
+        fuse_into_positions(graph, opset)
+    else:
+        raise UsageError(f"{engine} cannot load the kernels of the {target} target; use the standard target")
+    make_pools_explicit(graph, opset, forms, refusals)
+    refuse_what_it_lacks(model, forms, refusals)

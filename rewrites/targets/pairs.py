@@ -6,11 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.editing import builder_for, replace
-from onnx_poolgrad.graph.inference import declare
-from onnx_poolgrad.graph.names import name_provisionally
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
@@ -19,11 +16,9 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
     subgraphs,
 )
-from onnx_poolgrad.graph.shape_rules import Fact, fact_of, listed_dims
+from onnx_poolgrad.graph.shape_rules import fact_of, listed_dims
 from onnx_poolgrad.schemas import DOMAIN
 from onnx_poolgrad.window import NO_POSITION, Window
-
-STOCK_MAX_POOL = ("", "MaxPool")
 
 
 def nodes_of(root: ir.Graph, op_type: str, domain: str = DOMAIN) -> list[ir.Node]:
@@ -50,7 +45,7 @@ def is_shape_of(x_shape: ir.Value, x: ir.Value) -> bool:
     return listed is not None and None not in listed and listed == fact_of(x).dims
 
 
-class ForwardPools:
+class _ForwardPools:
     """A graph's stock MaxPool nodes, by what they pool and how."""
 
     def __init__(self, root: ir.Graph) -> None:
@@ -83,15 +78,10 @@ def fuse_into_positions(root: ir.Graph, opset: int) -> None:
         if len(pool.outputs) > 1 and not pool.outputs[1].is_graph_output():
             readers = pool.outputs[1].consumers()
             if all(reads_winners_of(reader, pool) for reader in readers):
-                for reader in readers:
-                    find_winners_again(reader, pool, opset)
+                part_from_gradients(pool, opset)
 
-    pools = ForwardPools(root)
-    gradients: dict[ir.Node, list[ir.Node]] = {}
-    for gradient in nodes_of(root, "MaxPoolGrad"):
-        if not has_flag(gradient, "channels_last") and (found := pools.find(gradient)):
-            gradients.setdefault(found, []).append(gradient)
-    for pool, group in gradients.items():
+    gradients = [node for node in nodes_of(root, "MaxPoolGrad") if not has_flag(node, "channels_last")]
+    for pool, group in _by_pool(root, gradients).items():
         window = window_of(pool)
         if window is not None and window.taps <= NO_POSITION and not output_is_used(pool, 1):
             _fuse(pool, group, window, opset)
@@ -128,22 +118,36 @@ def reads_winners_of(gradient: ir.Node, pool: ir.Node) -> bool:
     )
 
 
-def find_winners_again(gradient: ir.Node, pool: ir.Node, opset: int) -> None:
-    """Replaces a gradient that reads the pool's winners by one that reads its X."""
-    b, window = builder_for(gradient, opset), Window.from_attributes(attributes(pool))
-    given = {**window.attributes(), "channels_last": attributes(pool).get("channels_last") or None}
-    replace(gradient, b, b.op("MaxPoolGrad", gradient.inputs[0], pool.inputs[0], domain=DOMAIN, **given))
+def part_from_gradients(pool: ir.Node, opset: int) -> None:
+    """Replaces each gradient that reads the pool's winners by one that finds them again in X."""
+    readers = pool.outputs[1].consumers() if len(pool.outputs) > 1 else ()
+    gradients = [reader for reader in readers if reads_winners_of(reader, pool)]
+    for gradient in gradients:
+        b, given = builder_for(gradient, opset), Window.from_attributes(attributes(pool)).attributes()
+        given["channels_last"] = attributes(pool).get("channels_last") or None
+        replace(gradient, b, b.op("MaxPoolGrad", gradient.inputs[0], pool.inputs[0], domain=DOMAIN, **given))
+    if gradients and pool.op_type == "MaxPool" and not output_is_used(pool, 1):
+        pool.resize_outputs(1)
 
 
-def indices_of(b: Builder, pool: ir.Node) -> ir.Value | None:
-    """A stock MaxPool's row-major Indices, added if it has none. None if it gives the other order."""
-    if output_is_used(pool, 1):
-        return None if has_flag(pool, "storage_order") else pool.outputs[1]
-    pool.attributes.pop("storage_order", None)
-    pool.resize_outputs(2)
-    indices, names = pool.outputs[1], (pool.name, pool.outputs[0].name)
-    name_provisionally(pool, b.scope)
-    pool.name, pool.outputs[0].name = names
-    declare(indices, Fact())
-    indices.dtype, indices.shape = ir.DataType.INT64, pool.outputs[0].shape
-    return indices
+def share_indices(root: ir.Graph, opset: int, gradients: list[ir.Node]) -> dict[ir.Node, ir.Value]:
+    """For each of these MaxPoolGrad nodes whose forward pool is at hand, that pool's row-major Indices."""
+    shared: dict[ir.Node, ir.Value] = {}
+    for pool, group in _by_pool(root, gradients).items():
+        if not output_is_used(pool, 1):
+            b, given = builder_for(pool, opset), {**attributes(pool), "storage_order": None}
+            y, indices = b.multi("MaxPool", pool.inputs[0], outputs=2, **given)
+            replace(pool, b, y)
+            shared |= dict.fromkeys(group, indices)
+        elif not has_flag(pool, "storage_order"):
+            shared |= dict.fromkeys(group, pool.outputs[1])
+    return shared
+
+
+def _by_pool(root: ir.Graph, gradients: list[ir.Node]) -> dict[ir.Node, list[ir.Node]]:
+    groups: dict[ir.Node, list[ir.Node]] = {}
+    pools = _ForwardPools(root)
+    for gradient in gradients:
+        if (pool := pools.find(gradient)) is not None:
+            groups.setdefault(pool, []).append(gradient)
+    return groups
