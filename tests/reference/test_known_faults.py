@@ -29,7 +29,7 @@ def each(faults):
     return pytest.mark.parametrize("fault", faults, ids=lambda fault: fault.name)
 
 
-@pytest.mark.parametrize("run", [on_reference, on_native])
+@pytest.mark.parametrize("run", [on_reference, on_native, on_standard])
 @each(AVERAGE_FAULTS + MAX_FAULTS)
 def test_gradient_is_right(fault, run):
     for symbolic in (False, True):

@@ -11,6 +11,9 @@ import numpy as np
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
 from onnx_poolgrad.reference.arrays import Array, Shape, along, like, wide
 
+# A scale such as 1.3 is not exact in float32, so a coordinate this near to halfway counts as halfway.
+TIE_WIDTH = 1e-6
+
 
 class Sampling(NamedTuple):
     """Along `axis`, output cell i is the sum over k of weights[k, i] * input[cells[k, i]]."""
@@ -155,8 +158,8 @@ def _nearest(source: Array, rounding: str, scale: float) -> Array:
     rounded: dict[str, Array] = {
         "floor": np.floor(source),
         "ceil": np.ceil(source),
-        "round_prefer_floor": np.ceil(source - 0.5),
-        "round_prefer_ceil": np.floor(source + 0.5),
+        "round_prefer_floor": np.ceil(source - 0.5 - TIE_WIDTH),
+        "round_prefer_ceil": np.floor(source + 0.5 + TIE_WIDTH),
         "simple": np.floor(source) if scale >= 1 else np.ceil(source),
     }
     if rounding not in rounded:

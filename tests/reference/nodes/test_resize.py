@@ -87,6 +87,13 @@ def test_old_forms_match_onnxruntime(op_type, opset, mode):
     )
 
 
+def test_a_tie_survives_an_inexact_scale():
+    """Output cells 3 and 9 lie at 2.5 and 7.5, though float32's 1.2 is a little larger."""
+    attributes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "round_prefer_ceil"}
+    inputs = [np.arange(12, dtype=np.float32), None, np.array([1.2], np.float32)]
+    assert on_reference("Resize", inputs, **attributes)[0][[3, 9]].tolist() == [3, 8]
+
+
 def test_a_gradient_that_cannot_be_right_is_refused():
     x, dy = np.ones((1, 1, 3)), np.ones((1, 1, 5))
     with pytest.raises(GeometryError, match=r"expected \[1, 1, 6\]"):
