@@ -1,9 +1,7 @@
 #include "kernels/runner.h"
 
 #include <algorithm>
-#include <exception>
-
-#include "kernels/general/general.h"
+#include <stdexcept>
 
 namespace poolgrad {
 namespace {
@@ -41,32 +39,34 @@ class Job {
   // False if the plan declined the data.
   bool run(const Executor& executor) {
     const auto tasks = static_cast<size_t>((work_.units + step_ - 1) / step_);
-    if (tasks == 1) {
-      run_task(0);
-    } else {
-      executor.parallel_for(
-          tasks, [](void* job, size_t task) { static_cast<Job*>(job)->run_task(task); }, this);
+    size_t next = 0;
+    if (tasks > 1) {
+      first_failed_ = tasks;
+      executor.parallel_for(tasks, try_task, this);
+      next = first_failed_;
     }
-    if (error_) std::rethrow_exception(error_);
-    return !first_failed_;
+    // A task that failed on the pool fails again here, where it may throw. Starting from the earliest makes
+    // the message independent of the threads' timing.
+    while (next < tasks && run_task(next)) ++next;
+    return next == tasks;
   }
 
  private:
-  void run_task(size_t task) noexcept {
+  bool run_task(size_t task) const {
     const int64_t begin = static_cast<int64_t>(task) * step_;
-    std::exception_ptr error;
+    const ScratchPool::Lease scratch(scratch_, work_.scratch_bytes);
+    return plan_.run(tensors_, {begin, std::min(begin + step_, work_.units)}, scratch.data());
+  }
+
+  static void try_task(void* state, size_t task) noexcept {
+    Job& job = *static_cast<Job*>(state);
     try {
-      const ScratchPool::Lease scratch(scratch_, work_.scratch_bytes);
-      if (plan_.run(tensors_, {begin, std::min(begin + step_, work_.units)}, scratch.data())) return;
+      if (job.run_task(task)) return;
     } catch (...) {
-      error = std::current_exception();
+      // Thrown again by run.
     }
-    // The earliest task's failure is kept, so that the message does not depend on the threads' timing.
-    const std::lock_guard<std::mutex> lock(mutex_);
-    if (!first_failed_ || task < *first_failed_) {
-      first_failed_ = task;
-      error_ = error;
-    }
+    const std::lock_guard<std::mutex> lock(job.mutex_);
+    job.first_failed_ = std::min(job.first_failed_, task);
   }
 
   const Plan& plan_;
@@ -75,8 +75,7 @@ class Job {
   const Work work_;
   const int64_t step_;
   std::mutex mutex_;
-  std::optional<size_t> first_failed_;
-  std::exception_ptr error_;
+  size_t first_failed_ = 0;
 };
 
 }  // namespace
@@ -90,30 +89,32 @@ bool suits_fast_kernels(const Problem& problem) {
 
 void Runner::run(const Problem& problem, const Tensors& tensors, const Executor& executor) {
   if (problem.batch == 0 || problem.channels == 0) return;
-  const std::shared_ptr<const Planned> found = planned(problem);
-  for (const auto& plan : found->plans) {
-    if (Job(problem, *plan, tensors, scratch_).run(executor)) return;
+  const std::unique_ptr<Planned, Release> planned(acquire(problem));
+  for (const auto& plan : planned->plans) {
+    if (plan && Job(problem, *plan, tensors, scratch_).run(executor)) return;
   }
+  throw std::logic_error("no kernel took the data");
 }
 
-std::shared_ptr<const Runner::Planned> Runner::planned(const Problem& problem) {
+Runner::Planned* Runner::acquire(const Problem& problem) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  auto found = std::find_if(recent_.begin(), recent_.end(),
-                            [&](const auto& entry) { return same_sizes(entry->problem, problem); });
-  if (found == recent_.end()) {
-    auto entry = std::make_shared<Planned>();
-    entry->problem = problem;
-    const auto add = [&](Plan* made) {
-      if (std::unique_ptr<Plan> plan{made}) entry->plans.push_back(std::move(plan));
-    };
-    if (isa_ && suits_fast_kernels(problem)) add(fast::plan(problem, *isa_));
-    for (const Planner planner : general::kPlanners) add(planner(problem));
+  const auto found = std::find_if(recent_.begin(), recent_.end(),
+                                  [&](const Planned& entry) { return same_sizes(entry.problem, problem); });
+  if (found != recent_.end()) {
+    recent_.splice(recent_.begin(), recent_, found);
+  } else {
+    std::list<Planned> made(1);
+    made.front().problem = problem;
+    std::unique_ptr<Plan>* plan = made.front().plans;
+    if (isa_ && suits_fast_kernels(problem)) plan->reset(fast::plan(problem, *isa_));
+    for (const Planner planner : general::kPlanners) (++plan)->reset(planner(problem));
 
-    if (recent_.size() == kCachedShapes) recent_.pop_back();
-    found = recent_.insert(recent_.end(), std::move(entry));
+    size_t newer = 0;
+    recent_.remove_if([&](const Planned& entry) { return ++newer >= kCachedShapes && entry.users == 0; });
+    recent_.splice(recent_.begin(), made);
   }
-  std::rotate(recent_.begin(), found, found + 1);
-  return recent_.front();
+  ++recent_.front().users;
+  return &recent_.front();
 }
 
 }  // namespace poolgrad

@@ -1,12 +1,15 @@
 // Chooses a kernel for a Problem and runs it on a thread pool.
 #pragma once
 
+#include <atomic>
+#include <iterator>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <vector>
 
 #include "kernels/fast/fast.h"
+#include "kernels/general/general.h"
 #include "kernels/plan.h"
 #include "kernels/scratch.h"
 
@@ -37,15 +40,21 @@ class Runner {
  private:
   struct Planned {
     Problem problem;
-    std::vector<std::unique_ptr<Plan>> plans;  // best first; the last one never declines
+    std::unique_ptr<Plan> plans[1 + std::size(general::kPlanners)];  // best first; null where declined
+    // Counted here because a shared_ptr would tie the binary to a recent glibc. Rises only under the mutex.
+    std::atomic<int> users{0};
   };
 
-  std::shared_ptr<const Planned> planned(const Problem& problem);
+  struct Release {
+    void operator()(Planned* planned) const { --planned->users; }
+  };
+
+  Planned* acquire(const Problem& problem);
 
   const std::optional<fast::Isa> isa_;
   ScratchPool scratch_;
   std::mutex mutex_;
-  std::vector<std::shared_ptr<const Planned>> recent_;  // most recently used first
+  std::list<Planned> recent_;  // most recently used first
 };
 
 }  // namespace poolgrad

@@ -189,7 +189,7 @@ def test_indices_may_point_into_other_planes(dtype, channels_last, storage_order
     for indices in (one_stray, anywhere):
         feeds["Indices"] = indices
         expected = case.expected(feeds)
-        for isa, threads in zip(native.ISAS, (1, 2, 5), strict=True):
+        for isa, threads in itertools.product(native.ISAS, (1, 5)):
             assert_close(native.run_case(case, feeds, threads, isa), expected, f"{isa}: {case}")
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from pathlib import Path
 from unittest import mock
 
 import ml_dtypes
@@ -11,8 +12,15 @@ from onnx import TensorProto
 
 from onnx_poolgrad.library import get_library_path
 
-ISAS = ("baseline", "avx2", "avx512")
-"""Caps on the instruction set. One that the CPU lacks gives the widest that it has."""
+
+def _distinct_isas():
+    """A cap above what the CPU has would only repeat the one below it."""
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = cpuinfo.read_text() if cpuinfo.exists() else "avx2 avx512"
+    return ("baseline", *(isa for isa in ("avx2", "avx512") if isa in flags))
+
+
+ISAS = _distinct_isas()
 
 
 def options(threads=1):

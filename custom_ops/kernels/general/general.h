@@ -14,6 +14,6 @@ Plan* plan_local_indices(const Problem& problem);
 // MaxPoolGradFromIndices for any indices, on one thread.
 Plan* plan_any_indices(const Problem& problem);
 
-constexpr Planner kPlanners[] = {plan_average, plan_max, plan_local_indices, plan_any_indices};
+inline constexpr Planner kPlanners[] = {plan_average, plan_max, plan_local_indices, plan_any_indices};
 
 }  // namespace poolgrad::general

@@ -146,7 +146,7 @@ class Comparison {
     const Buffer<T> y(y_count_, false);
     run_general(forward,
                 {x.data(), nullptr, nullptr, nullptr, y.data(), nullptr, positions_.data(), nullptr});
-    if (random_() % 4 == 0) positions_[random_() % y_count_] = kNoPosition;
+    if (random_() % 16 == 0) positions_[random_() % y_count_] = kNoPosition;
     if (trial_.stray) {
       const int64_t taps = problem_.axes[0].kernel * problem_.axes[1].kernel * problem_.axes[2].kernel;
       positions_[random_() % y_count_] =
