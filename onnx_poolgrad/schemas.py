@@ -12,6 +12,8 @@ from onnx_poolgrad.window import NO_POSITION, WINDOW_ATTRIBUTES, Window, adaptiv
 
 DOMAIN = "onnx_poolgrad"
 DOMAIN_VERSION = 1
+PYTHON_DOMAIN = "onnx_poolgrad.python"
+"""Our operators again, as the extensions target writes them: calls to functions that run Python."""
 MICROSOFT = "com.microsoft"
 
 FORMAT_KEY = "onnx_poolgrad.format"

@@ -7,12 +7,15 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.rewrites.targets.engines import ENGINES, ONNXRUNTIME, refuse_what_it_lacks
+from onnx_poolgrad.rewrites.targets.extensions import read_python_calls, write_python_calls
+from onnx_poolgrad.rewrites.targets.functions import add_fallbacks
 from onnx_poolgrad.rewrites.targets.pairs import fuse_into_positions
 from onnx_poolgrad.rewrites.targets.standard import decompose, make_pools_explicit
 
 
 def read_own_targets(model: ir.Model) -> None:
     """Turns what an earlier rewrite wrote for one target back into our operators."""
+    read_python_calls(model)
 
 
 def write_target(model: ir.Model, target: str, engine: str, refusals: Refusals) -> None:
@@ -26,3 +29,7 @@ def write_target(model: ir.Model, target: str, engine: str, refusals: Refusals) 
         raise UsageError(f"{engine} cannot load the kernels of the {target} target; use the standard target")
     make_pools_explicit(graph, opset, forms, refusals)
     refuse_what_it_lacks(model, forms, refusals)
+    if target == "custom":
+        add_fallbacks(model)
+    elif target == "extensions":
+        write_python_calls(model, refusals)

@@ -32,6 +32,8 @@ def tensor_rank(node: ir.Node) -> int:
         if dims is not None and ranks and len(dims) != ranks[0]:
             raise GeometryError(f"{name} is of a tensor of rank {len(dims)}, expected rank {ranks[0]}")
         ranks += [] if dims is None else [len(dims)]
+    if not ranks and node.outputs[0].shape is not None:
+        ranks.append(len(node.outputs[0].shape))
     if not ranks:
         raise UnsupportedError("the rank of its inputs is unknown; declare their shapes in the model")
     if not 1 <= ranks[0] - 2 <= MAX_SPATIAL_AXES:
@@ -43,7 +45,7 @@ def element_type(node: ir.Node) -> ir.DataType:
     """The type of X and its gradient, for one of our nodes."""
     names = SCHEMAS[node.op_type].inputs
     inputs = required_inputs(node, len(names))
-    dtype = dtype_of(inputs[0])
+    dtype = inputs[0].dtype or dtype_of(node.outputs[0])
     if dtype not in FLOAT_TYPES:
         raise GeometryError(f"{names[0]} has type {dtype.numpy().name}, expected a floating-point type")
     for name, value in zip(names, inputs, strict=True):

@@ -1,0 +1,104 @@
+"""Gives each of our nodes a model-local function, which onnxruntime runs when it has no kernel for it.
+
+A body reads every size at run time. So it serves all nodes with the same attributes, type and rank, and
+stays right if someone later changes the model's input shapes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import PoolGradWarning, UnsupportedError
+from onnx_poolgrad.graph.editing import Refusals
+from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph.nodes import all_graphs, attributes
+from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.rewrites.targets.engines import ONNXRUNTIME
+from onnx_poolgrad.rewrites.targets.standard import decompose, make_pools_explicit
+from onnx_poolgrad.rewrites.targets.standard.operands import INTEGER_TYPES, element_type, tensor_rank
+from onnx_poolgrad.schemas import DOMAIN, SCHEMAS
+
+_IR_WITH_OVERLOADS = 10
+
+BodyWriter = Callable[[ir.Graph, int], None]
+"""Rewrites an inferred graph of one of our nodes, at the given opset."""
+
+
+class _Signature(NamedTuple):
+    op_type: str
+    attributes: tuple[tuple[str, Any], ...]
+    dtype: ir.DataType
+    rank: int
+    outputs: int
+
+
+def add_fallbacks(model: ir.Model) -> None:
+    """Lets our nodes run in standard operators where the library is not registered."""
+    refusals = Refusals()
+    add_functions(model, DOMAIN, _write_standard_body, refusals)
+    try:
+        refusals.raise_any("the model will not load without the native library")
+    except UnsupportedError as refusal:
+        warnings.warn(str(refusal), PoolGradWarning, stacklevel=2)
+
+
+def add_functions(model: ir.Model, domain: str, write_body: BodyWriter, refusals: Refusals) -> None:
+    """Makes each of our nodes a call to a function of the same name in `domain`."""
+    functions: dict[_Signature, ir.Function] = {}
+    for node in [node for graph in all_graphs(model.graph) for node in graph if node.domain == DOMAIN]:
+        with refusals.about(node):
+            signature = _signature(node)
+            if signature not in functions:
+                functions[signature] = _function(signature, domain, write_body, model.opset_imports[""])
+            node.domain, node.overload = domain, functions[signature].overload
+    for function in sorted(functions.values(), key=ir.Function.identifier):
+        model.functions[function.identifier()] = function
+        model.opset_imports.update({name: 1 for name in (domain, *function.opset_imports) if name})
+        model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
+
+
+def _signature(node: ir.Node) -> _Signature:
+    given = {name: tuple(item) if isinstance(item, list) else item for name, item in attributes(node).items()}
+    listed = tuple(sorted(given.items()))
+    return _Signature(node.op_type, listed, element_type(node), tensor_rank(node), len(node.outputs))
+
+
+def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset: int) -> ir.Function:
+    schema, given = SCHEMAS[signature.op_type], dict(signature.attributes)
+    inputs = [
+        ir.val(name, INTEGER_TYPES.get(name, signature.dtype), [None] * signature.rank)
+        for name in schema.inputs
+    ]
+    if inputs[-1].name == "x_shape":
+        inputs[-1].shape = ir.Shape([signature.rank])
+    b = Builder(opset)
+    outputs = b.multi(signature.op_type, *inputs, outputs=signature.outputs, domain=DOMAIN, **given)
+    for output, name in zip(outputs, schema.outputs, strict=False):
+        output.name = name
+    body = ir.Graph(inputs, outputs, nodes=b.nodes, opset_imports={"": opset})
+    alone = ir.Model(body, ir_version=_IR_WITH_OVERLOADS)
+    infer_model(alone)
+    write_body(body, opset)
+    tidy(alone)
+
+    for value in (*body.inputs, *body.outputs):
+        value.type = value.shape = None
+    body.opset_imports.update({node.domain: 1 for node in body if node.domain})
+    described = repr((signature.attributes, signature.rank, signature.outputs)).encode()
+    overload = f"{signature.dtype.short_name()}_{hashlib.sha256(described).hexdigest()[:16]}"
+    # The body has the attributes' values built in, but onnxruntime wants their names declared.
+    declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in given]
+    return ir.Function(domain, signature.op_type, overload, graph=body, attributes=declared)
+
+
+def _write_standard_body(body: ir.Graph, opset: int) -> None:
+    refusals = Refusals()
+    decompose(body, opset, ONNXRUNTIME, refusals)
+    make_pools_explicit(body, opset, ONNXRUNTIME, refusals)
+    refusals.raise_any("it has no standard form")
