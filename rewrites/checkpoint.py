@@ -21,7 +21,7 @@ from onnx_poolgrad.schemas import GRAD_SUFFIX
 Buffer = bytes | mmap.mmap
 
 _IDENTIFIER = b"ODTC"
-_NEWEST_VERSION = 1
+_NEWEST_VERSION = 2
 _MOST_AXES = 32
 _LONGEST_NAME = 4096
 

@@ -56,7 +56,7 @@ def sensitive_values(runnable: ir.Model, judged: ir.Model) -> dict[str, ir.Value
 
 
 def pin(model: ir.Model, pinned: Mapping[str, tuple[Any, float]]) -> None:
-    """Makes the readers of each named value see the given array, wherever that lies within the given bound."""
+    """Makes the readers of each named value see the given array, wherever that lies within the bound."""
     infer_model(model)
     for node in list(model.graph):
         for value in node.outputs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.editing import Refusals, Rule, expand
+from onnx_poolgrad.graph.inference import refresh
 from onnx_poolgrad.graph.nodes import OpKey, op_key
 from onnx_poolgrad.rewrites.lowering import (
     activations,
@@ -22,4 +23,10 @@ LOWERINGS: dict[OpKey, Rule] = {key: rule for family in _FAMILIES for key, rule 
 
 
 def lower(model: ir.Model, refusals: Refusals) -> None:
-    expand(model.graph, model.opset_imports[""], lambda node: LOWERINGS.get(op_key(node)), refusals)
+    def rule_for(node: ir.Node) -> Rule | None:
+        # What a node such as FusedMatMul gives is known only once it is lowered.
+        if any(output.name and (output.type is None or output.shape is None) for output in node.outputs):
+            refresh(node, model)
+        return LOWERINGS.get(op_key(node))
+
+    expand(model.graph, model.opset_imports[""], rule_for, refusals)
