@@ -17,4 +17,12 @@ Plan* plan(const Problem& problem, Isa isa);
 
 constexpr int64_t kMaxOvershoot = 32;
 
+// The sizes at which the kernels change their ways. Tests shrink them, to reach every way with small tensors.
+struct Tuning {
+  int64_t tile_bytes;    // of X or dX, worked on at a time
+  int64_t stream_bytes;  // an output of this size or more is written past the cache
+};
+
+Plan* plan_with(const Problem& problem, Isa isa, const Tuning& tuning);
+
 }  // namespace poolgrad::fast

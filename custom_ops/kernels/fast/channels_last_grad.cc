@@ -1,0 +1,236 @@
+// The gradients of average and max pooling, channels last: each cell of dX gathers from the windows over it.
+#include "kernels/fast/channels_last.h"
+#include "kernels/fast/position_check.h"
+
+namespace poolgrad::fast::POOLGRAD_ISA {
+namespace {
+
+// How far ahead of its use dY is prefetched.
+constexpr int64_t kPrefetchBytes = 2048;
+
+// A window over a cell. For an average, `weight` is its divisor's reciprocal; for a maximum, `position` is the
+// one that names the cell.
+template <class F>
+struct Term {
+  int64_t offset;
+  F weight;
+  int32_t position;
+};
+
+// The windows over each cell of one axis.
+template <class F>
+struct Cover {
+  POOLGRAD_NOINLINE Cover(const Job& job, int index) : axis(job, index), overlap(axis.overlap()) {
+    for (int64_t cell = 0; cell < axis.size; ++cell) around.push(axis.around(cell));
+    for (int64_t window = 0; window < axis.output; ++window) {
+      weights.push(static_cast<F>(1 / static_cast<double>(axis.divisor(window))));
+    }
+  }
+
+  // Calls body(window, tap). The taps of adaptive windows mean nothing.
+  template <class Body>
+  POOLGRAD_INLINE void for_windows(int64_t cell, Body body) const {
+    for (int64_t window = around[cell].begin; window < around[cell].end; ++window) {
+      const int64_t tap =
+          axis.dilation == 1 ? cell + axis.pad_begin - window * axis.stride : axis.tap_on(cell, window);
+      if (axis.dilation == 1 || tap >= 0) body(window, tap);
+    }
+  }
+
+  Windows axis;
+  int64_t overlap;
+  Table<Range> around;
+  Table<F> weights;
+};
+
+template <class T>
+class Gather : public ChannelsLastKernel {
+ protected:
+  using F = Wide<T>;
+
+  explicit Gather(const Job& job)
+      : ChannelsLastKernel(job, &Axis::size, job.tile_cells / job.cell),
+        depth_(job, kDepth),
+        height_(job, kHeight),
+        width_(job, kWidth) {
+    rows_ = reserve<Term<F>>(depth_.overlap * height_.overlap);
+    terms_ = reserve<Term<F>>(depth_.overlap * height_.overlap * width_.overlap);
+    buffer_ = reserve<T>(cells_in_unit() * job.cell);
+  }
+
+  // Lists the rows of dY over a stretch, and returns their number.
+  int64_t list_rows(const Stretch& at, Term<F>* rows) const {
+    int64_t count = 0;
+    depth_.for_windows(at.depth, [&](int64_t d, int64_t depth_tap) {
+      height_.for_windows(at.height, [&](int64_t h, int64_t height_tap) {
+        const int64_t row = (at.plane * depth_.axis.output + d) * height_.axis.output + h;
+        rows[count++] = {row * width_.axis.output * job_.cell, depth_.weights[d] * height_.weights[h],
+                         static_cast<int32_t>((depth_tap * height_.axis.kernel + height_tap) * width_.axis.kernel)};
+      });
+    });
+    return count;
+  }
+
+  // Lists window `window` of each row, and returns the end of the list.
+  POOLGRAD_INLINE Term<F>* list_column(const Term<F>* rows, int64_t count, int64_t window, int64_t tap,
+                                       Term<F>* terms) const {
+    for (int64_t i = 0; i < count; ++i) {
+      *terms++ = {rows[i].offset + window * job_.cell, rows[i].weight * width_.weights[window],
+                  static_cast<int32_t>(rows[i].position + tap)};
+    }
+    return terms;
+  }
+
+  // Lists all windows over a cell, and returns the end of the list.
+  POOLGRAD_INLINE Term<F>* list_windows(const Term<F>* rows, int64_t count, int64_t cell, Term<F>* terms) const {
+    width_.for_windows(cell, [&](int64_t w, int64_t tap) { terms = list_column(rows, count, w, tap, terms); });
+    return terms;
+  }
+
+  Cover<F> depth_, height_, width_;
+  Slot<Term<F>> rows_, terms_;
+  Slot<T> buffer_;
+};
+
+// to[channel] is the sum over `terms` of value(term, channel), where each term reads `from`.
+template <class To, class From, class F, class Value>
+POOLGRAD_INLINE void sum_terms(To* to, const From* from, int64_t channels, const Term<F>* terms, const Term<F>* end,
+                               Value value) {
+  for_channel_blocks<F>(channels, [&](auto vectors, int64_t channel) __attribute__((always_inline)) {
+    Vec<F> sums[vectors.value] = {};
+    for (const Term<F>* term = terms; term != end; ++term) {
+      for (int i = 0; i < vectors.value; ++i) sums[i] += value(*term, channel + i * kLanes<F>);
+    }
+    for (int i = 0; i < vectors.value; ++i) store(to + channel + i * kLanes<F>, sums[i]);
+    // The last term is the one that no earlier cell has read.
+    if (terms != end) prefetch_block<vectors.value>(from + end[-1].offset + channel, kPrefetchBytes / kSize<From>);
+  });
+}
+
+template <class To, class From, class F>
+POOLGRAD_INLINE void weighted_sum(To* to, const From* from, int64_t channels, const Term<F>* terms,
+                                  const Term<F>* end) {
+  sum_terms(to, from, channels, terms, end,
+            [=](const Term<F>& term, int64_t channel) { return load(from + term.offset + channel) * term.weight; });
+}
+
+template <class T>
+class GatherAverage final : public Gather<T> {
+  using F = Wide<T>;
+  using Gather<T>::job_;
+  using Gather<T>::width_;
+
+  // With more windows over a cell than this, summing one axis at a time pays.
+  static constexpr int64_t kMostDirectTerms = 4;
+
+ public:
+  explicit GatherAverage(const Job& job) : Gather<T>(job) {
+    separable_ = this->depth_.overlap * this->height_.overlap * width_.overlap > kMostDirectTerms;
+    int64_t widest = 1;
+    for (const Range& around : width_.around) widest = max(widest, length(around));
+    while (separable_ && ring_size_ < widest) ring_size_ *= 2;
+    ring_pitch_ = round_up(job.cell, kLanes<F>) + kCacheLine / kSize<F>;  // keeps the slots in different cache sets
+    ring_ = this->template reserve<F>(separable_ ? ring_size_ * ring_pitch_ : 0);
+  }
+
+  bool run(const Tensors& tensors, Range units, void* scratch) const override {
+    Output<T> output(static_cast<T*>(tensors.dx), INT64_MAX, this->buffer_.in(scratch), job_.streams);
+    const T* dy = static_cast<const T*>(tensors.dy);
+    int64_t summed = 0;
+    for (int64_t unit = units.begin; unit < units.end; ++unit) {
+      const Range cells = this->cells_of(unit);
+      T* dx = output.open(cells.begin * job_.cell, length(cells) * job_.cell);
+      this->for_stretches(cells, [&](const Stretch& at, int64_t done) {
+        if (at.cells.begin == 0) summed = 0;
+        separable_ ? by_axes(at, dx + done * job_.cell, dy, summed, scratch)
+                   : directly(at, dx + done * job_.cell, dy, scratch);
+      });
+      output.close();
+    }
+    return true;
+  }
+
+ private:
+  POOLGRAD_NOINLINE void directly(const Stretch& at, T* dx, const T* dy, void* scratch) const {
+    Term<F>*const rows = this->rows_.in(scratch), *const terms = this->terms_.in(scratch);
+    const int64_t count = this->list_rows(at, rows), channels = job_.cell;
+    for (int64_t cell = at.cells.begin; cell < at.cells.end; ++cell, dx += channels) {
+      weighted_sum(dx, dy, channels, terms, this->list_windows(rows, count, cell, terms));
+    }
+  }
+
+  // A ring holds the sums over the rows for the latest windows: those of this row up to `summed`.
+  POOLGRAD_NOINLINE void by_axes(const Stretch& at, T* dx, const T* dy, int64_t& summed, void* scratch) const {
+    Term<F>*const rows = this->rows_.in(scratch), *const terms = this->terms_.in(scratch);
+    F* const ring = ring_.in(scratch);
+    const int64_t count = this->list_rows(at, rows), channels = job_.cell;
+    const auto slot = [&](int64_t window) { return (window & (ring_size_ - 1)) * ring_pitch_; };
+    for (int64_t cell = at.cells.begin; cell < at.cells.end; ++cell, dx += channels) {
+      const Range around = width_.around[cell];
+      for (summed = max(summed, around.begin); summed < around.end; ++summed) {
+        weighted_sum(ring + slot(summed), dy, channels, terms, this->list_column(rows, count, summed, 0, terms));
+      }
+      Term<F>* end = terms;
+      width_.for_windows(cell, [&](int64_t window, int64_t) { (end++)->offset = slot(window); });
+      sum_terms(dx, ring, channels, terms, end,
+                [=](const Term<F>& term, int64_t channel) { return load(ring + term.offset + channel); });
+    }
+  }
+
+  bool separable_;
+  int64_t ring_size_ = 1, ring_pitch_;
+  Slot<F> ring_;
+};
+
+template <class T>
+class GatherMax final : public Gather<T> {
+  using F = Wide<T>;
+  using Gather<T>::job_;
+
+ public:
+  explicit GatherMax(const Job& job) : Gather<T>(job), check_(job, 1) {}
+
+  bool run(const Tensors& tensors, Range units, void* scratch) const override {
+    Output<T> output(static_cast<T*>(tensors.dx), INT64_MAX, this->buffer_.in(scratch), job_.streams);
+    for (int64_t unit = units.begin; unit < units.end; ++unit) {
+      const Range cells = this->cells_of(unit);
+      T* dx = output.open(cells.begin * job_.cell, length(cells) * job_.cell);
+      this->for_stretches(cells, [&](const Stretch& at, int64_t done) {
+        gather(at, dx + done * job_.cell, static_cast<const T*>(tensors.dy), tensors.positions, scratch);
+      });
+      output.close();
+
+      // A bad position does a gather no harm, so any unit may check it. Each takes its share.
+      const int64_t first = window_at(cells.begin), count = window_at(cells.end) - first;
+      if (!check_.passes(tensors.positions + first * job_.cell, first % job_.y_plane, count)) return false;
+    }
+    return true;
+  }
+
+ private:
+  int64_t window_at(int64_t cell) const {
+    return cell / job_.x_plane * job_.y_plane + cell % job_.x_plane * job_.y_plane / job_.x_plane;
+  }
+
+  POOLGRAD_NOINLINE void gather(const Stretch& at, T* dx, const T* dy, const uint8_t* positions,
+                                void* scratch) const {
+    Term<F>*const rows = this->rows_.in(scratch), *const terms = this->terms_.in(scratch);
+    const int64_t count = this->list_rows(at, rows), channels = job_.cell;
+    for (int64_t cell = at.cells.begin; cell < at.cells.end; ++cell, dx += channels) {
+      const Term<F>* end = this->list_windows(rows, count, cell, terms);
+      sum_terms(dx, dy, channels, terms, end, [=](const Term<F>& term, int64_t channel) {
+        const int64_t offset = term.offset + channel;
+        return keep(load_bytes<F>(positions + offset) == term.position, load(dy + offset));
+      });
+    }
+  }
+
+  PositionCheck check_;
+};
+
+}  // namespace
+
+Plan* channels_last_average_grad(const Job& job) { return make_kernel<GatherAverage>(job); }
+Plan* channels_last_max_grad(const Job& job) { return make_kernel<GatherMax>(job); }
+
+}  // namespace poolgrad::fast::POOLGRAD_ISA

@@ -1,0 +1,99 @@
+// Which kernel serves which problem.
+#include "kernels/fast/kernel.h"
+#include "kernels/fast/vector.h"
+#include "kernels/fast/windows.h"
+
+namespace poolgrad::fast::POOLGRAD_ISA {
+namespace {
+
+// Offsets within a padded plane stay below this, which leaves 32 bits room for a vector's lanes on top.
+constexpr double kMostInPlane = 1 << 26;
+
+// A plan lists, for each cell along an axis, the windows over it. This bounds those lists.
+constexpr double kMostListed = 1 << 24;
+
+// With more windows over a cell than this, scattering dY costs less than gathering dX.
+constexpr int64_t kMostGathered = kLanes<float> / 2 + 1;
+
+int64_t wide_size(const Problem& problem) { return problem.type == ElementType::Float64 ? 8 : 4; }
+
+bool has_empty_window(const Windows& axis) {
+  if (axis.adaptive) return false;
+  if (axis.dilation <= axis.size) return axis.cells(0).count == 0 || axis.cells(axis.output - 1).count == 0;
+  for (int64_t window = 0; window < axis.output; ++window) {
+    if (axis.cells(window).count == 0) return true;
+  }
+  return false;
+}
+
+bool can_serve(const Job& job) {
+  if (job.op == Op::MaxPoolGradFromIndices) return !job.column_major || job.rank == 1;
+  double padded = static_cast<double>(job.cell), rows = 1, taps = 1;
+  for (int index = 0; index < kMaxAxes; ++index) {
+    const Windows axis(job, index);
+    const int64_t cells = max(axis.output, axis.size + axis.pad_begin + axis.pad_end);
+    padded *= static_cast<double>(cells);
+    if (padded > kMostInPlane || has_empty_window(axis)) return false;
+    taps *= static_cast<double>(axis.kernel);
+    if (index != kWidth) rows *= static_cast<double>(cells);
+    if (index != kWidth && rows * static_cast<double>(ceil_div(axis.extent(), axis.stride)) > kMostListed) return false;
+  }
+  return job.op != Op::MaxPoolGrad || taps <= kNoPosition;
+}
+
+// Whether the vectors of a narrower build, which is asked next, would be enough for a row of `cells`.
+bool suits_narrower_build(const Job& job, int64_t cells) {
+  return kVectorBytes > 32 && 2 * cells * wide_size(job) <= kVectorBytes;
+}
+
+int64_t windows_over_a_cell(const Job& job) {
+  return Windows(job, kDepth).overlap() * Windows(job, kHeight).overlap() * Windows(job, kWidth).overlap();
+}
+
+Plan* plan_channels_first(const Job& job) {
+  const Windows width(job, kWidth);
+  switch (job.op) {
+    case Op::AveragePoolGrad:
+    case Op::AdaptiveAveragePoolGrad:
+      if (suits_narrower_build(job, width.size)) return nullptr;
+      if (job.rank == 1 && !width.adaptive && width.stride == 1) return long_average_grad(job);
+      if (static_cast<double>(width.size) * static_cast<double>(width.overlap()) > 8 * kMostListed) return nullptr;
+      return average_grad(job);
+    case Op::MaxPoolWithPositions: return suits_narrower_build(job, width.output) ? nullptr : max_pool(job);
+    case Op::MaxPoolGradFromPositions: return scatter_by_positions(job);
+    default: return suits_narrower_build(job, width.kernel) ? nullptr : adaptive_pool(job);
+  }
+}
+
+Plan* plan_channels_last(const Job& job) {
+  const bool fills_a_vector = job.cell * wide_size(job) >= kVectorBytes;
+  if (job.op == Op::MaxPoolGradFromPositions) {
+    if (fills_a_vector && windows_over_a_cell(job) <= kMostGathered) return channels_last_max_grad(job);
+    return fills_a_vector || kVectorBytes == 16 ? scatter_by_positions(job) : nullptr;
+  }
+  if (!fills_a_vector) return nullptr;
+  const bool is_gradient = job.op == Op::AveragePoolGrad || job.op == Op::AdaptiveAveragePoolGrad;
+  return is_gradient ? channels_last_average_grad(job) : channels_last_pool(job);
+}
+
+}  // namespace
+
+Plan* plan_job(const Job& job) {
+  if (job.op == Op::MaxPoolGrad) return max_grad(job);
+  if (job.op == Op::MaxPoolGradFromIndices) return scatter_by_indices(job);
+  return job.cell == 1 ? plan_channels_first(job) : plan_channels_last(job);
+}
+
+Plan* plan(const Problem& problem, const Tuning& tuning) {
+  const bool is_forward = problem.op == Op::MaxPoolWithPositions || problem.op == Op::AdaptiveAveragePool ||
+                          problem.op == Op::AdaptiveMaxPool;
+  const int64_t written = problem.batch * problem.channels * (is_forward ? problem.y_plane : problem.x_plane);
+  const Job job = {problem,
+                   problem.channels_last ? problem.batch : problem.batch * problem.channels,
+                   problem.channels_last ? problem.channels : 1,
+                   max(1, tuning.tile_bytes / wide_size(problem)),
+                   written * static_cast<int64_t>(element_size(problem.type)) >= tuning.stream_bytes};
+  return can_serve(job) ? plan_job(job) : nullptr;
+}
+
+}  // namespace poolgrad::fast::POOLGRAD_ISA

@@ -1,0 +1,106 @@
+#include "kernels/fast/position_check.h"
+
+#include "kernels/fast/vector.h"
+#include "kernels/fast/windows.h"
+
+namespace poolgrad::fast::POOLGRAD_ISA {
+namespace {
+
+// Whether `excess(zero, i)`, a vector like `zero` for the bytes from i on, is zero for all `count` bytes.
+template <int Lanes = kVectorBytes, class Excess>
+POOLGRAD_INLINE bool all_zero(int64_t count, Excess excess) {
+  if constexpr (Lanes == 1) {
+    uint8_t any = 0;
+    for (int64_t i = 0; i < count; ++i) any |= excess(uint8_t{}, i);
+    return any == 0;
+  } else {
+    if (count < Lanes) return all_zero<Lanes == 16 ? 1 : 16>(count, excess);
+    using Bytes = Vec<uint8_t, Lanes>;
+    Bytes any = excess(Bytes{}, count - Lanes);
+    for (int64_t i = 0; i < count - Lanes; i += Lanes) any |= excess(Bytes{}, i);
+    uint64_t folded = 0;
+    for (int i = 0; i < Lanes / 8; ++i) folded |= ((Vec<uint64_t, Lanes / 8>)any)[i];
+    return folded == 0;
+  }
+}
+
+template <class Bytes>
+POOLGRAD_INLINE Bytes excess_over(Bytes value, Bytes limit) {
+  return (value > limit ? value : limit) - limit;
+}
+
+// Long division without the quotient: a subtraction that wraps round gives a larger byte, and is dropped.
+template <class Bytes>
+POOLGRAD_INLINE Bytes remainder_of(Bytes value, int modulus, int first_multiple) {
+  for (int multiple = first_multiple; multiple >= modulus; multiple /= 2) {
+    const Bytes less = value - static_cast<uint8_t>(multiple);
+    value = less < value ? less : value;
+  }
+  return value;
+}
+
+}  // namespace
+
+PositionCheck::PositionCheck(const Job& job, int64_t group)
+    : taps_(job.axes[kDepth].kernel * job.axes[kHeight].kernel * job.axes[kWidth].kernel),
+      cell_(job.cell),
+      y_plane_(job.y_plane) {
+  int64_t inner_taps = 1, inner_windows = 1;
+  for (int index = kWidth; index >= 0; --index) {
+    const Windows axis(job, index);
+    if (axis.cells(0).count < axis.kernel || axis.cells(axis.output - 1).count < axis.kernel) {
+      Limits& limits = limits_[padded_axes_++];
+      limits.modulus = static_cast<int>(inner_taps * axis.kernel);
+      limits.first_multiple = 0;
+      for (int multiple = limits.modulus; multiple < taps_; multiple *= 2) limits.first_multiple = multiple;
+      for (int64_t window = 0; window < axis.output; ++window) {
+        const Span span = axis.cells(window);
+        for (int64_t i = 0; i < inner_windows; ++i) {
+          limits.low.push(static_cast<uint8_t>(span.tap * inner_taps));
+          limits.span.push(static_cast<uint8_t>(span.count * inner_taps - 1));
+        }
+      }
+      for (int64_t i = 0; limits.low.size() < group * job.y_plane; ++i) {
+        limits.low.push(uint8_t{limits.low[i]});
+        limits.span.push(uint8_t{limits.span[i]});
+      }
+    }
+    inner_taps *= axis.kernel;
+    inner_windows *= axis.output;
+  }
+}
+
+bool PositionCheck::passes(const uint8_t* positions, int64_t first, int64_t count) const {
+  const auto last_tap = static_cast<uint8_t>(taps_ - 1);
+  bool passed = all_zero(count * cell_, [&](auto zero, int64_t i) {
+    using Bytes = decltype(zero);
+    return excess_over<Bytes>(load_as<Bytes>(positions + i), zero + last_tap);
+  });
+
+  for (int axis = 0; axis < padded_axes_; ++axis) {
+    const int modulus = limits_[axis].modulus, first_multiple = limits_[axis].first_multiple;
+    const uint8_t* low = limits_[axis].low.data();
+    const uint8_t* span = limits_[axis].span.data();
+    const auto remainders = [&](auto zero, int64_t i) {
+      return remainder_of(load_as<decltype(zero)>(positions + i), modulus, first_multiple);
+    };
+    if (cell_ == 1) {
+      passed &= all_zero(count, [&](auto zero, int64_t i) {
+        using Bytes = decltype(zero);
+        return excess_over<Bytes>(remainders(zero, i) - load_as<Bytes>(low + first + i),
+                                  load_as<Bytes>(span + first + i));
+      });
+      continue;
+    }
+    for (int64_t done = 0, window = first; done < count; ++done, ++window) {
+      if (window == y_plane_) window = 0;
+      if (span[window] == modulus - 1) continue;
+      passed &= all_zero(cell_, [&](auto zero, int64_t i) {
+        return excess_over<decltype(zero)>(remainders(zero, done * cell_ + i) - low[window], zero + span[window]);
+      });
+    }
+  }
+  return passed;
+}
+
+}  // namespace poolgrad::fast::POOLGRAD_ISA
