@@ -177,7 +177,8 @@ def _divide(given: dict[str, Any], a: Array, b: Array) -> Any:
 
 def _cast(given: dict[str, Any], x: Array) -> Array | None:
     to = ir.DataType(given["to"])
-    return x.astype(to.numpy()) if to.numpy().kind in "biuf" and to.bitwidth >= 16 else None
+    is_plain = to == ir.DataType.BOOL or (to.numpy().kind in "iuf" and to.bitwidth >= 16)
+    return x.astype(to.numpy()) if is_plain else None
 
 
 def _product(given: dict[str, Any], x: Array, axes: Array | None = None) -> Any:
@@ -219,6 +220,7 @@ _PARTIAL: dict[str, Callable[..., Any]] = {
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": _elementwise(np.add),
+    "And": _elementwise(np.logical_and),
     "Cast": _cast,
     "CastLike": lambda given, x, like: _cast({"to": ir.DataType.from_numpy(like.dtype)}, x),
     "Ceil": _elementwise(np.ceil),
@@ -235,6 +237,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Mod": lambda given, a, b: np.fmod(a, b) if given.get("fmod") else np.mod(a, b),
     "Mul": _elementwise(np.multiply),
     "Neg": _elementwise(np.negative),
+    "Not": _elementwise(np.logical_not),
+    "Or": _elementwise(np.logical_or),
     "Range": _range,
     "ReduceProd": _product,
     "Sub": _elementwise(np.subtract),

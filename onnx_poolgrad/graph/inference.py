@@ -7,8 +7,10 @@ known gets a symbol of its own, so that two sizes with the same symbol are equal
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import onnx
@@ -17,14 +19,21 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph import contents
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
-from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Dim, Fact, fact_of, keeps_size, listed_dims
+from onnx_poolgrad.graph.shape_rules import (
+    OWN_SYMBOL,
+    SHAPE_RULES,
+    Dim,
+    Fact,
+    fact_of,
+    listed_dims,
+    symbolic_count,
+)
 from onnx_poolgrad.schemas import DOMAIN
 from onnx_poolgrad.window import Window
 
 ONNX_FAULTS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 _DECLARED = "onnx_poolgrad.declared"
-_OWN_SYMBOL = "?"
 _symbols = itertools.count()
 
 
@@ -59,7 +68,7 @@ def declare(value: ir.Value, fact: Fact) -> None:
 
 def is_own_symbol(dim: Dim) -> bool:
     """Whether inference made this symbol up. No file ever holds one."""
-    return isinstance(dim, str) and dim.startswith(_OWN_SYMBOL)
+    return isinstance(dim, str) and dim.startswith(OWN_SYMBOL)
 
 
 def assume(value: ir.Value, fact: Fact) -> None:
@@ -116,9 +125,9 @@ def type_proto(value: ir.Value | None) -> onnx.TypeProto:
 
 def _shape(dims: Sequence[Dim]) -> ir.Shape:
     def is_known(dim: Dim) -> bool:
-        return dim >= 0 if isinstance(dim, int) else bool(dim) and dim != _OWN_SYMBOL
+        return dim >= 0 if isinstance(dim, int) else bool(dim) and dim != OWN_SYMBOL
 
-    return ir.Shape([dim if is_known(dim) else f"{_OWN_SYMBOL}{next(_symbols)}" for dim in dims])
+    return ir.Shape([dim if is_known(dim) else f"{OWN_SYMBOL}{next(_symbols)}" for dim in dims])
 
 
 def _infer_graph(graph: ir.Graph, model: ir.Model) -> None:
@@ -207,10 +216,8 @@ def _refine(node: ir.Node) -> None:
     elif op == "Reshape" and (target := listed_dims(optional_input(node, 1))) is not None:
         copies = not attributes(node).get("allowzero")
         kept = [*(source or []), *[None] * len(target)]
-        assume(
-            output,
-            Fact(None, [kept[i] if dim == 0 and copies else _size(dim) for i, dim in enumerate(target)]),
-        )
+        target = [kept[i] if dim == 0 and copies else dim for i, dim in enumerate(target)]
+        assume(output, Fact(None, [_remaining(source, target) if dim == -1 else dim for dim in target]))
     elif op == "Expand" and source is not None and (target := listed_dims(node.inputs[1])) is not None:
         pairs = itertools.zip_longest(reversed(source), reversed(target), fillvalue=1)
         assume(output, Fact(None, [b if a == 1 else a if b in (1, a) else None for a, b in pairs][::-1]))
@@ -224,14 +231,23 @@ def _refine(node: ir.Node) -> None:
         and "kernel_shape" in node.attributes
     ):
         window = Window.from_attributes(attributes(node))
-        spatial = [
-            size if keeps_size(window, i) else None for i, size in enumerate(source[2 : 2 + window.rank])
-        ]
+        spatial = [symbolic_count(window, i, size) for i, size in enumerate(source[2 : 2 + window.rank])]
         assume(output, Fact(None, [None, None, *spatial]))
 
 
-def _size(dim: Dim) -> Dim:
-    return None if dim == -1 else dim
+def _remaining(source: Sequence[Dim] | None, target: Sequence[Dim]) -> Dim:
+    """What a Reshape's -1 stands for, if the symbols on the two sides cancel."""
+    if source is None or None in source or None in target:
+        return None
+    sides = source, [dim for dim in target if dim != -1]
+    had, used = (collections.Counter(dim for dim in dims if isinstance(dim, str)) for dims in sides)
+    total, taken = (math.prod(dim for dim in dims if isinstance(dim, int)) for dims in sides)
+    left = list((had - used).elements())
+    if used - had or not taken or total % taken:
+        return None
+    if not left:
+        return total // taken
+    return left[0] if len(left) == 1 and total == taken else None
 
 
 def _infer_call(node: ir.Node, function: ir.Function) -> None:
@@ -254,6 +270,8 @@ def _infer_control_flow(node: ir.Node, bodies: list[ir.Graph], model: ir.Model) 
         _infer_graph(body, model)
     if node.domain or node.op_type not in ("If", "Loop", "Scan"):
         return
+    if node.op_type == "If" and (condition := contents.constant_list(optional_input(node, 0))):
+        bodies = [node.attributes["then_branch" if condition[0] else "else_branch"].as_graph()]
     results = [list(body.outputs)[1 if node.op_type == "Loop" else 0 :] for body in bodies]
     for output, *sources in zip(node.outputs, *results, strict=False):
         output.type = sources[0].type

@@ -14,6 +14,8 @@ from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 from onnx_poolgrad.window import Window, adaptive_output_size
 
 Dim = int | str | None
+OWN_SYMBOL = "?"
+"""Opens the symbols that inference makes up."""
 
 
 @dataclass(frozen=True)
@@ -98,14 +100,20 @@ def _window_counts(node: ir.Node, x: Fact) -> list[Dim]:
         if isinstance(size, int):
             counts.append(window.axis(index, size, describe(node)).output)
         else:
-            counts.append(size if keeps_size(window, index) else None)
+            counts.append(symbolic_count(window, index, size))
     return counts
 
 
-def keeps_size(window: Window, index: int) -> bool:
-    """Whether an axis has one window for each cell, whatever its size."""
-    padding = window.pads[index] + window.pads[window.rank + index]
-    return window.strides[index] == 1 and (window.is_same or padding == window.extents[index] - 1)
+def symbolic_count(window: Window, index: int, size: Dim) -> Dim:
+    """A symbol for the number of windows, the same for all windows that step alike over that size."""
+    stride, extent = window.strides[index], window.extents[index]
+    begin, end = window.pads[index], window.pads[window.rank + index]
+    if not isinstance(size, str) or (window.ceil_mode and end >= extent):
+        return None
+    offset = stride - 1 if window.is_same else begin + end - extent + stride
+    if window.ceil_mode:
+        offset = min(offset, begin) + stride - 1
+    return size if (offset, stride) == (0, 1) else f"{OWN_SYMBOL}({size}{offset:+})/{stride}"
 
 
 def _conv_grad(node: ir.Node) -> list[Fact]:
