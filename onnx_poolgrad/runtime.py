@@ -12,9 +12,10 @@ from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.graph.preparation import is_too_new
 from onnx_poolgrad.library import find_library
-from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
+from onnx_poolgrad.model_io import ModelSource, load_model, session_source
 from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
 from onnx_poolgrad.rewrites.support import blockers
+from onnx_poolgrad.rewrites.targets import extensions
 from onnx_poolgrad.schemas import DOMAIN
 
 
@@ -35,8 +36,6 @@ def create_session(
 
 
 def needs_rewrite(model: ir.Model) -> bool:
-    from onnx_poolgrad.rewrites.targets import extensions
-
     return is_too_new(model) or (not extensions.uses_extensions(model) and bool(blockers(model)))
 
 
@@ -44,8 +43,6 @@ def open_session(
     model: ir.Model, options: onnxruntime.SessionOptions | None = None, providers: Sequence[Any] | None = None
 ) -> onnxruntime.InferenceSession:
     """A session on a model that needs no rewrite."""
-    from onnx_poolgrad.rewrites.targets import extensions
-
     if options is None:
         options = onnxruntime.SessionOptions()
         # Otherwise onnxruntime warns once for each weight that is an input with a default.
@@ -54,12 +51,11 @@ def open_session(
         extensions.register(options)
     if any(node.domain == DOMAIN for node in model_nodes(model)):
         _register_library(options)
-    try:
-        return onnxruntime.InferenceSession(
-            to_proto(model).SerializeToString(), options, list(providers or ["CPUExecutionProvider"])
-        )
-    except Exception as error:  # onnxruntime's errors share no narrower base
-        raise ModelError(f"onnxruntime cannot load the model: {runtime_message(error)}") from error
+    with session_source(model) as source:
+        try:
+            return onnxruntime.InferenceSession(source, options, list(providers or ["CPUExecutionProvider"]))
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            raise ModelError(f"onnxruntime cannot load the model: {runtime_message(error)}") from error
 
 
 def runtime_message(error: Exception) -> str:

@@ -94,7 +94,8 @@ def _read(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unuse
     def needs_inlining(node: ir.Node) -> bool:
         if node.domain == DOMAIN or is_foreign(node) or "Pool" in node.op_type:
             return True
-        return not options.only_pooling and (options.target == "standard" or is_convertible(node))
+        needs_lowering = bool(node.domain) and is_convertible(node)
+        return not options.only_pooling and (needs_lowering or options.target == "standard")
 
     read_own_targets(model)
     prepare(model, options.opset, needs_inlining)

@@ -12,18 +12,18 @@ from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.inference import find_schema
 from onnx_poolgrad.graph.nodes import model_nodes, op_key, op_name
 from onnx_poolgrad.probes import load_error
-from onnx_poolgrad.rewrites.dialects import is_foreign
+from onnx_poolgrad.rewrites.dialects import YIELD, is_foreign
 from onnx_poolgrad.rewrites.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.state import ACCUMULATOR
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
-_EXPANDED = (("ai.onnx.preview.training", "Gradient"), (MICROSOFT, ACCUMULATOR))
+_EXPANDED = (("ai.onnx.preview.training", "Gradient"), (MICROSOFT, ACCUMULATOR), YIELD)
 
 
 def blockers(model: ir.Model) -> list[tuple[ir.Node, bool]]:
     """Each node that keeps stock onnxruntime from loading the model, and whether `rewrite` converts it."""
     return [
-        (node, node.domain == DOMAIN or is_convertible(node) or op_key(node) in LOWERINGS)
+        (node, node.domain == DOMAIN or is_convertible(node))
         for node in model_nodes(model)
         if _is_half_in_training(node, model)
         or not (_is_standard(node, model) or _runs_on_onnxruntime(node, model))
@@ -43,17 +43,12 @@ def count_operators(model: ir.Model) -> collections.Counter[str]:
 
 def is_convertible(node: ir.Node) -> bool:
     """Whether one of the passes knows the node's operator."""
-    return is_foreign(node) or op_key(node) in _EXPANDED or (bool(node.domain) and op_key(node) in LOWERINGS)
+    return is_foreign(node) or op_key(node) in _EXPANDED or op_key(node) in LOWERINGS
 
 
 def refuse_unknown_nodes(model: ir.Model, target: str, refusals: Refusals) -> None:
     for node in model_nodes(model):
-        if (
-            node.domain == DOMAIN
-            or _is_standard(node, model)
-            or is_convertible(node)
-            or op_key(node) in LOWERINGS
-        ):
+        if node.domain == DOMAIN or _is_standard(node, model) or is_convertible(node):
             continue
         if not _runs_on_onnxruntime(node, model):
             refusals.add(node)

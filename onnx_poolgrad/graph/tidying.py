@@ -10,7 +10,7 @@ from onnx_poolgrad.graph.inference import declared, is_own_symbol
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import all_graphs, is_used, model_nodes, subgraphs
 from onnx_poolgrad.graph.shape_rules import Dim, fact_of
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT
+from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
 
 Unused = Collection[ir.Node | ir.Value]
 
@@ -49,7 +49,7 @@ def tidy(model: ir.Model, spared: Unused = ()) -> None:
             _annotate(value, always=value.is_graph_input())
         for node in graph:
             for value in node.outputs:
-                _annotate(value, always=value.is_graph_output() or node.domain == DOMAIN)
+                _annotate(value, always=value.is_graph_output() or node.domain in (DOMAIN, PYTHON_DOMAIN))
 
 
 def import_used_domains(model: ir.Model, keep_unused: bool = False) -> None:

@@ -31,13 +31,15 @@ NESTED = {
     }}""",
     "loop": f"""g (float[n, 1, w] start) => (float[n, 1, w] out) {{
         once = Constant<value = int64 {{1}}>()
-        out = Loop(once, "", start) <body = b (int64 i, bool go, float[n, 1, w] x) => (bool more, float[n, 1, w] dx) {{
+        out = Loop(once, "", start) <
+            body = b (int64 i, bool go, float[n, 1, w] x) => (bool more, float[n, 1, w] dx) {{
             more = Identity(go) {BACKWARD} }}>
     }}""",
     "scan": f"""g (float[n, 1, w] start) => (float[n, 1, w] out) {{
         one = Constant<value = int64[1] {{1}}>()
         rows = Unsqueeze(start, one)
-        results = Scan(rows) <num_scan_inputs = 1, body = b (float[1, 1, w] x) => (float[1, 1, w] dx) {{ {BACKWARD} }}>
+        results = Scan(rows) <num_scan_inputs = 1,
+            body = b (float[1, 1, w] x) => (float[1, 1, w] dx) {{ {BACKWARD} }}>
         out = Squeeze(results, one)
     }}""",
     "function": f"""g (float[n, 1, w] x) => (float[n, 1, w] out) {{ out = local.Outer<k = [2]>(x) }}
@@ -72,6 +74,8 @@ def test_names_metadata_and_unrelated_parts_survive():
     onnx.helper.set_model_props(original, {"licence": "none"})
     for index, node in enumerate(original.graph.node):
         node.name, node.doc_string = f"node {index}", f"note {index}"
+        if not node.domain:
+            node.ClearField("domain")  # the parser writes an empty one, which compares unequal to none
     model = pg.rewrite(original)
 
     assert (model.doc_string, model.producer_name, model.graph.doc_string) == (
@@ -99,7 +103,8 @@ def test_one_error_lists_every_unsupported_operator():
             [second] b = com.microsoft.LSTMGrad(a)
             [third] c = acme.Mystery(b)
             [fourth] d = ErfGrad(c)
-            [fifth] e = com.microsoft.ResizeGrad<coordinate_transformation_mode = "tf_crop_and_resize">(d, x)
+            [fifth] e = com.microsoft.ResizeGrad
+                <coordinate_transformation_mode = "tf_crop_and_resize">(d, x)
         }""",
         domains=(MICROSOFT, "acme"),
     )
