@@ -69,9 +69,9 @@ def sweep(
             # Stand-ins carry the sweep on, so that one error can name all that is in the way.
             gradients = [stand_in(value) for _, value in targets]
         for (_, value), gradient in zip(targets, gradients, strict=True):
-            totals[value] = (
-                b.shaped_like(b.Add(totals[value], gradient), value) if value in totals else gradient
-            )
+            if value in totals and isinstance(value.type, ir.TensorType | None):
+                gradient = b.shaped_like(b.Add(totals[value], gradient), value)
+            totals[value] = gradient
     return [totals.get(value) for value in wrt]
 
 
@@ -88,6 +88,10 @@ def _apply_rule(
         raise UnsupportedError("gradients do not pass through control flow that is decided at run time")
     if (entry := RULES.get(op_key(node))) is None:
         raise UnsupportedError("it has no gradient rule")
+    if not all(
+        isinstance(value.type, ir.TensorType | None) for value in (*node.outputs, *(v for _, v in targets))
+    ):
+        raise UnsupportedError("gradients pass only through tensors, not sequences or optionals")
     for output in () if entry.all_outputs else node.outputs[1:]:
         if output in totals:
             raise UnsupportedError(f"gradients do not pass through its output {output.name!r}")

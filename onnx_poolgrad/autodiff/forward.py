@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph.editing import builder_for, discard
 from onnx_poolgrad.graph.inference import assume, declare, infer_model
 from onnx_poolgrad.graph.names import give_provisional_name, stem
-from onnx_poolgrad.graph.nodes import attributes, label, op_key, optional_input, subgraphs
+from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Fact
 from onnx_poolgrad.schemas import MICROSOFT
 
 
 def simplify_forward(model: ir.Model) -> None:
-    """Replaces each If whose condition is known by the branch that it takes, and infers again."""
-    while branches := [
-        (node, bool(condition[0]))
-        for node in model.graph
-        if op_key(node) == ("", "If") and (condition := contents.constant_list(optional_input(node, 0)))
-    ]:
-        for node, condition_holds in branches:
-            _inline_branch(model.graph, node, "then_branch" if condition_holds else "else_branch")
+    """Takes out the Ifs and sequences whose outcome is known before the graph runs, and infers again."""
+    while _simplify_once(model.graph, model.opset_imports[""]):
         infer_model(model)
+
+
+def _simplify_once(graph: ir.Graph, opset: int) -> bool:
+    has_changed = False
+    for node in graph:
+        if op_key(node) == ("", "If") and (condition := contents.constant_list(optional_input(node, 0))):
+            _inline_branch(graph, node, "then_branch" if condition[0] else "else_branch")
+            has_changed = True
+        elif (unpack := SEQUENCE_READERS.get(op_key(node))) is not None:
+            b = builder_for(node, opset)
+            if (result := unpack(b, node)) is not None:
+                graph.insert_before(node, b.nodes)
+                _hand_over_outputs(node, [result])
+                has_changed = True
+            discard(b)
+    return has_changed
 
 
 def expose_batch_statistics(node: ir.Node) -> bool:
@@ -55,7 +67,7 @@ def demand_output(node: ir.Node, index: int, fact: Fact) -> ir.Value:
     return output
 
 
-def hand_over_outputs(node: ir.Node, results: list[ir.Value]) -> None:
+def _hand_over_outputs(node: ir.Node, results: list[ir.Value]) -> None:
     """Removes a node, whose output values live on as Identity of `results`."""
     graph, outputs = node.graph, list(node.outputs)
     assert graph is not None
@@ -72,7 +84,11 @@ def hand_over_outputs(node: ir.Node, results: list[ir.Value]) -> None:
     for copy in copies:
         give_provisional_name(copy, f"{stem(node) or label(copy)}/Identity")
     graph.insert_before(node, copies)
+    makers = [value.producer() for value in node.inputs if value and isinstance(value.type, ir.SequenceType)]
     graph.remove(node, safe=True)
+    for maker in makers:
+        if maker is not None and not any(map(is_used, maker.outputs)):
+            graph.remove(maker, safe=True)
 
 
 def _inline_branch(graph: ir.Graph, node: ir.Node, name: str) -> None:
@@ -93,4 +109,4 @@ def _inline_branch(graph: ir.Graph, node: ir.Node, name: str) -> None:
     for dropped in (inner for body in subgraphs(node) for inner in body.all_nodes()):
         for index in range(len(dropped.inputs)):
             dropped.replace_input_with(index, None)
-    hand_over_outputs(node, results)
+    _hand_over_outputs(node, results)

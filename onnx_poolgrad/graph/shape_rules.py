@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.contents import contents, dims
+from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.nodes import OpKey, attributes, describe, optional_input
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 from onnx_poolgrad.window import Window, adaptive_output_size
@@ -135,6 +136,23 @@ def _concat_training(node: ir.Node) -> list[Fact]:
     return [Fact(parts[0].dtype, joined), lengths]
 
 
+def _einsum(node: ir.Node) -> list[Fact]:
+    """onnx overlooks that the operands broadcast."""
+    shapes = [shape for value in node.inputs if (shape := fact_of(value).dims) is not None]
+    if len(shapes) < len(node.inputs):
+        return [Fact(_input(node, 0).dtype)]
+    terms, result = einsum_terms(attributes(node).get("equation", ""), [len(shape) for shape in shapes])
+    named = [
+        pair for term, shape in zip(terms, shapes, strict=True) for pair in zip(term, shape, strict=True)
+    ]
+
+    def size(letter: str) -> Dim:
+        sizes = {dim for name, dim in named if name == letter and dim != 1} or {1}
+        return sizes.pop() if len(sizes) == 1 else next((dim for dim in sizes if isinstance(dim, int)), None)
+
+    return [Fact(_input(node, 0).dtype, [size(letter) for letter in result])]
+
+
 def _gather_grad(node: ir.Node) -> list[Fact]:
     return [Fact(_input(node, 2).dtype, listed_dims(optional_input(node, 0)))]
 
@@ -171,6 +189,7 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     ("", "AveragePool"): _pooled(),
     ("", "LpPool"): _pooled(),
     ("", "MaxPool"): _pooled(ir.DataType.INT64),
+    ("", "Einsum"): _einsum,
     (DOMAIN, "AdaptiveAveragePool"): _pooled(),
     (DOMAIN, "AdaptiveAveragePoolGrad"): _shaped_by(1),
     (DOMAIN, "AdaptiveMaxPool"): _pooled(ir.DataType.INT64),
@@ -184,6 +203,7 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     (MICROSOFT, "ConcatTraining"): _concat_training,
     (MICROSOFT, "ConvGrad"): _conv_grad,
     (MICROSOFT, "ConvTransposeGrad"): _conv_grad,
+    (MICROSOFT, "GatherElementsGrad"): _shaped_by(1),
     (MICROSOFT, "GatherGrad"): _gather_grad,
     (MICROSOFT, "LayerNormalizationGrad"): _like(1, 2, 2),
     (MICROSOFT, "SliceGrad"): _shaped_by(1),

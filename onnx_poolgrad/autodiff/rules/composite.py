@@ -13,7 +13,7 @@ from onnx_poolgrad.graph.editing import Refusals, discard
 from onnx_poolgrad.graph.opsets import spell_out
 
 
-@rule("Attention", "CenterCropPad", "GeGLU", "MeanVarianceNormalization", "SwiGLU", all_outputs=True)
+@rule("Attention", "CenterCropPad", "MeanVarianceNormalization", all_outputs=True)
 @rule("RotaryEmbedding", settings=[1, 2])
 def _through_definition(b: Builder, n: Backward) -> Gradients:
     # Stand-ins keep an input that is used twice apart, and a small weight from being folded away.

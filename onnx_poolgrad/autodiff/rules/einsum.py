@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import collections
-import string
-
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.nodes import rank_of, required_inputs
 from onnx_poolgrad.graph.shape_rules import fact_of
 
@@ -17,7 +15,7 @@ from onnx_poolgrad.graph.shape_rules import fact_of
 @rule("Einsum", broadcasts=True)
 def _einsum(b: Builder, n: Backward) -> Gradients:
     operands = required_inputs(n.node, len(n.inputs))
-    terms, result = _spelt_out(n.attributes["equation"], [rank_of(x) for x in operands])
+    terms, result = einsum_terms(n.attributes["equation"], [rank_of(x) for x in operands])
 
     def gradient(index: int) -> ir.Value:
         x, own, others = operands[index], terms[index], [i for i in range(len(terms)) if i != index]
@@ -31,18 +29,3 @@ def _einsum(b: Builder, n: Backward) -> Gradients:
         return dx if fact_of(dx).dims == fact_of(x).dims else b.Expand(dx, b.shape(x))
 
     return [gradient(index) if n.wants(index) else None for index in range(len(operands))]
-
-
-def _spelt_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The operands' and the result's letters, with the result explicit and no ellipsis."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if not arrow:
-        counts = collections.Counter(filter(str.isalpha, left))
-        result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
-    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=False)]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
-    terms = [
-        term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, hidden, strict=True)
-    ]
-    return terms, result.replace("...", spare)

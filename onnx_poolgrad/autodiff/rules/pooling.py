@@ -13,7 +13,7 @@ from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.graph.nodes import attributes, op_key, rank_of
 from onnx_poolgrad.graph.shape_rules import Fact, fact_of
 from onnx_poolgrad.schemas import DOMAIN
-from onnx_poolgrad.window import MAX_SPATIAL_AXES, Window
+from onnx_poolgrad.window import Window
 
 
 def _window(n: Backward) -> dict[str, Any]:
@@ -58,13 +58,9 @@ def _global_norm(b: Builder, n: Backward) -> Gradients:
 
 @rule("GlobalMaxPool")
 def _global_maximum(b: Builder, n: Backward) -> Gradients:
-    x, dy = n.x, n.dy
-    if rank_of(x) > MAX_SPATIAL_AXES + 2:
-        batch, channels, *spatial = b.sizes(x)
-        x, dy = b.reshape(x, [batch, channels, product(spatial)]), b.reshape(dy, [batch, channels, 1])
-    _, indices = b.multi("AdaptiveMaxPool", x, outputs=2, domain=DOMAIN, output_size=[1] * (rank_of(x) - 2))
-    dx = b.op("MaxPoolGradFromIndices", dy, indices, b.shape(x), domain=DOMAIN)
-    return dx if x is n.x else b.reshape(dx, b.shape(n.x))
+    whole = [1] * (rank_of(n.x) - 2)
+    _, indices = b.multi("AdaptiveMaxPool", n.x, outputs=2, domain=DOMAIN, output_size=whole)
+    return b.op("MaxPoolGradFromIndices", n.dy, indices, b.shape(n.x), domain=DOMAIN)
 
 
 @rule("MaxUnpool")

@@ -1,0 +1,76 @@
+"""Tensor operations for the sequences in which exporters wrap split, chunk, unbind and cat.
+
+Each function rebuilds the output of a node that reads a sequence, or gives None if it cannot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.graph.contents import constant_list
+from onnx_poolgrad.graph.nodes import OpKey, attributes, op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.shape_rules import fact_of
+
+
+def _listed_items(sequence: ir.Value) -> list[ir.Value] | None:
+    """The tensors of a sequence that was put together one by one."""
+    appended: list[ir.Value] = []
+    while (maker := sequence.producer()) is not None and maker.domain == "":
+        if maker.op_type in ("SequenceConstruct", "SequenceEmpty"):
+            return [*required_inputs(maker, len(maker.inputs)), *reversed(appended)]
+        if maker.op_type != "SequenceInsert" or optional_input(maker, 2) is not None:
+            break
+        sequence, item = required_inputs(maker, 2)
+        appended.append(item)
+    return None
+
+
+def _item(b: Builder, node: ir.Node) -> ir.Value | None:
+    sequence, position = required_inputs(node, 2)
+    if (known := constant_list(position)) is None:
+        return None
+    if (items := _listed_items(sequence)) is not None:
+        return items[known[0]] if -len(items) <= known[0] < len(items) else None
+    maker = sequence.producer()
+    return _piece(b, maker, known[0]) if maker and op_key(maker) == ("", "SplitToSequence") else None
+
+
+def _piece(b: Builder, split: ir.Node, index: int) -> ir.Value | None:
+    (x,), lengths, axis = (
+        required_inputs(split, 1),
+        optional_input(split, 1),
+        attributes(split).get("axis", 0),
+    )
+    dims = [] if lengths is None else fact_of(lengths).dims
+    start: Size
+    if dims == []:
+        length = 1 if lengths is None else b.unpack(b.Reshape(b.cast(lengths, ir.DataType.INT64), [1]), 1)[0]
+        start = length * (index if index >= 0 else (b.size(x, axis) + length - 1) // length + index)
+    elif lengths is not None and dims and isinstance(count := dims[0], int) and -count <= index < count:
+        sizes = b.unpack(b.cast(lengths, ir.DataType.INT64), count)
+        start, length = sum(sizes[:index]), sizes[index]
+    else:
+        return None
+    # Through `multi`, which does not fold: a piece of a small weight must stay tied to it.
+    (piece,) = b.multi("Slice", x, [start], [start + length], [axis], outputs=1)
+    if lengths is None and not attributes(split).get("keepdims", 1):
+        (piece,) = b.multi("Squeeze", piece, [axis], outputs=1)
+    return piece
+
+
+def _joined(b: Builder, node: ir.Node) -> ir.Value | None:
+    items, given = _listed_items(*required_inputs(node, 1)), attributes(node)
+    if not items:
+        return None
+    if given.get("new_axis"):
+        items = [b.multi("Unsqueeze", item, [given["axis"]], outputs=1)[0] for item in items]
+    return b.multi("Concat", *items, outputs=1, axis=given["axis"])[0]
+
+
+SEQUENCE_READERS: dict[OpKey, Callable[[Builder, ir.Node], ir.Value | None]] = {
+    ("", "ConcatFromSequence"): _joined,
+    ("", "SequenceAt"): _item,
+}
