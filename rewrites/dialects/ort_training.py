@@ -27,7 +27,16 @@ def reader_for(node: ir.Node) -> Reader | None:
     return _READERS.get(node.op_type) if node.domain in DOMAINS else None
 
 
-def indices_producer(indices: ir.Value) -> ir.Node | None:
+def is_own_form(node: ir.Node) -> bool:
+    """Whether onnxruntime-training itself would load the node."""
+    if node.domain or "ksize" in node.attributes or not node.outputs or None in node.inputs:
+        return False
+    if node.op_type == "MaxPoolGrad" and len(node.inputs) == 2:
+        return required_inputs(node, 2)[1].dtype in (None, ir.DataType.INT64)
+    return node.op_type == "AveragePoolGrad" and len(node.inputs) == 1
+
+
+def _indices_producer(indices: ir.Value) -> ir.Node | None:
     source = common.origin(indices)
     node = source.producer()
     return node if node is not None and op_key(node) == ("", "MaxPool") and source.index() == 1 else None
@@ -45,7 +54,7 @@ def _average(b: Builder, node: ir.Node, shapes: InputShapes) -> ir.Value:
 def _max(b: Builder, node: ir.Node, shapes: InputShapes) -> ir.Value:
     dy, indices = common.exact_inputs(node, "dY", "Indices")
     given = common.known_attributes(node, (*WINDOW_ATTRIBUTES, "storage_order"))
-    if (forward := indices_producer(indices)) is not None:
+    if (forward := _indices_producer(indices)) is not None:
         # The Indices are the forward node's winners, whatever the gradient node's attributes say.
         (x,) = required_inputs(forward, 1)
         return common.max_gradient(b, dy, x, Window.from_attributes(attributes(forward), describe(forward)))

@@ -72,7 +72,12 @@ def _reader_for(node: ir.Node) -> Reader | None:
 
 
 def _read(reader: Reader, shapes: InputShapes, b: Builder, node: ir.Node) -> Replacement:
-    return reader(b, node, shapes)
+    outputs = reader(b, node, shapes)
+    # Only its rank was known, and the symbols made up for that would displace the new ones.
+    for old, new in zip(node.outputs, [outputs] if isinstance(outputs, ir.Value) else outputs, strict=False):
+        if new is not None and new.shape is not None:
+            old.shape = None
+    return outputs
 
 
 def _downstream(graph: ir.Graph, reached: set[ir.Node]) -> set[ir.Node]:

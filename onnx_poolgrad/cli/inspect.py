@@ -1,0 +1,104 @@
+"""`onnx-poolgrad inspect`"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from onnx_poolgrad.cli.arguments import Commands
+from onnx_poolgrad.cli.output import say, show_table
+
+if TYPE_CHECKING:
+    from onnx_poolgrad.rewrites.inspection import Blocker, GradientNode
+
+_SHORT_NAMES = {"kernel_shape": "kernel", "strides": "stride", "dilations": "dilation"}
+
+
+def add_parser(commands: Commands) -> None:
+    summary = "list a model's pooling gradients, and what keeps stock onnxruntime from loading it"
+    parser = commands.add_parser("inspect", help=summary, description=summary)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--json", action="store_true", help="print the same as one JSON object")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from onnx_poolgrad.rewrites.inspection import inspect_model
+
+    report = inspect_model(options.model)
+    if options.json:
+        print(json.dumps(dataclasses.asdict(report), indent=2))
+        return 0
+    writer = f", written by {report.producer}" if report.producer else ""
+    say(f"{options.model}: {report.node_count} nodes, opset {report.opset}, IR {report.ir_version}{writer}")
+    for problem in report.problems:
+        say("Problem: " + " ".join(problem.split()))
+    _show_gradients(report.gradient_nodes)
+    _show_blockers(report.blockers)
+    _show_reasons(
+        "Wrong on onnxruntime-training 1.19.2",
+        [(node.name, fault) for node in report.gradient_nodes for fault in node.onnxruntime_training_faults],
+    )
+    _show_reasons(
+        "Refused by rewrite", [(node.name, node.refusal) for node in report.gradient_nodes if node.refusal]
+    )
+    return 0
+
+
+def _show_gradients(nodes: Sequence[GradientNode]) -> None:
+    say()
+    say(f"Pooling gradients: {len(nodes) or 'none'}")
+    if nodes:
+        rows = [
+            (
+                node.name,
+                _operator(node),
+                _shape(node.dy_shape),
+                _shape(node.dx_shape),
+                _window(node.attributes),
+            )
+            for node in nodes
+        ]
+        show_table(("node", "operator", "dY", "dX", "window"), rows)
+
+
+def _show_blockers(blockers: Sequence[Blocker]) -> None:
+    say()
+    say(f"Nodes that block stock onnxruntime: {sum(blocker.count for blocker in blockers) or 'none'}")
+    if blockers:
+        rows = [
+            (item.operator, item.count, "yes" if item.has_conversion else "no", item.example)
+            for item in blockers
+        ]
+        show_table(("operator", "nodes", "rewrite knows it", "example"), rows, numeric={"nodes"})
+
+
+def _show_reasons(heading: str, rows: Sequence[tuple[str, str]]) -> None:
+    if rows:
+        say()
+        say(f"{heading}: {len({name for name, _ in rows})}")
+        show_table(("node", "reason"), rows)
+
+
+def _operator(node: GradientNode) -> str:
+    return node.op_type if node.read_as in (None, node.op_type) else f"{node.op_type} as {node.read_as}"
+
+
+def _shape(dims: Sequence[object] | None) -> str:
+    return "unknown" if dims is None else f"[{','.join('?' if dim is None else str(dim) for dim in dims)}]"
+
+
+def _window(attributes: dict[str, Any]) -> str:
+    """The attributes that are not at their defaults."""
+    parts = []
+    for name in sorted(attributes, key=lambda name: name not in _SHORT_NAMES):
+        value = attributes[name]
+        if isinstance(value, list) and any(value):
+            separator = "x" if name in _SHORT_NAMES else ","
+            parts.append(f"{_SHORT_NAMES.get(name, name)} {separator.join(map(str, value))}")
+        elif not isinstance(value, list) and value not in (0, "NOTSET"):
+            parts.append(name if value == 1 and name != "divisor_override" else f"{name} {value}")
+    return ", ".join(parts)
