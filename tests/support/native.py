@@ -1,6 +1,7 @@
 """Sessions on the native library alone, with no rewriting in between."""
 
 import ctypes
+import functools
 import os
 from pathlib import Path
 from unittest import mock
@@ -8,7 +9,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import onnxruntime as ort
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from onnx_poolgrad.library import get_library_path
 
@@ -53,9 +54,22 @@ def run_case(case, feeds, threads=1, isa=None):
 
 
 def _to_ort(array):
-    if array.dtype == ml_dtypes.bfloat16:
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), TensorProto.BFLOAT16)
-    return ort.OrtValue.ortvalue_from_numpy(array)
+    if array.dtype != ml_dtypes.bfloat16:
+        return ort.OrtValue.ortvalue_from_numpy(array)
+    wide = ort.OrtValue.ortvalue_from_numpy(array.astype(np.float32))
+    return _bfloat16_caster().run_with_ort_values(None, {"wide": wide})[0]
+
+
+@functools.cache
+def _bfloat16_caster():
+    """The only way to make a bfloat16 value in the oldest onnxruntime that we support."""
+    graph = helper.make_graph(
+        [helper.make_node("Cast", ["wide"], ["narrow"], to=TensorProto.BFLOAT16)],
+        "cast",
+        [helper.make_tensor_value_info("wide", TensorProto.FLOAT, None)],
+        [helper.make_tensor_value_info("narrow", TensorProto.BFLOAT16, None)],
+    )
+    return session(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8))
 
 
 def _from_ort(value):

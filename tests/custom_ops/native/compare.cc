@@ -82,9 +82,11 @@ class Comparison {
 
     const Results bounds = results(0);
     if (valid && !selects()) sum_magnitudes(bounds);
+    // Small tiles and early streaming take small tensors down the paths that are meant for large ones.
+    const fast::Tuning tuning{int64_t{16} << trial_.seed % 11, trial_.seed / 11 % 3 == 0 ? 0 : 1 << 30};
     int compared = 0;
     for (int isa = 0; isa <= static_cast<int>(fast::chosen_isa()); ++isa) {
-      const std::unique_ptr<Plan> plan(fast::plan(problem_, static_cast<fast::Isa>(isa)));
+      const std::unique_ptr<Plan> plan(fast::plan_with(problem_, static_cast<fast::Isa>(isa), tuning));
       if (!plan) continue;
       const std::string name = "instruction set " + text(isa);
       const Results whole = results(0xff);
