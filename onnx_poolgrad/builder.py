@@ -195,6 +195,16 @@ class Builder:
         return self.constant(operand) if like is None else self.constant_like(operand, like)
 
 
+class WeightKeepingBuilder(Builder):
+    """For forward nodes. It folds nothing that reads a float tensor, which may yet be chosen for training."""
+
+    def op(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
+        types = [x.dtype for x in inputs if isinstance(x, ir.Value) and x.dtype is not None]
+        if op_type in ("Shape", "Size") or not any(dtype.is_floating_point() for dtype in types):
+            return super().op(op_type, *inputs, domain=domain, **attributes)
+        return self.multi(op_type, *inputs, outputs=1, domain=domain, **attributes)[0]
+
+
 class RunTimeSize:
     """An integer known only when the graph runs. Python's arithmetic on it adds nodes."""
 

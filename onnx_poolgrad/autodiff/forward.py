@@ -5,8 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
+from onnx_poolgrad.builder import WeightKeepingBuilder
 from onnx_poolgrad.graph import contents
-from onnx_poolgrad.graph.editing import builder_for, discard
+from onnx_poolgrad.graph.editing import discard
 from onnx_poolgrad.graph.inference import assume, declare, infer_model
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, optional_input, subgraphs
@@ -27,7 +28,7 @@ def _simplify_once(graph: ir.Graph, opset: int) -> bool:
             _inline_branch(graph, node, "then_branch" if condition[0] else "else_branch")
             has_changed = True
         elif (unpack := SEQUENCE_READERS.get(op_key(node))) is not None:
-            b = builder_for(node, opset)
+            b = WeightKeepingBuilder(opset, stem(node) or label(node))
             if (result := unpack(b, node)) is not None:
                 graph.insert_before(node, b.nodes)
                 _hand_over_outputs(node, [result])

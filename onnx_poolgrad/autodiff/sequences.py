@@ -54,11 +54,8 @@ def _piece(b: Builder, split: ir.Node, index: int) -> ir.Value | None:
         start, length = sum(sizes[:index]), sizes[index]
     else:
         return None
-    # Through `multi`, which does not fold: a piece of a small weight must stay tied to it.
-    (piece,) = b.multi("Slice", x, [start], [start + length], [axis], outputs=1)
-    if lengths is None and not attributes(split).get("keepdims", 1):
-        (piece,) = b.multi("Squeeze", piece, [axis], outputs=1)
-    return piece
+    piece = b.Slice(x, [start], [start + length], [axis])
+    return piece if lengths is not None or attributes(split).get("keepdims", 1) else b.Squeeze(piece, [axis])
 
 
 def _joined(b: Builder, node: ir.Node) -> ir.Value | None:
@@ -66,8 +63,8 @@ def _joined(b: Builder, node: ir.Node) -> ir.Value | None:
     if not items:
         return None
     if given.get("new_axis"):
-        items = [b.multi("Unsqueeze", item, [given["axis"]], outputs=1)[0] for item in items]
-    return b.multi("Concat", *items, outputs=1, axis=given["axis"])[0]
+        items = [b.Unsqueeze(item, [given["axis"]]) for item in items]
+    return b.Concat(*items, axis=given["axis"])
 
 
 SEQUENCE_READERS: dict[OpKey, Callable[[Builder, ir.Node], ir.Value | None]] = {

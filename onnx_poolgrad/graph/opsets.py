@@ -12,19 +12,21 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import contents
-from onnx_poolgrad.graph.editing import Refusals, Replacement, builder_for, replace
+from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
 from onnx_poolgrad.graph.inference import ONNX_FAULTS, find_schema, node_proto, type_proto
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
+    label,
     optional_input,
     output_is_used,
     required_inputs,
     subgraphs,
 )
+from onnx_poolgrad.graph.shape_rules import listed_dims
 
 
 def convert_opset(model: ir.Model, target: int) -> None:
@@ -33,7 +35,7 @@ def convert_opset(model: ir.Model, target: int) -> None:
     for node in [node for graph in all_graphs(model.graph) for node in graph if node.domain == ""]:
         with refusals.about(node):
             if _must_change(node, source, target):
-                builder = builder_for(node, target)
+                builder = WeightKeepingBuilder(target, label(node))
                 replace(node, builder, _convert(builder, node, source))
     refusals.raise_any(f"cannot convert the model from opset {source} to {target}")
     model.opset_imports[""] = target
@@ -149,6 +151,12 @@ def _special_case(
         return _flattening_softmax
     if op == "Upsample" or (op == "Resize" and source < 11):
         return _early_resize
+    if op in ("Clip", "Pad") and source < 11:
+        return _early_clip if op == "Clip" else _early_pad
+    if op == "Dropout" and source < 12:
+        return _early_dropout
+    if op == "Reshape" and target < 14 and "allowzero" in node.attributes:
+        return _reshape_without_allowzero
     if op == "BatchNormalization" and source < 14 and len(node.outputs) > 1:
         return _early_batch_norm
     if op == "GroupNormalization" and source < 21 <= target:
@@ -175,18 +183,42 @@ def _early_resize(b: Builder, node: ir.Node) -> ir.Value:
     given = attributes(node)
     mode = given.get("mode", "nearest").replace("bilinear", "linear")
     scales = b.constant(given["scales"], ir.DataType.FLOAT) if "scales" in given else optional_input(node, 1)
-    # onnxruntime rounds up when these shrink an axis, and down when they stretch one.
-    factors = contents.constant_list(scales) or [1.0]
-    if mode == "nearest" and min(factors) < 1 < max(factors):
-        raise UnsupportedError("it both shrinks and stretches, which later opsets round differently")
-    return b.Resize(
-        node.inputs[0],
-        None,
-        scales,
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="ceil" if min(factors) < 1 else "floor",
-    )
+    settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    (x,), factors = required_inputs(node, 1), contents.constant_list(scales)
+    if mode != "nearest" or node.op_type == "Upsample" or (factors and min(factors) >= 1):
+        return b.Resize(x, None, scales, nearest_mode="floor", **settings)
+    # onnxruntime rounds up where these shrink an axis, and down where they stretch one.
+    shrunk = b.Resize(x, None, b.Min(scales, 1), nearest_mode="ceil", **settings)
+    if factors and max(factors) <= 1:
+        return shrunk
+    return b.Resize(shrunk, None, b.Max(scales, 1), nearest_mode="floor", **settings)
+
+
+def _early_clip(b: Builder, node: ir.Node) -> ir.Value:
+    """onnx's converter makes the bounds float32, whatever X is. So it does with Pad's value."""
+    return b.Clip(node.inputs[0], attributes(node).get("min"), attributes(node).get("max"))
+
+
+def _early_pad(b: Builder, node: ir.Node) -> ir.Value:
+    given = attributes(node)
+    pads = given.get("pads", given.get("paddings"))
+    return b.Pad(node.inputs[0], pads and list(pads), given.get("value") or None, mode=given.get("mode"))
+
+
+def _early_dropout(b: Builder, node: ir.Node) -> Replacement:
+    """It had no training mode, and before opset 10 a mask of X's type."""
+    y, mask = b.multi("Dropout", node.inputs[0], b.constant(attributes(node).get("ratio", 0.5)), outputs=2)
+    if not output_is_used(node, 1):
+        b.nodes[-1].resize_outputs(1)
+        return y
+    return y, b.cast_like(mask, node.outputs[1])
+
+
+def _reshape_without_allowzero(b: Builder, node: ir.Node) -> ir.Value:
+    """The two forms differ only for an empty result."""
+    if attributes(node)["allowzero"] and 0 in (listed_dims(optional_input(node, 1)) or ()):
+        raise UnsupportedError("opset 13 cannot reshape to a size of 0")
+    return b.Reshape(*node.inputs)
 
 
 def _early_batch_norm(b: Builder, node: ir.Node) -> Replacement:
@@ -204,9 +236,7 @@ def _per_group_norm(b: Builder, node: ir.Node) -> ir.Value:
     x, scale, bias = required_inputs(node, 3)
     given, channels = attributes(node), b.size(x, 1)
     spread = [given["num_groups"], channels // given["num_groups"]]
-    # Through `multi`, which does not fold: as constants the weights could no longer be trained.
-    columns = (b.multi("Unsqueeze", v, [1], outputs=1)[0] for v in (scale, bias))
-    scale, bias = (b.reshape(b.Expand(column, spread), [channels]) for column in columns)
+    scale, bias = (b.reshape(b.Expand(b.Unsqueeze(v, [1]), spread), [channels]) for v in (scale, bias))
     return b.GroupNormalization(x, scale, bias, **given)
 
 

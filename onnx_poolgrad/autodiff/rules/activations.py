@@ -132,13 +132,6 @@ def _swish(b: Builder, n: Backward) -> Gradients:
     return b.op("QuickGeluGrad", n.dy, n.x, domain=MICROSOFT, alpha=alpha)
 
 
-@rule("SwiGLU")
-def _gated_swish(b: Builder, n: Backward) -> Gradients:
-    alpha = n.attributes.get("alpha", 1.0)
-    d_gate = b.op("QuickGeluGrad", b.Mul(n.dy, n.input(1)), n.x, domain=MICROSOFT, alpha=alpha)
-    return d_gate, b.Mul(n.dy, b.Mul(n.x, b.Sigmoid(scaled(b, n.x, alpha))))
-
-
 @rule("Softmax", "LogSoftmax")
 def _softmax(b: Builder, n: Backward) -> Gradients:
     return b.op(f"{n.node.op_type}Grad_13", n.dy, n.y, domain=MICROSOFT, axis=n.attributes.get("axis", -1))
