@@ -18,6 +18,7 @@ function(add_kernels isa vector_bytes)
     position_check.cc
     scatter.cc
     tiling.cc
+    unrolled_grad.cc
     windows.cc)
   target_link_libraries(poolgrad_${isa} PRIVATE poolgrad_core)
   target_compile_definitions(poolgrad_${isa} PRIVATE POOLGRAD_ISA=${isa} POOLGRAD_VECTOR_BYTES=${vector_bytes})

@@ -1,7 +1,7 @@
 // The gradient of average pooling, sliding or adaptive, channels first.
 //
 // A tile of dY is scaled once. Then, for each column of dX that is one vector wide, the rows of dY are spread
-// along the width, and those vectors are summed along the height and the depth. Going down a column keeps its
+// along the width, and those vectors are summed along the depth and the height. Going down a column keeps its
 // lane tables in registers, so that short rows cost no more than long ones.
 #include "kernels/fast/divisors.h"
 
@@ -137,47 +137,47 @@ POOLGRAD_NOINLINE void spread_row(T* __restrict dx, int64_t width, const F* dy, 
   }
 }
 
-// Row i of the result is the sum of the `count` vectors of `column` that `sources` lists for it.
-template <int Count, class T, class F>
+// Each list holds `count` offsets of vectors in `column`, whose sum is the next row of the result. If `Repeats`,
+// the list ends with the number of rows that are copies of that sum.
+template <int Count, bool Repeats, class T, class F>
 POOLGRAD_NOINLINE void sum_rows(T* __restrict to, int64_t pitch, int64_t rows, const F* column,
-                                const int32_t* sources, int64_t count, Prefetch& __restrict prefetch) {
+                                const int32_t* lists, int64_t count, Prefetch& __restrict prefetch) {
   if (Count) count = Count;
-#pragma GCC unroll 2
-  for (int64_t row = 0; row < rows; ++row, to += pitch, sources += count) {
-    Vec<F> sum = load(column + sources[0]);
-    for (int64_t i = 1; i < count; ++i) sum += load(column + sources[i]);
-    store(to, sum);
-    prefetch.advance();
+  for (int64_t place = 0; place != rows * pitch; lists += count + Repeats) {
+    Vec<F> sum = load(column + lists[0]);
+    for (int64_t i = 1; i < count; ++i) sum += load(column + lists[i]);
+    const Packed<T> packed = pack<T>(sum);
+    const int64_t end = place + (Repeats ? lists[count] : 1) * pitch;
+    do {
+      store_as(to + place, packed);
+      place += pitch;
+    } while (Repeats && place != end);
+    if (!Repeats) prefetch.advance();
   }
 }
 
-// The sums along the height or the depth, as lists of offsets into a column. Every row lists the same number
-// of vectors, made up with a vector of zeros that lies just before the column.
-struct RowSums {
+// The lists for sum_rows along the depth or the height. All have the same length, made up with a vector of zeros
+// that lies just before the column.
+class RowSums {
+ public:
   POOLGRAD_NOINLINE RowSums(const Job& job, const Tiling& tiling, int axis, int64_t lanes) {
     if (axis < tiling.outer) return;
     const Windows windows(job, axis);
-    count = windows.overlap();
-    // The height goes first, while the depth is still counted in windows.
-    const int64_t inner = axis == kDepth ? job.axes[kHeight].size : 1;
+    count_ = windows.overlap();
+    repeats_ = axis == kHeight && windows.stride > 2 * count_ - 1;
+    // The depth goes first, while the height is still counted in windows.
+    const int64_t inner = axis == kDepth ? job.axes[kHeight].output : 1;
     for (const Band& whole : tiling.bands) {
       const Band band = tiling.along(axis, whole);
-      const int64_t blocks = axis == kDepth ? 1 : length(tiling.along(kDepth, whole).windows);
-      first_of_band.push(sources.size());
-      rows_of_band.push(blocks * length(band.cells) * inner);
+      const int64_t blocks = axis == kDepth ? 1 : length(tiling.along(kDepth, whole).cells);
+      first_of_band_.push(lists_.size());
+      rows_of_band_.push(blocks * length(band.cells) * inner);
       most_rows = max(most_rows, tiling.group * blocks * length(band.cells) * inner);
       for (int64_t block = 0; block < tiling.group * blocks; ++block) {
         const int64_t origin = block * length(band.windows) - band.windows.begin;
         for (int64_t cell = band.cells.begin; cell < band.cells.end; ++cell) {
-          for (int64_t i = 0; i < inner; ++i) {
-            const int64_t end = sources.size() + count;
-            const Range around = windows.around(cell);
-            for (int64_t window = around.begin; window < around.end; ++window) {
-              if (windows.tap_on(cell, window) < 0) continue;
-              sources.push(static_cast<int32_t>(((origin + window) * inner + i) * lanes));
-            }
-            while (sources.size() < end) sources.push(static_cast<int32_t>(-lanes));
-          }
+          for (int64_t i = 0; i < inner; ++i) add_list(windows, cell, (origin * inner + i) * lanes, inner * lanes, lanes);
+          if (repeats_) count_repeat(cell > band.cells.begin);
         }
       }
     }
@@ -185,17 +185,43 @@ struct RowSums {
 
   template <class T, class F>
   void run(T* to, int64_t pitch, const F* column, const Tile& tile, Prefetch& prefetch) const {
-    const int32_t* lists = sources.data() + first_of_band[tile.band];
-    specialise<1, 2, 3, 5>(count, [&](auto known) {
-      sum_rows<known.value>(to, pitch, tile.planes * rows_of_band[tile.band], column, lists, count, prefetch);
-    });
+    const int32_t* lists = lists_.data() + first_of_band_[tile.band];
+    const int64_t rows = tile.planes * rows_of_band_[tile.band];
+    if (repeats_) {
+      specialise<1, 2>(count_, [&](auto n) { sum_rows<n.value, true>(to, pitch, rows, column, lists, count_, prefetch); });
+    } else {
+      specialise<1, 2, 3>(count_, [&](auto n) { sum_rows<n.value, false>(to, pitch, rows, column, lists, count_, prefetch); });
+    }
   }
 
-  int64_t count = 0;
   int64_t most_rows = 0;
-  Table<int32_t> sources;
-  Table<int64_t> first_of_band;
-  Table<int64_t> rows_of_band;  // in one plane
+
+ private:
+  void add_list(const Windows& windows, int64_t cell, int64_t origin, int64_t step, int64_t lanes) {
+    const int64_t end = lists_.size() + count_;
+    const Range around = windows.around(cell);
+    for (int64_t window = around.begin; window < around.end; ++window) {
+      if (windows.tap_on(cell, window) >= 0) lists_.push(static_cast<int32_t>(origin + window * step));
+    }
+    while (lists_.size() < end) lists_.push(static_cast<int32_t>(-lanes));
+  }
+
+  // Ends the newest list, or merges it into the one before if they are the same.
+  void count_repeat(bool may_merge) {
+    const int64_t newest = lists_.size() - count_;
+    if (may_merge && std::memcmp(&lists_[newest - count_ - 1], &lists_[newest], count_ * sizeof(int32_t)) == 0) {
+      ++lists_[newest - 1];
+      lists_.shorten(newest);
+    } else {
+      lists_.push(1);
+    }
+  }
+
+  int64_t count_ = 0;
+  bool repeats_ = false;
+  Table<int32_t> lists_;
+  Table<int64_t> first_of_band_;
+  Table<int64_t> rows_of_band_;  // in one plane
 };
 
 template <class T>
@@ -214,7 +240,7 @@ class AverageGrad final : public Kernel {
     units_ = tiling_.tiles();
     scaled_ = reserve<F>(tiling_.most_y + kL, kL);
     spread_ = reserve<F>(job.rank > 1 ? tiling_.most_y / job.axes[kWidth].output * kL : 0, kL);
-    summed_ = reserve<F>(job.rank > 2 ? height_.most_rows * kL : 0, kL);
+    summed_ = reserve<F>(job.rank > 2 ? depth_.most_rows * kL : 0, kL);
     buffer_ = reserve<T>(tiling_.most_x + kL);
   }
 
@@ -281,12 +307,8 @@ class AverageGrad final : public Kernel {
       T* to = dx + Columns<F>::start_of(column, width.size);
       spread(spread_.in(scratch), scaled_.in(scratch), width.output, dy_rows,
              columns_.layers.data() + column * count, count, columns_.patterns(), next_dy);
-      if (job_.rank == 2) {
-        height_.run(to, width.size, spread_.in(scratch), tile, next_dx);
-      } else {
-        height_.run(summed_.in(scratch), kL, spread_.in(scratch), tile, idle);
-        depth_.run(to, width.size, summed_.in(scratch), tile, next_dx);
-      }
+      if (job_.rank == 3) depth_.run(summed_.in(scratch), kL, spread_.in(scratch), tile, idle);
+      height_.run(to, width.size, (job_.rank == 3 ? summed_ : spread_).in(scratch), tile, next_dx);
     }
   }
 

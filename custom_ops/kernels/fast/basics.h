@@ -42,6 +42,8 @@ class Table {
     items_[size_++] = item;
   }
 
+  void shorten(int64_t size) { size_ = size; }
+
   int64_t size() const { return size_; }
   const E* data() const { return items_; }
   const E* begin() const { return items_; }

@@ -220,7 +220,7 @@ class GatherMax final : public Gather<T> {
       const Term<F>* end = this->list_windows(rows, count, cell, terms);
       sum_terms(dx, dy, channels, terms, end, [=](const Term<F>& term, int64_t channel) {
         const int64_t offset = term.offset + channel;
-        return keep(load_bytes<F>(positions + offset) == term.position, load(dy + offset));
+        return keep(load_bytes<Int<F>>(positions + offset) == term.position, load(dy + offset));
       });
     }
   }

@@ -64,6 +64,7 @@ Plan* adaptive_pool(const Job& job);
 Plan* average_grad(const Job& job);
 Plan* long_average_grad(const Job& job);
 Plan* max_pool(const Job& job);
+Plan* unrolled_grad(const Job& job);  // null for a window outside its classes
 
 Plan* channels_last_average_grad(const Job& job);
 Plan* channels_last_max_grad(const Job& job);

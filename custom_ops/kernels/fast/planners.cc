@@ -52,6 +52,10 @@ int64_t windows_over_a_cell(const Job& job) {
 
 Plan* plan_channels_first(const Job& job) {
   const Windows width(job, kWidth);
+  if (job.op == Op::AveragePoolGrad || job.op == Op::MaxPoolGradFromPositions) {
+    if (suits_narrower_build(job, width.output)) return nullptr;
+    if (Plan* unrolled = unrolled_grad(job)) return unrolled;
+  }
   switch (job.op) {
     case Op::AveragePoolGrad:
     case Op::AdaptiveAveragePoolGrad:

@@ -1,7 +1,7 @@
 // Checks that each position names a tap on a cell of X.
 #pragma once
 
-#include "kernels/fast/kernel.h"
+#include "kernels/fast/tiling.h"
 
 namespace poolgrad::fast::POOLGRAD_ISA {
 
@@ -9,6 +9,7 @@ class PositionCheck {
  public:
   // Channels first, one call may cover up to `group` whole planes.
   PositionCheck(const Job& job, int64_t group);
+  PositionCheck(const Job& job, const Tiling& tiling) : PositionCheck(job, job.cell == 1 ? tiling.group : 1) {}
 
   // `positions` holds `count` windows, starting with window `first` of a plane. kNoPosition fails too: no
   // window of a Job is empty, so it is rare enough to leave to the general kernel.

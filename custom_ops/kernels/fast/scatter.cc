@@ -34,7 +34,10 @@ POOLGRAD_NOINLINE void scatter_runs(F* sums, int64_t origin, const int32_t* corn
     F* corner = sums + (origin + corners[run]);
     int64_t left = count;
     const auto scatter = [&](int windows) {
-      for (int i = 0; i < windows; ++i) corner[i * step + tap_offsets[positions[i]]] += dy[i];
+      // The offsets come first, so that no load has to wait for the address of an earlier store.
+      int64_t offsets[kUnroll];
+      for (int i = 0; i < windows; ++i) offsets[i] = tap_offsets[positions[i]];
+      for (int i = 0; i < windows; ++i) corner[i * step + offsets[i]] += dy[i];
       corner += windows * step;
       positions += windows;
       dy += windows;
@@ -56,7 +59,7 @@ class ScatterByPositions final : public Kernel {
 
  public:
   explicit ScatterByPositions(const Job& job)
-      : Kernel(job), tiling_(job, Tiling::Backward), check_(job, job.cell == 1 ? tiling_.group : 1) {
+      : Kernel(job), tiling_(job, Tiling::Backward), check_(job, tiling_) {
     units_ = tiling_.tiles();
     const Windows depth(job, kDepth), height(job, kHeight), width(job, kWidth);
     const auto offset = [&](int64_t d, int64_t h, int64_t w) {

@@ -128,20 +128,23 @@ POOLGRAD_INLINE auto beats(V value, V best) {
   return ~(value <= best) & (best == best);
 }
 
-// One byte for each lane of F.
-template <class F>
-POOLGRAD_INLINE Ints<F> load_bytes(const uint8_t* from) {
+// One byte into each lane.
+template <class Lane>
+POOLGRAD_INLINE Vec<Lane> load_bytes(const uint8_t* from) {
 #if POOLGRAD_VECTOR_BYTES == 64
-  if constexpr (sizeof(F) == 4) return (Ints<F>)_mm512_cvtepu8_epi32(load_as<__m128i>(from));
+  if constexpr (sizeof(Lane) == 2) return (Vec<Lane>)_mm512_cvtepu8_epi16(load_as<__m256i>(from));
+  if constexpr (sizeof(Lane) == 4) return (Vec<Lane>)_mm512_cvtepu8_epi32(load_as<__m128i>(from));
 #elif POOLGRAD_VECTOR_BYTES == 32
-  if constexpr (sizeof(F) == 4) return (Ints<F>)_mm256_cvtepu8_epi32(__m128i{load_as<long long>(from), 0});
+  if constexpr (sizeof(Lane) == 2) return (Vec<Lane>)_mm256_cvtepu8_epi16(load_as<__m128i>(from));
+  if constexpr (sizeof(Lane) == 4) return (Vec<Lane>)_mm256_cvtepu8_epi32(__m128i{load_as<long long>(from), 0});
 #elif defined(__SSE2__)
-  if constexpr (sizeof(F) == 4) {
+  if constexpr (sizeof(Lane) == 2) return (Vec<Lane>)_mm_unpacklo_epi8(__m128i{load_as<long long>(from), 0}, __m128i{});
+  if constexpr (sizeof(Lane) == 4) {
     const __m128i bytes = _mm_cvtsi32_si128(load_as<int>(from));
-    return (Ints<F>)_mm_unpacklo_epi16(_mm_unpacklo_epi8(bytes, __m128i{}), __m128i{});
+    return (Vec<Lane>)_mm_unpacklo_epi16(_mm_unpacklo_epi8(bytes, __m128i{}), __m128i{});
   }
 #endif
-  return from_lanes<Int<F>>([&](int lane) { return Int<F>{from[lane]}; });
+  return __builtin_convertvector(load_as<Vec<uint8_t, kLanes<Lane>>>(from), Vec<Lane>);
 }
 
 // Each lane must fit a byte.
@@ -218,6 +221,13 @@ POOLGRAD_INLINE Halves round_to_float16(Floats value) {
 #endif
 }
 
+// The result is each lane's upper half. A NaN here came from a bfloat16 or from the CPU. Either has no low bits
+// set, so rounding keeps it.
+POOLGRAD_INLINE Words round_to_bfloat16(Floats value) {
+  const auto bits = (Words)value;
+  return bits + 0x7fff + (bits >> 16 & 1);
+}
+
 // As many elements of T, as they are stored, as a vector has lanes for once they are widened.
 template <class T>
 using Packed = Vec<std::conditional_t<sizeof(T) == 2, uint16_t, T>, kLanes<Wide<T>>>;
@@ -238,9 +248,7 @@ POOLGRAD_INLINE Packed<T> pack(Vec<Wide<T>> value) {
   if constexpr (std::is_same_v<T, Float16>) {
     return round_to_float16(value);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    // A NaN here came from a bfloat16 or from the CPU. Either has no low bits set, so rounding keeps it.
-    const auto bits = (Words)value;
-    return to_halves((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    return to_halves(round_to_bfloat16(value) >> 16);
   } else {
     return value;
   }
