@@ -16,6 +16,7 @@ from flatbuffers import number_types
 from flatbuffers.table import Table
 
 from onnx_poolgrad.errors import FileError, PoolGradWarning
+from onnx_poolgrad.files import HEAD_BYTES, as_path, reading, recognise
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 Buffer = bytes | mmap.mmap
@@ -40,16 +41,18 @@ class Checkpoint:
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """The tensors stay mapped from the file, and from `<path>.data` if the checkpoint is a large one."""
-    path = Path(path)
+    path = as_path(path)
+    data = _map(path)
     try:
-        return parse_checkpoint(_map(path), path.with_name(f"{path.name}.data"))
+        return parse_checkpoint(data, path.with_name(f"{path.name}.data"))
     except FileError as fault:
         raise FileError(f"cannot read the checkpoint {path}: {fault}") from fault
 
 
 def parse_checkpoint(data: Buffer, external: Path | None = None) -> Checkpoint:
     if data[4:8] != _IDENTIFIER:
-        raise FileError(_what_else(data))
+        kind = recognise(data[:HEAD_BYTES])
+        raise FileError("onnxruntime-training did not write it" + (f"; it is {kind}" if kind else ""))
     try:
         root = Table(data, struct.unpack_from("<I", data)[0])
         if (version := root.GetSlot(_VERSION, 0, number_types.Int32Flags)) > _NEWEST_VERSION:
@@ -107,23 +110,8 @@ def _fits(tensor: ir.Tensor, value: ir.Value) -> bool:
 
 
 def _map(path: Path) -> Buffer:
-    try:
-        if path.exists() and not path.is_file():
-            raise FileError("it is not a file")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-    except OSError as fault:
-        raise FileError(f"{fault.strerror}: {path.name}") from fault
-
-
-def _what_else(data: Buffer) -> str:
-    if not len(data):
-        return "it is empty"
-    if data[:24].startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; fetch the file with `git lfs pull`"
-    if data[:2] in (b"PK", b"\x80\x02"):
-        return "it looks like a PyTorch checkpoint or a zip archive, not one from onnxruntime-training"
-    return "onnxruntime-training did not write it"
+    with reading(path) as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
 
 
 def _vector(table: Table, field: int, item_size: int) -> range:

@@ -55,6 +55,9 @@ class FileTensor(ir.LazyTensor):
         )
         self.file, self.offset = file, offset
 
+    def __repr__(self) -> str:
+        return f"FileTensor({self.name!r}, {self.file.path}, offset={self.offset})"
+
     def tobytes(self) -> bytes:
         return b"".join(self.file.chunks(self.offset, self.nbytes, chunk=self.nbytes or 1))
 
@@ -87,11 +90,7 @@ def attach_data_files(model: ir.Model, path: Path | None) -> None:
         if location not in files:
             files[location] = DataFile(_locate(location, path))
         file, offset = files[location], tensor.offset or 0
-        if (
-            tensor.dtype == ir.DataType.STRING
-            or offset < 0
-            or (tensor.length or tensor.nbytes) != tensor.nbytes
-        ):
+        if tensor.dtype == ir.DataType.STRING or (tensor.length or tensor.nbytes) != tensor.nbytes:
             raise FileError(f"{path}: the external data of {tensor.name!r} does not match its type and shape")
         if offset + tensor.nbytes > file.size:
             raise FileError(

@@ -50,6 +50,10 @@ def check_tensor(tensor: onnx.TensorProto) -> None:
     if len(dims) > 64 or min(dims, default=0) < 0 or math.prod(filter(None, dims)) >= 2**60:
         raise ModelError(f"the tensor {name!r} has the impossible shape {dims[:64]}")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        for entry in tensor.external_data:
+            _check_text(entry.key, entry.value)
+            if entry.key in ("offset", "length") and not (entry.value.isdecimal() and len(entry.value) < 20):
+                raise ModelError(f"the external data of {name!r} has the {entry.key} {entry.value[:40]!r}")
         return
     count = math.prod(dims)
     if dtype == ir.DataType.STRING:
