@@ -44,7 +44,7 @@ class InputShapes:
         self._inputs: dict[tuple[Dim, ...], list[ir.Value]] = {}
         for value in root.inputs:
             if value.shape is not None and not value.is_initializer():
-                self._inputs.setdefault(tuple(fact_of(value).dims or ()), []).append(value)
+                self._inputs.setdefault(tuple(_dims(value)), []).append(value)
         self._inputs_by_name = {value.name: value for value in root.inputs}
         # A pool that depends on a gradient node may serve only later ones, or the graph would have a cycle.
         for graph in all_graphs(root):
@@ -98,15 +98,16 @@ class InputShapes:
             for value in values
             if value is not dy and dy.dtype in (None, value.dtype)
         ]
-        for value in fitting if annotated is not None and None not in annotated[2:] else ():
-            if list(declared(value).dims or ())[2:] == list(annotated or ())[2:]:
-                return [value]
-        leading = list(fact_of(dy).dims or ())[:2]
-        return [
-            value
-            for value in of_one_size(fitting)
-            if value in self._saved or list(fact_of(value).dims or ())[:2] == leading
-        ][:1]
+        if annotated is not None and None not in annotated[2:]:
+            for value in fitting:
+                if list(declared(value).dims or ())[2:] == list(annotated[2:]):
+                    return [value]
+        leading = geometry.dy_dims[:2]
+        alike = {value for value in fitting if _dims(value)[:2] == leading}
+        if alike and isinstance(leading[0], str):
+            # The rest are weights, which fit only because nothing is known of dY's sizes.
+            fitting = [value for value in fitting if isinstance(_dims(value)[0], str)]
+        return [value for value in of_one_size(fitting) if value in alike or value in self._saved][:1]
 
 
 class _Geometry:
@@ -115,7 +116,7 @@ class _Geometry:
     def __init__(self, b: Builder, dy: ir.Value, window: Window | None) -> None:
         self.b, self.dy, self.window = b, dy, window
         self.rank = rank_of(dy) if window is None else window.rank + 2
-        self.dy_dims = fact_of(dy).dims or [None] * self.rank
+        self.dy_dims = _dims(dy) or [None] * self.rank
         if len(self.dy_dims) != self.rank:
             raise GeometryError(f"dY has rank {len(self.dy_dims)}, expected {self.rank}")
 
@@ -198,6 +199,10 @@ class _Geometry:
             return "?"
         low, high = (f"{stride}n{size - stride * n:+}".removesuffix("+0") for size in (sizes[0], sizes[-1]))
         return f"{low}..{high}" if low != high else low
+
+
+def _dims(value: ir.Value) -> list[Dim]:
+    return list(fact_of(value).dims or ())
 
 
 def _annotation(dx: ir.Value) -> Dims:
