@@ -5,13 +5,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import UsageError
-from onnx_poolgrad.graph.editing import Refusals, expand
-from onnx_poolgrad.rewrites.targets import openvino
-from onnx_poolgrad.rewrites.targets.engines import ENGINES, ONNXRUNTIME, refuse_what_it_lacks
+from onnx_poolgrad.graph.editing import Refusals
+from onnx_poolgrad.rewrites.targets.engines import ENGINES, ONNXRUNTIME
 from onnx_poolgrad.rewrites.targets.extensions import read_python_calls, write_python_calls
 from onnx_poolgrad.rewrites.targets.functions import add_fallbacks
 from onnx_poolgrad.rewrites.targets.pairs import fuse_into_positions
 from onnx_poolgrad.rewrites.targets.standard import decompose, make_pools_explicit
+from onnx_poolgrad.rewrites.targets.workarounds import fit_to_engine
 
 
 def read_own_targets(model: ir.Model) -> None:
@@ -29,9 +29,7 @@ def write_target(model: ir.Model, target: str, engine: str, refusals: Refusals) 
     else:
         raise UsageError(f"{engine} cannot load the kernels of the {target} target; use the standard target")
     make_pools_explicit(graph, opset, forms, refusals)
-    if engine == "openvino":
-        expand(graph, opset, lambda node: None if node.domain else openvino.RULES.get(node.op_type), refusals)
-    refuse_what_it_lacks(model, forms, refusals)
+    fit_to_engine(graph, opset, forms, refusals)
     if target == "custom":
         add_fallbacks(model)
     elif target == "extensions":

@@ -16,7 +16,7 @@ from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.nodes import attributes, output_is_used, rank_of, required_inputs
-from onnx_poolgrad.rewrites.targets.engines import ONNXRUNTIME, Engine
+from onnx_poolgrad.rewrites.targets.engines import Engine
 from onnx_poolgrad.rewrites.targets.standard import maxima, sums
 from onnx_poolgrad.rewrites.targets.standard.operands import FLOAT_TYPES
 from onnx_poolgrad.rewrites.targets.standard.sweeps import WindowSweep, window_sweeps
@@ -43,7 +43,7 @@ def windowed_pool(b: Builder, node: ir.Node, engine: Engine) -> Replacement | No
 
     wants_indices = output_is_used(node, 1)
     has_kernel = node.op_type == "MaxPool" or x.dtype != _DOUBLE
-    if not engine.max_pool_indices and len(node.outputs) > 1:
+    if len(node.outputs) > 1 and given.get("storage_order", 0) not in engine.index_orders:
         has_kernel = not wants_indices
     elif has_kernel and x.dtype != _BFLOAT16 and not any(_departs(s, given, b.opset, engine) for s in sweeps):
         return None
@@ -90,13 +90,14 @@ def _departs(sweep: WindowSweep, given: dict[str, Any], opset: int, engine: Engi
         return True
     if window.is_same:
         skips_cells = axis.reach < axis.size if axis else sweep.stride > sweep.extent
-        return skips_cells or sweep.dilation > 1
+        is_misread = window.auto_pad == "SAME_LOWER" and not engine.has_same_lower
+        return skips_cells or sweep.dilation > 1 or is_misread
     if not given.get("ceil_mode") or sweep.stride == 1:
         return False
     if window.auto_pad == "VALID":
         return axis is None or axis.reach != axis.size
-    if opset >= _REVISED_POOLS_OPSET and engine == ONNXRUNTIME:
-        return False
+    if not engine.has_ceil_mode or opset >= _REVISED_POOLS_OPSET:
+        return not engine.has_ceil_mode
     # Shape inference and onnxruntime 1.19 count the dropped window, and the latter counts the overhang.
     if axis is None:
         drops_window = end + sweep.stride > sweep.extent

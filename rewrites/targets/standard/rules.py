@@ -65,7 +65,7 @@ def adaptive_max_pool(b: Builder, node: ir.Node) -> Replacement:
 
 def takes_indices(b: Builder, node: ir.Node, engine: Engine) -> bool:
     """Whether a MaxPoolGrad becomes a scatter at MaxPool's indices, which an empty window does not have."""
-    if not engine.max_pool_indices or b.opset < ADDING_SCATTER_OPSET:
+    if not engine.index_orders or b.opset < ADDING_SCATTER_OPSET:
         return False
     return not any(sweep.may_be_empty for sweep in _window_sweeps(Operands(b, node)))
 
@@ -123,7 +123,7 @@ def max_pool_with_positions(b: Builder, node: ir.Node, engine: Engine) -> Replac
         x = op.x() if op.dtype == ir.DataType.BFLOAT16 else op.to_first(op.inputs["X"])
         return op.result(b.MaxPool(x, **given))
 
-    if engine.max_pool_indices and not any(sweep.may_be_empty for sweep in sweeps):
+    if engine.index_orders and not any(sweep.may_be_empty for sweep in sweeps):
         y, indices = b.multi("MaxPool", op.x(), outputs=2, **given)
         coordinates = [b.cast(cell, maxima.INT32) for cell in _unravelled(b, indices, op.spatial)]
     else:
