@@ -15,18 +15,13 @@ from onnx_poolgrad.schemas import MICROSOFT
 _TANH_GELU_SCALE, _TANH_GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
-def relu_grad(b: Builder, node: ir.Node) -> ir.Value:
-    # Not a product with a mask: an infinite dY at a dead unit must give 0, not NaN.
-    dy, y = required_inputs(node, 2)
-    return b.Where(b.Greater(y, 0), dy, 0)
-
-
 def leaky_relu_grad(b: Builder, node: ir.Node) -> ir.Value:
     dy, y = required_inputs(node, 2)
     alpha, forward = attributes(node).get("alpha", 0.01), y.producer()
     if alpha < 0 and forward is not None and forward.op_type == "LeakyRelu":
         (y,) = required_inputs(forward, 1)  # a negative slope hides X's sign
-    return b.Where(b.Greater(y, 0), dy, b.Mul(dy, alpha))
+    is_positive = b.cast_like(b.Greater(y, 0), dy)
+    return b.Mul(dy, b.Add(is_positive, b.Mul(b.Sub(1, is_positive), alpha)))
 
 
 def sigmoid_grad(b: Builder, node: ir.Node) -> ir.Value:
@@ -105,7 +100,7 @@ def dropout_grad(b: Builder, node: ir.Node) -> ir.Value:
         return dy
     dropped = b.constant(0.5) if ratio is None else ratio
     scale = b.cast_like(b.Div(1, b.Sub(1, dropped)), dy)
-    return b.Where(mask, b.Mul(dy, b.Where(training, scale, 1)), 0)
+    return b.Mul(b.Mul(dy, b.cast_like(mask, dy)), b.Where(training, scale, 1))
 
 
 def _softmax_sum(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
@@ -141,7 +136,6 @@ RULES: dict[OpKey, Rule] = {
     (MICROSOFT, "LogSoftmaxGrad_13"): log_softmax_grad,
     (MICROSOFT, "QuickGelu"): quick_gelu,
     (MICROSOFT, "QuickGeluGrad"): quick_gelu_grad,
-    (MICROSOFT, "ReluGrad"): relu_grad,
     (MICROSOFT, "SigmoidGrad"): sigmoid_grad,
     (MICROSOFT, "SoftmaxGrad"): softmax_grad,
     (MICROSOFT, "SoftmaxGrad_13"): softmax_grad,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.nodes import attributes, describe
 from onnx_poolgrad.window import Window
@@ -23,7 +24,7 @@ class Convolution:
     window: Window
     groups: int
     batch: Size
-    wide_channels: Size
+    group_channels: Size
     narrow_channels: Size
     wide: list[Size]
     narrow: list[Size]
@@ -68,19 +69,32 @@ class Convolution:
         cls, b: Builder, node: ir.Node, window: Window, x: ir.Value, w: ir.Value, *axes: list[Size]
     ) -> Convolution:
         groups = attributes(node).get("group", 1)
-        return cls(window, groups, b.size(x, 0), b.size(w, 1) * groups, b.size(w, 0), *axes)
+        return cls(window, groups, b.size(x, 0), b.size(w, 1), b.size(w, 0), *axes)
 
-    @property
+    @functools.cached_property
+    def cells(self) -> Size:
+        """The cells of one narrow plane."""
+        return product(self.narrow)
+
+    @functools.cached_property
+    def reach(self) -> list[Size]:
+        """Cells from the start of the first window to the end of the last."""
+        axes = zip(self.narrow, self.window.strides, self.window.extents, strict=True)
+        return [count * stride + (extent - stride) for count, stride, extent in axes]
+
+    @functools.cached_property
     def pad_end(self) -> list[Size]:
         window = self.window
-        return [
-            (self.narrow[i] - 1) * window.strides[i] + (window.extents[i] - self.pad_begin[i]) - self.wide[i]
-            for i in range(window.rank)
-        ]
+        return [self.reach[i] - self.pad_begin[i] - self.wide[i] for i in range(window.rank)]
+
+    @functools.cached_property
+    def wide_channels(self) -> Size:
+        return self.group_channels * self.groups
 
     @property
-    def is_depthwise(self) -> bool:
-        return self.groups > 1 and self.wide_channels == self.groups
+    def is_pointwise(self) -> bool:
+        """Whether each narrow cell reads just the wide cell in its own place."""
+        return self.window.taps == 1 and max(self.window.strides) == 1 and not any(self.window.pads)
 
     def attributes(self) -> dict[str, Any]:
         """All of a Conv's or ConvTranspose's attributes but the padding."""
@@ -96,6 +110,14 @@ class Convolution:
 def static(sizes: list[Size]) -> list[int] | None:
     known = [size for size in sizes if isinstance(size, int)]
     return known if len(known) == len(sizes) else None
+
+
+def at_least(size: Size, bound: int) -> bool:
+    return isinstance(size, int) and size >= bound
+
+
+def at_most(size: Size, bound: int) -> bool:
+    return isinstance(size, int) and size <= bound
 
 
 def _window(node: ir.Node, w: ir.Value) -> Window:

@@ -2,32 +2,55 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder, Size
-from onnx_poolgrad.rewrites.lowering.convolution.geometry import Convolution, static
+from onnx_poolgrad.rewrites.lowering.convolution.geometry import Convolution, at_least, at_most, static
 
 
 def convolve(b: Builder, conv: Convolution, wide: ir.Value, *weights: ir.Value | None) -> ir.Value:
-    if (pads := static([*conv.pad_begin, *conv.pad_end])) and min(
-        end + stride for end, stride in zip(pads[conv.window.rank :], conv.window.strides, strict=True)
-    ) > 0:
-        return b.Conv(wide, *weights, pads=[max(pad, 0) for pad in pads], **conv.attributes())
+    begin, end = static(conv.pad_begin), static(conv.pad_end)
+    # Conv skips left-over cells by itself, as long as they make no further window.
+    if begin and end and all(pad + stride > 0 for pad, stride in zip(end, conv.window.strides, strict=True)):
+        return b.Conv(wide, *weights, pads=[max(pad, 0) for pad in begin + end], **conv.attributes())
     return b.Conv(resize_margins(b, wide, conv.pad_begin, conv.pad_end), *weights, **conv.attributes())
 
 
 def convolve_transposed(b: Builder, conv: Convolution, narrow: ir.Value, w: ir.Value) -> ir.Value:
     window = conv.window
+    # onnxruntime's ConvTranspose rearranges the whole weight on each run, which outweighs small images.
+    if conv.groups == 1 and at_most(conv.cells, 64) and at_least(conv.narrow_channels, 128):
+        return _by_one_product(b, conv, narrow, w)
+    if conv.groups == 1 and conv.is_pointwise:
+        return b.Conv(narrow, b.Transpose(w, perm=[1, 0, *range(2, window.rank + 2)]))
+    return _spread(b, conv, narrow, w, conv.groups)
+
+
+def _by_one_product(b: Builder, conv: Convolution, narrow: ir.Value, w: ir.Value) -> ir.Value:
+    """Every cell of the batch times the weight as it lies; then each tap's share is moved to its place."""
+    window, width = conv.window, conv.wide_channels * conv.window.taps
+    cells = b.Transpose(b.reshape(narrow, [conv.batch, conv.narrow_channels, conv.cells]), perm=[0, 2, 1])
+    rows = b.reshape(cells, [conv.batch * conv.cells, conv.narrow_channels])
+    products = b.Gemm(rows, b.reshape(w, [conv.narrow_channels, width]))
+    shares = b.Transpose(b.reshape(products, [conv.batch, conv.cells, width]), perm=[0, 2, 1])
+    if not conv.is_pointwise:
+        planes = b.reshape(shares, [conv.batch * conv.wide_channels, window.taps, *conv.narrow])
+        one_hot = np.eye(window.taps).reshape(window.taps, 1, *window.kernel_shape)
+        shares = _spread(b, conv, planes, b.constant_like(one_hot, w), groups=1)
+    return b.reshape(shares, [conv.batch, conv.wide_channels, *conv.wide])
+
+
+def _spread(b: Builder, conv: Convolution, narrow: ir.Value, w: ir.Value, groups: int) -> ir.Value:
+    window, given = conv.window, conv.attributes() | {"group": groups}
     pads = static([*conv.pad_begin, *conv.pad_end])
     if pads is None and max(window.strides) == 1 and not window.is_same:
         pads = list(window.pads)
     if pads is None:
-        full = b.ConvTranspose(narrow, w, **conv.attributes())
+        full = b.ConvTranspose(narrow, w, **given)
         return resize_margins(b, full, [-pad for pad in conv.pad_begin], [-pad for pad in conv.pad_end])
     left_over = [max(-pad, 0) for pad in pads[window.rank :]]
-    return b.ConvTranspose(
-        narrow, w, pads=[max(pad, 0) for pad in pads], output_padding=left_over, **conv.attributes()
-    )
+    return b.ConvTranspose(narrow, w, pads=[max(pad, 0) for pad in pads], output_padding=left_over, **given)
 
 
 def resize_margins(b: Builder, x: ir.Value, begin: list[Size], end: list[Size]) -> ir.Value:

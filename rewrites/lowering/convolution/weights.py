@@ -1,21 +1,115 @@
-"""A convolution's weight gradient."""
+"""A convolution's weight gradient: for each tap, the narrow tensor times the wide cells under that tap.
+
+ONNX has no operator for it. Each form below collects those cells in another way. They give the same sums, so
+`_choose_form` goes by speed alone: its thresholds come from timings on onnxruntime's CPU provider.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.rewrites.lowering.convolution.geometry import Convolution
+from onnx_poolgrad.builder import Builder, Size, product
+from onnx_poolgrad.rewrites.lowering.convolution.geometry import Convolution, at_least, at_most
 from onnx_poolgrad.rewrites.lowering.convolution.inputs import resize_margins
+
+Form = Callable[[Builder, Convolution, ir.Value, ir.Value], ir.Value]
+
+_SHORTEST_RUN = 16
+"""Gather is slow for each run that it copies, unless the run has about this many elements."""
+_SMALL_IMAGE = 2**16
+_MOST_CELLS_AT_ONCE = 2**22
 
 
 def weight_gradient(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
-    window, spatial = conv.window, list(range(2, conv.window.rank + 2))
     padded = resize_margins(b, wide, conv.pad_begin, conv.pad_end)
-    sizes, each = b.sizes(padded, window.rank + 2)[2:], conv.wide_channels // conv.groups
-    grouped = b.reshape(padded, [conv.batch, conv.groups, each, *sizes])
-    swapped = b.Transpose(grouped, perm=[2, 1, 0, *(axis + 1 for axis in spatial)])
-    images = b.reshape(swapped, [each, conv.groups * conv.batch, *sizes])
+    gradient = _choose_form(conv)(b, conv, padded, narrow)
+    return b.reshape(gradient, [conv.narrow_channels, conv.group_channels, *conv.window.kernel_shape])
+
+
+def _choose_form(conv: Convolution) -> Form:
+    if conv.groups == 1 and conv.window.taps == 1:
+        return _pointwise
+    if conv.groups == 1 and at_least(conv.wide_channels, _SHORTEST_RUN):
+        return _by_channel_runs
+    # Nets on small images are trained in large batches, and a small batch of them is cheap in any form.
+    if at_most(conv.wide_channels * conv.window.taps * conv.cells, _SMALL_IMAGE) and not at_most(
+        conv.batch, 4
+    ):
+        return _by_batch_runs
+    return _as_convolution
+
+
+def _as_convolution(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.Value) -> ir.Value:
+    """Batch and channels change places, and the narrow tensor is the kernel."""
+    window, spatial = conv.window, range(2, conv.window.rank + 2)
+    grouped = b.reshape(padded, [conv.batch, conv.groups, conv.group_channels, product(conv.reach)])
+    swapped = b.Transpose(grouped, perm=[2, 1, 0, 3])
+    images = b.reshape(swapped, [conv.group_channels, conv.groups * conv.batch, *conv.reach])
     kernels = b.Transpose(narrow, perm=[1, 0, *spatial])
     taps = b.Conv(images, kernels, strides=window.dilations, dilations=window.strides, group=conv.groups)
     return b.Transpose(taps, perm=[1, 0, *spatial])
+
+
+def _pointwise(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.Value) -> ir.Value:
+    rank, strides = conv.window.rank, list(conv.window.strides)
+    if max(strides) > 1:
+        padded = b.Slice(padded, [0] * rank, conv.reach, list(range(2, rank + 2)), strides)
+    if at_most(conv.cells, 256):
+        rows = _channel_rows(b, conv, narrow, conv.narrow_channels)
+        return b.Gemm(rows, _channel_rows(b, conv, padded, conv.wide_channels), transB=1)
+    # Large images outweigh their products, so each is multiplied where it lies.
+    rows = b.reshape(narrow, [conv.batch, conv.narrow_channels, conv.cells])
+    columns = b.reshape(padded, [conv.batch, conv.wide_channels, conv.cells])
+    return b.reduce("ReduceSum", b.MatMul(rows, b.Transpose(columns, perm=[0, 2, 1])), [0])
+
+
+def _by_channel_runs(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.Value) -> ir.Value:
+    """With channels last, Gather copies all of a cell's channels at once."""
+    channels, window = conv.wide_channels, conv.window
+    source = b.Transpose(b.reshape(padded, [conv.batch, channels, product(conv.reach)]), perm=[0, 2, 1])
+    rows = _channel_rows(b, conv, narrow, conv.narrow_channels)
+    starts = b.Unsqueeze(_offsets(b, conv, conv.narrow, window.strides), [1])
+    taps = _offsets(b, conv, window.kernel_shape, window.dilations)
+
+    # A large image's cells are gathered for one row of taps at a time, which bounds the memory.
+    fits = at_most(channels * window.taps * conv.cells, _MOST_CELLS_AT_ONCE)
+    width = window.taps if fits else window.kernel_shape[-1]
+    sums = []
+    for first in range(0, window.taps, width):
+        cells = b.Gather(source, b.Add(starts, b.Slice(taps, [first], [first + width])), axis=1)
+        sums.append(b.MatMul(rows, b.reshape(cells, [conv.batch * conv.cells, width * channels])))
+    joined = sums[0] if len(sums) == 1 else b.Concat(*sums, axis=1)
+    return b.Transpose(b.reshape(joined, [conv.narrow_channels, window.taps, channels]), perm=[0, 2, 1])
+
+
+def _by_batch_runs(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.Value) -> ir.Value:
+    """With the batch last, Gather copies one cell of every image at once."""
+
+    def batch_last(x: ir.Value, length: Size) -> ir.Value:
+        return b.Transpose(b.reshape(x, [conv.batch, length]), perm=[1, 0])
+
+    window, area, points = conv.window, product(conv.reach), conv.cells * conv.batch
+    source = b.reshape(batch_last(padded, conv.wide_channels * area), [conv.wide_channels, area, conv.batch])
+    taps = b.Unsqueeze(_offsets(b, conv, window.kernel_shape, window.dilations), [1])
+    cells = b.Gather(source, b.Add(taps, _offsets(b, conv, conv.narrow, window.strides)), axis=1)
+    columns = b.reshape(cells, [conv.groups, conv.group_channels * window.taps, points])
+    rows = batch_last(narrow, conv.narrow_channels * conv.cells)
+    rows = b.reshape(rows, [conv.groups, conv.narrow_channels // conv.groups, points])
+    return b.MatMul(rows, b.Transpose(columns, perm=[0, 2, 1]))
+
+
+def _offsets(b: Builder, conv: Convolution, counts: Sequence[Size], steps: Sequence[int]) -> ir.Value:
+    """Where the points of a grid lie in the flattened padded image."""
+    offsets = b.constant([0])
+    for axis, (count, step) in enumerate(zip(counts, steps, strict=True)):
+        along = b.Mul(b.Range(0, count, 1), step * product(conv.reach[axis + 1 :]))
+        offsets = b.Reshape(b.Add(b.Unsqueeze(offsets, [1]), along), [-1])
+    return offsets
+
+
+def _channel_rows(b: Builder, conv: Convolution, x: ir.Value, channels: Size) -> ir.Value:
+    """One row for each channel, from a tensor with the narrow one's batch and cells."""
+    swapped = b.Transpose(b.reshape(x, [conv.batch, channels, conv.cells]), perm=[1, 0, 2])
+    return b.reshape(swapped, [channels, conv.batch * conv.cells])

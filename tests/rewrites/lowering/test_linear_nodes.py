@@ -44,7 +44,7 @@ def assert_adjoint(y, dy, x, dx):
 def convolution_case(seed, transposed):
     random = np.random.default_rng(seed)
     rank, groups = int(random.integers(1, 4)), int(random.choice([1, 1, 2, 5]))
-    wide, narrow = (groups * int(random.choice(counts)) for counts in ([1, 1, 3, 17], [1, 1, 2, 9]))
+    wide, narrow = (groups * int(random.choice(counts)) for counts in ([1, 3, 17], [1, 1, 2, 130]))
     kernel, strides, dilations = (random.integers(1, top, rank).tolist() for top in (4, 5, 3))
     if seed % 4 == 0:
         strides = [1] * rank
@@ -64,7 +64,7 @@ def convolution_case(seed, transposed):
         given["strides"] = [min(pair) for pair in zip(strides, extents, strict=True)]
     if seed % 3:
         given["kernel_shape"] = kernel
-    x = noise(random, (int(random.integers(1, 4)), narrow if transposed else wide, *sizes))
+    x = noise(random, (int(random.choice([1, 2, 5])), narrow if transposed else wide, *sizes))
     return random, given, {"x": x, "w": noise(random, (narrow, wide // groups, *kernel))}
 
 

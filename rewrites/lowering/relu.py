@@ -1,0 +1,46 @@
+"""Relu's gradient, as a selection or as a product with a mask.
+
+On onnxruntime the product is several times as fast. But it gives NaN where dY is infinite at a dead unit,
+as after sqrt(relu(x)), and the true gradient there is 0.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.editing import Rule
+from onnx_poolgrad.graph.nodes import OpKey, op_key, required_inputs
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
+
+_RELU_GRAD = (MICROSOFT, "ReluGrad")
+# An infinity that leaves one of these is not confined to dead units, so no selection could save the step.
+_SOURCES = {"BatchNormalizationGrad", "ConvGrad", "ConvTransposeGrad", "Gemm", "MatMul", "ReluGrad"}
+_SUMS = {"Add", "Sum"}
+_MOVES = {"DropoutGrad", "Expand", "Identity", "Reshape", "Slice", "Split", "SplitTraining", "Transpose"}
+
+
+def safe_for_a_product(graph: ir.Graph) -> set[ir.Node]:
+    """The ReluGrad nodes whose dY cannot be infinite at the dead units alone."""
+    safe: set[ir.Value | None] = set()
+    for node in graph.all_nodes():
+        is_move = node.op_type in _MOVES or (node.domain == DOMAIN and "Grad" in node.op_type)
+        carried = node.inputs if node.op_type in _SUMS else node.inputs[:1] if is_move else [None]
+        if node.op_type in _SOURCES or safe.issuperset(carried):
+            safe.update(node.outputs)
+    return {
+        node for node in graph.all_nodes() if op_key(node) == _RELU_GRAD and safe.issuperset(node.inputs[:1])
+    }
+
+
+def relu_grad(b: Builder, node: ir.Node) -> ir.Value:
+    dy, y = required_inputs(node, 2)
+    return b.Where(b.Greater(y, 0), dy, 0)
+
+
+def relu_grad_by_product(b: Builder, node: ir.Node) -> ir.Value:
+    dy, y = required_inputs(node, 2)
+    return b.Mul(dy, b.cast_like(b.Greater(y, 0), dy))
+
+
+RULES: dict[OpKey, Rule] = {_RELU_GRAD: relu_grad}
