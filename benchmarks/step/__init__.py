@@ -1,0 +1,1 @@
+"""Times one whole training step."""
