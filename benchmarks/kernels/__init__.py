@@ -1,0 +1,1 @@
+"""Times the pooling kernels against their peers: `python -m benchmarks.kernels`."""

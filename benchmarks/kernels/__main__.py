@@ -1,0 +1,104 @@
+"""Times the pooling kernels against PyTorch, oneDNN and stock onnxruntime, and prints Markdown tables."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import platform
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import onnxruntime
+import torch
+
+from benchmarks.kernels import names, report, workloads
+from benchmarks.kernels.suites import Row, applies, measure
+from benchmarks.kernels.timing import WrongResultError
+from benchmarks.kernels.workloads import Workload
+
+# Peers that allocate their outputs get freed memory back, in huge pages as NumPy's arrays are, so that their
+# times hold no page faults.
+ALLOCATOR = {
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736:glibc.malloc.hugetlb=1"
+}
+AVX2_CAP = {"ONNX_POOLGRAD_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=names.SUITES, default=names.SUITES)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="workloads to run (default: all)")
+    parser.add_argument("--threads", nargs="+", type=positive, default=[1, 2], metavar="N")
+    parser.add_argument("--rounds", type=positive, default=7, help="turns for each contender (default: 7)")
+    parser.add_argument("--workloads", type=Path, default=workloads.DEFAULT_FILE, metavar="FILE.json")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the backward suite (needs matplotlib)"
+    )
+    arguments = parser.parse_args()
+    try:
+        known = {workload.name: workload for workload in workloads.load(arguments.workloads)}
+    except (OSError, ValueError, KeyError) as error:
+        parser.error(f"cannot read workloads from {arguments.workloads}: {error}")
+    if unknown := [name for name in arguments.only or () if name not in known]:
+        parser.error(f"no workload is named {', '.join(unknown)}; there are {', '.join(known)}")
+    if arguments.chart and names.BACKWARD not in arguments.suites:
+        parser.error("--chart needs the backward suite")
+    return arguments, [known[name] for name in arguments.only or known]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return int(text)
+
+
+def describe_machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return (
+        f"{model[1] if model else platform.machine()}, {os.cpu_count()} CPUs, "
+        f"{torch.backends.cpu.get_cpu_capability()}; "
+        f"onnxruntime {onnxruntime.__version__}, PyTorch {torch.__version__}"
+    )
+
+
+def run_suite(suite: str, chosen: list[Workload], threads: int, rounds: int) -> list[Row]:
+    """Runs in a new process, as the libraries read their caps and thread counts when they load."""
+    settings = {**ALLOCATOR, "OMP_NUM_THREADS": str(threads), **(AVX2_CAP if suite == names.CAPPED else {})}
+    spawn = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, settings), ProcessPoolExecutor(1, spawn) as process:
+        return [process.submit(measure, suite, workload, threads, rounds).result() for workload in chosen]
+
+
+def main() -> int:
+    arguments, chosen = parse_arguments()
+    if arguments.chart:
+        from benchmarks.kernels import chart  # before the run, in case matplotlib is missing
+
+    print(f"{describe_machine()}\nMedian ms ± half the interquartile range. CL: channels last.")
+    rows: list[Row] = []
+    for suite in arguments.suites:
+        suited = [workload for workload in chosen if applies(suite, workload)]
+        if not suited or (suite == names.CAPPED and platform.machine() not in ("x86_64", "AMD64")):
+            continue
+        for threads in arguments.threads:
+            try:
+                found = run_suite(suite, suited, threads, arguments.rounds)
+            except WrongResultError as error:
+                print(f"error: {error}", file=sys.stderr)
+                return 1
+            print(f"\n### {report.TITLES[suite]}, {report.thread_label(threads)}\n")
+            print(report.timings_table(found), flush=True)
+            rows += found
+    print(f"\n### Aims\n\n{report.goals_table(rows)}")
+    if arguments.chart:
+        chart.draw(rows, describe_machine(), arguments.chart)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
