@@ -111,8 +111,8 @@ def _read(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unuse
         expose_updates(model, refusals)
     if options.checkpoint is not None:
         store_weights(model, options.checkpoint)
-        if not options.only_pooling:
-            record_generated_forward(model)
+    if not options.only_pooling:
+        record_generated_forward(model)
     return spared
 
 

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError
@@ -51,7 +50,8 @@ def record_forward(
     import_used_domains(forward)
     for value in forward.graph.inputs:
         forward.graph.initializers.pop(value.name or "", None)
-    for described in (forward, forward.graph, *model_nodes(forward)):
+    parts: list[ir.Model | ir.Graph | ir.Node] = [forward, forward.graph, *model_nodes(forward)]
+    for described in parts:
         described.doc_string = None
         described.metadata_props.clear()
     encoded = base64.b64encode(ir.serde.serialize_model(forward).SerializeToString()).decode()
@@ -60,10 +60,11 @@ def record_forward(
 
 
 def record_generated_forward(model: ir.Model) -> None:
-    """Notes the net inside a graph of onnxruntime-training's, once a checkpoint has given it weights."""
+    """Notes the net inside another tool's training graph, if the graph holds the weights that it trains."""
     graph = model.graph
-    is_step = any((value.name or "").endswith(GRAD_SUFFIX) for value in graph.outputs)
-    if FORWARD_KEY in model.metadata_props or not is_step:
+    outputs = {value.name for value in graph.outputs}
+    trained = [value for value in graph.inputs if f"{value.name}{GRAD_SUFFIX}" in outputs]
+    if FORWARD_KEY in model.metadata_props or not any(value.is_initializer() for value in trained):
         return
     loss = graph.outputs[0]
     if predictions := _loss_operands(loss):
@@ -79,7 +80,7 @@ def read_forward(model: ir.Model) -> ForwardRecord | None:
         record = json.loads(text)
         forward = ir.serde.deserialize_model(onnx.ModelProto.FromString(base64.b64decode(record["model"])))
         return ForwardRecord(forward, list(record["inputs"]), list(record["outputs"]))
-    except (ValueError, TypeError, KeyError, DecodeError, ir.serde.SerdeError) as fault:
+    except Exception as fault:  # the three decoders share no narrower base
         raise ModelError(f"the step graph's metadata entry {FORWARD_KEY} is damaged") from fault
 
 

@@ -44,6 +44,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from onnx_poolgrad.files import check_writable
     from onnx_poolgrad.model_io import load_model, save_model
     from onnx_poolgrad.rewrites.driver import RewriteOptions
     from onnx_poolgrad.training.export import ExportOptions, export_in_place
@@ -51,6 +52,7 @@ def run(options: argparse.Namespace) -> int:
     from onnx_poolgrad.training.losses import Loss
     from onnx_poolgrad.training.optimizers import choose_optimizer
 
+    check_writable(options.output)
     if options.inference:
         save_model(inference_model(load_model(options.model), options.engine, options.opset), options.output)
         say(f"Wrote the inference model to {options.output}")

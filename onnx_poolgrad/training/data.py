@@ -84,8 +84,8 @@ class DataFormat:
         size = self.fixed_batch_size * ranks
         if wanted not in (None, size):
             raise UsageError(
-                f"the graph's batch size is fixed at {self.fixed_batch_size}, so a step takes {size} samples, "
-                f"not {wanted}; a forward model with a symbolic batch size takes any number"
+                f"the batch size is fixed at {self.fixed_batch_size}, so a step takes {size} samples, "
+                f"not {wanted}; a model with a symbolic batch size takes any number"
             )
         return size
 

@@ -101,7 +101,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     extras = _find_wrt(graph, options.wrt)
 
     weights = find_weights(model, find_roles(model, [*graph.outputs, *predictions]), literals)
-    reachable = find_roles(model, predictions)
+    reachable = find_roles(model, predictions).keys() - statistics
     trained = choose_trained(
         graph, [w for w in weights if w in reachable], reachable, options.train, options.freeze
     )

@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.graph.contents import contents
 from onnx_poolgrad.graph.inference import assume, declare, declared, is_own_symbol
+from onnx_poolgrad.graph.names import is_provisional
 from onnx_poolgrad.graph.nodes import all_graphs
 from onnx_poolgrad.graph.parts import named_values
 from onnx_poolgrad.graph.shape_rules import Dim, Fact, fact_of
@@ -73,7 +75,9 @@ class Interface:
     def add_output(self, name: str, value: ir.Value, like: ir.Value | None = None) -> ir.Value:
         """Returns the output: what reads it may be cut off there."""
         b = Builder(self.opset, name)
-        (output,) = b.multi("Identity", value, outputs=1)
+        # A runtime copies through an Identity, so a result of our own is renamed instead.
+        is_free = is_provisional(value) and not value.is_graph_output() and contents(value) is None
+        (output,) = [value] if is_free else b.multi("Identity", value, outputs=1)
         assume(output, fact_of(like or value))
         self._claim(name, output)
         output.name = name

@@ -46,7 +46,8 @@ class Ranks:
 
     def __init__(self, communicator: Communicator | None = None) -> None:
         self.communicator = communicator
-        self.rank, self.size = (0, 1) if communicator is None else (communicator.rank, communicator.size)
+        self.rank: int = 0 if communicator is None else communicator.rank
+        self.size: int = 1 if communicator is None else communicator.size
 
     def shard(self, indices: Array) -> Array:
         return np.array_split(indices, self.size)[self.rank]

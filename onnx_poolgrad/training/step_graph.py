@@ -34,14 +34,19 @@ class Roles:
         self.loss = name_of(graph.outputs[0]) if graph.outputs else ""
         self.data = [name_of(value) for value in graph.inputs if not value.is_initializer()]
         self.has_optimizer = LEARNING_RATE in stored
-        carried = [name for name in stored if name + NEXT_SUFFIX in outputs]
-        differentiated = [name for name in stored if name + GRAD_SUFFIX in outputs]
-        self.trained = [name for name in differentiated if not self.has_optimizer or name in set(carried)]
-        self.moments = [name for name in carried if name.startswith(STATE_PREFIX)]
-        updated = {*self.trained, *self.moments}
-        self.statistics = [name for name in carried if name not in updated]
+        self.trained: list[str] = []
+        self.moments: list[str] = []
+        self.statistics: list[str] = []
+        self.frozen: list[str] = []
+        for name in stored:
+            is_carried = name + NEXT_SUFFIX in outputs
+            if name + GRAD_SUFFIX in outputs and (is_carried or not self.has_optimizer):
+                self.trained.append(name)
+            elif is_carried:
+                (self.moments if name.startswith(STATE_PREFIX) else self.statistics).append(name)
+            elif name != LEARNING_RATE:
+                self.frozen.append(name)
         self.state = [*self.trained, *self.moments, *self.statistics]
-        self.frozen = [name for name in stored if name not in {*updated, *self.statistics, LEARNING_RATE}]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import DataError, UsageError
 from onnx_poolgrad.graph.contents import Array
-from onnx_poolgrad.model_io import ModelSource, load_model, save_model, to_proto
+from onnx_poolgrad.model_io import ModelSource, load_model, load_weights, save_model, to_proto
 from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
 from onnx_poolgrad.runtime import needs_rewrite
 from onnx_poolgrad.schemas import GRAD_SUFFIX
@@ -79,7 +79,7 @@ class Trainer:
             rewrite_in_place(model, RewriteOptions())
         check_trainable(model.graph)
         # Saving may replace the very files that hold the weights.
-        ir.external_data.load_to_model(model)
+        load_weights(model)
         settings = {"momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
         ensure_optimizer(model, optimizer, settings)
 

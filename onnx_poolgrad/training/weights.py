@@ -76,7 +76,7 @@ def _is_layer_weight(value: ir.Value) -> bool:
 def _is_parameter(value: ir.Value, kinds: Mapping[str, str]) -> bool | None:
     """None where the exporter has left no word."""
     if value.name in kinds:
-        return kinds[value.name] == "PARAMETER"
+        return kinds[name_of(value)] == "PARAMETER"
     for key, sources in value.metadata_props.items():
         if key.endswith(_FOLDED_FROM):
             return any(kinds.get(name) == "PARAMETER" for name in re.findall(r"'([^']*)'", sources))
