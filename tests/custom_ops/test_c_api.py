@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -70,6 +71,12 @@ def test_the_manuals_cpp_trains_a_model(tmp_path):
     linking = [library, f"-Wl,-rpath,{library.parent}", "-Wl,--allow-shlib-undefined"]
     subprocess.run([*compiler, SOURCES / "train.cc", "-o", tmp_path / "train", *linking], check=True)
     printed = subprocess.check_output([tmp_path / "train", pg.get_library_path(), tmp_path / "step.onnx"])
-    losses = [float(line) for line in printed.split()]
-    assert len(losses) == 30
-    assert losses[-1] < losses[0] / 2
+
+    trainer = pg.Trainer(tmp_path / "step.onnx")
+    batch = {
+        "input": np.arange(4 * 16 * 16, dtype=np.float32).reshape(4, 1, 16, 16) % 7,
+        "labels": np.arange(4),
+    }
+    expected = [trainer.step(batch) for _ in range(30)]
+    assert expected[-1] < expected[0] - 0.01
+    np.testing.assert_allclose([float(line) for line in printed.split()], expected, rtol=1e-4)

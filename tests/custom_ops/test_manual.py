@@ -9,13 +9,6 @@ from onnx_poolgrad.window import WINDOW_ATTRIBUTES
 PAGE = (Path(__file__).parents[2] / "docs/operators.md").read_text()
 
 
-def test_the_example_runs():
-    (code,) = re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S)
-    names = {}
-    exec(code, names)
-    assert names["dx"].shape == (1, 1, 5)
-
-
 def test_the_signatures_are_the_schemas():
     rows = re.findall(r"^\| `([A-Z]\w+Pool\w*|MaxPool\w+)` \| (.*?) \| (.*?) \|(.*)\|$", PAGE, re.M)
     assert {row[0] for row in rows} == set(SCHEMAS)

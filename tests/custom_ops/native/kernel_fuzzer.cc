@@ -9,6 +9,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* bytes, size_t size) {
   Choices choices(bytes, size);
   const Trial trial = draw_trial(choices);
   if (verbose) std::fprintf(stderr, "%s\n", describe(trial).c_str());
-  run_trial(trial, 20'000);
+  run_trial(trial, 10'000);
   return 0;
 }

@@ -1,11 +1,10 @@
-// Fits one random batch with the C++ snippet of docs/c-api.md, and prints each loss: train LIBRARY STEP
+// Fits one made-up batch with the C++ snippet of docs/c-api.md, and prints each loss: train LIBRARY STEP
 #include <cstdio>
-#include <random>
 
 #include "manual.h"
 
 int main(int, char** argv) {
-  Ort::Env env;
+  Ort::Env env(ORT_LOGGING_LEVEL_ERROR);
   Ort::Session session = open_session(env, argv[1], argv[2]);
   Ort::AllocatorWithDefaultOptions allocator;
 
@@ -14,10 +13,8 @@ int main(int, char** argv) {
   shape[0] = kBatch;
   Ort::Value images = Ort::Value::CreateTensor<float>(allocator, shape.data(), shape.size());
   Ort::Value labels = Ort::Value::CreateTensor<int64_t>(allocator, &kBatch, 1);
-  std::mt19937 random;
-  std::normal_distribution<float> normal;
   const size_t pixels = images.GetTensorTypeAndShapeInfo().GetElementCount();
-  for (size_t i = 0; i < pixels; ++i) images.GetTensorMutableData<float>()[i] = normal(random);
+  for (size_t i = 0; i < pixels; ++i) images.GetTensorMutableData<float>()[i] = static_cast<float>(i % 7);
   for (int64_t i = 0; i < kBatch; ++i) labels.GetTensorMutableData<int64_t>()[i] = i;
 
   Feeds feeds;
