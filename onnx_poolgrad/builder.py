@@ -20,6 +20,9 @@ from onnx_poolgrad.graph.shape_rules import Fact, fact_of, listed_dims
 Operand = Any
 """A value, None for an absent input, a NumPy array, a Python number, a Size, or a list of the last two."""
 
+# On known integers these are worked out without making a node, as most of what rules write is that.
+_SIZE_ARITHMETIC = {"Add", "Concat", "Gather", "Max", "Min", "Mul", "Range", "Reshape", "Sub", "Unsqueeze"}
+
 
 class Builder:
     """Collects nodes: `b.Mul(x, 0.5)`, `b.Reshape(x, [n * c, -1])`, `b.op("ConvGrad", ..., domain=...)`.
@@ -43,6 +46,10 @@ class Builder:
 
     def op(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
         """Adds a node with one output."""
+        if op_type in _SIZE_ARITHMETIC and not domain and (arrays := _known_integers(inputs)):
+            given = {name: value for name, value in attributes.items() if value is not None}
+            if (folded := contents.evaluate(op_type, given, arrays)) is not None:
+                return self.constant(folded)
         (output,) = self.multi(op_type, *inputs, outputs=1, domain=domain, **attributes)
         known = contents.constant(output)
         if known is None or op_type == "Constant":
@@ -61,7 +68,7 @@ class Builder:
             raise UnsupportedError(f"it needs {op_type}, which opset {self.opset} does not have")
         given = [_attribute(name, value) for name, value in attributes.items() if value is not None]
         for attribute in given:
-            if schema is not None and attribute.name not in schema.attributes:
+            if schema is not None and attribute.name not in _signature(schema)[1]:
                 raise UnsupportedError(
                     f"it needs {op_type} with {attribute.name}, which opset {self.opset} does not have"
                 )
@@ -87,7 +94,7 @@ class Builder:
             array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
-            self._constants[key] = self.op("Constant", value=ir.tensor(array))
+            self._constants[key] = self.op("Constant", value=ir.Tensor(array))
         return self._constants[key]
 
     def constant_like(self, data: Any, like: ir.Value) -> ir.Value:
@@ -177,7 +184,7 @@ class Builder:
     def _operands(
         self, inputs: Sequence[Operand], schema: onnx.defs.OpSchema | None
     ) -> list[ir.Value | None]:
-        formals = [formal.type_str for formal in schema.inputs] if schema else []
+        formals = _signature(schema)[0] if schema else []
         ties = [formals[min(index, len(formals) - 1)] if formals else None for index in range(len(inputs))]
         models = {tie: x for tie, x in zip(ties, inputs, strict=True) if tie and isinstance(x, ir.Value)}
         values = [self._operand(x, models.get(tie or "")) for tie, x in zip(ties, inputs, strict=True)]
@@ -196,7 +203,7 @@ class Builder:
 
 
 class WeightKeepingBuilder(Builder):
-    """For forward nodes. It folds nothing that reads a float tensor, which may yet be chosen for training."""
+    """Folds nothing that reads a float tensor, since a gradient may yet have to reach it."""
 
     def op(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
         types = [x.dtype for x in inputs if isinstance(x, ir.Value) and x.dtype is not None]
@@ -264,7 +271,29 @@ def _size_of(builder: Builder, value: ir.Value) -> Size:
     return RunTimeSize(builder, value) if known is None else int(known.item())
 
 
+@functools.cache
+def _signature(schema: onnx.defs.OpSchema) -> tuple[list[str], set[str]]:
+    """The inputs' type names and the attributes' names, which onnx copies out at every access."""
+    return [formal.type_str for formal in schema.inputs], set(schema.attributes)
+
+
+def _known_integers(operands: Sequence[Operand]) -> list[contents.Array] | None:
+    arrays = []
+    for operand in operands:
+        if isinstance(operand, ir.Value):
+            array = contents.constant(operand)
+        else:
+            items = operand if isinstance(operand, list) else [operand]
+            array = np.array(operand, np.int64) if all(type(item) is int for item in items) else None
+        if array is None or array.dtype != np.int64:
+            return None
+        arrays.append(array)
+    return arrays
+
+
 def _attribute(name: str, value: Any) -> ir.Attr:
+    if type(value) is ir.Tensor:  # The general conversion tries many slow protocol checks first.
+        return ir.AttrTensor(name, value)
     if isinstance(value, list | tuple | range) and all(isinstance(item, int | np.integer) for item in value):
         return ir.AttrInt64s(name, [int(item) for item in value])
     if isinstance(value, int | np.integer):

@@ -10,14 +10,14 @@ from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
 from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
 from onnx_poolgrad.autodiff.registry import RULES, Backward
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.editing import Refusals, discard
 from onnx_poolgrad.graph.inference import declare, declared
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import label, op_key, subgraphs
 from onnx_poolgrad.graph.shape_rules import fact_of
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT
+from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION
 
 
 def differentiate(
@@ -31,7 +31,7 @@ def differentiate(
     simplify_forward(model)
     for seed in seeds.values():
         declare(seed, declared(seed))
-    b, refusals = Builder(model.opset_imports[""]), Refusals()
+    b, refusals = WeightKeepingBuilder(model.opset_imports[""]), Refusals()
     try:
         gradients = sweep(b, list(model.graph), seeds, wrt, refusals)
         refusals.raise_any("cannot differentiate the model")
@@ -41,7 +41,7 @@ def differentiate(
     finally:
         discard(b)
     for domain in {node.domain for node in needed} - {""}:
-        model.opset_imports.setdefault(domain, {DOMAIN: DOMAIN_VERSION, MICROSOFT: 1}.get(domain, 1))
+        model.opset_imports.setdefault(domain, DOMAIN_VERSION if domain == DOMAIN else 1)
     return results
 
 
@@ -70,7 +70,7 @@ def sweep(
             gradients = [stand_in(value) for _, value in targets]
         for (_, value), gradient in zip(targets, gradients, strict=True):
             if value in totals and isinstance(value.type, ir.TensorType | None):
-                gradient = b.shaped_like(b.Add(totals[value], gradient), value)
+                gradient = b.shaped_like(_added(b, totals[value], gradient), value)
             totals[value] = gradient
     return [totals.get(value) for value in wrt]
 
@@ -108,6 +108,13 @@ def _apply_rule(
     return gradients
 
 
+def _added(b: Builder, first: ir.Value, second: ir.Value) -> ir.Value:
+    for plain, other in ((first, second), (second, first)):
+        if (maker := other.producer()) is not None and op_key(maker) == ("", "Neg"):
+            return b.Sub(plain, maker.inputs[0])
+    return b.Add(first, second)
+
+
 def _fitted(b: Builder, gradient: ir.Value, value: ir.Value) -> ir.Value:
     """Checks a gradient against its value, whose type and shape it then takes."""
     got, expected = fact_of(gradient), fact_of(value)
@@ -127,7 +134,7 @@ def _each_its_own(b: Builder, gradients: Sequence[ir.Value | None]) -> list[ir.V
     for gradient in gradients:
         if gradient is None or gradient in free:
             results.append(gradient)
-            free.discard(gradient)  # type: ignore[arg-type]
+            free.discard(gradient)
         else:
             results.extend(b.multi("Identity", gradient, outputs=1))
     return results

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.builder import WeightKeepingBuilder
 from onnx_poolgrad.graph import contents
@@ -11,8 +12,15 @@ from onnx_poolgrad.graph.editing import discard
 from onnx_poolgrad.graph.inference import assume, declare, infer_model
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, optional_input, subgraphs
+from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Fact
 from onnx_poolgrad.schemas import MICROSOFT
+
+
+def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
+    """Makes a freshly read model fit to differentiate. A function with a rule of its own is not inlined."""
+    prepare(model, opset, keep=[key for key, entry in RULES.items() if entry.is_users])
+    simplify_forward(model)
 
 
 def simplify_forward(model: ir.Model) -> None:

@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.driver import differentiate
-from onnx_poolgrad.autodiff.forward import simplify_forward
+from onnx_poolgrad.autodiff.forward import prepare_forward, simplify_forward
 from onnx_poolgrad.autodiff.reach import find_dependents, is_differentiable
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.nodes import attributes, describe, is_used, op_key, required_inputs, subgraphs
-from onnx_poolgrad.graph.preparation import prepare
 
 _GRADIENT = ("ai.onnx.preview.training", "Gradient")
 
@@ -25,7 +24,7 @@ def expand_gradient_nodes(model: ir.Model) -> None:
     if not pending:
         return
     if model.functions:
-        prepare(model, model.opset_imports[""])
+        prepare_forward(model, model.opset_imports[""])
     for node in pending:
         if node.graph is not model.graph:
             raise UnsupportedError(f"{describe(node)} is inside control flow, where it cannot be expanded")

@@ -69,6 +69,7 @@ class Entry:
     """Float inputs that configure the op, and that nobody means by "the weights"."""
     inert: Collection[int] = ()
     """Float inputs whose gradient is zero."""
+    is_users: bool = False
 
 
 RULES: dict[OpKey, Entry] = {}
@@ -112,4 +113,5 @@ def register_gradient(op_type: str, *, domain: str = "") -> Callable[[Rule], Rul
     """
     if not isinstance(op_type, str) or not op_type or not isinstance(domain, str):
         raise UsageError('register_gradient takes an operator\'s name, as in @register_gradient("Round")')
-    return rule(op_type, domain="" if domain == "ai.onnx" else domain, broadcasts=True, all_outputs=True)
+    domain = "" if domain == "ai.onnx" else domain
+    return rule(op_type, domain=domain, broadcasts=True, all_outputs=True, is_users=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,9 +66,17 @@ def _evaluate(node: ir.Node) -> Array | None:
         return _constant_node(node)
     if op in ("Shape", "Size"):
         return _measure(node)
+    given = attributes(node)
+    if op == "CastLike" and len(inputs) == 2 and inputs[1] is not None and inputs[1].dtype is not None:
+        op, inputs, given = "Cast", inputs[:1], {"to": inputs[1].dtype}
     arrays = [contents(value) for value in inputs]
     if not inputs or any(v is not None and a is None for v, a in zip(inputs, arrays, strict=True)):
         return None
+    return evaluate(op, given, arrays)
+
+
+def evaluate(op: str, given: dict[str, Any], arrays: Sequence[Array | None]) -> Array | None:
+    """An operator's result for these attributes and inputs, if it is small and can be told."""
     partial = [array is not None and array.dtype == object for array in arrays]
     if op in _MOVES and (op == "Concat" or not any(partial[1:])):
         rule = _MOVES[op]
@@ -78,7 +86,7 @@ def _evaluate(node: ir.Node) -> Array | None:
         rule = _ARITHMETIC.get(op, _unknown)
     try:
         with np.errstate(all="raise"):
-            result = rule(attributes(node), *arrays)
+            result = rule(given, *arrays)
     except (ArithmeticError, LookupError, TypeError, ValueError):
         return None  # A faulty node is the runtime's to report, if it is ever reached.
     return None if result is None else _settled(np.asarray(result, object if any(partial) else None))
@@ -222,7 +230,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": _elementwise(np.add),
     "And": _elementwise(np.logical_and),
     "Cast": _cast,
-    "CastLike": lambda given, x, like: _cast({"to": ir.DataType.from_numpy(like.dtype)}, x),
     "Ceil": _elementwise(np.ceil),
     "ConstantOfShape": _fill,
     "Div": _divide,

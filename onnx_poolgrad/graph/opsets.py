@@ -23,10 +23,18 @@ from onnx_poolgrad.graph.nodes import (
     label,
     optional_input,
     output_is_used,
+    rank_of,
     required_inputs,
     subgraphs,
 )
 from onnx_poolgrad.graph.shape_rules import listed_dims
+
+# Attribute values that came later than their attribute, with the opset that brought each.
+_LATER_CHOICES = {
+    ("Pad", "mode", "wrap"): 19,
+    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
+    **{(op, "reduction", how): 18 for op in ("ScatterElements", "ScatterND") for how in ("max", "min")},
+}
 
 
 def convert_opset(model: ir.Model, target: int) -> None:
@@ -45,6 +53,9 @@ def _must_change(node: ir.Node, source: int, target: int) -> bool:
     old, new = find_schema(node.op_type, source), find_schema(node.op_type, target)
     if old is None or source == target:
         return False
+    for name, value in attributes(node).items():
+        if isinstance(value, str) and target < _LATER_CHOICES.get((node.op_type, name, value), 0) <= source:
+            raise UnsupportedError(f"opset {target} does not have the {name} {value}")
     if new is None or _special_case(node, source, target) or (node.op_type == "Scan" and source < 9):
         return True
     if old.since_version == new.since_version:
@@ -53,15 +64,19 @@ def _must_change(node: ir.Node, source: int, target: int) -> bool:
         return True
     dropped = [name for name in node.attributes if name not in new.attributes]
     for name in dropped:
-        if (
-            name in old.attributes
-            and ir.serde.serialize_attribute(node.attributes[name]) == old.attributes[name].default_value
-        ):
+        if _changes_nothing(node.attributes[name], old):
             del node.attributes[name]
     # These keep their signature but change a default or a meaning.
     return node.op_type in ("DFT", "GridSample", "RoiAlign") or any(
         name in node.attributes for name in dropped
     )
+
+
+def _changes_nothing(attribute: ir.Attr, schema: onnx.defs.OpSchema) -> bool:
+    if attribute.name == "dilations":
+        return set(attribute.as_ints()) <= {1}
+    formal = schema.attributes.get(attribute.name)
+    return formal is not None and ir.serde.serialize_attribute(attribute) == formal.default_value
 
 
 def _convert(b: Builder, node: ir.Node, source: int) -> Replacement:
@@ -153,6 +168,8 @@ def _special_case(
         return _early_resize
     if op in ("Clip", "Pad") and source < 11:
         return _early_clip if op == "Clip" else _early_pad
+    if op == "Pad" and target < 18 and len(node.inputs) > 3:
+        return _pad_of_all_axes
     if op == "Dropout" and source < 12:
         return _early_dropout
     if op == "Reshape" and target < 14 and "allowzero" in node.attributes:
@@ -203,6 +220,18 @@ def _early_pad(b: Builder, node: ir.Node) -> ir.Value:
     given = attributes(node)
     pads = given.get("pads", given.get("paddings"))
     return b.Pad(node.inputs[0], pads and list(pads), given.get("value") or None, mode=given.get("mode"))
+
+
+def _pad_of_all_axes(b: Builder, node: ir.Node) -> ir.Value:
+    (x, pads), listed = required_inputs(node, 2), optional_input(node, 3)
+    if listed is not None:
+        if (axes := contents.constant_list(listed)) is None:
+            raise UnsupportedError("its axes must be constant")
+        rank = rank_of(x)
+        places = [axis % rank + half for half in (0, rank) for axis in axes]
+        given = dict(zip(places, b.unpack(pads, len(places)), strict=True))
+        pads = b.vector([given.get(place, 0) for place in range(2 * rank)])
+    return b.Pad(x, pads, optional_input(node, 2), **attributes(node))
 
 
 def _early_dropout(b: Builder, node: ir.Node) -> Replacement:

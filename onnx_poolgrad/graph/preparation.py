@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError
 from onnx_poolgrad.graph.inference import infer_model
-from onnx_poolgrad.graph.nodes import all_graphs, attributes, describe, model_nodes, op_name
+from onnx_poolgrad.graph.nodes import OpKey, all_graphs, attributes, describe, model_nodes, op_name
 from onnx_poolgrad.graph.opsets import convert_opset
 from onnx_poolgrad.probes import load_error
 from onnx_poolgrad.schemas import DOMAIN, SCHEMAS, check_attributes
@@ -24,17 +24,27 @@ _OLDEST_IR, _IR_OF_EVERY_RUNTIME = 8, 10
 
 
 def prepare(
-    model: ir.Model, opset: int | None = None, inline: Callable[[ir.Node], bool] = lambda node: True
+    model: ir.Model,
+    opset: int | None = None,
+    inline: Callable[[ir.Node], bool] = lambda node: True,
+    keep: Collection[OpKey] = (),
 ) -> None:
     """Inlines the functions that hold a node for which `inline` is true, settles the opset, and infers.
 
     Without `opset`, the model keeps its own unless that is too old for our rules or too new to run.
+    The functions in `keep` are never inlined.
     """
     source = model.opset_imports.setdefault("", opset or _UPGRADE_OPSET)
     target = _choose_opset(source, opset)
     _drop_fallback_functions(model)
     _settle_ir_version(model)
-    _inline(model, inline if source == target else lambda node: True)
+    kept = {identifier for identifier in model.functions if identifier[:2] in keep}
+    if kept and source != target:
+        raise UnsupportedError(
+            f"the function {min(kept)[1]} must stay whole, so the model cannot move to opset {target}; "
+            f"it has opset {source}"
+        )
+    _inline(model, inline if source == target else lambda node: True, kept)
     _check_our_nodes(model)
     infer_model(model)
     if source != target:
@@ -92,7 +102,7 @@ def _settle_ir_version(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, _OLDEST_IR)
 
 
-def _inline(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
+def _inline(model: ir.Model, wanted: Callable[[ir.Node], bool], kept: set[ir.OperatorIdentifier]) -> None:
     bodies = {identifier: list(function.all_nodes()) for identifier, function in model.functions.items()}
     chosen = {identifier for identifier, nodes in bodies.items() if any(map(wanted, nodes))}
     while callers := {
@@ -101,6 +111,7 @@ def _inline(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
         if identifier not in chosen and any(node.op_identifier() in chosen for node in nodes)
     }:
         chosen |= callers
+    chosen -= kept
     if not chosen:
         return
     for identifier in chosen:

@@ -9,6 +9,7 @@ from onnx_poolgrad.autodiff.rules import (  # noqa: F401
     linear,
     losses,
     normalization,
+    padding,
     pooling,
     reductions,
     shapes,

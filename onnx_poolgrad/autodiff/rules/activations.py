@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import drop, keep, scaled, single_number
+from onnx_poolgrad.autodiff.rules.common import keep, scaled, single_number
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.shape_rules import Fact, fact_of
 from onnx_poolgrad.schemas import MICROSOFT
@@ -19,8 +19,13 @@ def _from_output(b: Builder, n: Backward) -> Gradients:
     return b.op(f"{n.node.op_type}Grad", n.dy, n.y, domain=MICROSOFT)
 
 
-def _where_positive(b: Builder, x: ir.Value, gradient: ir.Value) -> ir.Value:
-    return b.op("ReluGrad", gradient, b.Relu(x), domain=MICROSOFT)
+def _where_positive(b: Builder, level: ir.Value, gradient: ir.Value) -> ir.Value:
+    """The gradient where a level that is never negative is not zero. ReluGrad has the fastest lowering."""
+    return b.op("ReluGrad", gradient, level, domain=MICROSOFT)
+
+
+def _where_true(b: Builder, condition: ir.Value, gradient: ir.Value) -> ir.Value:
+    return _where_positive(b, b.cast_like(condition, gradient), gradient)
 
 
 @rule("LeakyRelu")
@@ -32,23 +37,24 @@ def _leaky_relu(b: Builder, n: Backward) -> Gradients:
 
 @rule("PRelu", broadcasts=True)
 def _parametric_relu(b: Builder, n: Backward) -> Gradients:
-    above = _where_positive(b, n.x, n.dy)
-    below = _where_not_positive(b, n.x, n.dy)
-    return b.Add(above, b.Mul(below, n.input(1))), b.Mul(below, n.x)
+    slope = _by_sign(b, n.x, 1.0, n.input(1))
+    return b.Mul(n.dy, slope), b.Mul(n.dy, b.Min(n.x, 0))
 
 
-def _where_not_positive(b: Builder, x: ir.Value, gradient: ir.Value) -> ir.Value:
-    return drop(b, b.Greater(x, 0), gradient)
+def _by_sign(b: Builder, x: ir.Value, above: float, below: ir.Value) -> ir.Value:
+    """Chooses between finite slopes, many times faster than Where does on onnxruntime."""
+    is_above = b.cast_like(b.Greater(x, 0), x)
+    return b.Add(scaled(b, is_above, above), b.Mul(b.Sub(1, is_above), below))
 
 
 @rule("ThresholdedRelu")
 def _thresholded_relu(b: Builder, n: Backward) -> Gradients:
-    return keep(b, b.Greater(n.x, n.attributes.get("alpha", 1.0)), n.dy)
+    return _where_true(b, b.Greater(n.x, n.attributes.get("alpha", 1.0)), n.dy)
 
 
 @rule("Shrink")
 def _shrink(b: Builder, n: Backward) -> Gradients:
-    return keep(b, b.Greater(b.Abs(n.x), n.attributes.get("lambd", 0.5)), n.dy)
+    return _where_true(b, b.Greater(b.Abs(n.x), n.attributes.get("lambd", 0.5)), n.dy)
 
 
 @rule("Clip", broadcasts=True, settings=[1, 2])
@@ -57,7 +63,7 @@ def _clip(b: Builder, n: Backward) -> Gradients:
     low, high = n.optional(1), n.optional(2)
     if (single_number(low), single_number(high)) == (0, 6) and not (n.wants(1) or n.wants(2)):
         return _where_positive(b, b.Mul(n.y, b.Sub(6, n.y)), n.dy)
-    dx = keep(b, b.Equal(n.x, n.y), n.dy)
+    dx = _where_true(b, b.Equal(n.x, n.y), n.dy)
     # Where the bounds cross, the upper one wins.
     raised = n.x if low is None else b.Max(n.x, low)
     at_low = [] if low is None else [b.Less(n.x, low), b.Equal(n.y, low)]
@@ -89,13 +95,13 @@ def _exponential_linear(b: Builder, n: Backward) -> Gradients:
     alpha = n.attributes.get("alpha", 1.6732632423543772 if is_selu else 1.0)
     gamma = n.attributes.get("gamma", 1.0507009873554805 if is_selu else 1.0)
     width = alpha if n.node.op_type == "Celu" else 1.0
-    below = scaled(b, b.Exp(scaled(b, n.x, 1 / width)), gamma * alpha / width)
-    return b.Mul(n.dy, b.Where(b.Greater(n.x, 0), gamma, below))
+    below = scaled(b, b.Exp(scaled(b, b.Min(n.x, 0), 1 / width)), gamma * alpha / width)
+    return b.Mul(n.dy, below if alpha == width else _by_sign(b, n.x, gamma, below))
 
 
 @rule("Softplus")
 def _softplus(b: Builder, n: Backward) -> Gradients:
-    # onnxruntime's Sigmoid is only accurate near 1, and the slope far to the left is tiny.
+    # onnxruntime's Sigmoid has an absolute error, which would swamp the tiny slope far to the left.
     return b.Div(n.dy, b.Add(b.Exp(b.Neg(n.x)), 1))
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import scaled
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.graph.nodes import rank_of
 from onnx_poolgrad.schemas import MICROSOFT
 
@@ -35,19 +35,17 @@ def _gemm(b: Builder, n: Backward) -> Gradients:
 @rule("MatMul", broadcasts=True)
 def _matmul(b: Builder, n: Backward) -> Gradients:
     left, right, dy = n.x, n.input(1), n.dy
-    left_is_vector, right_is_vector = rank_of(left) == 1, rank_of(right) == 1
-    if right_is_vector:
-        right, dy = b.Unsqueeze(right, [1]), b.Unsqueeze(dy, [-1])
-    if left_is_vector:
-        left, dy = b.Unsqueeze(left, [0]), b.Unsqueeze(dy, [-2])
-    d_left = b.MatMul(dy, _transposed(b, right))
     if rank_of(right) == 2:
         # One product over all rows, rather than one for each batch and a sum.
-        d_left = b.shaped_like(d_left, left)
-        d_right = b.shaped_like(b.Gemm(_rows(b, left), _rows(b, dy), transA=1), right)
-    else:
-        d_right = b.MatMul(_transposed(b, left), dy)
-    return d_left, b.Squeeze(d_right, [-1]) if right_is_vector else d_right
+        inner, columns = b.sizes(right)
+        d_right = b.Gemm(_rows(b, left, inner), _rows(b, dy, columns), transA=1)
+        return b.shaped_like(b.MatMul(dy, _transposed(b, right)), left), b.shaped_like(d_right, right)
+    if right_is_vector := rank_of(right) == 1:
+        right, dy = b.Unsqueeze(right, [1]), b.Unsqueeze(dy, [-1])
+    if rank_of(left) == 1:
+        left, dy = b.Unsqueeze(left, [0]), b.Unsqueeze(dy, [-2])
+    d_right = b.MatMul(_transposed(b, left), dy)
+    return b.MatMul(dy, _transposed(b, right)), b.Squeeze(d_right, [-1]) if right_is_vector else d_right
 
 
 def _transposed(b: Builder, x: ir.Value) -> ir.Value:
@@ -55,11 +53,12 @@ def _transposed(b: Builder, x: ir.Value) -> ir.Value:
     return b.Transpose(x, perm=[*batch, columns, rows])
 
 
-def _rows(b: Builder, x: ir.Value) -> ir.Value:
-    return x if rank_of(x) == 2 else b.Flatten(x, axis=rank_of(x) - 1)
+def _rows(b: Builder, x: ir.Value, width: Size) -> ir.Value:
+    return x if x.shape is not None and len(x.shape) == 2 else b.reshape(x, [-1, width])
 
 
 @rule("Resize", settings=[1, 2])
 def _resize(b: Builder, n: Backward) -> Gradients:
-    scales = n.optional(2) if n.optional(3) is None else None
+    sizes = n.optional(3)
+    scales = n.optional(2) if sizes is None or sizes.shape == [0] else None
     return b.op("ResizeGrad", n.dy, n.x, n.optional(1), scales, domain=MICROSOFT, **n.attributes)

@@ -50,7 +50,7 @@ def _frozen_batch_norm(b: Builder, n: Backward) -> Gradients:
 
 @rule("InstanceNormalization", "GroupNormalization")
 def _group_norm(b: Builder, n: Backward) -> Gradients:
-    """Works on [batch, groups, scales in a group, cells], so that all but four steps are on small tensors."""
+    """Works on [batch, groups, scales in a group, cells], so that few steps touch tensors of X's size."""
     wide = b.accumulator_type(n.x)
     batch, channels, *spatial = b.sizes(n.x)
     groups: Size = n.attributes.get("num_groups", channels)
@@ -63,11 +63,11 @@ def _group_norm(b: Builder, n: Backward) -> Gradients:
     def group_mean(per_scale: ir.Value) -> ir.Value:
         return b.Div(b.reduce("ReduceSum", per_scale, [] if scales == 1 else [2], keepdims=True), count)
 
-    def cell_sum(items: ir.Value, op_type: str = "ReduceSum") -> ir.Value:
-        return b.reduce(op_type, items, [3], keepdims=True)
+    def cell_sum(items: ir.Value) -> ir.Value:
+        return b.reduce("ReduceSum", items, [3], keepdims=True)
 
     centred = b.Sub(x, group_mean(cell_sum(x)))
-    variance = b.Add(group_mean(cell_sum(centred, "ReduceSumSquare")), n.attributes.get("epsilon", _EPSILON))
+    variance = b.Add(group_mean(cell_sum(b.Mul(centred, centred))), n.attributes.get("epsilon", _EPSILON))
     deviation = b.Sqrt(variance)
     gain = b.Div(scale, deviation)
     dy_sum, dy_dot = cell_sum(dy), cell_sum(b.Mul(dy, centred))
@@ -103,7 +103,7 @@ def _layer_norm(b: Builder, n: Backward) -> Gradients:
 @rule("RMSNormalization")
 def _rms_norm(b: Builder, n: Backward) -> Gradients:
     wide, rank = b.accumulator_type(n.x), rank_of(n.x)
-    axes = range(*from_front([n.attributes.get("axis", -1)], rank), rank)
+    axes = range(rank)[n.attributes.get("axis", -1) :]
     dy, x, scale = (b.cast(v, wide) for v in (n.dy, n.x, n.input(1)))
     square = b.reduce("ReduceMean", b.Mul(x, x), axes, keepdims=True)
     root = b.Sqrt(b.Add(square, n.attributes.get("epsilon", _EPSILON)))

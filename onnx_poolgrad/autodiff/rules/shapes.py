@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import constant_integers, from_front
 from onnx_poolgrad.builder import Builder, Size
-from onnx_poolgrad.graph.nodes import rank_of
 from onnx_poolgrad.schemas import MICROSOFT
 
 
@@ -81,29 +77,3 @@ def _depth_to_space(b: Builder, n: Backward) -> Gradients:
 @rule("SpaceToDepth")
 def _space_to_depth(b: Builder, n: Backward) -> Gradients:
     return b.DepthToSpace(n.dy, **n.attributes)
-
-
-@rule("Pad", settings=[2])
-def _pad(b: Builder, n: Backward) -> Gradients:
-    pads, axes = n.input(1), n.optional(3)
-    if (mode := n.attributes.get("mode", "constant")) != "constant":
-        return _fold_padding(b, n, mode), None, b.zeros(b.shape(n.input(2)), n.x) if n.wants(2) else None
-    dx = b.Pad(n.dy, b.Neg(pads), None, axes)
-    if not n.wants(2):
-        return dx
-    border = b.Pad(b.zeros(b.shape(n.x), n.x), pads, 1, axes)
-    return dx, None, b.reshape(b.ReduceSum(b.Mul(n.dy, border), keepdims=0), b.shape(n.input(2)))
-
-
-def _fold_padding(b: Builder, n: Backward, mode: str) -> ir.Value:
-    """Padding the numbers 0, 1, 2... the same way tells which cell each padded cell copies."""
-    rank, listed = rank_of(n.x), n.optional(3)
-    axes = list(range(rank)) if listed is None else from_front(constant_integers(listed, "axes"), rank)
-    pads, gradient, shape = b.unpack(n.input(1), 2 * len(axes)), n.dy, b.sizes(n.y, rank)
-    for axis, begin, end in zip(axes, pads, pads[len(axes) :], strict=False):
-        if begin == 0 and end == 0:
-            continue
-        shape[axis] = b.size(n.x, axis)
-        copied = b.Pad(b.Range(0, b.scalar(shape[axis]), 1), [begin, end], mode=mode)
-        gradient = b.op("GatherGrad", b.vector(shape), copied, gradient, domain=MICROSOFT, axis=axis)
-    return gradient
