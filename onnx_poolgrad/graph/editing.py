@@ -12,12 +12,14 @@ from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.inference import assume, declare, declared
 from onnx_poolgrad.graph.names import is_provisional, stem
-from onnx_poolgrad.graph.nodes import describe, is_used, label, op_name, subgraphs
+from onnx_poolgrad.graph.nodes import describe, detach, is_used, label, op_name, remove_node, subgraphs
 from onnx_poolgrad.graph.shape_rules import fact_of
 
 Replacement = ir.Value | Sequence[ir.Value | None]
 Rule = Callable[[Builder, ir.Node], Replacement | None]
 """Builds a node's outputs anew: None in place of an unused one, or None alone to keep the node."""
+
+_OUTPUT_PLACES = "onnx_poolgrad.output_places"
 
 
 class Refusals:
@@ -94,15 +96,14 @@ def replace(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
     if len(builder.nodes) and (first := next((value for value in values if value), None)) is not None:
         _inherit_description(node, first.producer(), builder)
     graph.insert_after(node, builder.nodes)
-    graph.remove(node, safe=True)
+    remove_node(node)
 
 
 def discard(builder: Builder) -> None:
     """Lets go of the builder's nodes that no graph took, so that they count as nobody's consumer."""
     for node in builder.nodes:
         if node.graph is None:
-            for index in range(len(node.inputs)):
-                node.replace_input_with(index, None)
+            detach(node)
 
 
 def _take_over(old: ir.Value, new: ir.Value) -> None:
@@ -112,7 +113,19 @@ def _take_over(old: ir.Value, new: ir.Value) -> None:
     new.metadata_props.update(old.metadata_props)
     assume(new, fact_of(old))
     declare(new, declared(old))
+    if old.is_graph_output() and old.graph is not None:
+        _replace_output(old.graph, old, new)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def _replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+    """Remembers the outputs' places: a search for each would make many outputs cost their square."""
+    places: dict[ir.Value, int] = graph.meta.setdefault(_OUTPUT_PLACES, {})
+    place = places.pop(old, len(graph.outputs))
+    if place >= len(graph.outputs) or graph.outputs[place] is not old:
+        places.update((value, index) for index, value in enumerate(graph.outputs))
+        place = places.pop(old)
+    graph.outputs[place], places[new] = new, place
 
 
 def _inherit_description(old: ir.Node, new: ir.Node | None, builder: Builder) -> None:

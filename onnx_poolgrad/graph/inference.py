@@ -19,6 +19,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph import contents
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
+from onnx_poolgrad.graph.remembering import remembered
 from onnx_poolgrad.graph.shape_rules import (
     OWN_SYMBOL,
     SHAPE_RULES,
@@ -75,8 +76,8 @@ def assume(value: ir.Value, fact: Fact) -> None:
     """Adds to what is known of a value. Known sizes stay."""
     if value.dtype is None and fact.dtype is not None:
         value.dtype = fact.dtype
-    known = fact_of(value).dims
-    if fact.dims is None or (known is not None and len(known) != len(fact.dims)):
+    known = None if value.shape is None else contents.dims(value.shape)
+    if fact.dims is None or (known is not None and (len(known) != len(fact.dims) or _is_settled(known))):
         return
     pairs = zip(known or fact.dims, fact.dims, strict=True)
     value.shape = _shape([old if isinstance(old, int) or new is None else new for old, new in pairs])
@@ -86,14 +87,18 @@ def infer_node(node: ir.Node, opset: int) -> None:
     """Infers one node without subgraphs. Raises one of ONNX_FAULTS if onnx finds it invalid."""
     for output in node.outputs:
         output.type = output.shape = None
-    if rule := SHAPE_RULES.get(op_key(node)):
+    stored = node.attributes.get("value") if op_key(node) == ("", "Constant") else None
+    if stored is not None and stored.type == ir.AttributeType.TENSOR and (tensor := stored.value) is not None:
+        for output in node.outputs:
+            output.type, output.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+    elif rule := SHAPE_RULES.get(op_key(node)):
         for output, fact in zip(node.outputs, rule(node), strict=False):
             assume(output, fact)
     elif node.domain == "" and (schema := find_schema(node.op_type, opset)):
         _infer_with_onnx(node, schema, opset)
         _refine(node)
     contents.track(node)
-    if len(node.outputs) == 1 and (known := contents.contents(node.outputs[0])) is not None:
+    if len(node.outputs) == 1 and node.inputs and (known := contents.contents(node.outputs[0])) is not None:
         assume(node.outputs[0], Fact(None, known.shape))
 
 
@@ -121,6 +126,10 @@ def type_proto(value: ir.Value | None) -> onnx.TypeProto:
         if value.shape is not None:
             ir.serde.serialize_shape_into(proto, value.shape)
     return proto
+
+
+def _is_settled(dims: Sequence[Dim]) -> bool:
+    return all(isinstance(dim, int) and dim >= 0 for dim in dims)
 
 
 def _shape(dims: Sequence[Dim]) -> ir.Shape:
@@ -161,13 +170,16 @@ def _infer_any(node: ir.Node, model: ir.Model) -> None:
 
 
 def _infer_with_onnx(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> None:
-    if node.op_type == "Constant" and (tensor := node.attributes.get_tensor("value")) is not None:
-        assume(node.outputs[0], Fact(tensor.dtype, tensor.shape.numpy()))
-        return
-    present = {f"input{i}": value for i, value in enumerate(node.inputs) if value is not None}
-    if any(value.type is None for value in present.values()):
+    if any(value is not None and value.type is None for value in node.inputs):
         _infer_types_only(node, schema)
         return
+    facts = remembered(node, opset, lambda: _ask_onnx(node, schema, opset))
+    for output, fact in zip(node.outputs, facts or (), strict=False):
+        assume(output, fact)
+
+
+def _ask_onnx(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> None:
+    present = {f"input{i}": value for i, value in enumerate(node.inputs) if value is not None}
     data = {
         name: onnx.numpy_helper.from_array(known, name)
         for name, value in present.items()

@@ -12,6 +12,8 @@ from onnx_poolgrad.errors import ModelError, UnsupportedError
 OpKey = tuple[str, str]
 """An operator's domain and type."""
 
+_GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
 
 def op_key(node: ir.Node) -> OpKey:
     return node.domain, node.op_type
@@ -32,7 +34,7 @@ def describe(node: ir.Node) -> str:
 
 def attributes(node: ir.Node) -> dict[str, Any]:
     """The node's attributes as plain Python values."""
-    return {name: attribute.value for name, attribute in node.attributes.items()}
+    return {name: attribute.value for name, attribute in node.attributes.data.items()}
 
 
 def optional_input(node: ir.Node, index: int) -> ir.Value | None:
@@ -45,6 +47,25 @@ def required_inputs(node: ir.Node, count: int) -> tuple[ir.Value, ...]:
     if len(present) < count:
         raise ModelError(f"{describe(node)} has {len(present)} of its {count} required inputs")
     return present
+
+
+def detach(node: ir.Node) -> None:
+    """Makes the node read nothing, so that it counts as nobody's consumer."""
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+
+
+def remove_node(node: ir.Node) -> None:
+    """Takes a node whose outputs are unused out of its graph."""
+    graph = node.graph
+    assert graph is not None and not any(map(is_used, node.outputs))
+    detach(node)
+    # Graph.remove first goes through all the graph's outputs, which makes a pass over a step quadratic.
+    if (nodes := getattr(graph, "_nodes", None)) is None:
+        graph.remove(node)
+    else:
+        nodes.remove(node)
+        node.graph = None
 
 
 def is_used(value: ir.Value) -> bool:
@@ -69,8 +90,8 @@ def dtype_of(value: ir.Value) -> ir.DataType:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.is_ref():
+    for attribute in node.attributes.data.values():
+        if attribute.type not in _GRAPH_TYPES or attribute.is_ref():
             continue
         if attribute.type == ir.AttributeType.GRAPH:
             found.append(attribute.as_graph())

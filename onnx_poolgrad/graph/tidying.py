@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph.inference import declared, is_own_symbol
 from onnx_poolgrad.graph.names import settle_names
-from onnx_poolgrad.graph.nodes import all_graphs, is_used, model_nodes, subgraphs
+from onnx_poolgrad.graph.nodes import all_graphs, detach, is_used, model_nodes, remove_node, subgraphs
 from onnx_poolgrad.graph.shape_rules import Dim, fact_of
 from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
 
@@ -28,9 +28,8 @@ def remove_unused(root: ir.Graph, spared: Unused = ()) -> None:
     for node in reversed(root):
         if node not in spared and not any(map(is_used, node.outputs)):
             for inner in (inner for body in subgraphs(node) for inner in body.all_nodes()):
-                for index in range(len(inner.inputs)):
-                    inner.replace_input_with(index, None)
-            root.remove(node, safe=True)
+                detach(inner)
+            remove_node(node)
         else:
             for body in subgraphs(node):
                 remove_unused(body, spared)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
 from onnx_poolgrad.graph.inference import infer_model, refresh
-from onnx_poolgrad.graph.nodes import all_graphs, is_used, model_nodes, subgraphs
+from onnx_poolgrad.graph.nodes import all_graphs, is_used, model_nodes, remove_node, subgraphs
 from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.tidying import find_unused, import_used_domains, tidy
 from onnx_poolgrad.rewrites.dialects import aten, given_input, ort_training, tensorflow
@@ -47,8 +47,7 @@ def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -
 
     if foreign:
         expand(model.graph, model.opset_imports[""], rule_for, refusals)
-    for value in released:
-        _drop_unused_indices(value)
+    _drop_unused_indices(released)
 
 
 def translate(model: ir.Model, x_shapes: StatedShapes | None = None) -> None:
@@ -92,16 +91,15 @@ def _downstream(graph: ir.Graph, reached: set[ir.Node]) -> set[ir.Node]:
     return reached
 
 
-def _drop_unused_indices(value: ir.Value | None) -> None:
+def _drop_unused_indices(released: list[ir.Value | None]) -> None:
     """A MaxPool that writes Indices is many times slower, whether or not they are read."""
-    while value is not None and not is_used(value):
-        node = value.producer()
+    for value in released:
+        node = None if value is None or is_used(value) else value.producer()
         if node is None or node.graph is None or node.domain:
-            return
-        if node.op_type == "MaxPool" and value.index() == 1:
+            continue
+        if node.op_type == "MaxPool" and value is not node.outputs[0]:
             node.resize_outputs(1)
             node.attributes.pop("storage_order", None)
-        if node.op_type not in ("Identity", "Mod", "Squeeze") or not node.inputs:
-            return
-        value = node.inputs[0]
-        node.graph.remove(node, safe=True)
+        elif node.op_type in ("Identity", "Mod", "Squeeze"):
+            released.extend(node.inputs[:1])
+            remove_node(node)
