@@ -33,6 +33,7 @@ Array = npt.NDArray[Any]
 
 CONTRIB_DOMAIN = "ai.onnx.contrib"
 _PREFIX = "PoolGrad"
+_COMPLAINT = "the_Python_kernel_failed_and_logged_why"
 _log = logging.getLogger("onnx_poolgrad")
 
 
@@ -54,10 +55,7 @@ def register(options: onnxruntime.SessionOptions) -> None:
 
 
 def write_python_calls(model: ir.Model, refusals: Refusals) -> None:
-    def write_body(body: ir.Graph, opset: int) -> None:
-        expand(body, opset, lambda node: _python_call if node.domain == DOMAIN else None, refusals)
-
-    add_functions(model, PYTHON_DOMAIN, write_body, refusals)
+    add_functions(model, PYTHON_DOMAIN, _write_body, refusals)
 
 
 def read_python_calls(model: ir.Model) -> None:
@@ -72,6 +70,10 @@ def read_python_calls(model: ir.Model) -> None:
     if not uses_extensions(model):
         model.opset_imports.pop(CONTRIB_DOMAIN, None)
     model.opset_imports[DOMAIN] = DOMAIN_VERSION
+
+
+def _write_body(body: ir.Graph, opset: int, refusals: Refusals) -> None:
+    expand(body, opset, lambda node: _python_call if node.domain == DOMAIN else None, refusals)
 
 
 def _python_call(b: Builder, node: ir.Node) -> Replacement:
@@ -92,12 +94,12 @@ def _python_call(b: Builder, node: ir.Node) -> Replacement:
     faults.dtype = ir.DataType.INT64
     for name, result in zip(schema.outputs, results, strict=True):
         result.dtype = INTEGER_TYPES.get(name, wide)
-    first = checked(b, results[0], [faults], "the_Python_kernel_failed_and_logged_why")
+    first = checked(b, results[0], [faults], _COMPLAINT)
     if len(node.outputs) == 1:
         return b.cast(first, dtype_of(inputs[0]))
     # Nothing may read the winners of a failed call either.
     winners = b.cast(results[1], ir.DataType.INT64)
-    winners = checked(b, winners, [faults], "the_Python_kernel_failed_and_logged_why")
+    winners = checked(b, winners, [faults], _COMPLAINT)
     return b.cast(first, dtype_of(inputs[0])), b.cast(winners, INTEGER_TYPES[schema.outputs[1]])
 
 

@@ -6,11 +6,13 @@ stays right if someone later changes the model's input shapes.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
@@ -26,7 +28,7 @@ from onnx_poolgrad.schemas import DOMAIN, SCHEMAS
 
 _IR_WITH_OVERLOADS = 10
 
-BodyWriter = Callable[[ir.Graph, int], None]
+BodyWriter = Callable[[ir.Graph, int, Refusals], None]
 """Rewrites an inferred graph of one of our nodes, at the given opset."""
 
 
@@ -55,7 +57,8 @@ def add_functions(model: ir.Model, domain: str, write_body: BodyWriter, refusals
         with refusals.about(node):
             signature = _signature(node)
             if signature not in functions:
-                functions[signature] = _function(signature, domain, write_body, model.opset_imports[""])
+                written = _function(signature, domain, write_body, model.opset_imports[""])
+                functions[signature] = ir.serde.deserialize_function(written)
             node.domain, node.overload = domain, functions[signature].overload
     for function in sorted(functions.values(), key=ir.Function.identifier):
         model.functions[function.identifier()] = function
@@ -69,7 +72,8 @@ def _signature(node: ir.Node) -> _Signature:
     return _Signature(node.op_type, listed, element_type(node), tensor_rank(node), len(node.outputs))
 
 
-def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset: int) -> ir.Function:
+@functools.lru_cache(maxsize=256)
+def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset: int) -> onnx.FunctionProto:
     schema, given = SCHEMAS[signature.op_type], dict(signature.attributes)
     inputs = [
         ir.val(name, INTEGER_TYPES.get(name, signature.dtype), [None] * signature.rank)
@@ -84,7 +88,9 @@ def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset:
     body = ir.Graph(inputs, outputs, nodes=b.nodes, opset_imports={"": opset})
     alone = ir.Model(body, ir_version=_IR_WITH_OVERLOADS)
     infer_model(alone)
-    write_body(body, opset)
+    refusals = Refusals()
+    write_body(body, opset, refusals)
+    refusals.raise_any("its function cannot be written")
     tidy(alone)
 
     for value in (*body.inputs, *body.outputs):
@@ -94,11 +100,10 @@ def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset:
     overload = f"{signature.dtype.short_name()}_{hashlib.sha256(described).hexdigest()[:16]}"
     # The body has the attributes' values built in, but onnxruntime wants their names declared.
     declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in given]
-    return ir.Function(domain, signature.op_type, overload, graph=body, attributes=declared)
+    function = ir.Function(domain, signature.op_type, overload, graph=body, attributes=declared)
+    return ir.serde.serialize_function(function)
 
 
-def _write_standard_body(body: ir.Graph, opset: int) -> None:
-    refusals = Refusals()
+def _write_standard_body(body: ir.Graph, opset: int, refusals: Refusals) -> None:
     decompose(body, opset, ONNXRUNTIME, refusals)
     make_pools_explicit(body, opset, ONNXRUNTIME, refusals)
-    refusals.raise_any("it has no standard form")

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.rewrites.targets.engines import Engine
 from onnx_poolgrad.rewrites.targets.standard.sweeps import Sweep, Table, WindowSweep
+from onnx_poolgrad.window import Window
 
 _MOST_SEPARATE_GATHERS = 3
 _MOST_WEIGHTS_STORED = 4096
@@ -39,7 +40,7 @@ def divided_by_counts(
 def window_sums(b: Builder, x: ir.Value, sweeps: Sequence[Sweep]) -> ir.Value:
     # Early axes first: their gathers copy whole rows, and shrink what the last axis picks cell by cell.
     for sweep in sweeps:
-        if sweep.output == 1 and sweep.counts() == sweep.size:
+        if sweep.is_global:
             x = b.reduce("ReduceSum", x, [sweep.axis], keepdims=True)
         else:
             x = _listed_sums(b, x, sweep.cells_of_windows(), sweep.axis, len(sweeps) + 2)
@@ -48,7 +49,7 @@ def window_sums(b: Builder, x: ir.Value, sweeps: Sequence[Sweep]) -> ir.Value:
 
 def spread_by_gathers(b: Builder, shares: ir.Value, sweeps: Sequence[Sweep]) -> ir.Value:
     """Gives each cell the sum of its windows' shares. Serves any geometry and type."""
-    if all(sweep.output == 1 and sweep.counts() == sweep.size for sweep in sweeps):
+    if all(sweep.is_global for sweep in sweeps):
         return b.Expand(shares, [sweep.size for sweep in sweeps])
     for sweep in reversed(sweeps):
         shares = _listed_sums(b, shares, sweep.windows_over_cells(), sweep.axis, len(sweeps) + 2)
@@ -80,14 +81,34 @@ def average_gradient(
         return divided_by_counts(b, dy, sweeps, include_pad, scale)
 
     # onnxruntime has no float64 pool, Resize or convolution.
-    if dy.dtype != ir.DataType.DOUBLE and not all(s.output == 1 and s.counts() == s.size for s in sweeps):
-        if _is_own_transpose(sweeps):
-            return _spread_by_pool(b, shares(scale=sweeps[0].window.taps), sweeps)
-        if _is_tiling(sweeps):
-            return _spread_by_resize(b, shares(), planes, sweeps)
-        if len(sweeps) <= engine.conv_transpose_axes:
-            return _spread_by_convolution(b, shares(), planes, sweeps)
+    if dy.dtype == ir.DataType.DOUBLE or all(sweep.is_global for sweep in sweeps):
+        return spread_by_gathers(b, shares(), sweeps)
+    window, channels, can_convolve = sweeps[0].window, planes[1], len(sweeps) <= engine.conv_transpose_axes
+    if _is_own_transpose(sweeps):
+        pads = [s.kernel - 1 - s.begin for s in sweeps] + [s.kernel - 1 - s.end for s in sweeps]
+        given = {"kernel_shape": window.kernel_shape, "pads": pads}
+        if not can_convolve or _pool_is_fast(b.opset, channels, window.rank):
+            return b.AveragePool(shares(scale=window.taps), count_include_pad=1, **given)
+        if isinstance(channels, int) and channels:
+            return b.Conv(shares(), _ones(b, channels, window), group=channels, **given)
+    if _is_tiling(sweeps):
+        return _spread_by_resize(b, shares(), planes, sweeps)
+    if can_convolve:
+        return _spread_by_convolution(b, shares(), planes, sweeps)
     return spread_by_gathers(b, shares(), sweeps)
+
+
+def _pool_is_fast(opset: int, channels: Size, rank: int) -> bool:
+    """From opset 19 onnxruntime's AveragePool is vectorised only in its blocked layout."""
+    return opset < 19 or (rank == 2 and isinstance(channels, int) and channels % 16 == 0)
+
+
+def _ones(b: Builder, channels: int, window: Window) -> ir.Value:
+    """A depthwise convolution's weights."""
+    shape = [channels, 1, *window.kernel_shape]
+    if math.prod(shape) <= _MOST_WEIGHTS_STORED:
+        return b.constant(np.ones(shape, np.float32))
+    return b.Expand(b.constant(1.0), shape)
 
 
 def _is_own_transpose(sweeps: Sequence[WindowSweep]) -> bool:
@@ -103,11 +124,6 @@ def _is_own_transpose(sweeps: Sequence[WindowSweep]) -> bool:
         return sweep.begin + sweep.end >= sweep.kernel - 1 or sweep.window.taps <= _MOST_TAPS_POOLED_BLIND
 
     return all(map(serves, sweeps))
-
-
-def _spread_by_pool(b: Builder, shares: ir.Value, sweeps: Sequence[WindowSweep]) -> ir.Value:
-    pads = [s.kernel - 1 - s.begin for s in sweeps] + [s.kernel - 1 - s.end for s in sweeps]
-    return b.AveragePool(shares, kernel_shape=[s.kernel for s in sweeps], pads=pads, count_include_pad=1)
 
 
 def _is_tiling(sweeps: Sequence[WindowSweep]) -> bool:
@@ -155,11 +171,6 @@ def _spread_by_convolution(
     groups = channels if isinstance(channels, int) and channels else 1
     if is_folded := groups != channels:
         shares = b.reshape(shares, [product(planes), 1, *(sweep.output for sweep in sweeps)])
-    weight_shape = [groups, 1, *window.kernel_shape]
-    if math.prod(weight_shape) <= _MOST_WEIGHTS_STORED:
-        weights = b.constant_like(np.ones(weight_shape), shares)
-    else:
-        weights = b.Expand(b.constant_like(1, shares), weight_shape)
 
     # The cells past the last window are fewer than a stride, so output_padding can always add them.
     begins, ends, extras = [0] * len(sweeps), [0] * len(sweeps), [stride - 1 for stride in window.strides]
@@ -169,7 +180,7 @@ def _spread_by_convolution(
             begins[index], ends[index], extras[index] = axis.pad_begin, max(surplus, 0), max(-surplus, 0)
     dx = b.ConvTranspose(
         shares,
-        weights,
+        _ones(b, groups, window),
         group=groups,
         kernel_shape=window.kernel_shape,
         strides=window.strides,

@@ -55,6 +55,11 @@ class Sweep(abc.ABC):
     def windows_over_cells(self) -> Table:
         """For each cell, the windows that hold it."""
 
+    @property
+    def is_global(self) -> bool:
+        """Whether there is one window, and it holds every cell."""
+        return self.output == 1 and self.counts() == self.size
+
     def cells_of_windows(self) -> Table:
         """For each window, its cells inside the input, in order."""
         b, taps = self.b, column(self.b, self.widest)

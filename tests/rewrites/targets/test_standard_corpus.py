@@ -1,0 +1,28 @@
+"""The real training graphs in standard operators, on onnxruntime with no library."""
+
+import onnx
+import pytest
+
+import onnx_poolgrad as pg
+from tests.support.corpus import SOUND_CASES, Case
+from tests.support.sessions import run_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:repaired input")
+
+
+@pytest.mark.parametrize("name", SOUND_CASES)
+def test_matches_the_truth(name):
+    case = Case(name)
+    model = pg.rewrite(case.training, "standard")
+    onnx.checker.check_model(model, full_check=True)
+    assert [entry.domain for entry in model.opset_import] == [""]
+    case.assert_matches(run_model(model, case.feeds(model), library=False))
+
+
+@pytest.mark.parametrize("options", [{"engine": "webgpu"}, {"engine": "openvino"}, {"opset": 13}], ids=str)
+@pytest.mark.parametrize("name", ["cnn3d", "resnet_dynamic_hw", "squeezenet_ceil"])
+def test_other_forms_match_and_settle_at_once(name, options):
+    case = Case(name)
+    model = pg.rewrite(case.training, "standard", **options)
+    case.assert_matches(run_model(model, case.feeds(model), library=False))
+    assert pg.rewrite(model, "standard", **options) == model
