@@ -47,4 +47,7 @@ def show_table(
         table.add_column(title, justify="right" if title in numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(plain, row))
-    console().print(table)
+    terminal = console()
+    with terminal.capture() as captured:
+        terminal.print(table)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")

@@ -1,0 +1,57 @@
+"""Runs the manual's snippets: each page's Python blocks and onnx-poolgrad commands, in order."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+import onnx_poolgrad as pg
+from models.quickstart import write_stripes
+from tests.support.corpus import ROOT, Case
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def script_of(page):
+    statements = []
+    for language, text in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if language == "python":
+            statements.append(text)
+            continue
+        for line in text.replace("\\\n", " ").splitlines():
+            if line.startswith("onnx-poolgrad "):
+                words = shlex.split(line, comments=True)[1:]
+                statements.append(f"from onnx_poolgrad.cli import main as _main\nassert _main({words}) == 0")
+    return "\n".join(statements)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=lambda page: page.name)
+def test_snippets_run(page, tmp_path):
+    case = Case("lenet_avg")
+    shutil.copytree(case.folder, tmp_path, dirs_exist_ok=True)
+    onnx.save(pg.rewrite(case.training, checkpoint=case.folder / "checkpoint"), tmp_path / "step.onnx")
+    write_stripes(tmp_path / "data.npz", count=64, seed=0)
+    write_stripes(tmp_path / "held_out.npz", count=32, seed=1)
+    # In a process of its own, as a snippet may register rules.
+    (tmp_path / "snippets.py").write_text(script_of(page), encoding="utf-8")
+    done = subprocess.run([sys.executable, "snippets.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("models/*/README.md")], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_quick_start_shows_the_loss_fall(tmp_path):
+    command = [sys.executable, ROOT / "models" / "quickstart.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", done.stdout)]
+    assert len(losses) == 8
+    assert losses[-1] < losses[0] / 4
