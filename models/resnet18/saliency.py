@@ -21,7 +21,8 @@ import onnx_poolgrad as pg
 Array = npt.NDArray[Any]
 
 SIZE = 224
-TOLERANCE = 1e-3
+# A ReLU within rounding of 0 may fall either way: PyTorch's own float32 can be 1.5e-3 from its float64.
+TOLERANCE = 1e-2
 
 
 def read_image(path: Path | None) -> Array:
@@ -47,19 +48,19 @@ def explain(forward: Path, image: Array, label: int | None) -> tuple[int, Array,
 
 
 def difference_from_pytorch(net: torch.nn.Module, image: Array, label: int, gradient: Array) -> float:
-    x = torch.tensor(image, requires_grad=True)
-    (expected,) = torch.autograd.grad(net(x)[0, label], x)
+    x = torch.tensor(image, dtype=torch.float64, requires_grad=True)
+    (expected,) = torch.autograd.grad(net.double()(x)[0, label], x)
     return float(np.linalg.norm(gradient - expected[0].numpy()) / expected.norm().item())
 
 
 def draw(image: Array, label: int, gradient: Array, grad_cam: Array, path: Path) -> None:
-    figure = Figure(figsize=(8, 2.95), layout="constrained")
+    figure = Figure(figsize=(8, 3.1), layout="constrained")
     panels = figure.subplots(1, 3)
     photo, saliency = image[0].transpose(1, 2, 0), np.abs(gradient).max(0)
     panels[0].imshow(photo)
     panels[1].imshow(saliency, cmap="inferno", vmax=np.quantile(saliency, 0.995))
     panels[2].imshow(photo.mean(2), cmap="gray")
-    panels[2].imshow(grad_cam, cmap="inferno", alpha=0.6, extent=(0, SIZE, SIZE, 0), interpolation="bicubic")
+    panels[2].imshow(grad_cam, cmap="inferno", alpha=0.7, extent=(0, SIZE, SIZE, 0), interpolation="bicubic")
     for axes, title in zip(panels, (f"ImageNet class {label}", "Input gradient", "Grad-CAM"), strict=True):
         axes.set_title(title)
         axes.set_axis_off()

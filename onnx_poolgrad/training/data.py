@@ -94,7 +94,10 @@ class DataFormat:
             array = np.asarray(given)
         except (ValueError, TypeError, RuntimeError) as fault:
             raise self._misfit(f"{name!r} is no array: {fault}") from fault
-        wanted = self._types[name]
+        wanted, dims = self._types[name], self._dims[name] or []
+        if name in (LABELS, TARGET) and array.ndim and all(size == 1 for size in dims[array.ndim :]):
+            # One answer for each sample, where the net keeps axes of size 1 after it.
+            array = array.reshape(*array.shape, *[1] * len(dims[array.ndim :]))
         if array.dtype == wanted:
             return array
         if array.dtype.kind not in "biuf":

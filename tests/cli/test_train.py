@@ -83,7 +83,8 @@ def test_a_signal_saves_and_training_resumes_exactly(number, step):
         try:
             assert process.stdout.readline().startswith("epoch 1")
             process.send_signal(number)
-            text, errors = process.communicate(timeout=60)
+            process.wait(timeout=60)
+            text, errors = process.stdout.read(), process.stderr.read()
         finally:
             process.kill()
     assert (process.returncode, errors) == (128 + number, "")

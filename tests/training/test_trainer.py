@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -184,6 +186,26 @@ def test_other_number_types_and_layouts_are_converted(plain_step):
     ]:
         converted = {"input": convert_input(batch["input"]), "labels": convert_labels(batch["labels"])}
         assert pg.Trainer(plain_step).step(converted) == expected
+
+
+def test_answers_may_leave_out_last_axes_of_size_one():
+    pooled, batch = segmenter().append(nn.AdaptiveAvgPool2d(1)), labelled(5)
+    loss = pg.Trainer(pg.export_training_graph(forward_of(pooled))).step(batch)
+    assert loss == pytest.approx(torch_loss(pooled.append(nn.Flatten()), batch).item(), rel=1e-5)
+
+
+def test_a_step_graph_of_format_1_still_resumes():
+    """The sample was saved by release 0.1.0, two batches of 6 into its second epoch on this data."""
+    trainer, data, seen = (
+        pg.Trainer(Path(__file__).with_name("samples") / "step-format-1.onnx"),
+        labelled(22),
+        [],
+    )
+    net = classifier(nn.BatchNorm2d(4), nn.Dropout(0.3)).eval()
+    net.load_state_dict({name: torch.tensor(value) for name, value in trainer.state().items()}, strict=False)
+    assert trainer.evaluate(data).loss == pytest.approx(torch_loss(net, data).item(), rel=1e-5)
+    trainer.fit(data, on_step=seen.append)
+    assert [(progress.epoch, progress.batch) for progress in seen] == [(2, 3), (2, 4)]
 
 
 GOOD = labelled(3)
