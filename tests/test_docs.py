@@ -34,6 +34,7 @@ def script_of(page):
 def test_snippets_run(page, tmp_path):
     case = Case("lenet_avg")
     shutil.copytree(case.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "models").symlink_to(ROOT / "models")
     onnx.save(pg.rewrite(case.training, checkpoint=case.folder / "checkpoint"), tmp_path / "step.onnx")
     write_stripes(tmp_path / "data.npz", count=64, seed=0)
     write_stripes(tmp_path / "held_out.npz", count=32, seed=1)
