@@ -165,20 +165,27 @@ BAD_TENSORS = [
 ]
 
 
-def assert_refused(session, case, changes, message):
-    feeds = case.feeds(symbolic=True)
-    with pytest.raises(Exception, match=f"{case.op_type} 'pool': .*{message}"):
-        native.run(session, {**feeds, **changes})
-    assert_close(native.run(session, feeds), case.expected(feeds), case)
+class SoundSession:
+    """A session with feeds that work, to spoil one at a time."""
+
+    def __init__(self, case, threads=1, isa=None):
+        self.case = case
+        self.session = native.session(open_model(case), threads, isa)
+        self.feeds = case.feeds(symbolic=True)
+        self.expected = case.expected(self.feeds)
+
+    def assert_refuses(self, changes, message):
+        with pytest.raises(Exception, match=f"{self.case.op_type} 'pool': .*{message}"):
+            native.run(self.session, {**self.feeds, **changes})
+        assert_close(native.run(self.session, self.feeds), self.expected, self.case)
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_bad_tensor(op):
-    case = sound_case(op)
-    session = native.session(open_model(case))
+    session = SoundSession(sound_case(op))
     for name, tensor, message in BAD_TENSORS:
         if name in SCHEMAS[op].inputs:
-            assert_refused(session, case, {name: tensor}, message)
+            session.assert_refuses({name: tensor}, message)
 
 
 @pytest.mark.parametrize("op", ["AveragePoolGrad", "MaxPoolGrad", "MaxPoolGradFromPositions"])
@@ -188,13 +195,13 @@ def test_dy_that_does_not_fit_the_window(op):
     if "Positions" in op:
         changes["Positions"] = np.full((2, 3, 4, 5), 4, np.uint8)
     message = r"dY has shape \[2, 3, 4, 5\], expected \[2, 3, 4, 4\] for X of shape \[2, 3, 8, 8\]"
-    assert_refused(native.session(open_model(case)), case, changes, message)
+    SoundSession(case).assert_refuses(changes, message)
 
 
 def test_window_larger_than_the_padded_input():
     case = sound_case("MaxPoolWithPositions", pads=None)
     message = "the window spans 3 cells on spatial axis 1, expected at most the padded input's 2"
-    assert_refused(native.session(open_model(case)), case, {"X": zeros(1, 1, 8, 2)}, message)
+    SoundSession(case).assert_refuses({"X": zeros(1, 1, 8, 2)}, message)
 
 
 def with_element(array, where, value):
@@ -212,17 +219,19 @@ class TestOutOfRange:
 
     def test_index(self, isa, channels_last):
         case = sound_case("MaxPoolGradFromIndices", self.x_shape, channels_last=channels_last)
-        session, indices = native.session(open_model(case), 2, isa), case.feeds()["Indices"]
+        session = SoundSession(case, 2, isa)
+        indices = session.feeds["Indices"]
         count = int(np.prod(self.x_shape))
         for where, index in [((0, 0, 0, 0), -1), ((-1,) * 4, count), ((1,) * 4, 2**32), ((2,) * 4, -(2**63))]:
             message = f"index {index} at element .* out of range: expected 0 to {count - 1}"
-            assert_refused(session, case, {"Indices": with_element(indices, where, index)}, message)
+            session.assert_refuses({"Indices": with_element(indices, where, index)}, message)
 
     @pytest.mark.parametrize(("kernel", "stride"), [(2, 2), (3, 2), (3, 1), (5, 1)])
     def test_position(self, isa, channels_last, kernel, stride):
         window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [kernel // 2] * 4}
         case = sound_case("MaxPoolGradFromPositions", self.x_shape, channels_last=channels_last, **window)
-        session, positions = native.session(open_model(case), 2, isa), case.feeds()["Positions"]
+        session = SoundSession(case, 2, isa)
+        positions = session.feeds["Positions"]
         taps, middle = kernel**2, kernel // 2
         for row, column, position, message in [
             (5, 5, taps, f"expected 0 to {taps - 1}, or 255"),
@@ -234,7 +243,7 @@ class TestOutOfRange:
         ]:
             where = (-1, row, column, -1) if channels_last else (-1, -1, row, column)
             changes = {"Positions": with_element(positions, where, position)}
-            assert_refused(session, case, changes, f"position {position} at .* out of range: {message}")
+            session.assert_refuses(changes, f"position {position} at .* out of range: {message}")
 
 
 class TestHugeAttributesOnTinyInputs:

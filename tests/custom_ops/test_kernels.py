@@ -122,6 +122,33 @@ def test_common_adaptive_sizes(op, sizes, pooled):
         check(unwindowed_case(op, x_shape, pooled, dtype, channels_last))
 
 
+@pytest.mark.parametrize("op", OPS)
+def test_extreme_proportions(op):
+    """Each has one size beyond 2^16, where a narrow counter or a tile of fixed size would give out."""
+    for channels, sizes, window_class, pooled, dtype in [
+        (1, (70001,), "3/2 padded", (3,), np.float32),
+        (1, (3, 66000), "3x3/1 padded", (1, 2), np.float32),
+        (2, (66000, 2), "2x2/2", (5, 1), np.float16),
+        (66000, (2, 2), "2x2/2", (1, 1), BFLOAT16),
+    ]:
+        for channels_last in (0, 1):
+            x_shape = shaped(1, channels, sizes, channels_last)
+            if op in WINDOWED:
+                check(windowed_case(op, window_class, x_shape, dtype, channels_last), ties=False)
+            else:
+                check(unwindowed_case(op, x_shape, pooled, dtype, channels_last), ties=False)
+
+
+@pytest.mark.parametrize("channels_last", [0, 1])
+def test_the_average_of_a_large_plane_keeps_its_digits(channels_last):
+    case = unwindowed_case(
+        "AdaptiveAveragePool", shaped(1, 8, (512, 512), channels_last), (1, 1), np.float32, channels_last
+    )
+    feeds = {"X": np.full(case.x_shape, 1.1, np.float32)}
+    for isa in native.ISAS:
+        np.testing.assert_allclose(native.run_case(case, feeds, isa=isa)[0], 1.1, rtol=1e-5)
+
+
 def large_cases(op):
     """Each is over a megabyte, which is several tasks, and has a count of planes that divides unevenly."""
     kinds = [(np.float32, 0), (np.float32, 1), (np.float16, 0), (BFLOAT16, 1), (np.float64, 0)]

@@ -96,6 +96,7 @@ class Comparison {
       if (!valid && (took_whole || took_pieces)) disagree(name + " took an index or position out of range");
       if (took_whole) check(name + " in one task", whole, expected, bounds);
       if (took_pieces) check(name + " in many tasks", pieces, expected, bounds);
+      if (trial_.seed % 8 == 0) check_scratch(static_cast<fast::Isa>(isa));
       compared += took_whole;
     }
     return compared;
@@ -193,6 +194,17 @@ class Comparison {
       if (!run_task(plan, all, {begin, std::min(begin + step, work.units)}, 0x7b)) return false;
     }
     return true;
+  }
+
+  // A tile may take in several images, so both batches are larger than any tile.
+  void check_scratch(fast::Isa isa) const {
+    const auto scratch_for = [&](int64_t batch) {
+      Problem larger = problem_;
+      larger.batch = batch;
+      const std::unique_ptr<Plan> plan(fast::plan(larger, isa));
+      return plan ? plan->work().scratch_bytes : 0;
+    };
+    if (scratch_for(1 << 20) > scratch_for(1 << 16)) disagree("scratch grows with the batch");
   }
 
   // The sum of each result's terms without their signs, which bounds its rounding error in any order.

@@ -90,7 +90,7 @@ void test_trials(long count, unsigned long seed) {
     std::printf("  %-26s %6ld run, %6ld tuned runs compared\n", op_name(static_cast<Op>(op)), ran[op],
                 compared[op]);
   }
-  for (int op = 0; op < kOps; ++op) expect(ran[op] > 0, "the trials reach every op");
+  for (int op = 0; op < kOps; ++op) expect(compared[op] > 0, "the trials reach a tuned kernel of every op");
 }
 
 }  // namespace
