@@ -1,6 +1,6 @@
 # The kernels are compiled once for each instruction set, each time into a namespace of its own.
 
-option(POOLGRAD_EMULATE_AVX512 "For tests: build the 16-lane kernels for AVX2, through SIMDe" OFF)
+option(POOLGRAD_EMULATE_AVX512 "For tests: build the 16-lane kernels for AVX2" OFF)
 
 add_library(poolgrad_fast STATIC fast.cc)
 target_link_libraries(poolgrad_fast PRIVATE poolgrad_core)
@@ -56,7 +56,7 @@ add_kernels(avx2 32 -mavx2 -mf16c)
 target_compile_definitions(poolgrad_fast PRIVATE POOLGRAD_HAS_AVX)
 
 if(POOLGRAD_EMULATE_AVX512)
-  add_kernels(avx512 64 -mavx2 -mf16c -DPOOLGRAD_EMULATE_AVX512)
+  add_kernels(avx512 64 -mavx2 -mf16c -DPOOLGRAD_EMULATE_AVX512 -Wno-ignored-attributes)
   target_compile_definitions(poolgrad_fast PRIVATE POOLGRAD_EMULATE_AVX512)
 else()
   add_kernels(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -mprefer-vector-width=512)

@@ -38,7 +38,7 @@ POOLGRAD_INLINE F sum_cells(const F* sums, int64_t count) {
   }
   Vec<F> sum = {};
   for (; count > kLanes<F>; count -= kLanes<F>, sums += kLanes<F>) sum += load(sums);
-  sum += keep(lane_numbers<F>() < static_cast<Int<F>>(count), load(sums));
+  sum += keep(lane_numbers<Int<F>>() < static_cast<Int<F>>(count), load(sums));
   return across_lanes<kLanes<F>>(sum, [](Vec<F> a, Vec<F> b) { return a + b; })[0];
 }
 
@@ -69,7 +69,7 @@ POOLGRAD_INLINE void search_rows(I* __restrict ranks, I* __restrict offsets, con
       prefetch.advance();
     }
     store_as(ranks + cell, rank_of<F>(best));
-    store_as(offsets + cell, offset + lane_numbers<F>() + static_cast<I>(cell));
+    store_as(offsets + cell, offset + lane_numbers<Int<F>>() + static_cast<I>(cell));
   }
 }
 
@@ -89,7 +89,7 @@ POOLGRAD_INLINE I search_cells(const I* ranks, const I* offsets, int64_t count) 
   const auto larger = [](V a, V b) { return a > b ? a : b; };
   const auto smaller = [](V a, V b) { return a < b ? a : b; };
   const auto ranks_at = [&](int64_t i) {
-    return lane_numbers<F>() < static_cast<I>(count - i) ? load_as<V>(ranks + i) : splat<I>(~kLargest<F>);
+    return lane_numbers<Int<F>>() < static_cast<I>(count - i) ? load_as<V>(ranks + i) : splat<I>(~kLargest<F>);
   };
   V highest = ranks_at(0);
   for (int64_t i = kLanes<F>; i < count; i += kLanes<F>) highest = larger(highest, ranks_at(i));

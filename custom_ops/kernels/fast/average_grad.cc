@@ -23,8 +23,8 @@ class Columns {
   };
 
  public:
-  POOLGRAD_NOINLINE Columns(const Job& job, const Tiling& tiling) : width_(job, kWidth) {
-    shifts = !width_.adaptive && width_.stride == 1;
+  POOLGRAD_NOINLINE Columns(const Job& job, const Tiling& tiling, int64_t pitch) : width_(job, kWidth) {
+    shifts = !width_.adaptive && width_.stride == 1 && job.rank > 1;
     Table<Layer> uneven;
     Table<int64_t> ends;
     for (const Band& whole : tiling.bands) {
@@ -33,7 +33,7 @@ class Columns {
       first_of_band.push(ends.size());
       for (int64_t column = 0; column < ceil_div(length(band.cells), kL); ++column) {
         const int64_t before = uneven.size();
-        const int64_t start = band.cells.begin + start_of(column, length(band.cells));
+        const int64_t start = band.cells.begin + start_of(column, job.rank > 1 ? pitch : length(band.cells));
         add_layers({start, min(start + kL, band.cells.end)}, band.windows.begin, uneven);
         count = max(count, uneven.size() - before);
         ends.push(uneven.size());
@@ -46,7 +46,7 @@ class Columns {
   }
 
   // The last column overlaps the one before it, instead of running over the row's end.
-  static int64_t start_of(int64_t column, int64_t width) { return min(column * kL, max(0, width - kL)); }
+  static int64_t start_of(int64_t column, int64_t pitch) { return min(column * kL, max(0, pitch - kL)); }
 
   const Int<F>* patterns() const { return reinterpret_cast<const Int<F>*>(patterns_.data()); }
 
@@ -127,12 +127,12 @@ POOLGRAD_NOINLINE void spread_column(F* __restrict column, const F* dy, int64_t 
 }
 
 // Spreads one row into all columns.
-template <bool Shifts, int Count, class T, class F>
+template <int Count, class T, class F>
 POOLGRAD_NOINLINE void spread_row(T* __restrict dx, int64_t width, const F* dy, const Layer* layers,
                                   int64_t count, const Int<F>* patterns, Prefetch& __restrict prefetch) {
   if (Count) count = Count;
   for (int64_t cell = 0; cell < width; cell += kLanes<F>, layers += count) {
-    store(dx + min(cell, max(0, width - kLanes<F>)), spread<Shifts>(dy, layers, count, patterns));
+    store(dx + min(cell, max(0, width - kLanes<F>)), spread<false>(dy, layers, count, patterns));
     prefetch.advance();
   }
 }
@@ -234,14 +234,15 @@ class AverageGrad final : public Kernel {
       : Kernel(job),
         tiling_(job, Tiling::Backward),
         divisors_(job, tiling_),
-        columns_(job, tiling_),
+        pitch_(row_pitch<T>(job.axes[kWidth].size, kL, job.streams && job.rank > 1)),
+        columns_(job, tiling_, pitch_),
         height_(job, tiling_, kHeight, kL),
         depth_(job, tiling_, kDepth, kL) {
     units_ = tiling_.tiles();
     scaled_ = reserve<F>(tiling_.most_y + kL, kL);
     spread_ = reserve<F>(job.rank > 1 ? tiling_.most_y / job.axes[kWidth].output * kL : 0, kL);
     summed_ = reserve<F>(job.rank > 2 ? depth_.most_rows * kL : 0, kL);
-    buffer_ = reserve<T>(tiling_.most_x + kL);
+    buffer_ = reserve<T>(tiling_.most_x * pitch_ / job.axes[kWidth].size + kLanes<T>);
   }
 
   bool run(const Tensors& tensors, Range units, void* scratch) const override {
@@ -258,7 +259,7 @@ class AverageGrad final : public Kernel {
       const int64_t first = tiling_.bands[tile.band].windows.begin * tiling_.y_slice;
       divisors_.scale(scaled_.in(scratch), dy, first, tile.y_count);
       job_.rank == 1 ? by_rows(tile, dy, output, scratch) : by_columns(tile, dy, output, scratch);
-      output.close();
+      output.close_rows(job_.axes[kWidth].size, pitch_);
     }
     return true;
   }
@@ -268,7 +269,7 @@ class AverageGrad final : public Kernel {
     const Band& band = tiling_.bands[tile.band];
     const int64_t width = length(band.cells), count = columns_.count;
     const Layer* layers = columns_.layers.data() + columns_.first_of_band[tile.band] * count;
-    const auto spread = columns_.shifts ? spread_row<true, 0, T, F> : row_spreader(count);
+    const auto spread = row_spreader(count);
     T* dx = output.open(tile.x_offset, tile.x_count);
     Prefetch next_dy(dy + tile.y_count, tile.y_count, tile.planes * ceil_div(width, kL));
     for (int64_t plane = 0; plane < tile.planes; ++plane) {
@@ -278,9 +279,7 @@ class AverageGrad final : public Kernel {
   }
 
   static auto row_spreader(int64_t count) {
-    return count == 1   ? spread_row<false, 1, T, F>
-           : count == 2 ? spread_row<false, 2, T, F>
-                        : spread_row<false, 0, T, F>;
+    return count == 1 ? spread_row<1, T, F> : count == 2 ? spread_row<2, T, F> : spread_row<0, T, F>;
   }
 
   static auto column_spreader(bool shifts, int64_t count) {
@@ -304,16 +303,17 @@ class AverageGrad final : public Kernel {
     Prefetch idle(dy, 0, 1);
 
     for (int64_t column = 0; column < columns; ++column) {
-      T* to = dx + Columns<F>::start_of(column, width.size);
+      T* to = dx + Columns<F>::start_of(column, pitch_);
       spread(spread_.in(scratch), scaled_.in(scratch), width.output, dy_rows,
              columns_.layers.data() + column * count, count, columns_.patterns(), next_dy);
       if (job_.rank == 3) depth_.run(summed_.in(scratch), kL, spread_.in(scratch), tile, idle);
-      height_.run(to, width.size, (job_.rank == 3 ? summed_ : spread_).in(scratch), tile, next_dx);
+      height_.run(to, pitch_, (job_.rank == 3 ? summed_ : spread_).in(scratch), tile, next_dx);
     }
   }
 
   Tiling tiling_;
   Divisors<F> divisors_;
+  int64_t pitch_;  // of the rows of dX, where there is more than one axis
   Columns<F> columns_;
   RowSums height_, depth_;
   Slot<F> scaled_, spread_, summed_;

@@ -12,7 +12,8 @@
 
 #include "kernels/plan.h"
 
-#define POOLGRAD_INLINE inline __attribute__((always_inline))
+#define POOLGRAD_INLINED __attribute__((always_inline))  // for lambdas
+#define POOLGRAD_INLINE inline POOLGRAD_INLINED
 #define POOLGRAD_NOINLINE __attribute__((noinline))
 
 namespace poolgrad::fast::POOLGRAD_ISA {

@@ -27,21 +27,58 @@ struct Cover {
     }
   }
 
-  // Calls body(window, tap). The taps of adaptive windows mean nothing.
-  template <class Body>
-  POOLGRAD_INLINE void for_windows(int64_t cell, Body body) const {
-    for (int64_t window = around[cell].begin; window < around[cell].end; ++window) {
-      const int64_t tap =
-          axis.dilation == 1 ? cell + axis.pad_begin - window * axis.stride : axis.tap_on(cell, window);
-      if (axis.dilation == 1 || tap >= 0) body(window, tap);
+  // What for_windows needs, as plain values that a loop can keep in registers.
+  struct View {
+    // Calls body(window, tap). The taps of adaptive windows mean nothing. `Dense` promises no dilation.
+    template <bool Dense = false, class Body>
+    POOLGRAD_INLINE void for_windows(int64_t cell, Body body) const {
+      const Range windows = around[cell];
+      int64_t distance = cell + pad - windows.begin * stride;
+      for (int64_t window = windows.begin; window < windows.end; ++window, distance -= stride) {
+        if (Dense || dilation == 1) {
+          body(window, distance);
+        } else if (distance % dilation == 0) {
+          body(window, distance / dilation);
+        }
+      }
     }
-  }
+
+    const Range* around;
+    const F* weights;
+    int64_t pad, stride, dilation;
+  };
+
+  View view() const { return {around.data(), weights.data(), axis.pad_begin, axis.stride, axis.dilation}; }
 
   Windows axis;
   int64_t overlap;
   Table<Range> around;
   Table<F> weights;
 };
+
+// For each vector of channels, folds sum = add(sum, term, channel) over the terms that for_terms(visit) visits.
+// They read `from`.
+template <class To, class From, class Add, class ForTerms>
+POOLGRAD_INLINE void sum_terms(To* to, const From* from, int64_t channels, Add add, ForTerms for_terms) {
+  using F = Wide<To>;
+  for_channel_blocks<F>(channels, [&](auto vectors, int64_t channel) POOLGRAD_INLINED {
+    Vec<F> sums[vectors.value] = {};
+    int64_t newest = 0;  // the last term is the one that no earlier cell has read
+    for_terms([&](const Term<F>& term) POOLGRAD_INLINED {
+      for (int i = 0; i < vectors.value; ++i) sums[i] = add(sums[i], term, channel + i * kLanes<F>);
+      newest = term.offset;
+    });
+    for (int i = 0; i < vectors.value; ++i) store(to + channel + i * kLanes<F>, sums[i]);
+    prefetch_block<vectors.value>(from + channel, newest + kPrefetchBytes / kSize<From>);
+  });
+}
+
+template <class T>
+auto add_weighted(const T* dy) {
+  return [dy](Vec<Wide<T>> sum, const Term<Wide<T>>& term, int64_t channel) {
+    return sum + load(dy + term.offset + channel) * term.weight;
+  };
+}
 
 template <class T>
 class Gather : public ChannelsLastKernel {
@@ -54,15 +91,14 @@ class Gather : public ChannelsLastKernel {
         height_(job, kHeight),
         width_(job, kWidth) {
     rows_ = reserve<Term<F>>(depth_.overlap * height_.overlap);
-    terms_ = reserve<Term<F>>(depth_.overlap * height_.overlap * width_.overlap);
     buffer_ = reserve<T>(cells_in_unit() * job.cell);
   }
 
   // Lists the rows of dY over a stretch, and returns their number.
   int64_t list_rows(const Stretch& at, Term<F>* rows) const {
     int64_t count = 0;
-    depth_.for_windows(at.depth, [&](int64_t d, int64_t depth_tap) {
-      height_.for_windows(at.height, [&](int64_t h, int64_t height_tap) {
+    depth_.view().for_windows(at.depth, [&](int64_t d, int64_t depth_tap) {
+      height_.view().for_windows(at.height, [&](int64_t h, int64_t height_tap) {
         const int64_t row = (at.plane * depth_.axis.output + d) * height_.axis.output + h;
         rows[count++] = {row * width_.axis.output * job_.cell, depth_.weights[d] * height_.weights[h],
                          static_cast<int32_t>((depth_tap * height_.axis.kernel + height_tap) * width_.axis.kernel)};
@@ -71,48 +107,33 @@ class Gather : public ChannelsLastKernel {
     return count;
   }
 
-  // Lists window `window` of each row, and returns the end of the list.
-  POOLGRAD_INLINE Term<F>* list_column(const Term<F>* rows, int64_t count, int64_t window, int64_t tap,
-                                       Term<F>* terms) const {
-    for (int64_t i = 0; i < count; ++i) {
-      *terms++ = {rows[i].offset + window * job_.cell, rows[i].weight * width_.weights[window],
-                  static_cast<int32_t>(rows[i].position + tap)};
-    }
-    return terms;
-  }
-
-  // Lists all windows over a cell, and returns the end of the list.
-  POOLGRAD_INLINE Term<F>* list_windows(const Term<F>* rows, int64_t count, int64_t cell, Term<F>* terms) const {
-    width_.for_windows(cell, [&](int64_t w, int64_t tap) { terms = list_column(rows, count, w, tap, terms); });
-    return terms;
+  // Runs sum_terms over all windows over each cell of a stretch.
+  template <class Add>
+  POOLGRAD_INLINE void gather(const Stretch& at, T* dx, const T* dy, void* scratch, Add add) const {
+    Term<F>* const rows = rows_.in(scratch);
+    const int64_t count = list_rows(at, rows), channels = job_.cell;
+    const auto width = width_.view();
+    specialise<1, 2>(width.dilation == 1 ? count : 0, [&](auto known) POOLGRAD_INLINED {
+      Term<F> few[2];
+      for (int i = 0; i < known.value; ++i) few[i] = rows[i];
+      for (int64_t cell = at.cells.begin, end = at.cells.end; cell < end; ++cell, dx += channels) {
+        sum_terms(dx, dy, channels, add, [&](auto visit) POOLGRAD_INLINED {
+          width.template for_windows<known.value != 0>(cell, [&](int64_t window, int64_t tap) POOLGRAD_INLINED {
+            for (int64_t i = 0; i < (known.value ? known.value : count); ++i) {
+              const Term<F>& row = known.value ? few[i] : rows[i];
+              visit(Term<F>{row.offset + window * channels, row.weight * width.weights[window],
+                            static_cast<int32_t>(row.position + tap)});
+            }
+          });
+        });
+      }
+    });
   }
 
   Cover<F> depth_, height_, width_;
-  Slot<Term<F>> rows_, terms_;
+  Slot<Term<F>> rows_;
   Slot<T> buffer_;
 };
-
-// to[channel] is the sum over `terms` of value(term, channel), where each term reads `from`.
-template <class To, class From, class F, class Value>
-POOLGRAD_INLINE void sum_terms(To* to, const From* from, int64_t channels, const Term<F>* terms, const Term<F>* end,
-                               Value value) {
-  for_channel_blocks<F>(channels, [&](auto vectors, int64_t channel) __attribute__((always_inline)) {
-    Vec<F> sums[vectors.value] = {};
-    for (const Term<F>* term = terms; term != end; ++term) {
-      for (int i = 0; i < vectors.value; ++i) sums[i] += value(*term, channel + i * kLanes<F>);
-    }
-    for (int i = 0; i < vectors.value; ++i) store(to + channel + i * kLanes<F>, sums[i]);
-    // The last term is the one that no earlier cell has read.
-    if (terms != end) prefetch_block<vectors.value>(from + end[-1].offset + channel, kPrefetchBytes / kSize<From>);
-  });
-}
-
-template <class To, class From, class F>
-POOLGRAD_INLINE void weighted_sum(To* to, const From* from, int64_t channels, const Term<F>* terms,
-                                  const Term<F>* end) {
-  sum_terms(to, from, channels, terms, end,
-            [=](const Term<F>& term, int64_t channel) { return load(from + term.offset + channel) * term.weight; });
-}
 
 template <class T>
 class GatherAverage final : public Gather<T> {
@@ -152,28 +173,31 @@ class GatherAverage final : public Gather<T> {
 
  private:
   POOLGRAD_NOINLINE void directly(const Stretch& at, T* dx, const T* dy, void* scratch) const {
-    Term<F>*const rows = this->rows_.in(scratch), *const terms = this->terms_.in(scratch);
-    const int64_t count = this->list_rows(at, rows), channels = job_.cell;
-    for (int64_t cell = at.cells.begin; cell < at.cells.end; ++cell, dx += channels) {
-      weighted_sum(dx, dy, channels, terms, this->list_windows(rows, count, cell, terms));
-    }
+    this->gather(at, dx, dy, scratch, add_weighted(dy));
   }
 
   // A ring holds the sums over the rows for the latest windows: those of this row up to `summed`.
   POOLGRAD_NOINLINE void by_axes(const Stretch& at, T* dx, const T* dy, int64_t& summed, void* scratch) const {
-    Term<F>*const rows = this->rows_.in(scratch), *const terms = this->terms_.in(scratch);
+    Term<F>* const rows = this->rows_.in(scratch);
     F* const ring = ring_.in(scratch);
     const int64_t count = this->list_rows(at, rows), channels = job_.cell;
-    const auto slot = [&](int64_t window) { return (window & (ring_size_ - 1)) * ring_pitch_; };
+    const auto width = width_.view();
+    const auto slot = [last = ring_size_ - 1, pitch = ring_pitch_](int64_t window) { return (window & last) * pitch; };
+    const auto add_slot = [ring](Vec<F> sum, const Term<F>& term, int64_t channel) {
+      return sum + load(ring + term.offset + channel);
+    };
     for (int64_t cell = at.cells.begin; cell < at.cells.end; ++cell, dx += channels) {
-      const Range around = width_.around[cell];
-      for (summed = max(summed, around.begin); summed < around.end; ++summed) {
-        weighted_sum(ring + slot(summed), dy, channels, terms, this->list_column(rows, count, summed, 0, terms));
+      const Range around = width.around[cell];
+      for (int64_t window = max(summed, around.begin); window < around.end; ++window) {
+        const F weight = width.weights[window];
+        sum_terms(ring + slot(window), dy, channels, add_weighted(dy), [&](auto visit) POOLGRAD_INLINED {
+          for (int64_t i = 0; i < count; ++i) visit({rows[i].offset + window * channels, rows[i].weight * weight, 0});
+        });
       }
-      Term<F>* end = terms;
-      width_.for_windows(cell, [&](int64_t window, int64_t) { (end++)->offset = slot(window); });
-      sum_terms(dx, ring, channels, terms, end,
-                [=](const Term<F>& term, int64_t channel) { return load(ring + term.offset + channel); });
+      summed = around.end;
+      sum_terms(dx, ring, channels, add_slot, [&](auto visit) POOLGRAD_INLINED {
+        width.for_windows(cell, [&](int64_t window, int64_t) POOLGRAD_INLINED { visit({slot(window), 0, 0}); });
+      });
     }
   }
 
@@ -196,7 +220,7 @@ class GatherMax final : public Gather<T> {
       const Range cells = this->cells_of(unit);
       T* dx = output.open(cells.begin * job_.cell, length(cells) * job_.cell);
       this->for_stretches(cells, [&](const Stretch& at, int64_t done) {
-        gather(at, dx + done * job_.cell, static_cast<const T*>(tensors.dy), tensors.positions, scratch);
+        select(at, dx + done * job_.cell, static_cast<const T*>(tensors.dy), tensors.positions, scratch);
       });
       output.close();
 
@@ -212,17 +236,11 @@ class GatherMax final : public Gather<T> {
     return cell / job_.x_plane * job_.y_plane + cell % job_.x_plane * job_.y_plane / job_.x_plane;
   }
 
-  POOLGRAD_NOINLINE void gather(const Stretch& at, T* dx, const T* dy, const uint8_t* positions,
-                                void* scratch) const {
-    Term<F>*const rows = this->rows_.in(scratch), *const terms = this->terms_.in(scratch);
-    const int64_t count = this->list_rows(at, rows), channels = job_.cell;
-    for (int64_t cell = at.cells.begin; cell < at.cells.end; ++cell, dx += channels) {
-      const Term<F>* end = this->list_windows(rows, count, cell, terms);
-      sum_terms(dx, dy, channels, terms, end, [=](const Term<F>& term, int64_t channel) {
-        const int64_t offset = term.offset + channel;
-        return keep(load_bytes<Int<F>>(positions + offset) == term.position, load(dy + offset));
-      });
-    }
+  POOLGRAD_NOINLINE void select(const Stretch& at, T* dx, const T* dy, const uint8_t* positions, void* scratch) const {
+    this->gather(at, dx, dy, scratch, [=](Vec<F> sum, const Term<F>& term, int64_t channel) {
+      const int64_t offset = term.offset + channel;
+      return add_where(load_bytes<Int<F>>(positions + offset) == term.position, sum, load(dy + offset));
+    });
   }
 
   PositionCheck check_;

@@ -24,7 +24,7 @@ template <class T>
 POOLGRAD_INLINE void average(T* y, const Window<T> window, int64_t channels) {
   using F = Wide<T>;
   const auto divisor = static_cast<F>((window.end - window.rows) * window.count);
-  for_channel_blocks<F>(channels, [&](auto vectors, int64_t channel) __attribute__((always_inline)) {
+  for_channel_blocks<F>(channels, [&](auto vectors, int64_t channel) POOLGRAD_INLINED {
     Vec<F> sums[vectors.value] = {};
     for (const Row* row = window.rows; row != window.end; ++row) {
       // Summing each row apart keeps the rounding error of a large window small.
@@ -44,7 +44,7 @@ POOLGRAD_INLINE void average(T* y, const Window<T> window, int64_t channels) {
 template <class T, class Record>
 POOLGRAD_INLINE void search(T* y, const Window<T> window, int64_t channels, Record record) {
   using F = Wide<T>;
-  for_channel_blocks<F>(channels, [&](auto vectors, int64_t channel) __attribute__((always_inline)) {
+  for_channel_blocks<F>(channels, [&](auto vectors, int64_t channel) POOLGRAD_INLINED {
     Vec<F> best[vectors.value];
     Ints<F> labels[vectors.value];
     for (int i = 0; i < vectors.value; ++i) {
@@ -137,7 +137,7 @@ class ChannelsLastPool final : public ChannelsLastKernel {
         int64_t* indices = tensors.indices_out + offset;
         search(y, window, channels, [=](int64_t channel, Ints<F> cells) {
           using Indices = Vec<int64_t, kLanes<F>>;
-          const Ints<F> in_image = cells * static_cast<Int<F>>(channels) + lane_numbers<F>();
+          const Ints<F> in_image = cells * static_cast<Int<F>>(channels) + lane_numbers<Int<F>>();
           store_as(indices + channel, __builtin_convertvector(in_image, Indices) + (origin + channel));
         });
       }

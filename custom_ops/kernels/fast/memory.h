@@ -60,23 +60,63 @@ void convert(To* to, const From* from, int64_t count) {
   }
 }
 
+// The part of `count` elements at `to` that is whole cache lines.
+template <class T>
+Range whole_lines(const T* to, int64_t count) {
+  const auto gap = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kCacheLine);
+  if (gap % kSize<T> != 0 || gap >= count * kSize<T>) return {0, 0};
+  const int64_t begin = gap / kSize<T>;
+  return {begin, count - (count - begin) % (kCacheLine / kSize<T>)};
+}
+
 // Like convert, but whole cache lines go straight to memory, which saves reading them first.
 template <class To, class From>
 POOLGRAD_NOINLINE void stream_out(To* to, const From* from, int64_t count) {
-  constexpr int64_t line = kCacheLine / kSize<To>;
-  const auto gap = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kCacheLine);
-  if (gap % kSize<To> != 0) return convert(to, from, count);
-  int64_t done = min(count, gap / kSize<To>);
-  if (done > 0) convert(to, from, done);
-#pragma GCC unroll 2
-  for (; done + line <= count; done += line) {
+  const Range lines = whole_lines(to, count);
+  if (lines.begin > 0) convert(to, from, lines.begin);
+#pragma GCC unroll 4
+  for (int64_t i = lines.begin; i < lines.end; i += kLanes<From>) {
     if constexpr (std::is_same_v<To, From>) {
-      for (int i = 0; i < line; i += kLanes<To>) stream(to + done + i, load_as<Words>(from + done + i));
+      stream(to + i, load_as<Words>(from + i));
     } else {
-      for (int i = 0; i < line; i += kLanes<From>) stream(to + done + i, pack<To>(load(from + done + i)));
+      stream(to + i, pack<To>(load(from + i)));
     }
   }
-  if (done < count) convert(to + done, from + done, count - done);
+  if (lines.end < count) convert(to + lines.end, from + lines.end, count - lines.end);
+}
+
+// Like stream_out, from rows of `width` elements, at least a vector's worth, that lie `pitch` apart.
+template <class T>
+POOLGRAD_NOINLINE void stream_rows(T* to, const T* row, int64_t count, int64_t width, int64_t pitch) {
+  using Lane = std::conditional_t<sizeof(T) == 2, int16_t, Int<T>>;
+  constexpr int lanes = kLanes<Lane>;
+  int64_t column = 0;
+  const auto copy = [&](int64_t left) {
+    while (left > 0) {
+      if (column == width) row += pitch, column = 0;
+      const int64_t part = min(left, width - column);
+      std::memcpy(to, row + column, part * sizeof(T));
+      to += part, column += part, left -= part;
+    }
+  };
+  const Range lines = whole_lines(to, count);
+  copy(lines.begin);
+  for (T* const end = to + length(lines); to != end; to += lanes, column += lanes) {
+    Vec<Lane> vector = load_as<Vec<Lane>>(row + column);
+    if (column > width - lanes) {
+      row += pitch, column -= width;
+      vector = lane_numbers<Lane>() < static_cast<Lane>(-column) ? vector : load_as<Vec<Lane>>(row + column);
+    }
+    stream(to, vector);
+  }
+  copy(count - lines.end);
+}
+
+// How far apart a kernel with columns of `column` elements should lay its rows. Streaming goes on behind aligned
+// stores, but unaligned ones hold it up, so such rows are padded and only packed on their way out.
+template <class T>
+int64_t row_pitch(int64_t width, int64_t column, bool streams) {
+  return streams && width >= kLanes<T> && width % kLanes<Wide<T>> != 0 ? round_up(width, column) : width;
 }
 
 // One task's part of an output tensor, written tile by tile in ascending order.
@@ -109,6 +149,11 @@ class Output {
 
   void close() {
     if (!in_place()) close_from(buffer_);
+  }
+
+  // For a kernel that laid its rows as row_pitch told it to.
+  void close_rows(int64_t width, int64_t pitch) {
+    pitch == width ? close() : stream_rows(tensor_ + offset_, buffer_, count_, width, pitch);
   }
 
   // For a kernel that built the open tile elsewhere.

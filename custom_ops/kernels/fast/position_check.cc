@@ -31,9 +31,9 @@ POOLGRAD_INLINE Bytes excess_over(Bytes value, Bytes limit) {
 
 // Long division without the quotient: a subtraction that wraps round gives a larger byte, and is dropped.
 template <class Bytes>
-POOLGRAD_INLINE Bytes remainder_of(Bytes value, int modulus, int first_multiple) {
-  for (int multiple = first_multiple; multiple >= modulus; multiple /= 2) {
-    const Bytes less = value - static_cast<uint8_t>(multiple);
+POOLGRAD_INLINE Bytes remainder_of(Bytes value, int modulus, int steps) {
+  for (int step = steps - 1; step >= 0; --step) {
+    const Bytes less = value - static_cast<uint8_t>(modulus << step);
     value = less < value ? less : value;
   }
   return value;
@@ -51,8 +51,8 @@ PositionCheck::PositionCheck(const Job& job, int64_t group)
     if (axis.cells(0).count < axis.kernel || axis.cells(axis.output - 1).count < axis.kernel) {
       Limits& limits = limits_[padded_axes_++];
       limits.modulus = static_cast<int>(inner_taps * axis.kernel);
-      limits.first_multiple = 0;
-      for (int multiple = limits.modulus; multiple < taps_; multiple *= 2) limits.first_multiple = multiple;
+      limits.steps = 0;
+      while (limits.modulus << limits.steps < taps_) ++limits.steps;
       for (int64_t window = 0; window < axis.output; ++window) {
         const Span span = axis.cells(window);
         for (int64_t i = 0; i < inner_windows; ++i) {
@@ -71,34 +71,44 @@ PositionCheck::PositionCheck(const Job& job, int64_t group)
 }
 
 bool PositionCheck::passes(const uint8_t* positions, int64_t first, int64_t count) const {
-  const auto last_tap = static_cast<uint8_t>(taps_ - 1);
-  bool passed = all_zero(count * cell_, [&](auto zero, int64_t i) {
-    using Bytes = decltype(zero);
-    return excess_over<Bytes>(load_as<Bytes>(positions + i), zero + last_tap);
-  });
-
+  bool passed = true, bounded = false;
   for (int axis = 0; axis < padded_axes_; ++axis) {
-    const int modulus = limits_[axis].modulus, first_multiple = limits_[axis].first_multiple;
-    const uint8_t* low = limits_[axis].low.data();
-    const uint8_t* span = limits_[axis].span.data();
-    const auto remainders = [&](auto zero, int64_t i) {
-      return remainder_of(load_as<decltype(zero)>(positions + i), modulus, first_multiple);
-    };
-    if (cell_ == 1) {
-      passed &= all_zero(count, [&](auto zero, int64_t i) {
-        using Bytes = decltype(zero);
-        return excess_over<Bytes>(remainders(zero, i) - load_as<Bytes>(low + first + i),
-                                  load_as<Bytes>(span + first + i));
-      });
-      continue;
-    }
-    for (int64_t done = 0, window = first; done < count; ++done, ++window) {
-      if (window == y_plane_) window = 0;
-      if (span[window] == modulus - 1) continue;
-      passed &= all_zero(cell_, [&](auto zero, int64_t i) {
-        return excess_over<decltype(zero)>(remainders(zero, done * cell_ + i) - low[window], zero + span[window]);
-      });
-    }
+    const Limits& limits = limits_[axis];
+    passed &= cell_ == 1 ? within(limits, positions, first, count) : cells_within(limits, positions, first, count);
+    bounded |= cell_ == 1 && limits.steps == 0;
+  }
+  const auto last_tap = static_cast<uint8_t>(taps_ - 1);
+  return passed && (bounded || all_zero(count * cell_, [=](auto zero, int64_t i) {
+                      using Bytes = decltype(zero);
+                      return excess_over<Bytes>(load_as<Bytes>(positions + i), zero + last_tap);
+                    }));
+}
+
+bool PositionCheck::within(const Limits& limits, const uint8_t* positions, int64_t first, int64_t count) const {
+  const uint8_t *low = limits.low.data() + first, *span = limits.span.data() + first;
+  bool passed = false;
+  specialise<1, 2, 3, 4>(limits.steps + 1, [&](auto known) {
+    const int modulus = limits.modulus, steps = known.value ? known.value - 1 : limits.steps;
+    passed = all_zero(count, [=](auto zero, int64_t i) {
+      using Bytes = decltype(zero);
+      const Bytes remainder = remainder_of(load_as<Bytes>(positions + i), modulus, steps);
+      return excess_over<Bytes>(remainder - load_as<Bytes>(low + i), load_as<Bytes>(span + i));
+    });
+  });
+  return passed;
+}
+
+bool PositionCheck::cells_within(const Limits& limits, const uint8_t* positions, int64_t first, int64_t count) const {
+  bool passed = true;
+  for (int64_t window = first; count > 0; --count, ++window, positions += cell_) {
+    if (window == y_plane_) window = 0;
+    const uint8_t low = limits.low[window], span = limits.span[window];
+    if (span == limits.modulus - 1) continue;
+    passed &= all_zero(cell_, [&](auto zero, int64_t i) {
+      using Bytes = decltype(zero);
+      const Bytes remainder = remainder_of(load_as<Bytes>(positions + i), limits.modulus, limits.steps);
+      return excess_over<Bytes>(remainder - low, zero + span);
+    });
   }
   return passed;
 }

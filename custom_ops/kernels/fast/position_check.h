@@ -20,9 +20,14 @@ class PositionCheck {
   // outer axes' taps, and must then lie in [low, low + span] of its window.
   struct Limits {
     int modulus;
-    int first_multiple;  // the largest modulus * 2^n below the number of taps, or 0
+    int steps;  // bits in the quotient
     Table<uint8_t> low, span;
   };
+
+  bool within(const Limits& limits, const uint8_t* positions, int64_t first, int64_t count) const;
+
+  // For channels last, where only the windows on the border need a look.
+  bool cells_within(const Limits& limits, const uint8_t* positions, int64_t first, int64_t count) const;
 
   int64_t taps_;
   int64_t cell_;

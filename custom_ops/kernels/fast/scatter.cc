@@ -153,6 +153,24 @@ POOLGRAD_NOINLINE bool scatter_indices(F* sums, uint64_t origin, uint64_t cells,
   return true;
 }
 
+// For half types with few indices, where converting the whole tile would cost the most: only the cells of
+// `sums` that an index names are cleared, summed and converted.
+template <class T>
+bool scatter_sparsely(T* tile, float* sums, uint64_t origin, uint64_t cells, const T* dy, const int64_t* indices,
+                      int64_t count, float* wide, T* narrow) {
+  for (int64_t i = 0; i < count; ++i) {
+    const uint64_t cell = static_cast<uint64_t>(indices[i]) - origin;
+    if (cell >= cells) return false;
+    sums[cell] = 0;
+  }
+  convert(wide, dy, count);
+  for (int64_t i = 0; i < count; ++i) wide[i] = sums[indices[i] - origin] += wide[i];
+  convert(narrow, wide, count);
+  std::memset(tile, 0, cells * sizeof(T));
+  for (int64_t i = 0; i < count; ++i) tile[indices[i] - origin] = narrow[i];  // the last has the whole sum
+  return true;
+}
+
 // Indices carry no geometry, so a tile is never less than a plane.
 template <class T>
 class ScatterByIndices final : public Kernel {
@@ -160,6 +178,7 @@ class ScatterByIndices final : public Kernel {
 
   // A larger tile would not stay in the cache, and is summed in dX itself if the type allows.
   static constexpr int64_t kLargestBuffered = 32;
+  static constexpr int64_t kCellsForSparse = 24;
 
  public:
   explicit ScatterByIndices(const Job& job)
@@ -167,24 +186,39 @@ class ScatterByIndices final : public Kernel {
         x_plane_(job.x_plane * job.cell),
         y_plane_(job.y_plane * job.cell),
         group_(min(job.planes, max(1, job.tile_cells / x_plane_))),
-        in_place_(std::is_same_v<T, F> && (!job.streams || x_plane_ > kLargestBuffered * job.tile_cells)) {
+        in_place_(std::is_same_v<T, F> && (!job.streams || x_plane_ > kLargestBuffered * job.tile_cells)),
+        sparse_(!std::is_same_v<T, F> && job.x_plane >= kCellsForSparse * job.y_plane) {
     units_ = ceil_div(job.planes, group_);
     sums_ = reserve<F>(in_place_ ? 0 : group_ * x_plane_);
-    dy_ = reserve<F>(kChunk);
+    dy_ = reserve<F>(sparse_ ? group_ * y_plane_ : kChunk);
+    narrow_ = reserve<T>(sparse_ ? group_ * y_plane_ : 0);
+    buffer_ = reserve<T>(sparse_ && job.streams ? group_ * x_plane_ : 0);
   }
 
   bool run(const Tensors& tensors, Range units, void* scratch) const override {
-    Output<T> output(static_cast<T*>(tensors.dx), 0, nullptr, job_.streams);
+    Output<T> output(static_cast<T*>(tensors.dx), INT64_MAX, buffer_.in(scratch), job_.streams);
     for (int64_t unit = units.begin; unit < units.end; ++unit) {
       const int64_t plane = unit * group_, planes = min(group_, job_.planes - plane);
-      const int64_t origin = plane * x_plane_, cells = planes * x_plane_;
+      const int64_t origin = plane * x_plane_, cells = planes * x_plane_, count = planes * y_plane_;
+      const T* dy = static_cast<const T*>(tensors.dy) + plane * y_plane_;
+      const int64_t* indices = tensors.indices + plane * y_plane_;
       F* sums = in_place_ ? static_cast<F*>(tensors.dx) + origin : sums_.in(scratch);
-      output.open(origin, cells);
+      T* tile = output.open(origin, cells);
+
+      if constexpr (!std::is_same_v<T, F>) {
+        if (sparse_) {
+          if (!scatter_sparsely(tile, sums, origin, cells, dy, indices, count, dy_.in(scratch), narrow_.in(scratch))) {
+            return false;
+          }
+          output.close();
+          continue;
+        }
+      }
       std::memset(sums, 0, cells * sizeof(F));
-      for (int64_t i = plane * y_plane_, end = i + planes * y_plane_; i < end; i += kChunk) {
-        const int64_t count = min(kChunk, end - i);
-        const F* dy = widened(static_cast<const T*>(tensors.dy) + i, count, dy_.in(scratch));
-        if (!scatter_indices(sums, origin, cells, dy, tensors.indices + i, count)) return false;
+      for (int64_t done = 0; done < count; done += kChunk) {
+        const int64_t part = min(kChunk, count - done);
+        const F* values = widened(dy + done, part, dy_.in(scratch));
+        if (!scatter_indices(sums, origin, cells, values, indices + done, part)) return false;
       }
       if (!in_place_) output.close_from(sums);
     }
@@ -193,8 +227,9 @@ class ScatterByIndices final : public Kernel {
 
  private:
   int64_t x_plane_, y_plane_, group_;
-  bool in_place_;
+  bool in_place_, sparse_;
   Slot<F> sums_, dy_;
+  Slot<T> narrow_, buffer_;
 };
 
 }  // namespace

@@ -37,11 +37,16 @@ struct Column {
   Range windows;
 };
 
+// The next tile's memory.
+struct NextTile {
+  Prefetch dy, positions, dx;
+};
+
 // For each tap, which lanes have a window to take it from. The others would read a neighbouring row.
 template <class Class, class Lane>
 POOLGRAD_INLINE auto has_window(const Column& column, int tap) {
   const int64_t first = column.first_window + Class::shift(tap);
-  const auto lanes = from_lanes<Lane>([](int lane) { return static_cast<Lane>(lane); });
+  const auto lanes = lane_numbers<Lane>();
   const auto bound = [&](int64_t window) { return static_cast<Lane>(min(max(window - first, 0), kLanes<Lane>)); };
   return (lanes >= bound(column.windows.begin)) & (lanes < bound(column.windows.end));
 }
@@ -51,6 +56,7 @@ template <class Class, class T>
 struct AverageSource {
   using Sum = Floats;
   using Dy = float;
+  static constexpr bool kHasPositions = false;
 
   POOLGRAD_INLINE AverageSource(const Column& column, const float* dy, const uint8_t*) : dy_(dy) {
     for (int tap = 0; tap < Class::kTaps; ++tap) present_[tap] = has_window<Class, int32_t>(column, tap);
@@ -61,6 +67,8 @@ struct AverageSource {
   POOLGRAD_INLINE Sum share(int64_t offset, int, int tap) const {
     return (Sum)(present_[tap] & (Ints<float>)load(dy_ + offset + Class::shift(tap)));
   }
+
+  POOLGRAD_INLINE Sum add_share(Sum sum, int64_t offset, int row, int tap) const { return sum + share(offset, row, tap); }
 
  private:
   const float* dy_;
@@ -74,37 +82,44 @@ struct MaxSource {
   using Lane = std::conditional_t<kCopiesBits, int16_t, int32_t>;
   using Sum = std::conditional_t<kCopiesBits, Vec<int16_t>, Floats>;
   using Dy = T;
+  static constexpr bool kHasPositions = true;
 
   POOLGRAD_INLINE MaxSource(const Column& column, const T* dy, const uint8_t* positions)
       : dy_(dy), positions_(positions) {
     for (int tap = 0; tap < Class::kTaps; ++tap) {
-      bias_[tap] = has_window<Class, Lane>(column, tap) ? Vec<Lane>{} : splat<Lane>(kAbsent);
+      bias_[tap] = has_window<Class, Lane>(column, tap) ? splat(static_cast<Lane>(-tap)) : splat<Lane>(kAbsent);
     }
   }
 
   POOLGRAD_INLINE void start(const Slice& slice) {
+    if (slice.position == first_position_) return;
     for (Vec<Lane>& bias : bias_) bias += static_cast<Lane>(first_position_ - slice.position);
     first_position_ = slice.position;
   }
 
   POOLGRAD_INLINE Sum share(int64_t offset, int row, int tap) const {
-    offset += Class::shift(tap);
-    const auto wins =
-        load_bytes<Lane>(positions_ + offset) + bias_[first_with_shift(tap)] == static_cast<Lane>(row * Class::kTaps + tap);
-    if constexpr (kCopiesBits) {
-      return keep(wins, load_as<Sum>(dy_ + offset));
-    } else {
-      return keep(wins, load(dy_ + offset));
-    }
+    return keep(wins(offset, row, tap), values(offset, tap));
+  }
+
+  POOLGRAD_INLINE Sum add_share(Sum sum, int64_t offset, int row, int tap) const {
+    return add_where(wins(offset, row, tap), sum, values(offset, tap));
   }
 
  private:
   // Added to a position, this makes it match no tap.
   static constexpr Lane kAbsent = 1024;
 
-  static constexpr int first_with_shift(int tap) {
-    while (tap > 0 && Class::shift(tap - 1) == Class::shift(tap)) --tap;
-    return tap;
+  POOLGRAD_INLINE auto wins(int64_t offset, int row, int tap) const {
+    const Vec<Lane> positions = load_bytes<Lane>(positions_ + offset + Class::shift(tap));
+    return positions + bias_[tap] == static_cast<Lane>(row * Class::kTaps);
+  }
+
+  POOLGRAD_INLINE Sum values(int64_t offset, int tap) const {
+    if constexpr (kCopiesBits) {
+      return load_as<Sum>(dy_ + offset + Class::shift(tap));
+    } else {
+      return load(dy_ + offset + Class::shift(tap));
+    }
   }
 
   const T* dy_;
@@ -151,34 +166,35 @@ POOLGRAD_INLINE void store_row(T* to, const Sum (&sums)[Stride]) {
 // Reads up to two vectors past either end of a row of dY, and writes the column's full width in each row of dX.
 template <class Class, class Source, class T>
 POOLGRAD_NOINLINE void gather_column(T* __restrict dx, const typename Source::Dy* dy, const uint8_t* positions,
-                                     const Column column, Prefetch* __restrict prefetches) {
+                                     const Column& column, NextTile& next_tile) {
   using Sum = typename Source::Sum;
   constexpr int rows = Class::kRows, row_stride = Class::kRowStride, stride = Class::kStride;
   Source source(column, dy, positions);
-  Prefetch next_dy = prefetches[0], next_positions = prefetches[1];
+  NextTile next = next_tile;
+  const int64_t dx_pitch = column.dx_pitch, dx_rows = column.dx_rows, dy_pitch = column.dy_pitch;
   dx += column.dx_offset;
 
-  for (int64_t index = 0; index < column.slice_count; ++index, dx += column.dx_rows * column.dx_pitch) {
+  for (int64_t index = 0; index < column.slice_count; ++index, dx += dx_rows * dx_pitch) {
     const Slice slice = column.slices[index];
     source.start(slice);
     int64_t row = slice.dy_offset < 0 ? 0 : column.first_row;
-    int64_t place = row * column.dx_pitch;
-    const auto finish = [&](const Sum(&sums)[stride]) __attribute__((always_inline)) {
-      if (static_cast<uint64_t>(row) < static_cast<uint64_t>(column.dx_rows)) store_row(dx + place, sums);
+    int64_t place = row * dx_pitch;
+    const auto finish = [&](const Sum(&sums)[stride]) POOLGRAD_INLINED {
+      if (static_cast<uint64_t>(row) < static_cast<uint64_t>(dx_rows)) store_row(dx + place, sums);
       ++row;
-      place += column.dx_pitch;
+      place += dx_pitch;
     };
 
     Sum open[rows][stride] = {};  // the rows that the next row of dY adds to
     int64_t offset = column.dy_offset + slice.dy_offset;
-    for (int64_t left = slice.dy_offset < 0 ? 0 : column.dy_rows; left > 0; --left, offset += column.dy_pitch) {
+    for (int64_t left = slice.dy_offset < 0 ? 0 : column.dy_rows; left > 0; --left, offset += dy_pitch) {
       Sum sums[rows][stride];
 #pragma GCC unroll 8
       for (int i = 0; i < rows; ++i) {
 #pragma GCC unroll 8
         for (int tap = 0; tap < Class::kTaps; ++tap) {
           Sum& sum = sums[i][Class::remainder(tap)];
-          sum = tap < stride ? source.share(offset, i, tap) : sum + source.share(offset, i, tap);
+          sum = tap < stride ? source.share(offset, i, tap) : source.add_share(sum, offset, i, tap);
         }
         for (int r = 0; r < stride && i + row_stride < rows; ++r) sums[i][r] += open[i][r];
       }
@@ -186,15 +202,15 @@ POOLGRAD_NOINLINE void gather_column(T* __restrict dx, const typename Source::Dy
       for (int i = row_stride; i < rows; ++i) {
         for (int r = 0; r < stride; ++r) open[i - row_stride][r] = sums[i][r];
       }
-      next_dy.advance();
-      next_positions.advance();
+      next.dy.advance();
+      if (Source::kHasPositions) next.positions.advance();
+      next.dx.advance<ceil_div(row_stride * stride * kVectorBytes, kCacheLine)>();
     }
     for (int i = 0; i + row_stride < rows; ++i) finish(open[i]);
     const Sum zeros[stride] = {};
-    while (row < column.dx_rows) finish(zeros);
+    while (row < dx_rows) finish(zeros);
   }
-  prefetches[0] = next_dy;
-  prefetches[1] = next_positions;
+  next_tile = next;
 }
 
 }  // namespace poolgrad::fast::POOLGRAD_ISA

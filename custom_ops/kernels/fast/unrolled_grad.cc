@@ -17,7 +17,7 @@ using Classes = ClassList<WindowClass<2, 2, 2, 2, 0>, WindowClass<1, 1, 2, 2, 0>
                           WindowClass<2, 1, 2, 1, 0>, WindowClass<5, 1, 5, 1, 0>>;
 
 // With more windows over a cell than this, a maximum's dY is cheaper to scatter.
-constexpr int kMostMaxWindows = kLanes<float> * kLanes<float> / 6 + 1;
+constexpr int kMostMaxWindows = kVectorBytes > 16 ? 25 : 4;
 
 template <class Class>
 bool is_in_class(const Job& job) {
@@ -29,7 +29,7 @@ bool is_in_class(const Job& job) {
 template <class T, bool Max>
 class UnrolledGrad final : public Kernel {
   using Dy = std::conditional_t<Max, T, float>;
-  using Gather = void (*)(T*, const Dy*, const uint8_t*, Column, Prefetch*);
+  using Gather = void (*)(T*, const Dy*, const uint8_t*, const Column&, NextTile&);
 
   struct Choice {
     Gather gather = nullptr;
@@ -71,18 +71,18 @@ class UnrolledGrad final : public Kernel {
       const int64_t next = tile.y_offset + tile.y_count, steps = steps_in(tile);
       const T* tensor = static_cast<const T*>(tensors.dy);
       T* dx = output.open(tile.x_offset, tile.x_count);
+      NextTile next_tile = {{tensor + next, tile.y_count, steps}, {tensor, 0, 1}, output.next_tile(steps)};
       if constexpr (Max) {
         if (!extra_.passes(tensors.positions + tile.y_offset, first, tile.y_count)) return false;
-        Prefetch prefetches[] = {{tensor + next, tile.y_count, steps}, {tensors.positions + next, tile.y_count, steps}};
+        next_tile.positions = {tensors.positions + next, tile.y_count, steps};
         gather(tile, dx, with_margins(tensor, total, tile.y_offset, tile.y_count, margin_, dy_.in(scratch)),
                with_margins(tensors.positions, total, tile.y_offset, tile.y_count, margin_, positions_.in(scratch)),
-               prefetches);
+               next_tile);
       } else {
         extra_.scale(dy_.in(scratch) + margin_, tensor + tile.y_offset, first, tile.y_count);
-        Prefetch prefetches[] = {{tensor + next, tile.y_count, steps}, output.next_tile(steps)};
-        gather(tile, dx, dy_.in(scratch) + margin_, nullptr, prefetches);
+        gather(tile, dx, dy_.in(scratch) + margin_, nullptr, next_tile);
       }
-      output.close();
+      output.close_rows(width_of(tile), pitch_of(width_of(tile)));
     }
     return true;
   }
@@ -94,7 +94,7 @@ class UnrolledGrad final : public Kernel {
         tiling_(job, Tiling::Backward),
         extra_(job, tiling_),
         cells_(choice.windows * job.axes[kWidth].stride),
-        margin_(choice.windows + 2 * job.axes[kWidth].kernel),
+        margin_(round_up(choice.windows + 2 * job.axes[kWidth].kernel, kLanes<float>)),
         overrun_(job.rank > 1 && job.axes[kWidth].size % cells_ == 0 ? 0 : cells_) {
     units_ = tiling_.tiles();
     const Windows depth(job, kDepth);
@@ -115,25 +115,29 @@ class UnrolledGrad final : public Kernel {
     }
     dy_ = reserve<Dy>(tiling_.most_y + 2 * margin_);
     positions_ = reserve<uint8_t>(Max ? tiling_.most_y + 2 * margin_ : 0);
-    buffer_ = reserve<T>(tiling_.most_x + cells_);
+    const int64_t rows = job.rank > 1 ? tiling_.most_x / job.axes[kWidth].size : tiling_.group;
+    buffer_ = reserve<T>(tiling_.most_x + (job.streams ? rows * cells_ : 0) + cells_ + kLanes<T>);
   }
+
+  int64_t width_of(const Tile& tile) const { return length(tiling_.along(kWidth, tiling_.bands[tile.band]).cells); }
+  int64_t pitch_of(int64_t width) const { return row_pitch<T>(width, cells_, job_.streams); }
 
   // Roughly how many rows of dY all of a tile's columns go through.
   int64_t steps_in(const Tile& tile) const {
-    const int64_t width = length(tiling_.along(kWidth, tiling_.bands[tile.band]).cells);
+    const int64_t width = width_of(tile);
     return tile.x_count / (width * job_.axes[kHeight].stride) * ceil_div(width, cells_);
   }
 
-  void gather(const Tile& tile, T* dx, const Dy* dy, const uint8_t* positions, Prefetch* prefetches) const {
+  void gather(const Tile& tile, T* dx, const Dy* dy, const uint8_t* positions, NextTile& next_tile) const {
     const Band& whole = tiling_.bands[tile.band];
     const Band across = tiling_.along(kWidth, whole), down = tiling_.along(kHeight, whole);
     const Axis &height = job_.axes[kHeight], &width = job_.axes[kWidth];
-    const int64_t columns = ceil_div(length(across.cells), cells_);
+    const int64_t columns = ceil_div(length(across.cells), cells_), pitch = pitch_of(length(across.cells));
 
     Column column = {};
     column.slices = slices_.data() + first_of_band_[tile.band];
     column.slice_count = tile.planes * length(tiling_.along(kDepth, whole).cells);
-    column.dx_pitch = length(across.cells);
+    column.dx_pitch = pitch;
     column.dx_rows = length(down.cells);
     column.dy_pitch = length(across.windows);
     column.dy_rows = length(down.windows);
@@ -142,7 +146,7 @@ class UnrolledGrad final : public Kernel {
     const int64_t first_window = (across.cells.begin + width.pad_begin) / width.stride;
     const auto move_to = [&](int64_t index, int64_t plane) {
       column.first_window = first_window + index * choice_.windows;
-      column.dx_offset = plane * length(across.cells) + index * cells_;
+      column.dx_offset = plane * pitch + index * cells_;
       column.dy_offset = plane * length(across.windows) + column.first_window - across.windows.begin;
     };
 
@@ -152,7 +156,7 @@ class UnrolledGrad final : public Kernel {
       // The last column runs over into the next row, so it goes first.
       for (int64_t index = columns - 1; index >= 0; --index) {
         move_to(index, 0);
-        choice_.gather(dx, dy, positions, column, prefetches);
+        choice_.gather(dx, dy, positions, column, next_tile);
       }
       return;
     }
@@ -167,7 +171,7 @@ class UnrolledGrad final : public Kernel {
         const int64_t inside = (across.windows.end - after - column.first_window) / choice_.windows;
         const bool at_start = column.first_window - before < across.windows.begin;
         column.dx_rows = column.dy_rows = at_start ? 1 : max(1, min(inside, columns - index));
-        choice_.gather(dx, dy, positions, column, prefetches);
+        choice_.gather(dx, dy, positions, column, next_tile);
       }
     }
   }

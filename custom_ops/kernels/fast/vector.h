@@ -69,9 +69,9 @@ POOLGRAD_INLINE Vec<E, Lanes> from_lanes(Lane lane) {
   return from_lanes<Vec<E, Lanes>>(lane, std::make_integer_sequence<int, Lanes>{});
 }
 
-template <class F>
-POOLGRAD_INLINE Ints<F> lane_numbers() {
-  return from_lanes<Int<F>>([](int lane) { return Int<F>{lane}; });
+template <class Lane>
+POOLGRAD_INLINE Vec<Lane> lane_numbers() {
+  return from_lanes<Lane>([](int lane) { return static_cast<Lane>(lane); });
 }
 
 template <class Order, class V, int... I>
@@ -120,6 +120,12 @@ POOLGRAD_INLINE Vec<F> pick(const F* from, Ints<F> index) {
 template <class V, class Mask>
 POOLGRAD_INLINE V keep(Mask mask, V value) {
   return mask ? value : V{};
+}
+
+// `sum`, plus `value` where `mask` is set. AVX-512 has one instruction for that.
+template <class V, class Mask>
+POOLGRAD_INLINE V add_where(Mask mask, V sum, V value) {
+  return kVectorBytes == 64 ? (mask ? sum + value : sum) : sum + keep(mask, value);
 }
 
 // Where `value` takes over from `best`: if it is larger, or the first NaN.
@@ -212,7 +218,8 @@ POOLGRAD_INLINE Halves round_to_float16(Floats value) {
   return (Halves)_mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT);
 #else
   const auto magnitude = (Ints<float>)value & 0x7fffffff;
-  const auto normal = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const auto bits = (Words)magnitude;
+  const auto normal = (Ints<float>)((bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13);
   const auto subnormal = (Ints<float>)((Floats)magnitude + 0.5f) - (Ints<float>)splat(0.5f);
   Ints<float> half = magnitude >= (127 - 14) << 23 ? normal : subnormal;
   half = magnitude >= (127 + 16) << 23 ? splat(0x7c00) : half;
