@@ -44,7 +44,7 @@ def test_without_the_package_the_error_says_what_to_install(monkeypatch):
 
 
 def test_a_training_step_runs_and_turns_back_into_the_custom_one():
-    case = CorpusCase("densenet_transition")
+    case = CorpusCase("squeezenet_ceil")
     model = pg.rewrite(case.training, "extensions")
     outputs = pg.create_session(model).run(None, case.feeds(model))
     case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))

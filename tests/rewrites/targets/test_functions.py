@@ -15,12 +15,19 @@ from tests.support.graphs import parse
 from tests.support.pooling import Case, assert_close
 from tests.support.sessions import run_model
 
-OURS = {"MaxPoolWithPositions", "MaxPoolGradFromPositions", "AveragePoolGrad"}
 
-
+@pytest.mark.parametrize(
+    ("name", "kernels", "body_node"),
+    [
+        ("squeezenet_ceil", {"MaxPoolWithPositions", "MaxPoolGradFromPositions"}, "ScatterElements"),
+        ("lenet_avg", {"AveragePoolGrad"}, "Resize"),
+    ],
+)
 @pytest.mark.parametrize("library", [True, False])
-def test_the_profile_shows_kernels_with_the_library_and_bodies_without(library, tmp_path):
-    case = CorpusCase("resnet_d_ceil")
+def test_the_profile_shows_kernels_with_the_library_and_bodies_without(
+    name, kernels, body_node, library, tmp_path
+):
+    case = CorpusCase(name)
     model = pg.rewrite(case.training)
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
@@ -33,8 +40,7 @@ def test_the_profile_shows_kernels_with_the_library_and_bodies_without(library, 
     case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))
     events = json.loads(Path(session.end_profiling()).read_text())
     ran = {event["args"].get("op_name") for event in events}
-    assert ran & OURS == (OURS if library else set())
-    assert ("MaxPool" in ran) != library
+    assert ran & {*kernels, body_node} == (kernels if library else {body_node})
 
 
 def test_nodes_share_a_function_only_if_attributes_and_types_agree():

@@ -1,0 +1,77 @@
+"""The standard target on other engines. Run one with `.ci/slow openvino`, `web` or `webgpu`."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import onnx_poolgrad as pg
+from tests.engines.runners import RUNNERS
+from tests.support.convolutions import random_convolutions
+from tests.support.corpus import SOUND_CASES, Case
+from tests.support.forward_pools import random_forward_cases
+from tests.support.pooling import OPS, assert_close, random_cases
+from tests.support.sessions import run_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:repaired input")]
+
+
+@pytest.fixture(scope="module", params=RUNNERS, ids=lambda name: f"on_{name}_")
+def runner(request):
+    with contextlib.closing(RUNNERS[request.param]()) as opened:
+        yield opened
+
+
+def converted(model, runner):
+    return pg.rewrite(model, "standard", engine=runner.engine)
+
+
+@pytest.mark.parametrize("name", SOUND_CASES)
+def test_corpus(runner, name):
+    case = Case(name)
+    model = converted(case.training, runner)
+    outputs = runner.run(model, case.feeds(model))
+    case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_random_geometries(runner, op):
+    for index, case in enumerate(random_cases(op, 12, dtypes=(np.float32,))):
+        for symbolic in (False, True):
+            feeds = case.feeds(symbolic, dy_specials=(np.inf,) if index % 5 == 4 else ())
+            assert_close(
+                runner.run(converted(case.model(symbolic), runner), feeds), case.expected(feeds), case
+            )
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_float16(runner, op):
+    case = random_cases(op, 2, dtypes=(np.float16,))[1]
+    feeds = case.feeds()
+    assert_close(runner.run(converted(case.model(), runner), feeds), case.expected(feeds), case)
+
+
+def test_forward_pools(runner):
+    for case in random_forward_cases(100):
+        assert_close(runner.run(converted(case.model, runner), case.feeds), case.expected(), case)
+
+
+def test_convolutions(runner):
+    for model, feeds in random_convolutions(60):
+        expected = run_model(model, feeds)["y"]
+        assert_close(runner.run(converted(model, runner), feeds), [expected], model.graph.node[0])
+
+
+@pytest.mark.parametrize(
+    ("op", "change"),
+    [
+        ("AveragePoolGrad", lambda feeds: {"x_shape": feeds["x_shape"] + [0, 0, 9, 0]}),
+        ("MaxPoolGradFromIndices", lambda feeds: {"Indices": feeds["Indices"] - 10**6}),
+    ],
+    ids=["dY", "Indices"],
+)
+def test_bad_input_fails(runner, op, change):
+    case = random_cases(op, 2)[1]
+    model, feeds = converted(case.model(symbolic=True), runner), case.feeds(symbolic=True)
+    with pytest.raises(Exception, match=r"dY_does_not_fit_X|index_out_of_range"):
+        runner.run(model, {**feeds, **change(feeds)})

@@ -1,0 +1,50 @@
+"""The oldest onnxruntime that we support, whose forward pools differ from today's.
+
+OLD_PYTHON names an interpreter that has it; `.ci/slow old-onnxruntime` makes one.
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import onnx_poolgrad as pg
+from tests.support.forward_pools import random_forward_cases
+from tests.support.pooling import OPS, assert_close, random_cases
+
+pytestmark = pytest.mark.slow
+
+
+def run_all(jobs, folder, library=None):
+    """For each pair of a model and its feeds: the outputs, and the operators that ran."""
+    for index, (model, feeds) in enumerate(jobs):
+        (folder / f"{index}.onnx").write_bytes(model.SerializeToString())
+        np.savez(folder / f"{index}.in.npz", **feeds)
+    script = Path(__file__).with_name("run_folder.py")
+    subprocess.run([os.environ["OLD_PYTHON"], "-I", script, folder, *filter(None, [library])], check=True)
+    for index in range(len(jobs)):
+        with np.load(folder / f"{index}.out.npz") as outputs:
+            yield list(outputs.values()), set(json.loads((folder / f"{index}.ran.json").read_text()))
+
+
+@pytest.mark.parametrize(("target", "library"), [("custom", True), ("custom", False), ("standard", False)])
+def test_our_operators(target, library, tmp_path):
+    dtypes = (np.float32, np.float64, np.float16)
+    cases = [case for op in OPS for case in random_cases(op, 18, dtypes=dtypes)]
+    jobs = [
+        (pg.rewrite(case.model(i % 5 < 2), target), case.feeds(i % 5 < 2)) for i, case in enumerate(cases)
+    ]
+    results = run_all(jobs, tmp_path, pg.get_library_path() if library else None)
+    for case, (_, feeds), (outputs, ran) in zip(cases, jobs, results, strict=True):
+        assert_close(outputs, case.expected(feeds), case)
+        assert (case.op_type in ran) == library, case
+
+
+def test_forward_pools(tmp_path):
+    cases = random_forward_cases(400, opsets=(17, 19))
+    results = run_all([(pg.rewrite(case.model, only_pooling=True), case.feeds) for case in cases], tmp_path)
+    for case, (outputs, _) in zip(cases, results, strict=True):
+        assert_close(outputs, case.expected(), case)
