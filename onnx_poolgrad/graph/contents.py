@@ -67,8 +67,8 @@ def _evaluate(node: ir.Node) -> Array | None:
     if op in ("Shape", "Size"):
         return _measure(node)
     given = attributes(node)
-    if op == "CastLike" and len(inputs) == 2 and inputs[1] is not None and inputs[1].dtype is not None:
-        op, inputs, given = "Cast", inputs[:1], {"to": inputs[1].dtype}
+    if op == "CastLike" and len(inputs) == 2 and (like := inputs[1]) is not None and like.dtype is not None:
+        op, inputs, given = "Cast", inputs[:1], {"to": like.dtype}
     arrays = [contents(value) for value in inputs]
     if not inputs or any(v is not None and a is None for v, a in zip(inputs, arrays, strict=True)):
         return None

@@ -12,7 +12,7 @@ from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, SCHEMAS
 op: Any = onnxscript.opset18
 
 _INDEX_TENSORS = ("x_shape", "Indices")
-_LISTS = ("kernel_shape", "strides", "pads", "dilations", "output_size")
+_LISTS = ("kernel_shape", "strides", "pads", "output_size")
 
 
 def ours(op_type: str, *inputs: Any, **attributes: Any) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.torch.operators import op, ours
 
 Sizes = int | Sequence[int]
@@ -115,21 +114,8 @@ def average_backward(
     )
 
 
-def maximum_backward(
-    rank: int,
-    dy: ir.Value,
-    x: ir.Value,
-    kernel_size: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    indices: ir.Value | None = None,
-) -> Any:
-    if indices is not None:
-        return adaptive_maximum_backward(rank, dy, x, indices)
-    window = _window(rank, kernel_size, stride, padding, ceil_mode)
-    return ours("MaxPoolGrad", dy, x, dilations=_for_each_axis(dilation, rank), **window)
+def maximum_backward(rank: int, dy: ir.Value, x: ir.Value, *window_and_indices: Any) -> Any:
+    return adaptive_maximum_backward(rank, dy, x, window_and_indices[-1])
 
 
 def _for_each_axis(sizes: Sizes, rank: int) -> list[int]:
@@ -138,14 +124,12 @@ def _for_each_axis(sizes: Sizes, rank: int) -> list[int]:
 
 
 def _window(rank: int, kernel_size: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool) -> dict[str, Any]:
-    window = {
+    return {
         "kernel_shape": _for_each_axis(kernel_size, rank),
         "strides": _for_each_axis(stride or kernel_size, rank),
         "pads": _for_each_axis(padding, rank) * 2,
+        "ceil_mode": int(ceil_mode),
     }
-    if not all(isinstance(size, int) for sizes in window.values() for size in sizes):
-        raise UnsupportedError("ONNX has no pooling window whose size is dynamic; use adaptive pooling")
-    return {**window, "ceil_mode": int(ceil_mode)}
 
 
 def _translation(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
@@ -171,7 +155,6 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Sequence[int]]] = {
     "adaptive_max_pool{}d_backward": (adaptive_maximum_backward, (2, 3)),
     "avg_pool{}d": (average, (2, 3)),
     "avg_pool{}d_backward": (average_backward, (2, 3)),
-    "max_pool{}d_backward": (maximum_backward, (2,)),
     "max_pool{}d_with_indices_backward": (maximum_backward, (2, 3)),
 }
 

@@ -312,6 +312,13 @@ SHAPES = [
 ]
 
 INDEXING = [
+    case("y = Col2Im(x, size, block)", x=(2, 4, 3), size=[4], block=[2]),
+    case(
+        "y = Col2Im<strides = [2, 1], dilations = [1, 2], pads = [1, 0, 0, 1]>(x, size, block)",
+        x=(1, 12, 6),
+        size=[4, 4],
+        block=[3, 2],
+    ),
     case("y = Gather<axis = 1>(x, i)", x=CUBE, i=[[0, 2], [-1, 0]]),
     case("y = Gather<axis = -1>(x, i)", x=CUBE, i=-2),
     case("y = Gather(x, i)", x=MATRIX, i=np.array([2, 2, 0])),

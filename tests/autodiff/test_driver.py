@@ -145,7 +145,8 @@ def test_control_flow_is_refused_only_on_the_path():
 def test_one_error_names_all_that_is_in_the_way():
     text = (
         floats("k", 0.1)
-        + """a = Det(x) b = Det(x) c = Add(a, b) d = my.Thing(c) e = Relu(d)
+        + """a = Det(x) b = Det(x)
+        c = Add(a, b) d = my.Thing(c) e = Relu(d)
         q = QuantizeLinear(x, k) r = DequantizeLinear(q, k)
         s = ScatterND<reduction = "mul">(r, i, u)
         beside = my.Other(u) y = Sum(e, s, beside)"""
@@ -177,7 +178,8 @@ def test_a_gradient_that_is_not_written_is_never_a_silent_zero(example, reason):
 
 
 def test_roles():
-    text = """n = BatchNormalization(x, scale, bias, mean, variance) high = Exp(log_high) c = Clip(n, "", high)
+    text = """n = BatchNormalization(x, scale, bias, mean, variance)
+        high = Exp(log_high) c = Clip(n, "", high)
         r = Resize(c, "", scales) p = Pow(r, shared) m = Mul(p, shared) y = CastLike(m, like)"""
     vectors = dict.fromkeys(("scale", "bias", "mean", "variance"), (2,))
     model = load_model(case(text, x=IMAGE, **vectors, log_high=(), scales=(4,), shared=(), like=()).model())

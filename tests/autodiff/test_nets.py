@@ -68,4 +68,4 @@ def test_dynamo_export(name):
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("name", NETS)
 def test_dynamo_export_with_symbolic_sizes(name, optimize):
-    check(name, dynamo=True, optimize=optimize, training=name == "densenet")
+    check(name, dynamo=True, optimize=optimize)

@@ -12,5 +12,6 @@ from onnx_poolgrad.autodiff.rules import (  # noqa: F401
     padding,
     pooling,
     reductions,
+    sampling,
     shapes,
 )

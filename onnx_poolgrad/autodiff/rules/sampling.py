@@ -1,0 +1,93 @@
+"""GridSample and Col2Im, which move items between an image and places computed from a geometry."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.rules.common import constant_integers
+from onnx_poolgrad.builder import Builder, Size, product
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.schemas import MICROSOFT
+
+
+@dataclass(frozen=True)
+class _Neighbour:
+    """One of the two cells between which each sample lies on one axis. All are [batch, 1, samples]."""
+
+    offset: ir.Value
+    """The cell's share of a flat index."""
+    weight: ir.Value
+    slope: ir.Value
+    """The weight's derivative by the grid's coordinate."""
+
+
+@rule("GridSample")
+def _grid_sample(b: Builder, n: Backward) -> Gradients:
+    mode, padding = n.attributes.get("mode", "linear"), n.attributes.get("padding_mode", "zeros")
+    if mode not in ("linear", "bilinear") or padding == "reflection":
+        raise UnsupportedError("only the linear mode has a rule, with zeros or border padding")
+    wide = b.accumulator_type(n.x)
+    batch, channels, *spatial = b.sizes(n.x)
+    rank, samples = len(spatial), product(b.sizes(n.input(1))[1:-1])
+    x = b.reshape(b.cast(n.x, wide), [batch, channels, product(spatial)])
+    dy = b.reshape(b.cast(n.dy, wide), [batch, channels, samples])
+    grid = b.reshape(b.cast(n.input(1), wide), [batch, 1, samples, rank])
+    # The grid lists the last axis first.
+    pairs = [
+        _neighbours(b, n, b.Gather(grid, index, axis=3), size, product(spatial[rank - index :]))
+        for index, size in enumerate(reversed(spatial))
+    ]
+    dx_parts, d_grid_parts = [], []
+    for corner in itertools.product(*pairs):
+        cells = b.Expand(functools.reduce(b.Add, [side.offset for side in corner]), b.shape(dy))
+        share = b.Mul(dy, functools.reduce(b.Mul, [side.weight for side in corner]))
+        dx_parts.append(b.op("GatherElementsGrad", share, b.shape(x), cells, domain=MICROSOFT, axis=2))
+        d_weight = b.reduce("ReduceSum", b.Mul(dy, b.GatherElements(x, cells, axis=2)), [1], keepdims=True)
+        slopes = [
+            functools.reduce(b.Mul, [side.slope if side is moved else side.weight for side in corner])
+            for moved in corner
+        ]
+        d_grid_parts.append(b.Mul(d_weight, b.Concat(*slopes, axis=1)))
+    gradients = b.Sum(*dx_parts), b.Transpose(b.Sum(*d_grid_parts), perm=[0, 2, 1])
+    return [b.cast_like(b.reshape(d, b.shape(n.input(i))), n.input(i)) for i, d in enumerate(gradients)]
+
+
+def _neighbours(b: Builder, n: Backward, coordinate: ir.Value, size: Size, stride: Size) -> list[_Neighbour]:
+    last = b.scalar(size - 1, coordinate)
+    slope = b.Div(last if n.attributes.get("align_corners") else b.Add(last, 1), 2)
+    place = b.Add(b.Mul(coordinate, slope), b.Div(last, 2))
+    if n.attributes.get("padding_mode") == "border":
+        slope = b.Mul(slope, b.cast_like(b.And(b.Greater(place, 0), b.Less(place, last)), place))
+        place = b.Clip(place, 0, last)
+    low = b.Floor(place)
+    fraction = b.Sub(place, low)
+
+    def neighbour(cell: ir.Value, weight: ir.Value, weight_slope: ir.Value) -> _Neighbour:
+        clamped = b.Clip(cell, 0, last)
+        inside = b.cast_like(b.Equal(clamped, cell), cell)
+        offset = b.Mul(b.cast(clamped, ir.DataType.INT64), stride)
+        return _Neighbour(offset, b.Mul(inside, weight), b.Mul(inside, weight_slope))
+
+    return [neighbour(low, b.Sub(1, fraction), b.Neg(slope)), neighbour(b.Add(low, 1), fraction, slope)]
+
+
+@rule("Col2Im")
+def _columns_to_image(b: Builder, n: Backward) -> Gradients:
+    """Gathers each block's cells again, one axis at a time."""
+    kernel = constant_integers(n.input(2), "block_shape")
+    rank = len(kernel)
+    strides, dilations = (n.attributes.get(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = n.attributes.get("pads", [0] * 2 * rank)
+    columns = b.Pad(n.dy, [0, 0, *pads[:rank], 0, 0, *pads[rank:]])
+    sizes = b.sizes(columns, rank + 2)[2:]
+    for axis in reversed(range(rank)):
+        taps = range(0, kernel[axis] * dilations[axis], dilations[axis])
+        starts = b.Range(0, b.scalar(sizes[axis] - taps[-1]), strides[axis])
+        columns = b.Gather(columns, b.Add(starts, [[tap] for tap in taps]), axis=axis + 2)
+    taps_then_blocks = [0, 1, *range(2, 2 * rank + 2, 2), *range(3, 2 * rank + 2, 2)]
+    return b.reshape(b.Transpose(columns, perm=taps_then_blocks), b.shape(n.x))

@@ -1,0 +1,65 @@
+"""Gradients skip their sums where inference calls two sizes equal, so it must never say so falsely."""
+
+import collections
+import contextlib
+import itertools
+
+import onnx
+import pytest
+
+from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.preparation import prepare
+from onnx_poolgrad.graph.shape_rules import fact_of, symbolic_count
+from onnx_poolgrad.model_io import load_model
+from onnx_poolgrad.window import Window
+
+
+def test_windows_with_one_symbol_have_one_count_at_every_size():
+    counts = collections.defaultdict(set)
+    paddings = [{"pads": pads} for pads in itertools.product(range(4), repeat=2)] + [
+        {"auto_pad": "SAME_LOWER"}
+    ]
+    for kernel, stride, dilation, ceil_mode, padding in itertools.product(
+        range(1, 5), range(1, 5), (1, 2), (0, 1), paddings
+    ):
+        settings = {
+            "kernel_shape": [kernel],
+            "strides": [stride],
+            "dilations": [dilation],
+            "ceil_mode": ceil_mode,
+        }
+        window = Window.from_attributes(settings | padding)
+        if (symbol := symbolic_count(window, 0, "n")) is None:
+            continue
+        for size in range(1, 14):
+            with contextlib.suppress(GeometryError):
+                counts[symbol, size].add(window.axis(0, size).output)
+    assert counts["n", 5] == {5}
+    assert {key: found for key, found in counts.items() if len(found) > 1} == {}
+
+
+def inferred(inputs, nodes):
+    text = f'<ir_version: 10, opset_import: ["": 21]> net ({inputs}) => (float[] y) {{ {nodes} }}'
+    model = load_model(onnx.parser.parse_model(text))
+    prepare(model)
+    return ["?" if str(dim).startswith("?") else dim for dim in fact_of(model.graph.outputs[0]).dims]
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("0, -1, 0", ["N", 6, "W"]),
+        ("-1, 6, 0", ["N", 6, "W"]),
+        ("-1, 3, 0", ["?", 3, "W"]),
+        ("0, -1", ["N", "?"]),
+    ],
+)
+def test_what_is_left_for_the_minus_one_of_a_reshape(target, expected):
+    assert (
+        inferred("float[N, 6, W] x", f"s = Constant<value_ints = [{target}]>() y = Reshape(x, s)") == expected
+    )
+
+
+def test_einsum_broadcasts():
+    nodes = 'y = Einsum<equation = "...i,...i->...">(a, b)'
+    assert inferred("float[1, A, A, 2, 4] a, float[3, B, A, C, 4] b", nodes) == [3, "?", "A", 2]
