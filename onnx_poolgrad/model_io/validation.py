@@ -119,6 +119,8 @@ def _check_node(node: onnx.NodeProto, scope: _Scope, in_function: bool) -> None:
     _check_text(node.name, node.op_type, node.domain, node.overload, *node.input, *names)
     if not any(node.output) and "Pool" in node.op_type:
         raise ModelError(f"{describe_proto(node)} has no output")
+    if node.op_type.endswith("Pool") and not any(node.input[:1]):
+        raise ModelError(f"{describe_proto(node)} has no input")
     for name in node.input:
         if name and name not in scope:
             raise ModelError(

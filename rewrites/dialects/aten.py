@@ -47,6 +47,9 @@ class _Call:
     def tensor(self, index: int) -> ir.Value:
         if (value := optional_input(self.node, index)) is None:
             raise GeometryError(f"input {index} is missing")
+        expected = self.rank + 2 - self.is_unbatched
+        if value.shape is not None and len(value.shape) != expected:
+            raise GeometryError(f"{value.name!r} has rank {len(value.shape)}, expected {expected}")
         return self.b.Unsqueeze(value, [0]) if self.is_unbatched else value
 
     def result(self, value: ir.Value) -> ir.Value:

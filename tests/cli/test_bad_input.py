@@ -135,6 +135,7 @@ BAD_MODELS = WRONG_FILES | {
     "recursion": (text_model(RECURSIVE), "'f' calls itself"),
     "undefined input": (text_model("{ y = Add(x, ghost) }"), "'ghost', which is undefined"),
     "undefined output": (text_model("{ z = Neg(x) }"), "'y' is undefined"),
+    "pool without input": (text_model("{ y = MaxPool<kernel_shape=[2]>() }"), "'y' has no input"),
     "duplicate value": (text_model("{ y = Neg(x)  y = Abs(x) }"), "'y' is defined twice"),
     "duplicate weight": (
         changed(lambda model: model.graph.initializer.extend(weighted_model(2).graph.initializer)),

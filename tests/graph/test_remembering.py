@@ -7,7 +7,8 @@ from tests.support.graphs import parse
 
 def test_nodes_that_look_alike_keep_their_own_shapes():
     model = load_model(
-        parse("""g (float[n,m] a, float[p,q] b, float[k,k] c) => () <int64[1] first = {0}, int64[1] last = {2}> {
+        parse("""g (float[n,m] a, float[p,q] b, float[k,k] c) => ()
+        <int64[1] first = {0}, int64[1] last = {2}> {
             ta = Transpose(a)  tb = Transpose(b)  tc = Transpose(c)  same = Transpose<perm=[0,1]>(a)
             u0 = Unsqueeze(a, first)  u2 = Unsqueeze(a, last)
             za = NonZero(a)  zb = NonZero(b)

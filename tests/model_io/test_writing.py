@@ -59,7 +59,7 @@ def test_large_external_weights_stream_into_any_folder(tmp_path, monkeypatch):
     tracemalloc.stop()
     assert peak < (tmp_path / "weights.bin").stat().st_size / 3
     (tmp_path / "weights.bin").unlink()
-    assert sorted(os.listdir(output.parent)) == ["mödel.ONNX", "mödel.ONNX.data"]
+    assert sorted(path.name for path in output.parent.iterdir()) == ["mödel.ONNX", "mödel.ONNX.data"]
     assert stored_weight(output) == 3
 
 

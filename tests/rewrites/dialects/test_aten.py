@@ -124,6 +124,12 @@ def test_bad_arguments(arguments, cause):
         pg.rewrite(model)
 
 
+def test_a_tensor_of_the_wrong_rank():
+    feeds = {"dy": normal(1, 1, 2, 2), "x": normal(4), "i": np.zeros((1, 1, 2, 2), np.int64)}
+    with pytest.raises(ModelError, match="'x' has rank 1, expected 4"):
+        pg.rewrite(aten_model([aten("adaptive_max_pool2d_backward", feeds, ["dx"])], feeds, ["dx"], {}))
+
+
 def test_geometry_given_at_run_time_is_refused():
     feeds = {"x": normal(1, 1, 4, 4), "size": np.int64([2, 2])}
     with pytest.raises(ModelError, match="output_size is not a constant"):

@@ -127,7 +127,7 @@ def test_at_stride_one_dy_tells_all():
     ],
 )
 def test_a_backward_graph_in_its_own_file(inputs):
-    """As experimental-experiment and yobx write it: X is an input that no node reads, and dX has only a rank."""
+    """As experimental-experiment writes it: X is an input that no node reads, and dX has only a rank."""
     model = parse(f"""g ({inputs}) => (float[?,?,?,?] output_0, float[?,?,?,?] output_1) {{
         [avg_pool2d_backward] result = AveragePoolGrad<
             auto_pad="NOTSET", ceil_mode=0, count_include_pad=1,
