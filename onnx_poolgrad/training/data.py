@@ -127,6 +127,12 @@ class DataFormat:
         return DataError(f"{fault}; the graph expects {', '.join(expected)}")
 
 
+def non_finite(arrays: Arrays) -> list[str]:
+    return [
+        name for name, array in arrays.items() if array.dtype.kind == "f" and not np.isfinite(array).all()
+    ]
+
+
 def shape_text(dims: Sequence[Dim] | None) -> str:
     return "of any shape" if dims is None else f"[{', '.join('?' if d is None else str(d) for d in dims)}]"
 

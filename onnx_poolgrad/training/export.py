@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff import differentiate, expose_batch_statistics, find_roles, simplify_forward
+from onnx_poolgrad.autodiff import differentiate, expose_batch_statistics, find_roles, prepare_forward
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, PoolGradWarning, UsageError
 from onnx_poolgrad.graph import contents
@@ -18,7 +18,6 @@ from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.parts import named_values
-from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
 from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
@@ -137,8 +136,7 @@ def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:
         raise ModelError("the model is a training graph already; export needs the forward model")
     graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
     read_own_targets(model)
-    prepare(model, opset)
-    simplify_forward(model)
+    prepare_forward(model, opset)
     storage.part_merged_tensors(model)
     literals = storage.lift_constants(graph)
     remove_unused(graph)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -21,8 +19,6 @@ from onnx_poolgrad.training.optimizers import (
     describe_optimizer,
     make_optimizer,
 )
-
-POSITION_KEY = "onnx_poolgrad.position"
 
 
 class Roles:
@@ -47,32 +43,6 @@ class Roles:
             elif name != LEARNING_RATE:
                 self.frozen.append(name)
         self.state = [*self.trained, *self.moments, *self.statistics]
-
-
-@dataclass(frozen=True)
-class Position:
-    """How far training has come. With the state, it is all that resuming needs."""
-
-    seed: int = 0
-    steps: int = 0
-    epochs: int = 0
-    samples: int = 0
-    """Taken so far from the unfinished epoch."""
-    batch_size: int = 0
-    """As last used; 0 before the first epoch."""
-
-    @classmethod
-    def read(cls, model: ir.Model) -> Position:
-        try:
-            fields = json.loads(model.metadata_props.get(POSITION_KEY, "{}"))
-            if all(isinstance(number, int) and number >= 0 for number in fields.values()):
-                return cls(**fields)
-        except (ValueError, TypeError, AttributeError):
-            pass
-        raise ModelError(f"the step graph's metadata entry {POSITION_KEY} is damaged")
-
-    def write(self, model: ir.Model) -> None:
-        model.metadata_props[POSITION_KEY] = json.dumps(dataclasses.asdict(self))
 
 
 def check_trainable(graph: ir.Graph) -> None:

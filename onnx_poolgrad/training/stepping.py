@@ -12,7 +12,7 @@ from onnx_poolgrad.errors import DivergenceError, ModelError
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.parts import extract
 from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
-from onnx_poolgrad.training.data import Arrays
+from onnx_poolgrad.training.data import Arrays, non_finite
 from onnx_poolgrad.training.interface import LEARNING_RATE, name_of
 from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.parallel import Ranks, SharedBuffer
@@ -98,8 +98,6 @@ class Stepper:
 
 
 def _divergence(symptom: str, batch: Arrays) -> DivergenceError:
-    faulty = [
-        name for name, array in batch.items() if array.dtype.kind == "f" and not np.isfinite(array).all()
-    ]
+    faulty = non_finite(batch)
     advice = f"{faulty[0]!r} holds NaN or infinity" if faulty else "a lower learning rate may help"
     return DivergenceError(f"{symptom}, so the step was not taken; {advice}")

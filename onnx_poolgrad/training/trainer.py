@@ -15,23 +15,21 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import DataError, UsageError
+from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
 from onnx_poolgrad.graph.contents import Array
 from onnx_poolgrad.model_io import ModelSource, load_model, load_weights, save_model, to_proto
 from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
 from onnx_poolgrad.runtime import needs_rewrite
 from onnx_poolgrad.schemas import GRAD_SUFFIX
-from onnx_poolgrad.training.data import Arrays, Data, DataFormat
+from onnx_poolgrad.training.data import Arrays, Data, DataFormat, non_finite
 from onnx_poolgrad.training.inference import Evaluator, Scores, inference_model, objective_of
 from onnx_poolgrad.training.interface import LEARNING_RATE
 from onnx_poolgrad.training.optimizers import checked_number
 from onnx_poolgrad.training.parallel import Communicator, Ranks
+from onnx_poolgrad.training.position import Position, epoch_batches
 from onnx_poolgrad.training.sessions import Buffers, to_buffers
-from onnx_poolgrad.training.step_graph import Position, Roles, check_trainable, ensure_optimizer
+from onnx_poolgrad.training.step_graph import Roles, check_trainable, ensure_optimizer
 from onnx_poolgrad.training.stepping import Stepper
-
-# Keep the random streams of one seed apart.
-_SHUFFLING, _MASKS = 1, 2
 
 
 @dataclass(frozen=True)
@@ -127,18 +125,13 @@ class Trainer:
 
         An epoch that was broken off is finished first, and counts as one. Training stops early if `on_step`
         returns True. Under MPI every rank passes all the data, and `batch_size` is that of all together.
+        If training diverges, the error leaves the last state whose loss was finite.
         """
         arrays = self._layout.check(data, whole_set=True)
         size = self._layout.batch_size(batch_size, self._now.position.batch_size, self._ranks.size)
         epochs = _count("the number of epochs", epochs, 0)
         self._ranks.check_same("their data or settings", (self._layout.count(arrays), size, epochs))
-        losses = []
-        for _ in range(epochs):
-            loss, is_stopped = self._run_epoch(arrays, size, on_step or (lambda progress: False))
-            losses.append(loss)
-            if is_stopped:
-                break
-        return losses
+        return self._fit(arrays, epochs, size, on_step or (lambda progress: False))
 
     def evaluate(self, data: Data, batch_size: int | None = None) -> Scores:
         """The `loss` and `accuracy` of the inference model on the data, as if it were one batch."""
@@ -187,43 +180,47 @@ class Trainer:
         now.position.write(model)
         return model
 
-    def _run_epoch(
-        self, arrays: Arrays, size: int, on_step: Callable[[Progress], bool | None]
-    ) -> tuple[float, bool]:
-        """Returns the mean loss, and whether `on_step` asked for a stop."""
-        count, begun = self._layout.count(arrays), self._now.position
-        order = np.random.default_rng([begun.seed, _SHUFFLING, begun.epochs]).permutation(count)
-        first = begun.samples if begun.samples < count else 0
-        starts, done = range(first, count, size), math.ceil(first / size)
-        total, seen, mean = 0.0, 0, math.nan
-        for number, start in enumerate(starts, done + 1):
-            end = start + size
-            # A graph that takes only whole batches sees some of the epoch's first samples twice.
-            indices = order[
-                np.arange(start, end if self._layout.fixed_batch_size else min(end, count)) % count
-            ]
-            position = dataclasses.replace(
-                self._now.position,
-                epochs=begun.epochs + (end >= count),
-                samples=end if end < count else 0,
-                batch_size=size,
-            )
-            loss = self._advance(
-                self._layout.take(arrays, self._ranks.shard(indices)), self._learning_rate, position
-            )
-            if loss is None:
-                self._now = _Snapshot(self._now.state, position)
-            else:
-                total, seen = total + loss * len(indices), seen + len(indices)
-                mean = total / seen
-            if self._ranks.any(bool(on_step(Progress(begun.epochs + 1, number, done + len(starts), mean)))):
-                return mean, True
-        if not seen and not first:
-            raise DataError("the data has no loss: none of its labels counts")
-        return mean, False
+    def _fit(
+        self, arrays: Arrays, epochs: int, size: int, on_step: Callable[[Progress], bool | None]
+    ) -> list[float]:
+        count, proven, losses = self._layout.count(arrays), self._now, []
+        for _ in range(epochs):
+            begun = self._now.position
+            batches = list(epoch_batches(begun, count, size, is_fixed=bool(self._layout.fixed_batch_size)))
+            skipped = max(0, math.ceil(count / size) - len(batches))
+            total, seen = 0.0, 0
+            losses.append(math.nan)
+            for number, (indices, reached) in enumerate(batches, skipped + 1):
+                before = self._now
+                loss = self._take_batch(arrays, indices, reached, proven)
+                if loss is not None:
+                    proven, total, seen = before, total + loss * len(indices), seen + len(indices)
+                    losses[-1] = total / seen
+                progress = Progress(begun.epochs + 1, number, skipped + len(batches), losses[-1])
+                if self._ranks.any(bool(on_step(progress))):
+                    return losses
+            if not seen and not skipped:
+                raise DataError("the data has no loss: none of its labels counts")
+        return losses
+
+    def _take_batch(
+        self, arrays: Arrays, indices: Array, reached: Position, proven: _Snapshot
+    ) -> float | None:
+        """`proven` is the last snapshot that gave a finite loss."""
+        position = dataclasses.replace(reached, steps=self._now.position.steps)
+        shard = self._layout.take(arrays, self._ranks.shard(indices))
+        try:
+            loss = self._advance(shard, self._learning_rate, position)
+        except DivergenceError:
+            if not non_finite(self._layout.take(arrays, indices)):
+                self._now = proven  # The data is sound, so the last step spoilt the weights.
+            raise
+        if loss is None:
+            self._now = _Snapshot(self._now.state, position)
+        return loss
 
     def _advance(self, batch: Arrays, learning_rate: float, position: Position) -> float | None:
-        entropy = [position.seed, _MASKS, position.steps, self._ranks.rank]
+        entropy = position.mask_entropy(self._ranks.rank)
         result = self._stepper.step(self._now.state, batch, self._layout.count(batch), learning_rate, entropy)
         if result is None:
             return None

@@ -166,6 +166,15 @@ def test_a_loss_that_is_not_finite_leaves_the_state(noisy_forward):
     assert trainer.step_graph() == before
 
 
+def test_fit_goes_back_to_the_last_weights_whose_loss_was_finite():
+    forward = parse("g (float[n] x) => (float[n] y) <float[1] w = {1}> { y = Mul(x, w) }", domains=())
+    trainer = pg.Trainer(pg.export_training_graph(forward, "mse", "sgd", learning_rate=5e11))
+    with pytest.raises(pg.PoolGradError, match=r"the loss is inf.*lower learning rate"):
+        trainer.fit({"x": [1], "target": [0]}, epochs=5)
+    # The weights were 1, -1e12 and 1e24, whose square is too large.
+    assert trainer.state()["w"] == pytest.approx(-1e12)
+
+
 def test_a_gradient_that_is_not_finite_leaves_the_state():
     forward = parse(
         "g (float[n] x) => (float[n] y) <float[1] w = {0}> { r = Sqrt(w) y = Add(x, r) }", domains=()
