@@ -242,7 +242,7 @@ class AverageGrad final : public Kernel {
     scaled_ = reserve<F>(tiling_.most_y + kL, kL);
     spread_ = reserve<F>(job.rank > 1 ? tiling_.most_y / job.axes[kWidth].output * kL : 0, kL);
     summed_ = reserve<F>(job.rank > 2 ? depth_.most_rows * kL : 0, kL);
-    buffer_ = reserve<T>(tiling_.most_x * pitch_ / job.axes[kWidth].size + kLanes<T>);
+    buffer_ = reserve<T>(tiling_.most_x + (job.rank > 1 ? height_.most_rows * kL : 0) + kLanes<T>);
   }
 
   bool run(const Tensors& tensors, Range units, void* scratch) const override {

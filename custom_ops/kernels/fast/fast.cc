@@ -23,7 +23,7 @@ namespace {
 
 // A tile and its inputs fit the smallest first-level cache. An output beyond the second size would leave
 // the last-level cache before its reader came to it.
-constexpr Tuning kTuning = {12 << 10, 16 << 20};
+constexpr Tuning kTuning = {12 << 10, 12 << 20};
 
 Isa widest_isa() {
 #ifdef POOLGRAD_HAS_AVX

@@ -148,7 +148,7 @@ struct RowSearch {
 
   template <class F, class Emit>
   void run(const Winners<F>* column, const Tile& tile, Emit emit) const {
-    specialise<2, 3>(taps, [&](auto known) {
+    specialise<2, 3, 5>(taps, [&](auto known) {
       search_rows<known.value>(column, lists.data() + first_of_band[tile.band],
                                tile.planes * rows_of_band[tile.band], taps, static_cast<Int<F>>(step), emit);
     });
@@ -202,7 +202,8 @@ class MaxPool final : public Kernel {
     positions_ = reserve<uint8_t>(tiling_.most_y + kL);
 
     const auto choose = [&](auto stride) {
-      specialise<2, 3>(width_.kernel, [&](auto taps) { search_ = search_width<stride.value, taps.value, T, F>; });
+      constexpr int longest = stride.value == 1 ? 5 : 4;
+      specialise<2, 3, longest>(width_.kernel, [&](auto taps) { search_ = search_width<stride.value, taps.value, T, F>; });
     };
     if constexpr (std::is_same_v<F, float>) {
       specialise<1, 2, 4>(width_.stride, choose);

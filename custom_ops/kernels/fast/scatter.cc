@@ -186,13 +186,14 @@ class ScatterByIndices final : public Kernel {
         x_plane_(job.x_plane * job.cell),
         y_plane_(job.y_plane * job.cell),
         group_(min(job.planes, max(1, job.tile_cells / x_plane_))),
-        in_place_(std::is_same_v<T, F> && (!job.streams || x_plane_ > kLargestBuffered * job.tile_cells)),
+        never_buffered_(std::is_same_v<T, F> && x_plane_ > kLargestBuffered * job.tile_cells),
+        in_place_(never_buffered_ || (std::is_same_v<T, F> && !job.streams)),
         sparse_(!std::is_same_v<T, F> && job.x_plane >= kCellsForSparse * job.y_plane) {
     units_ = ceil_div(job.planes, group_);
-    sums_ = reserve<F>(in_place_ ? 0 : group_ * x_plane_);
+    sums_ = reserve<F>(never_buffered_ ? 0 : group_ * x_plane_);
     dy_ = reserve<F>(sparse_ ? group_ * y_plane_ : kChunk);
     narrow_ = reserve<T>(sparse_ ? group_ * y_plane_ : 0);
-    buffer_ = reserve<T>(sparse_ && job.streams ? group_ * x_plane_ : 0);
+    buffer_ = reserve<T>(sparse_ ? group_ * x_plane_ : 0);
   }
 
   bool run(const Tensors& tensors, Range units, void* scratch) const override {
@@ -227,7 +228,7 @@ class ScatterByIndices final : public Kernel {
 
  private:
   int64_t x_plane_, y_plane_, group_;
-  bool in_place_, sparse_;
+  bool never_buffered_, in_place_, sparse_;
   Slot<F> sums_, dy_;
   Slot<T> narrow_, buffer_;
 };

@@ -116,7 +116,7 @@ class UnrolledGrad final : public Kernel {
     dy_ = reserve<Dy>(tiling_.most_y + 2 * margin_);
     positions_ = reserve<uint8_t>(Max ? tiling_.most_y + 2 * margin_ : 0);
     const int64_t rows = job.rank > 1 ? tiling_.most_x / job.axes[kWidth].size : tiling_.group;
-    buffer_ = reserve<T>(tiling_.most_x + (job.streams ? rows * cells_ : 0) + cells_ + kLanes<T>);
+    buffer_ = reserve<T>(tiling_.most_x + (rows + 1) * cells_ + kLanes<T>);
   }
 
   int64_t width_of(const Tile& tile) const { return length(tiling_.along(kWidth, tiling_.bands[tile.band]).cells); }

@@ -173,25 +173,26 @@ POOLGRAD_INLINE void store_bytes(uint8_t* to, Ints<F> value) {
   store_as(to, __builtin_convertvector(value, Vec<uint8_t, kLanes<F>>));
 }
 
-POOLGRAD_INLINE Words to_words(Halves halves) {
+// Each of `halves` as the upper half of a word.
+POOLGRAD_INLINE Words to_upper_halves(Halves halves) {
 #if POOLGRAD_VECTOR_BYTES == 64
-  return (Words)_mm512_cvtepu16_epi32((__m256i)halves);
+  return (Words)_mm512_cvtepu16_epi32((__m256i)halves) << 16;
 #elif POOLGRAD_VECTOR_BYTES == 32
-  return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
+  const Words bytes = from_lanes<uint32_t>([](int lane) { return 0x0100ffffu + 0x02020000u * lane; });
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)halves), (__m256i)bytes);
 #else
-  return __builtin_convertvector(halves, Words);
+  return __builtin_convertvector(halves, Words) << 16;
 #endif
 }
 
-// Each lane must fit 16 bits.
-POOLGRAD_INLINE Halves to_halves(Words words) {
+POOLGRAD_INLINE Halves upper_halves_of(Words words) {
 #if POOLGRAD_VECTOR_BYTES == 64
-  return (Halves)_mm512_cvtepi32_epi16((__m512i)words);
+  return (Halves)_mm512_cvtepi32_epi16((__m512i)(words >> 16));
 #elif POOLGRAD_VECTOR_BYTES == 32
-  const auto wide = (__m256i)words;
-  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  const __m256i packed = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  return (Halves)_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000));
 #else
-  return __builtin_convertvector(words, Halves);
+  return __builtin_convertvector(words >> 16, Halves);
 #endif
 }
 
@@ -202,7 +203,7 @@ POOLGRAD_INLINE Floats from_float16(Halves halves) {
 #elif POOLGRAD_VECTOR_BYTES == 32
   return (Floats)_mm256_cvtph_ps((__m128i)halves);
 #else
-  const Words bits = to_words(halves);
+  const Words bits = __builtin_convertvector(halves, Words);
   const auto magnitude = (Ints<float>)(bits & 0x7fff);
   const auto subnormal = (Ints<float>)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
   Ints<float> wide = magnitude >= 0x0400 ? (magnitude << 13) + ((127 - 15) << 23) : subnormal;
@@ -224,7 +225,7 @@ POOLGRAD_INLINE Halves round_to_float16(Floats value) {
   Ints<float> half = magnitude >= (127 - 14) << 23 ? normal : subnormal;
   half = magnitude >= (127 + 16) << 23 ? splat(0x7c00) : half;
   half = magnitude > 0x7f800000 ? 0x7e00 | (magnitude >> 13 & 0x3ff) : half;
-  return to_halves((Words)half | ((Words)value >> 16 & 0x8000));
+  return __builtin_convertvector((Words)half | ((Words)value >> 16 & 0x8000), Halves);
 #endif
 }
 
@@ -244,7 +245,7 @@ POOLGRAD_INLINE Vec<Wide<T>> unpack(Packed<T> packed) {
   if constexpr (std::is_same_v<T, Float16>) {
     return from_float16(packed);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return (Floats)(to_words(packed) << 16);
+    return (Floats)to_upper_halves(packed);
   } else {
     return packed;
   }
@@ -255,7 +256,7 @@ POOLGRAD_INLINE Packed<T> pack(Vec<Wide<T>> value) {
   if constexpr (std::is_same_v<T, Float16>) {
     return round_to_float16(value);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return to_halves(round_to_bfloat16(value) >> 16);
+    return upper_halves_of(round_to_bfloat16(value));
   } else {
     return value;
   }
