@@ -16,6 +16,9 @@ PYTHON_DOMAIN = "onnx_poolgrad.python"
 """Our operators again, as the extensions target writes them: calls to functions that run Python."""
 MICROSOFT = "com.microsoft"
 
+BODY_ATTRIBUTE = "fallback_body"
+"""Numbers a node's function, where a model has several for one operator. Kernels ignore it."""
+
 FORMAT_KEY = "onnx_poolgrad.format"
 FORMAT_VERSION = 1
 
@@ -54,7 +57,7 @@ def check_attributes(op_type: str, attributes: Mapping[str, Any], where: str | N
     """Raises GeometryError unless these are valid attributes of one of our operators."""
     op, known = where or op_type, SCHEMAS[op_type].attributes
     for name in attributes:
-        if name not in known:
+        if name not in known and name != BODY_ATTRIBUTE:
             raise GeometryError(f"{op}: unknown attribute {name!r}, expected one of {', '.join(known)}")
     for name in _FLAGS:
         flag(op, name, attributes.get(name))

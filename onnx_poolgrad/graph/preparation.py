@@ -14,7 +14,7 @@ from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.nodes import OpKey, all_graphs, attributes, describe, model_nodes, op_name
 from onnx_poolgrad.graph.opsets import convert_opset
 from onnx_poolgrad.probes import load_error
-from onnx_poolgrad.schemas import DOMAIN, SCHEMAS, check_attributes
+from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN, SCHEMAS, check_attributes
 
 OLDEST_WRITTEN_OPSET = 13
 _OLDEST_KEPT_OPSET = 16  # the first with an adding scatter
@@ -88,6 +88,7 @@ def _drop_fallback_functions(model: ir.Model) -> None:
     for node in model_nodes(model):
         if node.domain == DOMAIN:
             node.overload = ""
+            node.attributes.pop(BODY_ATTRIBUTE, None)
 
 
 def _settle_ir_version(model: ir.Model) -> None:

@@ -22,9 +22,10 @@ from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.nodes import all_graphs, attributes
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.rewrites.targets.engines import ONNXRUNTIME
+from onnx_poolgrad.rewrites.targets.overloads import told_apart
 from onnx_poolgrad.rewrites.targets.standard import decompose, make_pools_explicit
 from onnx_poolgrad.rewrites.targets.standard.operands import INTEGER_TYPES, element_type, tensor_rank
-from onnx_poolgrad.schemas import DOMAIN, SCHEMAS
+from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN, SCHEMAS
 
 _IR_WITH_OVERLOADS = 10
 
@@ -52,17 +53,30 @@ def add_fallbacks(model: ir.Model) -> None:
 
 def add_functions(model: ir.Model, domain: str, write_body: BodyWriter, refusals: Refusals) -> None:
     """Makes each of our nodes a call to a function of the same name in `domain`."""
-    functions: dict[_Signature, ir.Function] = {}
+    written: dict[_Signature, onnx.FunctionProto] = {}
+    callers: dict[str, dict[_Signature, list[ir.Node]]] = {}
     for node in [node for graph in all_graphs(model.graph) for node in graph if node.domain == DOMAIN]:
         with refusals.about(node):
             signature = _signature(node)
-            if signature not in functions:
-                written = _function(signature, domain, write_body, model.opset_imports[""])
-                functions[signature] = ir.serde.deserialize_function(written)
-            node.domain, node.overload = domain, functions[signature].overload
-    for function in sorted(functions.values(), key=ir.Function.identifier):
-        model.functions[function.identifier()] = function
-        model.opset_imports.update({name: 1 for name in (domain, *function.opset_imports) if name})
+            if signature not in written:
+                written[signature] = _function(signature, domain, write_body, model.opset_imports[""])
+            callers.setdefault(node.op_type, {}).setdefault(signature, []).append(node)
+
+    for _, groups in sorted(callers.items()):
+        signatures = sorted(groups, key=lambda signature: written[signature].overload)
+        functions = [written[signature] for signature in signatures]
+        for number, signature in enumerate(signatures):
+            for node in groups[signature]:
+                node.domain, node.overload = domain, functions[number].overload
+                if len(functions) > 1:
+                    node.attributes.add(ir.AttrInt64(BODY_ATTRIBUTE, number))
+        if len(functions) > 1:
+            # The branches of an If must agree in their outputs' types and number; sequences hold no bfloat16.
+            (dtype, _), *others = {(signature.dtype, signature.outputs) for signature in signatures}
+            functions = told_apart(functions, with_chooser=not others and dtype != ir.DataType.BFLOAT16)
+        for function in map(ir.serde.deserialize_function, functions):
+            model.functions[function.identifier()] = function
+            model.opset_imports.update({name: 1 for name in (domain, *function.opset_imports) if name})
         model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
 
 

@@ -135,7 +135,8 @@ def share_indices(root: ir.Graph, opset: int, gradients: list[ir.Node]) -> dict[
     shared: dict[ir.Node, ir.Value] = {}
     for pool, group in _by_pool(root, gradients).items():
         if not output_is_used(pool, 1):
-            b, given = builder_for(pool, opset), {**attributes(pool), "storage_order": None}
+            b, given = builder_for(pool, opset), attributes(pool)
+            given.pop("storage_order", None)
             y, indices = b.multi("MaxPool", pool.inputs[0], outputs=2, **given)
             replace(pool, b, y)
             shared |= dict.fromkeys(group, indices)

@@ -13,7 +13,8 @@ import pytest
 
 import onnx_poolgrad as pg
 from tests.support.forward_pools import random_forward_cases
-from tests.support.pooling import OPS, assert_close, random_cases
+from tests.support.pooling import OPS, Case, assert_close, random_cases
+from tests.support.several_nodes import side_by_side
 
 pytestmark = pytest.mark.slow
 
@@ -48,3 +49,33 @@ def test_forward_pools(tmp_path):
     results = run_all([(pg.rewrite(case.model, only_pooling=True), case.feeds) for case in cases], tmp_path)
     for case, (outputs, _) in zip(cases, results, strict=True):
         assert_close(outputs, case.expected(), case)
+
+
+SAME_SHAPES = [
+    Case(
+        "AveragePoolGrad",
+        (2, 3, 6, 6),
+        {"kernel_shape": [k, k], "pads": [k // 2] * 4, "count_include_pad": pad},
+    )
+    for k in (3, 5)
+    for pad in (0, 1)
+]
+
+
+@pytest.mark.parametrize("library", [True, False])
+def test_each_node_gets_its_own_body_though_overloads_are_ignored(library, tmp_path):
+    groups = [SAME_SHAPES, *(random_cases(op, 5, seed=1, dtypes=(np.float32,)) for op in OPS)]
+    models = [side_by_side(cases, symbolic) for cases in groups for symbolic in (False, True)]
+    jobs = [(pg.rewrite(model), feeds) for model, feeds, _ in models]
+    results = run_all(jobs, tmp_path, pg.get_library_path() if library else None)
+    for (_, _, expected), (outputs, _) in zip(models, results, strict=True):
+        assert_close(outputs, expected)
+
+
+def test_without_the_choosing_function_the_run_fails(tmp_path, capfd):
+    model, feeds, _ = side_by_side(SAME_SHAPES)
+    model = pg.rewrite(model)
+    del model.functions[-1]
+    with pytest.raises(subprocess.CalledProcessError):
+        list(run_all([(model, feeds)], tmp_path))
+    assert "cannot be reshaped" in capfd.readouterr().err

@@ -121,7 +121,7 @@ def _floor_mode_pads(sweep: WindowSweep) -> tuple[int, int] | None:
 def _with_explicit_pads(
     b: Builder, node: ir.Node, x: ir.Value, sweeps: Sequence[WindowSweep], pads: Sequence[tuple[int, int]]
 ) -> Sequence[ir.Value]:
-    given = {**attributes(node), "auto_pad": None, "ceil_mode": None}
+    given: dict[str, Any] = {**attributes(node), "auto_pad": None, "ceil_mode": None}
     given["pads"] = [pad[side] for side in (0, 1) for pad in pads]
     if not given.get("count_include_pad") or not any(sweep.may_overhang for sweep in sweeps):
         return b.multi(node.op_type, x, outputs=1 + output_is_used(node, 1), **given)
@@ -137,7 +137,7 @@ def _widened(b: Builder, x: ir.Value) -> ir.Value:
 
 
 def _lowest(x: ir.Value) -> float:
-    return -math.inf if x.dtype is None or x.dtype in FLOAT_TYPES else x.dtype.min
+    return -math.inf if x.dtype is None or x.dtype in FLOAT_TYPES else int(x.dtype.min)
 
 
 def _power(b: Builder, x: ir.Value, p: float) -> ir.Value:

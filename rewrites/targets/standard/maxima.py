@@ -44,7 +44,7 @@ def route_by_masks(
     b: Builder, dy: ir.Value, coordinates: Sequence[ir.Value], sweeps: Sequence[Sweep]
 ) -> ir.Value:
     """As `gradient_by_masks`, from given winners. Their rows need not agree, so axes cannot go one by one."""
-    masks, coordinates = [], list(coordinates)
+    masks: list[ir.Value] = []
     for index, sweep in reversed(list(enumerate(sweeps))):
         windows, cells = _candidates(b, sweep)
         dy, *coordinates = (b.Gather(value, windows, axis=sweep.axis) for value in (dy, *coordinates))

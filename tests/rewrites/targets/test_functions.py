@@ -4,16 +4,16 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import PoolGradWarning
-from onnx_poolgrad.schemas import DOMAIN
 from tests.support.corpus import Case as CorpusCase
-from tests.support.graphs import parse
-from tests.support.pooling import Case, assert_close
+from tests.support.pooling import Case, assert_close, random_cases
 from tests.support.sessions import run_model
+from tests.support.several_nodes import side_by_side
 
 
 @pytest.mark.parametrize(
@@ -43,28 +43,33 @@ def test_the_profile_shows_kernels_with_the_library_and_bodies_without(
     assert ran & {*kernels, body_node} == (kernels if library else {body_node})
 
 
-def test_nodes_share_a_function_only_if_attributes_and_types_agree():
-    model = parse(
-        """g (float[1, 2, 8] a, float[3, 1, 5] b, double[1, 2, 8] c) => (float[?, ?, ?] p, float[?, ?, ?] q,
-                                                                     float[?, ?, ?] r, double[?, ?, ?] s) {
-            p = onnx_poolgrad.AdaptiveAveragePool <output_size = [3]> (a)
-            q = onnx_poolgrad.AdaptiveAveragePool <output_size = [3]> (b)
-            r = onnx_poolgrad.AdaptiveAveragePool <output_size = [4]> (b)
-            s = onnx_poolgrad.AdaptiveAveragePool <output_size = [3]> (c)
-        }""",
-        domains=[DOMAIN],
-    )
+@pytest.mark.parametrize("last_type", [np.float32, np.float64])
+def test_nodes_share_a_function_only_if_attributes_and_types_agree(last_type):
+    first = Case("AdaptiveAveragePool", (1, 2, 8), {"output_size": [3]})
+    others = [
+        first.replace(x_shape=(3, 1, 5)),
+        first.replace(attributes={"output_size": [4]}),
+        first.replace(x_shape=(1, 2, 8, 3), attributes={"output_size": [3, 2]}, dtype=last_type),
+    ]
+    model, feeds, expected = side_by_side([first, *others])
     result = pg.rewrite(model)
-    p, q, r, s = (node.overload for node in result.graph.node)
-    assert p == q and len({p, r, s}) == len(result.functions) == 3
+    onnx.checker.check_model(result, full_check=True)
+    overloads = [node.overload for node in result.graph.node]
+    assert overloads[0] == overloads[1] and len(set(overloads)) == 3
+    assert pg.rewrite(result) == result
 
-    rng = np.random.default_rng(0)
-    feeds = {
-        "a": rng.random((1, 2, 8), np.float32),
-        "b": rng.random((3, 1, 5), np.float32),
-        "c": rng.random((1, 2, 8)),
-    }
-    expected = pg.reference.evaluator(model).run(None, feeds)
+    assert_close(pg.reference.evaluator(result).run(None, feeds), expected)
+    assert_close(pg.create_session(pg.rewrite(result, "extensions")).run(None, feeds), expected)
+    for library in (False, True):
+        assert_close(list(run_model(result, feeds, library).values()), expected)
+
+
+def test_the_last_function_of_a_name_serves_every_node():
+    """As on the runtimes that ignore overloads."""
+    model, feeds, expected = side_by_side(random_cases("AveragePoolGrad", 3, dtypes=(np.float32,)))
+    result = pg.rewrite(model)
+    for node in result.graph.node:
+        node.overload = result.functions[-1].overload
     assert_close(list(run_model(result, feeds, library=False).values()), expected)
 
 
