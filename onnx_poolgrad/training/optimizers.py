@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.builder import Builder, Operand
 from onnx_poolgrad.choices import OPTIMIZERS
 from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.graph.nodes import dtype_of
@@ -23,6 +23,20 @@ from onnx_poolgrad.training.interface import LEARNING_RATE, Interface, name_of
 OPTIMIZER_KEY = "onnx_poolgrad.optimizer"
 STATE_PREFIX = "optimizer/"
 DEFAULT_LEARNING_RATE = 1e-3
+
+
+class _UpdateBuilder(Builder):
+    """onnxruntime combines a scalar with a tensor 30 times more slowly if the tensor's last axis has size 1,
+    as a pointwise convolution's weight has. Such tensors are worked flat."""
+
+    def op(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
+        if op_type in ("Add", "Mul"):
+            tensor, other = inputs
+            shape = tensor.shape.numpy() if tensor.shape is not None and tensor.shape.is_static() else ()
+            is_scalar = not isinstance(other, ir.Value) or other.shape == []
+            if is_scalar and len(shape) > 1 and shape[-1] == 1:
+                return self.reshape(super().op(op_type, self.reshape(tensor, [-1]), other), shape)
+        return super().op(op_type, *inputs, domain=domain, **attributes)
 
 
 class _State:
@@ -143,7 +157,7 @@ def add_optimizer(
 ) -> None:
     """Adds each weight's `_next` output, computed from the graph output that holds its gradient."""
     interface = Interface(model)
-    b = Builder(interface.opset, "optimizer")
+    b = _UpdateBuilder(interface.opset, "optimizer")
     default = DEFAULT_LEARNING_RATE if learning_rate is None else checked_number(LEARNING_RATE, learning_rate)
     rate = interface.add_stored_input(LEARNING_RATE, ir.tensor(np.array(default, np.float32)))
     state = _State(interface, b)

@@ -63,7 +63,9 @@ def batch_norm_grad(b: Builder, node: ir.Node) -> Replacement:
     d_scale = b.Mul(b.reduce("ReduceSum", b.Mul(dy, centred), axes), inverse_deviation)
 
     slope = b.Div(b.Mul(d_scale, inverse_deviation), count)
-    explained = b.Add(b.Mul(centred, _per_channel(b, slope, x)), _per_channel(b, b.Div(d_bias, count), x))
+    # With these statistics the node is one pass of centred * slope + offset.
+    zeros = b.zeros(b.shape(mean), mean)
+    explained = b.BatchNormalization(centred, slope, b.Div(d_bias, count), zeros, zeros, epsilon=1.0)
     dx = b.Mul(b.Sub(dy, explained), _per_channel(b, b.Mul(scale, inverse_deviation), x))
     return _narrowed(b, (dx, stored[1]), (d_scale, stored[2]), (d_bias, stored[2]))
 

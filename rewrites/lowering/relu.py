@@ -6,31 +6,49 @@ as after sqrt(relu(x)), and the true gradient there is 0.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.contents import constant
 from onnx_poolgrad.graph.editing import Rule
-from onnx_poolgrad.graph.nodes import OpKey, op_key, required_inputs
+from onnx_poolgrad.graph.nodes import OpKey, op_key, optional_input, required_inputs
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 _RELU_GRAD = (MICROSOFT, "ReluGrad")
 # An infinity that leaves one of these is not confined to dead units, so no selection could save the step.
 _SOURCES = {"BatchNormalizationGrad", "ConvGrad", "ConvTransposeGrad", "Gemm", "MatMul", "ReluGrad"}
-_SUMS = {"Add", "Sum"}
-_MOVES = {"DropoutGrad", "Expand", "Identity", "Reshape", "Slice", "Split", "SplitTraining", "Transpose"}
+_SUMS = {"Add", "Concat", "Sub", "Sum"}
+_MOVES = {
+    *("Expand", "Identity", "Neg", "Pad", "ReduceSum", "Reshape", "Slice", "Split", "Squeeze", "Transpose"),
+    *("Unsqueeze", "DropoutGrad", "ResizeGrad", "Scale", "SliceGrad", "SplitTraining"),
+}
 
 
 def safe_for_a_product(graph: ir.Graph) -> set[ir.Node]:
     """The ReluGrad nodes whose dY cannot be infinite at the dead units alone."""
     safe: set[ir.Value | None] = set()
     for node in graph.all_nodes():
-        is_move = node.op_type in _MOVES or (node.domain == DOMAIN and "Grad" in node.op_type)
-        carried = node.inputs if node.op_type in _SUMS else node.inputs[:1] if is_move else [None]
-        if node.op_type in _SOURCES or safe.issuperset(carried):
+        if node.op_type in _SOURCES or safe.issuperset(_carried(node)):
             safe.update(node.outputs)
     return {
         node for node in graph.all_nodes() if op_key(node) == _RELU_GRAD and safe.issuperset(node.inputs[:1])
     }
+
+
+def _carried(node: ir.Node) -> Sequence[ir.Value | None]:
+    """The inputs that the node only moves, sums or scales evenly; [None] if it may do more."""
+    if node.op_type in _SUMS:
+        return node.inputs
+    is_even = node.op_type in ("Div", "Mul") and _is_fixed(optional_input(node, 1))
+    if is_even or node.op_type in _MOVES or (node.domain == DOMAIN and "Grad" in node.op_type):
+        return node.inputs[:1]
+    return [None]
+
+
+def _is_fixed(factor: ir.Value | None) -> bool:
+    return constant(factor) is not None or (factor is not None and factor.is_initializer())
 
 
 def relu_grad(b: Builder, node: ir.Node) -> ir.Value:

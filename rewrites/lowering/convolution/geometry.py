@@ -96,6 +96,23 @@ class Convolution:
         """Whether each narrow cell reads just the wide cell in its own place."""
         return self.window.taps == 1 and max(self.window.strides) == 1 and not any(self.window.pads)
 
+    @property
+    def is_bottleneck(self) -> bool:
+        """Whether it has a mirror, whose input has at most half as many channels as its own."""
+        is_plain = self.groups == 1 and max(self.window.strides) == 1
+        return (
+            is_plain
+            and isinstance(self.wide_channels, int)
+            and at_most(2 * self.narrow_channels, self.wide_channels)
+        )
+
+    def mirrored(self) -> Convolution:
+        """At stride 1 and in one group, the Conv that gives dX, if its weights are reversed."""
+        pads = [extent - 1 - pad for extent, pad in zip(self.window.extents, self.pad_begin, strict=True)]
+        return Convolution(
+            self.window, 1, self.batch, self.narrow_channels, self.wide_channels, self.narrow, self.wide, pads
+        )
+
     def attributes(self) -> dict[str, Any]:
         """All of a Conv's or ConvTranspose's attributes but the padding."""
         window = self.window

@@ -24,6 +24,11 @@ def convolve_transposed(b: Builder, conv: Convolution, narrow: ir.Value, w: ir.V
         return _by_one_product(b, conv, narrow, w)
     if conv.groups == 1 and conv.is_pointwise:
         return b.Conv(narrow, b.Transpose(w, perm=[1, 0, *range(2, window.rank + 2)]))
+    if conv.is_bottleneck and not at_most(conv.cells, 64):
+        taps = b.reshape(w, [conv.narrow_channels, conv.wide_channels, window.taps])
+        turned = b.Transpose(b.Gather(taps, list(range(window.taps))[::-1], axis=2), perm=[1, 0, 2])
+        shape = [conv.wide_channels, conv.narrow_channels, *window.kernel_shape]
+        return convolve(b, conv.mirrored(), narrow, b.reshape(turned, shape))
     return _spread(b, conv, narrow, w, conv.groups)
 
 

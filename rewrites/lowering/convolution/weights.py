@@ -23,14 +23,15 @@ _MOST_CELLS_AT_ONCE = 2**22
 
 
 def weight_gradient(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
-    padded = resize_margins(b, wide, conv.pad_begin, conv.pad_end)
-    gradient = _choose_form(conv)(b, conv, padded, narrow)
+    gradient = _choose_form(conv)(b, conv, wide, narrow)
     return b.reshape(gradient, [conv.narrow_channels, conv.group_channels, *conv.window.kernel_shape])
 
 
 def _choose_form(conv: Convolution) -> Form:
     if conv.groups == 1 and conv.window.taps == 1:
         return _pointwise
+    if conv.is_bottleneck and at_least(conv.wide_channels, _SHORTEST_RUN):
+        return _by_narrow_channel_runs
     if conv.groups == 1 and at_least(conv.wide_channels, _SHORTEST_RUN):
         return _by_channel_runs
     # Nets on small images are trained in large batches, and a small batch of them is cheap in any form.
@@ -41,10 +42,12 @@ def _choose_form(conv: Convolution) -> Form:
     return _as_convolution
 
 
-def _as_convolution(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.Value) -> ir.Value:
+def _as_convolution(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
     """Batch and channels change places, and the narrow tensor is the kernel."""
     window, spatial = conv.window, range(2, conv.window.rank + 2)
-    grouped = b.reshape(padded, [conv.batch, conv.groups, conv.group_channels, product(conv.reach)])
+    grouped = b.reshape(
+        _padded(b, conv, wide), [conv.batch, conv.groups, conv.group_channels, product(conv.reach)]
+    )
     swapped = b.Transpose(grouped, perm=[2, 1, 0, 3])
     images = b.reshape(swapped, [conv.group_channels, conv.groups * conv.batch, *conv.reach])
     kernels = b.Transpose(narrow, perm=[1, 0, *spatial])
@@ -52,8 +55,8 @@ def _as_convolution(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.
     return b.Transpose(taps, perm=[1, 0, *spatial])
 
 
-def _pointwise(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.Value) -> ir.Value:
-    rank, strides = conv.window.rank, list(conv.window.strides)
+def _pointwise(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
+    rank, strides, padded = conv.window.rank, list(conv.window.strides), _padded(b, conv, wide)
     if max(strides) > 1:
         padded = b.Slice(padded, [0] * rank, conv.reach, list(range(2, rank + 2)), strides)
     if at_most(conv.cells, 256):
@@ -65,13 +68,27 @@ def _pointwise(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.Value
     return b.reduce("ReduceSum", b.MatMul(rows, b.Transpose(columns, perm=[0, 2, 1])), [0])
 
 
-def _by_channel_runs(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.Value) -> ir.Value:
+def _by_channel_runs(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
     """With channels last, Gather copies all of a cell's channels at once."""
+    rank, taps = conv.window.rank, _offsets(b, conv, conv.window.kernel_shape, conv.window.dilations)
+    return b.Transpose(_sums_by_tap(b, conv, wide, narrow, taps), perm=[0, rank + 1, *range(1, rank + 1)])
+
+
+def _by_narrow_channel_runs(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
+    """The same from the other side, where that has fewer channels to gather."""
+    rank, mirror = conv.window.rank, conv.mirrored()
+    taps = _offsets(b, mirror, conv.window.kernel_shape, conv.window.dilations)
+    sums = _sums_by_tap(b, mirror, narrow, wide, b.Sub(b.Gather(taps, -1), taps))
+    return b.Transpose(sums, perm=[rank + 1, *range(rank + 1)])
+
+
+def _sums_by_tap(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value, taps: ir.Value) -> ir.Value:
+    """The gradient as [narrow channels, *kernel, wide channels]."""
     channels, window = conv.wide_channels, conv.window
-    source = b.Transpose(b.reshape(padded, [conv.batch, channels, product(conv.reach)]), perm=[0, 2, 1])
+    flat = b.reshape(_padded(b, conv, wide), [conv.batch, channels, product(conv.reach)])
+    source = b.Transpose(flat, perm=[0, 2, 1])
     rows = _channel_rows(b, conv, narrow, conv.narrow_channels)
     starts = b.Unsqueeze(_offsets(b, conv, conv.narrow, window.strides), [1])
-    taps = _offsets(b, conv, window.kernel_shape, window.dilations)
 
     # A large image's cells are gathered for one row of taps at a time, which bounds the memory.
     fits = at_most(channels * window.taps * conv.cells, _MOST_CELLS_AT_ONCE)
@@ -81,23 +98,29 @@ def _by_channel_runs(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir
         cells = b.Gather(source, b.Add(starts, b.Slice(taps, [first], [first + width])), axis=1)
         sums.append(b.MatMul(rows, b.reshape(cells, [conv.batch * conv.cells, width * channels])))
     joined = sums[0] if len(sums) == 1 else b.Concat(*sums, axis=1)
-    return b.Transpose(b.reshape(joined, [conv.narrow_channels, window.taps, channels]), perm=[0, 2, 1])
+    return b.reshape(joined, [conv.narrow_channels, *window.kernel_shape, channels])
 
 
-def _by_batch_runs(b: Builder, conv: Convolution, padded: ir.Value, narrow: ir.Value) -> ir.Value:
+def _by_batch_runs(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
     """With the batch last, Gather copies one cell of every image at once."""
 
     def batch_last(x: ir.Value, length: Size) -> ir.Value:
         return b.Transpose(b.reshape(x, [conv.batch, length]), perm=[1, 0])
 
     window, area, points = conv.window, product(conv.reach), conv.cells * conv.batch
-    source = b.reshape(batch_last(padded, conv.wide_channels * area), [conv.wide_channels, area, conv.batch])
+    source = b.reshape(
+        batch_last(_padded(b, conv, wide), conv.wide_channels * area), [conv.wide_channels, area, conv.batch]
+    )
     taps = b.Unsqueeze(_offsets(b, conv, window.kernel_shape, window.dilations), [1])
     cells = b.Gather(source, b.Add(taps, _offsets(b, conv, conv.narrow, window.strides)), axis=1)
     columns = b.reshape(cells, [conv.groups, conv.group_channels * window.taps, points])
     rows = batch_last(narrow, conv.narrow_channels * conv.cells)
     rows = b.reshape(rows, [conv.groups, conv.narrow_channels // conv.groups, points])
     return b.MatMul(rows, b.Transpose(columns, perm=[0, 2, 1]))
+
+
+def _padded(b: Builder, conv: Convolution, wide: ir.Value) -> ir.Value:
+    return resize_margins(b, wide, conv.pad_begin, conv.pad_end)
 
 
 def _offsets(b: Builder, conv: Convolution, counts: Sequence[Size], steps: Sequence[int]) -> ir.Value:

@@ -67,6 +67,20 @@ def test_a_dead_relu_stops_an_infinite_gradient():
     assert_lowered([node], feeds, {"dx": np.float32([0, 0, 3])})
 
 
+def test_a_dead_relu_under_a_root_gets_no_nan():
+    nodes = [
+        make_node("Relu", ["x"], ["y"]),
+        make_node("Sqrt", ["y"], ["root"]),
+        make_node("MatMul", ["dy", "weight"], ["d_root"]),
+        make_node("Div", ["d_root", "root"], ["twice"]),
+        make_node("Mul", ["twice", "half"], ["d_y"]),
+        make_node("ReluGrad", ["d_y", "y"], ["dx"], domain=MICROSOFT),
+    ]
+    feeds = {"x": np.float32([[-1, 4]]), "dy": np.float32([[2]])}
+    constants = {"weight": np.float32([[1, 6]]), "half": np.float32(0.5)}
+    assert_lowered(nodes, feeds, {"dx": np.float32([[0, 3]])}, constants)
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_dropout_gradient_uses_the_forward_mask(training):
     nodes = [
