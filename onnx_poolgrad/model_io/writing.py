@@ -55,6 +55,8 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 def save_model(model: ir.Model, path: files.AnyPath) -> None:
     """Replaces the file at `path`, with its data file if the model is large, or else changes nothing."""
     target = files.check_writable(path)
+    if any(isinstance(tensor, FileTensor) and tensor.file.path == target for tensor in tensors(model)):
+        raise FileError(f"cannot write {path}: it holds the input model's weights")
     with files.write_errors(Path(path)):
         superseded = _own_data_files(target)
         if not _needs_data_file(model):

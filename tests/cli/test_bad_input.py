@@ -265,6 +265,11 @@ def test_a_bad_output_path(output, cause, folder, capfd):
     assert_refused(("rewrite", LENET.training, "-o", output.format(folder=folder)), cause, folder, capfd)
 
 
+def test_the_output_is_the_inputs_data_file(folder, capfd):
+    model = save_external(weighted_model(), folder / "model.onnx")
+    assert_refused(("rewrite", model, "-o", folder / "weights.bin"), "input model's weights", folder, capfd)
+
+
 def test_a_disk_that_fills_up(folder):
     before = contents(folder)
     result = subprocess.run(
