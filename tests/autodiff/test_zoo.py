@@ -85,7 +85,6 @@ def test_input_gradient_predicts_the_change_in_the_output(name):
     for mix in (0, 1):
         direction = dx / np.linalg.norm(dx) + mix * rng.standard_normal(x.shape) / math.sqrt(x.size)
         measured = (objective(x + STEP * direction) - objective(x - STEP * direction)) / (2 * STEP)
-        print(name, measured, np.vdot(dx, direction) / measured - 1)
         assert measured != 0
         assert np.vdot(dx, direction) == pytest.approx(measured, rel=0.02)
 
