@@ -15,17 +15,17 @@ from onnx_poolgrad.graph.shape_rules import Dim, fact_of
 def checked(b: Builder, value: ir.Value, faults: Sequence[ir.Value], complaint: str) -> ir.Value:
     """The value again, unless one of `faults`, int64 vectors of one count each, is not 0.
 
-    ONNX has no assertion, but every engine refuses to reshape one item into several. Engines quote the
+    ONNX has no assertion, but every engine refuses to reshape two items into one. Most quote the
     name of the node that failed, so the name holds the complaint.
     """
     if not faults:
         return value
-    length = b.Add(functools.reduce(b.Add, faults), 1)
-    one, scope = b.constant_like([1], value), b.scope
+    length = b.Min(b.Add(functools.reduce(b.Add, faults), 1), 2)
+    ones, scope = b.Expand(b.constant_like(1, value), length), b.scope
     b.scope = f"{scope}/{complaint}"
-    one = b.Reshape(one, length)
+    one = b.Reshape(ones, [1])
     b.scope = scope
-    return b.Mul(value, b.Gather(one, 0))
+    return b.Mul(value, one)
 
 
 def shape_faults(

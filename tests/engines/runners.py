@@ -21,7 +21,7 @@ class OpenVino:
 
     def run(self, model, feeds):
         # Where the CPU has bfloat16, OpenVINO computes in it unless told otherwise.
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+        settings = {"INFERENCE_PRECISION_HINT": "f32"}
         compiled = self._core.compile_model(self._core.read_model(model.SerializeToString()), "CPU", settings)
         taken = {name for port in compiled.inputs for name in port.names}
         results = compiled({name: array for name, array in feeds.items() if name in taken})

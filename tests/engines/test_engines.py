@@ -29,9 +29,12 @@ def converted(model, runner):
 @pytest.mark.parametrize("name", SOUND_CASES)
 def test_corpus(runner, name):
     case = Case(name)
-    model = converted(case.training, runner)
-    outputs = runner.run(model, case.feeds(model))
-    case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))
+    models = [converted(case.training, runner)]
+    if runner.engine == "onnxruntime":
+        models.append(pg.rewrite(case.training, "custom"))
+    for model in models:
+        outputs = runner.run(model, case.feeds(model))
+        case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -73,5 +76,5 @@ def test_convolutions(runner):
 def test_bad_input_fails(runner, op, change):
     case = random_cases(op, 2)[1]
     model, feeds = converted(case.model(symbolic=True), runner), case.feeds(symbolic=True)
-    with pytest.raises(Exception, match=r"dY_does_not_fit_X|index_out_of_range"):
+    with pytest.raises(Exception, match=r"dY_does_not_fit_X|index_out_of_range|cannot be reshaped"):
         runner.run(model, {**feeds, **change(feeds)})

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import onnx_poolgrad as pg
+from tests.support import corpus
 from tests.support.forward_pools import random_forward_cases
 from tests.support.pooling import OPS, Case, assert_close, random_cases
 from tests.support.several_nodes import side_by_side
@@ -79,3 +80,14 @@ def test_without_the_choosing_function_the_run_fails(tmp_path, capfd):
     with pytest.raises(subprocess.CalledProcessError):
         list(run_all([(model, feeds)], tmp_path))
     assert "cannot be reshaped" in capfd.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:repaired input")
+@pytest.mark.parametrize(("target", "library"), [("custom", True), ("custom", False), ("standard", False)])
+def test_corpus(target, library, tmp_path):
+    cases = [corpus.Case(name) for name in corpus.SOUND_CASES]
+    models = [pg.rewrite(case.training, target) for case in cases]
+    jobs = [(model, case.feeds(model)) for model, case in zip(models, cases, strict=True)]
+    results = run_all(jobs, tmp_path, pg.get_library_path() if library else None)
+    for case, model, (outputs, _) in zip(cases, models, results, strict=True):
+        case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))

@@ -1,4 +1,4 @@
-"""The real training graphs in standard operators, on onnxruntime with no library."""
+"""The real training graphs on onnxruntime with no native library."""
 
 import onnx
 import pytest
@@ -17,6 +17,15 @@ def test_matches_the_truth(name):
     onnx.checker.check_model(model, full_check=True)
     assert [entry.domain for entry in model.opset_import] == [""]
     case.assert_matches(run_model(model, case.feeds(model), library=False))
+
+
+@pytest.mark.parametrize("name", SOUND_CASES)
+def test_fallbacks_and_python_kernels_match_the_truth(name):
+    case = Case(name)
+    model = pg.rewrite(case.training)
+    case.assert_matches(run_model(model, case.feeds(model), library=False))
+    outputs = pg.create_session(pg.rewrite(model, "extensions")).run(None, case.feeds(model))
+    case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))
 
 
 @pytest.mark.parametrize("options", [{"engine": "webgpu"}, {"engine": "openvino"}, {"opset": 13}], ids=str)
