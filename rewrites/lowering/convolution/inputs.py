@@ -12,9 +12,10 @@ from onnx_poolgrad.rewrites.lowering.convolution.geometry import Convolution, at
 def convolve(b: Builder, conv: Convolution, wide: ir.Value, *weights: ir.Value | None) -> ir.Value:
     begin, end = static(conv.pad_begin), static(conv.pad_end)
     # Conv skips left-over cells by itself, as long as they make no further window.
-    if begin and end and all(pad + stride > 0 for pad, stride in zip(end, conv.window.strides, strict=True)):
+    is_skipped = end and all(pad + stride > 0 for pad, stride in zip(end, conv.window.strides, strict=True))
+    if begin and end and is_skipped and min(begin) >= 0:
         return b.Conv(wide, *weights, pads=[max(pad, 0) for pad in begin + end], **conv.attributes())
-    return b.Conv(resize_margins(b, wide, conv.pad_begin, conv.pad_end), *weights, **conv.attributes())
+    return b.Conv(pad_to_reach(b, conv, wide), *weights, **conv.attributes())
 
 
 def convolve_transposed(b: Builder, conv: Convolution, narrow: ir.Value, w: ir.Value) -> ir.Value:
@@ -53,12 +54,26 @@ def _spread(b: Builder, conv: Convolution, narrow: ir.Value, w: ir.Value, groups
         pads = list(window.pads)
     if pads is None:
         full = b.ConvTranspose(narrow, w, **given)
-        return resize_margins(b, full, [-pad for pad in conv.pad_begin], [-pad for pad in conv.pad_end])
+        return _resize_margins(
+            b, conv, full, [-pad for pad in conv.pad_begin], [-pad for pad in conv.pad_end]
+        )
     left_over = [max(-pad, 0) for pad in pads[window.rank :]]
     return b.ConvTranspose(narrow, w, pads=[max(pad, 0) for pad in pads], output_padding=left_over, **given)
 
 
-def resize_margins(b: Builder, x: ir.Value, begin: list[Size], end: list[Size]) -> ir.Value:
+def pad_to_reach(b: Builder, conv: Convolution, wide: ir.Value) -> ir.Value:
+    """Exactly the cells that the windows cover."""
+    return _resize_margins(b, conv, wide, conv.pad_begin, conv.pad_end)
+
+
+def _resize_margins(
+    b: Builder, conv: Convolution, x: ir.Value, begin: list[Size], end: list[Size]
+) -> ir.Value:
     """Pads each spatial axis with zeros, or crops it where the amount is negative."""
-    amounts: list[Size] = [0, 0, *begin, 0, 0, *end]
-    return x if all(amount == 0 for amount in amounts) else b.Pad(x, amounts)
+    window, steps = conv.window, [[0, 0, *begin, 0, 0, *end]]
+    # With such pads the crop may take every cell, and then an older onnxruntime leaves the padding unwritten.
+    if any(pad >= extent for pad, extent in zip(window.pads, window.extents * 2, strict=True)):
+        steps = [[bound(amount, 0) for amount in steps[0]] for bound in (b.maximum, b.minimum)]
+    for amounts in steps:
+        x = x if all(amount == 0 for amount in amounts) else b.Pad(x, amounts)
+    return x

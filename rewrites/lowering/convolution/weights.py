@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.rewrites.lowering.convolution.geometry import Convolution, at_least, at_most
-from onnx_poolgrad.rewrites.lowering.convolution.inputs import resize_margins
+from onnx_poolgrad.rewrites.lowering.convolution.inputs import pad_to_reach
 
 Form = Callable[[Builder, Convolution, ir.Value, ir.Value], ir.Value]
 
@@ -46,7 +46,7 @@ def _as_convolution(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Va
     """Batch and channels change places, and the narrow tensor is the kernel."""
     window, spatial = conv.window, range(2, conv.window.rank + 2)
     grouped = b.reshape(
-        _padded(b, conv, wide), [conv.batch, conv.groups, conv.group_channels, product(conv.reach)]
+        pad_to_reach(b, conv, wide), [conv.batch, conv.groups, conv.group_channels, product(conv.reach)]
     )
     swapped = b.Transpose(grouped, perm=[2, 1, 0, 3])
     images = b.reshape(swapped, [conv.group_channels, conv.groups * conv.batch, *conv.reach])
@@ -56,7 +56,7 @@ def _as_convolution(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Va
 
 
 def _pointwise(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
-    rank, strides, padded = conv.window.rank, list(conv.window.strides), _padded(b, conv, wide)
+    rank, strides, padded = conv.window.rank, list(conv.window.strides), pad_to_reach(b, conv, wide)
     if max(strides) > 1:
         padded = b.Slice(padded, [0] * rank, conv.reach, list(range(2, rank + 2)), strides)
     if at_most(conv.cells, 256):
@@ -85,7 +85,7 @@ def _by_narrow_channel_runs(b: Builder, conv: Convolution, wide: ir.Value, narro
 def _sums_by_tap(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value, taps: ir.Value) -> ir.Value:
     """The gradient as [narrow channels, *kernel, wide channels]."""
     channels, window = conv.wide_channels, conv.window
-    flat = b.reshape(_padded(b, conv, wide), [conv.batch, channels, product(conv.reach)])
+    flat = b.reshape(pad_to_reach(b, conv, wide), [conv.batch, channels, product(conv.reach)])
     source = b.Transpose(flat, perm=[0, 2, 1])
     rows = _channel_rows(b, conv, narrow, conv.narrow_channels)
     starts = b.Unsqueeze(_offsets(b, conv, conv.narrow, window.strides), [1])
@@ -109,7 +109,8 @@ def _by_batch_runs(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Val
 
     window, area, points = conv.window, product(conv.reach), conv.cells * conv.batch
     source = b.reshape(
-        batch_last(_padded(b, conv, wide), conv.wide_channels * area), [conv.wide_channels, area, conv.batch]
+        batch_last(pad_to_reach(b, conv, wide), conv.wide_channels * area),
+        [conv.wide_channels, area, conv.batch],
     )
     taps = b.Unsqueeze(_offsets(b, conv, window.kernel_shape, window.dilations), [1])
     cells = b.Gather(source, b.Add(taps, _offsets(b, conv, conv.narrow, window.strides)), axis=1)
@@ -117,10 +118,6 @@ def _by_batch_runs(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Val
     rows = batch_last(narrow, conv.narrow_channels * conv.cells)
     rows = b.reshape(rows, [conv.groups, conv.narrow_channels // conv.groups, points])
     return b.MatMul(rows, b.Transpose(columns, perm=[0, 2, 1]))
-
-
-def _padded(b: Builder, conv: Convolution, wide: ir.Value) -> ir.Value:
-    return resize_margins(b, wide, conv.pad_begin, conv.pad_end)
 
 
 def _offsets(b: Builder, conv: Convolution, counts: Sequence[Size], steps: Sequence[int]) -> ir.Value:
