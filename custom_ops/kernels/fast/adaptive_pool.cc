@@ -11,6 +11,8 @@ namespace {
 // Narrower windows are cheaper cell by cell than through a reduction across lanes.
 constexpr int64_t kNarrowestForVectors = 4;
 
+constexpr int kVectorsInBlock = 64;
+
 // The rows of X under one row of windows, as offsets from the start of the tile's part of a plane.
 struct Rows {
   const int32_t* offsets;
@@ -37,7 +39,14 @@ POOLGRAD_INLINE F sum_cells(const F* sums, int64_t count) {
     return sum;
   }
   Vec<F> sum = {};
-  for (; count > kLanes<F>; count -= kLanes<F>, sums += kLanes<F>) sum += load(sums);
+  while (count > kLanes<F>) {
+    // Blocks keep the rounding error of a long row small.
+    Vec<F> block = {};
+    for (int i = 0; i < kVectorsInBlock && count > kLanes<F>; ++i, count -= kLanes<F>, sums += kLanes<F>) {
+      block += load(sums);
+    }
+    sum += block;
+  }
   sum += keep(lane_numbers<Int<F>>() < static_cast<Int<F>>(count), load(sums));
   return across_lanes<kLanes<F>>(sum, [](Vec<F> a, Vec<F> b) { return a + b; })[0];
 }
@@ -54,8 +63,8 @@ POOLGRAD_INLINE Ints<F> rank_of(Vec<F> value) {
 
 // For each cell of the row, the rank of its first winner among `rows`, and that winner's offset.
 template <class T, class I>
-POOLGRAD_INLINE void search_rows(I* __restrict ranks, I* __restrict offsets, const T* x, int64_t width, Rows rows,
-                                 Prefetch& prefetch) {
+POOLGRAD_INLINE void search_rows(I* __restrict ranks, I* __restrict offsets, const T* x, int64_t width,
+                                 Rows rows, Prefetch& prefetch) {
   using F = Wide<T>;
   for (int64_t cell = 0; cell < width; cell += kLanes<F>) {
     Vec<F> best = load(x + rows.offsets[0] + cell);
@@ -89,7 +98,8 @@ POOLGRAD_INLINE I search_cells(const I* ranks, const I* offsets, int64_t count) 
   const auto larger = [](V a, V b) { return a > b ? a : b; };
   const auto smaller = [](V a, V b) { return a < b ? a : b; };
   const auto ranks_at = [&](int64_t i) {
-    return lane_numbers<Int<F>>() < static_cast<I>(count - i) ? load_as<V>(ranks + i) : splat<I>(~kLargest<F>);
+    return lane_numbers<Int<F>>() < static_cast<I>(count - i) ? load_as<V>(ranks + i)
+                                                              : splat<I>(~kLargest<F>);
   };
   V highest = ranks_at(0);
   for (int64_t i = kLanes<F>; i < count; i += kLanes<F>) highest = larger(highest, ranks_at(i));
@@ -115,7 +125,8 @@ class AdaptivePool final : public Kernel {
     row_ends_.push(0);
     for (const Band& band : tiling_.bands) {
       first_of_band_.push(row_ends_.size() - 1);
-      const Range depths = tiling_.along(kDepth, band).windows, heights = tiling_.along(kHeight, band).windows;
+      const Range depths = tiling_.along(kDepth, band).windows,
+                  heights = tiling_.along(kHeight, band).windows;
       const int64_t origin = job.rank == 1 ? 0 : band.cells.begin * tiling_.x_slice;
       for (int64_t d = depths.begin; d < depths.end; ++d) {
         for (int64_t h = heights.begin; h < heights.end; ++h) {
@@ -154,13 +165,15 @@ class AdaptivePool final : public Kernel {
   template <bool Max>
   POOLGRAD_NOINLINE void pool(const Tensors& tensors, const Tile tile, void* scratch) const {
     const T* tensor = static_cast<const T*>(tensors.x);
-    const T* x = with_margins(tensor, job_.planes * job_.x_plane, tile.x_offset, tile.x_count, kL, x_.in(scratch));
+    const T* x =
+        with_margins(tensor, job_.planes * job_.x_plane, tile.x_offset, tile.x_count, kL, x_.in(scratch));
     T* y = static_cast<T*>(tensors.y) + tile.y_offset;
     F *const sums = sums_.in(scratch), *const means = means_.in(scratch);
     I *const ranks = ranks_.in(scratch), *const offsets = offsets_.in(scratch);
 
     const Band band = tiling_.along(kWidth, tiling_.bands[tile.band]);
-    const int64_t width = length(band.cells), begin = first_of_band_[tile.band], end = first_of_band_[tile.band + 1];
+    const int64_t width = length(band.cells), begin = first_of_band_[tile.band],
+                  end = first_of_band_[tile.band + 1];
     const int64_t vectors = tile.planes * (row_ends_[end] - row_ends_[begin]) * ceil_div(width, kL);
     Prefetch next_x(tensor + tile.x_offset + tile.x_count, tile.x_count, vectors);
 
@@ -170,7 +183,8 @@ class AdaptivePool final : public Kernel {
         const Rows rows = {rows_.data() + row_ends_[list], row_ends_[list + 1] - row_ends_[list]};
         Max ? search_rows(ranks, offsets, x, width, rows, next_x) : sum_rows(sums, x, width, rows, next_x);
         for (int64_t window = band.windows.begin; window < band.windows.end; ++window, ++done) {
-          const int64_t first = stretches_[window].begin - band.cells.begin, count = length(stretches_[window]);
+          const int64_t first = stretches_[window].begin - band.cells.begin,
+                        count = length(stretches_[window]);
           if constexpr (Max) {
             const I offset = search_cells<F>(ranks + first, offsets + first, count);
             y[done] = x[offset];

@@ -137,8 +137,8 @@ POOLGRAD_NOINLINE void spread_row(T* __restrict dx, int64_t width, const F* dy, 
   }
 }
 
-// Each list holds `count` offsets of vectors in `column`, whose sum is the next row of the result. If `Repeats`,
-// the list ends with the number of rows that are copies of that sum.
+// Each list holds `count` offsets of vectors in `column`, whose sum is the next row of the result. If
+// `Repeats`, the list ends with the number of rows that are copies of that sum.
 template <int Count, bool Repeats, class T, class F>
 POOLGRAD_NOINLINE void sum_rows(T* __restrict to, int64_t pitch, int64_t rows, const F* column,
                                 const int32_t* lists, int64_t count, Prefetch& __restrict prefetch) {
@@ -156,8 +156,8 @@ POOLGRAD_NOINLINE void sum_rows(T* __restrict to, int64_t pitch, int64_t rows, c
   }
 }
 
-// The lists for sum_rows along the depth or the height. All have the same length, made up with a vector of zeros
-// that lies just before the column.
+// The lists for sum_rows along the depth or the height. All have the same length, made up with a vector of
+// zeros that lies just before the column.
 class RowSums {
  public:
   POOLGRAD_NOINLINE RowSums(const Job& job, const Tiling& tiling, int axis, int64_t lanes) {
@@ -176,7 +176,8 @@ class RowSums {
       for (int64_t block = 0; block < tiling.group * blocks; ++block) {
         const int64_t origin = block * length(band.windows) - band.windows.begin;
         for (int64_t cell = band.cells.begin; cell < band.cells.end; ++cell) {
-          for (int64_t i = 0; i < inner; ++i) add_list(windows, cell, (origin * inner + i) * lanes, inner * lanes, lanes);
+          for (int64_t i = 0; i < inner; ++i)
+            add_list(windows, cell, (origin * inner + i) * lanes, inner * lanes, lanes);
           if (repeats_) count_repeat(cell > band.cells.begin);
         }
       }
@@ -188,9 +189,12 @@ class RowSums {
     const int32_t* lists = lists_.data() + first_of_band_[tile.band];
     const int64_t rows = tile.planes * rows_of_band_[tile.band];
     if (repeats_) {
-      specialise<1, 2>(count_, [&](auto n) { sum_rows<n.value, true>(to, pitch, rows, column, lists, count_, prefetch); });
+      specialise<1, 2>(
+          count_, [&](auto n) { sum_rows<n.value, true>(to, pitch, rows, column, lists, count_, prefetch); });
     } else {
-      specialise<1, 2, 3>(count_, [&](auto n) { sum_rows<n.value, false>(to, pitch, rows, column, lists, count_, prefetch); });
+      specialise<1, 2, 3>(count_, [&](auto n) {
+        sum_rows<n.value, false>(to, pitch, rows, column, lists, count_, prefetch);
+      });
     }
   }
 
@@ -209,7 +213,8 @@ class RowSums {
   // Ends the newest list, or merges it into the one before if they are the same.
   void count_repeat(bool may_merge) {
     const int64_t newest = lists_.size() - count_;
-    if (may_merge && std::memcmp(&lists_[newest - count_ - 1], &lists_[newest], count_ * sizeof(int32_t)) == 0) {
+    if (may_merge &&
+        std::memcmp(&lists_[newest - count_ - 1], &lists_[newest], count_ * sizeof(int32_t)) == 0) {
       ++lists_[newest - 1];
       lists_.shorten(newest);
     } else {

@@ -40,7 +40,7 @@ struct Stretch {
 class ChannelsLastKernel : public Kernel {
  protected:
   // `extent` is Axis::size if the output is shaped like X, and Axis::output if like Y.
-  ChannelsLastKernel(const Job& job, int64_t Axis::*extent, int64_t cells_in_unit)
+  ChannelsLastKernel(const Job& job, int64_t Axis::* extent, int64_t cells_in_unit)
       : Kernel(job),
         sizes_{job.axes[kDepth].*extent, job.axes[kHeight].*extent, job.axes[kWidth].*extent},
         total_(job.planes * sizes_[kDepth] * sizes_[kHeight] * sizes_[kWidth]),
@@ -49,13 +49,17 @@ class ChannelsLastKernel : public Kernel {
   }
 
   int64_t cells_in_unit() const { return cells_in_unit_; }
-  Range cells_of(int64_t unit) const { return {unit * cells_in_unit_, min(total_, (unit + 1) * cells_in_unit_)}; }
+  Range cells_of(int64_t unit) const {
+    return {unit * cells_in_unit_, min(total_, (unit + 1) * cells_in_unit_)};
+  }
 
   // Calls body(stretch, done) for each row that `cells` touches, where `done` counts the cells before it.
   template <class Body>
   POOLGRAD_INLINE void for_stretches(Range cells, Body body) const {
     const int64_t row = cells.begin / sizes_[kWidth], slice = row / sizes_[kHeight];
-    Stretch at = {slice / sizes_[kDepth], slice % sizes_[kDepth], row % sizes_[kHeight],
+    Stretch at = {slice / sizes_[kDepth],
+                  slice % sizes_[kDepth],
+                  row % sizes_[kHeight],
                   {cells.begin % sizes_[kWidth], 0}};
     for (int64_t done = 0; done < length(cells); at.cells.begin = 0) {
       at.cells.end = min(sizes_[kWidth], at.cells.begin + length(cells) - done);

@@ -77,10 +77,12 @@ class ChannelsLastPool final : public ChannelsLastKernel {
 
  public:
   explicit ChannelsLastPool(const Job& job)
-      : ChannelsLastKernel(job, &Axis::output, job.tile_cells / job.cell / ceil_div(job.x_plane, job.y_plane)),
+      : ChannelsLastKernel(job, &Axis::output,
+                           job.tile_cells / job.cell / ceil_div(job.x_plane, job.y_plane)),
         axes_{{job, kDepth}, {job, kHeight}, {job, kWidth}} {
     for (int axis = 0; axis < kMaxAxes; ++axis) {
-      for (int64_t window = 0; window < axes_[axis].output; ++window) spans_[axis].push(axes_[axis].cells(window));
+      for (int64_t window = 0; window < axes_[axis].output; ++window)
+        spans_[axis].push(axes_[axis].cells(window));
     }
     rows_ = reserve<Row>(axes_[kDepth].kernel * axes_[kHeight].kernel);
     buffer_ = reserve<T>(cells_in_unit() * job.cell);
@@ -90,7 +92,8 @@ class ChannelsLastPool final : public ChannelsLastKernel {
     Output<T> output(static_cast<T*>(tensors.y), INT64_MAX, buffer_.in(scratch), job_.streams);
     for (int64_t unit = units.begin; unit < units.end; ++unit) {
       const Range cells = cells_of(unit);
-      T* y = tensors.y ? output.open(cells.begin * job_.cell, length(cells) * job_.cell) : buffer_.in(scratch);
+      T* y =
+          tensors.y ? output.open(cells.begin * job_.cell, length(cells) * job_.cell) : buffer_.in(scratch);
       for_stretches(cells, [&](const Stretch& at, int64_t done) {
         pool(tensors, at, y + done * job_.cell, (cells.begin + done) * job_.cell, rows_.in(scratch));
       });
@@ -105,7 +108,8 @@ class ChannelsLastPool final : public ChannelsLastKernel {
     const Span slices = spans_[kDepth][at.depth], lines = spans_[kHeight][at.height];
     for (int64_t d = 0; d < slices.count; ++d) {
       for (int64_t h = 0; h < lines.count; ++h) {
-        const int64_t row = (slices.first + d * depth.dilation) * height.size + lines.first + h * height.dilation;
+        const int64_t row =
+            (slices.first + d * depth.dilation) * height.size + lines.first + h * height.dilation;
         const int64_t position = ((slices.tap + d) * height.kernel + lines.tap + h) * width.kernel;
         *rows++ = {row * width.size * job_.cell, width.adaptive ? row * width.size : position};
       }
@@ -114,10 +118,12 @@ class ChannelsLastPool final : public ChannelsLastKernel {
   }
 
   // `offset` is that of `y` in its tensor.
-  POOLGRAD_NOINLINE void pool(const Tensors& tensors, const Stretch& at, T* y, int64_t offset, Row* rows) const {
+  POOLGRAD_NOINLINE void pool(const Tensors& tensors, const Stretch& at, T* y, int64_t offset,
+                              Row* rows) const {
     const Windows& width = axes_[kWidth];
     const int64_t channels = job_.cell, origin = at.plane * job_.x_plane * channels;
-    const int64_t ahead = width.stride * channels * ceil_div(kPrefetchBytes, width.stride * channels * kSize<T>);
+    const int64_t ahead =
+        width.stride * channels * ceil_div(kPrefetchBytes, width.stride * channels * kSize<T>);
     const Row* end = list_rows(at, rows);
     for (int64_t w = at.cells.begin; w < at.cells.end; ++w, y += channels, offset += channels) {
       const Span span = spans_[kWidth][w];
@@ -132,7 +138,8 @@ class ChannelsLastPool final : public ChannelsLastKernel {
         average(y, window, channels);
       } else if (job_.op == Op::MaxPoolWithPositions) {
         uint8_t* positions = tensors.positions_out + offset;
-        search(y, window, channels, [=](int64_t channel, Ints<F> taps) { store_bytes<F>(positions + channel, taps); });
+        search(y, window, channels,
+               [=](int64_t channel, Ints<F> taps) { store_bytes<F>(positions + channel, taps); });
       } else {
         int64_t* indices = tensors.indices_out + offset;
         search(y, window, channels, [=](int64_t channel, Ints<F> cells) {

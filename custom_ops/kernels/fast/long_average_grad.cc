@@ -52,8 +52,8 @@ class LongAverageGrad final : public Kernel {
 
   bool run(const Tensors& tensors, Range units, void* scratch) const override {
     const Tile last = tiling_.tile(units.end - 1);
-    Output<T> output(static_cast<T*>(tensors.dx), last.x_offset + last.x_count - kOverrun, buffer_.in(scratch),
-                     job_.streams);
+    Output<T> output(static_cast<T*>(tensors.dx), last.x_offset + last.x_count - kOverrun,
+                     buffer_.in(scratch), job_.streams);
     F* staged = staged_.in(scratch);
     const int64_t reach = axis_.extent() - 1;
 

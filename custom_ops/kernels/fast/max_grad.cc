@@ -36,7 +36,8 @@ struct Pair {
 class MaxGrad final : public Kernel {
  public:
   explicit MaxGrad(const Job& job)
-      : Kernel(job), group_(min(job.planes, max(1, kTilesInUnit * job.tile_cells / (job.x_plane * job.cell)))) {
+      : Kernel(job),
+        group_(min(job.planes, max(1, kTilesInUnit * job.tile_cells / (job.x_plane * job.cell)))) {
     units_ = ceil_div(job.planes, group_);
     const int64_t left = job.planes % group_;
     usable = full_.prepare(job, group_) && (left == 0 || partial_.prepare(job, left));

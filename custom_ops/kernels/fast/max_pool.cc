@@ -1,7 +1,8 @@
 // MaxPoolWithPositions, channels first.
 //
 // For each column of Y that is one vector wide, the rows of X are searched along the width, and those winners
-// along the height and then the depth. In that order the first winner of each step is the first in the window.
+// along the height and then the depth. In that order the first winner of each step is the first in the
+// window.
 #include "kernels/fast/memory.h"
 #include "kernels/fast/tiling.h"
 
@@ -58,12 +59,13 @@ template <int Stride, class T>
 POOLGRAD_INLINE Vec<Wide<T>> load_strided(const T* from, int64_t stride) {
   constexpr int lanes = kLanes<Wide<T>>;
   if constexpr (Stride == 0) {
-    using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
-    return unpack<T>(from_lanes<Bits, lanes>([&](int lane) { return load_as<Bits>(from + lane * stride); }));
+    using Lane = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
+    return unpack<T>(from_lanes<Lane, lanes>([&](int lane) { return load_as<Lane>(from + lane * stride); }));
   } else if constexpr (Stride == 1) {
     return load(from);
   } else {
-    return shuffle<Evens>(load_strided<Stride / 2>(from, 0), load_strided<Stride / 2>(from + lanes * Stride / 2, 0));
+    return shuffle<Evens>(load_strided<Stride / 2>(from, 0),
+                          load_strided<Stride / 2>(from + lanes * Stride / 2, 0));
   }
 }
 
@@ -194,7 +196,8 @@ class MaxPool final : public Kernel {
         depth_(job, tiling_, kDepth),
         margin_(kL * width_.stride + width_.extent()) {
     units_ = tiling_.tiles();
-    const int64_t rows = job.rank > 1 ? tiling_.most_x / width_.size : max(tiling_.group, tiling_.most_y / kL);
+    const int64_t rows =
+        job.rank > 1 ? tiling_.most_x / width_.size : max(tiling_.group, tiling_.most_y / kL);
     across_ = reserve<Winners<F>>(rows);
     down_ = reserve<Winners<F>>(job.rank > 2 ? height_.most_rows : 0);
     x_ = reserve<T>(tiling_.most_x + 2 * margin_);
@@ -203,7 +206,8 @@ class MaxPool final : public Kernel {
 
     const auto choose = [&](auto stride) {
       constexpr int longest = stride.value == 1 ? 5 : 4;
-      specialise<2, 3, longest>(width_.kernel, [&](auto taps) { search_ = search_width<stride.value, taps.value, T, F>; });
+      specialise<2, 3, longest>(width_.kernel,
+                                [&](auto taps) { search_ = search_width<stride.value, taps.value, T, F>; });
     };
     if constexpr (std::is_same_v<F, float>) {
       specialise<1, 2, 4>(width_.stride, choose);

@@ -34,7 +34,8 @@ class Prefetch {
 // Elements [offset, offset + count) of a tensor of `total`, with `margin` readable elements on either side:
 // in place if the tensor has them, and else copied into `buffer`.
 template <class T>
-const T* with_margins(const T* tensor, int64_t total, int64_t offset, int64_t count, int64_t margin, T* buffer) {
+const T* with_margins(const T* tensor, int64_t total, int64_t offset, int64_t count, int64_t margin,
+                      T* buffer) {
   if (offset >= margin && offset + count + margin <= total) return tensor + offset;
   std::memset(buffer, 0, margin * sizeof(T));
   std::memcpy(buffer + margin, tensor + offset, count * sizeof(T));
@@ -88,7 +89,7 @@ POOLGRAD_NOINLINE void stream_out(To* to, const From* from, int64_t count) {
 // Like stream_out, from rows of `width` elements, at least a vector's worth, that lie `pitch` apart.
 template <class T>
 POOLGRAD_NOINLINE void stream_rows(T* to, const T* row, int64_t count, int64_t width, int64_t pitch) {
-  using Lane = std::conditional_t<sizeof(T) == 2, int16_t, Int<T>>;
+  using Lane = Bits<T>;
   constexpr int lanes = kLanes<Lane>;
   int64_t column = 0;
   const auto copy = [&](int64_t left) {
@@ -112,8 +113,8 @@ POOLGRAD_NOINLINE void stream_rows(T* to, const T* row, int64_t count, int64_t w
   copy(count - lines.end);
 }
 
-// How far apart a kernel with columns of `column` elements should lay its rows. Streaming goes on behind aligned
-// stores, but unaligned ones hold it up, so such rows are padded and only packed on their way out.
+// How far apart a kernel with columns of `column` elements should lay its rows. Streaming goes on behind
+// aligned stores, but unaligned ones hold it up, so such rows are padded and only packed on their way out.
 template <class T>
 int64_t row_pitch(int64_t width, int64_t column, bool streams) {
   return streams && width >= kLanes<T> && width % kLanes<Wide<T>> != 0 ? round_up(width, column) : width;

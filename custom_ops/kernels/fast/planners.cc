@@ -13,7 +13,10 @@ constexpr double kMostInPlane = 1 << 26;
 constexpr double kMostListed = 1 << 24;
 
 // With more windows over a cell than this, scattering dY costs less than gathering dX.
-constexpr int64_t kMostGathered = kLanes<float> / 2 + 1;
+constexpr int64_t kMostGathered = kVectorBytes == 64 ? 25 : kLanes<float> + 1;
+
+// Longer chains of additions are left to the general kernel, which sums in double.
+constexpr int64_t kLongestSum = 2048;
 
 int64_t wide_size(const Problem& problem) { return problem.type == ElementType::Float64 ? 8 : 4; }
 
@@ -26,8 +29,40 @@ bool has_empty_window(const Windows& axis) {
   return false;
 }
 
+// Drops the axes that pool nothing, so that the kernels see long rows: one of a single cell, as when a 1-D
+// pool is written as a 2-D one, and an outermost one whose cells might as well be planes.
+void simplify(Job& job) {
+  for (int index = kWidth; job.rank > 1 && index >= kMaxAxes - job.rank;) {
+    const Windows axis(job, index);
+    const bool is_idle = axis.kernel == 1 && axis.pad_begin == 0 && axis.output == axis.size &&
+                         (axis.size == 1 || (axis.stride == 1 && index == kMaxAxes - job.rank));
+    if (!is_idle) {
+      --index;
+      continue;
+    }
+    job.planes *= axis.size;
+    job.x_plane /= axis.size;
+    job.y_plane /= axis.size;
+    for (int i = index; i > 0; --i) job.axes[i] = job.axes[i - 1];
+    job.axes[0] = {1, 1, 1, 1, 1, 0, 0};
+    --job.rank;
+    index = kWidth;
+  }
+}
+
 bool can_serve(const Job& job) {
-  if (job.op == Op::MaxPoolGradFromIndices) return !job.column_major || job.rank == 1;
+  if (job.op == Op::MaxPoolGradFromIndices) {
+    // A half type needs scratch for a whole plane.
+    const bool fits =
+        element_size(job.type) > 2 || static_cast<double>(job.x_plane * job.cell) <= kMostInPlane;
+    return fits && (!job.column_major || job.rank == 1);
+  }
+  if (job.op == Op::AdaptiveAveragePool) {
+    // Channels first, a row is summed in blocks of vectors.
+    const int64_t along_row = Windows(job, kWidth).kernel / (job.cell == 1 ? 256 : 1);
+    if (max(Windows(job, kDepth).kernel * Windows(job, kHeight).kernel, along_row) > kLongestSum)
+      return false;
+  }
   double padded = static_cast<double>(job.cell), rows = 1, taps = 1;
   for (int index = 0; index < kMaxAxes; ++index) {
     const Windows axis(job, index);
@@ -36,7 +71,8 @@ bool can_serve(const Job& job) {
     if (padded > kMostInPlane || has_empty_window(axis)) return false;
     taps *= static_cast<double>(axis.kernel);
     if (index != kWidth) rows *= static_cast<double>(cells);
-    if (index != kWidth && rows * static_cast<double>(ceil_div(axis.extent(), axis.stride)) > kMostListed) return false;
+    if (index != kWidth && rows * static_cast<double>(ceil_div(axis.extent(), axis.stride)) > kMostListed)
+      return false;
   }
   return job.op != Op::MaxPoolGrad || taps <= kNoPosition;
 }
@@ -61,7 +97,8 @@ Plan* plan_channels_first(const Job& job) {
     case Op::AdaptiveAveragePoolGrad:
       if (suits_narrower_build(job, width.size)) return nullptr;
       if (job.rank == 1 && !width.adaptive && width.stride == 1) return long_average_grad(job);
-      if (static_cast<double>(width.size) * static_cast<double>(width.overlap()) > 8 * kMostListed) return nullptr;
+      if (static_cast<double>(width.size) * static_cast<double>(width.overlap()) > 8 * kMostListed)
+        return nullptr;
       return average_grad(job);
     case Op::MaxPoolWithPositions: return suits_narrower_build(job, width.output) ? nullptr : max_pool(job);
     case Op::MaxPoolGradFromPositions: return scatter_by_positions(job);
@@ -92,11 +129,10 @@ Plan* plan(const Problem& problem, const Tuning& tuning) {
   const bool is_forward = problem.op == Op::MaxPoolWithPositions || problem.op == Op::AdaptiveAveragePool ||
                           problem.op == Op::AdaptiveMaxPool;
   const int64_t written = problem.batch * problem.channels * (is_forward ? problem.y_plane : problem.x_plane);
-  const Job job = {problem,
-                   problem.channels_last ? problem.batch : problem.batch * problem.channels,
-                   problem.channels_last ? problem.channels : 1,
-                   max(1, tuning.tile_bytes / wide_size(problem)),
-                   written * static_cast<int64_t>(element_size(problem.type)) >= tuning.stream_bytes};
+  Job job = {problem, problem.channels_last ? problem.batch : problem.batch * problem.channels,
+             problem.channels_last ? problem.channels : 1, max(1, tuning.tile_bytes / wide_size(problem)),
+             written * static_cast<int64_t>(element_size(problem.type)) >= tuning.stream_bytes};
+  if (job.op != Op::MaxPoolGradFromIndices) simplify(job);
   return can_serve(job) ? plan_job(job) : nullptr;
 }
 

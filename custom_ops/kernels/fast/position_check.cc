@@ -74,7 +74,8 @@ bool PositionCheck::passes(const uint8_t* positions, int64_t first, int64_t coun
   bool passed = true, bounded = false;
   for (int axis = 0; axis < padded_axes_; ++axis) {
     const Limits& limits = limits_[axis];
-    passed &= cell_ == 1 ? within(limits, positions, first, count) : cells_within(limits, positions, first, count);
+    passed &=
+        cell_ == 1 ? within(limits, positions, first, count) : cells_within(limits, positions, first, count);
     bounded |= cell_ == 1 && limits.steps == 0;
   }
   const auto last_tap = static_cast<uint8_t>(taps_ - 1);
@@ -84,7 +85,8 @@ bool PositionCheck::passes(const uint8_t* positions, int64_t first, int64_t coun
                     }));
 }
 
-bool PositionCheck::within(const Limits& limits, const uint8_t* positions, int64_t first, int64_t count) const {
+bool PositionCheck::within(const Limits& limits, const uint8_t* positions, int64_t first,
+                           int64_t count) const {
   const uint8_t *low = limits.low.data() + first, *span = limits.span.data() + first;
   bool passed = false;
   specialise<1, 2, 3, 4>(limits.steps + 1, [&](auto known) {
@@ -98,7 +100,8 @@ bool PositionCheck::within(const Limits& limits, const uint8_t* positions, int64
   return passed;
 }
 
-bool PositionCheck::cells_within(const Limits& limits, const uint8_t* positions, int64_t first, int64_t count) const {
+bool PositionCheck::cells_within(const Limits& limits, const uint8_t* positions, int64_t first,
+                                 int64_t count) const {
   bool passed = true;
   for (int64_t window = first; count > 0; --count, ++window, positions += cell_) {
     if (window == y_plane_) window = 0;

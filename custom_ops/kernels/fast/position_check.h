@@ -9,7 +9,8 @@ class PositionCheck {
  public:
   // Channels first, one call may cover up to `group` whole planes.
   PositionCheck(const Job& job, int64_t group);
-  PositionCheck(const Job& job, const Tiling& tiling) : PositionCheck(job, job.cell == 1 ? tiling.group : 1) {}
+  PositionCheck(const Job& job, const Tiling& tiling)
+      : PositionCheck(job, job.cell == 1 ? tiling.group : 1) {}
 
   // `positions` holds `count` windows, starting with window `first` of a plane. kNoPosition fails too: no
   // window of a Job is empty, so it is rare enough to leave to the general kernel.

@@ -25,8 +25,8 @@ const Wide<T>* widened(const T* dy, int64_t count, Wide<T>* buffer) {
 // Scatters `runs` runs of `count` windows. A run's first window has its first tap at sums[origin + corner],
 // and each next one is `step` further.
 template <int Step, class F>
-POOLGRAD_NOINLINE void scatter_runs(F* sums, int64_t origin, const int32_t* corners, int64_t runs, int64_t count,
-                                    int64_t step, const F* dy, const uint8_t* positions,
+POOLGRAD_NOINLINE void scatter_runs(F* sums, int64_t origin, const int32_t* corners, int64_t runs,
+                                    int64_t count, int64_t step, const F* dy, const uint8_t* positions,
                                     const int32_t* tap_offsets) {
   constexpr int kUnroll = 8;
   if (Step) step = Step;
@@ -75,7 +75,9 @@ class ScatterByPositions final : public Kernel {
 
     // A run is a row of windows, or with channels last the channels of one.
     const int64_t runs_in_row = job.cell == 1 ? 1 : width.output;
-    const auto start = [](const Windows& axis, int64_t window) { return window * axis.stride - axis.pad_begin; };
+    const auto start = [](const Windows& axis, int64_t window) {
+      return window * axis.stride - axis.pad_begin;
+    };
     for (int64_t plane = 0; plane < tiling_.group; ++plane) {
       for (int64_t d = 0; d < depth.output; ++d) {
         for (int64_t h = 0; h < height.output; ++h) {
@@ -156,8 +158,8 @@ POOLGRAD_NOINLINE bool scatter_indices(F* sums, uint64_t origin, uint64_t cells,
 // For half types with few indices, where converting the whole tile would cost the most: only the cells of
 // `sums` that an index names are cleared, summed and converted.
 template <class T>
-bool scatter_sparsely(T* tile, float* sums, uint64_t origin, uint64_t cells, const T* dy, const int64_t* indices,
-                      int64_t count, float* wide, T* narrow) {
+bool scatter_sparsely(T* tile, float* sums, uint64_t origin, uint64_t cells, const T* dy,
+                      const int64_t* indices, int64_t count, float* wide, T* narrow) {
   for (int64_t i = 0; i < count; ++i) {
     const uint64_t cell = static_cast<uint64_t>(indices[i]) - origin;
     if (cell >= cells) return false;
@@ -208,7 +210,8 @@ class ScatterByIndices final : public Kernel {
 
       if constexpr (!std::is_same_v<T, F>) {
         if (sparse_) {
-          if (!scatter_sparsely(tile, sums, origin, cells, dy, indices, count, dy_.in(scratch), narrow_.in(scratch))) {
+          if (!scatter_sparsely(tile, sums, origin, cells, dy, indices, count, dy_.in(scratch),
+                                narrow_.in(scratch))) {
             return false;
           }
           output.close();

@@ -2,7 +2,8 @@
 //
 // A vector holds neighbouring windows of one row of dY. What they give to the cells under them is summed in
 // registers: one vector for each row of the window and each remainder of a cell by the stride. Going down the
-// column, each row of dY finishes as many rows of dX as the stride, which are then interleaved and stored once.
+// column, each row of dY finishes as many rows of dX as the stride, which are then interleaved and stored
+// once.
 #pragma once
 
 #include "kernels/fast/memory.h"
@@ -47,7 +48,9 @@ template <class Class, class Lane>
 POOLGRAD_INLINE auto has_window(const Column& column, int tap) {
   const int64_t first = column.first_window + Class::shift(tap);
   const auto lanes = lane_numbers<Lane>();
-  const auto bound = [&](int64_t window) { return static_cast<Lane>(min(max(window - first, 0), kLanes<Lane>)); };
+  const auto bound = [&](int64_t window) {
+    return static_cast<Lane>(min(max(window - first, 0), kLanes<Lane>));
+  };
   return (lanes >= bound(column.windows.begin)) & (lanes < bound(column.windows.end));
 }
 
@@ -68,14 +71,17 @@ struct AverageSource {
     return (Sum)(present_[tap] & (Ints<float>)load(dy_ + offset + Class::shift(tap)));
   }
 
-  POOLGRAD_INLINE Sum add_share(Sum sum, int64_t offset, int row, int tap) const { return sum + share(offset, row, tap); }
+  POOLGRAD_INLINE Sum add_share(Sum sum, int64_t offset, int row, int tap) const {
+    return sum + share(offset, row, tap);
+  }
 
  private:
   const float* dy_;
   Ints<float> present_[Class::kTaps];
 };
 
-// A maximum's dY and positions. Where windows do not overlap nothing is summed, so half types stay as they are.
+// A maximum's dY and positions. Where windows do not overlap nothing is summed, so half types stay as they
+// are.
 template <class Class, class T>
 struct MaxSource {
   static constexpr bool kCopiesBits = !Class::kOverlaps && sizeof(T) == 2;
@@ -87,7 +93,8 @@ struct MaxSource {
   POOLGRAD_INLINE MaxSource(const Column& column, const T* dy, const uint8_t* positions)
       : dy_(dy), positions_(positions) {
     for (int tap = 0; tap < Class::kTaps; ++tap) {
-      bias_[tap] = has_window<Class, Lane>(column, tap) ? splat(static_cast<Lane>(-tap)) : splat<Lane>(kAbsent);
+      bias_[tap] =
+          has_window<Class, Lane>(column, tap) ? splat(static_cast<Lane>(-tap)) : splat<Lane>(kAbsent);
     }
   }
 
@@ -163,10 +170,11 @@ POOLGRAD_INLINE void store_row(T* to, const Sum (&sums)[Stride]) {
   }
 }
 
-// Reads up to two vectors past either end of a row of dY, and writes the column's full width in each row of dX.
+// Reads up to two vectors past either end of a row of dY, and writes the column's full width in each row of
+// dX.
 template <class Class, class Source, class T>
-POOLGRAD_NOINLINE void gather_column(T* __restrict dx, const typename Source::Dy* dy, const uint8_t* positions,
-                                     const Column& column, NextTile& next_tile) {
+POOLGRAD_NOINLINE void gather_column(T* __restrict dx, const typename Source::Dy* dy,
+                                     const uint8_t* positions, const Column& column, NextTile& next_tile) {
   using Sum = typename Source::Sum;
   constexpr int rows = Class::kRows, row_stride = Class::kRowStride, stride = Class::kStride;
   Source source(column, dy, positions);

@@ -22,8 +22,9 @@ constexpr int kMostMaxWindows = kVectorBytes > 16 ? 25 : 4;
 template <class Class>
 bool is_in_class(const Job& job) {
   const Axis &height = job.axes[kHeight], &width = job.axes[kWidth];
-  return height.kernel == Class::kRows && height.stride == Class::kRowStride && width.kernel == Class::kTaps &&
-         width.stride == Class::kStride && width.pad_begin % Class::kStride == Class::kPhase;
+  return height.kernel == Class::kRows && height.stride == Class::kRowStride &&
+         width.kernel == Class::kTaps && width.stride == Class::kStride &&
+         width.pad_begin % Class::kStride == Class::kPhase;
 }
 
 template <class T, bool Max>
@@ -42,7 +43,8 @@ class UnrolledGrad final : public Kernel {
     if constexpr (Max && Class::kRows * Class::kTaps > kMostMaxWindows * Class::kRowStride * Class::kStride) {
       return {};
     } else {
-      return {gather_column<Class, Source, T>, sizeof(typename Source::Sum) / sizeof(typename Source::Sum{}[0])};
+      return {gather_column<Class, Source, T>,
+              sizeof(typename Source::Sum) / sizeof(typename Source::Sum{}[0])};
     }
   }
 
@@ -61,8 +63,8 @@ class UnrolledGrad final : public Kernel {
 
   bool run(const Tensors& tensors, Range units, void* scratch) const override {
     const Tile last = tiling_.tile(units.end - 1);
-    Output<T> output(static_cast<T*>(tensors.dx), last.x_offset + last.x_count - overrun_, buffer_.in(scratch),
-                     job_.streams);
+    Output<T> output(static_cast<T*>(tensors.dx), last.x_offset + last.x_count - overrun_,
+                     buffer_.in(scratch), job_.streams);
     const int64_t total = job_.planes * job_.y_plane;
 
     for (int64_t unit = units.begin; unit < units.end; ++unit) {
@@ -76,7 +78,8 @@ class UnrolledGrad final : public Kernel {
         if (!extra_.passes(tensors.positions + tile.y_offset, first, tile.y_count)) return false;
         next_tile.positions = {tensors.positions + next, tile.y_count, steps};
         gather(tile, dx, with_margins(tensor, total, tile.y_offset, tile.y_count, margin_, dy_.in(scratch)),
-               with_margins(tensors.positions, total, tile.y_offset, tile.y_count, margin_, positions_.in(scratch)),
+               with_margins(tensors.positions, total, tile.y_offset, tile.y_count, margin_,
+                            positions_.in(scratch)),
                next_tile);
       } else {
         extra_.scale(dy_.in(scratch) + margin_, tensor + tile.y_offset, first, tile.y_count);
@@ -119,7 +122,9 @@ class UnrolledGrad final : public Kernel {
     buffer_ = reserve<T>(tiling_.most_x + (rows + 1) * cells_ + kLanes<T>);
   }
 
-  int64_t width_of(const Tile& tile) const { return length(tiling_.along(kWidth, tiling_.bands[tile.band]).cells); }
+  int64_t width_of(const Tile& tile) const {
+    return length(tiling_.along(kWidth, tiling_.bands[tile.band]).cells);
+  }
   int64_t pitch_of(int64_t width) const { return row_pitch<T>(width, cells_, job_.streams); }
 
   // Roughly how many rows of dY all of a tile's columns go through.

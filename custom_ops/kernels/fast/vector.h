@@ -36,6 +36,10 @@ using Int = std::conditional_t<sizeof(F) == 8, int64_t, int32_t>;
 template <class F>
 using Ints = Vec<Int<F>>;
 
+// The integer as wide as the stored type T, for moving elements without converting them.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 2, int16_t, Int<T>>;
+
 using Floats = Vec<float>;
 using Words = Vec<uint32_t>;
 using Halves = Vec<uint16_t, kLanes<float>>;
@@ -98,7 +102,8 @@ struct Neighbours {
 template <int Distance, class V, class Combine>
 POOLGRAD_INLINE V across_lanes(V value, Combine combine) {
   if constexpr (Distance > 1) {
-    return across_lanes<Distance / 2>(combine(value, shuffle<Neighbours<Distance / 2>>(value, value)), combine);
+    return across_lanes<Distance / 2>(combine(value, shuffle<Neighbours<Distance / 2>>(value, value)),
+                                      combine);
   } else {
     return value;
   }
@@ -110,7 +115,8 @@ POOLGRAD_INLINE Vec<F> pick(const F* from, Ints<F> index) {
 #if POOLGRAD_VECTOR_BYTES == 64
   if constexpr (sizeof(F) == 4) return (Floats)_mm512_permutexvar_ps((__m512i)index, load_as<__m512>(from));
 #elif POOLGRAD_VECTOR_BYTES == 32
-  if constexpr (sizeof(F) == 4) return (Floats)_mm256_permutevar8x32_ps(load_as<__m256>(from), (__m256i)index);
+  if constexpr (sizeof(F) == 4)
+    return (Floats)_mm256_permutevar8x32_ps(load_as<__m256>(from), (__m256i)index);
 #endif
   index &= kLanes<F> - 1;
   return from_lanes<F>([&](int lane) { return from[index[lane]]; });
@@ -142,9 +148,11 @@ POOLGRAD_INLINE Vec<Lane> load_bytes(const uint8_t* from) {
   if constexpr (sizeof(Lane) == 4) return (Vec<Lane>)_mm512_cvtepu8_epi32(load_as<__m128i>(from));
 #elif POOLGRAD_VECTOR_BYTES == 32
   if constexpr (sizeof(Lane) == 2) return (Vec<Lane>)_mm256_cvtepu8_epi16(load_as<__m128i>(from));
-  if constexpr (sizeof(Lane) == 4) return (Vec<Lane>)_mm256_cvtepu8_epi32(__m128i{load_as<long long>(from), 0});
+  if constexpr (sizeof(Lane) == 4)
+    return (Vec<Lane>)_mm256_cvtepu8_epi32(__m128i{load_as<long long>(from), 0});
 #elif defined(__SSE2__)
-  if constexpr (sizeof(Lane) == 2) return (Vec<Lane>)_mm_unpacklo_epi8(__m128i{load_as<long long>(from), 0}, __m128i{});
+  if constexpr (sizeof(Lane) == 2)
+    return (Vec<Lane>)_mm_unpacklo_epi8(__m128i{load_as<long long>(from), 0}, __m128i{});
   if constexpr (sizeof(Lane) == 4) {
     const __m128i bytes = _mm_cvtsi32_si128(load_as<int>(from));
     return (Vec<Lane>)_mm_unpacklo_epi16(_mm_unpacklo_epi8(bytes, __m128i{}), __m128i{});
@@ -229,8 +237,8 @@ POOLGRAD_INLINE Halves round_to_float16(Floats value) {
 #endif
 }
 
-// The result is each lane's upper half. A NaN here came from a bfloat16 or from the CPU. Either has no low bits
-// set, so rounding keeps it.
+// The result is each lane's upper half. A NaN here came from a bfloat16 or from the CPU. Either has no low
+// bits set, so rounding keeps it.
 POOLGRAD_INLINE Words round_to_bfloat16(Floats value) {
   const auto bits = (Words)value;
   return bits + 0x7fff + (bits >> 16 & 1);
