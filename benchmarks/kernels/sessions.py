@@ -38,7 +38,8 @@ class BoundSession:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Long enough to last from one call to the next, as PyTorch's threads do, and no longer.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
         options.register_custom_ops_library(pg.get_library_path())
         self._arrays = (inputs, outputs)  # the binding holds only their addresses
         self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

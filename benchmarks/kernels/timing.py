@@ -39,9 +39,10 @@ def check(name: str, contender: Contender, expected: Array) -> None:
         return
     actual = contender.result()[-len(expected) :]
     limit = TOLERANCES[actual.dtype.name] * float(np.abs(expected).max())
-    error = max(float(np.abs(a.astype(np.float32) - e).max()) for a, e in zip(actual, expected, strict=True))
-    if not error <= limit or any(np.isnan(image.astype(np.float32)).any() for image in actual):
-        raise WrongResultError(f"{name} is off by {error:.3g}, expected at most {limit:.3g} and no NaN")
+    for image, wanted in zip(actual, expected, strict=True):
+        error = float(np.abs(image.astype(np.float32) - wanted).max())
+        if not error <= limit:  # NaN fails too
+            raise WrongResultError(f"{name} is off by {error:.3g}, expected at most {limit:.3g}")
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Timing]:
