@@ -106,7 +106,7 @@ POOLGRAD_NOINLINE void stream_rows(T* to, const T* row, int64_t count, int64_t w
     Vec<Lane> vector = load_as<Vec<Lane>>(row + column);
     if (column > width - lanes) {
       row += pitch, column -= width;
-      vector = lane_numbers<Lane>() < static_cast<Lane>(-column) ? vector : load_as<Vec<Lane>>(row + column);
+      vector = lane_numbers<Lane>() < splat<Lane>(-column) ? vector : load_as<Vec<Lane>>(row + column);
     }
     stream(to, vector);
   }

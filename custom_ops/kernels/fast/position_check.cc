@@ -33,7 +33,8 @@ POOLGRAD_INLINE Bytes excess_over(Bytes value, Bytes limit) {
 template <class Bytes>
 POOLGRAD_INLINE Bytes remainder_of(Bytes value, int modulus, int steps) {
   for (int step = steps - 1; step >= 0; --step) {
-    const Bytes less = value - static_cast<uint8_t>(modulus << step);
+    const auto multiple = static_cast<uint8_t>(modulus << step);
+    const Bytes less = value - multiple;
     value = less < value ? less : value;
   }
   return value;

@@ -100,7 +100,7 @@ struct MaxSource {
 
   POOLGRAD_INLINE void start(const Slice& slice) {
     if (slice.position == first_position_) return;
-    for (Vec<Lane>& bias : bias_) bias += static_cast<Lane>(first_position_ - slice.position);
+    for (Vec<Lane>& bias : bias_) bias += splat<Lane>(first_position_ - slice.position);
     first_position_ = slice.position;
   }
 
@@ -118,7 +118,7 @@ struct MaxSource {
 
   POOLGRAD_INLINE auto wins(int64_t offset, int row, int tap) const {
     const Vec<Lane> positions = load_bytes<Lane>(positions_ + offset + Class::shift(tap));
-    return positions + bias_[tap] == static_cast<Lane>(row * Class::kTaps);
+    return positions + bias_[tap] == splat<Lane>(row * Class::kTaps);
   }
 
   POOLGRAD_INLINE Sum values(int64_t offset, int tap) const {
