@@ -17,6 +17,7 @@ function(add_kernels isa vector_bytes)
     planners.cc
     position_check.cc
     scatter.cc
+    separable_max_grad.cc
     tiling.cc
     unrolled_grad.cc
     windows.cc)

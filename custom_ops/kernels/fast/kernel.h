@@ -23,6 +23,27 @@ struct Slot {
   E* in(void* scratch) const { return reinterpret_cast<E*>(static_cast<char*>(scratch) + offset); }
 };
 
+// A plan that serves inside another.
+class OwnedPlan {
+ public:
+  OwnedPlan() = default;
+  OwnedPlan(const OwnedPlan&) = delete;
+  OwnedPlan& operator=(const OwnedPlan&) = delete;
+  ~OwnedPlan() { delete plan_; }
+
+  // Returns whether there is a plan.
+  bool reset(Plan* plan) {
+    delete plan_;
+    plan_ = plan;
+    return plan != nullptr;
+  }
+
+  const Plan* operator->() const { return plan_; }
+
+ private:
+  Plan* plan_ = nullptr;
+};
+
 class Kernel : public Plan {
  public:
   Work work() const final { return {units_, scratch_bytes_, 1}; }
@@ -64,7 +85,8 @@ Plan* adaptive_pool(const Job& job);
 Plan* average_grad(const Job& job);
 Plan* long_average_grad(const Job& job);
 Plan* max_pool(const Job& job);
-Plan* unrolled_grad(const Job& job);  // null for a window outside its classes
+Plan* separable_max_grad(const Job& job);  // null unless 2-D, at stride 1, with Y as large as X
+Plan* unrolled_grad(const Job& job);       // null for a window outside its classes
 
 Plan* channels_last_average_grad(const Job& job);
 Plan* channels_last_max_grad(const Job& job);

@@ -9,28 +9,18 @@ constexpr int64_t kTilesInUnit = 16;
 
 // The two kernels for some of a job's planes.
 struct Pair {
-  Pair() = default;
-  Pair(const Pair&) = delete;
-  Pair& operator=(const Pair&) = delete;
-  ~Pair() {
-    delete forward;
-    delete backward;
-  }
-
   bool prepare(Job job, int64_t planes) {
     job.planes = planes;
     job.op = Op::MaxPoolGradFromPositions;
-    backward = plan_job(job);
+    if (!backward.reset(plan_job(job))) return false;
     job.op = Op::MaxPoolWithPositions;
     job.streams = false;
-    forward = plan_job(job);
-    return forward && backward;
+    return forward.reset(plan_job(job));
   }
 
   int64_t scratch_bytes() const { return max(forward->work().scratch_bytes, backward->work().scratch_bytes); }
 
-  Plan* forward = nullptr;
-  Plan* backward = nullptr;
+  OwnedPlan forward, backward;
 };
 
 class MaxGrad final : public Kernel {

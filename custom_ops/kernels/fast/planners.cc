@@ -15,6 +15,9 @@ constexpr double kMostListed = 1 << 24;
 // With more windows over a cell than this, scattering dY costs less than gathering dX.
 constexpr int64_t kMostGathered = kVectorBytes == 64 ? 25 : kLanes<float> + 1;
 
+// From this size on, a maximum's gradient is cheaper one axis at a time.
+constexpr int64_t kSmallestSeparable = 4;
+
 // Longer chains of additions are left to the general kernel, which sums in double.
 constexpr int64_t kLongestSum = 2048;
 
@@ -88,6 +91,10 @@ int64_t windows_over_a_cell(const Job& job) {
 
 Plan* plan_channels_first(const Job& job) {
   const Windows width(job, kWidth);
+  if (job.op == Op::MaxPoolGradFromPositions &&
+      min(job.axes[kHeight].kernel, width.kernel) >= kSmallestSeparable) {
+    if (Plan* separable = separable_max_grad(job)) return separable;
+  }
   if (job.op == Op::AveragePoolGrad || job.op == Op::MaxPoolGradFromPositions) {
     if (suits_narrower_build(job, width.output)) return nullptr;
     if (Plan* unrolled = unrolled_grad(job)) return unrolled;

@@ -18,26 +18,8 @@ POOLGRAD_INLINE bool all_zero(int64_t count, Excess excess) {
     using Bytes = Vec<uint8_t, Lanes>;
     Bytes any = excess(Bytes{}, count - Lanes);
     for (int64_t i = 0; i < count - Lanes; i += Lanes) any |= excess(Bytes{}, i);
-    uint64_t folded = 0;
-    for (int i = 0; i < Lanes / 8; ++i) folded |= ((Vec<uint64_t, Lanes / 8>)any)[i];
-    return folded == 0;
+    return is_zero(any);
   }
-}
-
-template <class Bytes>
-POOLGRAD_INLINE Bytes excess_over(Bytes value, Bytes limit) {
-  return (value > limit ? value : limit) - limit;
-}
-
-// Long division without the quotient: a subtraction that wraps round gives a larger byte, and is dropped.
-template <class Bytes>
-POOLGRAD_INLINE Bytes remainder_of(Bytes value, int modulus, int steps) {
-  for (int step = steps - 1; step >= 0; --step) {
-    const auto multiple = static_cast<uint8_t>(modulus << step);
-    const Bytes less = value - multiple;
-    value = less < value ? less : value;
-  }
-  return value;
 }
 
 }  // namespace

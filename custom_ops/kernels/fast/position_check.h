@@ -1,9 +1,33 @@
-// Checks that each position names a tap on a cell of X.
+// Arithmetic on vectors of positions, and the check that each names a tap on a cell of X.
 #pragma once
 
 #include "kernels/fast/tiling.h"
+#include "kernels/fast/vector.h"
 
 namespace poolgrad::fast::POOLGRAD_ISA {
+
+template <class Bytes>
+POOLGRAD_INLINE bool is_zero(Bytes bytes) {
+  uint64_t folded = 0;
+  for (size_t i = 0; i < sizeof bytes / 8; ++i) folded |= ((Vec<uint64_t, sizeof bytes / 8>)bytes)[i];
+  return folded == 0;
+}
+
+template <class Bytes>
+POOLGRAD_INLINE Bytes excess_over(Bytes value, Bytes limit) {
+  return (value > limit ? value : limit) - limit;
+}
+
+// Long division without the quotient: a subtraction that wraps round gives a larger byte, and is dropped.
+template <class Bytes>
+POOLGRAD_INLINE Bytes remainder_of(Bytes value, int modulus, int steps) {
+  for (int step = steps - 1; step >= 0; --step) {
+    const auto multiple = static_cast<uint8_t>(modulus << step);
+    const Bytes less = value - multiple;
+    value = less < value ? less : value;
+  }
+  return value;
+}
 
 class PositionCheck {
  public:
