@@ -16,6 +16,9 @@ from benchmarks.kernels.workloads import Array, Workload, allocate, as_channels_
 
 aten = torch.ops.aten
 
+# Takes the place of an output before the next is allocated, so that the next can have its memory.
+NOTHING = torch.empty(0)
+
 
 class Peer(ABC):
     """PyTorch's own one-axis pools run as two-axis pools of height 1, and so do these."""
@@ -110,19 +113,24 @@ class PyTorch(Peer):
         pool, given = self.workload.pool, (self.dy, self.x)
         # The `out` forms of the 3-D averages write a channels-last tensor as if it were channels first.
         takes_out = self.rank == 2 or self.dy.is_contiguous()
-        if pool == "max":
+        if not self.workload.is_max and (not takes_out or (self.workload.is_adaptive and self.rank == 2)):
+            self.dx = NOTHING
+            self._allocate_backward()
+        elif pool == "max":
             op = self._op("max_{}_with_indices_backward")
             op.grad_input(*given, *self.arguments, self.indices, grad_input=self.dx)
         elif pool == "adaptive_max":
             self._op("adaptive_max_{}_backward").grad_input(*given, self.indices, grad_input=self.dx)
-        elif pool == "average" and takes_out:
-            self._op("avg_{}_backward").grad_input(*given, *self.arguments, grad_input=self.dx)
         elif pool == "average":
-            self.dx = aten.avg_pool3d_backward(*given, *self.arguments)
-        elif self.rank == 3 and takes_out:
-            aten.adaptive_avg_pool3d_backward.grad_input(*given, grad_input=self.dx)
+            self._op("avg_{}_backward").grad_input(*given, *self.arguments, grad_input=self.dx)
         else:
-            self.dx = self._op("_adaptive_avg_{}_backward")(*given)
+            aten.adaptive_avg_pool3d_backward.grad_input(*given, grad_input=self.dx)
+
+    def _allocate_backward(self) -> None:
+        if self.workload.is_adaptive:
+            self.dx = self._op("_adaptive_avg_{}_backward")(self.dy, self.x)
+        else:
+            self.dx = self._op("avg_{}_backward")(self.dy, self.x, *self.arguments)
 
     def flat_indices(self) -> Array:
         """The winners as ONNX numbers them: over the whole of X, where PyTorch counts within a plane."""
@@ -149,9 +157,11 @@ class OneDnn(Peer):
         return available and not workload.is_adaptive and max(workload.window.dilations) == 1
 
     def run_forward(self) -> None:
+        self.y = NOTHING
         self.y = self._op(self.name)(self.x, *self.arguments)
 
     def run_backward(self) -> None:
+        self.dx = NOTHING
         with torch.no_grad():
             if self.workload.is_max:
                 self.dx = self._op(self.name + "_backward")(self.dy, self.y, self.x, *self.arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import resource
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from benchmarks.kernels.workloads import Array
 # A turn has as many calls as fit in this time. A call longer than the second needs no warming up.
 TURN_SECONDS = 0.004
 LONG_CALL_SECONDS = 0.03
+TRIES, STRAY_PAGE_FAULTS = 8, 2
 TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
 
@@ -67,9 +69,19 @@ def _take_turn(call: Callable[[], object]) -> float:
 
 
 def _seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+    """A call that had to page in fresh memory timed the allocator, and gets another try."""
+    for _ in range(TRIES):
+        faults = _page_faults()
+        start = time.perf_counter()
+        call()
+        seconds = time.perf_counter() - start
+        if _page_faults() - faults <= STRAY_PAGE_FAULTS:
+            break
+    return seconds
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _wait_for_idle_threads() -> None:
