@@ -21,7 +21,7 @@ from onnx_poolgrad.rewrites.checkpoint import store_weights
 from onnx_poolgrad.rewrites.dialects import is_foreign, open_yields, read_dialects
 from onnx_poolgrad.rewrites.forward_record import record_generated_forward
 from onnx_poolgrad.rewrites.lowering import lower
-from onnx_poolgrad.rewrites.repairs import repair_label_shapes
+from onnx_poolgrad.rewrites.repairs import repair_label_shapes, repair_split_gradients
 from onnx_poolgrad.rewrites.state import expose_updates
 from onnx_poolgrad.rewrites.support import is_convertible, refuse_unknown_nodes
 from onnx_poolgrad.rewrites.targets import read_own_targets, write_target
@@ -102,6 +102,7 @@ def _read(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unuse
     spared = find_unused(model.graph)
     if not options.only_pooling:
         repair_label_shapes(model)
+        repair_split_gradients(model, refusals)
         open_yields(model, refusals)
     read_dialects(model, options.x_shapes, refusals)
     model.graph.sort()

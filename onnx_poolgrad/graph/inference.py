@@ -27,6 +27,7 @@ from onnx_poolgrad.graph.shape_rules import (
     Fact,
     fact_of,
     listed_dims,
+    misjudged_sizes,
     symbolic_count,
 )
 from onnx_poolgrad.schemas import DOMAIN
@@ -35,6 +36,7 @@ from onnx_poolgrad.window import Window
 ONNX_FAULTS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 _DECLARED = "onnx_poolgrad.declared"
+_PLACEHOLDERS = (OWN_SYMBOL, "None", "-1")  # Exporters write these for sizes that need not be equal.
 _symbols = itertools.count()
 
 
@@ -134,7 +136,7 @@ def _is_settled(dims: Sequence[Dim]) -> bool:
 
 def _shape(dims: Sequence[Dim]) -> ir.Shape:
     def is_known(dim: Dim) -> bool:
-        return dim >= 0 if isinstance(dim, int) else bool(dim) and dim != OWN_SYMBOL
+        return dim >= 0 if isinstance(dim, int) else bool(dim) and dim not in _PLACEHOLDERS
 
     return ir.Shape([dim if is_known(dim) else f"{OWN_SYMBOL}{next(_symbols)}" for dim in dims])
 
@@ -220,7 +222,9 @@ def _refine(node: ir.Node) -> None:
     """Adds what onnx misses because a shape input is only partly known."""
     op, output = node.op_type, node.outputs[0]
     source = fact_of(optional_input(node, 0)).dims
-    if op == "ConstantOfShape":
+    if op in ("Resize", "Upsample") and output.shape is not None and (true := misjudged_sizes(node)):
+        output.shape = _shape([true.get(axis, dim) for axis, dim in enumerate(contents.dims(output.shape))])
+    elif op == "ConstantOfShape":
         assume(output, Fact(None, listed_dims(node.inputs[0])))
     elif op == "Resize" and not {"axes", "keep_aspect_ratio_policy"} & node.attributes.keys():
         sizes = listed_dims(optional_input(node, 3))
@@ -236,6 +240,8 @@ def _refine(node: ir.Node) -> None:
     elif op in ("Slice", "Pad", "Split", "Tile") and source is not None:
         for part in node.outputs:
             assume(part, Fact(None, [None] * len(source)))
+    elif op == "Conv" and source is None and (weights := fact_of(optional_input(node, 1)).dims):
+        assume(output, Fact(None, [None, weights[0], *[None] * (len(weights) - 2)]))
     elif (
         op == "Conv"
         and source is not None

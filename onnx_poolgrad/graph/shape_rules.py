@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph.contents import contents, dims
+from onnx_poolgrad.graph.contents import constant_list, contents, dims
 from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.nodes import OpKey, attributes, describe, optional_input
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
@@ -115,6 +116,24 @@ def symbolic_count(window: Window, index: int, size: Dim) -> Dim:
     if window.ceil_mode:
         offset = min(offset, begin) + stride - 1
     return size if (offset, stride) == (0, 1) else f"{OWN_SYMBOL}({size}{offset:+})/{stride}"
+
+
+def misjudged_sizes(resize: ir.Node) -> dict[int, int]:
+    """A Resize's true output size on each axis where onnx infers one less.
+
+    Runtimes multiply in float32, where 10 * 0.7 is 7. onnx takes the exact product of the rounded scale.
+    """
+    sizes = _input(resize, 0).dims
+    scales = constant_list(optional_input(resize, 2 if len(resize.inputs) > 2 else 1))
+    if not sizes or not scales:
+        return {}
+    axes = [axis % len(sizes) for axis in attributes(resize).get("axes", range(len(sizes)))]
+    return {
+        axis: int(rounded)
+        for axis, scale in zip(axes, scales, strict=False)
+        if isinstance(size := sizes[axis], int) and 0 < size * scale < 2**24
+        if int(rounded := np.float32(size * scale)) != int(size * scale)
+    }
 
 
 def _conv_grad(node: ir.Node) -> list[Fact]:

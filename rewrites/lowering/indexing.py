@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder, Size, product
-from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.contents import constant_list
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
@@ -23,11 +24,18 @@ def split_training(b: Builder, node: ir.Node) -> Replacement:
     return b.multi("Split", *required_inputs(node, 2), outputs=len(node.outputs), axis=axis)
 
 
-def _sizes_in(b: Builder, x_shape: ir.Value) -> list[Size]:
+def _sizes_in(b: Builder, x_shape: ir.Value) -> list[Size] | None:
     listed = listed_dims(x_shape)
-    if listed is None:
-        raise UnsupportedError("the rank of its result is unknown; declare the forward input's shape")
-    return b.unpack(x_shape, len(listed))
+    return None if listed is None else b.unpack(x_shape, len(listed))
+
+
+def _numbered_cells(
+    b: Builder, x_shape: ir.Value, pick: Callable[[ir.Value], ir.Value]
+) -> tuple[ir.Value, ir.Value]:
+    """X's flat shape, and the cells that `pick` reads. Slow, but it needs neither a rank nor axes."""
+    count = b.ReduceProd(x_shape, keepdims=0)
+    numbers = b.reshape(b.Range(0, count, 1), x_shape)
+    return b.Reshape(count, [1]), b.Reshape(pick(numbers), [-1])
 
 
 def _pad_axes(b: Builder, x: ir.Value, rank: int, margins: dict[int, tuple[Size, Size]]) -> ir.Value:
@@ -49,13 +57,13 @@ def slice_grad(b: Builder, node: ir.Node) -> ir.Value:
     axes = constant_list(listed_axes)
     if listed_axes is None and (listed := listed_dims(starts)) is not None:
         axes = list(range(len(listed)))
-    if axes is None:
-        raise UnsupportedError("the sliced axes are known only at run time")
+    if axes is None or (sizes := _sizes_in(b, x_shape)) is None:
+        flat, cells = _numbered_cells(b, x_shape, lambda x: b.Slice(x, *node.inputs[2:]))
+        return b.reshape(b.ScatterElements(b.zeros(flat, dy), cells, b.Reshape(dy, [-1])), x_shape)
 
     def items(vector: ir.Value) -> list[Size]:
         return b.unpack(b.cast(vector, ir.DataType.INT64), len(axes))
 
-    sizes = _sizes_in(b, x_shape)
     steps = [1] * len(axes) if listed_steps is None else items(listed_steps)
     dx, margins = dy, {}
     for signed_axis, start, end, step in zip(axes, items(starts), items(ends), steps, strict=True):
@@ -82,8 +90,11 @@ def scatter_add(b: Builder, shape: list[Size], indices: ir.Value, updates: ir.Va
 
 def gather_grad(b: Builder, node: ir.Node) -> ir.Value:
     x_shape, indices, dy = required_inputs(node, 3)
-    sizes = _sizes_in(b, x_shape)
-    axis = attributes(node).get("axis", 0) % len(sizes)
+    axis = attributes(node).get("axis", 0)
+    if (sizes := _sizes_in(b, x_shape)) is None:
+        shape, cells = _numbered_cells(b, x_shape, lambda x: b.Gather(x, indices, axis=axis))
+        return b.reshape(scatter_add(b, b.unpack(shape, 1), cells, b.Reshape(dy, [-1]), axis=0), x_shape)
+    axis %= len(sizes)
     picked = constant_list(indices)
     if picked is not None and len(picked) == 1:
         first = picked[0] if picked[0] >= 0 else sizes[axis] + picked[0]

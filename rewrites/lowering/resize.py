@@ -16,6 +16,7 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.contents import constant_list
 from onnx_poolgrad.graph.editing import Rule
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.shape_rules import misjudged_sizes
 from onnx_poolgrad.rewrites.lowering.indexing import scatter_add
 from onnx_poolgrad.schemas import MICROSOFT
 
@@ -140,4 +141,28 @@ def _scatter_to_neighbours(b: Builder, stretch: _Stretch, dy: ir.Value) -> ir.Va
     return b.Add(spread(b.Min(odd, last), odd_share), spread(b.Min(even, last), b.Sub(dy, odd_share)))
 
 
-RULES: dict[OpKey, Rule] = {(MICROSOFT, "ResizeGrad"): resize_grad}
+def resize_with_misjudged_size(b: Builder, node: ir.Node) -> ir.Value | None:
+    """onnxruntime folds Shape nodes by the size that onnx infers, so a wrong one is given outright."""
+    if not (true := misjudged_sizes(node)):
+        return None
+    (x,), settings, scales = required_inputs(node, 1), attributes(node), constant_list(node.inputs[2]) or []
+    if settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    settings.pop("keep_aspect_ratio_policy", None)
+    rank = rank_of(x)
+    listed = {
+        axis % rank: scale for axis, scale in zip(settings.pop("axes", range(rank)), scales, strict=False)
+    }
+    others = [1.0 if axis in true else listed.get(axis, 1.0) for axis in range(rank)]
+    if set(others) != {1}:
+        scaled = b.Resize(x, None, others, **settings)
+        if scaled.shape == x.shape:
+            raise UnsupportedError("its scales give other sizes than onnx infers; give it sizes instead")
+        x = scaled
+    return b.Resize(x, None, None, [true.get(axis, b.size(x, axis)) for axis in range(rank)], **settings)
+
+
+RULES: dict[OpKey, Rule] = {
+    ("", "Resize"): resize_with_misjudged_size,
+    (MICROSOFT, "ResizeGrad"): resize_grad,
+}
