@@ -29,7 +29,7 @@ class DataFormat:
     def __init__(self, inputs: Sequence[ir.Value], objective: Objective) -> None:
         self._objective = objective
         self._types = {name_of(value): dtype_of(value).numpy() for value in inputs}
-        self._dims = {name_of(value): fact_of(value).dims for value in inputs}
+        self._dims = {name_of(value): _open_dims(value) for value in inputs}
         firsts = {name: dims[0] if dims else None for name, dims in self._dims.items() if dims != []}
         telling = (firsts.get(name) for name in (*list(firsts)[:1], LABELS, TARGET))
         self.fixed_batch_size = next((size for size in telling if isinstance(size, int)), None)
@@ -125,6 +125,12 @@ class DataFormat:
             f"{name!r}: {dtype} {shape_text(self._dims[name])}" for name, dtype in self._types.items()
         )
         return DataError(f"{fault}; the graph expects {', '.join(expected)}")
+
+
+def _open_dims(value: ir.Value) -> list[Dim] | None:
+    """Some exporters write -1 for a size that may be anything."""
+    dims = fact_of(value).dims
+    return None if dims is None else [None if isinstance(dim, int) and dim < 0 else dim for dim in dims]
 
 
 def non_finite(arrays: Arrays) -> list[str]:

@@ -15,30 +15,46 @@ from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.patterns import matching
 
 _LAYERS = ("BatchNormalization", "BatchNormInternal", "Conv", "ConvTranspose", "Gemm")
+_EXPONENT_STEPS = ("Abs", "Add", "Cast", "Clip", "Div", "Exp", "Mul", "Reciprocal", "Reshape", "Softplus")
 
 # What PyTorch's dynamo exporter notes of where its tensors came from.
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _SOURCE = re.compile(r": (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'")
 _FOLDED_FROM = ".folded_from"
+# What the older exporter calls a constant. Simplifiers keep the name when they make it an initializer.
+_TRACED_CONSTANT = re.compile(r".*/Constant(_\d+)?_output_0")
+_MODULE_PATH = re.compile(r"\w+(\.\w+)*")
 
 
 def find_weights(
     model: ir.Model, roles: Mapping[ir.Value, Role], literals: Collection[ir.Value]
 ) -> list[ir.Value]:
     """The tensors that are trained by default. `literals` are those that were Constant nodes."""
-    operands = [v for v in model.graph.initializers.values() if Role.OPERAND in roles.get(v, Role(0))]
+    stored = [value for value in model.graph.initializers.values() if value in roles]
+    operands = [value for value in stored if Role.OPERAND in roles[value]]
     kinds = {name: kind for kind, name in _SOURCE.findall(model.graph.metadata_props.get(_SIGNATURE, ""))}
     # PyTorch's older exporter writes its constants as nodes, so even a scalar initializer is a parameter.
     stores_no_constants = model.producer_name == "pytorch" and not kinds
     has_only_literals = all(value in literals for value in operands)
 
     def is_weight(value: ir.Value) -> bool:
+        if value in literals and has_only_literals:
+            return bool(value.shape)
+        if _TRACED_CONSTANT.fullmatch(name_of(value)):
+            return False
         if value in literals:
-            return bool(value.shape) if has_only_literals else _is_layer_weight(value)
+            return _is_layer_weight(value)
         known = _is_parameter(value, kinds) if kinds else None
         return (stores_no_constants or bool(value.shape)) if known is None else known
 
-    weights = list(filter(is_weight, operands))
+    def is_learnt_setting(value: ir.Value) -> bool:
+        """Such as the exponent of a generalised mean."""
+        if kinds:
+            return bool(_is_parameter(value, kinds))
+        is_named = stores_no_constants and _MODULE_PATH.fullmatch(name_of(value))
+        return bool(is_named) and value not in literals and _reaches_an_exponent(value)
+
+    weights = [v for v in stored if (is_weight(v) if Role.OPERAND in roles[v] else is_learnt_setting(v))]
     if kinds:
         _warn_if_merged(weights)
     return weights
@@ -71,6 +87,18 @@ def _chosen(
 
 def _is_layer_weight(value: ir.Value) -> bool:
     return any(user.op_type in _LAYERS and index in (1, 2) for user, index in value.uses())
+
+
+def _reaches_an_exponent(value: ir.Value) -> bool:
+    """Whether a value that serves only as a setting ends up as a Pow's."""
+    pending = [value]
+    for current in pending:
+        for user, index in current.uses():
+            if user.op_type == "Pow" and index == 1:
+                return True
+            if user.op_type in _EXPONENT_STEPS:
+                pending.extend(output for output in user.outputs if output not in pending)
+    return False
 
 
 def _is_parameter(value: ir.Value, kinds: Mapping[str, str]) -> bool | None:

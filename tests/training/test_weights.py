@@ -133,3 +133,29 @@ def test_statistics_that_share_a_tensor_with_weights_get_their_own():
     trainer.step({"x": [[0], [6]], "target": [[0], [0]]}, learning_rate=0)
     state = {name: value.item() for name, value in trainer.state().items()}
     assert state == {"one": 1, "zero": 0, "zero_1": 1.5, "variance": 5}
+
+
+class GeneralisedMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.p = nn.Parameter(torch.tensor([3.0]))
+
+    def forward(self, x):
+        return nn.functional.avg_pool2d(x.clamp(min=0.1).pow(self.p), 3, 1, 1).pow(1 / self.p)
+
+
+@pytest.mark.parametrize("layer", [GeneralisedMean(), nn.BatchNorm2d(4, affine=False)], ids=["p", "fixed"])
+def test_exactly_the_parameters_are_trained(layer):
+    net, batch = classifier(layer), labelled(5)
+    outputs = run_model(pg.export_training_graph(forward_of(net)), batch)
+    assert_gradients_match(outputs, net, torch_loss(net, batch))
+
+
+def test_constants_that_a_simplifier_made_initializers():
+    net, batch = classifier(nn.GELU()), labelled(5)
+    forward = forward_of(net)
+    for node in [node for node in forward.graph.node if node.op_type == "Constant"]:
+        node.attribute[0].t.name = node.output[0]
+        forward.graph.initializer.append(node.attribute[0].t)
+        forward.graph.node.remove(node)
+    assert_gradients_match(run_model(pg.export_training_graph(forward), batch), net, torch_loss(net, batch))
