@@ -18,6 +18,8 @@ from onnx_poolgrad.rewrites.support import blockers
 from onnx_poolgrad.rewrites.targets import extensions
 from onnx_poolgrad.schemas import DOMAIN
 
+_HAS_EXTENSIONS = "onnx_poolgrad.has_extensions"
+
 
 def create_session(
     model: ModelSource,
@@ -47,8 +49,9 @@ def open_session(
         options = onnxruntime.SessionOptions()
         # Otherwise onnxruntime warns once for each weight that is an input with a default.
         options.log_severity_level = 3
-    if extensions.uses_extensions(model):
+    if extensions.uses_extensions(model) and not _is_marked(options):
         extensions.register(options)
+        options.add_session_config_entry(_HAS_EXTENSIONS, "1")
     if any(node.domain == DOMAIN for node in model_nodes(model)):
         _register_library(options)
     with session_source(model) as source:
@@ -61,6 +64,14 @@ def open_session(
 def runtime_message(error: Exception) -> str:
     """onnxruntime's message, on one line and without its error code."""
     return " ".join(str(error).split(" : ", 3)[-1].split())
+
+
+def _is_marked(options: onnxruntime.SessionOptions) -> bool:
+    """Options that register onnxruntime-extensions twice open no session any more."""
+    try:
+        return bool(options.get_session_config_entry(_HAS_EXTENSIONS))
+    except RuntimeError:
+        return False
 
 
 def _register_library(options: onnxruntime.SessionOptions) -> None:
