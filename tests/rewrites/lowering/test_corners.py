@@ -74,3 +74,18 @@ def test_a_dy_that_does_not_fit_a_convolution(op, dy):
 def test_axes_and_ranks_known_only_at_run_time(op, inputs, truth):
     model, feeds = node_model(f"com.microsoft::{op}", inputs)
     assert run_model(pg.rewrite(without_ranks(model)), feeds)["out0"].tolist() == truth
+
+
+@pytest.mark.parametrize(("padding", "first"), [("SAME_UPPER", 1), ("SAME_LOWER", 2)])
+def test_same_transposed_convolution_with_output_padding(padding, first):
+    x, w = torch.tensor(noise(1, 1, 5), requires_grad=True), torch.tensor([[[1.0, 2, 4, 8]]])
+    y = functional.conv_transpose1d(x, w, stride=2, output_padding=1)[..., first : first + 10].sum()
+    y.backward()
+    forward = parse(f"""g (float[1, 1, 5] x) => (float y) <float[1, 1, 4] w = {{1, 2, 4, 8}}> {{
+        z = ConvTranspose<strides = [2], output_padding = [1], auto_pad = "{padding}">(x, w)
+        y = ReduceSum<keepdims = 0>(z)
+    }}""")
+    step = pg.export_training_graph(forward, loss="none", wrt="x")
+    got = run_model(step, {"x": x.detach().numpy(), "y_grad": np.ones((), np.float32)})
+    np.testing.assert_allclose(got["y"], y.detach(), atol=1e-5)
+    np.testing.assert_allclose(got["x_grad"], x.grad, atol=1e-5)
