@@ -28,6 +28,7 @@ from onnx_poolgrad.graph.nodes import (
     subgraphs,
 )
 from onnx_poolgrad.graph.shape_rules import listed_dims
+from onnx_poolgrad.schemas import MICROSOFT
 
 # Attribute values that came later than their attribute, with the opset that brought each.
 _LATER_CHOICES = {
@@ -176,6 +177,8 @@ def _special_case(
         return _reshape_without_allowzero
     if op == "BatchNormalization" and source < 14 and len(node.outputs) > 1:
         return _early_batch_norm
+    if op == "BatchNormalization" and target < 14 and attributes(node).get("training_mode"):
+        return _batch_norm_to_lower
     if op == "GroupNormalization" and source < 21 <= target:
         return _per_group_norm
     if op == "GroupNormalization" and target < 21 <= source:
@@ -258,6 +261,12 @@ def _early_batch_norm(b: Builder, node: ir.Node) -> Replacement:
     if output_is_used(node, 3) or output_is_used(node, 4):
         raise UnsupportedError("later opsets have no saved mean and variance")
     return b.multi("BatchNormalization", *node.inputs, outputs=3, training_mode=1, **given)
+
+
+def _batch_norm_to_lower(b: Builder, node: ir.Node) -> Replacement:
+    """Opset 13 has no training_mode, so the node takes the form that is spelt out later."""
+    given = {name: value for name, value in attributes(node).items() if name != "training_mode"}
+    return b.multi("BatchNormInternal", *node.inputs, outputs=3, domain=MICROSOFT, **given)
 
 
 def _per_group_norm(b: Builder, node: ir.Node) -> ir.Value:
