@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ import onnxruntime
 from onnx_poolgrad import reference
 from onnx_poolgrad.checking.inputs import IMAGE_SIZES, complete_inputs
 from onnx_poolgrad.checking.pinning import fix_dropout_masks, pin, sensitive_values
-from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.errors import DataError, PoolGradWarning
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.model_io import to_proto
 from onnx_poolgrad.runtime import open_session, runtime_message
@@ -47,6 +48,11 @@ def compare(runnable: ir.Model, judged: ir.Model, given: Arrays) -> list[Differe
         fix_dropout_masks(model)
     feeds, got = _first_run(runnable, judged, given)
     names = list(got)
+    if blank := [name for name, x in got.items() if _tolerance(x) and x.size and np.isnan(x).all()]:
+        message = (
+            f"{blank[0]!r} is NaN throughout on these inputs, which proves little; give inputs of your own"
+        )
+        warnings.warn(message, PoolGradWarning, stacklevel=2)
     differences = _measure(got, _evaluate(judged, feeds, names))
     if all(difference.is_match for difference in differences):
         return differences
@@ -58,7 +64,22 @@ def compare(runnable: ir.Model, judged: ir.Model, given: Arrays) -> list[Differe
     got = _run(_session(runnable), feeds)
     scales = _scales(got)
     pin(judged, {name: (got[name], _tolerance(got[name]) * scales[name]) for name in shared})
-    return _measure({name: got[name] for name in names}, _evaluate(judged, feeds, names))
+    got, expected = {name: got[name] for name in names}, _evaluate(judged, feeds, names)
+    differences = _measure(got, expected)
+    if all(difference.is_match for difference in differences):
+        return differences
+    return _measure(got, expected, nudged=_evaluate(judged, _nudged(feeds), names))
+
+
+def _nudged(feeds: Arrays) -> Arrays:
+    """Each float array, a few roundings away."""
+    random = np.random.default_rng(0)
+    return {
+        name: np.asarray(x + np.spacing(x) * random.integers(-2, 3, x.shape), x.dtype)
+        if isinstance(x, np.ndarray) and x.dtype.kind == "f"
+        else x
+        for name, x in feeds.items()
+    }
 
 
 def _first_run(runnable: ir.Model, judged: ir.Model, given: Arrays) -> tuple[Arrays, Arrays]:
@@ -102,7 +123,7 @@ def _evaluate(model: ir.Model, feeds: Arrays, names: list[str]) -> Arrays:
 def _by_name(names: list[str], results: Any) -> Arrays:
     """A sequence is compared as one vector of all its items."""
     return {
-        name: np.concatenate([np.ravel(item) for item in result] or [[]])
+        name: np.concatenate([np.ravel(item) for item in result] or [np.zeros(0)])
         if isinstance(result, list)
         else np.asarray(result)
         for name, result in zip(names, results, strict=True)
@@ -125,8 +146,13 @@ def _scales(arrays: Arrays) -> dict[str, float]:
     }
 
 
-def _measure(got: Arrays, expected: Arrays) -> list[Difference]:
+def _measure(got: Arrays, expected: Arrays, nudged: Arrays | None = None) -> list[Difference]:
+    """A gradient that the least nudge changes wholly, as a bias before BatchNorm has, is truly zero."""
     scales = _scales(expected)
+    for name, array in (nudged or {}).items():
+        if name.endswith(GRAD_SUFFIX) and array.size and array.shape == expected[name].shape:
+            is_noise = 4 * np.abs(array - expected[name]).max() > np.abs(expected[name]).max()
+            scales[name] *= 10 if is_noise and np.abs(expected[name]).max() < scales[name] else 1
     return [
         Difference(name, array.shape, _error(array, expected[name], scales[name]), _tolerance(array))
         for name, array in got.items()

@@ -77,7 +77,7 @@ def _choose_shapes(
 
     for value in model.graph.inputs:
         if value.name in feeds:
-            settle(value, list(feeds[value.name].shape))
+            settle(value, list(feeds[value.name or ""].shape))
     # dY and its like follow from X, so they come last.
     for value in sorted(missing, key=lambda value: _role(value)[1] in ("dY", "Indices", "Positions")):
         if not isinstance(value.type, ir.TensorType) or (value.shape is not None and value.shape.is_static()):
@@ -92,7 +92,7 @@ def _choose_shapes(
                 f"cannot make up input {value.name!r}, which has no shape; give inputs of your own"
             )
         dims = [None] * len(implied or ()) if dims is None else dims
-        implied = implied if implied is not None and len(implied) == len(dims) else dims
+        implied = implied if implied is not None and len(implied) == len(dims) else list(dims)
         defaults = [_BATCH, _CHANNELS if len(dims) > 2 else image_size, *[image_size] * len(dims)]
         choices = [(dim, symbols.get(dim or ""), implied[i], defaults[i]) for i, dim in enumerate(dims)]
         settle(

@@ -62,7 +62,7 @@ def pin(model: ir.Model, pinned: Mapping[str, tuple[Any, float]]) -> None:
         for value in node.outputs:
             if value.name not in pinned:
                 continue
-            readers, (array, bound) = value.uses(), pinned[value.name]
+            readers, (array, bound) = value.uses(), pinned[value.name or ""]
             b = Builder(model.opset_imports[""], f"{value.name}/pinned")
             other = b.constant(array)
             adopted = b.Where(

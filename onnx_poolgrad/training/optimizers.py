@@ -32,7 +32,9 @@ class _UpdateBuilder(Builder):
     def op(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
         if op_type in ("Add", "Mul"):
             tensor, other = inputs
-            shape = tensor.shape.numpy() if tensor.shape is not None and tensor.shape.is_static() else ()
+            shape = (
+                list(tensor.shape.numpy()) if tensor.shape is not None and tensor.shape.is_static() else []
+            )
             is_scalar = not isinstance(other, ir.Value) or other.shape == []
             if is_scalar and len(shape) > 1 and shape[-1] == 1:
                 return self.reshape(super().op(op_type, self.reshape(tensor, [-1]), other), shape)

@@ -168,3 +168,23 @@ def test_help_loads_nothing_heavy(arguments):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"numpy", "onnx", "onnxruntime", "rich"}
+
+
+def test_a_gradient_that_is_only_rounding_is_no_mismatch(tmp_path):
+    model = saved(
+        tmp_path,
+        """g (float[600, 8] x, float[8] v) => (float[8] zero_grad, float[8] small_grad)
+            <int64[1] rows = {0}, float factor = {0.5}> {
+            mean = ReduceMean<axes = [0]>(x)
+            centred = Sub(x, mean)
+            zero_grad = ReduceSum<keepdims = 0>(centred, rows)
+            small_grad = Mul(v, factor)
+        }""",
+    )
+    assert run("check", model) == 0
+
+
+def test_check_says_when_it_compared_only_nan(tmp_path, capsys):
+    model = saved(tmp_path, "g (float[3] x) => (float[3] y) { negative = Neg(x)\n y = Sqrt(negative) }")
+    run("check", model)
+    assert "'y' is NaN throughout" in capsys.readouterr().err

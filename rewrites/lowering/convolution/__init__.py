@@ -67,7 +67,7 @@ def conv_with_automatic_padding(b: Builder, node: ir.Node) -> ir.Value | None:
         s <= k + 1 for s, k in zip(window.strides, window.extents, strict=True)
     ):
         return None
-    return convolve(b, conv, *node.inputs)
+    return convolve(b, conv, x, *node.inputs[1:])
 
 
 RULES: dict[OpKey, Rule] = {
