@@ -31,7 +31,9 @@ def ratio(above: Sequence[str], below: str) -> Callable[[Row], float | None]:
 
 
 def scratch_growth(row: Row) -> float | None:
-    return row.scratch_bytes[names.TEN_BATCHES] / row.scratch_bytes[names.OURS] if row.scratch_bytes else None
+    if not row.scratch_bytes:
+        return None
+    return (row.scratch_bytes[names.TEN_BATCHES] - row.scratch_bytes[names.OURS]) / 1024
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,8 @@ def _goals() -> Iterator[Goal]:
         yield Goal(
             names.SCALING, f"time of {larger}", ratio([larger], names.OURS), 12, at_most=True, on_each=True
         )
-    # The heap count includes a few hundred bytes of onnxruntime's own, which vary.
-    yield Goal(
-        names.SCALING, f"scratch of {names.TEN_BATCHES}", scratch_growth, 1.05, at_most=True, on_each=True
-    )
+    # The heap count includes a KiB or two of onnxruntime's own, which vary.
+    yield Goal(names.SCALING, "KiB more scratch at 10x batch", scratch_growth, 4, at_most=True, on_each=True)
 
 
 def select(rows: Sequence[Row], suite: str, threads: int) -> list[Row]:

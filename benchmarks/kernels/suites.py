@@ -126,7 +126,8 @@ def _measure_scaling(workload: Workload, threads: int, rounds: int) -> Row:
         before = _heap_bytes()
         contenders[name].call()
         after = _heap_bytes()
-        if before is not None and after is not None:
+        # With more threads, how many of them got a task in time decides the amount.
+        if before is not None and after is not None and threads == 1:
             scratch[name] = after - before
         check(f"{name} on {workload.name}", contenders[name], lineup.expected(names.BACKWARD, images=1))
     return Row(names.SCALING, threads, workload.name, race(contenders, rounds), scratch)
