@@ -34,8 +34,8 @@ _NAME, _DIMS, _DATA_TYPE, _RAW_DATA, _EXTERNAL_OFFSET = 4, 8, 10, 12, 16
 
 @dataclass(frozen=True)
 class Checkpoint:
-    trained: dict[str, ir.Tensor]
-    frozen: dict[str, ir.Tensor]
+    trained: dict[str, ir.TensorProtocol]
+    frozen: dict[str, ir.TensorProtocol]
     has_optimizer_state: bool
 
 
@@ -101,7 +101,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, PoolGradWarning, stacklevel=3)
 
 
-def _fits(tensor: ir.Tensor, value: ir.Value) -> bool:
+def _fits(tensor: ir.TensorProtocol, value: ir.Value) -> bool:
     if value.shape is None:
         return tensor.dtype == value.dtype
     pairs = zip(value.shape, tensor.shape, strict=False)
@@ -131,15 +131,15 @@ class _TensorReader:
         self._external_path = external
         self._external: Buffer | None = None
 
-    def tensors(self, module: Table, field: int) -> dict[str, ir.Tensor]:
-        found: dict[str, ir.Tensor] = {}
+    def tensors(self, module: Table, field: int) -> dict[str, ir.TensorProtocol]:
+        found: dict[str, ir.TensorProtocol] = {}
         for offset in _vector(module, field, item_size=4):
             name, tensor = self._tensor(Table(self._data, module.Indirect(offset)))
             if found.setdefault(name, tensor) is not tensor:
                 raise FileError(f"it holds {name!r} twice")
         return found
 
-    def _tensor(self, table: Table) -> tuple[str, ir.Tensor]:
+    def _tensor(self, table: Table) -> tuple[str, ir.TensorProtocol]:
         letters, axes = _vector(table, _NAME, item_size=1), _vector(table, _DIMS, item_size=8)
         if len(letters) > _LONGEST_NAME or len(axes) > _MOST_AXES:
             raise ValueError("an absurd name or rank")

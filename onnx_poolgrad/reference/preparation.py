@@ -8,7 +8,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT, SCHEMAS
+from onnx_poolgrad.graph.nodes import model_nodes
+from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN, SCHEMAS
 from onnx_poolgrad.window import WINDOW_ATTRIBUTES, Window
 
 _INPUT_COUNTS = {"AveragePoolGrad": 1, "MaxPoolGrad": 2}
@@ -17,8 +18,11 @@ _INPUT_COUNTS = {"AveragePoolGrad": 1, "MaxPoolGrad": 2}
 def prepare(model: ir.Model) -> None:
     # Our operators' functions are a fallback for other runtimes, and one of the things being judged.
     for domain, name, overload in list(model.functions):
-        if domain == DOMAIN and name in SCHEMAS:
+        if domain == PYTHON_DOMAIN or (domain == DOMAIN and name in SCHEMAS):
             del model.functions[domain, name, overload]
+    for node in model_nodes(model):
+        if node.domain == PYTHON_DOMAIN:
+            node.domain, node.overload = DOMAIN, ""
     _align_opsets(model)
     # Inlining changes the names that link a gradient to its forward node, so follow them first.
     for body in (model.graph, *model.functions.values()):

@@ -59,7 +59,9 @@ def test_nested_nodes_are_rewritten_once(place, target):
     assert original.SerializeToString() == untouched
     onnx.checker.check_model(model, full_check=True)
     session = pg.create_session(model)
-    np.testing.assert_array_equal(session.run(None, {session.get_inputs()[0].name: X})[0], DX)
+    feeds = {session.get_inputs()[0].name: X}
+    np.testing.assert_array_equal(session.run(None, feeds)[0], DX)
+    np.testing.assert_array_equal(pg.reference.evaluator(model).run(None, feeds)[0], DX)
     assert pg.rewrite(model, target) == model
 
 
