@@ -138,7 +138,8 @@ def test_only_pooling_leaves_the_rest():
 
 def test_a_shared_batch_norm_moves_its_statistics_twice():
     model = parse(
-        """g (float[2, 1] x) => (float[2, 1] z) <float[1] one = {1}, float[1] mean = {0}, float[1] var = {1}> {
+        """g (float[2, 1] x) => (float[2, 1] z)
+        <float[1] one = {1}, float[1] mean = {0}, float[1] var = {1}> {
             y, m1, v1, s1, i1 = com.microsoft.BatchNormInternal<momentum = 0.5>(x, one, one, mean, var)
             z, m2, v2, s2, i2 = com.microsoft.BatchNormInternal<momentum = 0.5>(x, one, one, mean, var)
         }"""
