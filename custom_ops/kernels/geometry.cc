@@ -64,7 +64,7 @@ void check_not_all_padding(const Problem& problem, const Ints& pads) {
   }
 }
 
-Shape shape_of(const Problem& problem, int64_t Axis::*extent) {
+Shape shape_of(const Problem& problem, int64_t Axis::* extent) {
   Shape shape;
   shape.dims[shape.rank++] = problem.batch;
   if (!problem.channels_last) shape.dims[shape.rank++] = problem.channels;

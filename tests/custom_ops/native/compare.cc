@@ -45,13 +45,13 @@ class BackwardsExecutor : public Executor {
 };
 
 struct ScratchDeleter {
-  void operator()(void* scratch) const { ::operator delete (scratch, std::align_val_t{kScratchAlignment}); }
+  void operator()(void* scratch) const { ::operator delete(scratch, std::align_val_t{kScratchAlignment}); }
 };
 
 bool run_task(const Plan& plan, const Tensors& tensors, Range units, int scratch_fill) {
   const size_t bytes = plan.work().scratch_bytes;
   const std::unique_ptr<void, ScratchDeleter> scratch(
-      bytes == 0 ? nullptr : ::operator new (bytes, std::align_val_t{kScratchAlignment}));
+      bytes == 0 ? nullptr : ::operator new(bytes, std::align_val_t{kScratchAlignment}));
   if (scratch) std::memset(scratch.get(), scratch_fill, bytes);
   return plan.run(tensors, units, scratch.get());
 }
