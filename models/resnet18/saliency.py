@@ -21,8 +21,7 @@ import onnx_poolgrad as pg
 Array = npt.NDArray[Any]
 
 SIZE = 224
-# A ReLU within rounding of 0 may fall either way: PyTorch's own float32 can be 1.5e-3 from its float64.
-TOLERANCE = 1e-2
+TOLERANCE = 1e-3
 
 
 def read_image(path: Path | None) -> Array:
