@@ -9,10 +9,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
-from onnx_poolgrad.graph.inference import infer_model, refresh
-from onnx_poolgrad.graph.nodes import all_graphs, is_used, model_nodes, remove_node, subgraphs
-from onnx_poolgrad.graph.preparation import prepare
-from onnx_poolgrad.graph.tidying import find_unused, import_used_domains, tidy
+from onnx_poolgrad.graph.inference import refresh
+from onnx_poolgrad.graph.nodes import all_graphs, is_used, remove_node, subgraphs
 from onnx_poolgrad.rewrites.dialects import aten, given_input, ort_training, tensorflow
 from onnx_poolgrad.rewrites.dialects.input_shapes import InputShapes, StatedShapes
 from onnx_poolgrad.schemas import DOMAIN
@@ -48,20 +46,6 @@ def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -
     if foreign:
         expand(model.graph, model.opset_imports[""], rule_for, refusals)
     _drop_unused_indices(released)
-
-
-def translate(model: ir.Model, x_shapes: StatedShapes | None = None) -> None:
-    """Turns a loaded model's foreign pooling nodes into ours, and lowers nothing else."""
-    if not x_shapes and not any(map(is_foreign, model_nodes(model))):
-        return
-    prepare(model, inline=lambda node: is_foreign(node) or "Pool" in node.op_type)
-    spared, refusals = find_unused(model.graph), Refusals()
-    read_dialects(model, x_shapes or {}, refusals)
-    refusals.raise_any("cannot read the model")
-    model.graph.sort()
-    infer_model(model)
-    tidy(model, spared)
-    import_used_domains(model, keep_unused=True)
 
 
 def _reader_for(node: ir.Node) -> Reader | None:

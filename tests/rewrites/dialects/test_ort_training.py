@@ -6,7 +6,7 @@ from torch.nn import functional
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
 from onnx_poolgrad.model_io import load_model, to_proto
-from onnx_poolgrad.rewrites.dialects import translate
+from onnx_poolgrad.rewrites.driver import RewriteOptions, read_in_place
 from tests.support.corpus import Case
 from tests.support.dialects import assert_gives, backward, normal
 from tests.support.graphs import parse
@@ -22,7 +22,7 @@ def max_pool(x, **options):
 
 def translated(model):
     editable = load_model(model)
-    translate(editable)
+    read_in_place(editable, RewriteOptions(only_pooling=True))
     return to_proto(editable)
 
 
