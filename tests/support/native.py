@@ -2,13 +2,12 @@
 
 import ctypes
 import functools
-import os
 from pathlib import Path
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import onnxruntime as ort
+import pytest
 from onnx import TensorProto, helper
 
 from onnx_poolgrad.library import get_library_path
@@ -34,8 +33,10 @@ def options(threads=1):
 
 
 def session(model, threads=1, isa=None, session_options=None):
-    # A node reads the cap when it is created.
-    with mock.patch.dict(os.environ, {"ONNX_POOLGRAD_ISA": isa} if isa else {}):
+    """Threads may call this only without `isa`: a change to the environment crashes another's getenv."""
+    with pytest.MonkeyPatch.context() as patch:
+        if isa:
+            patch.setenv("ONNX_POOLGRAD_ISA", isa)  # a node reads the cap when it is created
         return ort.InferenceSession(
             model.SerializeToString(), session_options or options(threads), providers=["CPUExecutionProvider"]
         )
