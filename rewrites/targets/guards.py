@@ -54,7 +54,8 @@ def range_faults(b: Builder, values: ir.Value, stop: Size) -> list[ir.Value]:
     flat = b.cast(b.Concat(b.Reshape(values, [-1]), [0], axis=0), ir.DataType.INT64)
     is_outside = (
         b.Less(b.ReduceMin(flat, keepdims=1), 0),
-        b.Greater(b.ReduceMax(flat), b.maximum(stop - 1, 0)),
+        # OpenVINO reduces integers as float32, which keeps a difference's sign but not a large index.
+        b.Greater(b.ReduceMax(b.Sub(flat, b.maximum(stop - 1, 0))), 0),
     )
     return [b.cast(b.Or(*is_outside), ir.DataType.INT64)]
 

@@ -10,6 +10,7 @@ from tests.engines.runners import RUNNERS
 from tests.support.convolutions import random_convolutions
 from tests.support.corpus import SOUND_CASES, Case
 from tests.support.forward_pools import random_forward_cases
+from tests.support.masked import masked_cases
 from tests.support.pooling import OPS, assert_close, random_cases
 from tests.support.sessions import run_model
 
@@ -52,6 +53,13 @@ def test_float16(runner, op):
     case = random_cases(op, 2, dtypes=(np.float16,))[1]
     feeds = case.feeds()
     assert_close(runner.run(converted(case.model(), runner), feeds), case.expected(feeds), case)
+
+
+@pytest.mark.parametrize("op", ["MaxPoolGrad", "MaxPoolWithPositions"])
+def test_the_first_cell_wins_a_masked_window(runner, op):
+    for case, symbolic, feeds in masked_cases(op, 18):
+        outputs = runner.run(converted(case.model(symbolic), runner), feeds)
+        assert_close(outputs[-1], case.expected(feeds)[-1], case)
 
 
 def test_forward_pools(runner):

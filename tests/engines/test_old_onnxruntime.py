@@ -14,6 +14,7 @@ import pytest
 import onnx_poolgrad as pg
 from tests.support import corpus
 from tests.support.forward_pools import random_forward_cases
+from tests.support.masked import masked_cases
 from tests.support.pooling import OPS, Case, assert_close, random_cases
 from tests.support.several_nodes import side_by_side
 
@@ -43,6 +44,14 @@ def test_our_operators(target, library, tmp_path):
     for case, (_, feeds), (outputs, ran) in zip(cases, jobs, results, strict=True):
         assert_close(outputs, case.expected(feeds), case)
         assert (case.op_type in ran) == library, case
+
+
+@pytest.mark.parametrize("target", ["custom", "standard"])
+def test_the_first_cell_wins_a_masked_window(target, tmp_path):
+    cases = [*masked_cases("MaxPoolGrad", 18), *masked_cases("MaxPoolWithPositions", 18)]
+    jobs = [(pg.rewrite(case.model(symbolic), target), feeds) for case, symbolic, feeds in cases]
+    for (case, _, feeds), (outputs, _) in zip(cases, run_all(jobs, tmp_path), strict=True):
+        assert_close(outputs[-1], case.expected(feeds)[-1], case)
 
 
 def test_forward_pools(tmp_path):

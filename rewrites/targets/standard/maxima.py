@@ -100,6 +100,15 @@ def flat_indices(
     return functools.reduce(b.Add, (times(b, values, strides[axis]) for axis, values in enumerate(places)))
 
 
+def first_indices(b: Builder, x_sizes: Sequence[Size], sweeps: Sequence[Sweep]) -> ir.Value:
+    """The flat index of each window's first cell, before which no true winner lies.
+
+    Where a window holds nothing above the lowest finite number, some engines' MaxPool finds no winner and
+    names a cell before the window. Raising its Indices to these mends that.
+    """
+    return flat_indices(b, [sweep.aligned(sweep.first_cells) for sweep in sweeps], x_sizes)
+
+
 def scattered(b: Builder, dy: ir.Value, indices: ir.Value, x_sizes: Sequence[Size]) -> ir.Value:
     """dX as the sum of dY at flat indices."""
     flat_indices, flat_dy = b.Reshape(indices, [-1]), b.Reshape(dy, [-1])

@@ -82,6 +82,7 @@ def max_pool_grad(
     indices = shared.get(node)
     if indices is None:
         _, indices = b.multi("MaxPool", op.x(), outputs=2, **sweeps[0].window.attributes())
+    indices = b.Max(indices, maxima.first_indices(b, op.x_sizes, sweeps))
     return op.result(maxima.scattered(b, dy, indices, op.x_sizes))
 
 
@@ -125,7 +126,12 @@ def max_pool_with_positions(b: Builder, node: ir.Node, engine: Engine) -> Replac
 
     if engine.index_orders and not any(sweep.may_be_empty for sweep in sweeps):
         y, indices = b.multi("MaxPool", op.x(), outputs=2, **given)
-        coordinates = [b.cast(cell, maxima.INT32) for cell in _unravelled(b, indices, op.spatial)]
+        # Counted from the window's first cell, as OpenVINO divides only small integers exactly.
+        offsets = b.Max(b.Sub(indices, maxima.first_indices(b, op.x_sizes, sweeps)), 0)
+        coordinates = [
+            b.cast(b.Add(step, sweep.aligned(sweep.first_cells)), maxima.INT32)
+            for sweep, step in zip(sweeps, _unravelled(b, offsets, op.spatial), strict=True)
+        ]
     else:
         y, coordinates = maxima.maxima(b, op.x(), sweeps)
     positions = None
