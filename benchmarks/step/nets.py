@@ -38,8 +38,8 @@ def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
 
 
-def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(conv(inputs, outputs, kernel, stride), nn.BatchNorm2d(outputs))
+def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
+    return nn.Sequential(conv(inputs, outputs, kernel, stride, groups), nn.BatchNorm2d(outputs))
 
 
 def norm_conv(inputs: int, outputs: int, kernel: int) -> nn.Module:
@@ -74,6 +74,22 @@ def densenet121() -> nn.Module:
             layers.append(Dense(norm_conv(channels, 128, 1), norm_conv(128, 32, 3)))
             channels += 32
     return nn.Sequential(*layers, nn.BatchNorm2d(channels), nn.ReLU(), *head(channels))
+
+
+def mobilenet_v2() -> nn.Module:
+    def inverted(inputs: int, expansion: int, outputs: int, stride: int) -> nn.Module:
+        width = expansion * inputs
+        widen = [conv_norm(inputs, width, 1), nn.ReLU6()] if expansion > 1 else []
+        depthwise = conv_norm(width, width, 3, stride, groups=width)
+        body = nn.Sequential(*widen, depthwise, nn.ReLU6(), conv_norm(width, outputs, 1))
+        return Residual(body) if inputs == outputs else body
+
+    layers, inputs = [conv_norm(3, 32, 3, 2), nn.ReLU6(), inverted(32, 1, 16, 1)], 16
+    for outputs, depth, stride in ((24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)):
+        layers.append(inverted(inputs, 6, outputs, stride))
+        layers += [inverted(outputs, 6, outputs, 1) for _ in range(depth - 1)]
+        inputs = outputs
+    return nn.Sequential(*layers, conv_norm(320, 1280, 1), nn.ReLU6(), *head(1280))
 
 
 def poolformer(norm: Callable[[int], nn.Module]) -> nn.Module:
@@ -122,6 +138,7 @@ class Net:
 NETS = {
     "resnet18": Net(resnet18, (4, 3, 128, 128)),
     "densenet121": Net(densenet121, (4, 3, 128, 128)),
+    "mobilenet-v2": Net(mobilenet_v2, (4, 3, 128, 128)),
     "poolformer": Net(lambda: poolformer(lambda width: nn.GroupNorm(1, width)), (4, 3, 128, 128)),
     # onnxruntime-training has no gradient for GroupNorm.
     "poolformer-bn": Net(lambda: poolformer(nn.BatchNorm2d), (4, 3, 128, 128)),

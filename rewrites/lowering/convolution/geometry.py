@@ -97,6 +97,11 @@ class Convolution:
         return self.window.taps == 1 and max(self.window.strides) == 1 and not any(self.window.pads)
 
     @property
+    def is_depthwise(self) -> bool:
+        """Whether each group turns one channel into one."""
+        return at_most(self.group_channels, 1) and at_most(self.narrow_channels, self.groups)
+
+    @property
     def is_bottleneck(self) -> bool:
         """Whether it has a mirror, whose input has at most half as many channels as its own."""
         is_plain = self.groups == 1 and max(self.window.strides) == 1

@@ -66,11 +66,21 @@ def pad_to_reach(b: Builder, conv: Convolution, wide: ir.Value) -> ir.Value:
     return _resize_margins(b, conv, wide, conv.pad_begin, conv.pad_end)
 
 
+def pad_channels_last(b: Builder, conv: Convolution, wide: ir.Value) -> ir.Value:
+    """`pad_to_reach`, with the channels moved last beforehand, as Pad is slow on short rows."""
+    return _resize_margins(b, conv, channels_last(b, conv, wide), conv.pad_begin, conv.pad_end, is_last=True)
+
+
+def channels_last(b: Builder, conv: Convolution, x: ir.Value) -> ir.Value:
+    return b.Transpose(x, perm=[0, *range(2, conv.window.rank + 2), 1])
+
+
 def _resize_margins(
-    b: Builder, conv: Convolution, x: ir.Value, begin: list[Size], end: list[Size]
+    b: Builder, conv: Convolution, x: ir.Value, begin: list[Size], end: list[Size], is_last: bool = False
 ) -> ir.Value:
     """Pads each spatial axis with zeros, or crops it where the amount is negative."""
-    window, steps = conv.window, [[0, 0, *begin, 0, 0, *end]]
+    window = conv.window
+    steps = [[0, *begin, 0, 0, *end, 0] if is_last else [0, 0, *begin, 0, 0, *end]]
     # With such pads the crop may take every cell, and then an older onnxruntime leaves the padding unwritten.
     if any(pad >= extent for pad, extent in zip(window.pads, window.extents * 2, strict=True)):
         steps = [[bound(amount, 0) for amount in steps[0]] for bound in (b.maximum, b.minimum)]

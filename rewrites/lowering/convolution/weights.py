@@ -6,13 +6,14 @@ ONNX has no operator for it. Each form below collects those cells in another way
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.rewrites.lowering.convolution.geometry import Convolution, at_least, at_most
-from onnx_poolgrad.rewrites.lowering.convolution.inputs import pad_to_reach
+from onnx_poolgrad.rewrites.lowering.convolution.inputs import channels_last, pad_channels_last, pad_to_reach
 
 Form = Callable[[Builder, Convolution, ir.Value, ir.Value], ir.Value]
 
@@ -20,6 +21,8 @@ _SHORTEST_RUN = 16
 """Gather is slow for each run that it copies, unless the run has about this many elements."""
 _SMALL_IMAGE = 2**16
 _MOST_CELLS_AT_ONCE = 2**22
+_MOST_SEPARATE_TAPS = 27
+_TO_THE_END = 2**63 - 1
 
 
 def weight_gradient(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
@@ -34,6 +37,8 @@ def _choose_form(conv: Convolution) -> Form:
         return _by_narrow_channel_runs
     if conv.groups == 1 and at_least(conv.wide_channels, _SHORTEST_RUN):
         return _by_channel_runs
+    if conv.is_depthwise and conv.groups >= _SHORTEST_RUN // 2 and conv.window.taps <= _MOST_SEPARATE_TAPS:
+        return _tap_by_tap
     # Nets on small images are trained in large batches, and a small batch of them is cheap in any form.
     if at_most(conv.wide_channels * conv.window.taps * conv.cells, _SMALL_IMAGE) and not at_most(
         conv.batch, 4
@@ -85,8 +90,7 @@ def _by_narrow_channel_runs(b: Builder, conv: Convolution, wide: ir.Value, narro
 def _sums_by_tap(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value, taps: ir.Value) -> ir.Value:
     """The gradient as [narrow channels, *kernel, wide channels]."""
     channels, window = conv.wide_channels, conv.window
-    flat = b.reshape(pad_to_reach(b, conv, wide), [conv.batch, channels, product(conv.reach)])
-    source = b.Transpose(flat, perm=[0, 2, 1])
+    source = b.reshape(pad_channels_last(b, conv, wide), [conv.batch, product(conv.reach), channels])
     rows = _channel_rows(b, conv, narrow, conv.narrow_channels)
     starts = b.Unsqueeze(_offsets(b, conv, conv.narrow, window.strides), [1])
 
@@ -99,6 +103,24 @@ def _sums_by_tap(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value
         sums.append(b.MatMul(rows, b.reshape(cells, [conv.batch * conv.cells, width * channels])))
     joined = sums[0] if len(sums) == 1 else b.Concat(*sums, axis=1)
     return b.reshape(joined, [conv.narrow_channels, *window.kernel_shape, channels])
+
+
+def _tap_by_tap(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:
+    """No channels mix in a depthwise layer, so each tap is a product, cell by cell, and its sum."""
+    window, summed = conv.window, b.accumulator_type(narrow)
+    source = pad_channels_last(b, conv, b.cast(wide, summed))
+    factors = channels_last(b, conv, b.cast(narrow, summed))
+    spatial, columns = list(range(1, window.rank + 1)), []
+    for tap in itertools.product(*map(range, window.kernel_shape)):
+        starts = [place * dilation for place, dilation in zip(tap, window.dilations, strict=True)]
+        ends = [
+            start + 1 - extent or _TO_THE_END for start, extent in zip(starts, window.extents, strict=True)
+        ]
+        cells = b.Slice(source, starts, ends, spatial, list(window.strides))
+        # The last axis is summed apart, which keeps the chains of additions short.
+        columns.append(b.reduce("ReduceSum", b.Mul(cells, factors), range(window.rank), keepdims=True))
+    sums = b.reduce("ReduceSum", b.Concat(*columns, axis=0), spatial)
+    return b.cast_like(b.Transpose(sums, perm=[1, 0]), narrow)
 
 
 def _by_batch_runs(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value) -> ir.Value:

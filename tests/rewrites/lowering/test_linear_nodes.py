@@ -41,10 +41,12 @@ def assert_adjoint(y, dy, x, dx):
     )
 
 
-def convolution_case(seed, transposed):
+def convolution_case(seed, transposed, depthwise):
     random = np.random.default_rng(seed)
     rank, groups = int(random.integers(1, 4)), int(random.choice([1, 1, 2, 5]))
     wide, narrow = (groups * int(random.choice(counts)) for counts in ([1, 3, 17], [1, 1, 2, 130]))
+    if depthwise:
+        groups = wide = narrow = 9
     kernel, strides, dilations = (random.integers(1, top, rank).tolist() for top in (4, 5, 3))
     if seed % 4 == 0:
         strides = [1] * rank
@@ -71,8 +73,8 @@ def convolution_case(seed, transposed):
 @pytest.mark.parametrize("symbolic", [(), ("x", "dy")], ids=["static", "symbolic"])
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
 def test_convolution_gradients(op, symbolic):
-    for seed in range(60):
-        random, given, feeds = convolution_case(seed, transposed=op != "Conv")
+    for seed in range(80):
+        random, given, feeds = convolution_case(seed, transposed=op != "Conv", depthwise=seed >= 60)
         forward = make_node(op, ["x", "w"], ["y"], **given)
         feeds["dy"] = noise(random, forward_shape(forward, feeds))
         backward = make_node(f"{op}Grad", ["dy", "x", "w"], ["dx", "dw", "db"], domain=MICROSOFT, **given)
