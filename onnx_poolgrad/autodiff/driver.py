@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
-from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
+from onnx_poolgrad.autodiff.forward import expose_batch_statistics, forget_unproven_sizes, simplify_forward
 from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
 from onnx_poolgrad.autodiff.registry import RULES, Backward
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
@@ -29,6 +29,7 @@ def differentiate(
     its own, free to be named. Forward nodes may change their form or gain outputs, but their values stay.
     """
     simplify_forward(model)
+    forget_unproven_sizes(model.graph, seeds.values())
     for seed in seeds.values():
         declare(seed, declared(seed))
     b, refusals = WeightKeepingBuilder(model.opset_imports[""]), Refusals()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import RULES
@@ -9,11 +12,11 @@ from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.builder import WeightKeepingBuilder
 from onnx_poolgrad.graph import contents
 from onnx_poolgrad.graph.editing import discard
-from onnx_poolgrad.graph.inference import assume, declare, infer_model
+from onnx_poolgrad.graph.inference import assume, declare, declared, infer_model, is_own_symbol
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.preparation import prepare
-from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Fact
+from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Dim, Fact, fact_of
 from onnx_poolgrad.schemas import MICROSOFT
 
 
@@ -43,6 +46,34 @@ def _simplify_once(graph: ir.Graph, opset: int) -> bool:
                 has_changed = True
             discard(b)
     return has_changed
+
+
+def forget_unproven_sizes(graph: ir.Graph, seeds: Collection[ir.Value]) -> None:
+    """Takes out of the annotations the sizes that inference cannot confirm, and names that may mean two.
+
+    onnxruntime believes them: it folds the Shape nodes that gradients read, and shares buffers by them.
+    """
+    computed = [value for node in graph for value in node.outputs]
+    meanings: dict[Dim, set[Dim]] = collections.defaultdict(set)
+    for value in (*graph.inputs, *computed):
+        if value not in seeds:
+            for stated, inferred in zip(declared(value).dims or (), fact_of(value).dims or (), strict=False):
+                meanings[stated].add(inferred)
+
+    def is_credible(axis: int, stated: Dim, inferred: Dim) -> bool:
+        if isinstance(stated, int):
+            return stated == inferred
+        # The batch's name is right even where a Reshape hides it.
+        return stated == inferred or axis == 0 or len(meanings[stated]) == 1
+
+    for value in computed:
+        stated_dims, dims = declared(value).dims, fact_of(value).dims
+        if stated_dims is not None and dims is not None and len(stated_dims) == len(dims):
+            kept = [
+                stated if is_credible(axis, stated, dim) else None if is_own_symbol(dim) else dim
+                for axis, (stated, dim) in enumerate(zip(stated_dims, dims, strict=True))
+            ]
+            declare(value, Fact(declared(value).dtype, kept))
 
 
 def expose_batch_statistics(node: ir.Node) -> bool:

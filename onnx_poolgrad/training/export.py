@@ -26,8 +26,8 @@ from onnx_poolgrad.rewrites.state import ACCUMULATOR, expose_updates
 from onnx_poolgrad.rewrites.targets import read_own_targets
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.training import storage
-from onnx_poolgrad.training.interface import LOSS, Interface, name_of, public_dims
-from onnx_poolgrad.training.losses import Loss, add_loss
+from onnx_poolgrad.training.interface import LOSS, Interface, name_of
+from onnx_poolgrad.training.losses import Loss, add_loss, matching_dims
 from onnx_poolgrad.training.optimizers import Optimizer, add_optimizer, choose_optimizer
 from onnx_poolgrad.training.patterns import Patterns, listed, matching, near_names
 from onnx_poolgrad.training.weights import choose_trained, find_weights
@@ -181,7 +181,9 @@ def _add_objective(
         value, gradient = add_loss(interface, loss, predictions[0])
         return interface.add_output(LOSS, value), {predictions[0]: gradient}
     return None, {
-        output: interface.add_input(name_of(output) + GRAD_SUFFIX, dtype_of(output), public_dims(output))
+        output: interface.add_input(
+            name_of(output) + GRAD_SUFFIX, dtype_of(output), matching_dims(interface, output)
+        )
         for output in filter(_is_float, predictions)
     }
 

@@ -14,7 +14,7 @@ from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.choices import LOSSES
 from onnx_poolgrad.errors import ModelError, PoolGradWarning, UsageError
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.graph.shape_rules import Dim
+from onnx_poolgrad.graph.shape_rules import Dim, fact_of
 from onnx_poolgrad.schemas import MICROSOFT
 from onnx_poolgrad.training.interface import LABELS, TARGET, Interface, public_dims
 
@@ -45,7 +45,7 @@ def add_loss(interface: Interface, loss: Loss, output: ir.Value) -> tuple[ir.Val
     """Adds the loss and its data input. Returns its value and its gradient at the output."""
     _warn_if_applied_twice(loss, output)
     b = Builder(interface.opset, "loss")
-    if (dims := public_dims(output)) is None:
+    if (dims := matching_dims(interface, output)) is None:
         raise ModelError(f"the rank of the output {output.name!r} is unknown; declare its shape in the model")
     scores = b.cast(output, b.accumulator_type(output))
     if loss.name == "cross-entropy":
@@ -61,6 +61,18 @@ def add_loss(interface: Interface, loss: Loss, output: ir.Value) -> tuple[ir.Val
     gradient = b.shaped_like(b.cast_like(gradient, output), output)
     interface.add_nodes(b)
     return value, gradient
+
+
+def matching_dims(interface: Interface, output: ir.Value) -> list[Dim] | None:
+    """The sizes of a new input that is shaped as `output`.
+
+    Files often call the height of both image and result "height", even where the two differ.
+    """
+    if (dims := public_dims(output)) is None:
+        return None
+    taken = {dim for value in interface.graph.inputs for dim in fact_of(value).dims or ()}
+    pairs = enumerate(zip(dims, fact_of(output).dims or (), strict=True))
+    return [inferred if axis > 0 and named in taken else named for axis, (named, inferred) in pairs]
 
 
 def _cross_entropy(b: Builder, loss: Loss, scores: ir.Value, labels: ir.Value) -> tuple[ir.Value, ir.Value]:
