@@ -19,6 +19,8 @@ from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Dim, Fact, fact_of
 from onnx_poolgrad.schemas import MICROSOFT
 
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
 
 def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
     """Makes a freshly read model fit to differentiate. A function with a rule of its own is not inlined."""
@@ -28,8 +30,28 @@ def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
 
 def simplify_forward(model: ir.Model) -> None:
     """Takes out the Ifs and sequences whose outcome is known before the graph runs, and infers again."""
-    while _simplify_once(model.graph, model.opset_imports[""]):
+    graph, opset = model.graph, model.opset_imports[""]
+    while _spell_out_open_ends(graph, opset) or _simplify_once(graph, opset):
         infer_model(model)
+
+
+def _spell_out_open_ends(graph: ir.Graph, opset: int) -> bool:
+    """Slicing backwards to the largest integer gives nothing in ONNX, but all cells on onnxruntime."""
+    has_changed = False
+    for node in graph:
+        if op_key(node) != ("", "Slice") or (given := optional_input(node, 2)) is None:
+            continue
+        ends, steps = contents.constant_list(given) or [], contents.constant_list(optional_input(node, 4))
+        meant = [
+            -end - 1 if step < 0 and end in _OPEN_ENDS else end
+            for end, step in zip(ends, steps or [], strict=False)
+        ]
+        if len(meant) == len(ends) and meant != ends:
+            b = WeightKeepingBuilder(opset, stem(node) or label(node))
+            node.replace_input_with(2, b.constant_like(meant, given))
+            graph.insert_before(node, b.nodes)
+            has_changed = True
+    return has_changed
 
 
 def _simplify_once(graph: ir.Graph, opset: int) -> bool:

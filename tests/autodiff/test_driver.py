@@ -91,6 +91,18 @@ def test_a_dense_layer_after_a_squeeze_of_unknown_rank(batch):
     np.testing.assert_array_equal(got["w"], x.T @ dy)
 
 
+@pytest.mark.parametrize(("kind", "end"), [("int64", 2**63 - 1), ("int64", 2**31 - 1), ("int32", 2**31 - 1)])
+@pytest.mark.parametrize("sizes", ["2, 3", "N, M"])
+def test_a_backward_slice_to_the_largest_integer_runs_as_on_onnxruntime(kind, end, sizes):
+    forward = parse(f"""net (float[{sizes}] x) => (float[?, ?] y)
+        <{kind}[2] s = {{0, -2}}, {kind}[2] e = {{{end}, {end}}}, {kind}[2] t = {{1, -1}}> {{
+        part = Slice(x, s, e, "", t) y = Mul(part, part) }}""")
+    y = run_model(forward, {"x": X})["y"]
+    got = run_model(pg.export_training_graph(forward, "none", wrt="x"), {"x": X, "y_grad": np.ones_like(y)})
+    np.testing.assert_array_equal(got["y"], y)
+    np.testing.assert_array_equal(got["x_grad"], 2 * X * [1, 1, 0])
+
+
 def test_a_graph_deeper_than_pythons_stack():
     steps = " ".join(f"t{i + 1} = Neg(t{i})" for i in range(1501))
     forward = parse(f"net (float[2, 3] t0) => (float[2, 3] t1501) {{ {steps} }}")
