@@ -56,8 +56,9 @@ def test_other_float_types(example, dtype, tolerance):
 
 def test_every_rule_has_a_case():
     covered = {(node.domain, node.op_type) for example in CASES for node in parse_nodes(example.text)}
-    # The driver makes the first from a training-mode BatchNormalization, and the second is tested below.
-    assert RULES.keys() - covered == {("com.microsoft", "BatchNormInternal"), ("", "GridSample")}
+    # The driver makes the first from a training-mode BatchNormalization, and the others are tested below.
+    apart = {("com.microsoft", "BatchNormInternal"), ("", "GridSample"), ("", "AffineGrid")}
+    assert RULES.keys() - covered == apart
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border"])
@@ -75,3 +76,17 @@ def test_grid_sample_matches_pytorch(x_shape, grid_shape, corners, padding):
     for symbolic in (False, True):
         got = gradients(example.model(symbolic=symbolic), feeds, {"y": dy.numpy()}, example.wrt)
         assert_gradients_match(got, {"x": x.grad.numpy(), "grid": grid.grad.numpy()}, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize(("theta_shape", "size"), [((2, 2, 3), IMAGE), ((2, 3, 4), (2, 1, 2, 3, 4))])
+def test_affine_grid_matches_pytorch(theta_shape, size, corners):
+    example = case(f"y = AffineGrid<align_corners = {corners}>(x, size)", x=theta_shape, size=list(size))
+    feeds = example.feeds(np.float32)
+    theta = torch.tensor(feeds["x"], requires_grad=True)
+    y = torch.nn.functional.affine_grid(theta, size, align_corners=bool(corners))
+    dy = y.detach().cos()
+    y.backward(dy)
+    for symbolic in (False, True):
+        got = gradients(example.model(symbolic=symbolic), feeds, {"y": dy.numpy()}, ["x"])
+        assert_gradients_match(got, {"x": theta.grad.numpy()}, tolerance=2e-5)

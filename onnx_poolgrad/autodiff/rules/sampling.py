@@ -1,4 +1,4 @@
-"""GridSample and Col2Im, which move items between an image and places computed from a geometry."""
+"""GridSample, AffineGrid and Col2Im, which tie an image to places computed from a geometry."""
 
 from __future__ import annotations
 
@@ -74,6 +74,18 @@ def _neighbours(b: Builder, n: Backward, coordinate: ir.Value, size: Size, strid
         return _Neighbour(offset, b.Mul(inside, weight), b.Mul(inside, weight_slope))
 
     return [neighbour(low, b.Sub(1, fraction), b.Neg(slope)), neighbour(b.Add(low, 1), fraction, slope)]
+
+
+@rule("AffineGrid")
+def _affine_grid(b: Builder, n: Backward) -> Gradients:
+    """Each place is theta times a cell's coordinates and a 1. The identity's grid tells the coordinates."""
+    batch, rank, _ = b.sizes(n.x, 3)
+    rows, columns = (b.Range(0, b.scalar(count), 1) for count in (rank, rank + 1))
+    identity = b.cast_like(b.Equal(b.Reshape(rows, [1, -1, 1]), columns), n.x)
+    one_image = b.Concat([1], b.Slice(n.input(1), [1], [rank + 2]), axis=0)
+    cells = b.reshape(b.AffineGrid(identity, one_image, **n.attributes), [-1, rank])
+    dy = b.reshape(n.dy, [batch, b.size(cells, 0), rank])
+    return b.MatMul(b.Transpose(dy, perm=[0, 2, 1]), b.Pad(cells, [0, 0, 0, 1], 1))
 
 
 @rule("Col2Im")
