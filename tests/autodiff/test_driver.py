@@ -81,12 +81,14 @@ def test_an_unknown_size_may_be_one_when_the_graph_runs(declared):
 
 
 @pytest.mark.parametrize("batch", [1, 2])
-def test_a_dense_layer_after_a_squeeze_of_unknown_rank(batch):
+@pytest.mark.parametrize("op", ["MatMul", "Gemm"])
+def test_a_dense_layer_after_a_squeeze_of_unknown_rank(op, batch):
     forward = parse(
-        "net (float[N, 3, 1] x, float[3, 2] w) => (float[] y) { s = Squeeze(x) y = MatMul(s, w) }"
+        f"net (float[N, 3, 1] x, float[3, 2] w) => (float[] y) {{ s = Squeeze(x) y = {op}(s, w) }}"
     )
     x, dy = X[:batch], X[:batch, :2]
-    got = gradients(forward, {"x": x[..., None], "w": X.T.copy()}, {"y": dy.squeeze()}, ["x", "w"])
+    seeds = {"y": dy if op == "Gemm" else dy.squeeze()}
+    got = gradients(forward, {"x": x[..., None], "w": X.T.copy()}, seeds, ["x", "w"])
     np.testing.assert_array_equal(got["x"], (dy @ X)[..., None])
     np.testing.assert_array_equal(got["w"], x.T @ dy)
 

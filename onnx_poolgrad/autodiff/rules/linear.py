@@ -23,13 +23,18 @@ def _gemm(b: Builder, n: Backward) -> Gradients:
     left, right, dy = n.x, n.input(1), n.dy
     flip_left, flip_right = bool(n.attributes.get("transA")), bool(n.attributes.get("transB"))
 
+    if left.shape is None and not flip_left:
+        # onnxruntime takes a vector as one row, which is what squeeze() leaves of a batch of one.
+        left = b.reshape(left, [-1, b.size(right, int(flip_right))])
+
     def product(first: ir.Value, second: ir.Value, flip_first: bool, flip_second: bool) -> ir.Value:
         return b.Gemm(first, second, transA=flip_first, transB=flip_second, alpha=n.attributes.get("alpha"))
 
     d_left = product(right, dy, flip_right, True) if flip_left else product(dy, right, False, not flip_right)
     d_right = product(dy, left, True, flip_left) if flip_right else product(left, dy, not flip_left, False)
     d_bias = scaled(b, dy, n.attributes.get("beta", 1.0))
-    return b.shaped_like(d_left, left), b.shaped_like(d_right, right), d_bias
+    d_left = b.shaped_like(d_left, left) if left is n.x else b.reshape(d_left, b.shape(n.x))
+    return d_left, b.shaped_like(d_right, right), d_bias
 
 
 @rule("MatMul", broadcasts=True)
