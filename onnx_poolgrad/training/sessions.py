@@ -34,6 +34,8 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or 0
+        # A pattern's one large block comes on top of all that the first run took, and gains no time.
+        options.enable_mem_pattern = False
         # The sessions take turns, and the threads of a resting one would go on spinning.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = open_session(part, options)
