@@ -21,8 +21,10 @@ _EXPONENT_STEPS = ("Abs", "Add", "Cast", "Clip", "Div", "Exp", "Mul", "Reciproca
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _SOURCE = re.compile(r": (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'")
 _FOLDED_FROM = ".folded_from"
+_REWRITTEN_BY = "pkg.onnxscript.rewriter.rule_name"
 # What the older exporter calls a constant. Simplifiers keep the name when they make it an initializer.
 _TRACED_CONSTANT = re.compile(r".*/Constant(_\d+)?_output_0")
+_STATISTIC = re.compile(r".*\.running_(mean|var)")
 _MODULE_PATH = re.compile(r"\w+(\.\w+)*")
 
 
@@ -32,7 +34,7 @@ def find_weights(
     """The tensors that are trained by default. `literals` are those that were Constant nodes."""
     stored = [value for value in model.graph.initializers.values() if value in roles]
     operands = [value for value in stored if Role.OPERAND in roles[value]]
-    kinds = {name: kind for kind, name in _SOURCE.findall(model.graph.metadata_props.get(_SIGNATURE, ""))}
+    kinds = _kinds(model.graph)
     # PyTorch's older exporter writes its constants as nodes, so even a scalar initializer is a parameter.
     stores_no_constants = model.producer_name == "pytorch" and not kinds
     has_only_literals = all(value in literals for value in operands)
@@ -40,7 +42,8 @@ def find_weights(
     def is_weight(value: ir.Value) -> bool:
         if value in literals and has_only_literals:
             return bool(value.shape)
-        if _TRACED_CONSTANT.fullmatch(name_of(value)):
+        # A frozen BatchNorm may be written as arithmetic, where only their names give its statistics away.
+        if _TRACED_CONSTANT.fullmatch(name_of(value)) or _STATISTIC.fullmatch(name_of(value)):
             return False
         if value in literals:
             return _is_layer_weight(value)
@@ -75,7 +78,9 @@ def choose_trained(
     names = [name_of(weight) for weight in weights]
     trained = _chosen(train, names, stored, "--train") if train else set(names)
     trained -= _chosen(freeze, list({*names, *trained}), stored, "--freeze")
-    return [value for name, value in stored.items() if name in trained]
+    chosen = [value for name, value in stored.items() if name in trained]
+    _warn_if_folded(graph, chosen)
+    return chosen
 
 
 def _chosen(
@@ -105,10 +110,41 @@ def _is_parameter(value: ir.Value, kinds: Mapping[str, str]) -> bool | None:
     """None where the exporter has left no word."""
     if value.name in kinds:
         return kinds[name_of(value)] == "PARAMETER"
+    sources = _folded_from(value)
+    return None if sources is None else any(kinds.get(name) == "PARAMETER" for name in sources)
+
+
+def _kinds(graph: ir.Graph) -> dict[str, str]:
+    return {name: kind for kind, name in _SOURCE.findall(graph.metadata_props.get(_SIGNATURE, ""))}
+
+
+def _folded_from(value: ir.Value) -> list[str] | None:
     for key, sources in value.metadata_props.items():
         if key.endswith(_FOLDED_FROM):
-            return any(kinds.get(name) == "PARAMETER" for name in re.findall(r"'([^']*)'", sources))
+            return re.findall(r"'([^']*)'", sources)
     return None
+
+
+def _warn_if_folded(graph: ir.Graph, trained: Sequence[ir.Value]) -> None:
+    """Tells of a gradient that bears a parameter's name, but is not the one that PyTorch gives it."""
+    kinds = _kinds(graph)
+    copied = {name for value in graph.initializers.values() for name in _folded_from(value) or ()}
+    for weight in trained:
+        if kinds.get(name_of(weight)) != "PARAMETER":
+            continue
+        if any("FuseBatchNorm" in user.metadata_props.get(_REWRITTEN_BY, "") for user in weight.consumers()):
+            change = f"a BatchNorm into {weight.name!r}"
+        elif weight.name in copied:
+            change = f"some uses of {weight.name!r} into other tensors"
+        else:
+            continue
+        warnings.warn(
+            f"PyTorch's exporter folded {change}, so its gradient is not that of the net's parameter; "
+            "export with optimize=False to train the net's own parameters",
+            PoolGradWarning,
+            stacklevel=2,
+        )
+        return
 
 
 def _warn_if_merged(weights: Sequence[ir.Value]) -> None:

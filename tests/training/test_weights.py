@@ -1,6 +1,7 @@
 """Which tensors are trained, however a model stores them."""
 
 import io
+import warnings
 
 import numpy as np
 import onnx
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 import onnx_poolgrad as pg
+from onnx_poolgrad.errors import PoolGradWarning
+from tests.support.gradients import export_from_torch
 from tests.support.graphs import parse
 from tests.support.sessions import run_model
 from tests.support.training import (
@@ -170,3 +173,41 @@ def test_batch_statistics_at_opset_13():
     trainer = pg.Trainer(step, learning_rate=0)
     trainer.step(batch)
     assert trainer.evaluate(batch).loss == pytest.approx(torch_loss(net.eval(), batch).item(), rel=1e-3)
+
+
+class Snake(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.alpha = nn.Parameter(torch.rand(4, 1) + 0.5)
+
+    def forward(self, x):
+        return x + torch.sin(self.alpha * x) ** 2 / (self.alpha + 1)
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [(nn.BatchNorm1d(4), "a BatchNorm into '0.weight'"), (Snake(), "some uses of '1.alpha'")],
+    ids=["batch norm", "snake"],
+)
+def test_a_warning_tells_when_the_dynamo_exporter_changed_what_a_name_means(layer, message):
+    forward = export_from_torch(nn.Sequential(nn.Conv1d(2, 4, 3), layer).eval(), torch.randn(2, 2, 5), True)
+    with pytest.warns(PoolGradWarning, match=message):
+        pg.export_training_graph(forward, "mse")
+    with warnings.catch_warnings(action="error", category=PoolGradWarning):
+        pg.export_training_graph(forward, "mse", freeze="*", wrt="input")
+
+
+class FrozenNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("running_mean", torch.rand(4))
+        self.register_buffer("running_var", torch.rand(4) + 0.5)
+
+    def forward(self, x):
+        return (x - self.running_mean.view(-1, 1, 1)) * self.running_var.view(-1, 1, 1).rsqrt()
+
+
+def test_statistics_in_plain_arithmetic_are_not_trained():
+    net, batch = classifier(FrozenNorm()), labelled(5)
+    outputs = run_model(pg.export_training_graph(forward_of(net)), batch)
+    assert_gradients_match(outputs, net, torch_loss(net, batch))
