@@ -15,6 +15,7 @@ from onnx_poolgrad.graph.editing import discard
 from onnx_poolgrad.graph.inference import assume, declare, declared, infer_model, is_own_symbol
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, optional_input, subgraphs
+from onnx_poolgrad.graph.opsets import convert_opset
 from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Dim, Fact, fact_of
 from onnx_poolgrad.schemas import MICROSOFT
@@ -31,6 +32,10 @@ def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
 def simplify_forward(model: ir.Model) -> None:
     """Takes out the Ifs and sequences whose outcome is known before the graph runs, and infers again."""
     graph, opset = model.graph, model.opset_imports[""]
+    if opset < 14 and any(op_key(node) == ("", "BatchNormalization") and node.outputs[1:] for node in graph):
+        # Only its extra outputs say that such a node uses batch statistics, which the rules would miss.
+        convert_opset(model, opset)
+        infer_model(model)
     while _spell_out_open_ends(graph, opset) or _simplify_once(graph, opset):
         infer_model(model)
 

@@ -53,7 +53,7 @@ def convert_opset(model: ir.Model, target: int) -> None:
 def _must_change(node: ir.Node, source: int, target: int) -> bool:
     old, new = find_schema(node.op_type, source), find_schema(node.op_type, target)
     if old is None or source == target:
-        return False
+        return _special_case(node, source, target) is _early_batch_norm
     for name, value in attributes(node).items():
         if isinstance(value, str) and target < _LATER_CHOICES.get((node.op_type, name, value), 0) <= source:
             raise UnsupportedError(f"opset {target} does not have the {name} {value}")
@@ -260,6 +260,8 @@ def _early_batch_norm(b: Builder, node: ir.Node) -> Replacement:
         return b.BatchNormalization(*node.inputs, **given)
     if output_is_used(node, 3) or output_is_used(node, 4):
         raise UnsupportedError("later opsets have no saved mean and variance")
+    if b.opset < 14:
+        return b.multi("BatchNormInternal", *node.inputs, outputs=3, domain=MICROSOFT, **given)
     return b.multi("BatchNormalization", *node.inputs, outputs=3, training_mode=1, **given)
 
 

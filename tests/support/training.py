@@ -27,7 +27,7 @@ def segmenter():
     return nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.AvgPool2d(3, 1, 1), nn.Conv2d(3, CLASSES, 1))
 
 
-def forward_of(net, batch_size=None, dtype=torch.float32):
+def forward_of(net, batch_size=None, dtype=torch.float32, opset=17):
     """The net as a ModelProto, with each layer in the mode that it is in."""
     file, state = io.BytesIO(), net.state_dict()
     with warnings.catch_warnings():
@@ -37,7 +37,7 @@ def forward_of(net, batch_size=None, dtype=torch.float32):
             (torch.zeros(batch_size or 2, *IMAGE, dtype=dtype),),
             file,
             dynamo=False,
-            opset_version=17,
+            opset_version=opset,
             training=torch.onnx.TrainingMode.PRESERVE,
             do_constant_folding=False,
             input_names=["input"],

@@ -164,9 +164,10 @@ def test_constants_that_a_simplifier_made_initializers():
     assert_gradients_match(run_model(pg.export_training_graph(forward), batch), net, torch_loss(net, batch))
 
 
-def test_batch_statistics_at_opset_13():
+@pytest.mark.parametrize("source", [11, 13, 17])
+def test_batch_statistics_at_opset_13(source):
     net, batch = classifier(nn.BatchNorm2d(4)), labelled(5)
-    step = pg.export_training_graph(forward_of(net), opset=13)
+    step = pg.export_training_graph(forward_of(net, opset=source), opset=13)
     outputs = run_model(step, batch)
     assert_gradients_match(outputs, net, torch_loss(net, batch))
     np.testing.assert_allclose(outputs["1.running_mean_next"], net[1].running_mean, atol=1e-6)
