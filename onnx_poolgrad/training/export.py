@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff import differentiate, expose_batch_statistics, find_roles, prepare_forward
+from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, PoolGradWarning, UsageError
 from onnx_poolgrad.graph import contents
@@ -97,9 +97,10 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     inputs = [name_of(value) for value in graph.inputs]
     outputs = {name_of(value): value for value in graph.outputs}
     predictions = _find_predictions(graph, options)
-    extras = _find_wrt(graph, options.wrt)
+    roles = find_roles(model, [*graph.outputs, *predictions])
+    extras = _find_wrt(graph, options.wrt, roles, predictions if options.loss.name == "none" else [])
 
-    weights = find_weights(model, find_roles(model, [*graph.outputs, *predictions]), literals)
+    weights = find_weights(model, roles, literals)
     reachable = find_roles(model, predictions).keys() - statistics
     trained = choose_trained(
         graph, [w for w in weights if w in reachable], reachable, options.train, options.freeze
@@ -168,9 +169,20 @@ def _find_predictions(graph: ir.Graph, options: ExportOptions) -> list[ir.Value]
     return candidates[:1]
 
 
-def _find_wrt(graph: ir.Graph, patterns: Sequence[str]) -> dict[str, ir.Value]:
+def _find_wrt(
+    graph: ir.Graph, patterns: Sequence[str], roles: Mapping[ir.Value, Role], seeded: Sequence[ir.Value]
+) -> dict[str, ir.Value]:
+    """Globs pass over settings, such as Resize's scales, and the outputs whose gradient the caller gives."""
     values = _float_values(graph)
-    return {name: values[name] for name in matching(patterns, values, "--wrt", "float tensor")}
+    for name in patterns:
+        if values.get(name) in seeded:
+            raise UsageError(f"--wrt {name!r} names an output, whose gradient is an input with --loss none")
+    candidates = [
+        name
+        for name, value in values.items()
+        if name in patterns or (value not in seeded and roles.get(value) != Role.SETTING)
+    ]
+    return {name: values[name] for name in matching(patterns, candidates, "--wrt", "float tensor")}
 
 
 def _add_objective(

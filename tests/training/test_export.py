@@ -174,3 +174,18 @@ def test_a_step_graph_is_no_forward_model_nor_the_reverse(forward):
         pg.Trainer(forward)
     with pytest.raises(pg.PoolGradError, match="no single loss"):
         pg.Trainer(pg.export_training_graph(forward, "none"))
+
+
+def test_a_glob_for_wrt_passes_over_settings_and_outputs():
+    forward = parse(
+        """g (float[1, 1, 2] x) => (float[1, 1, 4] y) <float[3] scales = {1, 1, 2}> {
+            square = Mul(x, x) y = Resize(square, , scales)
+        }""",
+        domains=(),
+    )
+    feeds = {"x": np.float32([[[1, 3]]]), "y_grad": np.float32([[[1, 2, 3, 4]]])}
+    outputs = run_model(pg.export_training_graph(forward, "none", wrt="*"), feeds)
+    found = {name: value.ravel().tolist() for name, value in outputs.items() if name.endswith("_grad")}
+    assert found == {"x_grad": [6, 42], "square_grad": [3, 7]}
+    with pytest.raises(pg.PoolGradError, match="'y' names an output"):
+        pg.export_training_graph(forward, "none", wrt="y")
