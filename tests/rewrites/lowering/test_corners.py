@@ -1,6 +1,7 @@
 """Corners in which a static size or an assumption about the inputs could mislead a lowering."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch.nn import functional
@@ -89,3 +90,16 @@ def test_same_transposed_convolution_with_output_padding(padding, first):
     got = run_model(step, {"x": x.detach().numpy(), "y_grad": np.ones((), np.float32)})
     np.testing.assert_allclose(got["y"], y.detach(), atol=1e-5)
     np.testing.assert_allclose(got["x_grad"], x.grad, atol=1e-5)
+
+
+def test_a_stale_annotation_does_not_set_batch_norms_count():
+    """Shifting X changes nothing, so a dY of ones has no effect on it."""
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
+        g (float[2, 1, H] x, float[2, 1, ?] dy) => (float[2, 1, ?] dx)
+        <float[2, 1, 2] t, float[1, 1, 1] w = {2}, float[1] one = {1}, float[1] zero = {0}> {
+            t = Conv<strides = [2]>(x, w)
+            y, a, b, mean, inverse = com.microsoft.BatchNormInternal(t, one, zero, zero, one)
+            dx, d_scale, d_bias = com.microsoft.BatchNormalizationGrad(dy, t, one, mean, inverse)
+        }""")
+    feeds = {"x": np.arange(16, dtype=np.float32).reshape(2, 1, 8), "dy": np.ones((2, 1, 4), np.float32)}
+    np.testing.assert_allclose(run_model(pg.rewrite(model), feeds)["dx"], 0, atol=1e-6)
