@@ -15,7 +15,14 @@ from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.preparation import prepare
-from onnx_poolgrad.graph.tidying import Unused, find_unused, import_used_domains, remove_unused, tidy
+from onnx_poolgrad.graph.tidying import (
+    Unused,
+    find_unused,
+    forget_unproven_sizes,
+    import_used_domains,
+    remove_unused,
+    tidy,
+)
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
 from onnx_poolgrad.rewrites.checkpoint import store_weights
 from onnx_poolgrad.rewrites.dialects import is_foreign, open_yields, read_dialects
@@ -25,7 +32,7 @@ from onnx_poolgrad.rewrites.repairs import repair_label_shapes, repair_split_gra
 from onnx_poolgrad.rewrites.state import expose_updates
 from onnx_poolgrad.rewrites.support import is_convertible, refuse_unknown_nodes
 from onnx_poolgrad.rewrites.targets import read_own_targets, write_target
-from onnx_poolgrad.schemas import DOMAIN, FORMAT_KEY, FORMAT_VERSION
+from onnx_poolgrad.schemas import DOMAIN, FORMAT_KEY, FORMAT_VERSION, GRAD_SUFFIX
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,9 @@ def rewrite_in_place(model: ir.Model, options: RewriteOptions) -> None:
         refuse_unknown_nodes(model, options.target, refusals)
         lower(model, refusals)
     remove_unused(model.graph, spared)
+    # A file of ours has been through this, and a fresh inference confirms less than its rules knew.
+    if FORMAT_KEY not in model.metadata_props:
+        _forget_unproven_sizes(model.graph)
     write_target(model, options.target, options.engine, refusals)
     _finish(model, options, refusals, spared)
 
@@ -115,6 +125,12 @@ def _read(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unuse
     if not options.only_pooling:
         record_generated_forward(model)
     return spared
+
+
+def _forget_unproven_sizes(graph: ir.Graph) -> None:
+    """An output that no node reads keeps its declared shape, which can mislead no gradient."""
+    seeds = {value for value in graph.inputs if (value.name or "").endswith(GRAD_SUFFIX)}
+    forget_unproven_sizes(graph, seeds, spared={value for value in graph.outputs if not value.uses()})
 
 
 def _finish(model: ir.Model, options: RewriteOptions, refusals: Refusals, spared: Unused) -> None:

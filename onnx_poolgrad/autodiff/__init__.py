@@ -2,12 +2,7 @@
 
 from onnx_poolgrad.autodiff import rules as _rules  # noqa: F401 (importing fills the table)
 from onnx_poolgrad.autodiff.driver import differentiate
-from onnx_poolgrad.autodiff.forward import (
-    expose_batch_statistics,
-    forget_unproven_sizes,
-    prepare_forward,
-    simplify_forward,
-)
+from onnx_poolgrad.autodiff.forward import expose_batch_statistics, prepare_forward, simplify_forward
 from onnx_poolgrad.autodiff.gradient_nodes import expand_gradient_nodes
 from onnx_poolgrad.autodiff.reach import Role, find_roles
 from onnx_poolgrad.autodiff.registry import register_gradient
@@ -18,7 +13,6 @@ __all__ = [
     "expand_gradient_nodes",
     "expose_batch_statistics",
     "find_roles",
-    "forget_unproven_sizes",
     "prepare_forward",
     "register_gradient",
     "simplify_forward",

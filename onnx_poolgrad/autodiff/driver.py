@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
-from onnx_poolgrad.autodiff.forward import expose_batch_statistics, forget_unproven_sizes, simplify_forward
+from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
 from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
 from onnx_poolgrad.autodiff.registry import RULES, Backward
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
@@ -17,6 +17,7 @@ from onnx_poolgrad.graph.inference import declare, declared
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import label, op_key, subgraphs
 from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.graph.tidying import forget_unproven_sizes
 from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION
 
 

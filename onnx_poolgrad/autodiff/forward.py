@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Collection
-
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.builder import WeightKeepingBuilder
 from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph.corners import spell_out_corners
 from onnx_poolgrad.graph.editing import discard
-from onnx_poolgrad.graph.inference import assume, declare, declared, infer_model, is_own_symbol
+from onnx_poolgrad.graph.inference import assume, declare, infer_model
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, optional_input, subgraphs
-from onnx_poolgrad.graph.opsets import convert_opset
 from onnx_poolgrad.graph.preparation import prepare
-from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Dim, Fact, fact_of
+from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Fact
 from onnx_poolgrad.schemas import MICROSOFT
-
-_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
@@ -32,31 +27,9 @@ def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
 def simplify_forward(model: ir.Model) -> None:
     """Takes out the Ifs and sequences whose outcome is known before the graph runs, and infers again."""
     graph, opset = model.graph, model.opset_imports[""]
-    if opset < 14 and any(op_key(node) == ("", "BatchNormalization") and node.outputs[1:] for node in graph):
-        # Only its extra outputs say that such a node uses batch statistics, which the rules would miss.
-        convert_opset(model, opset)
+    while _simplify_once(graph, opset):
         infer_model(model)
-    while _spell_out_open_ends(graph, opset) or _simplify_once(graph, opset):
-        infer_model(model)
-
-
-def _spell_out_open_ends(graph: ir.Graph, opset: int) -> bool:
-    """Slicing backwards to the largest integer gives nothing in ONNX, but all cells on onnxruntime."""
-    has_changed = False
-    for node in graph:
-        if op_key(node) != ("", "Slice") or (given := optional_input(node, 2)) is None:
-            continue
-        ends, steps = contents.constant_list(given) or [], contents.constant_list(optional_input(node, 4))
-        meant = [
-            -end - 1 if step < 0 and end in _OPEN_ENDS else end
-            for end, step in zip(ends, steps or [], strict=False)
-        ]
-        if len(meant) == len(ends) and meant != ends:
-            b = WeightKeepingBuilder(opset, stem(node) or label(node))
-            node.replace_input_with(2, b.constant_like(meant, given))
-            graph.insert_before(node, b.nodes)
-            has_changed = True
-    return has_changed
+        spell_out_corners(model)
 
 
 def _simplify_once(graph: ir.Graph, opset: int) -> bool:
@@ -73,34 +46,6 @@ def _simplify_once(graph: ir.Graph, opset: int) -> bool:
                 has_changed = True
             discard(b)
     return has_changed
-
-
-def forget_unproven_sizes(graph: ir.Graph, seeds: Collection[ir.Value]) -> None:
-    """Takes out of the annotations the sizes that inference cannot confirm, and names that may mean two.
-
-    onnxruntime believes them: it folds the Shape nodes that gradients read, and shares buffers by them.
-    """
-    computed = [value for node in graph for value in node.outputs]
-    meanings: dict[Dim, set[Dim]] = collections.defaultdict(set)
-    for value in (*graph.inputs, *computed):
-        if value not in seeds:
-            for stated, inferred in zip(declared(value).dims or (), fact_of(value).dims or (), strict=False):
-                meanings[stated].add(inferred)
-
-    def is_credible(axis: int, stated: Dim, inferred: Dim) -> bool:
-        if isinstance(stated, int):
-            return stated == inferred
-        # The batch's name is right even where a Reshape hides it.
-        return stated == inferred or axis == 0 or len(meanings[stated]) == 1
-
-    for value in computed:
-        stated_dims, dims = declared(value).dims, fact_of(value).dims
-        if stated_dims is not None and dims is not None and len(stated_dims) == len(dims):
-            kept = [
-                stated if is_credible(axis, stated, dim) else None if is_own_symbol(dim) else dim
-                for axis, (stated, dim) in enumerate(zip(stated_dims, dims, strict=True))
-            ]
-            declare(value, Fact(declared(value).dtype, kept))
 
 
 def expose_batch_statistics(node: ir.Node) -> bool:

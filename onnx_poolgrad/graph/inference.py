@@ -237,7 +237,10 @@ def _refine(node: ir.Node) -> None:
     elif op == "Expand" and source is not None and (target := listed_dims(node.inputs[1])) is not None:
         pairs = itertools.zip_longest(reversed(source), reversed(target), fillvalue=1)
         assume(output, Fact(None, [b if a == 1 else a if b in (1, a) else None for a, b in pairs][::-1]))
-    elif op in ("Slice", "Pad", "Split", "Tile") and source is not None:
+    elif op == "ConvTranspose" and source and output.shape is not None and len(output.shape) < len(source):
+        # onnx stops at the first axis on which output_shape is smaller than the input.
+        output.shape = _shape([*contents.dims(output.shape)[:2], *attributes(node).get("output_shape", ())])
+    elif op in ("MaxUnpool", "Slice", "Pad", "Split", "Tile") and source is not None:
         for part in node.outputs:
             assume(part, Fact(None, [None] * len(source)))
     elif op == "Conv" and source is None and (weights := fact_of(optional_input(node, 1)).dims):

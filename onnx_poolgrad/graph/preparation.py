@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError
+from onnx_poolgrad.graph.corners import spell_out_corners
 from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.nodes import (
     OpKey,
@@ -19,13 +20,10 @@ from onnx_poolgrad.graph.nodes import (
     model_nodes,
     op_key,
     op_name,
-    optional_input,
 )
 from onnx_poolgrad.graph.opsets import convert_opset
-from onnx_poolgrad.graph.shape_rules import fact_of
 from onnx_poolgrad.probes import load_error
 from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN, SCHEMAS, check_attributes
-from onnx_poolgrad.window import Window
 
 OLDEST_WRITTEN_OPSET = 13
 _OLDEST_KEPT_OPSET = 16  # the first with an adding scatter
@@ -58,30 +56,15 @@ def prepare(
     _inline(model, inline if source == target else lambda node: True, kept)
     _check_our_nodes(model)
     infer_model(model)
-    if source != target:
+    if source != target or (target < 14 and any(map(_has_batch_statistics, model.graph.all_nodes()))):
         convert_opset(model, target)
         infer_model(model)
-    if sum(map(_spell_out_same_padding, model.graph.all_nodes())):
-        infer_model(model)
+    spell_out_corners(model)
 
 
-def _spell_out_same_padding(node: ir.Node) -> bool:
-    """A SAME ConvTranspose gives size * stride, to which onnx's inference wrongly adds output_padding."""
-    if op_key(node) != ("", "ConvTranspose"):
-        return False
-    given, weights = attributes(node), fact_of(optional_input(node, 1)).dims or ()
-    extra, kernel = given.get("output_padding", ()), given.get("kernel_shape") or weights[2:]
-    is_affected = given.get("auto_pad", "").startswith("SAME") and any(extra) and "output_shape" not in given
-    if not is_affected or len(kernel) != len(extra) or not all(isinstance(size, int) for size in kernel):
-        return False
-    window = Window.from_attributes({**given, "kernel_shape": kernel}, describe(node))
-    totals = [max(window.extents[i] + extra[i] - window.strides[i], 0) for i in range(window.rank)]
-    smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    del node.attributes["auto_pad"]
-    node.attributes.add(
-        ir.AttrInt64s("pads", smaller + larger if window.auto_pad == "SAME_UPPER" else larger + smaller)
-    )
-    return True
+def _has_batch_statistics(node: ir.Node) -> bool:
+    """Before opset 14 only its extra outputs say so, which the rules would miss."""
+    return op_key(node) == ("", "BatchNormalization") and len(node.outputs) > 1
 
 
 def is_too_new(model: ir.Model) -> bool:

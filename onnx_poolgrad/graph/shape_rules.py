@@ -209,6 +209,9 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     ("", "LpPool"): _pooled(),
     ("", "MaxPool"): _pooled(ir.DataType.INT64),
     ("", "Einsum"): _einsum,
+    # onnx infers nothing for these at some opsets.
+    ("", "GroupNormalization"): _like(0),
+    ("", "MeanVarianceNormalization"): _like(0),
     (DOMAIN, "AdaptiveAveragePool"): _pooled(),
     (DOMAIN, "AdaptiveAveragePoolGrad"): _shaped_by(1),
     (DOMAIN, "AdaptiveMaxPool"): _pooled(ir.DataType.INT64),

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.inference import declared, is_own_symbol
+from onnx_poolgrad.graph.inference import declare, declared, is_own_symbol
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import all_graphs, detach, is_used, model_nodes, remove_node, subgraphs
-from onnx_poolgrad.graph.shape_rules import Dim, fact_of
+from onnx_poolgrad.graph.shape_rules import Dim, Fact, fact_of
 from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
 
 Unused = Collection[ir.Node | ir.Value]
@@ -36,6 +37,34 @@ def remove_unused(root: ir.Graph, spared: Unused = ()) -> None:
     for name, value in list(root.initializers.items()):
         if value not in spared and not is_used(value) and not value.is_graph_input():
             del root.initializers[name]
+
+
+def forget_unproven_sizes(root: ir.Graph, seeds: Collection[ir.Value], spared: Unused = ()) -> None:
+    """Takes out of the annotations the sizes that inference cannot confirm, and names that may mean two.
+
+    onnxruntime believes them: it folds the Shape nodes that gradients read, and shares buffers by them.
+    """
+    computed = [value for node in root.all_nodes() for value in node.outputs if value not in spared]
+    meanings: dict[Dim, set[Dim]] = collections.defaultdict(set)
+    for value in (*root.inputs, *computed):
+        if value not in seeds:
+            for stated, inferred in zip(declared(value).dims or (), fact_of(value).dims or (), strict=False):
+                meanings[stated].add(inferred)
+
+    def is_credible(axis: int, stated: Dim, inferred: Dim) -> bool:
+        if isinstance(stated, int):
+            return stated == inferred
+        # The batch's name is right even where a Reshape hides it.
+        return stated == inferred or axis == 0 or len(meanings[stated]) == 1
+
+    for value in computed:
+        stated_dims, dims = declared(value).dims, fact_of(value).dims
+        if stated_dims is not None and dims is not None and len(stated_dims) == len(dims):
+            kept = [
+                stated if is_credible(axis, stated, dim) else None if is_own_symbol(dim) else dim
+                for axis, (stated, dim) in enumerate(zip(stated_dims, dims, strict=True))
+            ]
+            declare(value, Fact(declared(value).dtype, kept))
 
 
 def tidy(model: ir.Model, spared: Unused = ()) -> None:

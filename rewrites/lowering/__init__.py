@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff import forget_unproven_sizes
 from onnx_poolgrad.graph.editing import Refusals, Rule, expand
 from onnx_poolgrad.graph.inference import refresh
 from onnx_poolgrad.graph.nodes import OpKey, op_key
@@ -19,7 +18,6 @@ from onnx_poolgrad.rewrites.lowering import (
     relu,
     resize,
 )
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 _FAMILIES = (activations, arithmetic, convolution, indexing, losses, normalization, optimizers, relu, resize)
 LOWERINGS: dict[OpKey, Rule] = {key: rule for family in _FAMILIES for key, rule in family.RULES.items()}
@@ -34,8 +32,4 @@ def lower(model: ir.Model, refusals: Refusals) -> None:
             refresh(node, model)
         return relu.relu_grad_by_product if node in by_product else LOWERINGS.get(op_key(node))
 
-    has_foreign_nodes = any(node.domain and op_key(node) in LOWERINGS for node in model.graph.all_nodes())
     expand(model.graph, model.opset_imports[""], rule_for, refusals)
-    if has_foreign_nodes:
-        seeds = [value for value in model.graph.inputs if (value.name or "").endswith(GRAD_SUFFIX)]
-        forget_unproven_sizes(model.graph, seeds)
