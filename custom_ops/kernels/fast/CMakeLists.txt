@@ -11,9 +11,11 @@ function(add_kernels isa vector_bytes)
     average_grad.cc
     channels_last_grad.cc
     channels_last_pool.cc
+    flat_grad.cc
     long_average_grad.cc
     max_grad.cc
     max_pool.cc
+    planes_as_channels.cc
     planners.cc
     position_check.cc
     scatter.cc

@@ -83,10 +83,13 @@ Plan* plan_job(const Job& job);
 
 Plan* adaptive_pool(const Job& job);
 Plan* average_grad(const Job& job);
+Plan* flat_grad(const Job& job, int64_t most_layers);  // null if a vector would need more
 Plan* long_average_grad(const Job& job);
 Plan* max_pool(const Job& job);
+Plan* planes_as_channels(const Job& job);
 Plan* separable_max_grad(const Job& job);  // null unless 2-D, at stride 1, with Y as large as X
-Plan* unrolled_grad(const Job& job);       // null for a window outside its classes
+Plan* unrolled_grad(const Job& job);
+bool is_unrolled(const Job& job);  // whether that kernel has a class for this window and type
 
 Plan* channels_last_average_grad(const Job& job);
 Plan* channels_last_max_grad(const Job& job);

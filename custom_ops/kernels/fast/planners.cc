@@ -21,6 +21,9 @@ constexpr int64_t kSmallestSeparable = 4;
 // Longer chains of additions are left to the general kernel, which sums in double.
 constexpr int64_t kLongestSum = 2048;
 
+// A group of planes of this size still fits the cache when transposed.
+constexpr int64_t kLargestTransposed = 1024;
+
 int64_t wide_size(const Problem& problem) { return problem.type == ElementType::Float64 ? 8 : 4; }
 
 bool has_empty_window(const Windows& axis) {
@@ -51,6 +54,19 @@ void simplify(Job& job) {
     --job.rank;
     index = kWidth;
   }
+}
+
+// Where the outermost axis is cut into equal pieces, one for each window, those pieces might as well be
+// planes.
+Job with_smallest_planes(Job job) {
+  const Windows axis(job, kMaxAxes - job.rank);
+  if (axis.kernel != axis.stride || axis.dilation != 1 || axis.pad_begin != 0) return job;
+  if (axis.size != axis.output * axis.stride) return job;
+  job.planes *= axis.output;
+  job.x_plane /= axis.output;
+  job.y_plane /= axis.output;
+  job.axes[kMaxAxes - job.rank] = {axis.kernel, 1, axis.kernel, axis.stride, 1, 0, 0};
+  return job;
 }
 
 bool can_serve(const Job& job) {
@@ -89,28 +105,61 @@ int64_t windows_over_a_cell(const Job& job) {
   return Windows(job, kDepth).overlap() * Windows(job, kHeight).overlap() * Windows(job, kWidth).overlap();
 }
 
-Plan* plan_channels_first(const Job& job) {
+Plan* transposed(const Job& job) {
+  const Job cut = job.x_plane > kLargestTransposed / 4 ? with_smallest_planes(job) : job;
+  return max(cut.x_plane, cut.y_plane) <= kLargestTransposed ? planes_as_channels(cut) : nullptr;
+}
+
+// How many terms a vector of the flat kernel may have before another kernel is faster.
+int64_t flat_layers(const Job& job) {
+  const bool is_max = job.op == Op::MaxPoolGradFromPositions;
+  if (is_max && job.x_plane >= 32 * job.y_plane) return 0;  // clearing dX is then nearly all the work
+  if (!is_unrolled(job)) return !is_max && job.rank == 1 && Windows(job, kWidth).stride > 1 ? 3 : 1;
+  // The unrolled kernel takes fewer steps on rows that fill its vectors, but streams only between its tiles.
+  const bool waits_for_memory = job.streams && element_size(job.type) > 2;
+  return waits_for_memory || job.axes[kWidth].output < 6 ? 1 : 0;
+}
+
+Plan* plan_gradient(const Job& job) {
   const Windows width(job, kWidth);
-  if (job.op == Op::MaxPoolGradFromPositions &&
-      min(job.axes[kHeight].kernel, width.kernel) >= kSmallestSeparable) {
+  const bool is_max = job.op == Op::MaxPoolGradFromPositions;
+  if (is_max && min(job.axes[kHeight].kernel, width.kernel) >= kSmallestSeparable) {
     if (Plan* separable = separable_max_grad(job)) return separable;
   }
-  if (job.op == Op::AveragePoolGrad || job.op == Op::MaxPoolGradFromPositions) {
-    if (suits_narrower_build(job, width.output)) return nullptr;
-    if (Plan* unrolled = unrolled_grad(job)) return unrolled;
+  if (const int64_t layers = flat_layers(job); windows_over_a_cell(job) <= 4 * layers) {
+    if (Plan* flat = flat_grad(with_smallest_planes(job), layers)) return flat;
   }
-  switch (job.op) {
-    case Op::AveragePoolGrad:
-    case Op::AdaptiveAveragePoolGrad:
-      if (suits_narrower_build(job, width.size)) return nullptr;
-      if (job.rank == 1 && !width.adaptive && width.stride == 1) return long_average_grad(job);
-      if (static_cast<double>(width.size) * static_cast<double>(width.overlap()) > 8 * kMostListed)
-        return nullptr;
-      return average_grad(job);
-    case Op::MaxPoolWithPositions: return suits_narrower_build(job, width.output) ? nullptr : max_pool(job);
-    case Op::MaxPoolGradFromPositions: return scatter_by_positions(job);
-    default: return suits_narrower_build(job, width.kernel) ? nullptr : adaptive_pool(job);
+  if (width.size <= 4) {
+    if (Plan* plan = transposed(job)) return plan;
   }
+  if (!width.adaptive && suits_narrower_build(job, width.output)) return nullptr;
+  if (is_unrolled(job)) return unrolled_grad(job);
+  if (is_max) return scatter_by_positions(job);
+  if (suits_narrower_build(job, width.size)) return nullptr;
+  if (job.rank == 1 && !width.adaptive && width.stride == 1) return long_average_grad(job);
+  const double listed = static_cast<double>(width.size) * static_cast<double>(width.overlap());
+  return listed > 8 * kMostListed ? nullptr : average_grad(job);
+}
+
+// Whether a forward op's own kernel would spend its time on loose ends: few windows in a row, a stride that
+// it must gather cell by cell, or adaptive windows that are finished one at a time.
+bool has_loose_ends(const Job& job) {
+  const Windows width(job, kWidth);
+  if (width.adaptive) return job.x_plane <= max(128, 24 * job.y_plane);
+  return width.stride > 4 || width.output <= (job.rank > 1 ? 2 + width.stride : 3);
+}
+
+Plan* plan_forward(const Job& job) {
+  if (has_loose_ends(job)) {
+    if (Plan* plan = transposed(job)) return plan;
+  }
+  const Windows width(job, kWidth);
+  if (suits_narrower_build(job, width.adaptive ? width.kernel : width.output)) return nullptr;
+  return width.adaptive ? adaptive_pool(job) : max_pool(job);
+}
+
+bool is_forward(Op op) {
+  return op == Op::MaxPoolWithPositions || op == Op::AdaptiveAveragePool || op == Op::AdaptiveMaxPool;
 }
 
 Plan* plan_channels_last(const Job& job) {
@@ -120,8 +169,7 @@ Plan* plan_channels_last(const Job& job) {
     return fills_a_vector || kVectorBytes == 16 ? scatter_by_positions(job) : nullptr;
   }
   if (!fills_a_vector) return nullptr;
-  const bool is_gradient = job.op == Op::AveragePoolGrad || job.op == Op::AdaptiveAveragePoolGrad;
-  return is_gradient ? channels_last_average_grad(job) : channels_last_pool(job);
+  return is_forward(job.op) ? channels_last_pool(job) : channels_last_average_grad(job);
 }
 
 }  // namespace
@@ -129,13 +177,13 @@ Plan* plan_channels_last(const Job& job) {
 Plan* plan_job(const Job& job) {
   if (job.op == Op::MaxPoolGrad) return max_grad(job);
   if (job.op == Op::MaxPoolGradFromIndices) return scatter_by_indices(job);
-  return job.cell == 1 ? plan_channels_first(job) : plan_channels_last(job);
+  if (job.cell > 1) return plan_channels_last(job);
+  return is_forward(job.op) ? plan_forward(job) : plan_gradient(job);
 }
 
 Plan* plan(const Problem& problem, const Tuning& tuning) {
-  const bool is_forward = problem.op == Op::MaxPoolWithPositions || problem.op == Op::AdaptiveAveragePool ||
-                          problem.op == Op::AdaptiveMaxPool;
-  const int64_t written = problem.batch * problem.channels * (is_forward ? problem.y_plane : problem.x_plane);
+  const int64_t written =
+      problem.batch * problem.channels * (is_forward(problem.op) ? problem.y_plane : problem.x_plane);
   Job job = {problem, problem.channels_last ? problem.batch : problem.batch * problem.channels,
              problem.channels_last ? problem.channels : 1, max(1, tuning.tile_bytes / wide_size(problem)),
              written * static_cast<int64_t>(element_size(problem.type)) >= tuning.stream_bytes};

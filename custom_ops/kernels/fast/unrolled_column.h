@@ -135,11 +135,6 @@ struct MaxSource {
   int32_t first_position_ = 0;
 };
 
-template <int Lanes, int Half>
-struct Interleaved {
-  static constexpr int source(int lane) { return Half * Lanes / 2 + lane / 2 + lane % 2 * Lanes; }
-};
-
 // Stores lane 0 of each of the `Count` vectors, then lane 1 of each, and so on.
 template <int Count, class V>
 POOLGRAD_INLINE void store_interleaved(void* to, const V* vectors) {

@@ -14,17 +14,27 @@ using Classes = ClassList<WindowClass<2, 2, 2, 2, 0>, WindowClass<1, 1, 2, 2, 0>
                           WindowClass<3, 2, 3, 2, 1>, WindowClass<1, 1, 3, 2, 1>,  //
                           WindowClass<4, 4, 4, 4, 0>, WindowClass<1, 1, 4, 4, 0>,  //
                           WindowClass<3, 1, 3, 1, 0>, WindowClass<1, 1, 3, 1, 0>,  //
-                          WindowClass<2, 1, 2, 1, 0>, WindowClass<5, 1, 5, 1, 0>>;
+                          WindowClass<2, 1, 2, 1, 0>, WindowClass<5, 1, 5, 1, 0>,  //
+                          WindowClass<2, 2, 2, 1, 0>, WindowClass<2, 2, 1, 1, 0>>;
 
 // With more windows over a cell than this, a maximum's dY is cheaper to scatter.
 constexpr int kMostMaxWindows = kVectorBytes > 16 ? 25 : 4;
 
 template <class Class>
+constexpr bool kGathersMax = Class::kRows* Class::kTaps <= kMostMaxWindows* Class::kRowStride* Class::kStride;
+
+template <class Class>
 bool is_in_class(const Job& job) {
+  if (job.op != Op::AveragePoolGrad && !kGathersMax<Class>) return false;
   const Axis &height = job.axes[kHeight], &width = job.axes[kWidth];
   return height.kernel == Class::kRows && height.stride == Class::kRowStride &&
          width.kernel == Class::kTaps && width.stride == Class::kStride &&
          width.pad_begin % Class::kStride == Class::kPhase;
+}
+
+template <class... Class>
+bool is_in_any(const Job& job, ClassList<Class...>) {
+  return (is_in_class<Class>(job) || ...);
 }
 
 template <class T, bool Max>
@@ -40,7 +50,7 @@ class UnrolledGrad final : public Kernel {
   template <class Class>
   static Choice choice_of() {
     using Source = std::conditional_t<Max, MaxSource<Class, T>, AverageSource<Class, T>>;
-    if constexpr (Max && Class::kRows * Class::kTaps > kMostMaxWindows * Class::kRowStride * Class::kStride) {
+    if constexpr (Max && !kGathersMax<Class>) {
       return {};
     } else {
       return {gather_column<Class, Source, T>,
@@ -56,10 +66,7 @@ class UnrolledGrad final : public Kernel {
   }
 
  public:
-  static Plan* make(const Job& job) {
-    const Choice choice = choose(job, Classes{});
-    return choice.gather ? new UnrolledGrad(job, choice) : nullptr;
-  }
+  static Plan* make(const Job& job) { return new UnrolledGrad(job, choose(job, Classes{})); }
 
   bool run(const Tensors& tensors, Range units, void* scratch) const override {
     const Tile last = tiling_.tile(units.end - 1);
@@ -205,11 +212,15 @@ Plan* make_unrolled(const Job& job) {
 
 }  // namespace
 
-Plan* unrolled_grad(const Job& job) {
+bool is_unrolled(const Job& job) {
+  if (job.op == Op::AdaptiveAveragePoolGrad || job.type == ElementType::Float64) return false;
   for (const Axis& axis : job.axes) {
-    if (axis.dilation != 1) return nullptr;
+    if (axis.dilation != 1) return false;
   }
-  if (job.axes[kDepth].kernel > job.axes[kDepth].stride) return nullptr;
+  return job.axes[kDepth].kernel <= job.axes[kDepth].stride && is_in_any(job, Classes{});
+}
+
+Plan* unrolled_grad(const Job& job) {
   return job.op == Op::AveragePoolGrad ? make_unrolled<false>(job) : make_unrolled<true>(job);
 }
 

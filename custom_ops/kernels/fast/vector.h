@@ -93,6 +93,11 @@ POOLGRAD_INLINE V shuffle(V a, V b) {
   return shuffle<Order>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
 }
 
+template <int Lanes, int Half>
+struct Interleaved {
+  static constexpr int source(int lane) { return Half * Lanes / 2 + lane / 2 + lane % 2 * Lanes; }
+};
+
 template <int Distance>
 struct Neighbours {
   static constexpr int source(int lane) { return lane ^ Distance; }
@@ -109,15 +114,21 @@ POOLGRAD_INLINE V across_lanes(V value, Combine combine) {
   }
 }
 
+// Lane i takes values[index[i] % lanes].
+POOLGRAD_INLINE Floats permute(Floats values, Ints<float> index) {
+#if POOLGRAD_VECTOR_BYTES == 64
+  return (Floats)_mm512_permutexvar_ps((__m512i)index, (__m512)values);
+#elif POOLGRAD_VECTOR_BYTES == 32
+  return (Floats)_mm256_permutevar8x32_ps((__m256)values, (__m256i)index);
+#else
+  return from_lanes<float>([&](int lane) { return values[index[lane] & (kLanes<float> - 1)]; });
+#endif
+}
+
 // Lane i takes from[index[i] % lanes]. A whole vector at `from` must be readable.
 template <class F>
 POOLGRAD_INLINE Vec<F> pick(const F* from, Ints<F> index) {
-#if POOLGRAD_VECTOR_BYTES == 64
-  if constexpr (sizeof(F) == 4) return (Floats)_mm512_permutexvar_ps((__m512i)index, load_as<__m512>(from));
-#elif POOLGRAD_VECTOR_BYTES == 32
-  if constexpr (sizeof(F) == 4)
-    return (Floats)_mm256_permutevar8x32_ps(load_as<__m256>(from), (__m256i)index);
-#endif
+  if constexpr (sizeof(F) == 4 && kVectorBytes > 16) return permute(load_as<Floats>(from), index);
   index &= kLanes<F> - 1;
   return from_lanes<F>([&](int lane) { return from[index[lane]]; });
 }

@@ -46,6 +46,10 @@ void draw_window(Choices& choices, size_t rank, Attributes& a) {
       a.pads.push_back(choices.between(0, a.kernel_shape[i % rank] + (choices.one_in(8) ? 3 : -1)));
     }
   }
+  if (rank > 1 && a.kernel_shape.back() == 2 && choices.one_in(3)) {  // as in nets that read lines of text
+    a.kernel_shape.back() = choices.between(1, 2);
+    a.strides.back() = 1;
+  }
   a.ceil_mode = choices.one_in(3);
   if (choices.one_in(6)) {
     a.auto_pad = pick(choices, kAutoPads);
