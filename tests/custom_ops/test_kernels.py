@@ -26,6 +26,7 @@ WINDOW_CLASSES = {
     "2x2/2 ceil": ([2, 2], [2, 2], [0] * 4, {"ceil_mode": 1}),
     "2x2/1 same": ([2, 2], [1, 1], [0, 0, 1, 1], {}),
     "2x1/2x1": ([2, 1], [2, 1], [0] * 4, {}),
+    "2x2/2x1": ([2, 2], [2, 1], [0, 1, 0, 1], {}),
     "3x3/1": ([3, 3], [1, 1], [0] * 4, {}),
     "3x3/1 padded": ([3, 3], [1, 1], [1] * 4, {}),
     "3x3/1 dilated": ([3, 3], [1, 1], [2] * 4, {"dilations": [2, 2]}),
@@ -180,6 +181,39 @@ def test_same_bits_for_any_thread_count(op):
             for threads in (2, 5):
                 shared = native.run_case(case, feeds, threads, isa)
                 assert [a.tobytes() for a in shared] == [a.tobytes() for a in alone], (isa, threads, case)
+
+
+# A window class, X's sizes, and an adaptive pool's: rows too short for a vector.
+SMALL_PLANES = [
+    ("2x2/2", (2, 2), (1, 1)),
+    ("2x2/2 ceil", (5, 7), (5, 7)),
+    ("3x3/2 padded", (4, 4), (3, 2)),
+    ("3x3/1 padded", (3, 3), (7, 7)),
+    ("3x3/3", (9, 12), (9, 1)),
+    ("64/16", (130,), (7,)),
+    ("2x2x2/2", (4, 4, 4), (2, 2, 2)),
+]
+
+
+@pytest.mark.parametrize(("window_class", "sizes", "pooled"), SMALL_PLANES, ids=str)
+@pytest.mark.parametrize("op", [op for op in OPS if op != "MaxPoolGradFromIndices"])
+def test_a_small_plane_gives_among_many_what_it_gives_alone(op, window_class, sizes, pooled):
+    """Such planes share vectors with their neighbours, whose inf and NaN must stay their own."""
+    x_shape = (1, 70001 // math.prod(sizes), *sizes)
+    for dtype in (np.float32, np.float16):
+        if op in WINDOWED:
+            case = windowed_case(op, window_class, x_shape, dtype, 0)
+        else:
+            case = unwindowed_case(op, x_shape, pooled, dtype, 0)
+        feeds = case.feeds(symbolic=True, **SPECIALS)
+        last = {
+            name: a[:, -1:].copy() if a.ndim > 1 else np.array([1, 1, *sizes]) for name, a in feeds.items()
+        }
+        expected = case.expected(feeds)
+        for isa in native.ISAS:
+            outputs = native.run_case(case, feeds, 2, isa)
+            assert_close(outputs, expected, f"{isa}: {case}")
+            np.testing.assert_array_equal(native.run_case(case, last, 1, isa)[0], outputs[0][:, -1:])
 
 
 @pytest.mark.parametrize("op", OPS)

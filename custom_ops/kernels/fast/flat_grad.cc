@@ -57,8 +57,7 @@ struct Cover {
   Table<int64_t> ends;  // cell i has the terms from ends[i] to ends[i + 1]
 };
 
-// Appends `count` layers for the vector that starts at cell `first` of a tile. Returns whether they are
-// enough.
+// Appends `count` layers for the vector at cell `first` of a tile. Returns whether they are enough.
 bool add_layers(Table<Layer>& layers, int64_t count, const Job& job, const Cover& cover, int64_t first) {
   Range left[kL];  // each lane's terms that no layer has yet
   int64_t origins[kL];
@@ -132,9 +131,9 @@ class FlatGrad final : public Kernel {
     while (period * job.x_plane % kL != 0) period *= 2;
     const int64_t cells = period * max(job.x_plane, job.y_plane);
     if (cells > kMostCellsInTile) return nullptr;
-    auto* kernel =
-        new FlatGrad(job, period * min(ceil_div(job.planes, period), max(1, job.tile_cells / cells)));
-    if (kernel->make_table(most_layers)) return kernel;
+    const int64_t group = period * min(ceil_div(job.planes, period), max(1, job.tile_cells / cells));
+    auto* kernel = new FlatGrad(job, group, most_layers);
+    if (kernel->count_ <= most_layers) return kernel;
     delete kernel;
     return nullptr;
   }
@@ -145,8 +144,8 @@ class FlatGrad final : public Kernel {
     bool is_valid = true;
     for (int64_t unit = units.begin; is_valid && unit < units.end; ++unit) {
       const int64_t plane = unit * group_, planes = min(group_, job_.planes - plane);
-      const int64_t offset = plane * job_.y_plane, count = planes * job_.y_plane,
-                    cells = planes * job_.x_plane;
+      const int64_t offset = plane * job_.y_plane, count = planes * job_.y_plane;
+      const int64_t cells = planes * job_.x_plane;
       const T* dy = static_cast<const T*>(tensors.dy);
       Source<T, Max> source = {with_margins(dy, total, offset, count, margin_, dy_.in(scratch)), nullptr,
                                weights_.data()};
@@ -168,7 +167,7 @@ class FlatGrad final : public Kernel {
 
  private:
   // The last vector of a tile that is cut short reads the windows of the planes that would follow.
-  FlatGrad(const Job& job, int64_t group)
+  FlatGrad(const Job& job, int64_t group, int64_t most_layers)
       : Kernel(job),
         group_(group),
         margin_(ceil_div(kL, job.x_plane) * job.y_plane + kL),
@@ -176,30 +175,33 @@ class FlatGrad final : public Kernel {
     units_ = ceil_div(job.planes, group);
     dy_ = reserve<T>(group * job.y_plane + 2 * margin_);
     positions_ = reserve<uint8_t>(Max ? group * job.y_plane + 2 * margin_ : 0);
-    if (Max) return;
-    const Windows depth(job, kDepth), height(job, kHeight), width(job, kWidth);
-    for (int64_t window = 0; window < job.y_plane; ++window) {
+    make_table(most_layers);
+    if (!Max && count_ <= most_layers) make_weights();
+  }
+
+  void make_weights() {
+    const Windows depth(job_, kDepth), height(job_, kHeight), width(job_, kWidth);
+    for (int64_t window = 0; window < job_.y_plane; ++window) {
       const int64_t row = window / width.output;
       const double divisor = static_cast<double>(depth.divisor(row / height.output)) *
                              height.divisor(row % height.output) * width.divisor(window % width.output);
       weights_.push(static_cast<float>(1 / divisor));
     }
-    for (int64_t i = 0; weights_.size() < group * job.y_plane + kL; ++i) weights_.push(float{weights_[i]});
+    for (int64_t i = 0; weights_.size() < group_ * job_.y_plane + kL; ++i) weights_.push(float{weights_[i]});
   }
 
-  // Gives all vectors as many layers as the worst one needs.
-  bool make_table(int64_t most_layers) {
+  // Gives all vectors as many layers as the worst one needs, or gives up past `most_layers`.
+  void make_table(int64_t most_layers) {
     const Cover cover(job_);
-    for (int64_t first = 0; first < group_ * job_.x_plane;) {
+    for (int64_t first = 0; first < group_ * job_.x_plane && count_ <= most_layers;) {
       if (add_layers(layers_, count_, job_, cover, first)) {
         first += kL;
-      } else if (++count_ <= most_layers) {
-        layers_.shorten(first = 0);
       } else {
-        return false;
+        ++count_;
+        first = 0;
+        layers_.shorten(0);
       }
     }
-    return true;
   }
 
   struct NoCheck {

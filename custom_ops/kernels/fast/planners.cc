@@ -56,8 +56,7 @@ void simplify(Job& job) {
   }
 }
 
-// Where the outermost axis is cut into equal pieces, one for each window, those pieces might as well be
-// planes.
+// Where the windows cut the outermost axis into equal pieces, those might as well be planes.
 Job with_smallest_planes(Job job) {
   const Windows axis(job, kMaxAxes - job.rank);
   if (axis.kernel != axis.stride || axis.dilation != 1 || axis.pad_begin != 0) return job;
