@@ -172,15 +172,18 @@ def _find_predictions(graph: ir.Graph, options: ExportOptions) -> list[ir.Value]
 def _find_wrt(
     graph: ir.Graph, patterns: Sequence[str], roles: Mapping[ir.Value, Role], seeded: Sequence[ir.Value]
 ) -> dict[str, ir.Value]:
-    """Globs pass over settings, such as Resize's scales, and the outputs whose gradient the caller gives."""
+    """Globs pass over settings, such as Resize's scales, and over what would be refused by name."""
     values = _float_values(graph)
     for name in patterns:
         if values.get(name) in seeded:
             raise UsageError(f"--wrt {name!r} names an output, whose gradient is an input with --loss none")
+        if name in values and values[name].shape is None:
+            raise ModelError(f"the rank of --wrt {name!r} is unknown; declare its shape in the model")
     candidates = [
         name
         for name, value in values.items()
-        if name in patterns or (value not in seeded and roles.get(value) != Role.SETTING)
+        if name in patterns
+        or (value not in seeded and value.shape is not None and roles.get(value) != Role.SETTING)
     ]
     return {name: values[name] for name in matching(patterns, candidates, "--wrt", "float tensor")}
 

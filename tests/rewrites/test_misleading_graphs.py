@@ -1,6 +1,7 @@
 """Graphs whose annotations, or onnx's own inference, tell other sizes than a run gives."""
 
 import numpy as np
+import onnx
 import pytest
 
 import onnx_poolgrad as pg
@@ -84,3 +85,13 @@ def test_ranks_that_onnx_does_not_infer(nodes):
         lambda feeds: run_model(forward, feeds), {"x": x}, {"y": dy}, "x", step=2**-6
     )
     np.testing.assert_allclose(got, expected, atol=2e-3)
+
+
+def test_wrt_of_unknown_rank_never_reaches_the_file():
+    forward = parse("""g (float[N, 3, 1] x) => (float[?, 3] y) <int64[2] s = {-1, 3}> {
+        t = Squeeze(x) y = Reshape(t, s) }""")
+    step = pg.export_training_graph(forward, "none", wrt="*")
+    onnx.checker.check_model(step, full_check=True)
+    assert [output.name for output in step.graph.output] == ["y", "x_grad"]
+    with pytest.raises(pg.PoolGradError, match="rank of --wrt 't' is unknown"):
+        pg.export_training_graph(forward, "none", wrt="t")
