@@ -19,7 +19,7 @@ import torch
 
 import onnx_poolgrad as pg
 from benchmarks.step.nets import CLASSES, NETS
-from benchmarks.step.workers import CONTENDERS
+from benchmarks.step.workers import CONTENDERS, LEARNING_RATE
 
 ROOT = Path(__file__).resolve().parents[2]
 PEER = "onnxruntime-training"
@@ -44,6 +44,16 @@ def write_models(folder: Path) -> None:
             input_names=["input"],
         )
     onnx.save(pg.export_training_graph(folder / "forward.onnx", optimizer="sgd"), folder / "step.onnx")
+
+
+def true_losses(folder: Path) -> list[float]:
+    """The first two, in float64. In float32, PyTorch's own may fall on the wrong side of a kink."""
+    net, batch = NETS[folder.name].seeded().double(), np.load(folder / "batch.npz")
+    images, labels = torch.from_numpy(batch["input"]).double(), torch.from_numpy(batch["labels"])
+    first = torch.nn.functional.cross_entropy(net(images), labels)
+    first.backward()
+    torch.optim.SGD(net.parameters(), LEARNING_RATE).step()
+    return [first.item(), torch.nn.functional.cross_entropy(net(images), labels).item()]
 
 
 def worker_command(python: str, *arguments: object) -> list[str]:
@@ -90,8 +100,8 @@ def measure(pythons: dict[str, str], folder: Path, threads: int, rounds: int) ->
     workers = {
         name: Worker(worker_command(python, name, folder, threads)) for name, python in pythons.items()
     }
-    if not np.allclose(workers["ours"].losses, workers["PyTorch"].losses, rtol=2e-3):
-        sys.exit(f"{folder.name}: our losses {workers['ours'].losses} are not {workers['PyTorch'].losses}")
+    if not np.allclose(workers["ours"].losses, expected := true_losses(folder), rtol=2e-3):
+        sys.exit(f"{folder.name}: our losses {workers['ours'].losses} are not {expected}")
     for _ in range(rounds):
         for worker in workers.values():
             worker.take_turn()
