@@ -88,6 +88,8 @@ class ScatterByPositions final : public Kernel {
       }
     }
 
+    for (const Axis& axis : job.axes) rows_join_ &= axis.stride == 1 && axis.output == axis.size;
+
     // Windows that straddle a band's ends scatter into the margins, which are dropped.
     margin_ = tiling_.bands.size() > 1 ? (Windows(job, tiling_.outer).extent() - 1) * tiling_.x_slice : 0;
     const int64_t padding = -corners_[0];
@@ -128,8 +130,9 @@ class ScatterByPositions final : public Kernel {
     } else {
       corners += band.windows.begin * tiling_.y_slice / count;
     }
+    const int64_t run = rows_join_ ? tile.y_count : count;
     specialise<1, 2>(step, [&](auto known) {
-      scatter_runs<known.value>(sums, origin, corners, tile.y_count / count, count, step, dy, positions,
+      scatter_runs<known.value>(sums, origin, corners, tile.y_count / run, run, step, dy, positions,
                                 tap_offsets_.data());
     });
   }
@@ -138,6 +141,7 @@ class ScatterByPositions final : public Kernel {
   PositionCheck check_;
   Table<int32_t> tap_offsets_;
   Table<int32_t> corners_;
+  bool rows_join_ = true;  // each run starts where the last one ended, so that a tile is a single run
   int64_t margin_;
   Slot<F> sums_, dy_;
 };
