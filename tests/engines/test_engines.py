@@ -7,7 +7,7 @@ import pytest
 
 import onnx_poolgrad as pg
 from tests.engines.runners import RUNNERS
-from tests.support.convolutions import random_convolutions
+from tests.support.convolutions import depthwise_weight_gradient, random_convolutions
 from tests.support.corpus import SOUND_CASES, Case
 from tests.support.forward_pools import random_forward_cases
 from tests.support.masked import masked_cases
@@ -71,6 +71,13 @@ def test_convolutions(runner):
     for model, feeds in random_convolutions(60):
         expected = run_model(model, feeds)["y"]
         assert_close(runner.run(converted(model, runner), feeds), [expected], model.graph.node[0])
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(("rank", "stride"), [(1, 2), (2, 1), (2, 2), (3, 1)])
+def test_depthwise_weight_gradient(runner, rank, stride, symbolic):
+    model, feeds, expected = depthwise_weight_gradient(2, rank, stride, symbolic)
+    assert_close(runner.run(converted(model, runner), feeds), expected)
 
 
 @pytest.mark.parametrize(

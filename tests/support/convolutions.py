@@ -1,9 +1,10 @@
-"""Seeded one-node models of Conv and ConvTranspose, with the channel counts that engines single out."""
+"""Seeded one-node models of convolutions and their gradients, in the shapes that engines single out."""
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from tests.support.graphs import model_of
+import onnx_poolgrad as pg
+from tests.support.graphs import MICROSOFT, model_of
 
 
 def random_convolutions(count, seed=0):
@@ -28,3 +29,18 @@ def random_convolutions(count, seed=0):
         model = model_of([node], feeds, [], symbolic=("x", "w") if index % 4 > 1 else ())
         model.graph.output.append(helper.make_tensor_value_info("y", TensorProto.FLOAT, [None] * (rank + 2)))
         yield model, feeds
+
+
+def depthwise_weight_gradient(batch, rank, stride, symbolic, dtype=np.float32):
+    """A model whose output is `dw`, its feeds, and the reference's answer, exact in any float type."""
+    rng, channels, size = np.random.default_rng(rank), 8, 6
+    shapes = {
+        "dy": (batch, channels, *[size // stride] * rank),
+        "x": (batch, channels, *[size] * rank),
+        "w": (channels, 1, *[3] * rank),
+    }
+    feeds = {name: rng.integers(-2, 3, shape).astype(dtype) for name, shape in shapes.items()}
+    given = {"group": channels, "strides": [stride] * rank, "pads": [1] * 2 * rank}
+    node = helper.make_node("ConvGrad", list(feeds), ["", "dw"], domain=MICROSOFT, **given)
+    model = model_of([node], feeds, ["dw"], {"w": feeds.pop("w")}, ("x", "dy") if symbolic else ())
+    return model, feeds, pg.reference.evaluator(model).run(None, feeds)

@@ -6,6 +6,7 @@ import pytest
 from onnx.helper import make_node
 
 import onnx_poolgrad as pg
+from tests.support.convolutions import depthwise_weight_gradient
 from tests.support.graphs import MICROSOFT, model_of
 from tests.support.sessions import run_model
 
@@ -81,6 +82,17 @@ def test_convolution_gradients(op, symbolic):
         got = run_both([forward, backward], feeds, ["y", "dx", "dw", "db"], symbolic=symbolic)
         assert_adjoint(got["y"], feeds["dy"], feeds["x"], got["dx"])
         assert_adjoint(got["y"], feeds["dy"], feeds["w"], got["dw"])
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "dtype", "opset"),
+    [(0, np.float32, 17), (2, np.float16, 17), (2, np.float64, 17), (2, np.float32, 13)],
+)
+def test_depthwise_weight_gradient(batch, dtype, opset, symbolic):
+    model, feeds, (expected,) = depthwise_weight_gradient(batch, 2, 2, symbolic, dtype)
+    got = run_model(pg.rewrite(model, opset=opset), feeds, library=False)["dw"]
+    np.testing.assert_array_equal(got, expected, strict=True)
 
 
 @pytest.mark.parametrize("padding", ["NOTSET", "SAME_UPPER"])
