@@ -50,10 +50,15 @@ def convert_opset(model: ir.Model, target: int) -> None:
     model.opset_imports[""] = target
 
 
+def has_early_batch_statistics(node: ir.Node, opset: int) -> bool:
+    """Before opset 14 only its extra outputs say so, which the rules would miss."""
+    return opset < 14 and node.domain == "" and node.op_type == "BatchNormalization" and len(node.outputs) > 1
+
+
 def _must_change(node: ir.Node, source: int, target: int) -> bool:
     old, new = find_schema(node.op_type, source), find_schema(node.op_type, target)
     if old is None or source == target:
-        return _special_case(node, source, target) is _early_batch_norm
+        return has_early_batch_statistics(node, source)
     for name, value in attributes(node).items():
         if isinstance(value, str) and target < _LATER_CHOICES.get((node.op_type, name, value), 0) <= source:
             raise UnsupportedError(f"opset {target} does not have the {name} {value}")
@@ -175,7 +180,7 @@ def _special_case(
         return _early_dropout
     if op == "Reshape" and target < 14 and "allowzero" in node.attributes:
         return _reshape_without_allowzero
-    if op == "BatchNormalization" and source < 14 and len(node.outputs) > 1:
+    if has_early_batch_statistics(node, source):
         return _early_batch_norm
     if op == "BatchNormalization" and target < 14 and attributes(node).get("training_mode"):
         return _batch_norm_to_lower

@@ -18,10 +18,9 @@ from onnx_poolgrad.graph.nodes import (
     attributes,
     describe,
     model_nodes,
-    op_key,
     op_name,
 )
-from onnx_poolgrad.graph.opsets import convert_opset
+from onnx_poolgrad.graph.opsets import convert_opset, has_early_batch_statistics
 from onnx_poolgrad.probes import load_error
 from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN, SCHEMAS, check_attributes
 
@@ -56,15 +55,10 @@ def prepare(
     _inline(model, inline if source == target else lambda node: True, kept)
     _check_our_nodes(model)
     infer_model(model)
-    if source != target or (target < 14 and any(map(_has_batch_statistics, model.graph.all_nodes()))):
+    if source != target or any(has_early_batch_statistics(node, source) for node in model.graph.all_nodes()):
         convert_opset(model, target)
         infer_model(model)
     spell_out_corners(model)
-
-
-def _has_batch_statistics(node: ir.Node) -> bool:
-    """Before opset 14 only its extra outputs say so, which the rules would miss."""
-    return op_key(node) == ("", "BatchNormalization") and len(node.outputs) > 1
 
 
 def is_too_new(model: ir.Model) -> bool:
