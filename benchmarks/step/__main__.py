@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -46,6 +47,7 @@ def write_models(folder: Path) -> None:
     onnx.save(pg.export_training_graph(folder / "forward.onnx", optimizer="sgd"), folder / "step.onnx")
 
 
+@functools.cache
 def true_losses(folder: Path) -> list[float]:
     """The first two, in float64. In float32, PyTorch's own may fall on the wrong side of a kink."""
     net, batch = NETS[folder.name].seeded().double(), np.load(folder / "batch.npz")
