@@ -74,6 +74,12 @@ def unwindowed_case(op, x_shape, pooled, dtype, channels_last):
     return Case(op, x_shape, {"channels_last": channels_last}, dtype, pooled)
 
 
+def any_case(op, window_class, x_shape, pooled, dtype, channels_last, seed=0):
+    if op in WINDOWED:
+        return windowed_case(op, window_class, x_shape, dtype, channels_last, seed)
+    return unwindowed_case(op, x_shape, pooled, dtype, channels_last)
+
+
 @pytest.mark.parametrize("wide", [False, True], ids=["small", "wide"])
 @pytest.mark.parametrize("op", OPS)
 def test_random_geometries(op, wide):
@@ -134,10 +140,7 @@ def test_extreme_proportions(op):
     ]:
         for channels_last in (0, 1):
             x_shape = shaped(1, channels, sizes, channels_last)
-            if op in WINDOWED:
-                check(windowed_case(op, window_class, x_shape, dtype, channels_last), ties=False)
-            else:
-                check(unwindowed_case(op, x_shape, pooled, dtype, channels_last), ties=False)
+            check(any_case(op, window_class, x_shape, pooled, dtype, channels_last), ties=False)
 
 
 @pytest.mark.parametrize("channels_last", [0, 1])
@@ -164,10 +167,7 @@ def large_cases(op):
         dtype, channels_last = kinds[(index + shift) % len(kinds)]
         batch, channels = (1, 111) if shift else (3, 37)
         x_shape = shaped(batch, channels, sizes, channels_last)
-        if op in WINDOWED:
-            yield windowed_case(op, window_class, x_shape, dtype, channels_last, seed=index)
-        else:
-            yield unwindowed_case(op, x_shape, pooled, dtype, channels_last)
+        yield any_case(op, window_class, x_shape, pooled, dtype, channels_last, seed=index)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -201,10 +201,7 @@ def test_a_small_plane_gives_among_many_what_it_gives_alone(op, window_class, si
     """Such planes share vectors with their neighbours, whose inf and NaN must stay their own."""
     x_shape = (1, 70001 // math.prod(sizes), *sizes)
     for dtype in (np.float32, np.float16):
-        if op in WINDOWED:
-            case = windowed_case(op, window_class, x_shape, dtype, 0)
-        else:
-            case = unwindowed_case(op, x_shape, pooled, dtype, 0)
+        case = any_case(op, window_class, x_shape, pooled, dtype, 0)
         feeds = case.feeds(symbolic=True, **SPECIALS)
         last = {
             name: a[:, -1:].copy() if a.ndim > 1 else np.array([1, 1, *sizes]) for name, a in feeds.items()

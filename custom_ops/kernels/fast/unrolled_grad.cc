@@ -21,7 +21,8 @@ using Classes = ClassList<WindowClass<2, 2, 2, 2, 0>, WindowClass<1, 1, 2, 2, 0>
 constexpr int kMostMaxWindows = kVectorBytes > 16 ? 25 : 4;
 
 template <class Class>
-constexpr bool kGathersMax = Class::kRows* Class::kTaps <= kMostMaxWindows* Class::kRowStride* Class::kStride;
+constexpr bool kGathersMax =
+    (Class::kRows * Class::kTaps) <= (kMostMaxWindows * Class::kRowStride * Class::kStride);
 
 template <class Class>
 bool is_in_class(const Job& job) {

@@ -1,7 +1,6 @@
 """Corners in which a static size or an assumption about the inputs could mislead a lowering."""
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch.nn import functional
@@ -94,8 +93,7 @@ def test_same_transposed_convolution_with_output_padding(padding, first):
 
 def test_a_stale_annotation_does_not_set_batch_norms_count():
     """Shifting X changes nothing, so a dY of ones has no effect on it."""
-    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
-        g (float[2, 1, H] x, float[2, 1, ?] dy) => (float[2, 1, ?] dx)
+    model = parse("""g (float[2, 1, H] x, float[2, 1, ?] dy) => (float[2, 1, ?] dx)
         <float[2, 1, 2] t, float[1, 1, 1] w = {2}, float[1] one = {1}, float[1] zero = {0}> {
             t = Conv<strides = [2]>(x, w)
             y, a, b, mean, inverse = com.microsoft.BatchNormInternal(t, one, zero, zero, one)
