@@ -1,8 +1,17 @@
 """Everything the package raises or warns on purpose."""
 
+import warnings
+from collections.abc import Sequence
+
 
 class PoolGradError(Exception):
-    """Base of all our errors. The message names the cause and is fit to show to a user."""
+    """Base of all our errors. The message names the cause and is fit to show to a user.
+
+    Each argument is one line, so that a name with a line break in it cannot pass for another.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(map(plain, self.args))
 
 
 class FileError(PoolGradError):
@@ -35,3 +44,18 @@ class UsageError(PoolGradError, ValueError):
 
 class PoolGradWarning(UserWarning):
     """The work went on, but something was repaired or looks unintended."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(plain(message), PoolGradWarning, stacklevel=3)
+
+
+def plain(text: object) -> str:
+    """Text with line breaks, terminal escapes and other control characters spelt out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def some_names(names: Sequence[object], most: int = 6) -> str:
+    return ", ".join(map(repr, names[:most])) + (
+        f" and {len(names) - most} more" if len(names) > most else ""
+    )

@@ -1,4 +1,4 @@
-"""Plain files: opening with clear errors, atomic writes, and arrays from .npz."""
+"""Plain files: opening with clear errors, and atomic writes."""
 
 from __future__ import annotations
 
@@ -6,13 +6,9 @@ import contextlib
 import os
 import secrets
 import stat
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
-import numpy.typing as npt
+from typing import BinaryIO
 
 from onnx_poolgrad.errors import FileError, UsageError
 
@@ -165,34 +161,10 @@ def rename_durably(source: Path, target: Path) -> None:
             os.close(directory)
 
 
-def load_arrays(path: AnyPath) -> dict[str, npt.NDArray[Any]]:
-    """The arrays of an .npz file, in this machine's byte order. Nothing is ever unpickled."""
-    path = as_path(path)
-    with reading(path) as file:
-        kind = recognise(file.read(HEAD_BYTES))
-        if kind not in ("a NumPy .npz archive", "a zip archive"):
-            cause = f": it is {kind}" if kind else ""
-            raise FileError(f"{path} is not an .npz file{cause}; write one with numpy.savez")
-        try:
-            with zipfile.ZipFile(file) as archive:
-                return {name.removesuffix(".npy"): _array(archive, name) for name in archive.namelist()}
-        except FileError as fault:
-            raise FileError(f"cannot read {path}: {fault}") from fault
-        except Exception as fault:  # zipfile, its codecs and NumPy's header parser share no narrower base
-            raise FileError(f"cannot read {path}: it is truncated or damaged ({fault})") from fault
-
-
-def _array(archive: zipfile.ZipFile, name: str) -> npt.NDArray[Any]:
-    if not name.endswith(".npy"):
-        raise FileError(f"its member {name!r} is not an array")
-    key = name.removesuffix(".npy")
-    with archive.open(name) as member:
-        try:
-            array: npt.NDArray[Any] = np.lib.format.read_array(member, allow_pickle=False)
-        except MemoryError as fault:
-            raise FileError(f"the array {key!r} does not fit in memory") from fault
-        except ValueError as fault:
-            if "allow_pickle" not in str(fault):
-                raise
-            raise FileError(f"{key!r} holds pickled Python objects, which are never loaded") from fault
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+def refuse_overwriting(outputs: Iterable[AnyPath | None], inputs: Mapping[str, AnyPath | None]) -> None:
+    """`inputs` are by what they hold. Links and other spellings of one file count as the same."""
+    for output in filter(None, outputs):
+        for what, source in inputs.items():
+            with contextlib.suppress(OSError):
+                if source and Path(output).is_file() and Path(output).samefile(source):
+                    raise UsageError(f"cannot write {output}: it holds {what}")

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.graph.contents import Array
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.graph.preparation import is_too_new
 from onnx_poolgrad.library import find_library
@@ -18,6 +23,7 @@ from onnx_poolgrad.rewrites.support import blockers
 from onnx_poolgrad.rewrites.targets import extensions
 from onnx_poolgrad.schemas import DOMAIN
 
+_ERRORS_ONLY = 3
 _HAS_EXTENSIONS = "onnx_poolgrad.has_extensions"
 
 
@@ -45,20 +51,41 @@ def open_session(
     model: ir.Model, options: onnxruntime.SessionOptions | None = None, providers: Sequence[Any] | None = None
 ) -> onnxruntime.InferenceSession:
     """A session on a model that needs no rewrite."""
-    if options is None:
-        options = onnxruntime.SessionOptions()
-        # Otherwise onnxruntime warns once for each weight that is an input with a default.
-        options.log_severity_level = 3
+    options = onnxruntime.SessionOptions() if options is None else options
     if extensions.uses_extensions(model) and not _is_marked(options):
         extensions.register(options)
         options.add_session_config_entry(_HAS_EXTENSIONS, "1")
     if any(node.domain == DOMAIN for node in model_nodes(model)):
         _register_library(options)
+    chosen_level = options.log_severity_level
+    if chosen_level < 0:
+        # Otherwise onnxruntime warns once for each weight that is an input with a default.
+        options.log_severity_level = _ERRORS_ONLY
     with session_source(model) as source:
         try:
             return onnxruntime.InferenceSession(source, options, list(providers or ["CPUExecutionProvider"]))
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise ModelError(f"onnxruntime cannot load the model: {runtime_message(error)}") from error
+        finally:
+            options.log_severity_level = chosen_level
+
+
+def to_buffer(array: Array) -> onnxruntime.OrtValue:
+    """onnxruntime's view of an array. It does not know NumPy's bfloat16."""
+    if array.dtype != ml_dtypes.bfloat16:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    if not hasattr(onnxruntime.OrtValue, "ortvalue_from_numpy_with_onnx_type"):
+        raise UsageError("feeding bfloat16 from Python needs onnxruntime 1.20 or later")
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+        array.view(np.uint16), ir.DataType.BFLOAT16
+    )
+
+
+def to_array(buffer: onnxruntime.OrtValue) -> Array:
+    if buffer.data_type() != "tensor(bfloat16)":
+        return np.asarray(buffer.numpy())
+    data = ctypes.string_at(buffer.data_ptr(), 2 * math.prod(buffer.shape()))
+    return np.frombuffer(data, ml_dtypes.bfloat16).reshape(buffer.shape())
 
 
 def runtime_message(error: Exception) -> str:

@@ -6,7 +6,6 @@ import math
 import mmap
 import os
 import struct
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import onnx_ir as ir
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
-from onnx_poolgrad.errors import FileError, PoolGradWarning
+from onnx_poolgrad.errors import FileError, warn
 from onnx_poolgrad.files import HEAD_BYTES, as_path, reading, recognise
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 
@@ -73,7 +72,7 @@ def store_weights(model: ir.Model, path: str | os.PathLike[str]) -> None:
     """Makes each weight the default of the input with its name."""
     checkpoint, graph = read_checkpoint(path), model.graph
     if any(isinstance(value.type, ir.SequenceType) for value in graph.inputs):
-        _warn("an optimizer model takes its weights as sequences, which a file cannot store; it holds none")
+        warn("an optimizer model takes its weights as sequences, which a file cannot store; it holds none")
         return
     inputs = {value.name: value for value in graph.inputs}
     weights = checkpoint.frozen | checkpoint.trained
@@ -94,11 +93,7 @@ def store_weights(model: ir.Model, path: str | os.PathLike[str]) -> None:
         value.const_value = tensor
         graph.register_initializer(value)
     if checkpoint.has_optimizer_state:
-        _warn("the checkpoint's optimizer state is not carried over, only its weights")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, PoolGradWarning, stacklevel=3)
+        warn("the checkpoint's optimizer state is not carried over, only its weights")
 
 
 def _fits(tensor: ir.TensorProtocol, value: ir.Value) -> bool:

@@ -32,6 +32,7 @@ from onnx_poolgrad.rewrites.repairs import repair_label_shapes, repair_split_gra
 from onnx_poolgrad.rewrites.state import expose_updates
 from onnx_poolgrad.rewrites.support import is_convertible, refuse_unknown_nodes
 from onnx_poolgrad.rewrites.targets import read_own_targets, write_target
+from onnx_poolgrad.rewrites.targets.half_types import widen_half_types
 from onnx_poolgrad.schemas import DOMAIN, FORMAT_KEY, FORMAT_VERSION, GRAD_SUFFIX
 
 
@@ -43,6 +44,8 @@ class RewriteOptions:
     checkpoint: str | os.PathLike[str] | None = None
     only_pooling: bool = False
     x_shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
+    is_users_net: bool = False
+    """Keeps the operators of other domains, and the types, that the net came with."""
 
     def __post_init__(self) -> None:
         for name, value, known in (("target", self.target, TARGETS), ("engine", self.engine, ENGINES)):
@@ -82,13 +85,16 @@ def rewrite_in_place(model: ir.Model, options: RewriteOptions) -> None:
     refusals = Refusals()
     spared = _read(model, options, refusals)
     if not options.only_pooling:
-        refuse_unknown_nodes(model, options.target, refusals)
+        if not options.is_users_net:
+            refuse_unknown_nodes(model, options.target, refusals)
         lower(model, refusals)
     remove_unused(model.graph, spared)
     # A file of ours has been through this, and a fresh inference confirms less than its rules knew.
     if FORMAT_KEY not in model.metadata_props:
         _forget_unproven_sizes(model.graph)
     write_target(model, options.target, options.engine, refusals)
+    if options.engine == "onnxruntime" and not options.only_pooling and not options.is_users_net:
+        widen_half_types(model, refusals)
     _finish(model, options, refusals, spared)
 
 

@@ -38,6 +38,12 @@ class ForwardRecord:
     outputs: list[str]
     """The names that the net's outputs had."""
 
+    @property
+    def loss(self) -> ir.Value:
+        """The loss that was added, or else the net's own, which is its first output."""
+        results = self.model.graph.outputs
+        return results[-1 if len(results) > len(self.outputs) else 0]
+
 
 def record_forward(
     model: ir.Model, inputs: Sequence[str], outputs: Mapping[str, ir.Value], loss: ir.Value | None
@@ -73,28 +79,42 @@ def record_generated_forward(model: ir.Model) -> None:
         record_forward(model, inputs, predictions, loss)
 
 
-def read_forward(model: ir.Model) -> ForwardRecord | None:
-    if (text := model.metadata_props.get(FORWARD_KEY)) is None:
-        return None
+def forward_with_weights(step: ir.Model) -> ForwardRecord:
+    """The recorded net, which shares the step graph's stored tensors."""
+    if (text := step.metadata_props.get(FORWARD_KEY)) is None:
+        raise ModelError(
+            "the graph does not record its forward model; "
+            "those from `onnx-poolgrad export` and `onnx-poolgrad rewrite --checkpoint` do"
+        )
     try:
-        record = json.loads(text)
-        forward = ir.serde.deserialize_model(onnx.ModelProto.FromString(base64.b64decode(record["model"])))
-        return ForwardRecord(forward, list(record["inputs"]), list(record["outputs"]))
+        fields = json.loads(text)
+        forward = ir.serde.deserialize_model(onnx.ModelProto.FromString(base64.b64decode(fields["model"])))
+        record = ForwardRecord(forward, list(fields["inputs"]), list(fields["outputs"]))
     except Exception as fault:  # the three decoders share no narrower base
         raise ModelError(f"the step graph's metadata entry {FORWARD_KEY} is damaged") from fault
+    sources = {value.name: value for value in (*step.graph.inputs, *step.graph.initializers.values())}
+    for value in forward.graph.inputs:
+        if (source := sources.get(value.name)) is None:
+            raise ModelError(
+                f"the step graph has lost its input {value.name!r}, which its forward model needs"
+            )
+        if source.is_initializer():
+            value.const_value = source.const_value
+            forward.graph.register_initializer(value)
+    return record
 
 
 def _loss_operands(loss: ir.Value) -> dict[str, ir.Value]:
-    """The computed values that enter the loss block."""
+    """The computed values that enter the loss block, in the order in which the losses are written."""
     found: dict[str, ir.Value] = {}
-    pending, seen = [loss], {loss}
-    for value in pending:
-        node = value.producer()
-        if node is None or node.op_type == "Constant":
+    pending, seen = [loss], set()
+    while pending:
+        node = (value := pending.pop()).producer()
+        if node is None or node.op_type == "Constant" or value in seen:
             continue
+        seen.add(value)
         if node.op_type == "SoftmaxCrossEntropyLoss" or _LOSS_BLOCK_VALUE.fullmatch(value.name or ""):
-            pending.extend(source for source in node.inputs if source is not None and source not in seen)
-            seen.update(pending)
+            pending.extend(source for source in reversed(node.inputs) if source is not None)
         elif value is not loss:
             found[value.name or ""] = value
     return found

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import PoolGradWarning
+from onnx_poolgrad.errors import warn
 from onnx_poolgrad.graph.editing import Refusals, expand
 from onnx_poolgrad.graph.inference import declare, declared, infer_model, is_own_symbol
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key
@@ -32,11 +31,9 @@ def repair_label_shapes(model: ir.Model) -> None:
         if follows_fault and (stated == (declared(scores).dims or actual)[:-1] or _clash(stated, needed)):
             labels.shape = ir.Shape(needed)
             declare(labels, Fact(labels.dtype, needed))
-            warnings.warn(
+            warn(
                 f"repaired input {labels.name!r}: it was declared {_text(stated)}, "
-                f"and the loss needs {_text(needed)}",
-                PoolGradWarning,
-                stacklevel=2,
+                f"and the loss needs {_text(needed)}"
             )
 
 
@@ -52,7 +49,7 @@ def repair_split_gradients(model: ir.Model, refusals: Refusals) -> None:
 
     def filled(b: Builder, node: ir.Node) -> ir.Value:
         message = f"repaired {describe(node)}: it left out the unused outputs of {describe(faulty[node])}"
-        warnings.warn(message, PoolGradWarning, stacklevel=2)
+        warn(message)
         present = {value.name: value for value in node.inputs if value is not None}
         parts = [
             present.get(f"{y.name}{GRAD_SUFFIX}") or b.zeros(b.shape(y), y) for y in faulty[node].outputs

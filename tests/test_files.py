@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 
+from onnx_poolgrad.array_files import ArrayFile
 from onnx_poolgrad.errors import UsageError
-from onnx_poolgrad.files import atomic_write, load_arrays
+from onnx_poolgrad.files import atomic_write
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_arrays_come_back_in_this_machines_byte_order(save, tmp_path):
     save(tmp_path / "data.npz", **{"in/x": np.array([1.5, 2], ">f4"), "scalar": np.int64(3)})
-    arrays = load_arrays(tmp_path / "data.npz")
+    arrays = ArrayFile(tmp_path / "data.npz")
     assert (arrays["in/x"].dtype, arrays["in/x"].tolist(), arrays["scalar"]) == (np.float32, [1.5, 2], 3)
 
 
@@ -28,4 +29,4 @@ def test_a_write_shows_only_once_it_is_whole(tmp_path):
 
 def test_a_number_is_not_taken_for_a_file_descriptor():
     with pytest.raises(UsageError, match="expected a path, got int"):
-        load_arrays(0)
+        ArrayFile(0)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
 from collections import OrderedDict
 from pathlib import Path
 
-import onnx
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
+
+from onnx_poolgrad.torch import export_module
 
 WEIGHTS = "timm/resnet18.a1_in1k"
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -61,22 +60,4 @@ def pretrained(size: int) -> nn.Sequential:
 
 
 def write_forward(net: nn.Module, image_shape: tuple[int, ...], path: Path) -> None:
-    """Keeps each BatchNorm in the mode that it is in, and each weight under its own name."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            copy.deepcopy(net),
-            (torch.rand(2, *image_shape),),
-            path,
-            dynamo=False,
-            training=torch.onnx.TrainingMode.PRESERVE,
-            do_constant_folding=False,
-            input_names=["input"],
-            output_names=["scores"],
-            dynamic_axes={"input": {0: "batch"}, "scores": {0: "batch"}},
-        )
-    # Tracing ran the copy once, which left the random example in its running statistics.
-    model, state = onnx.load(path), net.state_dict()
-    for tensor in model.graph.initializer:
-        tensor.CopyFrom(onnx.numpy_helper.from_array(state[tensor.name].numpy(), tensor.name))
-    onnx.save(model, path)
+    export_module(net, torch.rand(2, *image_shape), path, input_names=["input"], output_names=["scores"])

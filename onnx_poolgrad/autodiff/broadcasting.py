@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes
 from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.graph.shape_rules import fact_of
 
@@ -18,7 +19,10 @@ def unbroadcast(b: Builder, gradient: ir.Value, x: ir.Value) -> ir.Value:
         return gradient  # No broadcast gives this; the driver reports it.
     pairs = list(enumerate(zip(wide, [*[1] * lead, *narrow], strict=True)))
     summed = [axis for axis, (w, n) in pairs if n == 1 and w != 1]
-    doubtful = [axis for axis, (w, n) in pairs if not isinstance(n, int) and w != 1 and (w != n or n is None)]
+    unsure = {None, *doubtful_sizes(x)}
+    doubtful = [
+        axis for axis, (w, n) in pairs if not isinstance(n, int) and w != 1 and (w != n or n in unsure)
+    ]
     if doubtful:
         return b.shaped_like(_for_unknown_sizes(b, gradient, x, summed, doubtful), x)
     if all(axis < lead for axis in summed):

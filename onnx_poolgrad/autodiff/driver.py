@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
+from onnx_poolgrad.autodiff.detaching import warn_of_doubts
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
 from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
 from onnx_poolgrad.autodiff.registry import RULES, Backward
+from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.editing import Refusals, discard
@@ -33,6 +35,7 @@ def differentiate(
     forget_unproven_sizes(model.graph, seeds.values())
     for seed in seeds.values():
         declare(seed, declared(seed))
+    mark_shared_sizes(model.graph, seeds.values())
     b, refusals = WeightKeepingBuilder(model.opset_imports[""]), Refusals()
     try:
         gradients = sweep(b, list(model.graph), seeds, wrt, refusals)
@@ -57,12 +60,14 @@ def sweep(
     """Walks sorted nodes backwards. The results are worthless if anything was refused."""
     dependents = find_dependents(nodes, wrt)
     totals = {value: _fitted(b, seed, value) for value, seed in seeds.items() if value in dependents}
+    passed = []
     for node in reversed(nodes):
         if not any(output in totals for output in node.outputs):
             continue
         targets = [(index, value) for index, value in sources(node) if value in dependents]
         if not targets:
             continue
+        passed.append(node)
         b.scope = f"{stem(node) or label(node)}_grad"
         gradients = None
         with refusals.about(node):
@@ -74,6 +79,7 @@ def sweep(
             if value in totals and isinstance(value.type, ir.TensorType | None):
                 gradient = b.shaped_like(_added(b, totals[value], gradient), value)
             totals[value] = gradient
+    warn_of_doubts(passed)
     return [totals.get(value) for value in wrt]
 
 

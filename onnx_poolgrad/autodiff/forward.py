@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.detaching import restore_detaches
 from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
-from onnx_poolgrad.builder import WeightKeepingBuilder
+from onnx_poolgrad.autodiff.training_modes import restore_training_modes
+from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph import contents
 from onnx_poolgrad.graph.corners import spell_out_corners
 from onnx_poolgrad.graph.editing import discard
@@ -14,14 +16,42 @@ from onnx_poolgrad.graph.inference import assume, declare, infer_model
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.preparation import prepare
-from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Fact
+from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Fact, fact_of
 from onnx_poolgrad.schemas import MICROSOFT
 
 
 def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
     """Makes a freshly read model fit to differentiate. A function with a rule of its own is not inlined."""
     prepare(model, opset, keep=[key for key, entry in RULES.items() if entry.is_users])
+    restore_detaches(model.graph)
+    restore_training_modes(model)
+    infer_model(model)
     simplify_forward(model)
+    _keep_open_sizes_in_squeezes(model)
+
+
+def _keep_open_sizes_in_squeezes(model: ir.Model) -> None:
+    """A Squeeze without axes would also take the batch axis from a batch of one, and the loss needs it."""
+
+    def ranks() -> list[int | None]:
+        return [None if y.shape is None else len(y.shape) for y in model.graph.outputs]
+
+    open_sizes = {dim for x in model.graph.inputs for dim in fact_of(x).dims or () if isinstance(dim, str)}
+    for node in list(model.graph):
+        if op_key(node) != ("", "Squeeze") or optional_input(node, 1) is not None:
+            continue
+        dims, before = fact_of(node.inputs[0]).dims or (), ranks()
+        symbols = {dim for dim in dims if not isinstance(dim, int)}
+        if not symbols or not symbols <= open_sizes or 1 not in dims or None in before:
+            continue
+        b = Builder(model.opset_imports[""], label(node))
+        node.resize_inputs(2)
+        node.replace_input_with(1, b.constant([axis for axis, size in enumerate(dims) if size == 1]))
+        model.graph.insert_before(node, b.nodes)
+        infer_model(model)
+        if ranks() != before:  # A model that was traced on a batch of one counts on losing that axis.
+            node.resize_inputs(1)
+            infer_model(model)
 
 
 def simplify_forward(model: ir.Model) -> None:

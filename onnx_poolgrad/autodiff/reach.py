@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.detaching import is_detach
 from onnx_poolgrad.autodiff.registry import FLAT_OPS, RULES
 from onnx_poolgrad.graph.nodes import all_graphs, op_key, optional_input, subgraphs
 
@@ -31,7 +32,7 @@ def is_differentiable(value: ir.Value) -> bool:
 def sources(node: ir.Node) -> Iterator[Source]:
     """What the node passes a gradient to: inputs with their index, and what its subgraphs capture."""
     entry = RULES.get(op_key(node))
-    if entry is None and op_key(node) in FLAT_OPS:
+    if (entry is None and op_key(node) in FLAT_OPS) or is_detach(node):
         return
     for index, value in enumerate(node.inputs):
         if value is not None and is_differentiable(value) and not (entry and index in entry.inert):
@@ -65,8 +66,13 @@ def find_dependents(nodes: Iterable[ir.Node], roots: Iterable[ir.Value]) -> set[
     return found
 
 
-def find_roles(model: ir.Model, outputs: Iterable[ir.Value]) -> dict[ir.Value, Role]:
-    """Each value of the sorted main graph that a gradient from `outputs` can reach, with its role."""
+def find_roles(
+    model: ir.Model, outputs: Iterable[ir.Value], through_flat_steps: bool = False
+) -> dict[ir.Value, Role]:
+    """Each value of the sorted main graph that a gradient from `outputs` can reach, with its role.
+
+    `through_flat_steps` adds those whose contents matter to the outputs, though their gradient is zero.
+    """
     roles = {value: Role.OPERAND for value in outputs if is_differentiable(value)}
     for node in reversed(model.graph):
         carried = Role(0)
@@ -75,7 +81,13 @@ def find_roles(model: ir.Model, outputs: Iterable[ir.Value]) -> dict[ir.Value, R
         if not carried:
             continue
         entry = RULES.get(op_key(node))
-        for index, value in sources(node):
+        for index, value in _contents_read(node) if through_flat_steps else sources(node):
             is_setting = entry is not None and index in entry.settings
             roles[value] = roles.get(value, Role(0)) | (Role.SETTING if is_setting else carried)
     return roles
+
+
+def _contents_read(node: ir.Node) -> Iterator[Source]:
+    if node.op_type not in ("Shape", "Size") and not node.op_type.endswith("Like"):
+        yield from ((index, value) for index, value in enumerate(node.inputs) if value is not None)
+    yield from sources(node)

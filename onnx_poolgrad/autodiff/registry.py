@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input
+from onnx_poolgrad.graph.pytorch_calls import call_of
 
 
 class Backward:
@@ -25,6 +26,7 @@ class Backward:
         self.attributes: dict[str, Any] = attributes(node)
         self.output_gradients = tuple(output_gradients)
         self.wanted = tuple(wanted)
+        self.call = call_of(node)
 
     @property
     def x(self) -> ir.Value:

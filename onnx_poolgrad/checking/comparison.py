@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +13,10 @@ import onnxruntime
 from onnx_poolgrad import reference
 from onnx_poolgrad.checking.inputs import IMAGE_SIZES, complete_inputs
 from onnx_poolgrad.checking.pinning import fix_dropout_masks, pin, sensitive_values
-from onnx_poolgrad.errors import DataError, PoolGradWarning
+from onnx_poolgrad.errors import DataError, warn
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.model_io import to_proto
-from onnx_poolgrad.runtime import open_session, runtime_message
+from onnx_poolgrad.runtime import open_session, runtime_message, to_array, to_buffer
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 Arrays = Mapping[str, Any]
@@ -52,7 +51,7 @@ def compare(runnable: ir.Model, judged: ir.Model, given: Arrays) -> list[Differe
         message = (
             f"{blank[0]!r} is NaN throughout on these inputs, which proves little; give inputs of your own"
         )
-        warnings.warn(message, PoolGradWarning, stacklevel=2)
+        warn(message)
     differences = _measure(got, _evaluate(judged, feeds, names))
     if all(difference.is_match for difference in differences):
         return differences
@@ -106,7 +105,11 @@ def _session(model: ir.Model) -> onnxruntime.InferenceSession:
 
 def _run(session: onnxruntime.InferenceSession, feeds: Arrays) -> Arrays:
     try:
-        results = session.run(None, feeds)
+        if any(item.type == "tensor(bfloat16)" for item in (*session.get_inputs(), *session.get_outputs())):
+            buffers = session.run_with_ort_values(None, {name: to_buffer(x) for name, x in feeds.items()})
+            results = list(map(to_array, buffers))
+        else:
+            results = session.run(None, feeds)
     except Exception as error:  # onnxruntime's errors share no narrower base
         raise DataError(
             f"onnxruntime cannot run the model on these inputs: {runtime_message(error)}"

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.array_files import outline_of
+from onnx_poolgrad.checking.fixed_sizes import sizes_fixed_by_weights
 from onnx_poolgrad.errors import DataError, GeometryError
 from onnx_poolgrad.graph.inference import declared, infer_model
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
@@ -31,7 +33,7 @@ def complete_inputs(model: ir.Model, given: Mapping[str, Any], image_size: int) 
     `image_size` for a spatial axis.
     """
     inputs = {value.name or "": value for value in model.graph.inputs}
-    feeds = {name: _converted(array, inputs[name]) for name, array in given.items() if name in inputs}
+    feeds = {name: _converted(given, name, inputs[name]) for name in given if name in inputs}
     if given and not feeds:
         raise DataError(f"none of the arrays {_listed(given)} is an input; the model has {_listed(inputs)}")
     missing = [value for name, value in inputs.items() if name not in feeds and not value.is_initializer()]
@@ -59,17 +61,26 @@ def _listed(names: Mapping[str, Any]) -> str:
     return ", ".join(map(repr, list(names)[:6])) + (", ..." if len(names) > 6 else "")
 
 
-def _converted(array: Any, value: ir.Value) -> Any:
-    wanted = dtype_of(value).numpy()
-    if not np.can_cast(array.dtype, wanted, "same_kind"):
-        raise DataError(f"input {value.name!r} is {array.dtype}, expected {wanted}")
-    return array.astype(wanted, copy=False)
+def _converted(given: Mapping[str, Any], name: str, value: ir.Value) -> Any:
+    wanted, outline, dims = dtype_of(value).numpy(), outline_of(given, name), declared(value).dims
+    sizes = zip(dims or (), outline.shape, strict=False)
+    if dims is not None and (
+        len(dims) != outline.ndim or any(isinstance(a, int) and 0 <= a != b for a, b in sizes)
+    ):
+        raise DataError(f"input {name!r} has the shape {list(outline.shape)}, expected {value.shape}")
+    if outline.dtype == np.dtype("V2") and value.dtype == ir.DataType.BFLOAT16:  # as numpy.savez stores it
+        return given[name].view(wanted)
+    if not np.can_cast(
+        outline.dtype, np.float32 if value.dtype == ir.DataType.BFLOAT16 else wanted, "same_kind"
+    ):
+        raise DataError(f"input {name!r} is {outline.dtype}, expected {wanted}")
+    return given[name].astype(wanted, copy=False)
 
 
 def _choose_shapes(
     model: ir.Model, feeds: Mapping[str, Any], missing: list[ir.Value], image_size: int
 ) -> None:
-    symbols: dict[Dim, int] = {}
+    symbols = sizes_fixed_by_weights(model)
 
     def settle(value: ir.Value, shape: list[int]) -> None:
         symbols.update(zip(declared(value).dims or (), shape, strict=False))
@@ -94,7 +105,11 @@ def _choose_shapes(
         dims = [None] * len(implied or ()) if dims is None else dims
         implied = implied if implied is not None and len(implied) == len(dims) else list(dims)
         defaults = [_BATCH, _CHANNELS if len(dims) > 2 else image_size, *[image_size] * len(dims)]
-        choices = [(dim, symbols.get(dim or ""), implied[i], defaults[i]) for i, dim in enumerate(dims)]
+        inferred = fact_of(value).dims or dims
+        choices = [
+            (dim, symbols.get(dim or ""), symbols.get(inferred[i]), implied[i], defaults[i])
+            for i, dim in enumerate(dims)
+        ]
         settle(
             value, [next(size for size in sizes if isinstance(size, int) and size >= 0) for sizes in choices]
         )

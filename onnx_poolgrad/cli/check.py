@@ -24,10 +24,10 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from onnx_poolgrad.array_files import ArrayFile
     from onnx_poolgrad.checking import check_model
-    from onnx_poolgrad.files import load_arrays
 
-    differences = check_model(options.model, load_arrays(options.inputs) if options.inputs else {})
+    differences = check_model(options.model, ArrayFile(options.inputs) if options.inputs else {})
     show_differences(differences)
     return conclude(differences)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -11,8 +12,8 @@ from typing import Any
 
 import onnx_poolgrad
 from onnx_poolgrad.cli import check, export, inspect, library_path, rewrite, train
-from onnx_poolgrad.cli.output import report
-from onnx_poolgrad.errors import PoolGradError
+from onnx_poolgrad.cli.output import abandon_stdout, report
+from onnx_poolgrad.errors import PoolGradError, plain
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -21,6 +22,8 @@ BROKEN_PIPE = 141
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    if sys.stdout is None:  # closed by the caller
+        sys.stdout = io.StringIO()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -30,8 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except PoolGradError as error:
         report("error", str(error))
     except BrokenPipeError:
-        # Python flushes stdout again at exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        abandon_stdout()
         return BROKEN_PIPE
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -40,7 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("ONNX_POOLGRAD_DEBUG"):
             raise
-        report("error", f"unexpected {type(error).__name__}: {error} (ONNX_POOLGRAD_DEBUG=1 shows where)")
+        report(
+            "error", f"unexpected {type(error).__name__}: {plain(error)} (ONNX_POOLGRAD_DEBUG=1 shows where)"
+        )
     return BAD_INPUT
 
 
@@ -65,4 +69,4 @@ class _Version(argparse.Action):
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    report("warning", str(message))
+    report("warning", plain(message))

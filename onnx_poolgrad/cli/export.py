@@ -32,6 +32,18 @@ def add_parser(commands: Commands) -> None:
     group.add_argument("--class-weights", type=_numbers, metavar="X,X,...", help="one for each class")
     group.add_argument("--ignore-index", type=int, metavar="N", help="a label to leave out (default: -100)")
 
+    group.add_argument(
+        "--class-axis",
+        type=int,
+        metavar="N",
+        help="the prediction's axis of classes (default: 1, or the last)",
+    )
+    group.add_argument(
+        "--seed-input",
+        action="store_true",
+        help="add the input random_seed, which decides all masks and noise",
+    )
+
     group = parser.add_argument_group("gradients", "Each may be given several times.")
     for flag, metavar, text in (
         ("--train", "GLOB", "train only these weights (default: all)"),
@@ -58,13 +70,14 @@ def run(options: argparse.Namespace) -> int:
         say(f"Wrote the inference model to {options.output}")
         return 0
     request = ExportOptions(
-        Loss(options.loss, options.class_weights, options.ignore_index),
+        Loss(options.loss, options.class_weights, options.ignore_index, options.class_axis),
         choose_optimizer(options.optimizer, **optimizer_settings(options)),
         options.lr,
         options.train,
         options.freeze,
         options.wrt,
         options.prediction,
+        options.seed_input,
         RewriteOptions(chosen_target(options), options.engine, options.opset),
     )
     model = load_model(options.model)

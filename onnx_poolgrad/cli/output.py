@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
+
+from onnx_poolgrad.errors import plain
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _UNWRAPPED = 10_000
-
-
-def plain(text: object) -> str:
-    """Text with terminal escapes and other control characters spelt out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def console(stderr: bool = False) -> Console:
@@ -29,12 +28,19 @@ def console(stderr: bool = False) -> Console:
 
 
 def say(text: str = "") -> None:
-    console().print(plain(text), soft_wrap=True)
+    # Not through rich, which ends the process at once if the reader has gone.
+    print(plain(text), file=console().file, flush=True)
 
 
 def report(kind: str, message: str) -> None:
-    """An error or a warning, on stderr."""
-    print(f"onnx-poolgrad: {kind}: " + "\n".join(map(plain, message.split("\n"))), file=sys.stderr)
+    """An error or a warning, on stderr. Work goes on without it if that is closed or full."""
+    with contextlib.suppress(OSError):
+        print(f"onnx-poolgrad: {kind}: " + "\n".join(map(plain, message.split("\n"))), file=sys.stderr)
+
+
+def abandon_stdout() -> None:
+    """After a failed write: Python flushes stdout again at exit, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def show_table(

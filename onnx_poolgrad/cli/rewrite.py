@@ -40,7 +40,7 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from onnx_poolgrad.checking import check_rewrite
-    from onnx_poolgrad.files import check_writable
+    from onnx_poolgrad.files import check_writable, refuse_overwriting
     from onnx_poolgrad.model_io import load_model, save_model
     from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
     from onnx_poolgrad.rewrites.support import count_operators
@@ -54,6 +54,10 @@ def run(options: argparse.Namespace) -> int:
         x_shapes=dict(options.x_shape),
     )
     check_writable(options.output)
+    if checkpoint := options.checkpoint:
+        refuse_overwriting(
+            [options.output], {"the checkpoint": checkpoint, "its weights": f"{checkpoint}.data"}
+        )
     model = load_model(options.model)
     before = count_operators(model)
     rewrite_in_place(model, settings)

@@ -21,7 +21,9 @@ def spell_out_corners(model: ir.Model) -> None:
     """Takes an inferred model, and leaves it inferred."""
     opset = model.opset_imports[""]
     while sum(
-        _spell_out_same_padding(node) or _spell_out_open_ends(graph, node, opset)
+        _spell_out_same_padding(node)
+        or _spell_out_open_ends(graph, node, opset)
+        or _scalar_bounds(graph, node, opset)
         for graph in all_graphs(model.graph)
         for node in graph
     ):
@@ -45,6 +47,18 @@ def _spell_out_open_ends(graph: ir.Graph, node: ir.Node, opset: int) -> bool:
     node.replace_input_with(place, b.constant_like(meant, given))
     graph.insert_before(node, b.nodes)
     return True
+
+
+def _scalar_bounds(graph: ir.Graph, node: ir.Node, opset: int) -> bool:
+    """onnxruntime runs a Range on vectors of one item, but does not load one whose ranks it can infer."""
+    if op_key(node) != ("", "Range"):
+        return False
+    b = Builder(opset, label(node))
+    for index, bound in enumerate(node.inputs):
+        if bound is not None and bound.shape:
+            node.replace_input_with(index, b.Squeeze(bound))
+    graph.insert_before(node, b.nodes)
+    return bool(b.nodes)
 
 
 def _spell_out_same_padding(node: ir.Node) -> bool:

@@ -37,7 +37,7 @@ class Refusals:
         try:
             yield
         except UnsupportedError as refusal:
-            self.add(node, str(refusal))
+            self.add(node, " ".join(str(refusal).split()))
         except ModelError as fault:
             if describe(node) in str(fault):
                 raise
@@ -50,7 +50,7 @@ class Refusals:
             count = "1 node:" if len(nodes) == 1 else f"{len(nodes)} nodes, such as"
             lines.append(f"  {op} ({count} {example!r})" + (f": {reason}" if reason else ""))
         if lines:
-            raise UnsupportedError("\n".join([f"{heading}:", *lines]))
+            raise UnsupportedError(f"{heading}:", *lines)
 
 
 def builder_for(node: ir.Node, opset: int) -> Builder:

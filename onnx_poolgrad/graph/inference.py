@@ -37,6 +37,7 @@ ONNX_FAULTS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError
 
 _DECLARED = "onnx_poolgrad.declared"
 _PLACEHOLDERS = (OWN_SYMBOL, "None", "-1")  # Exporters write these for sizes that need not be equal.
+_ML_DOMAIN = "ai.onnx.ml"
 _symbols = itertools.count()
 
 
@@ -99,6 +100,8 @@ def infer_node(node: ir.Node, opset: int) -> None:
     elif node.domain == "" and (schema := find_schema(node.op_type, opset)):
         _infer_with_onnx(node, schema, opset)
         _refine(node)
+    elif node.domain == _ML_DOMAIN:
+        _infer_classical(node)
     contents.track(node)
     if len(node.outputs) == 1 and node.inputs and (known := contents.contents(node.outputs[0])) is not None:
         assume(node.outputs[0], Fact(None, known.shape))
@@ -188,12 +191,34 @@ def _ask_onnx(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> None:
         if (known := contents.constant(value)) is not None
     }
     types = {name: type_proto(value) for name, value in present.items()}
+    # Many operators took bfloat16 up only at opset 22, but exporters write it earlier, and we widen it.
+    borrowed = [
+        kind.tensor_type for kind in types.values() if kind.tensor_type.elem_type == ir.DataType.BFLOAT16
+    ]
+    if any(
+        "tensor(bfloat16)" in tie.allowed_type_strs for tie in (schema.type_constraints if borrowed else ())
+    ):
+        borrowed = []
+    for kind in borrowed:
+        kind.elem_type = ir.DataType.FLOAT16
     inferred = onnx.shape_inference.infer_node_outputs(
         schema, node_proto(node), types, data, opset_imports=[onnx.helper.make_opsetid("", opset)]
     )
     for index, output in enumerate(node.outputs):
         if (proto := inferred.get(f"output{index}")) is not None:
             _set_type(output, proto)
+        if borrowed and output.dtype == ir.DataType.FLOAT16:
+            output.dtype = ir.DataType.BFLOAT16
+
+
+def _infer_classical(node: ir.Node) -> None:
+    """The steps that skl2onnx puts before a net, for most of which onnx infers nothing."""
+    if node.op_type in ("Binarizer", "Imputer", "Normalizer", "Scaler"):
+        x = fact_of(optional_input(node, 0))
+        keeps_type = node.op_type in ("Binarizer", "Imputer")
+        assume(node.outputs[0], Fact(x.dtype if keeps_type else ir.DataType.FLOAT, x.dims))
+    elif node.op_type != "ZipMap" and onnx.defs.has(node.op_type, _ML_DOMAIN):
+        _ask_onnx(node, onnx.defs.get_schema(node.op_type, _ML_DOMAIN), 1)
 
 
 def _infer_types_only(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
@@ -224,6 +249,10 @@ def _refine(node: ir.Node) -> None:
     source = fact_of(optional_input(node, 0)).dims
     if op in ("Resize", "Upsample") and output.shape is not None and (true := misjudged_sizes(node)):
         output.shape = _shape([true.get(axis, dim) for axis, dim in enumerate(contents.dims(output.shape))])
+    elif op == "Attention":
+        # onnx takes a symbolic size for 0 here.
+        for part in node.outputs:
+            part.shape = part.shape and _shape([dim or None for dim in contents.dims(part.shape)])
     elif op == "ConstantOfShape":
         assume(output, Fact(None, listed_dims(node.inputs[0])))
     elif op == "Resize" and not {"axes", "keep_aspect_ratio_policy"} & node.attributes.keys():

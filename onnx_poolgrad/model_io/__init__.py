@@ -1,7 +1,15 @@
 """Reads and writes ONNX models."""
 
 from onnx_poolgrad.model_io.external import load_weights
-from onnx_poolgrad.model_io.reading import ModelSource, load_model
+from onnx_poolgrad.model_io.reading import ModelSource, data_files_of, load_model
 from onnx_poolgrad.model_io.writing import save_model, session_source, to_proto
 
-__all__ = ["ModelSource", "load_model", "load_weights", "save_model", "session_source", "to_proto"]
+__all__ = [
+    "ModelSource",
+    "data_files_of",
+    "load_model",
+    "load_weights",
+    "save_model",
+    "session_source",
+    "to_proto",
+]

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.model_io.map_types import hide_map_types
 from onnx_poolgrad.model_io.protos import all_bodies
 from onnx_poolgrad.model_io.validation import check_tensor
 
@@ -19,6 +20,7 @@ def normalise(model: onnx.ModelProto) -> None:
     densifier = _Densifier()
     _respell_imports(model)
     _repair_description(model)
+    hide_map_types(model.graph)
     for body in all_bodies(model):
         _repair_description(body)
         if isinstance(body, onnx.FunctionProto):
@@ -39,15 +41,13 @@ def normalise(model: onnx.ModelProto) -> None:
 
 
 def _respell_imports(owner: onnx.ModelProto | onnx.FunctionProto) -> None:
-    versions: dict[str, int] = {}
+    """Of a domain that is imported twice, onnx and onnxruntime both take the last version."""
     for entry in owner.opset_import:
         if entry.domain == _DEFAULT_DOMAIN_ALIAS:
             entry.domain = ""
-        if versions.setdefault(entry.domain, entry.version) != entry.version:
-            raise ModelError(
-                f"the domain {entry.domain or _DEFAULT_DOMAIN_ALIAS!r} is imported twice,"
-                f" as opsets {versions[entry.domain]} and {entry.version}"
-            )
+    versions = {entry.domain: entry.version for entry in owner.opset_import}
+    for entry in owner.opset_import:
+        entry.version = versions[entry.domain]
     if not 1 <= versions.get("", 1) < 2**31:
         raise ModelError(f"there is no opset {versions['']}")
 

@@ -13,9 +13,10 @@ from google.protobuf.message import DecodeError
 from onnx_poolgrad.errors import FileError, ModelError, UnsupportedError, UsageError
 from onnx_poolgrad.files import HEAD_BYTES, as_path, reading, recognise
 from onnx_poolgrad.graph.nodes import describe, subgraphs
-from onnx_poolgrad.model_io.external import attach_data_files
+from onnx_poolgrad.model_io.external import FileTensor, attach_data_files
 from onnx_poolgrad.model_io.limits import DEEPEST_NESTING, LARGEST_PROTOBUF, check_limits
 from onnx_poolgrad.model_io.normalising import normalise
+from onnx_poolgrad.model_io.tensors import tensors
 from onnx_poolgrad.model_io.validation import validate
 
 ModelSource = onnx.ModelProto | str | os.PathLike[str]
@@ -43,6 +44,11 @@ def load_model(source: ModelSource) -> ir.Model:
         return _deserialize(proto, path)
     except ModelError as fault:
         raise type(fault)(f"{path}: {fault}") from fault
+
+
+def data_files_of(path: str | os.PathLike[str]) -> set[Path]:
+    """The external data files that a model refers to."""
+    return {tensor.file.path for tensor in tensors(load_model(path)) if isinstance(tensor, FileTensor)}
 
 
 def _parse(path: Path) -> onnx.ModelProto:

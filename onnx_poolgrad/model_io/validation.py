@@ -6,6 +6,7 @@ onnx.checker cannot serve: it rejects the very operators that we are here to con
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Iterable
 
@@ -129,6 +130,14 @@ def _check_node(node: onnx.NodeProto, scope: _Scope, in_function: bool) -> None:
     if (repeated := _repeated(names)) is not None:
         raise ModelError(f"{describe_proto(node)} has the attribute {repeated!r} twice")
     for attribute in node.attribute:
+        kinds = _attribute_types(node.op_type).get(attribute.name) if not node.domain else None
+        if kinds and attribute.type and attribute.type not in kinds:
+            found, expected = (
+                onnx.AttributeProto.AttributeType.Name(t) for t in (attribute.type, min(kinds))
+            )
+            raise ModelError(
+                f"{describe_proto(node)}: {attribute.name} has the type {found}, expected {expected}"
+            )
         if attribute.ref_attr_name and not in_function:
             raise ModelError(f"{describe_proto(node)} has a reference attribute outside any function")
         if attribute.type == onnx.AttributeProto.UNDEFINED and not attribute.ref_attr_name:
@@ -137,6 +146,19 @@ def _check_node(node: onnx.NodeProto, scope: _Scope, in_function: bool) -> None:
             check_tensor(attribute.t)
         for tensor in attribute.tensors:
             check_tensor(tensor)
+
+
+@functools.cache
+def _attribute_types(op_type: str) -> dict[str, set[int]]:
+    """The types that each attribute of a standard operator has had."""
+    types = collections.defaultdict(set)
+    version = onnx.defs.onnx_opset_version()
+    while onnx.defs.has(op_type, version):
+        schema = onnx.defs.get_schema(op_type, version)
+        for name, attribute in schema.attributes.items():
+            types[name].add(int(attribute.type))  # type: ignore[call-overload]
+        version = schema.since_version - 1
+    return types
 
 
 def _check_text(*names: str | bytes) -> None:

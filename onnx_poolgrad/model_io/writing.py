@@ -24,6 +24,7 @@ from onnx_poolgrad import files
 from onnx_poolgrad.errors import FileError, ModelError, PoolGradError
 from onnx_poolgrad.model_io.external import DataFile, FileTensor, load_weights
 from onnx_poolgrad.model_io.limits import LARGEST_PROTOBUF
+from onnx_poolgrad.model_io.map_types import restore_map_types
 from onnx_poolgrad.model_io.reading import FIRST_BYTE
 from onnx_poolgrad.model_io.tensors import Tensor, map_tensors, tensors
 
@@ -42,7 +43,9 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     Past 2 GB, only `onnx.save(..., save_as_external_data=True)` can serialize it.
     """
     try:
-        return ir.serde.serialize_model(model)
+        proto = ir.serde.serialize_model(model)
+        restore_map_types(proto.graph)
+        return proto
     except ir.serde.SerdeError as fault:
         cause: BaseException = fault
         while cause.__cause__ is not None and not isinstance(cause, PoolGradError):

@@ -1,21 +1,52 @@
-"""Lets `torch.onnx.export` write the pooling that it otherwise gets wrong or refuses."""
+"""Exports PyTorch modules for training."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from onnx_poolgrad.errors import UsageError
 
-__all__ = ["translation_table"]
+if TYPE_CHECKING:
+    import onnx
+    import torch
+
+__all__ = ["export_module", "translation_table"]
+
+
+def export_module(
+    module: torch.nn.Module, example: Any, path: str | os.PathLike[str] | None = None, **options: Any
+) -> onnx.ModelProto:
+    """Returns a module's forward model, and writes it to `path` if one is given. The module is left alone.
+
+    `example` is an input, or a tuple of them. Each parameter keeps its name, and each layer its mode. The
+    first axis of each input may have any size, unless `dynamic_shapes` says otherwise. That and the other
+    `options`, such as `input_names`, are those of `torch.onnx.export`.
+    """
+    from onnx_poolgrad.model_io import save_model, to_proto
+
+    with _needing_pytorch():
+        from onnx_poolgrad.torch.exporting import export_model
+    model = export_model(module, example if isinstance(example, tuple) else (example,), options)
+    if path is not None:
+        save_model(model, path)
+    return to_proto(model)
 
 
 def translation_table() -> dict[Any, Callable[..., Any]]:
     """A new dict to pass as `torch.onnx.export(..., custom_translation_table=translation_table())`."""
-    try:
+    with _needing_pytorch():
         from onnx_poolgrad.torch.translations import build_table
+    return build_table()
+
+
+@contextlib.contextmanager
+def _needing_pytorch() -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as missing:
         raise UsageError(
             f"exporting from PyTorch needs {missing.name}; install onnx-poolgrad[torch]"
         ) from missing
-    return build_table()

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import DataError, PoolGradWarning, UsageError
+from onnx_poolgrad.array_files import ArrayFile, outline_of
+from onnx_poolgrad.errors import DataError, UsageError, warn
 from onnx_poolgrad.graph.contents import Array
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.shape_rules import Dim, fact_of
@@ -52,14 +53,15 @@ class DataFormat:
             raise self._misfit(f"the batch also has {_names(unknown)}")
         if unknown:
             message = f"the graph takes no data called {_names(unknown)}, which is left out"
-            warnings.warn(message, PoolGradWarning, stacklevel=2)
-        arrays = {name: self._array(name, data[name]) for name in self._types}
-        for name, array in arrays.items():
+            warn(message)
+        # Shapes first: a file's arrays may take long to inflate.
+        outlines = {name: self._array(name, outline_of(data, name)) for name in self._types}
+        for name, array in outlines.items():
             self._check_shape(name, array, any_length=whole_set and name in self._batched)
-        lengths = {name: len(arrays[name]) for name in self._batched}
-        if len(set(lengths.values())) > 1:
-            counts = ", ".join(f"{count} in {name!r}" for name, count in lengths.items())
-            raise self._misfit(f"the numbers of samples differ: {counts}")
+        self._check_lengths({name: len(outlines[name]) for name in self._batched}, whole_set)
+        if isinstance(data, ArrayFile):
+            outlines = {name: self._array(name, data[name]) for name in self._types}
+        arrays = {name: self._whole_numbers(name, array) for name, array in outlines.items()}
         if whole_set and not self.count(arrays):
             raise DataError("the data holds no samples")
         self._objective.check_labels(arrays)
@@ -98,17 +100,40 @@ class DataFormat:
         if name in (LABELS, TARGET) and array.ndim and all(size == 1 for size in dims[array.ndim :]):
             # One answer for each sample, where the net keeps axes of size 1 after it.
             array = array.reshape(*array.shape, *[1] * len(dims[array.ndim :]))
-        if array.dtype == wanted:
-            return array
-        if array.dtype.kind not in "biuf":
+        if array.dtype == np.dtype("V2") and wanted == ml_dtypes.bfloat16:  # as numpy.savez stores it
+            return array.view(wanted)
+        if array.dtype != wanted and array.dtype.kind not in "biuf":
             raise self._misfit(f"{name!r} holds {array.dtype}, not numbers")
-        if wanted.kind in "biu":
-            with np.errstate(invalid="ignore"):
-                whole = array.astype(wanted)
-            if (changed := array[whole != array]).size:
-                raise self._misfit(f"{name!r} holds {changed[0]}, which is no {wanted}")
-            return whole
         return array
+
+    def _whole_numbers(self, name: str, array: Array) -> Array:
+        wanted = self._types[name]
+        if array.dtype == wanted or wanted.kind not in "biu":
+            return array
+        with np.errstate(invalid="ignore"):
+            whole = array.astype(wanted)
+        if (changed := array[whole != array]).size:
+            raise self._misfit(f"{name!r} holds {changed[0]}, which is no {wanted}")
+        return whole
+
+    def _check_lengths(self, lengths: Mapping[str, int], whole_set: bool) -> None:
+        """Within a batch, inputs whose first axes the graph does not tie may differ, as images and boxes."""
+
+        def fits(name: str) -> bool:
+            first = (self._dims[name] or [None])[0]
+            others = {other: length for other, length in lengths.items() if other != name}
+            tied = [
+                n
+                for other, n in others.items()
+                if whole_set or (first and (self._dims[other] or [0])[0] == first)
+            ]
+            if name in (LABELS, TARGET) and others and not tied:
+                return lengths[name] in others.values() or lengths[name] > 1
+            return all(length == lengths[name] for length in tied)
+
+        if not all(map(fits, lengths)):
+            counts = ", ".join(f"{count} in {name!r}" for name, count in lengths.items())
+            raise self._misfit(f"the numbers of samples differ: {counts}")
 
     def _check_shape(self, name: str, array: Array, any_length: bool) -> None:
         dims = self._dims[name]
@@ -133,9 +158,12 @@ def _open_dims(value: ir.Value) -> list[Dim] | None:
     return None if dims is None else [None if isinstance(dim, int) and dim < 0 else dim for dim in dims]
 
 
-def non_finite(arrays: Arrays) -> list[str]:
+def non_finite(arrays: Arrays, only_nan: bool = False) -> list[str]:
+    floats = {name: array for name, array in arrays.items() if array.dtype.kind in "fV" and array.size}
+    # The extremes tell, and take no second copy of a large array.
+    extremes = {name: np.array([array.min(), array.max()], float) for name, array in floats.items()}
     return [
-        name for name, array in arrays.items() if array.dtype.kind == "f" and not np.isfinite(array).all()
+        name for name, pair in extremes.items() if (np.isnan(pair) if only_nan else ~np.isfinite(pair)).any()
     ]
 
 

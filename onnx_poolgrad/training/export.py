@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,13 +10,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import ModelError, PoolGradWarning, UsageError
+from onnx_poolgrad.errors import ModelError, UsageError, warn
 from onnx_poolgrad.graph import contents
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.graph.parts import named_values
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
 from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
@@ -26,11 +24,14 @@ from onnx_poolgrad.rewrites.state import ACCUMULATOR, expose_updates
 from onnx_poolgrad.rewrites.targets import read_own_targets
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.training import storage
+from onnx_poolgrad.training.inference import warn_if_unshippable
 from onnx_poolgrad.training.interface import LOSS, Interface, name_of
 from onnx_poolgrad.training.losses import Loss, add_loss, matching_dims
 from onnx_poolgrad.training.optimizers import Optimizer, add_optimizer, choose_optimizer
-from onnx_poolgrad.training.patterns import Patterns, listed, matching, near_names
-from onnx_poolgrad.training.weights import choose_trained, find_weights
+from onnx_poolgrad.training.patterns import Patterns, listed, matching
+from onnx_poolgrad.training.predictions import find_predictions, float_values, is_float
+from onnx_poolgrad.training.randomness import take_seed_as_input, warn_of_random_nodes
+from onnx_poolgrad.training.weights import choose_trained, find_weights, warn_of_unreached
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class ExportOptions:
     freeze: Sequence[str] = ()
     wrt: Sequence[str] = ()
     prediction: str | None = None
+    seed_input: bool = False
     rewrite: RewriteOptions = field(default_factory=RewriteOptions)
 
     def __post_init__(self) -> None:
@@ -60,6 +62,8 @@ def export_training_graph(
     prediction: str | None = None,
     class_weights: Sequence[float] | None = None,
     ignore_index: int | None = None,
+    class_axis: int | None = None,
+    seed_input: bool = False,
     learning_rate: float | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -73,16 +77,18 @@ def export_training_graph(
 
     `train` and `freeze` are globs over the weights' names; by default all are trained. `wrt` names inputs or
     inner tensors whose gradients are wanted too. `prediction` names the tensor that the loss judges, by
-    default the first output. Settings that are None take PyTorch's defaults.
+    default the first output. With `seed_input`, the input `random_seed` decides all masks and noise. Settings
+    that are None take PyTorch's defaults.
     """
     options = ExportOptions(
-        Loss(loss or "none", class_weights, ignore_index),
+        Loss(loss or "none", class_weights, ignore_index, class_axis),
         choose_optimizer(optimizer, momentum=momentum, weight_decay=weight_decay, betas=betas, eps=eps),
         learning_rate,
         listed(train),
         listed(freeze),
         listed(wrt),
         prediction,
+        seed_input,
         RewriteOptions(target, engine, opset),
     )
     model = load_model(forward)
@@ -96,7 +102,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     statistics = storage.part_statistics(model)
     inputs = [name_of(value) for value in graph.inputs]
     outputs = {name_of(value): value for value in graph.outputs}
-    predictions = _find_predictions(graph, options)
+    predictions = find_predictions(model, options.loss.name, options.prediction)
     roles = find_roles(model, [*graph.outputs, *predictions])
     extras = _find_wrt(graph, options.wrt, roles, predictions if options.loss.name == "none" else [])
 
@@ -105,6 +111,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     trained = choose_trained(
         graph, [w for w in weights if w in reachable], reachable, options.train, options.freeze
     )
+    warn_of_unreached(model, predictions, literals, options.train, options.freeze)
     if not trained and (options.optimizer or not extras):
         cause = "all weights are frozen" if weights else "no stored weight bears on the model's output"
         raise UsageError(f"there is nothing to train: {cause}" + "; name a tensor with --wrt" * (not extras))
@@ -113,6 +120,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     storage.make_inputs(graph, {*weights, *trained, *statistics, *large, *extras.values()})
     infer_model(model)
 
+    warn_if_unshippable(model)
     interface = Interface(model)
     graph.outputs[:] = predictions if options.loss.name == "none" else []
     loss, seeds = _add_objective(interface, options.loss, predictions)
@@ -127,6 +135,10 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
         add_optimizer(model, options.optimizer, updated, options.learning_rate)
     _show_inner_values(model, extras)
     remove_unused(graph)
+    if options.seed_input:
+        take_seed_as_input(model, is_required=True)
+    if loss is None and any(output.shape is None or len(output.shape) for output in predictions):
+        warn_of_random_nodes(graph)
     rewrite_in_place(model, options.rewrite)
 
 
@@ -145,35 +157,11 @@ def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:
     return literals
 
 
-def _find_predictions(graph: ir.Graph, options: ExportOptions) -> list[ir.Value]:
-    if options.prediction is not None:
-        values = _float_values(graph)
-        if options.prediction not in values:
-            nearest = near_names(options.prediction, values)
-            raise UsageError(
-                f"--prediction {options.prediction!r} is no float tensor of the model; {nearest}"
-            )
-        return [values[options.prediction]]
-    candidates = [value for value in dict.fromkeys(graph.outputs) if _is_float(value)]
-    if not candidates:
-        raise ModelError("the model has no float output; name an inner tensor with --prediction")
-    if options.loss.name == "none":
-        return list(dict.fromkeys(graph.outputs))
-    if len(candidates) > 1:
-        warnings.warn(
-            f"the model has {len(candidates)} float outputs, and the loss judges only the first, "
-            f"{candidates[0].name!r}; choose one with --prediction",
-            PoolGradWarning,
-            stacklevel=2,
-        )
-    return candidates[:1]
-
-
 def _find_wrt(
     graph: ir.Graph, patterns: Sequence[str], roles: Mapping[ir.Value, Role], seeded: Sequence[ir.Value]
 ) -> dict[str, ir.Value]:
     """Globs pass over settings, such as Resize's scales, and over what would be refused by name."""
-    values = _float_values(graph)
+    values = float_values(graph)
     for name in patterns:
         if values.get(name) in seeded:
             raise UsageError(f"--wrt {name!r} names an output, whose gradient is an input with --loss none")
@@ -199,7 +187,7 @@ def _add_objective(
         output: interface.add_input(
             name_of(output) + GRAD_SUFFIX, dtype_of(output), matching_dims(interface, output)
         )
-        for output in filter(_is_float, predictions)
+        for output in filter(is_float, predictions)
     }
 
 
@@ -210,7 +198,7 @@ def _add_gradients(
     interface, outputs = Interface(model), {}
     for (name, value), gradient in zip(wanted.items(), results, strict=True):
         if gradient is None:
-            warnings.warn(f"no gradient reaches {name!r}, so it gets zeros", PoolGradWarning, stacklevel=2)
+            warn(f"no gradient reaches {name!r}, so it gets zeros")
             b = Builder(interface.opset, name)
             gradient = b.zeros(b.shape(value), value)
             interface.add_nodes(b)
@@ -224,14 +212,6 @@ def _show_inner_values(model: ir.Model, extras: dict[str, ir.Value]) -> None:
     for name, value in extras.items():
         if not value.is_graph_input() and not value.is_graph_output():
             interface.add_output(name, value)
-
-
-def _float_values(graph: ir.Graph) -> dict[str, ir.Value]:
-    return {name: value for name, value in named_values(graph).items() if _is_float(value)}
-
-
-def _is_float(value: ir.Value) -> bool:
-    return value.dtype is None or (isinstance(value.type, ir.TensorType) and value.dtype.is_floating_point())
 
 
 def _size(value: ir.Value) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -12,9 +11,10 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.choices import LOSSES
-from onnx_poolgrad.errors import ModelError, PoolGradWarning, UsageError
+from onnx_poolgrad.errors import ModelError, UsageError, warn
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.shape_rules import Dim, fact_of
+from onnx_poolgrad.rewrites.targets.guards import checked, shape_faults
 from onnx_poolgrad.schemas import MICROSOFT
 from onnx_poolgrad.training.interface import LABELS, TARGET, Interface, public_dims
 
@@ -28,12 +28,17 @@ class Loss:
     name: str = "cross-entropy"
     class_weights: Sequence[float] | None = None
     ignore_index: int | None = None
+    class_axis: int | None = None
 
     def __post_init__(self) -> None:
         if self.name not in LOSSES:
             raise UsageError(f"unknown loss {self.name!r}; choose one of {', '.join(LOSSES)}")
         if self.name != "cross-entropy" and not (self.class_weights is None and self.ignore_index is None):
             raise UsageError(f"class weights and an ignored index need cross-entropy, not {self.name}")
+        if self.class_axis is not None and (
+            self.name != "cross-entropy" or not isinstance(self.class_axis, Integral)
+        ):
+            raise UsageError(f"the class axis is {self.class_axis!r}, expected an integer, and cross-entropy")
         if self.class_weights is not None and not all(0 <= w < math.inf for w in self.class_weights):
             raise UsageError("class weights must be finite and not negative")
         index = self.ignore_index
@@ -49,9 +54,10 @@ def add_loss(interface: Interface, loss: Loss, output: ir.Value) -> tuple[ir.Val
         raise ModelError(f"the rank of the output {output.name!r} is unknown; declare its shape in the model")
     scores = b.cast(output, b.accumulator_type(output))
     if loss.name == "cross-entropy":
-        _check_classes(loss, output, dims)
-        labels = interface.add_input(LABELS, ir.DataType.INT64, [dims[0], *dims[2:]])
-        value, gradient = _cross_entropy(b, loss, scores, labels)
+        axis = _class_axis(interface.graph, loss, output, dims)
+        _check_classes(loss, output, dims[axis], axis)
+        labels = interface.add_input(LABELS, ir.DataType.INT64, [*dims[:axis], *dims[axis + 1 :]])
+        value, gradient = _cross_entropy_along(b, loss, scores, labels, axis)
     else:
         target = interface.add_input(TARGET, dtype_of(output), dims)
         terms, slopes = _ELEMENTWISE[loss.name](b, scores, b.cast_like(target, scores))
@@ -73,6 +79,57 @@ def matching_dims(interface: Interface, output: ir.Value) -> list[Dim] | None:
     taken = {dim for value in interface.graph.inputs for dim in fact_of(value).dims or ()}
     pairs = enumerate(zip(dims, fact_of(output).dims or (), strict=True))
     return [inferred if axis > 0 and named in taken else named for axis, (named, inferred) in pairs]
+
+
+def _class_axis(graph: ir.Graph, loss: Loss, output: ir.Value, dims: Sequence[Dim]) -> int:
+    """By default 1, as in PyTorch; but the last axis where the shapes show that 1 is time."""
+    rank = len(dims)
+    if rank < 2:
+        raise ModelError(
+            f"cross-entropy needs the shape [batch, classes, ...], but {output.name!r} has rank {rank}"
+        )
+    if loss.class_axis is not None:
+        if not -rank <= loss.class_axis < rank:
+            raise UsageError(f"the class axis is {loss.class_axis}, but {output.name!r} has rank {rank}")
+        return loss.class_axis % rank
+    inferred = fact_of(output).dims or ()
+    if rank == 2 or (not isinstance(inferred[1], int) and isinstance(inferred[-1], int)):
+        return rank - 1
+    data = [value for value in graph.inputs if not value.is_initializer()]
+    is_time = any(list(fact_of(value).dims or ())[:2] == list(inferred[:2]) for value in data)
+    if is_time and _ends_in_a_dense_layer(output):
+        warn(
+            f"{output.name!r} looks like [batch, time, classes], but its sizes are fixed, so axis 1 is "
+            "taken for "
+            "the classes; say which it is with --class-axis"
+        )
+    return 1
+
+
+def _ends_in_a_dense_layer(output: ir.Value) -> bool:
+    node = output.producer()
+    sources = (
+        [value.producer() for value in node.inputs if value] if node and node.op_type == "Add" else [node]
+    )
+    return any(source is not None and source.op_type == "MatMul" for source in sources)
+
+
+def _cross_entropy_along(
+    b: Builder, loss: Loss, scores: ir.Value, labels: ir.Value, axis: int
+) -> tuple[ir.Value, ir.Value]:
+    rank = len(b.sizes(scores))
+    if axis == 1:
+        return _cross_entropy(b, loss, scores, labels)
+    order = [*range(axis), *range(axis + 1, rank), axis]
+    moved = scores if axis == rank - 1 else b.Transpose(scores, perm=order)
+    flat = b.Reshape(
+        checked(b, labels, shape_faults(b, LABELS, labels, b.sizes(moved)[:-1]), "labels_do_not_fit"), [-1]
+    )
+    value, gradient = _cross_entropy(b, loss, b.reshape(moved, [-1, b.size(scores, axis)]), flat)
+    gradient = b.reshape(gradient, b.shape(moved))
+    return value, gradient if moved is scores else b.Transpose(
+        gradient, perm=[order.index(i) for i in range(rank)]
+    )
 
 
 def _cross_entropy(b: Builder, loss: Loss, scores: ir.Value, labels: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -113,16 +170,11 @@ _ELEMENTWISE: dict[str, Callable[[Builder, ir.Value, ir.Value], tuple[ir.Value, 
 }
 
 
-def _check_classes(loss: Loss, output: ir.Value, dims: Sequence[Dim]) -> None:
-    if len(dims) < 2:
-        raise ModelError(
-            f"cross-entropy needs the shape [batch, classes, ...], but {output.name!r} has rank {len(dims)}"
-        )
-    if dims[1] == 1:
-        message = f"{output.name!r} has one class on axis 1, so its cross-entropy is always 0; try bce"
-        warnings.warn(message, PoolGradWarning, stacklevel=2)
-    if loss.class_weights is not None and isinstance(dims[1], int) and len(loss.class_weights) != dims[1]:
-        raise UsageError(f"{len(loss.class_weights)} class weights were given for {dims[1]} classes")
+def _check_classes(loss: Loss, output: ir.Value, classes: Dim, axis: int) -> None:
+    if classes == 1:
+        warn(f"{output.name!r} has one class on axis {axis}, so its cross-entropy is always 0; try bce")
+    if loss.class_weights is not None and isinstance(classes, int) and len(loss.class_weights) != classes:
+        raise UsageError(f"{len(loss.class_weights)} class weights were given for {classes} classes")
 
 
 def _warn_if_applied_twice(loss: Loss, output: ir.Value) -> None:
@@ -130,9 +182,7 @@ def _warn_if_applied_twice(loss: Loss, output: ir.Value) -> None:
     while node is not None and node.op_type in _REARRANGING and (source := node.inputs[0]) is not None:
         node = source.producer()
     if node is not None and node.op_type == _APPLIED_BY_LOSS.get(loss.name):
-        warnings.warn(
+        warn(
             f"the model ends in {node.op_type}, which {loss.name} applies again, so it will learn poorly; "
-            f"put the loss on its input, with --prediction {node.inputs[0] and node.inputs[0].name!r}",
-            PoolGradWarning,
-            stacklevel=2,
+            f"put the loss on its input, with --prediction {node.inputs[0] and node.inputs[0].name!r}"
         )

@@ -2,83 +2,90 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import DataError
 from onnx_poolgrad.graph.contents import Array
-from onnx_poolgrad.graph.nodes import attributes, optional_input
+from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph.names import settle_names
+from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
+from onnx_poolgrad.graph.parts import extract
 from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, forward_with_weights
+from onnx_poolgrad.rewrites.targets.guards import is_guard
+from onnx_poolgrad.runtime import to_array
+from onnx_poolgrad.training.averaging import CLASS_LOSSES, Averaging, Kind
 from onnx_poolgrad.training.interface import name_of
+from onnx_poolgrad.training.sessions import Buffers, Session
+
+_KEEPING_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
-@dataclass(frozen=True)
 class Objective:
-    is_mean: bool = True
-    labels: str | None = None
-    """The input that holds class numbers, if the loss is a cross-entropy."""
-    scores: str | None = None
-    classes: int | None = None
-    ignore_index: int | None = None
-    class_weights: Array | None = None
-
-    @classmethod
-    def of(cls, loss: ir.Value) -> Objective:
+    def __init__(self, step: ir.Model, state: list[str]) -> None:
+        self._state = state
+        if FORWARD_KEY in step.metadata_props:
+            record = forward_with_weights(step)
+            self.model, loss = record.model, record.loss
+        else:
+            self.model = extract(step, [name_of(step.graph.outputs[0])])
+            loss = self.model.graph.outputs[0]
+        infer_model(self.model)
+        self.loss = name_of(loss)
+        self.averaging = Averaging(self.model, loss)
+        settle_names(self.model.graph)
+        self._class_losses = [node for node in self.model.graph if node.op_type in CLASS_LOSSES]
         node = _source(loss).producer()
-        if node is None or node.op_type != "SoftmaxCrossEntropyLoss":
-            return cls(is_mean=node is None or node.op_type != "ReduceSum")
-        scores, labels, weights = (optional_input(node, index) for index in range(3))
-        given, dims = attributes(node), fact_of(scores).dims
-        is_mean = given.get("reduction", "mean") == "mean"
-        if scores is None or labels is None or not _source(labels).is_graph_input():
-            return cls(is_mean)
-        classes = dims[1] if dims and len(dims) > 1 and isinstance(dims[1], int) else None
-        return cls(
-            is_mean,
-            name_of(_source(labels)),
-            name_of(scores),
-            classes,
-            given.get("ignore_index"),
-            None if weights is None else _stored(_source(weights)),
-        )
+        self.class_loss = node if node in self._class_losses else None
+        """The loss's node, if the loss is a cross-entropy and nothing more."""
 
-    def counted(self, labels: Array) -> Array:
-        """Which labels count."""
-        return np.ones(labels.shape, bool) if self.ignore_index is None else labels != self.ignore_index
+    @property
+    def is_mean(self) -> bool:
+        """A loss of unknown kind is taken for a mean over the samples."""
+        return self.averaging.kind != Kind.SUM
 
-    def share(self, batch: Mapping[str, Array], samples: int) -> float:
-        """What a mean loss divides by, up to a factor that all batches have in common."""
-        if not self.is_mean:
-            return float(samples > 0)
-        if self.labels is None:
-            return samples
-        labels = batch[self.labels][self.counted(batch[self.labels])]
-        return (
-            labels.size if self.class_weights is None else float(self.class_weights[labels].sum(dtype=float))
-        )
+    def divisors(
+        self, state: Buffers, batch: Mapping[str, Array], samples: int, is_needed: bool
+    ) -> list[float]:
+        """What the loss divided by; all are 0 for a batch that has no loss.
+
+        The net runs for this only if that `is_needed`, and else the number of samples stands in.
+        """
+        names = [name_of(value) for value in self.averaging.divisors]
+        if not samples or self.averaging.kind != Kind.MEAN or (self._weighing.reads_state and not is_needed):
+            return [float(samples if self.is_mean else samples > 0)] * max(len(names), 1)
+        results = self._weighing.run(state, batch)
+        return [to_array(results[name]).item() for name in names]
 
     def check_labels(self, data: Mapping[str, Array]) -> None:
         """The graph itself would take -1 for the last class."""
-        if self.labels is None:
-            return
-        labels = data[self.labels]
-        classes = self.classes if self.class_weights is None else len(self.class_weights)
-        wrong = labels[self.counted(labels) & ((labels < 0) | (labels >= (classes or np.inf)))]
-        if wrong.size:
-            expected = f"from 0 to {classes - 1}" if classes else "of at least 0"
-            ignored = "" if self.ignore_index is None else f", or {self.ignore_index} to ignore one"
-            raise DataError(f"{self.labels!r} holds {wrong[0]}; the graph expects labels {expected}{ignored}")
+        for node in self._class_losses:
+            scores, labels = required_inputs(node, 2)
+            if (name := name_of(_source(labels))) not in data:
+                continue
+            counts = [*(fact_of(scores).dims or ())[1:2], *(fact_of(optional_input(node, 2)).dims or ())]
+            classes = next((count for count in counts if isinstance(count, int)), None)
+            given, ignored = data[name], attributes(node).get("ignore_index")
+            wrong = given[(given != ignored) & ((given < 0) | (given >= (classes or np.inf)))]
+            if wrong.size:
+                expected = f"from 0 to {classes - 1}" if classes else "of at least 0"
+                others = "" if ignored is None else f", or {ignored} to ignore one"
+                raise DataError(f"{name!r} holds {wrong[0]}; the graph expects labels {expected}{others}")
+
+    @functools.cached_property
+    def _weighing(self) -> Session:
+        return Session.of_forward(self.model, list(map(name_of, self.averaging.divisors)), self._state, 1)
 
 
 def _source(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) and node.op_type in ("Identity", "Cast") and (source := node.inputs[0]):
+    while (
+        (node := value.producer())
+        and (node.op_type in _KEEPING_VALUES or is_guard(node))
+        and (source := node.inputs[0])
+    ):
         value = source
     return value
-
-
-def _stored(value: ir.Value) -> Array | None:
-    tensor = ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()

@@ -6,15 +6,20 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.errors import PoolGradError, UsageError
 from onnx_poolgrad.graph.contents import Array
 
 Communicator = Any
 """An mpi4py communicator."""
+
+Item = TypeVar("Item")
+
+MOST_ITEMS_AT_ONCE = 2**27
+"""MPI counts items, and some implementations count bytes, in 32 bits."""
 
 # MPICH and Intel MPI, Open MPI, MVAPICH, Slurm's srun.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -53,12 +58,29 @@ class Ranks:
         return np.array_split(indices, self.size)[self.rank]
 
     def add_up(self, buffer: Array) -> Array:
-        """Sums over the ranks, in place."""
+        """Sums a vector over the ranks, in place."""
         if self.communicator is not None:
             from mpi4py import MPI
 
-            self.communicator.Allreduce(MPI.IN_PLACE, buffer)
+            for start in range(0, len(buffer), MOST_ITEMS_AT_ONCE):
+                self.communicator.Allreduce(MPI.IN_PLACE, buffer[start : start + MOST_ITEMS_AT_ONCE])
         return buffer
+
+    def gather(self, item: Item) -> list[Item]:
+        """Each rank's item, on all ranks."""
+        return [item] if self.communicator is None else list(self.communicator.allgather(item))
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raises on all ranks if the block fails on any, so that they stay in step."""
+        try:
+            yield
+        except Exception as fault:
+            self.gather((type(fault) if isinstance(fault, PoolGradError) else PoolGradError, str(fault)))
+            raise
+        for rank, failure in enumerate(self.gather(cast("tuple[type[PoolGradError], str] | None", None))):
+            if failure is not None:
+                raise failure[0](f"on rank {rank}: {failure[1]}")
 
     def any(self, flag: bool) -> bool:
         return bool(self.add_up(np.array([int(flag)]))[0])
@@ -68,7 +90,7 @@ class Ranks:
             self.communicator.Barrier()
 
     def check_same(self, what: str, summary: object) -> None:
-        if self.communicator is not None and len(set(self.communicator.allgather(summary))) > 1:
+        if len(set(self.gather(summary))) > 1:
             raise UsageError(f"the ranks differ in {what}; all must be given the same")
 
     def threads_each(self) -> int | None:

@@ -28,6 +28,10 @@ def matching(patterns: Iterable[str], names: Collection[str], option: str, kind:
     return list(dict.fromkeys(found))
 
 
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def near_names(pattern: str, names: Collection[str]) -> str:
     if not names:
         return "the model has none"

@@ -1,4 +1,4 @@
-"""Makes a graph's random masks a function of an input, so that resumed training draws the same ones.
+"""Makes a graph's random masks a function of an input, so that another run can draw the same ones.
 
 onnxruntime keeps its generators inside a session, where they can be neither saved nor restored.
 """
@@ -11,53 +11,84 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import warn
 from onnx_poolgrad.graph import contents
 from onnx_poolgrad.graph.editing import Replacement, builder_for, replace
 from onnx_poolgrad.graph.inference import infer_model
-from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
-from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.graph.nodes import attributes, describe, optional_input, required_inputs
 from onnx_poolgrad.training.interface import Interface
 
-KEYS = "onnx_poolgrad/random_keys"
+SEED = "random_seed"
 
 _PRIME = 2**31 - 1
 _KEY_LENGTH = 4
+_RANDOM_OPS = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
 
 Uniform = Callable[[ir.Value], ir.Value]
 """A shape -> float32 numbers in [0, 1)."""
 
 
-def take_keys_as_input(model: ir.Model) -> int:
-    """Returns the number of keys that the model now takes as the input KEYS."""
-    nodes = [node for node in model.graph if not node.domain and node.op_type in _RULES and _draws(node)]
-    if not nodes:
-        return 0
+def take_seed_as_input(model: ir.Model, is_required: bool = False) -> None:
+    """Adds the input SEED, if the model draws anything or if that `is_required`."""
+    nodes = [node for node in model.graph if is_random(node) and node.op_type in _RULES]
+    if not nodes and not is_required:
+        return
     infer_model(model)
     interface = Interface(model)
-    keys = interface.add_input(KEYS, ir.DataType.INT64, [len(nodes), _KEY_LENGTH])
+    b = Builder(interface.opset, SEED)
+    seed = b.Mod(interface.add_input(SEED, ir.DataType.INT64, []), _PRIME)
+    salts = np.random.RandomState(0).randint(1, _PRIME, (_KEY_LENGTH, len(nodes), _KEY_LENGTH), np.int64)
+    keys = _hashed(b, seed, [b.constant(salt) for salt in salts])
+    interface.add_nodes(b)
     for index, node in enumerate(nodes):
         b = builder_for(node, interface.opset)
         replace(node, b, _RULES[node.op_type](b, node, _hashed_uniform(b, b.Gather(keys, b.constant(index)))))
-    tidy(model)
-    return len(nodes)
+    model.graph.sort()
 
 
-def draw_keys(count: int, entropy: Sequence[int]) -> contents.Array:
-    return np.random.default_rng(list(entropy)).integers(1, _PRIME, (count, _KEY_LENGTH), np.int64)
+def draw_seed(entropy: Sequence[int]) -> contents.Array:
+    return np.array(np.random.default_rng(list(entropy)).integers(_PRIME), np.int64)
 
 
-def _draws(node: ir.Node) -> bool:
-    return node.op_type != "Dropout" or optional_input(node, 2) is not None
+def is_random(node: ir.Node) -> bool:
+    if node.op_type == "Dropout":
+        training = optional_input(node, 2)
+        return training is not None and contents.constant_list(training) != [False]
+    return not node.domain and node.op_type in _RANDOM_OPS
+
+
+def warn_of_random_nodes(graph: ir.Graph) -> None:
+    """For a graph that is run once for its outputs, and again for the gradients."""
+    if (node := next(filter(is_random, graph.all_nodes()), None)) is not None:
+        is_held = node.op_type in _RULES and node.graph is graph
+        warn(
+            f"{describe(node)} draws anew at each run, so the gradients of a second run do not belong to the "
+            "outputs of the first"
+            + "; export with --seed-input, and give both runs the same random_seed"
+            * is_held
+        )
+
+
+def _hashed(b: Builder, numbers: ir.Value, key: Sequence[ir.Value]) -> ir.Value:
+    """A polynomial with the key's coefficients. No product outgrows an int64."""
+    factor, offset, *constants = key
+    hashed = b.Mod(b.Add(b.Mul(numbers, factor), offset), _PRIME)
+    for constant in constants:
+        hashed = b.Mod(b.Add(b.Mul(hashed, hashed), constant), _PRIME)
+    return hashed
 
 
 def _hashed_uniform(b: Builder, key: ir.Value) -> Uniform:
     def uniform(shape: ir.Value) -> ir.Value:
-        # A random polynomial of each element's index. No product outgrows an int64.
-        factor, offset, *constants = (b.Gather(key, b.constant(index)) for index in range(_KEY_LENGTH))
         index = b.Range(b.constant(0), b.ReduceProd(shape, keepdims=0), b.constant(1))
-        hashed = b.Mod(b.Add(b.Mul(index, factor), offset), _PRIME)
-        for constant in constants:
-            hashed = b.Mod(b.Add(b.Mul(hashed, hashed), constant), _PRIME)
+        hashed = _hashed(b, index, [b.Gather(key, b.constant(place)) for place in range(_KEY_LENGTH)])
         # 24 bits, so that none rounds up to 1.
         return b.reshape(b.Mul(b.cast(b.Div(hashed, 2**7), ir.DataType.FLOAT), 2.0**-24), shape)
 
@@ -80,6 +111,15 @@ def _random_uniform(b: Builder, node: ir.Node, uniform: Uniform) -> Replacement:
     return b.cast_like(b.Add(b.Mul(uniform(shape), high - low), low), node.outputs[0])
 
 
+def _random_normal(b: Builder, node: ir.Node, uniform: Uniform) -> Replacement:
+    """By the Box-Muller transform."""
+    given, like = attributes(node), optional_input(node, 0)
+    pair = uniform(b.Concat([2], b.vector(given["shape"]) if like is None else b.shape(like), axis=0))
+    radius = b.Sqrt(b.Mul(b.Log(b.Sub(1, b.Gather(pair, b.constant(0)))), -2))
+    normal = b.Mul(radius, b.Cos(b.Mul(b.Gather(pair, b.constant(1)), 2 * np.pi)))
+    return b.cast_like(b.Add(b.Mul(normal, given.get("scale", 1.0)), given.get("mean", 0.0)), node.outputs[0])
+
+
 def _bernoulli(b: Builder, node: ir.Node, uniform: Uniform) -> Replacement:
     (chance,) = required_inputs(node, 1)
     return b.cast_like(b.Less(uniform(b.shape(chance)), b.cast(chance, ir.DataType.FLOAT)), node.outputs[0])
@@ -88,6 +128,8 @@ def _bernoulli(b: Builder, node: ir.Node, uniform: Uniform) -> Replacement:
 _RULES: dict[str, Callable[[Builder, ir.Node, Uniform], Replacement]] = {
     "Bernoulli": _bernoulli,
     "Dropout": _dropout,
+    "RandomNormal": _random_normal,
+    "RandomNormalLike": _random_normal,
     "RandomUniform": _random_uniform,
     "RandomUniformLike": _random_uniform,
 }

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 import onnxruntime
 from onnxruntime import OrtValue
 
-from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.errors import DataError, PoolGradWarning
 from onnx_poolgrad.graph.contents import Array
-from onnx_poolgrad.runtime import open_session, runtime_message
+from onnx_poolgrad.graph.parts import extract
+from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
+from onnx_poolgrad.runtime import open_session, runtime_message, to_buffer
 from onnx_poolgrad.training.interface import name_of
 
 Buffers = dict[str, OrtValue]
@@ -19,7 +22,7 @@ _FATAL_ONLY = 4
 
 
 def to_buffers(arrays: Mapping[str, Array]) -> Buffers:
-    return {name: OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
+    return {name: to_buffer(array) for name, array in arrays.items()}
 
 
 class Session:
@@ -29,6 +32,7 @@ class Session:
         graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer() or value.name in fed]
         self._inputs = [name_of(value) for value in graph.inputs]
         self._outputs = [name_of(value) for value in graph.outputs]
+        self.reads_state = not fed.isdisjoint(self._inputs)
         for name in self._inputs:
             graph.initializers.pop(name, None)
         options = onnxruntime.SessionOptions()
@@ -39,6 +43,21 @@ class Session:
         # The sessions take turns, and the threads of a resting one would go on spinning.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = open_session(part, options)
+
+    @classmethod
+    def of_forward(
+        cls,
+        forward: ir.Model,
+        outputs: Sequence[str],
+        fed: Collection[str],
+        threads: int | None,
+        given: Sequence[str] = (),
+    ) -> Session:
+        """A session on the part of a recorded net that computes `outputs` from the `given` inner values."""
+        part = extract(forward, outputs, given)
+        with warnings.catch_warnings(action="ignore", category=PoolGradWarning):  # Export gave them.
+            rewrite_in_place(part, RewriteOptions())
+        return cls(part, fed, threads)
 
     def run(self, state: Buffers, data: Mapping[str, Array]) -> Buffers:
         available = state | to_buffers(data)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-import warnings
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import PoolGradWarning, UnsupportedError
+from onnx_poolgrad.errors import UnsupportedError, warn
 from onnx_poolgrad.graph.inference import declare
 from onnx_poolgrad.graph.names import is_provisional
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key
@@ -51,7 +50,7 @@ def part_statistics(model: ir.Model) -> list[ir.Value]:
             value = node.inputs[index] if index < len(node.inputs) else None
             if value is None or (value := _copy_if_stored(value)).const_value is None:
                 message = f"the statistics of {describe(node)} are not stored in the model, so are not kept"
-                warnings.warn(message, PoolGradWarning, stacklevel=2)
+                warn(message)
                 continue
             if any(at != index or not _same_layer(user, node) for user, at in value.uses()):
                 name = interface.unused_name(name_of(value))

@@ -19,14 +19,18 @@ from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
 from onnx_poolgrad.graph.contents import Array
 from onnx_poolgrad.model_io import ModelSource, load_model, load_weights, save_model, to_proto
 from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
-from onnx_poolgrad.runtime import needs_rewrite
+from onnx_poolgrad.rewrites.forward_record import forward_with_weights
+from onnx_poolgrad.runtime import needs_rewrite, to_array
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.training.data import Arrays, Data, DataFormat, non_finite
-from onnx_poolgrad.training.inference import Evaluator, Scores, inference_model, objective_of
+from onnx_poolgrad.training.evaluation import Evaluator, Scores
+from onnx_poolgrad.training.inference import inference_model
 from onnx_poolgrad.training.interface import LEARNING_RATE
+from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.optimizers import checked_number
 from onnx_poolgrad.training.parallel import Communicator, Ranks
 from onnx_poolgrad.training.position import Position, epoch_batches
+from onnx_poolgrad.training.randomness import SEED
 from onnx_poolgrad.training.sessions import Buffers, to_buffers
 from onnx_poolgrad.training.step_graph import Roles, check_trainable, ensure_optimizer
 from onnx_poolgrad.training.stepping import Stepper
@@ -82,8 +86,8 @@ class Trainer:
         ensure_optimizer(model, optimizer, settings)
 
         self._roles = roles = Roles(model.graph)
-        self._objective = objective_of(model)
-        data = set(roles.data) - {roles.loss + GRAD_SUFFIX}
+        self._objective = Objective(model, roles.state)
+        data = set(roles.data) - {roles.loss + GRAD_SUFFIX, SEED}
         self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
         self._ranks = Ranks(communicator)
         self._threads = self._ranks.threads_each() if threads is None else _count("threads", threads, 1)
@@ -102,13 +106,16 @@ class Trainer:
 
         Raises a PoolGradError, and keeps the state, if the loss or the new state is not finite.
         """
-        if isinstance(batch, Mapping) and LEARNING_RATE in batch:
-            batch = dict(batch)
-            fed = checked_number("the learning rate", np.asarray(batch.pop(LEARNING_RATE)))
-            learning_rate = fed if learning_rate is None else learning_rate
-        rate = self._learning_rate if learning_rate is None else learning_rate
-        arrays = self._layout.convert(self._layout.check(batch))
-        loss = self._advance(arrays, checked_number("the learning rate", rate), self._now.position)
+        with self._ranks.failing_together():
+            if isinstance(batch, Mapping) and LEARNING_RATE in batch:
+                batch = dict(batch)
+                fed = checked_number("the learning rate", np.asarray(batch.pop(LEARNING_RATE)))
+                learning_rate = fed if learning_rate is None else learning_rate
+            rate = checked_number(
+                "the learning rate", self._learning_rate if learning_rate is None else learning_rate
+            )
+            arrays = self._layout.convert(self._layout.check(batch))
+        loss = self._advance(arrays, rate, self._now.position)
         if loss is None:
             raise DataError("the batch has no loss: it is empty, or none of its labels counts")
         return loss
@@ -127,23 +134,25 @@ class Trainer:
         returns True. Under MPI every rank passes all the data, and `batch_size` is that of all together.
         If training diverges, the error leaves the last state whose loss was finite.
         """
-        arrays = self._layout.check(data, whole_set=True)
-        size = self._layout.batch_size(batch_size, self._now.position.batch_size, self._ranks.size)
-        epochs = _count("the number of epochs", epochs, 0)
+        with self._ranks.failing_together():
+            arrays = self._layout.check(data, whole_set=True)
+            size = self._layout.batch_size(batch_size, self._now.position.batch_size, self._ranks.size)
+            epochs = _count("the number of epochs", epochs, 0)
         self._ranks.check_same("their data or settings", (self._layout.count(arrays), size, epochs))
         return self._fit(arrays, epochs, size, on_step or (lambda progress: False))
 
     def evaluate(self, data: Data, batch_size: int | None = None) -> Scores:
         """The `loss` and `accuracy` of the inference model on the data, as if it were one batch."""
-        arrays = self._layout.check(data, whole_set=True)
-        size = self._layout.fixed_batch_size or self._layout.batch_size(
-            batch_size, self._now.position.batch_size
-        )
+        with self._ranks.failing_together():
+            arrays = self._layout.check(data, whole_set=True)
+            size = self._layout.fixed_batch_size or self._layout.batch_size(
+                batch_size, self._now.position.batch_size
+            )
         return self._evaluator.evaluate(self._now.state, arrays, size, self._ranks)
 
     def state(self) -> dict[str, Array]:
         """A copy of all that training changes: weights, statistics and the optimizer's moments."""
-        return {name: value.numpy().copy() for name, value in self._now.state.items()}
+        return {name: to_array(value).copy() for name, value in self._now.state.items()}
 
     def step_graph(self) -> onnx.ModelProto:
         """The step graph with the present state as its defaults. A Trainer made from it resumes exactly."""
@@ -165,7 +174,8 @@ class Trainer:
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self._model, self._roles.state, self._objective, self._layout, self._threads)
+        forward_with_weights(self._model)  # The step graph's own forward pass is in training mode.
+        return Evaluator(self._objective, self._roles.state, self._layout, self._threads)
 
     def _stored(self, name: str) -> Array:
         tensor = self._model.graph.initializers[name].const_value
@@ -174,7 +184,7 @@ class Trainer:
 
     def _current_model(self) -> ir.Model:
         now, model = self._now, self._model.clone()
-        values = {name: value.numpy() for name, value in now.state.items()}
+        values = {name: to_array(value) for name, value in now.state.items()}
         for name, array in (values | {LEARNING_RATE: np.array(self._learning_rate, np.float32)}).items():
             model.graph.initializers[name].const_value = ir.tensor(array, name=name)
         now.position.write(model)
@@ -197,7 +207,9 @@ class Trainer:
                     proven, total, seen = before, total + loss * len(indices), seen + len(indices)
                     losses[-1] = total / seen
                 progress = Progress(begun.epochs + 1, number, skipped + len(batches), losses[-1])
-                if self._ranks.any(bool(on_step(progress))):
+                with self._ranks.failing_together():
+                    wants_to_stop = bool(on_step(progress))
+                if self._ranks.any(wants_to_stop):
                     return losses
             if not seen and not skipped:
                 raise DataError("the data has no loss: none of its labels counts")

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff import Role
-from onnx_poolgrad.errors import PoolGradWarning, UsageError
+from onnx_poolgrad.autodiff import Role, find_roles
+from onnx_poolgrad.errors import UsageError, some_names, warn
 from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, SIGNATURE_KEY
 from onnx_poolgrad.training.interface import name_of
-from onnx_poolgrad.training.patterns import matching
+from onnx_poolgrad.training.patterns import matches_any, matching
 
 _LAYERS = ("BatchNormalization", "BatchNormInternal", "Conv", "ConvTranspose", "Gemm")
 _EXPONENT_STEPS = ("Abs", "Add", "Cast", "Clip", "Div", "Exp", "Mul", "Reciprocal", "Reshape", "Softplus")
 
 # What PyTorch's dynamo exporter notes of where its tensors came from.
-_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _SOURCE = re.compile(r": (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'")
 _FOLDED_FROM = ".folded_from"
 _REWRITTEN_BY = "pkg.onnxscript.rewriter.rule_name"
@@ -34,12 +33,17 @@ def find_weights(
     """The tensors that are trained by default. `literals` are those that were Constant nodes."""
     stored = [value for value in model.graph.initializers.values() if value in roles]
     operands = [value for value in stored if Role.OPERAND in roles[value]]
-    kinds = _kinds(model.graph)
+    kinds, is_from_dynamo = _kinds(model.graph), SIGNATURE_KEY in model.graph.metadata_props
     # PyTorch's older exporter writes its constants as nodes, so even a scalar initializer is a parameter.
-    stores_no_constants = model.producer_name == "pytorch" and not kinds
+    stores_no_constants = model.producer_name == "pytorch" and not is_from_dynamo
     has_only_literals = all(value in literals for value in operands)
 
     def is_weight(value: ir.Value) -> bool:
+        if is_from_dynamo:
+            # The exporter's rewrites make new weights and biases, and say nothing of them.
+            known = _is_parameter(value, kinds)
+            is_derived = "PARAMETER" in kinds.values() and value not in literals and _is_layer_weight(value)
+            return is_derived if known is None else known
         if value in literals and has_only_literals:
             return bool(value.shape)
         # A frozen BatchNorm may be written as arithmetic, where only their names give its statistics away.
@@ -47,12 +51,11 @@ def find_weights(
             return False
         if value in literals:
             return _is_layer_weight(value)
-        known = _is_parameter(value, kinds) if kinds else None
-        return (stores_no_constants or bool(value.shape)) if known is None else known
+        return stores_no_constants or bool(value.shape)
 
     def is_learnt_setting(value: ir.Value) -> bool:
         """Such as the exponent of a generalised mean."""
-        if kinds:
+        if is_from_dynamo:
             return bool(_is_parameter(value, kinds))
         is_named = stores_no_constants and _MODULE_PATH.fullmatch(name_of(value))
         return bool(is_named) and value not in literals and _reaches_an_exponent(value)
@@ -61,6 +64,30 @@ def find_weights(
     if kinds:
         _warn_if_merged(weights)
     return weights
+
+
+def warn_of_unreached(
+    model: ir.Model,
+    predictions: Sequence[ir.Value],
+    literals: Collection[ir.Value],
+    train: Sequence[str],
+    freeze: Sequence[str],
+) -> None:
+    """Tells of the weights that bear on the loss, but only through a step that passes no gradient."""
+    bearing = find_roles(model, predictions, through_flat_steps=True)
+    cut_off = {value: role for value, role in bearing.items() if value.is_initializer()}
+    for value in find_roles(model, predictions):
+        cut_off.pop(value, None)
+    names = [name_of(weight) for weight in find_weights(model, cut_off, literals)] if cut_off else []
+    names = [
+        name for name in names if (not train or matches_any(name, train)) and not matches_any(name, freeze)
+    ]
+    if names:
+        warn(
+            f"no gradient reaches {some_names(names)}: each path to the loss has a step such as Round, "
+            "ArgMax, a "
+            "comparison or detach(). They are not trained; --freeze them, or give that step a gradient rule"
+        )
 
 
 def choose_trained(
@@ -108,6 +135,8 @@ def _reaches_an_exponent(value: ir.Value) -> bool:
 
 def _is_parameter(value: ir.Value, kinds: Mapping[str, str]) -> bool | None:
     """None where the exporter has left no word."""
+    if FROZEN_KEY in value.metadata_props:
+        return False
     if value.name in kinds:
         return kinds[name_of(value)] == "PARAMETER"
     sources = _folded_from(value)
@@ -115,7 +144,7 @@ def _is_parameter(value: ir.Value, kinds: Mapping[str, str]) -> bool | None:
 
 
 def _kinds(graph: ir.Graph) -> dict[str, str]:
-    return {name: kind for kind, name in _SOURCE.findall(graph.metadata_props.get(_SIGNATURE, ""))}
+    return {name: kind for kind, name in _SOURCE.findall(graph.metadata_props.get(SIGNATURE_KEY, ""))}
 
 
 def _folded_from(value: ir.Value) -> list[str] | None:
@@ -138,11 +167,9 @@ def _warn_if_folded(graph: ir.Graph, trained: Sequence[ir.Value]) -> None:
             change = f"some uses of {weight.name!r} into other tensors"
         else:
             continue
-        warnings.warn(
+        warn(
             f"PyTorch's exporter folded {change}, so its gradient is not that of the net's parameter; "
-            "export with optimize=False to train the net's own parameters",
-            PoolGradWarning,
-            stacklevel=2,
+            "export with optimize=False to train the net's own parameters"
         )
         return
 
@@ -153,10 +180,8 @@ def _warn_if_merged(weights: Sequence[ir.Value]) -> None:
         if len(weight.uses()) < 2 or tensor is None or not 1 < tensor.size <= 4 * contents.LARGEST_TRACKED:
             continue
         if (tensor.numpy() == tensor.numpy().flat[0]).all():
-            warnings.warn(
+            warn(
                 f"several nodes read {weight.name!r}, and it will be trained as one tensor; PyTorch's "
-                "exporter merges equal weights, as a new net has, unless it is called with optimize=False",
-                PoolGradWarning,
-                stacklevel=2,
+                "exporter merges equal weights, as a new net has, unless it is called with optimize=False"
             )
             return

@@ -85,7 +85,7 @@ def adamw(b: Builder, node: ir.Node) -> Replacement:
     )
     stride = b.Div(b.Mul(rate, root_correction), first_correction)
     floor = b.Mul(root_correction, epsilon) if mode == 0 else epsilon
-    retained = b.Sub(1, b.Mul(rate, given.get("weight_decay", 0.0)))
+    retained = b.Sub(1, b.Mul(rate, given.get("weight_decay", 0.01)))
 
     def update(b: Builder, weight: ir.Value, gradient: ir.Value, *moments: ir.Value) -> list[ir.Value]:
         first = b.Add(b.Mul(moments[0], alpha), b.Mul(gradient, 1 - alpha))

@@ -11,6 +11,7 @@ from onnx_poolgrad.rewrites.targets.extensions import read_python_calls, write_p
 from onnx_poolgrad.rewrites.targets.functions import add_fallbacks
 from onnx_poolgrad.rewrites.targets.pairs import fuse_into_positions
 from onnx_poolgrad.rewrites.targets.standard import decompose, make_pools_explicit
+from onnx_poolgrad.rewrites.targets.standard.forward import warn_of_changed_pools
 from onnx_poolgrad.rewrites.targets.workarounds import fit_to_engine
 
 
@@ -22,6 +23,7 @@ def read_own_targets(model: ir.Model) -> None:
 def write_target(model: ir.Model, target: str, engine: str, refusals: Refusals) -> None:
     """Gives our operators in an inferred model the target's form."""
     graph, opset, forms = model.graph, model.opset_imports[""], ENGINES[engine]
+    warn_of_changed_pools(graph)
     if target == "standard":
         decompose(graph, opset, forms, refusals)
     elif forms == ONNXRUNTIME:

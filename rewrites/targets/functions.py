@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import PoolGradWarning, UnsupportedError
+from onnx_poolgrad.errors import UnsupportedError, warn
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.nodes import all_graphs, attributes
@@ -48,7 +47,7 @@ def add_fallbacks(model: ir.Model) -> None:
     try:
         refusals.raise_any("the model will not load without the native library")
     except UnsupportedError as refusal:
-        warnings.warn(str(refusal), PoolGradWarning, stacklevel=2)
+        warn(" ".join(str(refusal).split()))
 
 
 def add_functions(model: ir.Model, domain: str, write_body: BodyWriter, refusals: Refusals) -> None:

@@ -28,6 +28,12 @@ def checked(b: Builder, value: ir.Value, faults: Sequence[ir.Value], complaint: 
     return b.Mul(value, one)
 
 
+def is_guard(node: ir.Node) -> bool:
+    """Whether this is the node by which `checked` hands its value on."""
+    one = node.inputs[1].producer() if node.op_type == "Mul" and node.inputs[1] else None
+    return one is not None and one.op_type == "Reshape" and "_not_fit" in (one.name or "")
+
+
 def shape_faults(
     b: Builder, name: str, value: ir.Value, expected: Sequence[Size], symbols: Sequence[Dim] = ()
 ) -> list[ir.Value]:

@@ -10,7 +10,14 @@ from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import contents
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
-from onnx_poolgrad.graph.nodes import all_graphs, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import (
+    all_graphs,
+    attributes,
+    optional_input,
+    output_is_used,
+    rank_of,
+    required_inputs,
+)
 from onnx_poolgrad.rewrites.targets.convolutions import conv_as_matmul, conv_transpose_as_conv
 from onnx_poolgrad.rewrites.targets.engines import Engine
 
@@ -69,6 +76,11 @@ def _dropout(b: Builder, node: ir.Node) -> Replacement | None:
     return b.Where(mask, b.Div(x, b.cast_like(b.Sub(1, share), x)), 0), mask
 
 
+def _dropout_with_unused_mask(b: Builder, node: ir.Node) -> Replacement | None:
+    """onnxruntime's optimiser removes such a node, even in training mode."""
+    return None if output_is_used(node, 1) else _dropout(b, node)
+
+
 def _reduce_sum(b: Builder, node: ir.Node) -> Replacement | None:
     """Axis by axis, if even the number of axes is known only at run time, as after a symbolic broadcast."""
     (x,), axes, given = required_inputs(node, 1), optional_input(node, 1), attributes(node)
@@ -91,11 +103,16 @@ def _reduce_sum(b: Builder, node: ir.Node) -> Replacement | None:
 
 
 _RULES: dict[str, dict[str, Rule]] = {
+    "onnxruntime": {"Dropout": _dropout_with_unused_mask},
     "openvino": {
         "Conv": _openvino_conv,
         "ConvTranspose": _openvino_conv,
         "Dropout": _dropout,
         "ReduceSum": _reduce_sum,
     },
-    "webgpu": {"Conv": _webgpu_conv, "ConvTranspose": _webgpu_conv_transpose},
+    "webgpu": {
+        "Dropout": _dropout_with_unused_mask,
+        "Conv": _webgpu_conv,
+        "ConvTranspose": _webgpu_conv_transpose,
+    },
 }

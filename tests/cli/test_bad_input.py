@@ -142,16 +142,15 @@ BAD_MODELS = WRONG_FILES | {
         "'weight' is defined twice",
     ),
     "duplicate attribute": (text_model("{ y = Elu<alpha=1.0, alpha=2.0>(x) }"), "'alpha' twice"),
-    "two default opsets": (
-        changed(lambda model: model.opset_import.add(domain="ai.onnx", version=11)),
-        "imported twice",
+    "mistyped attribute": (
+        text_model('{ y = Elu<alpha="big">(x) }'),
+        "alpha has the type STRING, expected FLOAT",
     ),
     "name not UTF-8": (holding(SMALL.replace(b"weight", b"we\xffght")), "not valid UTF-8"),
     "short weight": (changed(lambda model: model.graph.initializer[0].dims.append(2)), "'weight' is damaged"),
     "negative size": (changed(lambda model: model.graph.initializer[0].dims.append(-1)), "impossible shape"),
     "huge sparse tensor": (changed(huge_sparse_tensor), "limit of 1 GiB"),
     "training_info": (changed(lambda model: model.training_info.add()), "training_info"),
-    "map type": (text_model("{ y = local.Zip(x) }", "map(int64, float) y"), "Map types"),
     "newer format": (
         changed(lambda model: model.metadata_props.add(key=FORMAT_KEY, value="2")),
         f"{FORMAT_KEY} version 2.*upgrade",
@@ -181,7 +180,7 @@ BAD_ARRAYS = WRONG_FILES | {
     ".npy": (holding(b"\x93NUMPY\x01\x00"), r"a NumPy \.npy file"),
     "truncated": (holding(npz_bytes(input=np.zeros(99))[:-30]), "truncated"),
     "objects": (holding(npz_bytes(input=np.array([Trap()]))), "'input' holds pickled Python objects"),
-    "petabytes": (npz_claiming_petabytes, "does not fit in memory"),
+    "petabytes": (npz_claiming_petabytes, r"has the shape \[1125899906842624\]"),
 }
 
 BAD_CHECKPOINTS = WRONG_FILES | {

@@ -88,7 +88,7 @@ def test_ranks_that_onnx_does_not_infer(nodes):
 
 
 def test_wrt_of_unknown_rank_never_reaches_the_file():
-    forward = parse("""g (float[N, 3, 1] x) => (float[?, 3] y) <int64[2] s = {-1, 3}> {
+    forward = parse("""g (float[N, 3, M] x) => (float[?, 3] y) <int64[2] s = {-1, 3}> {
         t = Squeeze(x) y = Reshape(t, s) }""")
     step = pg.export_training_graph(forward, "none", wrt="*")
     onnx.checker.check_model(step, full_check=True)

@@ -1,10 +1,6 @@
 """Real MPI ranks against one process on the joined batches."""
 
-import os
-import shutil
-import subprocess
 import sys
-import sysconfig
 
 import numpy as np
 import onnx
@@ -12,6 +8,7 @@ import pytest
 from torch import nn
 
 import onnx_poolgrad as pg
+from tests.support.mpi import mpiexec
 from tests.support.training import assert_same_bits, classifier, forward_of, labelled, rows, segmenter, stored
 
 TRAIN = [sys.executable, "-m", "onnx_poolgrad", "train", "step.onnx", "-o", "out.onnx"]
@@ -30,13 +27,6 @@ for name in ("weighted", "mse", "sum", "norm"):
     losses = [trainer.step({{key: data[key][shard] for key in data}}) for shard in shards]
     np.savez(f"{{name}}-{{world.rank}}.npz", losses=losses, **trainer.state())
 """
-
-
-def mpiexec(folder, *arguments):
-    launcher = shutil.which(
-        "mpiexec", path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    )
-    return subprocess.run([launcher, *arguments], cwd=folder, capture_output=True, text=True, timeout=120)
 
 
 def summing_step():

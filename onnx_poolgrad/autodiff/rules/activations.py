@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import keep, scaled, single_number
+from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled, single_number
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.shape_rules import Fact, fact_of
 from onnx_poolgrad.schemas import MICROSOFT
@@ -59,18 +59,20 @@ def _shrink(b: Builder, n: Backward) -> Gradients:
 
 @rule("Clip", broadcasts=True, settings=[1, 2])
 def _clip(b: Builder, n: Backward) -> Gradients:
-    """An input on a bound passes its gradient, as in clamp, unless the node is ReLU6."""
+    """An input on a bound passes its gradient, as in clamp, unless the node is ReLU6 or hardtanh."""
     low, high = n.optional(1), n.optional(2)
-    if (single_number(low), single_number(high)) == (0, 6) and not (n.wants(1) or n.wants(2)):
+    is_relu6 = (single_number(low), single_number(high)) == (0, 6)
+    if is_relu6 and not n.call.function.startswith("clamp") and not (n.wants(1) or n.wants(2)):
         return _where_positive(b, b.Mul(n.y, b.Sub(6, n.y)), n.dy)
-    dx = _where_true(b, b.Equal(n.x, n.y), n.dy)
+    x, low, high = (value and comparable(b, value) for value in (n.x, low, high))
+    tests = ("Greater", "Less") if n.call.function == "hardtanh" else ("GreaterOrEqual", "LessOrEqual")
+    inside = [b.op(test, x, bound) for test, bound in zip(tests, (low, high), strict=True) if bound]
     # Where the bounds cross, the upper one wins.
-    raised = n.x if low is None else b.Max(n.x, low)
-    at_low = [] if low is None else [b.Less(n.x, low), b.Equal(n.y, low)]
+    at_low = [b.Less(x, low), *([b.LessOrEqual(low, high)] if high else [])] if n.wants(1) else []
     return (
-        dx,
+        _where_true(b, functools.reduce(b.And, inside), n.dy) if inside else n.dy,
         keep(b, functools.reduce(b.And, at_low), n.dy) if n.wants(1) else None,
-        keep(b, b.Greater(raised, high), n.dy) if n.wants(2) else None,
+        keep(b, b.Greater(b.Max(x, low) if low else x, high), n.dy) if n.wants(2) else None,
     )
 
 
@@ -140,7 +142,19 @@ def _swish(b: Builder, n: Backward) -> Gradients:
 
 @rule("Softmax", "LogSoftmax")
 def _softmax(b: Builder, n: Backward) -> Gradients:
-    return b.op(f"{n.node.op_type}Grad_13", n.dy, n.y, domain=MICROSOFT, axis=n.attributes.get("axis", -1))
+    y = n.y
+    if n.node.op_type == "Softmax" and _is_guarded(y):
+        y = drop(b, b.IsNaN(y), y)
+    return b.op(f"{n.node.op_type}Grad_13", n.dy, y, domain=MICROSOFT, axis=n.attributes.get("axis", -1))
+
+
+def _is_guarded(y: ir.Value) -> bool:
+    """Whether a Where replaces the NaN of a wholly masked row, which must then not reach the gradient."""
+    return any(
+        reader.op_type == "Where"
+        or (reader.op_type in ("Cast", "Dropout", "Identity") and _is_guarded(reader.outputs[0]))
+        for reader in y.consumers()
+    )
 
 
 @rule("Dropout", settings=[1])

@@ -10,8 +10,11 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import drop, keep, scaled, single_number
+from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled, single_number
 from onnx_poolgrad.builder import Builder
+
+# PyTorch gives these no gradient at 0, where the nodes that spell them out have an infinite one.
+_NORMS = ("linalg_vector_norm", "_cdist_forward", "_pdist_forward", "std", "std.correction")
 
 
 @rule("Add", "Sum", broadcasts=True)
@@ -57,6 +60,8 @@ def _negated(b: Builder, gradient: ir.Value, x: ir.Value) -> ir.Value:
 def _power(b: Builder, n: Backward) -> Gradients:
     x, exponent = n.x, n.input(1)
     dx = _power_base(b, n.dy, x, b.cast_like(exponent, x)) if n.wants(0) else None
+    if dx is not None and n.call.function in _NORMS:
+        dx = drop(b, b.Equal(x, 0), dx)
     if not n.wants(1):
         return [dx]
     flat = b.And(b.Equal(x, 0), b.GreaterOrEqual(exponent, 0))
@@ -74,9 +79,13 @@ def _power_base(b: Builder, dy: ir.Value, x: ir.Value, exponent: ir.Value) -> ir
 
 @rule("Max", "Min", broadcasts=True)
 def _extreme(b: Builder, n: Backward) -> Gradients:
-    """Inputs that tie share the gradient."""
+    """Inputs that tie share the gradient, but clamp's bounds leave all of it to the input."""
     loses = "Less" if n.node.op_type == "Max" else "Greater"
-    losers = [b.op(loses, x, n.y) for x in n.inputs]
+    operands = [comparable(b, n.input(index)) for index in range(len(n.inputs))]
+    best = n.y if operands[0] is n.x else b.op(n.node.op_type, *operands)
+    losers = [b.op(loses, x, best) for x in operands]
+    if n.call.function.startswith("clamp") and len(losers) == 2:
+        return drop(b, losers[0], n.dy), keep(b, losers[0], n.dy)
     winners = functools.reduce(b.Add, [b.cast_like(b.Not(lost), n.y) for lost in losers])
     share = b.Div(n.dy, winners)
     return [drop(b, lost, share) for lost in losers]
@@ -122,4 +131,5 @@ _UNARY: dict[str, _Unary] = {
 
 @rule(*_UNARY)
 def _unary(b: Builder, n: Backward) -> Gradients:
-    return _UNARY[n.node.op_type](b, n.dy, n.x, n.y)
+    dx = _UNARY[n.node.op_type](b, n.dy, n.x, n.y)
+    return drop(b, b.Equal(n.x, 0), dx) if n.call.function in _NORMS else dx

@@ -21,6 +21,15 @@ def drop(b: Builder, condition: ir.Value, gradient: ir.Value) -> ir.Value:
     return b.Where(condition, 0, gradient)
 
 
+def comparable(b: Builder, x: ir.Value) -> ir.Value:
+    """A half type as float32, in which a rule must redo any result that it compares with its input.
+
+    onnxruntime runs chains of half-precision nodes in float32, and rounds only what leaves the chain. So a
+    stored output need not equal the input that it was picked from.
+    """
+    return b.cast(x, ir.DataType.FLOAT) if x.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) else x
+
+
 def scaled(b: Builder, x: ir.Value, factor: float) -> ir.Value:
     return x if factor == 1 else b.Mul(x, factor)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.rules.common import drop
 from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.nodes import rank_of
@@ -13,9 +14,22 @@ from onnx_poolgrad.schemas import MICROSOFT
 
 @rule("Gather")
 def _gather(b: Builder, n: Backward) -> Gradients:
+    dy = _embedding_shares(b, n) if n.call.function == "embedding" else n.dy
     return b.op(
-        "GatherGrad", b.shape(n.x), n.input(1), n.dy, domain=MICROSOFT, axis=n.attributes.get("axis", 0)
+        "GatherGrad", b.shape(n.x), n.input(1), dy, domain=MICROSOFT, axis=n.attributes.get("axis", 0)
     )
+
+
+def _embedding_shares(b: Builder, n: Backward) -> ir.Value:
+    """PyTorch's padding row never learns, and a row may get the mean of its gradients for their sum."""
+    dy, rows = n.dy, b.cast(n.input(1), ir.DataType.INT64)
+    if (padding := n.call.argument(2, "padding_idx", -1)) >= 0:
+        dy = drop(b, b.Unsqueeze(b.Equal(rows, padding), [-1]), dy)
+    if n.call.argument(3, "scale_grad_by_freq"):
+        ones = b.Expand(b.constant_like(1, dy), b.shape(rows))
+        counts = b.op("GatherGrad", b.vector([b.size(n.x, 0)]), rows, ones, domain=MICROSOFT, axis=0)
+        dy = b.Div(dy, b.Unsqueeze(b.Gather(counts, rows), [-1]))
+    return dy
 
 
 @rule("GatherElements")

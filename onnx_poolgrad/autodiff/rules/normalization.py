@@ -11,6 +11,7 @@ from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import from_front, norm_slope, over_norm
 from onnx_poolgrad.builder import Builder, Size, product
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.nodes import rank_of
 from onnx_poolgrad.graph.shape_rules import Fact, fact_of
 from onnx_poolgrad.schemas import MICROSOFT
@@ -18,11 +19,31 @@ from onnx_poolgrad.schemas import MICROSOFT
 _EPSILON = 1e-5
 
 
-@rule("BatchNormInternal", domain=MICROSOFT, inert=[3, 4])
+@rule("BatchNormInternal", domain=MICROSOFT, settings=[3, 4], all_outputs=True)
 def _batch_norm(b: Builder, n: Backward) -> Gradients:
-    inputs = (n.dy, n.x, n.input(1), n.outputs[3], n.outputs[4])
-    epsilon = n.attributes.get("epsilon")
-    return b.multi("BatchNormalizationGrad", *inputs, outputs=3, domain=MICROSOFT, epsilon=epsilon)
+    dy, d_mean, d_variance, *others = n.output_gradients
+    if any(others):
+        raise UnsupportedError("gradients do not pass through its saved statistics")
+    inputs = (dy or b.zeros(b.shape(n.x), n.x), n.x, n.input(1), n.outputs[3], n.outputs[4])
+    epsilon, momentum = n.attributes.get("epsilon"), n.attributes.get("momentum", 0.9)
+    dx, *d_weights = b.multi("BatchNormalizationGrad", *inputs, outputs=3, domain=MICROSOFT, epsilon=epsilon)
+    if d_mean or d_variance:
+        batch, channels, *spatial = b.sizes(n.x)
+        share = b.Div(1 - momentum, b.scalar(batch * product(spatial), n.x))
+
+        def per_channel(vector: ir.Value) -> ir.Value:
+            return b.reshape(b.cast_like(vector, n.x), [channels, *[1] * len(spatial)])
+
+        if d_mean:
+            dx = b.Add(dx, b.Mul(per_channel(d_mean), share))
+        if d_variance:
+            centred = b.Sub(n.x, per_channel(n.outputs[3]))
+            dx = b.Add(dx, b.Mul(centred, b.Mul(per_channel(d_variance), b.Add(share, share))))
+    d_running = [
+        b.Mul(gradient, momentum) if gradient else b.zeros(b.shape(old), old)
+        for gradient, old in ((d_mean, n.input(3)), (d_variance, n.input(4)))
+    ]
+    return [dx, *d_weights, *d_running]
 
 
 @rule("BatchNormalization", settings=[3, 4])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import keep, mean_share, norm_slope, over_norm
+from onnx_poolgrad.autodiff.rules.common import comparable, keep, mean_share, norm_slope, over_norm
 from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.contents import constant_list
@@ -41,10 +41,11 @@ class _Reduction:
         """Sums something of X's shape, and keeps the axes."""
         return items if self._is_noop else self._b.ReduceSum(items, self._axes, keepdims=1)
 
-    def product(self, items: ir.Value) -> ir.Value:
+    def again(self, op_type: str, items: ir.Value) -> ir.Value:
+        """Like `sum`, for the reductions whose axes became an input later."""
         if self._known:
-            return self._b.reduce("ReduceProd", items, self._known, keepdims=True)
-        return items if self._is_noop else self._b.ReduceProd(items, self._axes, keepdims=1)
+            return self._b.reduce(op_type, items, self._known, keepdims=True)
+        return items if self._is_noop else self._b.op(op_type, items, self._axes, keepdims=1)
 
     def count(self) -> ir.Value:
         """The number of items in each result, as an int64 scalar."""
@@ -92,10 +93,14 @@ def _log_sum_exp(b: Builder, n: Backward) -> Gradients:
 
 @rule("ReduceMax", "ReduceMin")
 def _extreme(b: Builder, n: Backward) -> Gradients:
-    """Items that tie share the gradient."""
-    reduction = _Reduction(b, n)
-    winners = b.cast_like(b.Equal(n.x, reduction.aligned(n.y)), n.x)
-    return b.Mul(winners, b.Div(reduction.aligned(n.dy), reduction.sum(winners)))
+    """Items that tie share the gradient, but in PyTorch's `max(dim)` the first one gets it all."""
+    reduction, x = _Reduction(b, n), comparable(b, n.x)
+    best = reduction.aligned(n.y) if x is n.x else reduction.again(n.node.op_type, x)
+    winners = b.cast_like(b.Equal(x, best), x)
+    if n.call.function in ("max.dim", "min.dim"):
+        earlier = b.CumSum(winners, b.constant(n.call.argument(1, "dim")), exclusive=1)
+        winners = keep(b, b.Equal(earlier, 0), winners)
+    return b.Mul(b.cast_like(b.Div(winners, reduction.sum(winners)), n.x), reduction.aligned(n.dy))
 
 
 @rule("ReduceProd")
@@ -104,7 +109,9 @@ def _product(b: Builder, n: Backward) -> Gradients:
     reduction = _Reduction(b, n)
     is_zero = b.Equal(n.x, 0)
     zeros, nonzero = b.cast_like(is_zero, n.x), b.Where(is_zero, 1, n.x)
-    others = keep(b, b.Equal(reduction.sum(zeros), zeros), b.Div(reduction.product(nonzero), nonzero))
+    others = keep(
+        b, b.Equal(reduction.sum(zeros), zeros), b.Div(reduction.again("ReduceProd", nonzero), nonzero)
+    )
     return b.Mul(others, reduction.aligned(n.dy))
 
 

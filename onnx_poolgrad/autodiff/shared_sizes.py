@@ -1,0 +1,48 @@
+"""Finds where a size that two inputs call by one name may yet be broadcast.
+
+No runtime holds the caller to those names, and a 1 in one input stretches to the other's size.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.shape_rules import fact_of
+
+_DOUBTFUL = "onnx_poolgrad.doubtful_sizes"
+
+_Origins = dict[str, frozenset[ir.Value]]
+"""For each symbol of a value, the inputs from which it may have that size."""
+
+
+def mark_shared_sizes(graph: ir.Graph, seeds: Collection[ir.Value]) -> None:
+    origins: dict[ir.Value | None, _Origins] = collections.defaultdict(dict)
+    for value in graph.inputs:
+        origins[value] = {} if value in seeds else dict.fromkeys(_symbols(value), frozenset([value]))
+    for node in graph:
+        joined: _Origins = {}
+        for source in node.inputs:
+            for symbol, inputs in origins[source].items():
+                joined[symbol] = joined.get(symbol, inputs) | inputs
+        for operand in filter(None, node.inputs):
+            if narrower := {
+                symbol for symbol, inputs in origins[operand].items() if inputs != joined[symbol]
+            }:
+                operand.meta[_DOUBTFUL] = narrower | doubtful_sizes(operand)
+        every = frozenset[ir.Value]().union(*joined.values())
+        for output in node.outputs:
+            # A shape vector passes its tensor's sizes on to whatever is built from it.
+            is_shape = output.dtype == ir.DataType.INT64 and not _symbols(output)
+            origins[output] = joined if is_shape else {s: joined.get(s, every) for s in _symbols(output)}
+
+
+def doubtful_sizes(value: ir.Value) -> set[str]:
+    """The symbols on which the value may be narrower than the result of a node that reads it."""
+    return set(value.meta.get(_DOUBTFUL, ()))
+
+
+def _symbols(value: ir.Value) -> list[str]:
+    return [dim for dim in fact_of(value).dims or () if isinstance(dim, str)]

@@ -1,0 +1,85 @@
+"""Puts back the training behaviour that PyTorch's dynamo exporter notes in a node but does not write."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.errors import warn
+from onnx_poolgrad.graph.editing import Replacement, replace
+from onnx_poolgrad.graph.nodes import attributes, describe, label, optional_input, required_inputs
+from onnx_poolgrad.graph.pytorch_calls import CALL_KEY, Call, call_of
+
+_IN_TRAINING = ("_native_batch_norm_legit_functional", "_native_batch_norm_legit")
+
+
+def restore_training_modes(model: ir.Model) -> bool:
+    """Takes an inferred model, and tells whether it must be inferred again."""
+    graph, has_changed = model.graph, False
+    with_dropout = {call_of(node) for node in graph if node.op_type == "Dropout"}
+    for node in list(graph):
+        call, b = call_of(node), WeightKeepingBuilder(model.opset_imports[""], label(node))
+        outputs: Replacement | None = None
+        if node.op_type == "BatchNormalization":
+            outputs = _batch_statistics(b, node, call)
+        elif node.op_type == "SoftmaxCrossEntropyLoss" and call.function == "cross_entropy_loss":
+            outputs = _smoothed(b, node, call)
+        elif call.function == "scaled_dot_product_attention" and call.argument(4, "dropout_p"):
+            outputs = _attention_dropout(b, node, call, is_written=call in with_dropout)
+        if outputs is not None:
+            del node.metadata_props[CALL_KEY]  # so that it is restored once
+            replace(node, b, outputs)
+            has_changed = True
+    return has_changed
+
+
+def smoothed_cross_entropy(
+    b: Builder,
+    scores: ir.Value,
+    labels: ir.Value,
+    weights: ir.Value | None,
+    smoothing: float,
+    **settings: object,
+) -> ir.Value:
+    """SoftmaxCrossEntropyLoss with PyTorch's label smoothing."""
+    log_probabilities, classes = b.LogSoftmax(scores, axis=1), b.size(scores, 1)
+    weighted = log_probabilities
+    if weights is not None:
+        weighted = b.Mul(weighted, b.reshape(weights, [-1, *[1] * (len(b.sizes(scores)) - 2)]))
+    spread = b.Mul(
+        b.reduce("ReduceSum", weighted, [1], keepdims=True), b.Div(smoothing, b.scalar(classes, scores))
+    )
+    # The loss multiplies by the label's weight, which the share of all classes must not get twice.
+    if weights is not None:
+        per_class = b.reshape(b.Max(weights, 1e-20), [-1, *[1] * (len(b.sizes(scores)) - 2)])
+        spread, weights = b.Div(spread, per_class), b.Max(weights, 1e-20)
+    blended = b.Add(b.Mul(log_probabilities, 1 - smoothing), spread)
+    return b.NegativeLogLikelihoodLoss(blended, labels, weights, **settings)
+
+
+def _batch_statistics(b: Builder, node: ir.Node, call: Call) -> Replacement | None:
+    is_training = call.function in _IN_TRAINING and call.argument(5, "training") is True
+    if not is_training or len(node.outputs) > 1 or b.opset < 14:
+        return None
+    settings = {"epsilon": attributes(node).get("epsilon"), "momentum": 1.0 - call.argument(6, "momentum")}
+    return b.multi("BatchNormalization", *node.inputs, outputs=3, training_mode=1, **settings)[0]
+
+
+def _smoothed(b: Builder, node: ir.Node, call: Call) -> Replacement | None:
+    if not (smoothing := call.argument(5, "label_smoothing")):
+        return None
+    scores, labels = required_inputs(node, 2)
+    return smoothed_cross_entropy(b, scores, labels, optional_input(node, 2), smoothing, **attributes(node))
+
+
+def _attention_dropout(b: Builder, node: ir.Node, call: Call, is_written: bool) -> Replacement | None:
+    ratio = b.constant(float(call.argument(4, "dropout_p")))
+    if node.op_type == "Dropout" and optional_input(node, 2) is None:
+        return b.Dropout(node.inputs[0], ratio, b.constant(True))
+    if is_written or any(reader.op_type == "Dropout" for reader in node.outputs[0].consumers()):
+        return None
+    if node.op_type == "Softmax":
+        return b.Dropout(b.Softmax(*node.inputs, **attributes(node)), ratio, b.constant(True))
+    if node.op_type == "Attention":
+        warn(f"{describe(node)} had dropout in PyTorch, which Attention lacks; export at opset 22 or earlier")
+    return None

@@ -1,0 +1,215 @@
+"""Works out from a graph how its loss combines the samples, so that parts of a batch can be put together."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.reach import find_dependents
+from onnx_poolgrad.builder import Builder, product
+from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
+from onnx_poolgrad.graph.shape_rules import fact_of, listed_dims
+
+CLASS_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+_SUMS = ("ReduceL1", "ReduceSum", "ReduceSumSquare", "Size")
+_LINEAR = (
+    *("Add", "Cast", "CastLike", "Concat", "Flatten", "Gather", "Identity", "Mean", "Neg", "ReduceMean"),
+    *("ReduceSum", "Reshape", "Squeeze", "Sub", "Sum", "Unsqueeze"),
+)
+
+
+class Kind(enum.Enum):
+    """How a value for a whole batch follows from those for its parts."""
+
+    FIXED = enum.auto()
+    """It reads no data."""
+    SUM = enum.auto()
+    MEAN = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Term:
+    """A reduction over the batch."""
+
+    value: ir.Value
+    divisor: ir.Value | None = None
+    """What a mean divided by, as a float64 scalar. A sum has none."""
+
+
+class Averaging:
+    """Reads an inferred model whose data are its inputs without a default, and adds the divisors' nodes."""
+
+    def __init__(self, model: ir.Model, loss: ir.Value) -> None:
+        graph = model.graph
+        self._b = Builder(model.opset_imports[""], "divisor")
+        self._data = [value for value in graph.inputs if not value.is_initializer()]
+        self._batch = next((dims[0] for value in self._data if (dims := fact_of(value).dims)), None)
+        self._trainable = find_dependents(graph, [value for value in graph.inputs if value.is_initializer()])
+        self._reads_data, self._per_sample = set(self._data), set(self._data)
+        self._mixed: set[ir.Value] = set()
+        for node in graph:
+            self._follow(node)
+
+        self.terms: list[Term] = []
+        """With these summed or averaged over the parts, the rest of the graph gives the whole batch's loss.
+        """
+        self.has_all_terms = True
+        self._known: dict[ir.Value, tuple[Kind, tuple[ir.Value, ...]]] = {}
+        self.kind, self.divisors = self._classify(loss)
+        """A mean's gradient is its parts' mean, weighted by the divisors, if those agree in their ratios."""
+        sources = [maker.inputs[0] for term in self.terms if (maker := term.value.producer())]
+        if not self.has_all_terms or not self._mixed.isdisjoint(sources):
+            self.has_all_terms, self.kind = False, Kind.UNKNOWN
+        graph.extend(self._b.nodes)
+
+    def _follow(self, node: ir.Node) -> None:
+        if self._reads_data.isdisjoint(node.inputs):
+            return
+        self._reads_data.update(output for output in node.outputs if contents.constant(output) is None)
+        if node.op_type == "Shape":
+            return
+        if self._reduces_batch(node):
+            self._mixed.add(node.outputs[0])
+        elif not self._per_sample.isdisjoint(node.inputs[:1] if node.op_type == "CastLike" else node.inputs):
+            self._per_sample.update(node.outputs)
+        # A contrastive loss has a tensor of [batch, batch].
+        has_pairs = (
+            isinstance(self._batch, str) and list(fact_of(node.outputs[0]).dims or ()).count(self._batch) > 1
+        )
+        if has_pairs or not self._mixed.isdisjoint(node.inputs):
+            self._mixed.update(node.outputs)
+
+    def _reduces_batch(self, node: ir.Node) -> bool:
+        if node.op_type in CLASS_LOSSES:
+            return bool(attributes(node).get("reduction", "mean") != "none")
+        if optional_input(node, 0) not in self._per_sample or not node.op_type.startswith(("Reduce", "Size")):
+            return False
+        dims, axes = fact_of(node.inputs[0]).dims, _reduced_axes(node)
+        if dims is None or axes is None:
+            return axes is None or 0 in axes
+        return (
+            dims.index(self._batch) if isinstance(self._batch, str) and self._batch in dims else 0
+        ) in axes
+
+    def _classify(self, value: ir.Value) -> tuple[Kind, tuple[ir.Value, ...]]:
+        if value not in self._known:
+            self._known[value] = self._classify_anew(value)
+        return self._known[value]
+
+    def _classify_anew(self, value: ir.Value) -> tuple[Kind, tuple[ir.Value, ...]]:
+        node = value.producer()
+        if value not in self._reads_data:
+            return Kind.FIXED, ()
+        if node is None or value in self._per_sample or node.op_type == "Shape" or self._reduces_batch(node):
+            return self._term(value)
+        if (sizes := contents.contents(value)) is not None and sizes.size == 1:
+            return self._term(value)
+        operands = [x for x in (node.inputs[:1] if node.op_type == "CastLike" else node.inputs) if x]
+        parts = [self._classify(x) for x in operands]
+        kinds = [kind for kind, _ in parts]
+        divisors = tuple(dict.fromkeys(divisor for _, listed in parts for divisor in listed))
+        varying = set(kinds) - {Kind.FIXED}
+        if node.op_type == "Div" and kinds[0] == Kind.SUM and (count := self._count_in(operands[1])):
+            return Kind.MEAN, (count,)
+        is_scaled = (node.op_type == "Mul" and Kind.FIXED in kinds) or (
+            node.op_type == "Div" and kinds[1] == Kind.FIXED
+        )
+        # A fixed part, such as a penalty on the weights, would count once for each part of a sum.
+        is_offset = node.op_type in ("Add", "Concat", "Sub", "Sum") and set(kinds) == {Kind.FIXED, Kind.SUM}
+        if len(varying) > 1 or is_offset or not (is_scaled or node.op_type in _LINEAR):
+            return Kind.UNKNOWN, ()
+        return next(iter(varying), Kind.FIXED), divisors
+
+    def _term(self, value: ir.Value) -> tuple[Kind, tuple[ir.Value, ...]]:
+        node, sizes = value.producer(), contents.contents(value)
+        op_type = node.op_type if node and value not in self._per_sample else ""
+        if op_type in CLASS_LOSSES and node:
+            is_sum = attributes(node).get("reduction") == "sum"
+            divisor = None if is_sum else self._label_weights(node)
+        elif op_type == "ReduceMean" and node:
+            divisor = self._items_averaged(node)
+        elif op_type in _SUMS or (sizes is not None and sizes.ravel().tolist() == [self._batch]):
+            divisor = None
+        else:
+            self.has_all_terms = False
+            return Kind.UNKNOWN, ()
+        self.terms.append(Term(value, divisor))
+        return (Kind.SUM, ()) if divisor is None else (Kind.MEAN, (divisor,))
+
+    def _count_in(self, denominator: ir.Value) -> ir.Value | None:
+        """The count by which a sum is divided, without the guard against 0 that is often around it."""
+        known, node = contents.constant_list(denominator), denominator.producer()
+        if known and isinstance(self._batch, int) and self._batch > 1 and known[0] % self._batch == 0:
+            return self._b.constant(known[0], ir.DataType.DOUBLE)  # the fixed batch's size, as traced
+        if node is not None and node.op_type in ("Add", "Cast", "CastLike", "Clip", "Max"):
+            varying = [
+                x for x in node.inputs[: 1 if node.op_type == "CastLike" else None] if x in self._reads_data
+            ]
+            bounds = [contents.constant_list(x) for x in node.inputs if x and x not in self._reads_data]
+            if len(varying) == 1 and varying[0] and all(bound and 0 <= bound[0] <= 1 for bound in bounds):
+                return self._count_in(varying[0])
+        is_single = all(size == 1 for size in fact_of(denominator).dims or ())
+        if self._classify(denominator)[0] != Kind.SUM or denominator in self._trainable or not is_single:
+            return None
+        return self._b.ReduceSum(self._b.cast(denominator, ir.DataType.DOUBLE), keepdims=0)
+
+    def _label_weights(self, node: ir.Node) -> ir.Value:
+        b, weights = self._b, optional_input(node, 2)
+        labels, ignored = (
+            b.cast(required_inputs(node, 2)[1], ir.DataType.INT64),
+            attributes(node).get("ignore_index"),
+        )
+        counts = (
+            b.Expand(b.constant(True), b.shape(labels))
+            if ignored is None
+            else b.Not(b.Equal(labels, ignored))
+        )
+        shares = b.cast(counts, ir.DataType.DOUBLE)
+        if weights is not None:
+            shares = b.Mul(shares, b.Gather(b.cast(weights, ir.DataType.DOUBLE), b.Where(counts, labels, 0)))
+        return b.ReduceSum(shares, keepdims=0)
+
+    def _items_averaged(self, node: ir.Node) -> ir.Value:
+        """From the data's sizes if it can be, which saves running the net."""
+        b, (x,), axes = self._b, required_inputs(node, 1), _reduced_axes(node)
+        dims = fact_of(x).dims
+        if dims is None:
+            return b.cast(b.Div(b.Size(x), b.Size(node.outputs[0])), ir.DataType.DOUBLE)
+        axes = list(range(len(dims))) if axes is None else axes
+        sizes = [self._data_sizes.get(dims[axis], (x, axis)) for axis in axes]
+        return b.cast(b.scalar(product([b.size(*place) for place in sizes])), ir.DataType.DOUBLE)
+
+    @functools.cached_property
+    def _data_sizes(self) -> dict[object, tuple[ir.Value, int]]:
+        return {
+            dim: (x, axis)
+            for x in reversed(self._data)
+            for axis, dim in enumerate(fact_of(x).dims or ())
+            if dim
+        }
+
+
+def are_in_proportion(rows: Sequence[Sequence[float]]) -> bool:
+    """Whether all parts of a batch have their divisors in the same ratios."""
+    totals = [sum(column) for column in zip(*rows, strict=True)]
+    return all(
+        math.isclose(divisor * totals[0], total * row[0], rel_tol=1e-6)
+        for row in rows
+        for divisor, total in zip(row, totals, strict=True)
+    )
+
+
+def _reduced_axes(node: ir.Node) -> list[int] | None:
+    """None for all of them."""
+    axes = attributes(node).get("axes") or listed_dims(optional_input(node, 1))
+    if not axes:
+        return [] if attributes(node).get("noop_with_empty_axes") else None
+    rank = len(fact_of(node.inputs[0]).dims or ())
+    return [axis % rank if rank else axis for axis in axes if isinstance(axis, int)]
