@@ -37,23 +37,31 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-# What every kernel builds on.
-add_library(poolgrad_core STATIC kernels/error.cc kernels/geometry.cc kernels/plan.cc kernels/problem.cc)
-target_include_directories(poolgrad_core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 if(MSVC)
-  target_compile_options(poolgrad_core PUBLIC /W3 /permissive-)
+  add_compile_options(/W3 /permissive-)
 else()
-  target_compile_options(poolgrad_core PUBLIC -Wall -Wextra)
+  # Only multiply_add fuses, so that results do not depend on the compiler.
+  add_compile_options(-Wall -Wextra -ffp-contract=off)
 endif()
 
-add_subdirectory(kernels/fast)
+# Definitions register themselves and nothing refers to them, so they are linked as objects, not archives.
+file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS core/*.cc families/*.cc)
+file(GLOB vector_sources CONFIGURE_DEPENDS families/*/simd/*.cc)
+list(REMOVE_ITEM portable_sources ${vector_sources})
+add_library(poolgrad_portable OBJECT ${portable_sources})
+target_precompile_headers(poolgrad_portable PRIVATE <functional> <memory> <stdexcept> <string> <variant> <vector>)
+if(POOLGRAD_TESTS OR POOLGRAD_FUZZER)
+  set_source_files_properties(core/plan.cc PROPERTIES COMPILE_DEFINITIONS POOLGRAD_CHECKED_SCRATCH)
+endif()
 
 find_package(Threads REQUIRED)
-add_library(poolgrad_kernels STATIC
-  kernels/general/average.cc kernels/general/indices.cc kernels/general/max.cc kernels/runner.cc kernels/scratch.cc)
-target_link_libraries(poolgrad_kernels PUBLIC poolgrad_fast poolgrad_core Threads::Threads)
+add_library(poolgrad_kernels INTERFACE)
+target_sources(poolgrad_kernels INTERFACE $<TARGET_OBJECTS:poolgrad_portable>)
+target_link_libraries(poolgrad_kernels INTERFACE Threads::Threads)
+include(simd/builds.cmake)
 
-add_library(onnx_poolgrad SHARED ops/attributes.cc ops/inference.cc ops/node.cc ops/register.cc)
+add_library(onnx_poolgrad SHARED host/attributes.cc host/node.cc host/register.cc)
 target_link_libraries(onnx_poolgrad PRIVATE poolgrad_kernels)
 if(APPLE)
   target_link_options(onnx_poolgrad PRIVATE "LINKER:-exported_symbol,_RegisterCustomOps")
@@ -62,7 +70,7 @@ elseif(WIN32)
 else()
   # nodelete: the op descriptions are made once, and outlive every session that unloads the library.
   target_link_options(onnx_poolgrad PRIVATE
-    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/ops/exports.map" "LINKER:-z,nodelete")
+    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/host/exports.map" "LINKER:-z,nodelete,-z,defs")
 endif()
 install(TARGETS onnx_poolgrad
   LIBRARY DESTINATION onnx_poolgrad

@@ -28,7 +28,7 @@ def runtime(request, tmp_path):
     libraries = list((Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.*"))
     if not libraries:
         pytest.skip("this onnxruntime wheel has no C library")
-    (tmp_path / "onnxruntime_c_api.h").write_text(f'#include "{ROOT / "custom_ops/ops/ort_abi.h"}"\n')
+    (tmp_path / "onnxruntime_c_api.h").write_text(f'#include "{ROOT / "custom_ops/host/ort_abi.h"}"\n')
     return tmp_path, libraries[0]
 
 

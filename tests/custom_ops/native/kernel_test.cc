@@ -1,59 +1,48 @@
-// Tests the kernels without onnxruntime, for sanitizers and other CPUs: kernel_test [trials [seed]]
-// With POOLGRAD_PRINT_TRIALS set, each trial is printed before it runs.
+// Tests the kernels without onnxruntime, for sanitizers and other CPUs: kernel_test [trials [seed [prefix]]]
+// `prefix` keeps the trials of the operators whose names begin with it. With POOLGRAD_PRINT_TRIALS set, each
+// trial is printed before it runs.
 #include <cstdio>
 #include <cstdlib>
-#include <random>
+#include <map>
 
-#include "kernels/half.h"
-#include "kernels/runner.h"
+#include "core/half.h"
+#include "core/runner.h"
 #include "trial.h"
 
 namespace poolgrad::test {
 namespace {
 
-constexpr int kOps = static_cast<int>(Op::AdaptiveMaxPool) + 1;
-
-void expect(bool holds, const char* what) {
+void expect(bool holds, const std::string& what) {
   if (holds) return;
-  std::fprintf(stderr, "failed: %s\n", what);
+  std::fprintf(stderr, "failed: %s\n", what.c_str());
   std::exit(1);
 }
 
-class SerialExecutor : public Executor {
- public:
-  void parallel_for(size_t count, void (*task)(void*, size_t), void* state) const override {
-    for (size_t i = 0; i < count; ++i) task(state, i);
-  }
-};
-
 // The trials trust the general kernels, so on a new platform those need answers of their own.
-void test_known_answers(std::optional<fast::Isa> isa) {
-  using Floats = std::vector<float>;
-  Attributes window;
-  window.kernel_shape = {2, 2};
-  window.strides = {1, 2};
-  window.ceil_mode = 1;
-  const Shape x_shape{4, {1, 1, 3, 3}};
-  const Shape y_shape{4, {1, 1, 2, 2}};
-  const Floats x{1, 9, 3, 4, 9, 8, 7, 2, 5};
-  const Floats dy{4, 2, 8, 6};
-  Floats y(4);
-  Floats dx(9);
-  std::vector<uint8_t> positions(4);
-  const auto run = [&](Op op, const Tensors& tensors) {
-    const auto dy_shape = is_gradient(op) ? std::optional(y_shape) : std::nullopt;
-    Runner(isa).run(Geometry(op, window).problem(ElementType::Float32, x_shape, dy_shape), tensors,
-                    SerialExecutor());
+void test_known_answers() {
+  using Numbers = std::vector<double>;
+  const Shape x_shape{1, 1, 3, 3}, y_shape{1, 1, 2, 2};
+  const std::map<std::string, Numbers> given = {
+      {"X", {1, 9, 3, 4, 9, 8, 7, 2, 5}}, {"dY", {4, 2, 8, 6}}, {"Positions", {1, 2, 1, 0}}};
+  const auto run = [&](const char* name) {
+    Trial trial(operator_named(name), ElementType::Float32);
+    trial.set({"kernel_shape", Integers{2, 2}});
+    trial.set({"strides", Integers{1, 2}});
+    trial.set({"ceil_mode", 1});
+    Tensors inputs;
+    for (const Port& port : trial.op->inputs) {
+      const auto index = static_cast<int>(inputs.size());
+      trial.inputs.shapes[index] = port.name == text("X") ? x_shape : y_shape;
+      if (port.holds_sizes) trial.set_sizes(index, x_shape);
+      inputs.emplace_back(port.type.value_or(ElementType::Float32), trial.inputs.shapes[index],
+                          port.holds_sizes ? Numbers(x_shape.begin(), x_shape.end()) : given.at(port.name));
+    }
+    return run_general(trial, inputs);
   };
-
-  run(Op::AveragePoolGrad, {nullptr, dy.data(), nullptr, nullptr, nullptr, dx.data(), nullptr, nullptr});
-  expect(dx == Floats{1, 1, 1, 3, 3, 4, 2, 2, 3}, "average gradient");
-  run(Op::MaxPoolWithPositions,
-      {x.data(), nullptr, nullptr, nullptr, y.data(), nullptr, positions.data(), nullptr});
-  expect(y == Floats{9, 8, 9, 8} && positions == std::vector<uint8_t>{1, 2, 1, 0}, "max and positions");
-  run(Op::MaxPoolGradFromPositions,
-      {nullptr, dy.data(), positions.data(), nullptr, nullptr, dx.data(), nullptr, nullptr});
-  expect(dx == Floats{0, 4, 0, 0, 8, 8, 0, 0, 0}, "max gradient");
+  expect(run("AveragePoolGrad")[0].values() == Numbers{1, 1, 1, 3, 3, 4, 2, 2, 3}, "average gradient");
+  expect(run("MaxPoolWithPositions")[0].values() == Numbers{9, 8, 9, 8}, "maxima");
+  expect(run("MaxPoolWithPositions")[1].values() == given.at("Positions"), "positions");
+  expect(run("MaxPoolGradFromPositions")[0].values() == Numbers{0, 4, 0, 0, 8, 8, 0, 0, 0}, "max gradient");
 }
 
 template <class T>
@@ -68,29 +57,28 @@ void test_conversions(uint16_t one, uint16_t infinity) {
   }
 }
 
-void test_trials(long count, unsigned long seed) {
+void test_trials(long count, unsigned long seed, const std::string& prefix) {
   const bool verbose = std::getenv("POOLGRAD_PRINT_TRIALS") != nullptr;
+  const auto is_wanted = [&](const Operator& op) { return text(op.name).rfind(prefix, 0) == 0; };
   std::mt19937 random(seed);
-  long refused = 0;
-  long ran[kOps] = {};
-  long compared[kOps] = {};
+  std::map<const Operator*, std::map<size_t, long>> runs;
   for (long i = 0; i < count; ++i) {
     uint8_t bytes[96];
     for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random());
     Choices choices(bytes, sizeof bytes);
-    const Trial trial = draw_trial(choices);
-    if (verbose) std::fprintf(stderr, "%s\n", describe(trial).c_str());
-    const Outcome outcome = run_trial(trial, i % 50 == 0 ? 1'000'000 : 30'000);
-    refused += outcome.refused;
-    ran[static_cast<int>(trial.op)] += outcome.ran;
-    compared[static_cast<int>(trial.op)] += outcome.compared;
+    const std::optional<Trial> trial = draw_trial(choices);
+    if (!trial || !is_wanted(*trial->op)) continue;
+    if (verbose) std::fprintf(stderr, "%s\n", describe(*trial).c_str());
+    for (const size_t kernel : run_trial(*trial, i % 50 == 0 ? 1'000'000 : 30'000)) ++runs[trial->op][kernel];
   }
-  std::printf("%ld trials, %ld refused by the geometry's checks\n", count, refused);
-  for (int op = 0; op < kOps; ++op) {
-    std::printf("  %-26s %6ld run, %6ld tuned runs compared\n", op_name(static_cast<Op>(op)), ran[op],
-                compared[op]);
+  std::printf("%ld trials; runs compared, by kernel:\n", count);
+  for (const Operator& op : operators()) {
+    for (size_t kernel = 0; kernel < op.kernels.size() && is_wanted(op); ++kernel) {
+      std::printf("  %-26s %-20s %6ld\n", op.name, op.kernels[kernel], runs[&op][kernel]);
+      expect(runs[&op][kernel] > 0,
+             text("no trial reaches that kernel: ") + op.name + " needs a drawer that does");
+    }
   }
-  for (int op = 0; op < kOps; ++op) expect(compared[op] > 0, "the trials reach a tuned kernel of every op");
 }
 
 }  // namespace
@@ -101,8 +89,8 @@ int main(int argc, char** argv) {
   using namespace poolgrad::test;
   test_conversions<Float16>(0x3c00, 0x7c00);
   test_conversions<BFloat16>(0x3f80, 0x7f80);
-  test_known_answers(std::nullopt);
-  test_known_answers(fast::chosen_isa());
-  std::printf("instruction sets: %d\n", static_cast<int>(fast::chosen_isa()) + 1);
-  test_trials(argc > 1 ? std::atol(argv[1]) : 20'000, argc > 2 ? std::strtoul(argv[2], nullptr, 10) : 0);
+  test_known_answers();
+  std::printf("instruction sets: %d\n", chosen_isa() + 1);
+  test_trials(argc > 1 ? std::stol(argv[1]) : 20'000, argc > 2 ? std::strtoul(argv[2], nullptr, 10) : 0,
+              argc > 3 ? argv[3] : "");
 }

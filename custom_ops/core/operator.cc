@@ -1,0 +1,25 @@
+#include "core/operator.h"
+
+namespace poolgrad {
+
+std::vector<Operator>& operators() {
+  static auto& all = *new std::vector<Operator>;
+  return all;
+}
+
+int64_t checked_count(const std::string& name, const Shape& shape) {
+  int64_t count = 1, bound = 1;
+  for (const int64_t size : shape) {
+    if (size < 0) fail(name, " is ", shape, ", expected no negative size");
+    if (size > kMaxElements / bound) fail(name, " is ", shape, ", expected at most 2^56 elements");
+    bound *= max(size, 1);
+    count *= size;
+  }
+  return count;
+}
+
+void check_shape(const char* name, const Shape& shape, const Shape& expected) {
+  if (shape != expected) fail(name, " has shape ", shape, ", expected ", expected);
+}
+
+}  // namespace poolgrad

@@ -1,0 +1,125 @@
+#include "host/node.h"
+
+#include <atomic>
+#include <chrono>
+#include <utility>
+
+namespace poolgrad {
+namespace {
+
+class OrtExecutor : public Executor {
+ public:
+  OrtExecutor(const OrtApi& api, const OrtKernelContext* context) : api_(api), context_(context) {}
+
+  void parallel_for(size_t count, void (*task)(void*, size_t), void* state) const override {
+    constexpr size_t kUnbatched = 0;
+    check(api_, api_.KernelContext_ParallelFor(context_, task, count, kUnbatched, state));
+  }
+
+ private:
+  const OrtApi& api_;
+  const OrtKernelContext* const context_;
+};
+
+void* data_of(const OrtApi& api, const OrtValue* value) {
+  void* data = nullptr;
+  check(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
+  return data;
+}
+
+Shape shape_of(const OrtApi& api, const OrtTensorTypeAndShapeInfo* info) {
+  size_t rank = 0;
+  check(api, api.GetDimensionsCount(info, &rank));
+  Shape shape(rank);
+  check(api, api.GetDimensions(info, shape.data(), rank));
+  return shape;
+}
+
+// The API cannot leave a size blank, so an unknown one needs a name. onnxruntime takes sizes of one name to
+// be equal and shares their buffers, so the name must be new, even to a model that another process optimised.
+std::string fresh_symbol() {
+  static const int64_t process = std::chrono::system_clock::now().time_since_epoch().count();
+  static std::atomic<int64_t> next{0};
+  return "poolgrad_" + text(process) + "_" + text(next++);
+}
+
+}  // namespace
+
+std::string describe_node(const OrtApi& api, const OrtKernelInfo* info, const Operator& op) {
+  size_t size = 0;
+  check(api, api.KernelInfo_GetNodeName(info, nullptr, &size));
+  std::string name(size, '\0');
+  check(api, api.KernelInfo_GetNodeName(info, name.data(), &size));
+  name.resize(size - 1);
+  return op.name + (name.empty() ? "" : " '" + printable(name) + "'");
+}
+
+void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operator& op) {
+  Inputs inputs{op.types.front(), {}, Shapes(op.inputs.size())};
+  std::vector<std::string> symbols;  // of the sizes kUnknown - 1, kUnknown - 2, ...
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    OrtTensorTypeAndShapeInfo* info = nullptr;  // owned by the context
+    check(api, api.ShapeInferContext_GetInputTypeShape(context, i, &info));
+    ONNXTensorElementDataType type{};
+    check(api, api.GetTensorElementType(info, &type));
+    if (!op.inputs[i].type) inputs.type = static_cast<ElementType>(type);
+    Shape& shape = inputs.shapes.emplace_back(shape_of(api, info));
+    std::vector<const char*> names(shape.size());
+    check(api, api.GetSymbolicDimensions(info, names.data(), names.size()));
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis] >= 0) continue;
+      symbols.emplace_back(names[axis] && *names[axis] ? names[axis] : fresh_symbol());
+      shape[axis] = kUnknown - static_cast<int64_t>(symbols.size());
+    }
+  }
+
+  Shapes outputs = op.instantiate(read_attributes(api, context, op)).output_shapes(inputs);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    Shape& shape = outputs[i];
+    if (shape.empty()) continue;  // it may be the copy of a shape of unknown rank
+    std::vector<std::string> owners(shape.size());
+    std::vector<const char*> names(shape.size());
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      const int64_t size = std::exchange(shape[axis], max(shape[axis], kUnknown));
+      if (size < 0) owners[axis] = size == kUnknown ? fresh_symbol() : symbols.at(kUnknown - 1 - size);
+      names[axis] = owners[axis].c_str();
+    }
+    OrtTensorTypeAndShapeInfo* info = nullptr;
+    check(api, api.CreateTensorTypeAndShapeInfo(&info));
+    const Owned<OrtTensorTypeAndShapeInfo> owned(info, api.ReleaseTensorTypeAndShapeInfo);
+    check(api, api.SetDimensions(info, shape.data(), shape.size()));
+    check(api, api.SetSymbolicDimensions(info, names.data(), names.size()));
+    check(api, api.SetTensorElementType(info, type_of(op.outputs[i], inputs.type)));
+    check(api, api.ShapeInferContext_SetOutputTypeShape(context, i, info));
+  }
+}
+
+void Node::run(OrtKernelContext* context) {
+  const size_t count = op.inputs.size();
+  Inputs inputs{type, Shapes(count), Shapes(count)};
+  std::vector<const void*> data(count);
+  for (size_t i = 0; i < count; ++i) {
+    const char* name = op.inputs[i].name;
+    const OrtValue* value = nullptr;
+    check(api, api.KernelContext_GetInput(context, i, &value));
+    if (!value) fail("input ", name, " is missing");
+    OrtTensorTypeAndShapeInfo* info = nullptr;
+    check(api, api.GetTensorTypeAndShape(value, &info));
+    const Owned<OrtTensorTypeAndShapeInfo> owned(info, api.ReleaseTensorTypeAndShapeInfo);
+    const Shape& shape = inputs.shapes[i] = shape_of(api, info);
+    data[i] = data_of(api, value);
+    if (!op.inputs[i].holds_sizes) continue;
+    if (shape.size() != 1) fail(name, " has rank ", rank_of(shape), ", expected a 1-D tensor");
+    const auto* sizes = static_cast<const int64_t*>(data[i]);
+    inputs.sizes[i].assign(sizes, sizes + shape[0]);
+  }
+  const auto make_output = [&](size_t i, const Shape& shape) {
+    OrtValue* value = nullptr;
+    check(api, api.KernelContext_GetOutput(context, i, shape.data(), shape.size(), &value));
+    if (!value) fail("output ", op.outputs[i].name, " is missing");
+    return data_of(api, value);
+  };
+  runner.run(inputs, data.data(), make_output, OrtExecutor(api, context));
+}
+
+}  // namespace poolgrad

@@ -1,0 +1,126 @@
+// The library's one exported function, and the op descriptions that it gives to onnxruntime.
+#include <climits>
+#include <list>
+#include <mutex>
+
+#include "host/node.h"
+
+#ifdef _WIN32
+#define POOLGRAD_EXPORT __declspec(dllexport)
+#else
+#define POOLGRAD_EXPORT __attribute__((visibility("default")))
+#endif
+
+namespace poolgrad {
+namespace {
+
+constexpr char kDomain[] = "onnx_poolgrad";
+constexpr char kRegisteredKey[] = "onnx_poolgrad.registered";
+
+// One op for one element type. onnxruntime merges those of one name into a schema, and infers types from it.
+class CustomOp : public OrtCustomOp {
+ public:
+  CustomOp(const OrtApi& api, const Operator& defined, ElementType type)
+      : OrtCustomOp{}, api_(api), op_(defined), type_(type) {
+    version = ORT_API_VERSION;
+    GetName = [](const OrtCustomOp* op) { return self(op).op_.name; };
+    GetExecutionProviderType = [](const OrtCustomOp*) { return "CPUExecutionProvider"; };
+    GetStartVersion = [](const OrtCustomOp*) { return 1; };
+    GetEndVersion = [](const OrtCustomOp*) { return INT_MAX; };
+
+    GetInputTypeCount = [](const OrtCustomOp* op) { return self(op).op_.inputs.size(); };
+    GetOutputTypeCount = [](const OrtCustomOp* op) { return self(op).op_.outputs.size(); };
+    GetInputType = [](const OrtCustomOp* op, size_t i) {
+      return type_of(self(op).op_.inputs[i], self(op).type_);
+    };
+    GetOutputType = [](const OrtCustomOp* op, size_t i) {
+      return type_of(self(op).op_.outputs[i], self(op).type_);
+    };
+    GetInputCharacteristic = [](const OrtCustomOp*, size_t) { return INPUT_OUTPUT_REQUIRED; };
+    GetOutputCharacteristic = GetInputCharacteristic;
+    GetInputMemoryType = [](const OrtCustomOp*, size_t) { return OrtMemTypeDefault; };
+
+    InferOutputShapeFn = [](const OrtCustomOp* op, OrtShapeInferContext* context) {
+      return self(op).infer(context);
+    };
+    CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info, void** node) {
+      return self(op).create(info, node);
+    };
+    KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
+      Node& node = *static_cast<Node*>(kernel);
+      return guarded(node.api, node.description.c_str(), [&] { node.run(context); });
+    };
+    KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
+  }
+
+ private:
+  static const CustomOp& self(const OrtCustomOp* op) { return *static_cast<const CustomOp*>(op); }
+
+  OrtStatus* create(const OrtKernelInfo* info, void** node) const noexcept {
+    std::string where;
+    if (auto* status = guarded(api_, kDomain, [&] { where = describe_node(api_, info, op_); })) return status;
+    return guarded(api_, where.c_str(), [&] {
+      *node = new Node{api_, op_, type_, where, {op_, read_attributes(api_, info, op_)}};
+    });
+  }
+
+  // Some versions of onnxruntime drop this status. So a fault only leaves the shapes unknown here, and the
+  // node reports it when it is created or run.
+  OrtStatus* infer(OrtShapeInferContext* context) const noexcept {
+    OrtStatus* status = guarded(api_, kDomain, [&] { infer_shapes(api_, context, op_); });
+    if (status) api_.ReleaseStatus(status);
+    return nullptr;
+  }
+
+  const OrtApi& api_;
+  const Operator& op_;
+  const ElementType type_;
+};
+
+struct Domain {
+  const OrtApi* api;
+  OrtCustomOpDomain* handle;
+  std::list<CustomOp> ops;
+};
+
+// One for each copy of onnxruntime in the process. Options and sessions point into it without saying when
+// they stop, and may outlive static destructors, so it is never freed.
+OrtCustomOpDomain* domain_for(const OrtApi& api) {
+  static auto& mutex = *new std::mutex;
+  static auto& domains = *new std::list<Domain>;
+  const std::lock_guard<std::mutex> lock(mutex);
+  for (const Domain& domain : domains) {
+    if (domain.api == &api) return domain.handle;
+  }
+  Domain domain{&api, nullptr, {}};
+  check(api, api.CreateCustomOpDomain(kDomain, &domain.handle));
+  for (const Operator& op : operators()) {
+    for (const ElementType type : op.types) {
+      check(api, api.CustomOpDomain_Add(domain.handle, &domain.ops.emplace_back(api, op, type)));
+    }
+  }
+  return domains.emplace_back(std::move(domain)).handle;
+}
+
+void register_ops(const OrtApi& api, OrtSessionOptions* options) {
+  // onnxruntime refuses to make a session from options that hold one domain twice.
+  int registered = 0;
+  check(api, api.HasSessionConfigEntry(options, kRegisteredKey, &registered));
+  if (registered) return;
+  check(api, api.AddCustomOpDomain(options, domain_for(api)));
+  check(api, api.AddSessionConfigEntry(options, kRegisteredKey, "1"));
+}
+
+}  // namespace
+}  // namespace poolgrad
+
+extern "C" POOLGRAD_EXPORT OrtStatus* ORT_API_CALL RegisterCustomOps(OrtSessionOptions* options,
+                                                                     const OrtApiBase* base) noexcept {
+  using namespace poolgrad;
+  if (const OrtApi* api = base->GetApi(ORT_API_VERSION)) {
+    return guarded(*api, kDomain, [&] { register_ops(*api, options); });
+  }
+  return guarded(*base->GetApi(1), kDomain, [&] {
+    fail("onnxruntime is version ", base->GetVersionString(), ", expected 1.17 or later");
+  });
+}
