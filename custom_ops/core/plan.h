@@ -11,9 +11,10 @@ struct Tuning {
   int64_t block_bytes;   // and in the second
   int64_t stream_bytes;  // an output of this size would leave the cache before its reader came to it
   int64_t task_bytes;    // a task that moves fewer is not worth waking a thread
+  int64_t cores;         // may decide how outputs are shared out, but never where a sum is cut
 };
 
-constexpr Tuning kTuning = {12 << 10, 256 << 10, 12 << 20, 128 << 10};
+constexpr Tuning kTuning = {12 << 10, 256 << 10, 12 << 20, 128 << 10, 1};
 
 // Cuts units of work, which move `bytes` in all, into tasks. The cut depends on these sizes alone, so partial
 // sums that are kept by task and added in order have the same bits at any thread count.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <thread>
 
 #ifndef _WIN32
 #include <unistd.h>
@@ -61,9 +62,11 @@ void Runner::run(const Inputs& inputs, const void* const* data, const MakeOutput
 }
 
 std::unique_ptr<Plan> Runner::first_plan(const Inputs& inputs, size_t& kernel) const {
+  Tuning tuning = kTuning;
+  tuning.cores = max(1, std::thread::hardware_concurrency());
   for (; kernel < op_.kernels.size(); ++kernel) {
     for (int isa = isa_; isa >= 0; --isa) {
-      if (Plan* plan = instance_.plan(inputs, kernel, isa, kTuning)) return std::unique_ptr<Plan>(plan);
+      if (Plan* plan = instance_.plan(inputs, kernel, isa, tuning)) return std::unique_ptr<Plan>(plan);
     }
   }
   throw std::logic_error("no kernel took the data");

@@ -44,10 +44,10 @@ bool run(const Plan& plan, const Tensors& inputs, const Tensors& outputs, bool b
 }
 
 // Small sizes take small tensors down the paths that are meant for large ones.
-Tuning tuning_of(uint64_t seed) {
+Tuning tuning_of(uint64_t seed, int64_t cores) {
   constexpr int64_t kTaskBytes[] = {1, 1 << 8, 1 << 12, 1 << 30};
   return {int64_t{16} << seed % 11, int64_t{512} << seed % 10, seed / 11 % 3 == 0 ? 0 : 1 << 30,
-          kTaskBytes[seed / 3 % 4]};
+          kTaskBytes[seed / 3 % 4], cores};
 }
 
 class Comparison {
@@ -71,8 +71,8 @@ class Comparison {
     if (!trial.terms.empty()) bounds_ = run_general(trial, magnitudes());
   }
 
-  // Whether the plan took the data.
-  bool check(const Plan& plan, const std::string& name) const {
+  // Whether the kernel took the data. `twin` is its plan for more cores.
+  bool check(const Plan& plan, const Plan& twin, const std::string& name) const {
     const Tensors forwards = blank_outputs(trial_, 0xff), backwards = blank_outputs(trial_, 0x7b);
     try {
       if (!run(plan, inputs_, forwards, false)) return false;
@@ -81,13 +81,13 @@ class Comparison {
       return false;
     }
     if (expected_.empty()) disagree(trial_, name + " took data that the general kernel refuses");
-    if (!run(plan, inputs_, backwards, true))
+    if (!run(twin, inputs_, backwards, true))
       disagree(trial_, name + " takes the data in one order of tasks only");
     for (size_t i = 0; i < forwards.size(); ++i) {
       const std::string what = name + ", " + trial_.op->outputs[i].name;
       check_values(what, forwards[i], i);
       if (!forwards[i].has_bits_of(backwards[i]))
-        disagree(trial_, what + ": the order of tasks changes the bits");
+        disagree(trial_, what + ": the order or number of tasks changes the bits");
     }
     return true;
   }
@@ -178,9 +178,10 @@ std::vector<size_t> run_trial(const Trial& trial, int64_t most_elements) {
     if (kernel == general && trial.seed % 4 != 0)
       break;  // it is slow, and differs from itself only by its tasks
     for (int isa = 0; isa <= chosen_isa(); ++isa) {
-      const std::unique_ptr<Plan> plan(instance.plan(trial.inputs, kernel, isa, tuning_of(trial.seed)));
+      const std::unique_ptr<Plan> plan(instance.plan(trial.inputs, kernel, isa, tuning_of(trial.seed, 1)));
+      const std::unique_ptr<Plan> twin(instance.plan(trial.inputs, kernel, isa, tuning_of(trial.seed, 5)));
       const std::string name = trial.op->kernels[kernel] + (" on instruction set " + text(isa));
-      if (plan && comparison.check(*plan, name)) takers.push_back(kernel);
+      if (plan && comparison.check(*plan, *twin, name)) takers.push_back(kernel);
     }
   }
   if (trial.check_more) trial.check_more(trial);

@@ -1,0 +1,23 @@
+// One pass of a convolution, with its sizes checked. A matrix product is a convolution with one tap.
+#pragma once
+
+#include "core/plan.h"
+
+namespace poolgrad::convolution {
+
+enum class Pass { Forward, InputGrad, WeightGrad };
+enum class Addend { None, Bias, Full };
+
+// X is [batch, sizes, groups * in], and Y is [batch, outputs, groups * out]. The weight of an output channel,
+// an input channel of its group and a tap is at output * out_stride + input * in_stride + tap.
+struct Problem {
+  Pass pass;
+  int64_t batch, groups, in, out;
+  Axis axes[kMaxAxes];  // the tensors' own are last
+  int64_t out_stride, in_stride;
+  Addend addend;
+  bool with_bias;
+  bool allows_winograd;
+};
+
+}  // namespace poolgrad::convolution

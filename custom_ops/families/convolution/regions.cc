@@ -1,0 +1,156 @@
+#include "families/convolution/regions.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace poolgrad::convolution {
+namespace {
+
+constexpr int64_t kMostStretches = 1 << 12, kMostRegions = 1 << 20;
+
+}  // namespace
+
+Regions::Regions(const Flow& flow) : flow_(flow) {
+  int64_t regions = 1;
+  for (int i = 0; i < kMaxAxes; ++i) {
+    const Axis& axis = flow.axes[i];
+    if (!flow.reversed) {
+      lines_[i] = {1, axis.stride, 1, axis.dilation, {}};
+      add_phase(i, {axis.output, 0, -axis.pad_begin, 0, axis.kernel});
+    } else {
+      // Reversed, tap t of cell x lies on dY's cell (x - lead + t * dilation) / stride, if that is whole.
+      const int64_t common = std::gcd(axis.stride, axis.dilation), period = axis.stride / common;
+      const int64_t lead = (axis.kernel - 1) * axis.dilation - axis.pad_begin;
+      lines_[i] = {axis.stride, 1, period, axis.dilation / common, {}};
+      for (int64_t x = 0; fit_ && x < min(axis.stride, axis.size); ++x) {
+        int64_t tap = 0;
+        while (tap < axis.kernel && (x - lead + tap * axis.dilation) % axis.stride != 0) ++tap;
+        add_phase(i, {ceil_div(axis.size - x, axis.stride), x, (x - lead + tap * axis.dilation) / axis.stride,
+                      tap, ceil_div(axis.kernel - tap, period)});
+      }
+    }
+    regions *= static_cast<int64_t>(lines_[i].stretches.size());
+  }
+  fit_ = fit_ && regions <= kMostRegions;
+}
+
+// Cuts a phase, whose taps may lie outside the source, wherever one of them enters or leaves it.
+void Regions::add_phase(int axis, Stretch phase) {
+  Line& line = lines_[axis];
+  const int64_t size = flow_.source_size(axis), step = line.source_step, spacing = line.source_step_of_tap;
+  for (int64_t cell = 0; fit_ && cell < phase.count;) {
+    const int64_t source = phase.source + cell * step;
+    const auto taps_before = [&](int64_t limit) {
+      return min(phase.taps, ceil_div(max(0, limit - source), spacing));
+    };
+    const int64_t first = taps_before(0), end = taps_before(size);
+    int64_t count = phase.count - cell;
+    if (first > 0) count = min(count, ceil_div(-(source + (first - 1) * spacing), step));
+    if (end > 0) count = min(count, ceil_div(size - (source + (end - 1) * spacing), step));
+    line.stretches.push_back({count, phase.result + cell * line.result_step, source + first * spacing,
+                              phase.tap + first * line.tap_step, end - first});
+    fit_ = line.stretches.size() <= kMostStretches;
+    cell += count;
+  }
+}
+
+double Regions::tap_count() const {
+  auto count = static_cast<double>(flow_.batch);
+  for (const Line& line : lines_) {
+    double along = 0;
+    for (const Stretch& stretch : line.stretches)
+      along += static_cast<double>(stretch.count) * static_cast<double>(stretch.taps);
+    count *= along;
+  }
+  return count;
+}
+
+void Regions::visit(int64_t index, int64_t parts, int64_t granule, int64_t most,
+                    const std::function<void(const Cells&)>& body) const {
+  const Scratch offsets(2 * most * int64_t{sizeof(int64_t)});
+  auto *const source_at = offsets.as<int64_t>(), *const result_at = source_at + most;
+  std::vector<Segment> taps;
+  for (const Stretch& depth : lines_[kDepth].stretches) {
+    for (const Stretch& height : lines_[kHeight].stretches) {
+      for (const Stretch& width : lines_[kWidth].stretches) {
+        const Range part =
+            portion(flow_.batch * depth.count * height.count * width.count, index, parts, granule);
+        if (length(part) == 0) continue;
+        const Region region = {&depth, &height, &width};
+        list_taps(region, taps);
+        const int64_t step = min(most, block_size(length(part), most, granule));
+        for (int64_t begin = part.begin; begin < part.end; begin += step) {
+          const Range cells = {begin, min(part.end, begin + step)};
+          list_cells(region, cells, source_at, result_at);
+          body({length(cells), source_at, result_at, taps});
+        }
+      }
+    }
+  }
+}
+
+void Regions::list_taps(const Region& region, std::vector<Segment>& taps) const {
+  taps.clear();
+  for (int64_t d = 0; d < region[kDepth]->taps; ++d) {
+    for (int64_t h = 0; h < region[kHeight]->taps; ++h) {
+      for (int64_t w = 0; w < region[kWidth]->taps; ++w) {
+        const int64_t along[] = {d, h, w};
+        int64_t cell = 0, number = 0;
+        for (int i = 0; i < kMaxAxes; ++i) {
+          cell = cell * flow_.source_size(i) + along[i] * lines_[i].source_step_of_tap;
+          number = number * flow_.axes[i].kernel + region[i]->tap + along[i] * lines_[i].tap_step;
+        }
+        taps.push_back({cell * flow_.groups * flow_.depth, number, 1});
+      }
+    }
+  }
+}
+
+void Regions::list_cells(const Region& region, Range cells, int64_t* source_at, int64_t* result_at) const {
+  const int64_t source_channels = flow_.groups * flow_.depth, result_channels = flow_.groups * flow_.columns;
+  const bool has_taps = region[kDepth]->taps > 0 && region[kHeight]->taps > 0 && region[kWidth]->taps > 0;
+  int64_t along[kMaxAxes], image = cells.begin;
+  for (int i = kWidth; i >= 0; --i) {
+    along[i] = image % region[i]->count;
+    image /= region[i]->count;
+  }
+  for (int64_t left = length(cells); left > 0;) {
+    int64_t source = image, result = image;
+    for (int i = 0; i < kMaxAxes; ++i) {
+      source =
+          has_taps ? source * flow_.source_size(i) + region[i]->source + along[i] * lines_[i].source_step : 0;
+      result = result * flow_.result_size(i) + region[i]->result + along[i] * lines_[i].result_step;
+    }
+    const int64_t run = min(left, region[kWidth]->count - along[kWidth]);
+    const int64_t source_step = has_taps && run > 1 ? lines_[kWidth].source_step * source_channels : 0;
+    const int64_t result_step = run > 1 ? lines_[kWidth].result_step * result_channels : 0;
+    source *= source_channels;
+    result *= result_channels;
+    for (int64_t i = 0; i < run; ++i, source += source_step, result += result_step) {
+      *source_at++ = source;
+      *result_at++ = result;
+    }
+    left -= run;
+    along[kWidth] = 0;
+    if (++along[kHeight] < region[kHeight]->count) continue;
+    along[kHeight] = 0;
+    if (++along[kDepth] < region[kDepth]->count) continue;
+    along[kDepth] = 0;
+    ++image;
+  }
+}
+
+void list_segments(const std::vector<Segment>& taps, int64_t channels, int64_t rows_per_tap,
+                   std::vector<Segment>& segments) {
+  segments.clear();
+  for (const Segment& tap : taps) {
+    Segment* last = segments.empty() ? nullptr : &segments.back();
+    if (last && last->a + last->depth == tap.a && last->b + last->depth == tap.b * rows_per_tap) {
+      last->depth += channels;
+    } else {
+      segments.push_back({tap.a, tap.b * rows_per_tap, channels});
+    }
+  }
+}
+
+}  // namespace poolgrad::convolution

@@ -1,0 +1,36 @@
+// Hands this build's inner loops to the kernels.
+#include "families/convolution/simd/loops.h"
+
+namespace poolgrad::convolution::POOLGRAD_ISA {
+namespace {
+
+constexpr Routines kRoutines = {kL,           widest_for,   tile_rows,     multiply,  copy_rows, pack_strip,
+                                unpack_strip, kStencilRows, apply_stencil, correlate, kFilters};
+
+// Empty sums are left to the general kernel, and few columns to the narrower build that is asked next.
+Plan* plan_with(Planner* planner, const Problem& problem, const Tuning& tuning, int64_t columns) {
+  if (problem.batch == 0 || problem.in == 0 || problem.out == 0 || (kL > 8 && columns <= 8)) return nullptr;
+  return planner(problem, tuning, kRoutines);
+}
+
+int64_t columns_of(const Problem& problem) {
+  return problem.pass == Pass::InputGrad ? problem.in : problem.out;
+}
+
+}  // namespace
+
+Plan* depthwise(const Problem& problem, const Tuning& tuning) {
+  return plan_with(plan_depthwise, problem, tuning, problem.groups);
+}
+
+Plan* winograd(const Problem& problem, const Tuning& tuning) {
+  return plan_with(problem.pass == Pass::WeightGrad ? plan_winograd_weight_grad : plan_winograd, problem,
+                   tuning, columns_of(problem));
+}
+
+Plan* direct(const Problem& problem, const Tuning& tuning) {
+  return plan_with(problem.pass == Pass::WeightGrad ? plan_direct_weight_grad : plan_direct, problem, tuning,
+                   columns_of(problem));
+}
+
+}  // namespace poolgrad::convolution::POOLGRAD_ISA

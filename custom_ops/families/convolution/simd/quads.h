@@ -1,0 +1,56 @@
+// A vector as groups of four floats, within which every CPU shuffles in one step. Transposing goes by these.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace poolgrad::convolution::POOLGRAD_ISA {
+
+using Quad = Vec<float, 4>;
+
+// Quad i comes from address(i).
+template <class Address>
+POOLGRAD_INLINE Floats load_quads(Address address) {
+#if POOLGRAD_VECTOR_BYTES == 64 && !defined(POOLGRAD_EMULATE_AVX512)
+  __m512 all =
+      _mm512_insertf32x4(_mm512_castps128_ps512(_mm_loadu_ps(address(0))), _mm_loadu_ps(address(1)), 1);
+  all = _mm512_insertf32x4(all, _mm_loadu_ps(address(2)), 2);
+  return (Floats)_mm512_insertf32x4(all, _mm_loadu_ps(address(3)), 3);
+#elif POOLGRAD_VECTOR_BYTES == 32
+  return (Floats)_mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(address(0))),
+                                      _mm_loadu_ps(address(1)), 1);
+#else
+  Quad quads[kLanes<float> / 4];
+  for (int i = 0; i < kLanes<float> / 4; ++i) quads[i] = load_as<Quad>(address(i));
+  return load_as<Floats>(quads);
+#endif
+}
+
+template <class Address>
+POOLGRAD_INLINE void store_quads(Floats value, Address address) {
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes<float> / 4; ++i) {
+    store_as(address(i), Quad{value[4 * i], value[4 * i + 1], value[4 * i + 2], value[4 * i + 3]});
+  }
+}
+
+// Within each quad, takes turns between two vectors' lower or upper halves, `Run` lanes at a time.
+template <int Run, int Half>
+struct WithinQuads {
+  static constexpr int source(int lane) {
+    return lane / 4 * 4 + 2 * Half + (Run == 1 ? lane % 4 / 2 : lane % 2) + lane / Run % 2 * kLanes<float>;
+  }
+};
+
+// Transposes each square that the four vectors' quads form.
+POOLGRAD_INLINE void transpose_quads(Floats (&rows)[4]) {
+  const Floats a = shuffle<WithinQuads<1, 0>>(rows[0], rows[1]),
+               b = shuffle<WithinQuads<1, 1>>(rows[0], rows[1]);
+  const Floats c = shuffle<WithinQuads<1, 0>>(rows[2], rows[3]),
+               d = shuffle<WithinQuads<1, 1>>(rows[2], rows[3]);
+  rows[0] = shuffle<WithinQuads<2, 0>>(a, c);
+  rows[1] = shuffle<WithinQuads<2, 1>>(a, c);
+  rows[2] = shuffle<WithinQuads<2, 0>>(b, d);
+  rows[3] = shuffle<WithinQuads<2, 1>>(b, d);
+}
+
+}  // namespace poolgrad::convolution::POOLGRAD_ISA

@@ -1,0 +1,98 @@
+#include <cstdlib>
+
+#include "core/window.h"
+#include "trial.h"
+
+namespace poolgrad::test {
+namespace {
+
+constexpr const char* kAutoPads[] = {"VALID", "SAME_UPPER", "SAME_LOWER"};
+constexpr int64_t kWinogradTaps[] = {3, 3, 3, 3, 1, 5, 7};
+
+void draw_window(Choices& choices, int rank, bool suits_winograd, Trial& trial) {
+  Integers kernel, strides, dilations, pads;
+  const bool dilated = choices.one_in(4);
+  for (int i = 0; i < rank; ++i) {
+    kernel.push_back(suits_winograd ? choices.pick(kWinogradTaps) : choices.between(1, rank == 1 ? 12 : 4));
+    strides.push_back(suits_winograd ? 1 : choices.between(1, choices.one_in(4) ? 5 : 2));
+    dilations.push_back(dilated ? choices.between(1, 3) : 1);
+  }
+  for (int i = 0; i < 2 * rank; ++i) {
+    pads.push_back(choices.one_in(2) ? kernel[i % rank] / 2 : choices.between(0, kernel[i % rank] + 1));
+  }
+  trial.set({"kernel_shape", kernel});
+  trial.set({"strides", strides});
+  trial.set({"dilations", dilations});
+  trial.set(choices.one_in(6) ? Attribute("auto_pad", choices.pick(kAutoPads)) : Attribute("pads", pads));
+}
+
+Shape draw_addend(Choices& choices, const Shape& result) {
+  const Shapes options = {{0}, {result.back()}, result};
+  return choices.pick(options);
+}
+
+void draw_convolution(Choices& choices, Trial& trial) {
+  // Winograd spreads an inf or NaN, which the other kernels must not.
+  setenv("ONNX_POOLGRAD_WINOGRAD", trial.values == Values::NonFinite ? "0" : "1", 1);
+  const bool suits_winograd = choices.one_in(2), depthwise = !suits_winograd && choices.one_in(3);
+  const int rank = static_cast<int>(choices.between(1, kMaxAxes));
+  const int64_t groups = depthwise ? choices.between(1, 150) : choices.one_in(3) ? choices.between(2, 4) : 1;
+  const int64_t least = suits_winograd ? 8 : 0, most = (groups > 1 || rank == 3 ? 26 : 80);
+  const int64_t in = depthwise ? 1 : choices.between(least, choices.one_in(4) ? least + 4 : most);
+  const int64_t out = depthwise ? 1 + choices.one_in(6) : choices.between(least, most);
+  Shape x = {choices.one_in(32) ? 0 : choices.between(1, 3)};
+  for (int i = 0; i < rank; ++i) x.push_back(choices.between(1, rank == 1 ? 90 : rank == 2 ? 15 : 7));
+  x.push_back(groups * in);
+  draw_window(choices, rank, suits_winograd, trial);
+  trial.set({"group", static_cast<int>(groups)});
+  sometimes_spoil(choices, trial, x);
+
+  const SlidingWindow window(trial.attributes, false);
+  Shape y = x, w = {groups * out, in};
+  y.back() = groups * out;
+  trial.cost = static_cast<double>(x[0]) * static_cast<double>(groups * in * out) / 8;
+  for (int i = 0; i < min(rank, rank_of(window.kernel())); ++i) {
+    const Axis axis = window.axis(i, x[1 + i]);
+    y[1 + i] = axis.output;
+    w.push_back(axis.kernel);
+    trial.cost *= static_cast<double>(max(axis.output, axis.size)) * static_cast<double>(axis.kernel);
+  }
+  if (trial.is("Convolution")) {
+    trial.inputs.shapes = {x, w, draw_addend(choices, y)};
+  } else if (trial.is("ConvolutionInputGrad")) {
+    trial.inputs.shapes = {y, w, {}, draw_addend(choices, x)};
+    trial.set_sizes(2, x);
+  } else {
+    trial.inputs.shapes = {y, x};
+    trial.set({"with_bias", choices.one_in(2)});
+  }
+  trial.tolerance = 2e-5;
+  if (!suits_winograd || trial.values == Values::NonFinite)
+    trial.terms = {0, 1, static_cast<int>(trial.op->inputs.size()) - 1};
+}
+
+void draw_product(Choices& choices, Trial& trial) {
+  Shape x(choices.between(1, 3));
+  for (int64_t& size : x) size = choices.between(choices.one_in(16) ? 0 : 1, x.size() == 2 ? 250 : 12);
+  x.back() = choices.between(0, 130);
+  const bool transposed = choices.one_in(2);
+  trial.set({"transposed", transposed});
+  sometimes_spoil(choices, trial, x);
+  Shape y = x;
+  y.back() = choices.between(0, 130);
+  if (trial.is("MatrixProduct")) {
+    trial.inputs.shapes = {x, transposed ? Shape{y.back(), x.back()} : Shape{x.back(), y.back()},
+                           draw_addend(choices, y)};
+  } else {
+    trial.inputs.shapes = {y, x};
+    trial.set({"with_bias", choices.one_in(2)});
+  }
+  trial.terms = {0, 1, 2};
+}
+
+[[maybe_unused]] const bool kRegistered =
+    register_drawer({"Convolution", "ConvolutionInputGrad", "ConvolutionWeightGrad"}, draw_convolution) &&
+    register_drawer({"MatrixProduct", "MatrixProductWeightGrad"}, draw_product);
+
+}  // namespace
+}  // namespace poolgrad::test
