@@ -11,7 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from onnx_poolgrad.errors import FileError
-from onnx_poolgrad.files import HEAD_BYTES, AnyPath, as_path, reading, recognise
+from onnx_poolgrad.file_kinds import HEAD_BYTES, recognise
+from onnx_poolgrad.files import AnyPath, as_path, reading
 
 Array = npt.NDArray[Any]
 

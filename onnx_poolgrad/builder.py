@@ -10,15 +10,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnx_poolgrad.engines import ONNXRUNTIME, Engine
 from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
-from onnx_poolgrad.graph import contents
-from onnx_poolgrad.graph.inference import ONNX_FAULTS, assume, declare, find_schema, infer_node
+from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.names import name_provisionally
 from onnx_poolgrad.graph.nodes import dtype_of, rank_of
-from onnx_poolgrad.graph.shape_rules import Fact, fact_of, listed_dims
+from onnx_poolgrad.graph.shape_inference import ONNX_FAULTS, assume, declare, find_schema, infer_node
 
 Operand = Any
 """A value, None for an absent input, a NumPy array, a Python number, a Size, or a list of the last two."""
+
+_CONSTANTS = "onnx_poolgrad.constants"
 
 # On known integers these are worked out without making a node, as most of what rules write is that.
 _SIZE_ARITHMETIC = {"Add", "Concat", "Gather", "Max", "Min", "Mul", "Range", "Reshape", "Sub", "Unsqueeze"}
@@ -32,8 +35,13 @@ class Builder:
     Attributes that are None are left out.
     """
 
-    def __init__(self, opset: int, scope: str = "") -> None:
+    def __init__(
+        self, opset: int, scope: str = "", engine: Engine = ONNXRUNTIME, graph: ir.Graph | None = None
+    ) -> None:
+        """Given the `graph` that will get the nodes, it uses the constants that are already there."""
         self.opset = opset
+        self.engine = engine
+        self._graph = graph
         self.scope = scope
         self.nodes: list[ir.Node] = []
         self._constants: dict[tuple[Any, ...], ir.Value] = {}
@@ -48,10 +56,10 @@ class Builder:
         """Adds a node with one output."""
         if op_type in _SIZE_ARITHMETIC and not domain and (arrays := _known_integers(inputs)):
             given = {name: value for name, value in attributes.items() if value is not None}
-            if (folded := contents.evaluate(op_type, given, arrays)) is not None:
+            if (folded := known_values.evaluate(op_type, given, arrays)) is not None:
                 return self.constant(folded)
         (output,) = self.multi(op_type, *inputs, outputs=1, domain=domain, **attributes)
-        known = contents.constant(output)
+        known = known_values.constant(output)
         if known is None or op_type == "Constant":
             return output
         node = self.nodes.pop()
@@ -94,7 +102,10 @@ class Builder:
             array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
-            self._constants[key] = self.op("Constant", value=ir.Tensor(array))
+            pool = {} if self._graph is None else self._graph.meta.setdefault(_CONSTANTS, {})
+            if key not in pool or pool[key].graph is not self._graph:
+                pool[key] = self.op("Constant", value=ir.Tensor(array))
+            self._constants[key] = pool[key]
         return self._constants[key]
 
     def constant_like(self, data: Any, like: ir.Value) -> ir.Value:
@@ -158,7 +169,7 @@ class Builder:
         """Reshape, in which 0 means an empty axis unless the shape also has a -1."""
         literal = self.opset >= 14 and (isinstance(shape, ir.Value) or -1 not in shape)
         target = shape if isinstance(shape, ir.Value) else self.vector(shape)
-        known = contents.contents(target)
+        known = known_values.contents(target)
         if known is not None and None not in known and known.tolist() == fact_of(x).dims:
             return x
         may_be_empty = known is None or not all(isinstance(size, int) and size for size in known.tolist())
@@ -267,7 +278,7 @@ def product(sizes: Sequence[Size]) -> Size:
 
 
 def _size_of(builder: Builder, value: ir.Value) -> Size:
-    known = contents.constant(value)
+    known = known_values.constant(value)
     return RunTimeSize(builder, value) if known is None else int(known.item())
 
 
@@ -277,11 +288,11 @@ def _signature(schema: onnx.defs.OpSchema) -> tuple[list[str], set[str]]:
     return [formal.type_str for formal in schema.inputs], set(schema.attributes)
 
 
-def _known_integers(operands: Sequence[Operand]) -> list[contents.Array] | None:
+def _known_integers(operands: Sequence[Operand]) -> list[known_values.Array] | None:
     arrays = []
     for operand in operands:
         if isinstance(operand, ir.Value):
-            array = contents.constant(operand)
+            array = known_values.constant(operand)
         else:
             items = operand if isinstance(operand, list) else [operand]
             array = np.array(operand, np.int64) if all(type(item) is int for item in items) else None

@@ -13,13 +13,14 @@ import onnx_ir as ir
 import onnxruntime
 
 from onnx_poolgrad.errors import ModelError, UsageError
-from onnx_poolgrad.graph.contents import Array
+from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.graph.preparation import is_too_new
 from onnx_poolgrad.library import find_library
 from onnx_poolgrad.model_io import ModelSource, load_model, session_source
-from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
-from onnx_poolgrad.rewrites.support import blockers
+from onnx_poolgrad.rewrites.blockers import blockers
+from onnx_poolgrad.rewrites.driver import rewrite_in_place
+from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.targets import extensions
 from onnx_poolgrad.schemas import DOMAIN
 

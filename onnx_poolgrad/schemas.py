@@ -1,21 +1,26 @@
-"""The signatures of our operators, and the names that our files use."""
+"""The record that describes one of our operators, and the names that our files use."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.window import NO_POSITION, WINDOW_ATTRIBUTES, Window, adaptive_output_size, flag
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from onnx_poolgrad.graph.editing import Rule
+    from onnx_poolgrad.graph.facts import Fact
 
 DOMAIN = "onnx_poolgrad"
 DOMAIN_VERSION = 1
 PYTHON_DOMAIN = "onnx_poolgrad.python"
 """Our operators again, as the extensions target writes them: calls to functions that run Python."""
 MICROSOFT = "com.microsoft"
-
 BODY_ATTRIBUTE = "fallback_body"
 """Numbers a node's function, where a model has several for one operator. Kernels ignore it."""
 
@@ -27,30 +32,59 @@ NEXT_SUFFIX = "_next"
 
 
 @dataclass(frozen=True)
-class Schema:
+class Operator:
+    """All that the Python side knows of an operator, but for its NumPy reference."""
+
+    name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: tuple[str, ...]
+    shapes: Callable[[ir.Node], Sequence[Fact]]
+    """The outputs' types and shapes."""
+    standard_form: Rule
+    """The node in standard operators, which is also its fallback where the library is not registered."""
+    check: Callable[[Mapping[str, Any], str], object] = lambda attributes, where: None
+    """Raises GeometryError for attributes that are not valid."""
+    integers: Mapping[str, ir.DataType] = field(default_factory=dict)
+    """The types of the inputs and outputs that do not have the node's floating-point type."""
+    has_kernel: Callable[[ir.Node], bool] = lambda node: True
+    """Whether the native library takes this node."""
+    assumed: Callable[[ir.Node], Sequence[Fact]] | None = None
+    """What the fallback may count on in each input; by default its type and rank, and whether it is absent.
+
+    For an int64 `x_shape`, the fact is that of X.
+    """
 
 
-_WINDOWED = (*WINDOW_ATTRIBUTES, "channels_last")
-_ADAPTIVE = ("output_size", "channels_last")
-_FLAGS = ("channels_last", "count_include_pad", "storage_order")
+class _Operators(Mapping[str, Operator]):
+    """Each module of `onnx_poolgrad.operators` lists its own in OPERATORS. They load at the first use."""
 
-SCHEMAS = {
-    "AveragePoolGrad": Schema(
-        ("dY", "x_shape"), ("dX",), (*_WINDOWED, "count_include_pad", "divisor_override")
-    ),
-    "MaxPoolGrad": Schema(("dY", "X"), ("dX",), _WINDOWED),
-    "MaxPoolGradFromIndices": Schema(
-        ("dY", "Indices", "x_shape"), ("dX",), ("storage_order", "channels_last")
-    ),
-    "MaxPoolWithPositions": Schema(("X",), ("Y", "Positions"), _WINDOWED),
-    "MaxPoolGradFromPositions": Schema(("dY", "Positions", "x_shape"), ("dX",), _WINDOWED),
-    "AdaptiveAveragePool": Schema(("X",), ("Y",), _ADAPTIVE),
-    "AdaptiveAveragePoolGrad": Schema(("dY", "x_shape"), ("dX",), ("channels_last",)),
-    "AdaptiveMaxPool": Schema(("X",), ("Y", "Indices"), _ADAPTIVE),
-}
+    def __init__(self) -> None:
+        self._records: dict[str, Operator] = {}
+
+    def _loaded(self) -> dict[str, Operator]:
+        if not self._records:
+            modules = import_all("onnx_poolgrad.operators")
+            self._records = {op.name: op for module in modules for op in getattr(module, "OPERATORS", ())}
+        return self._records
+
+    def __getitem__(self, name: str) -> Operator:
+        return self._loaded()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaded())
+
+    def __len__(self) -> int:
+        return len(self._loaded())
+
+
+SCHEMAS = _Operators()
+
+
+def import_all(package: str) -> list[Any]:
+    """The modules under a package, so that adding one needs no change to any list."""
+    found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+    return [importlib.import_module(module.name) for module in found]
 
 
 def check_attributes(op_type: str, attributes: Mapping[str, Any], where: str | None = None) -> None:
@@ -59,14 +93,4 @@ def check_attributes(op_type: str, attributes: Mapping[str, Any], where: str | N
     for name in attributes:
         if name not in known and name != BODY_ATTRIBUTE:
             raise GeometryError(f"{op}: unknown attribute {name!r}, expected one of {', '.join(known)}")
-    for name in _FLAGS:
-        flag(op, name, attributes.get(name))
-    divisor = attributes.get("divisor_override", 0)
-    if not isinstance(divisor, Integral) or int(divisor) < 0:
-        raise GeometryError(f"{op}: divisor_override is {divisor!r}, expected an integer of at least 0")
-    if "output_size" in known:
-        adaptive_output_size(attributes, op)
-    if "kernel_shape" in known:
-        taps = Window.from_attributes(attributes, op).taps
-        if "Positions" in op_type and taps > NO_POSITION:
-            raise GeometryError(f"{op}: the window has {taps} taps, expected at most {NO_POSITION}")
+    SCHEMAS[op_type].check(attributes, op)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -130,23 +130,32 @@ class Window:
             written["ceil_mode"] = 1
         return written
 
+    def lay(self, index: int, size: Any, maximum: Callable[[Any, Any], Any] = max) -> tuple[Any, Any, Any]:
+        """The number of windows over `size` cells of a spatial axis, and the padding before and after them.
+
+        The size may be one that is known only at run time, if `maximum` takes such sizes.
+        """
+        stride, extent = self.strides[index], self.extents[index]
+        begin, end = self.pads[index :: self.rank]
+        if self.is_same:
+            output = (size + (stride - 1)) // stride
+            total = extent - 1 if 1 in (stride, extent) else maximum((output - 1) * stride + extent - size, 0)
+            begin = total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2
+            return output, begin, total - begin
+        spare = stride - 1 if self.ceil_mode else 0
+        output = (size + (begin + end + spare + stride - extent)) // stride
+        if self.ceil_mode:
+            # A last window that would start beyond the input is dropped.
+            room = maximum(size + begin - (output - 1) * stride, 0)
+            output = output - maximum(1 - room, 0)
+        return output, begin, end
+
     def axis(self, index: int, size: int, op: str = "pooling") -> Axis:
         """Lays spatial axis `index` over `size` cells."""
         stride, extent = self.strides[index], self.extents[index]
-        begin, end = self.pads[index], self.pads[self.rank + index]
         if size < 1:
             raise GeometryError(f"{op}: spatial axis {index} has size {size}, expected at least 1")
-        if self.is_same:
-            output = ceil_div(size, stride)
-            total = max(0, (output - 1) * stride + extent - size)
-            begin = total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2
-            end = total - begin
-        elif self.ceil_mode:
-            output = ceil_div(size + begin + end - extent, stride) + 1
-            if (output - 1) * stride >= size + begin:
-                output -= 1
-        else:
-            output = (size + begin + end - extent) // stride + 1
+        output, begin, end = self.lay(index, size)
         if output < 1:
             raise GeometryError(
                 f"{op}: the window spans {extent} cells on spatial axis {index}, "

@@ -15,7 +15,8 @@ from flatbuffers import number_types
 from flatbuffers.table import Table
 
 from onnx_poolgrad.errors import FileError, warn
-from onnx_poolgrad.files import HEAD_BYTES, as_path, reading, recognise
+from onnx_poolgrad.file_kinds import HEAD_BYTES, recognise
+from onnx_poolgrad.files import as_path, reading
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 Buffer = bytes | mmap.mmap

@@ -18,8 +18,8 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
+from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import attributes, model_nodes, op_key, output_is_used
-from onnx_poolgrad.graph.parts import extract
 from onnx_poolgrad.graph.tidying import import_used_domains, tidy
 from onnx_poolgrad.schemas import GRAD_SUFFIX, MICROSOFT
 

@@ -12,14 +12,14 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.editing import Refusals
-from onnx_poolgrad.graph.inference import is_own_symbol
+from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, describe, label, op_name
 from onnx_poolgrad.graph.preparation import is_too_new, prepare
-from onnx_poolgrad.graph.shape_rules import Dim, fact_of
+from onnx_poolgrad.graph.shape_inference import is_own_symbol
 from onnx_poolgrad.model_io import ModelSource, load_model
+from onnx_poolgrad.rewrites.blockers import blockers
 from onnx_poolgrad.rewrites.dialects import is_foreign, read_dialects
-from onnx_poolgrad.rewrites.support import blockers
-from onnx_poolgrad.rewrites.targets import read_own_targets
+from onnx_poolgrad.rewrites.targets.extensions import read_python_calls
 from onnx_poolgrad.rewrites.training_faults import training_faults
 from onnx_poolgrad.schemas import DOMAIN
 
@@ -73,7 +73,7 @@ def inspect_model(source: ModelSource) -> Inspection:
     if is_too_new(model):
         report.problems.append("its opset or IR version is newer than the installed onnxruntime loads")
     try:
-        read_own_targets(model)
+        read_python_calls(model)
         prepare(model)
     except ModelError as fault:
         report.problems.append(str(fault))

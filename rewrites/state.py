@@ -7,9 +7,9 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.editing import Refusals
-from onnx_poolgrad.graph.inference import assume
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import is_used, required_inputs
-from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.rewrites.lowering.optimizers import UPDATED_INPUTS
 from onnx_poolgrad.schemas import GRAD_SUFFIX, MICROSOFT, NEXT_SUFFIX
 

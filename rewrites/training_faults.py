@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph.inference import declared
+from onnx_poolgrad.graph.facts import Dim
 from onnx_poolgrad.graph.nodes import attributes
-from onnx_poolgrad.graph.shape_rules import Dim
+from onnx_poolgrad.graph.shape_inference import declared
 from onnx_poolgrad.rewrites.dialects.ort_training import is_own_form
 from onnx_poolgrad.window import Axis, Window
 

@@ -3,7 +3,7 @@ import pytest
 
 from onnx_poolgrad.array_files import ArrayFile
 from onnx_poolgrad.errors import UsageError
-from onnx_poolgrad.files import atomic_write
+from onnx_poolgrad.safe_writing import atomic_write
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -1,11 +1,13 @@
 """Reverse-mode differentiation of ONNX graphs. Only `register_gradient` is public."""
 
-from onnx_poolgrad.autodiff import rules as _rules  # noqa: F401 (importing fills the table)
 from onnx_poolgrad.autodiff.driver import differentiate
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, prepare_forward, simplify_forward
 from onnx_poolgrad.autodiff.gradient_nodes import expand_gradient_nodes
 from onnx_poolgrad.autodiff.reach import Role, find_roles
 from onnx_poolgrad.autodiff.registry import register_gradient
+from onnx_poolgrad.schemas import import_all
+
+import_all("onnx_poolgrad.autodiff.rules")
 
 __all__ = [
     "Role",

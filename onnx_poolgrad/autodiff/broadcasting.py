@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes
 from onnx_poolgrad.builder import Builder, Size
-from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.graph.facts import fact_of
 
 
 def unbroadcast(b: Builder, gradient: ir.Value, x: ir.Value) -> ir.Value:

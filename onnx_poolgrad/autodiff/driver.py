@@ -14,11 +14,11 @@ from onnx_poolgrad.autodiff.registry import RULES, Backward
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
-from onnx_poolgrad.graph.editing import Refusals, discard
-from onnx_poolgrad.graph.inference import declare, declared
+from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import label, op_key, subgraphs
-from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.graph.shape_inference import declare, declared
 from onnx_poolgrad.graph.tidying import forget_unproven_sizes
 from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION
 
@@ -41,7 +41,7 @@ def differentiate(
         gradients = sweep(b, list(model.graph), seeds, wrt, refusals)
         refusals.raise_any("cannot differentiate the model")
         results = _each_its_own(b, gradients)
-        needed = _needed(b.nodes, results)
+        needed = needed_for(b.nodes, results)
         model.graph.extend(needed)
     finally:
         discard(b)
@@ -146,12 +146,3 @@ def _each_its_own(b: Builder, gradients: Sequence[ir.Value | None]) -> list[ir.V
         else:
             results.extend(b.multi("Identity", gradient, outputs=1))
     return results
-
-
-def _needed(nodes: Sequence[ir.Node], results: Sequence[ir.Value | None]) -> list[ir.Node]:
-    read, kept = set(results), []
-    for node in reversed(nodes):
-        if not read.isdisjoint(node.outputs):
-            read.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]

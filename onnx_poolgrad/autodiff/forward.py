@@ -9,14 +9,15 @@ from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.autodiff.training_modes import restore_training_modes
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph import contents
-from onnx_poolgrad.graph.corners import spell_out_corners
+from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import discard
-from onnx_poolgrad.graph.inference import assume, declare, infer_model
+from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.preparation import prepare
-from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, Fact, fact_of
+from onnx_poolgrad.graph.shape_inference import assume, declare, infer_model
+from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
+from onnx_poolgrad.graph.size_disagreements import settle_size_disagreements
 from onnx_poolgrad.schemas import MICROSOFT
 
 
@@ -25,7 +26,6 @@ def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
     prepare(model, opset, keep=[key for key, entry in RULES.items() if entry.is_users])
     restore_detaches(model.graph)
     restore_training_modes(model)
-    infer_model(model)
     simplify_forward(model)
     _keep_open_sizes_in_squeezes(model)
 
@@ -59,13 +59,13 @@ def simplify_forward(model: ir.Model) -> None:
     graph, opset = model.graph, model.opset_imports[""]
     while _simplify_once(graph, opset):
         infer_model(model)
-        spell_out_corners(model)
+        settle_size_disagreements(model)
 
 
 def _simplify_once(graph: ir.Graph, opset: int) -> bool:
     has_changed = False
     for node in graph:
-        if op_key(node) == ("", "If") and (condition := contents.constant_list(optional_input(node, 0))):
+        if op_key(node) == ("", "If") and (condition := known_values.constant_list(optional_input(node, 0))):
             _inline_branch(graph, node, "then_branch" if condition[0] else "else_branch")
             has_changed = True
         elif (unpack := SEQUENCE_READERS.get(op_key(node))) is not None:

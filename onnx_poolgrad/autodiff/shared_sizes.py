@@ -10,8 +10,9 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.graph.facts import fact_of
 
+_TRUSTED = "onnx_poolgrad.trusted_sizes"
 _DOUBTFUL = "onnx_poolgrad.doubtful_sizes"
 
 _Origins = dict[str, frozenset[ir.Value]]
@@ -36,7 +37,14 @@ def mark_shared_sizes(graph: ir.Graph, seeds: Collection[ir.Value]) -> None:
         for output in node.outputs:
             # A shape vector passes its tensor's sizes on to whatever is built from it.
             is_shape = output.dtype == ir.DataType.INT64 and not _symbols(output)
-            origins[output] = joined if is_shape else {s: joined.get(s, every) for s in _symbols(output)}
+            if _TRUSTED not in output.meta:
+                origins[output] = joined if is_shape else {s: joined.get(s, every) for s in _symbols(output)}
+
+
+def trusted(value: ir.Value) -> ir.Value:
+    """Marks a value whose sizes the graph itself checks."""
+    value.meta[_TRUSTED] = True
+    return value
 
 
 def doubtful_sizes(value: ir.Value) -> set[str]:

@@ -13,9 +13,9 @@ from onnx_poolgrad.graph.pytorch_calls import CALL_KEY, Call, call_of
 _IN_TRAINING = ("_native_batch_norm_legit_functional", "_native_batch_norm_legit")
 
 
-def restore_training_modes(model: ir.Model) -> bool:
-    """Takes an inferred model, and tells whether it must be inferred again."""
-    graph, has_changed = model.graph, False
+def restore_training_modes(model: ir.Model) -> None:
+    """Takes an inferred model, and leaves it inferred."""
+    graph = model.graph
     with_dropout = {call_of(node) for node in graph if node.op_type == "Dropout"}
     for node in list(graph):
         call, b = call_of(node), WeightKeepingBuilder(model.opset_imports[""], label(node))
@@ -29,8 +29,6 @@ def restore_training_modes(model: ir.Model) -> bool:
         if outputs is not None:
             del node.metadata_props[CALL_KEY]  # so that it is restored once
             replace(node, b, outputs)
-            has_changed = True
-    return has_changed
 
 
 def smoothed_cross_entropy(

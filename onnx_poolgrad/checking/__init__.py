@@ -7,10 +7,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import onnx_ir as ir
+
 from onnx_poolgrad.checking.comparison import Difference, compare
 from onnx_poolgrad.errors import PoolGradWarning
 from onnx_poolgrad.model_io import ModelSource, load_model
-from onnx_poolgrad.rewrites.driver import RewriteOptions, read_in_place, rewrite_in_place
+from onnx_poolgrad.rewrites.driver import read_in_place, rewrite_in_place
+from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.runtime import needs_rewrite
 
 __all__ = ["Difference", "check_model", "check_rewrite"]
@@ -26,12 +29,11 @@ def check_model(source: ModelSource, given: Mapping[str, Any]) -> list[Differenc
     return compare(runnable, judged, given)
 
 
-def check_rewrite(source: ModelSource, options: RewriteOptions) -> list[Difference]:
+def check_rewrite(source: ModelSource, rewritten: ir.Model, options: RewriteOptions) -> list[Difference]:
     """Checks a rewrite against the original's own gradient nodes."""
-    runnable, judged = load_model(source), load_model(source)
+    runnable, judged = rewritten.clone(), load_model(source)
     whole = dataclasses.replace(options, only_pooling=False)
     with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
-        rewrite_in_place(runnable, options)
         if options.only_pooling:
             rewrite_in_place(runnable, dataclasses.replace(whole, x_shapes={}))
         read_in_place(judged, dataclasses.replace(whole, opset=None))

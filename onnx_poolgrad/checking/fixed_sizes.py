@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import attributes
-from onnx_poolgrad.graph.shape_rules import Dim, fact_of
+from onnx_poolgrad.graph.shape_inference import infer_model
 
 _LARGEST_SIZE = 4096
 _BROADCASTING = ("Add", "Div", "LayerNormalization", "Mul", "PRelu", "RMSNormalization", "Sub")

@@ -8,10 +8,10 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.graph.contents import constant_list
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
-from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import find_unused, tidy
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 

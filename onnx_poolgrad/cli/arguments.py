@@ -26,7 +26,3 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
         help="use only forms that this engine has; any but onnxruntime implies --target standard",
     )
     parser.add_argument("--opset", type=int, metavar="N", help="the opset to write (default: the model's)")
-
-
-def chosen_target(options: argparse.Namespace) -> str:
-    return options.target or ("custom" if options.engine == "onnxruntime" else "standard")

@@ -6,7 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from onnx_poolgrad.choices import LOSSES
-from onnx_poolgrad.cli.arguments import Commands, add_target_arguments, chosen_target
+from onnx_poolgrad.cli.arguments import Commands, add_target_arguments
 from onnx_poolgrad.cli.optimizer_arguments import add_optimizer_arguments, optimizer_settings
 from onnx_poolgrad.cli.output import say
 
@@ -56,11 +56,11 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from onnx_poolgrad.files import check_writable
     from onnx_poolgrad.model_io import load_model, save_model
-    from onnx_poolgrad.rewrites.driver import RewriteOptions
+    from onnx_poolgrad.rewrites.options import RewriteOptions
+    from onnx_poolgrad.safe_writing import check_writable
     from onnx_poolgrad.training.export import ExportOptions, export_in_place
-    from onnx_poolgrad.training.inference import inference_model
+    from onnx_poolgrad.training.inference_model import inference_model
     from onnx_poolgrad.training.losses import Loss
     from onnx_poolgrad.training.optimizers import choose_optimizer
 
@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
         options.wrt,
         options.prediction,
         options.seed_input,
-        RewriteOptions(chosen_target(options), options.engine, options.opset),
+        RewriteOptions(options.target, options.engine, options.opset),
     )
     model = load_model(options.model)
     export_in_place(model, request)
@@ -96,7 +96,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _summarize(graph: ir.Graph) -> None:
-    from onnx_poolgrad.graph.shape_rules import fact_of
+    from onnx_poolgrad.graph.facts import fact_of
     from onnx_poolgrad.training.data import shape_text
     from onnx_poolgrad.training.step_graph import Roles
 

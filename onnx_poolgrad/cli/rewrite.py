@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections import Counter
 
-from onnx_poolgrad.cli.arguments import Commands, add_target_arguments, chosen_target
+from onnx_poolgrad.cli.arguments import Commands, add_target_arguments
 from onnx_poolgrad.cli.check import conclude, show_differences
 from onnx_poolgrad.cli.output import say, show_table
 
@@ -40,13 +40,14 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from onnx_poolgrad.checking import check_rewrite
-    from onnx_poolgrad.files import check_writable, refuse_overwriting
     from onnx_poolgrad.model_io import load_model, save_model
-    from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
-    from onnx_poolgrad.rewrites.support import count_operators
+    from onnx_poolgrad.rewrites.blockers import count_operators
+    from onnx_poolgrad.rewrites.driver import rewrite_in_place
+    from onnx_poolgrad.rewrites.options import RewriteOptions
+    from onnx_poolgrad.safe_writing import check_writable, refuse_overwriting
 
     settings = RewriteOptions(
-        target=chosen_target(options),
+        target=options.target,
         engine=options.engine,
         opset=options.opset,
         checkpoint=options.checkpoint,
@@ -63,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
     rewrite_in_place(model, settings)
     _show_changes(before, count_operators(model))
     if options.check:
-        differences = check_rewrite(options.model, settings)
+        differences = check_rewrite(options.model, model, settings)
         if failed := [item for item in differences if not item.is_match]:
             show_differences(failed)
         if code := conclude(differences):

@@ -122,8 +122,8 @@ def _train(options: argparse.Namespace, ranks: Ranks) -> int:
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    from onnx_poolgrad.files import check_writable, refuse_overwriting
     from onnx_poolgrad.model_io import data_files_of
+    from onnx_poolgrad.safe_writing import check_writable, refuse_overwriting
 
     outputs = [options.output, options.inference_output]
     if len({check_writable(path) for path in outputs if path}) < len(list(filter(None, outputs))):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.engines import ONNXRUNTIME, Engine
 from onnx_poolgrad.errors import ModelError, UnsupportedError
-from onnx_poolgrad.graph.inference import assume, declare, declared
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import is_provisional, stem
-from onnx_poolgrad.graph.nodes import describe, detach, is_used, label, op_name, remove_node, subgraphs
-from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.graph.nodes import describe, detach, is_used, label, op_name, subgraphs
+from onnx_poolgrad.graph.shape_inference import assume, declare, declared
 
 Replacement = ir.Value | Sequence[ir.Value | None]
 Rule = Callable[[Builder, ir.Node], Replacement | None]
@@ -53,34 +55,60 @@ class Refusals:
             raise UnsupportedError(f"{heading}:", *lines)
 
 
-def builder_for(node: ir.Node, opset: int) -> Builder:
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Pauses Python's cycle collector, which would go through a growing graph again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def builder_for(node: ir.Node, opset: int, engine: Engine = ONNXRUNTIME) -> Builder:
     """A builder whose nodes are named after the one that they stand for."""
-    return Builder(opset, stem(node) or label(node))
+    return Builder(opset, stem(node) or label(node), engine, node.graph)
 
 
 def expand(
-    graph: ir.Graph, opset: int, rule_for: Callable[[ir.Node], Rule | None], refusals: Refusals
+    graph: ir.Graph,
+    opset: int,
+    rule_for: Callable[[ir.Node], Rule | None],
+    refusals: Refusals,
+    engine: Engine = ONNXRUNTIME,
 ) -> None:
     """Applies each node's rule, in subgraphs too. New nodes get their turn, so rules may build on others."""
+    replaced = []
     for node in graph:
         for body in subgraphs(node):
-            expand(body, opset, rule_for, refusals)
+            expand(body, opset, rule_for, refusals, engine)
         if (rule := rule_for(node)) is None:
             continue
-        builder = builder_for(node, opset)
+        builder = builder_for(node, opset, engine)
         with refusals.about(node):
             try:
                 if (outputs := rule(builder, node)) is not None:
-                    replace(node, builder, outputs)
+                    stand_in_for(node, builder, outputs)
+                    replaced.append(node)
             finally:
                 discard(builder)
+    graph.remove(replaced)  # at once, since each call goes through all the graph's outputs
 
 
 def replace(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
     """Puts the builder's nodes in the node's place. The new outputs take over the old ones' names."""
+    assert node.graph is not None
+    stand_in_for(node, builder, outputs)
+    node.graph.remove(node)
+
+
+def stand_in_for(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
+    """`replace`, but the node stays in its graph, reading nothing and read by nothing."""
     graph = node.graph
     assert graph is not None
-    fresh = {output for made in builder.nodes for output in made.outputs}
+    fresh = {output for made in builder.nodes if made.op_type != "Constant" for output in made.outputs}
     values = [outputs] if isinstance(outputs, ir.Value) else list(outputs)
     values += [None] * (len(node.outputs) - len(values))
     for old, new in zip(node.outputs, values, strict=False):
@@ -95,8 +123,10 @@ def replace(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
         _take_over(old, new)
     if len(builder.nodes) and (first := next((value for value in values if value), None)) is not None:
         _inherit_description(node, first.producer(), builder)
-    graph.insert_after(node, builder.nodes)
-    remove_node(node)
+    # Constants go first, where later builders can use them too.
+    graph.insert_before(graph[0], [made for made in builder.nodes if made.op_type == "Constant"])
+    graph.insert_after(node, [made for made in builder.nodes if made.op_type != "Constant"])
+    detach(node)
 
 
 def discard(builder: Builder) -> None:
@@ -104,6 +134,15 @@ def discard(builder: Builder) -> None:
     for node in builder.nodes:
         if node.graph is None:
             detach(node)
+
+
+def needed_for(nodes: Sequence[ir.Node], results: Sequence[ir.Value | None]) -> list[ir.Node]:
+    read, kept = set(results), []
+    for node in reversed(nodes):
+        if not read.isdisjoint(node.outputs):
+            read.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
 
 
 def _take_over(old: ir.Value, new: ir.Value) -> None:

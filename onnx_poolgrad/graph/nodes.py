@@ -55,17 +55,18 @@ def detach(node: ir.Node) -> None:
         node.replace_input_with(index, None)
 
 
-def remove_node(node: ir.Node) -> None:
-    """Takes a node whose outputs are unused out of its graph."""
-    graph = node.graph
-    assert graph is not None and not any(map(is_used, node.outputs))
-    detach(node)
-    # Graph.remove first goes through all the graph's outputs, which makes a pass over a step quadratic.
-    if (nodes := getattr(graph, "_nodes", None)) is None:
-        graph.remove(node)
-    else:
-        nodes.remove(node)
-        node.graph = None
+def sort(graph: ir.Graph) -> None:
+    """Graph.sort, which is slow, if the graph needs it."""
+    seen: set[ir.Node | None] = {None}
+    for node in graph:
+        if subgraphs(node) or any(value.producer() not in seen for value in node.inputs if value is not None):
+            return graph.sort()
+        seen.add(node)
+
+
+def is_absent(value: ir.Value) -> bool:
+    """Our operators have no optional inputs or outputs; an empty vector stands for one that is left out."""
+    return value.shape == [0]
 
 
 def is_used(value: ir.Value) -> bool:

@@ -14,9 +14,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
-from onnx_poolgrad.graph.inference import ONNX_FAULTS, find_schema, node_proto, type_proto
+from onnx_poolgrad.graph.facts import listed_dims
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
@@ -27,7 +27,7 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
     subgraphs,
 )
-from onnx_poolgrad.graph.shape_rules import listed_dims
+from onnx_poolgrad.graph.shape_inference import ONNX_FAULTS, find_schema, node_proto, type_proto
 from onnx_poolgrad.schemas import MICROSOFT
 
 # Attribute values that came later than their attribute, with the opset that brought each.
@@ -104,7 +104,7 @@ def _convert(b: Builder, node: ir.Node, source: int) -> Replacement:
 def _alone(node: ir.Node, opset: int) -> onnx.ModelProto:
     graph = onnx.GraphProto(name="node", node=[node_proto(node)])
     for index, value in enumerate(node.inputs):
-        if (known := contents.constant(value)) is not None:
+        if (known := known_values.constant(value)) is not None:
             graph.initializer.append(onnx.numpy_helper.from_array(known, f"input{index}"))
         elif value is not None:
             graph.input.add(name=f"input{index}", type=type_proto(value))
@@ -209,7 +209,7 @@ def _early_resize(b: Builder, node: ir.Node) -> ir.Value:
     mode = given.get("mode", "nearest").replace("bilinear", "linear")
     scales = b.constant(given["scales"], ir.DataType.FLOAT) if "scales" in given else optional_input(node, 1)
     settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
-    (x,), factors = required_inputs(node, 1), contents.constant_list(scales)
+    (x,), factors = required_inputs(node, 1), known_values.constant_list(scales)
     if mode != "nearest" or node.op_type == "Upsample" or (factors and min(factors) >= 1):
         return b.Resize(x, None, scales, nearest_mode="floor", **settings)
     # onnxruntime rounds up where these shrink an axis, and down where they stretch one.
@@ -233,7 +233,7 @@ def _early_pad(b: Builder, node: ir.Node) -> ir.Value:
 def _pad_of_all_axes(b: Builder, node: ir.Node) -> ir.Value:
     (x, pads), listed = required_inputs(node, 2), optional_input(node, 3)
     if listed is not None:
-        if (axes := contents.constant_list(listed)) is None:
+        if (axes := known_values.constant_list(listed)) is None:
             raise UnsupportedError("its axes must be constant")
         rank = rank_of(x)
         places = [axis % rank + half for half in (0, rank) for axis in axes]

@@ -10,8 +10,6 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError
-from onnx_poolgrad.graph.corners import spell_out_corners
-from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.nodes import (
     OpKey,
     all_graphs,
@@ -21,7 +19,9 @@ from onnx_poolgrad.graph.nodes import (
     op_name,
 )
 from onnx_poolgrad.graph.opsets import convert_opset, has_early_batch_statistics
-from onnx_poolgrad.probes import load_error
+from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.size_disagreements import settle_size_disagreements
+from onnx_poolgrad.runtime_probe import load_error
 from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN, SCHEMAS, check_attributes
 
 OLDEST_WRITTEN_OPSET = 13
@@ -58,7 +58,14 @@ def prepare(
     if source != target or any(has_early_batch_statistics(node, source) for node in model.graph.all_nodes()):
         convert_opset(model, target)
         infer_model(model)
-    spell_out_corners(model)
+    settle_size_disagreements(model)
+
+
+def inline_functions(model: ir.Model) -> None:
+    """Those that `prepare` kept. Takes an inferred model, and leaves it inferred."""
+    if model.functions:
+        _inline(model, lambda node: True, set())
+        infer_model(model)
 
 
 def is_too_new(model: ir.Model) -> bool:

@@ -3,64 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph.contents import constant_list, contents, dims
 from onnx_poolgrad.graph.einsum import einsum_terms
+from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, input_fact, listed_dims
+from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, describe, optional_input
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
+from onnx_poolgrad.schemas import MICROSOFT
 from onnx_poolgrad.window import Window, adaptive_output_size
-
-Dim = int | str | None
-OWN_SYMBOL = "?"
-"""Opens the symbols that inference makes up."""
-
-
-@dataclass(frozen=True)
-class Fact:
-    """What is known of a tensor before the graph runs. None is unknown."""
-
-    dtype: ir.DataType | None = None
-    dims: Sequence[Dim] | None = None
-
 
 ShapeRule = Callable[[ir.Node], Sequence[Fact]]
 
 
-def fact_of(value: ir.Value | None) -> Fact:
-    if value is None:
-        return Fact()
-    return Fact(value.dtype, None if value.shape is None else dims(value.shape))
+def like(*inputs: int) -> ShapeRule:
+    return lambda node: [input_fact(node, index) for index in inputs]
 
 
-def listed_dims(shape: ir.Value | None) -> list[Dim] | None:
-    """The sizes that a shape vector holds."""
-    known = contents(shape)
-    if known is not None and known.ndim == 1:
-        return list(known.tolist())
-    length = fact_of(shape).dims
-    if length is not None and len(length) == 1 and isinstance(length[0], int) and length[0] <= 64:
-        return [None] * length[0]
-    return None
-
-
-def _input(node: ir.Node, index: int) -> Fact:
-    return fact_of(optional_input(node, index))
-
-
-def _like(*inputs: int) -> ShapeRule:
-    return lambda node: [_input(node, index) for index in inputs]
-
-
-def _shaped_by(index: int) -> ShapeRule:
+def shaped_by(index: int) -> ShapeRule:
     """A gradient of dY's type and rank, whose shape is the vector at input `index`."""
 
     def rule(node: ir.Node) -> list[Fact]:
-        dy, listed = _input(node, 0), listed_dims(optional_input(node, index))
+        dy, listed = input_fact(node, 0), listed_dims(optional_input(node, index))
         if listed is None and dy.dims is not None:
             listed = [None] * len(dy.dims)
         return [Fact(dy.dtype, listed)]
@@ -68,9 +34,9 @@ def _shaped_by(index: int) -> ShapeRule:
     return rule
 
 
-def _pooled(second: ir.DataType | None = None) -> ShapeRule:
+def pooled(second: ir.DataType | None = None) -> ShapeRule:
     def rule(node: ir.Node) -> list[Fact]:
-        y = pooled_fact(node, _input(node, 0))
+        y = pooled_fact(node, input_fact(node, 0))
         return [y, Fact(second, y.dims)]
 
     return rule
@@ -123,7 +89,7 @@ def misjudged_sizes(resize: ir.Node) -> dict[int, int]:
 
     Runtimes multiply in float32, where 10 * 0.7 is 7. onnx takes the exact product of the rounded scale.
     """
-    sizes = _input(resize, 0).dims
+    sizes = input_fact(resize, 0).dims
     scales = constant_list(optional_input(resize, 2 if len(resize.inputs) > 2 else 1))
     if not sizes or not scales:
         return {}
@@ -137,8 +103,8 @@ def misjudged_sizes(resize: ir.Node) -> dict[int, int]:
 
 
 def _conv_grad(node: ir.Node) -> list[Fact]:
-    dy = _input(node, 0)
-    return [_input(node, 1), _input(node, 2), Fact(dy.dtype, dy.dims[1:2] if dy.dims else [None])]
+    dy = input_fact(node, 0)
+    return [input_fact(node, 1), input_fact(node, 2), Fact(dy.dtype, dy.dims[1:2] if dy.dims else [None])]
 
 
 def _concat_training(node: ir.Node) -> list[Fact]:
@@ -148,7 +114,7 @@ def _concat_training(node: ir.Node) -> list[Fact]:
         part.dims for part in parts if part.dims is not None and -len(part.dims) <= axis < len(part.dims)
     ]
     if not shapes:
-        return [Fact(_input(node, 0).dtype), lengths]
+        return [Fact(input_fact(node, 0).dtype), lengths]
     sizes = [size for shape in shapes if isinstance(size := shape[axis], int)]
     joined = list(shapes[0])
     joined[axis] = sum(sizes) if len(sizes) == len(parts) else None
@@ -159,7 +125,7 @@ def _einsum(node: ir.Node) -> list[Fact]:
     """onnx overlooks that the operands broadcast."""
     shapes = [shape for value in node.inputs if (shape := fact_of(value).dims) is not None]
     if len(shapes) < len(node.inputs):
-        return [Fact(_input(node, 0).dtype)]
+        return [Fact(input_fact(node, 0).dtype)]
     terms, result = einsum_terms(attributes(node).get("equation", ""), [len(shape) for shape in shapes])
     named = [
         pair for term, shape in zip(terms, shapes, strict=True) for pair in zip(term, shape, strict=True)
@@ -169,11 +135,19 @@ def _einsum(node: ir.Node) -> list[Fact]:
         sizes = {dim for name, dim in named if name == letter and dim != 1} or {1}
         return sizes.pop() if len(sizes) == 1 else next((dim for dim in sizes if isinstance(dim, int)), None)
 
-    return [Fact(_input(node, 0).dtype, [size(letter) for letter in result])]
+    return [Fact(input_fact(node, 0).dtype, [size(letter) for letter in result])]
+
+
+def _fused_matmul(node: ir.Node) -> list[Fact]:
+    given, left, right = attributes(node), input_fact(node, 0), input_fact(node, 1).dims
+    if not left.dims or len(left.dims) < 2 or not right or len(right) != 2 or given.get("transBatchA"):
+        return [Fact(left.dtype)]
+    rows, columns = left.dims[-1 if given.get("transA") else -2], right[0 if given.get("transB") else 1]
+    return [Fact(left.dtype, [*left.dims[:-2], rows, columns])]
 
 
 def _gather_grad(node: ir.Node) -> list[Fact]:
-    return [Fact(_input(node, 2).dtype, listed_dims(optional_input(node, 0)))]
+    return [Fact(input_fact(node, 2).dtype, listed_dims(optional_input(node, 0)))]
 
 
 _SHAPED_AS_FIRST_INPUT = (
@@ -205,30 +179,23 @@ _SHAPED_AS_SECOND_INPUT = (
 
 SHAPE_RULES: dict[OpKey, ShapeRule] = {
     # Before opset 22 onnx counts the ceil_mode window that every runtime drops.
-    ("", "AveragePool"): _pooled(),
-    ("", "LpPool"): _pooled(),
-    ("", "MaxPool"): _pooled(ir.DataType.INT64),
+    ("", "AveragePool"): pooled(),
+    ("", "LpPool"): pooled(),
+    ("", "MaxPool"): pooled(ir.DataType.INT64),
     ("", "Einsum"): _einsum,
     # onnx infers nothing for these at some opsets.
-    ("", "GroupNormalization"): _like(0),
-    ("", "MeanVarianceNormalization"): _like(0),
-    (DOMAIN, "AdaptiveAveragePool"): _pooled(),
-    (DOMAIN, "AdaptiveAveragePoolGrad"): _shaped_by(1),
-    (DOMAIN, "AdaptiveMaxPool"): _pooled(ir.DataType.INT64),
-    (DOMAIN, "AveragePoolGrad"): _shaped_by(1),
-    (DOMAIN, "MaxPoolGrad"): _like(1),
-    (DOMAIN, "MaxPoolGradFromIndices"): _shaped_by(2),
-    (DOMAIN, "MaxPoolGradFromPositions"): _shaped_by(2),
-    (DOMAIN, "MaxPoolWithPositions"): _pooled(ir.DataType.UINT8),
-    (MICROSOFT, "BatchNormInternal"): _like(0, 3, 4, 3, 4),
-    (MICROSOFT, "BatchNormalizationGrad"): _like(1, 2, 2),
+    ("", "GroupNormalization"): like(0),
+    ("", "MeanVarianceNormalization"): like(0),
+    (MICROSOFT, "BatchNormInternal"): like(0, 3, 4, 3, 4),
+    (MICROSOFT, "BatchNormalizationGrad"): like(1, 2, 2),
     (MICROSOFT, "ConcatTraining"): _concat_training,
     (MICROSOFT, "ConvGrad"): _conv_grad,
     (MICROSOFT, "ConvTransposeGrad"): _conv_grad,
-    (MICROSOFT, "GatherElementsGrad"): _shaped_by(1),
+    (MICROSOFT, "FusedMatMul"): _fused_matmul,
+    (MICROSOFT, "GatherElementsGrad"): shaped_by(1),
     (MICROSOFT, "GatherGrad"): _gather_grad,
-    (MICROSOFT, "LayerNormalizationGrad"): _like(1, 2, 2),
-    (MICROSOFT, "SliceGrad"): _shaped_by(1),
-    **{(MICROSOFT, op): _like(0) for op in _SHAPED_AS_FIRST_INPUT},
-    **{(MICROSOFT, op): _like(1) for op in _SHAPED_AS_SECOND_INPUT},
+    (MICROSOFT, "LayerNormalizationGrad"): like(1, 2, 2),
+    (MICROSOFT, "SliceGrad"): shaped_by(1),
+    **{(MICROSOFT, op): like(0) for op in _SHAPED_AS_FIRST_INPUT},
+    **{(MICROSOFT, op): like(1) for op in _SHAPED_AS_SECOND_INPUT},
 }

@@ -7,10 +7,10 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.inference import declare, declared, is_own_symbol
+from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
 from onnx_poolgrad.graph.names import settle_names
-from onnx_poolgrad.graph.nodes import all_graphs, detach, is_used, model_nodes, remove_node, subgraphs
-from onnx_poolgrad.graph.shape_rules import Dim, Fact, fact_of
+from onnx_poolgrad.graph.nodes import all_graphs, detach, is_used, model_nodes, sort, subgraphs
+from onnx_poolgrad.graph.shape_inference import declare, declared, is_own_symbol
 from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
 
 Unused = Collection[ir.Node | ir.Value]
@@ -26,14 +26,17 @@ def find_unused(root: ir.Graph) -> set[ir.Node | ir.Value]:
 
 
 def remove_unused(root: ir.Graph, spared: Unused = ()) -> None:
+    unused = []
     for node in reversed(root):
         if node not in spared and not any(map(is_used, node.outputs)):
             for inner in (inner for body in subgraphs(node) for inner in body.all_nodes()):
                 detach(inner)
-            remove_node(node)
+            detach(node)
+            unused.append(node)
         else:
             for body in subgraphs(node):
                 remove_unused(body, spared)
+    root.remove(unused)
     for name, value in list(root.initializers.items()):
         if value not in spared and not is_used(value) and not value.is_graph_input():
             del root.initializers[name]
@@ -69,8 +72,8 @@ def forget_unproven_sizes(root: ir.Graph, seeds: Collection[ir.Value], spared: U
 
 def tidy(model: ir.Model, spared: Unused = ()) -> None:
     """The last step before writing. Inference's facts give way to annotations fit for a file."""
+    sort(model.graph)
     remove_unused(model.graph, spared)
-    model.graph.sort()
     settle_names(model.graph)
     for graph in all_graphs(model.graph):
         for value in (*graph.inputs, *graph.initializers.values()):

@@ -11,8 +11,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnx_poolgrad.errors import FileError, ModelError, UnsupportedError, UsageError
-from onnx_poolgrad.files import HEAD_BYTES, as_path, reading, recognise
-from onnx_poolgrad.graph.nodes import describe, subgraphs
+from onnx_poolgrad.file_kinds import HEAD_BYTES, recognise
+from onnx_poolgrad.files import as_path, reading
+from onnx_poolgrad.graph.nodes import describe, sort, subgraphs
 from onnx_poolgrad.model_io.external import FileTensor, attach_data_files
 from onnx_poolgrad.model_io.limits import DEEPEST_NESTING, LARGEST_PROTOBUF, check_limits
 from onnx_poolgrad.model_io.normalising import normalise
@@ -73,38 +74,11 @@ def _parse(path: Path) -> onnx.ModelProto:
         cause = ""
     elif is_too_large:
         cause = ": it is over 2 GB, which only a model's external data may be"
-    elif _is_whole(data) and complaint:
-        cause = f": it is damaged, or its subgraphs are nested deeper than the limit of {DEEPEST_NESTING}"
     elif complaint:
-        cause = ": it is truncated"
+        cause = f": it is truncated or damaged, or nested deeper than the limit of {DEEPEST_NESTING}"
     else:
         cause = f": it has no {'opset' if proto.HasField('graph') else 'graph'}, so it may be truncated"
     raise FileError(f"{path} is not {'a valid' if head.startswith(FIRST_BYTE) else 'an'} ONNX model{cause}")
-
-
-def _is_whole(data: bytes) -> bool:
-    """Whether the outermost fields end where the data does. protobuf's own error does not tell."""
-    position = 0
-
-    def number() -> int:
-        nonlocal position
-        value = 0
-        for shift in range(0, 70, 7):
-            byte, position = data[position], position + 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                break
-        return value
-
-    try:
-        while position < len(data):
-            tag, value = number(), number()
-            if tag < 8 or tag & 7 not in (0, 2):
-                return True
-            position += value if tag & 7 == 2 else 0
-    except IndexError:
-        return False
-    return position == len(data)
 
 
 def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
@@ -122,7 +96,7 @@ def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     attach_data_files(model, path)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         try:
-            graph.sort()
+            sort(graph)
         except ValueError as fault:
             raise ModelError(f"the graph has a cycle{_cycle(graph)}") from fault
     return model

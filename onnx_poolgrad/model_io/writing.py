@@ -20,7 +20,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from onnx_poolgrad import files
+from onnx_poolgrad import files, safe_writing
 from onnx_poolgrad.errors import FileError, ModelError, PoolGradError
 from onnx_poolgrad.model_io.external import DataFile, FileTensor, load_weights
 from onnx_poolgrad.model_io.limits import LARGEST_PROTOBUF
@@ -57,16 +57,16 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 def save_model(model: ir.Model, path: files.AnyPath) -> None:
     """Replaces the file at `path`, with its data file if the model is large, or else changes nothing."""
-    target = files.check_writable(path)
+    target = safe_writing.check_writable(path)
     if any(isinstance(tensor, FileTensor) and tensor.file.path == target for tensor in tensors(model)):
         raise FileError(f"cannot write {path}: it holds the input model's weights")
-    with files.write_errors(Path(path)):
+    with safe_writing.write_errors(Path(path)):
         superseded = _own_data_files(target)
         if not _needs_data_file(model):
             serialized = _serialize(model)
-            with files.atomic_write(path) as file:
+            with safe_writing.atomic_write(path) as file:
                 file.write(serialized)
-        elif files.is_stream(target) or not target.parent.samefile(Path(path).parent):
+        elif safe_writing.is_stream(target) or not target.parent.samefile(Path(path).parent):
             raise FileError(
                 f"cannot write {path}: this model needs a data file beside it,"
                 " so name a regular file and not a pipe, a device or a link into another directory"
@@ -85,7 +85,7 @@ def session_source(model: ir.Model) -> Iterator[bytes | str]:
         return
     with tempfile.TemporaryDirectory(prefix="onnx-poolgrad-", ignore_cleanup_errors=True) as folder:
         path, data = Path(folder, "model.onnx"), Path(folder, "model.onnx.data")
-        with files.write_errors(path):
+        with safe_writing.write_errors(path):
             with data.open("wb") as file:
                 offsets = _write_weights(model, file)
             path.write_bytes(_serialize_referring(model, data.name, offsets))
@@ -161,16 +161,19 @@ def _serialize_referring(model: ir.Model, location: str, offsets: Mapping[int, i
 
 
 def _save_with_data(model: ir.Model, target: Path) -> None:
-    with files.temporary_beside(target) as new_data, files.temporary_beside(target) as new_model:
-        with files.create_durably(new_data, like=target) as file:
+    with (
+        safe_writing.temporary_beside(target) as new_data,
+        safe_writing.temporary_beside(target) as new_model,
+    ):
+        with safe_writing.create_durably(new_data, like=target) as file:
             offsets = _write_weights(model, file)
         data, is_written = _reserve_data_name(target), False
         try:
-            with files.create_durably(new_model, like=target) as file:
+            with safe_writing.create_durably(new_model, like=target) as file:
                 file.write(_serialize_referring(model, data.name, offsets))
             is_written = True
-            files.rename_durably(new_data, data)
-            files.rename_durably(new_model, target)
+            safe_writing.rename_durably(new_data, data)
+            safe_writing.rename_durably(new_model, target)
         finally:
             # An interrupt may come just after the last rename, so ask the directory whether it happened.
             if not is_written or new_model.exists():

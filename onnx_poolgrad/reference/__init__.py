@@ -2,9 +2,8 @@
 
 from onnx_poolgrad.reference.checks import check_inputs
 from onnx_poolgrad.reference.evaluation import evaluator
-from onnx_poolgrad.reference.operators import OPERATORS
+from onnx_poolgrad.reference.operators import FUNCTIONS, OPERATORS
 from onnx_poolgrad.reference.pooling import (
-    FUNCTIONS,
     adaptive_average_pool,
     adaptive_average_pool_grad,
     adaptive_max_pool,

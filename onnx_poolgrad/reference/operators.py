@@ -23,7 +23,7 @@ from onnx_poolgrad.reference.nodes import (
     resize,
     updates,
 )
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT, import_all
 
 Function = Callable[..., Any]
 
@@ -146,8 +146,15 @@ _MICROSOFT: Mapping[str, Function] = {
     "TanhGrad": activations.tanh_grad,
 }
 
+FUNCTIONS: Mapping[str, Function] = {
+    name: function
+    for family in (pooling, *import_all("onnx_poolgrad.reference.families"))
+    for name, function in family.FUNCTIONS.items()
+}
+"""Our operators, by name."""
+
 OPERATORS: tuple[type[OpRun], ...] = (
-    *_classes(DOMAIN, pooling.FUNCTIONS),
+    *_classes(DOMAIN, FUNCTIONS),
     *_classes("", {**_STANDARD, **_POOL_GRADIENTS}),
     *_classes(MICROSOFT, {**_MICROSOFT, **_POOL_GRADIENTS}),
     control_flow.Loop,

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from onnx_poolgrad.autodiff.training_modes import restore_training_modes
 from onnx_poolgrad.errors import UnsupportedError, some_names, warn
-from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, STACK_KEY
+from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.model_io import load_model
 from onnx_poolgrad.torch.translations import build_table

@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.reach import find_dependents
 from onnx_poolgrad.builder import Builder, product
-from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.facts import fact_of, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
-from onnx_poolgrad.graph.shape_rules import fact_of, listed_dims
 
 CLASS_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _SUMS = ("ReduceL1", "ReduceSum", "ReduceSumSquare", "Size")
@@ -72,7 +72,7 @@ class Averaging:
     def _follow(self, node: ir.Node) -> None:
         if self._reads_data.isdisjoint(node.inputs):
             return
-        self._reads_data.update(output for output in node.outputs if contents.constant(output) is None)
+        self._reads_data.update(output for output in node.outputs if known_values.constant(output) is None)
         if node.op_type == "Shape":
             return
         if self._reduces_batch(node):
@@ -109,7 +109,7 @@ class Averaging:
             return Kind.FIXED, ()
         if node is None or value in self._per_sample or node.op_type == "Shape" or self._reduces_batch(node):
             return self._term(value)
-        if (sizes := contents.contents(value)) is not None and sizes.size == 1:
+        if (sizes := known_values.contents(value)) is not None and sizes.size == 1:
             return self._term(value)
         operands = [x for x in (node.inputs[:1] if node.op_type == "CastLike" else node.inputs) if x]
         parts = [self._classify(x) for x in operands]
@@ -128,7 +128,7 @@ class Averaging:
         return next(iter(varying), Kind.FIXED), divisors
 
     def _term(self, value: ir.Value) -> tuple[Kind, tuple[ir.Value, ...]]:
-        node, sizes = value.producer(), contents.contents(value)
+        node, sizes = value.producer(), known_values.contents(value)
         op_type = node.op_type if node and value not in self._per_sample else ""
         if op_type in CLASS_LOSSES and node:
             is_sum = attributes(node).get("reduction") == "sum"
@@ -145,14 +145,14 @@ class Averaging:
 
     def _count_in(self, denominator: ir.Value) -> ir.Value | None:
         """The count by which a sum is divided, without the guard against 0 that is often around it."""
-        known, node = contents.constant_list(denominator), denominator.producer()
+        known, node = known_values.constant_list(denominator), denominator.producer()
         if known and isinstance(self._batch, int) and self._batch > 1 and known[0] % self._batch == 0:
             return self._b.constant(known[0], ir.DataType.DOUBLE)  # the fixed batch's size, as traced
         if node is not None and node.op_type in ("Add", "Cast", "CastLike", "Clip", "Max"):
             varying = [
                 x for x in node.inputs[: 1 if node.op_type == "CastLike" else None] if x in self._reads_data
             ]
-            bounds = [contents.constant_list(x) for x in node.inputs if x and x not in self._reads_data]
+            bounds = [known_values.constant_list(x) for x in node.inputs if x and x not in self._reads_data]
             if len(varying) == 1 and varying[0] and all(bound and 0 <= bound[0] <= 1 for bound in bounds):
                 return self._count_in(varying[0])
         is_single = all(size == 1 for size in fact_of(denominator).dims or ())

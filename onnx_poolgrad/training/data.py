@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.array_files import ArrayFile, outline_of
 from onnx_poolgrad.errors import DataError, UsageError, warn
-from onnx_poolgrad.graph.contents import Array
+from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.graph.shape_rules import Dim, fact_of
 from onnx_poolgrad.training.interface import LABELS, TARGET, name_of
 from onnx_poolgrad.training.objective import Objective
 

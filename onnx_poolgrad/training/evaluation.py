@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_poolgrad.errors import warn
-from onnx_poolgrad.graph.contents import Array
+from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.runtime import to_array
 from onnx_poolgrad.training.data import Arrays, DataFormat, non_finite

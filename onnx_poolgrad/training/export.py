@@ -11,20 +11,24 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError, warn
-from onnx_poolgrad.graph import contents
-from onnx_poolgrad.graph.editing import Refusals
-from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.editing import Refusals, without_collection
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.preparation import inline_functions
+from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
-from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
+from onnx_poolgrad.rewrites.blockers import needs_reading
+from onnx_poolgrad.rewrites.compiling import compile_model
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, record_forward
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.reading import read_model
 from onnx_poolgrad.rewrites.state import ACCUMULATOR, expose_updates
-from onnx_poolgrad.rewrites.targets import read_own_targets
+from onnx_poolgrad.rewrites.targets.extensions import read_python_calls
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.training import storage
-from onnx_poolgrad.training.inference import warn_if_unshippable
+from onnx_poolgrad.training.inference_model import warn_if_unshippable
 from onnx_poolgrad.training.interface import LOSS, Interface, name_of
 from onnx_poolgrad.training.losses import Loss, add_loss, matching_dims
 from onnx_poolgrad.training.optimizers import Optimizer, add_optimizer, choose_optimizer
@@ -69,7 +73,7 @@ def export_training_graph(
     weight_decay: float | None = None,
     betas: Sequence[float] | None = None,
     eps: float | None = None,
-    target: str = "custom",
+    target: str | None = None,
     engine: str = "onnxruntime",
     opset: int | None = None,
 ) -> onnx.ModelProto:
@@ -96,6 +100,7 @@ def export_training_graph(
     return to_proto(model)
 
 
+@without_collection()
 def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph = model.graph
     literals = _normalize(model, options.rewrite.opset)
@@ -116,7 +121,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
         cause = "all weights are frozen" if weights else "no stored weight bears on the model's output"
         raise UsageError(f"there is nothing to train: {cause}" + "; name a tensor with --wrt" * (not extras))
     # Large constants become inputs too, or the record of the forward model would hold a second copy.
-    large = [v for v in graph.initializers.values() if _size(v) > contents.LARGEST_TRACKED]
+    large = [v for v in graph.initializers.values() if _size(v) > known_values.LARGEST_TRACKED]
     storage.make_inputs(graph, {*weights, *trained, *statistics, *large, *extras.values()})
     infer_model(model)
 
@@ -139,7 +144,8 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
         take_seed_as_input(model, is_required=True)
     if loss is None and any(output.shape is None or len(output.shape) for output in predictions):
         warn_of_random_nodes(graph)
-    rewrite_in_place(model, options.rewrite)
+    inline_functions(model)
+    compile_model(model, options.rewrite, Refusals())
 
 
 def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:
@@ -148,7 +154,10 @@ def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:
     if FORWARD_KEY in model.metadata_props or any(node.op_type == ACCUMULATOR for node in graph):
         raise ModelError("the model is a training graph already; export needs the forward model")
     graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
-    read_own_targets(model)
+    read_python_calls(model)
+    if needs_reading(model):
+        read_model(model, RewriteOptions(opset=opset), refusals := Refusals())
+        refusals.raise_any("cannot convert the model")
     prepare_forward(model, opset)
     storage.part_merged_tensors(model)
     literals = storage.lift_constants(graph)
@@ -179,10 +188,13 @@ def _find_wrt(
 def _add_objective(
     interface: Interface, loss: Loss, predictions: Sequence[ir.Value]
 ) -> tuple[ir.Value | None, dict[ir.Value, ir.Value]]:
-    """The loss, if any, and the gradient at each prediction."""
+    """The loss, if any, and the gradients that start the backward pass."""
     if loss.name != "none":
-        value, gradient = add_loss(interface, loss, predictions[0])
-        return interface.add_output(LOSS, value), {predictions[0]: gradient}
+        value = interface.add_output(LOSS, add_loss(interface, loss, predictions[0]))
+        b = Builder(interface.opset, "loss_grad")
+        one = b.constant_like(1, value)
+        interface.add_nodes(b)
+        return value, {value: one}
     return None, {
         output: interface.add_input(
             name_of(output) + GRAD_SUFFIX, dtype_of(output), matching_dims(interface, output)

@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError
-from onnx_poolgrad.graph.contents import contents
-from onnx_poolgrad.graph.inference import assume, declare, declared, is_own_symbol
+from onnx_poolgrad.graph.extraction import named_values
+from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
+from onnx_poolgrad.graph.known_values import contents
 from onnx_poolgrad.graph.names import is_provisional
 from onnx_poolgrad.graph.nodes import all_graphs
-from onnx_poolgrad.graph.parts import named_values
-from onnx_poolgrad.graph.shape_rules import Dim, Fact, fact_of
+from onnx_poolgrad.graph.shape_inference import assume, declare, declared, is_own_symbol
 
 LOSS = "loss"
 LABELS = "labels"

@@ -1,4 +1,4 @@
-"""The losses, each with its gradient with respect to the model's output. All are means, as PyTorch's are."""
+"""The losses, as forward nodes. All are means, as PyTorch's are."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from numbers import Integral
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.autodiff.shared_sizes import trusted
+from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.choices import LOSSES
 from onnx_poolgrad.errors import ModelError, UsageError, warn
+from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.graph.shape_rules import Dim, fact_of
-from onnx_poolgrad.rewrites.targets.guards import checked, shape_faults
-from onnx_poolgrad.schemas import MICROSOFT
+from onnx_poolgrad.operators.guards import checked, shape_faults
 from onnx_poolgrad.training.interface import LABELS, TARGET, Interface, public_dims
 
 _IGNORED_BY_DEFAULT = -100
@@ -46,10 +46,10 @@ class Loss:
             raise UsageError(f"the ignored index is {index!r}, expected a 64-bit integer")
 
 
-def add_loss(interface: Interface, loss: Loss, output: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Adds the loss and its data input. Returns its value and its gradient at the output."""
+def add_loss(interface: Interface, loss: Loss, output: ir.Value) -> ir.Value:
+    """Adds the loss and its data input."""
     _warn_if_applied_twice(loss, output)
-    b = Builder(interface.opset, "loss")
+    b = WeightKeepingBuilder(interface.opset, "loss")
     if (dims := matching_dims(interface, output)) is None:
         raise ModelError(f"the rank of the output {output.name!r} is unknown; declare its shape in the model")
     scores = b.cast(output, b.accumulator_type(output))
@@ -57,16 +57,16 @@ def add_loss(interface: Interface, loss: Loss, output: ir.Value) -> tuple[ir.Val
         axis = _class_axis(interface.graph, loss, output, dims)
         _check_classes(loss, output, dims[axis], axis)
         labels = interface.add_input(LABELS, ir.DataType.INT64, [*dims[:axis], *dims[axis + 1 :]])
-        value, gradient = _cross_entropy_along(b, loss, scores, labels, axis)
+        value = _cross_entropy(b, loss, scores, labels, axis)
     else:
         target = interface.add_input(TARGET, dtype_of(output), dims)
-        terms, slopes = _ELEMENTWISE[loss.name](b, scores, b.cast_like(target, scores))
-        value = b.ReduceMean(terms, keepdims=0)
         # The reshape fails a target that is larger than the output, where broadcasting would hide it.
-        gradient = b.reshape(b.Div(slopes, b.cast_like(b.Size(terms), slopes)), b.shape(output))
-    gradient = b.shaped_like(b.cast_like(gradient, output), output)
+        shape, literal = b.shape(output), 1 if b.opset >= 14 else None
+        fitted = b.Reshape(b.Expand(b.cast_like(target, scores), shape), shape, allowzero=literal)
+        terms = _ELEMENTWISE[loss.name](b, scores, trusted(b.shaped_like(fitted, scores)))
+        value = b.ReduceMean(terms, keepdims=0)
     interface.add_nodes(b)
-    return value, gradient
+    return value
 
 
 def matching_dims(interface: Interface, output: ir.Value) -> list[Dim] | None:
@@ -114,59 +114,30 @@ def _ends_in_a_dense_layer(output: ir.Value) -> bool:
     return any(source is not None and source.op_type == "MatMul" for source in sources)
 
 
-def _cross_entropy_along(
-    b: Builder, loss: Loss, scores: ir.Value, labels: ir.Value, axis: int
-) -> tuple[ir.Value, ir.Value]:
-    rank = len(b.sizes(scores))
-    if axis == 1:
-        return _cross_entropy(b, loss, scores, labels)
-    order = [*range(axis), *range(axis + 1, rank), axis]
-    moved = scores if axis == rank - 1 else b.Transpose(scores, perm=order)
-    flat = b.Reshape(
-        checked(b, labels, shape_faults(b, LABELS, labels, b.sizes(moved)[:-1]), "labels_do_not_fit"), [-1]
-    )
-    value, gradient = _cross_entropy(b, loss, b.reshape(moved, [-1, b.size(scores, axis)]), flat)
-    gradient = b.reshape(gradient, b.shape(moved))
-    return value, gradient if moved is scores else b.Transpose(
-        gradient, perm=[order.index(i) for i in range(rank)]
-    )
-
-
-def _cross_entropy(b: Builder, loss: Loss, scores: ir.Value, labels: ir.Value) -> tuple[ir.Value, ir.Value]:
+def _cross_entropy(b: Builder, loss: Loss, scores: ir.Value, labels: ir.Value, axis: int) -> ir.Value:
+    if axis != 1:
+        rank, classes = len(b.sizes(scores)), b.size(scores, axis)
+        if axis != rank - 1:
+            scores = b.Transpose(scores, perm=[*range(axis), *range(axis + 1, rank), axis])
+        labels = checked(
+            b, labels, shape_faults(b, LABELS, labels, b.sizes(scores)[:-1]), "labels_do_not_fit"
+        )
+        scores, labels = b.reshape(scores, [-1, classes]), b.Reshape(labels, [-1])
     weights = None if loss.class_weights is None else b.constant_like(loss.class_weights, scores)
     ignored = _IGNORED_BY_DEFAULT if loss.ignore_index is None else loss.ignore_index
-    settings = {"reduction": "mean", "ignore_index": ignored}
-    value, log_prob = b.multi(
-        "SoftmaxCrossEntropyLoss", scores, labels, weights, outputs=2, domain="", **settings
-    )
-    one = b.constant_like(1, scores)
-    gradient = b.op(
-        "SoftmaxCrossEntropyLossGrad", one, log_prob, labels, weights, domain=MICROSOFT, **settings
-    )
-    return value, b.shaped_like(gradient, scores)
+    return b.SoftmaxCrossEntropyLoss(scores, labels, weights, reduction="mean", ignore_index=ignored)
 
 
-def _squared_error(b: Builder, output: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
+def _squared_error(b: Builder, output: ir.Value, target: ir.Value) -> ir.Value:
     error = b.Sub(output, target)
-    return b.Mul(error, error), b.Mul(error, 2)
+    return b.Mul(error, error)
 
 
-def _absolute_error(b: Builder, output: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
-    error = b.Sub(output, target)
-    return b.Abs(error), b.Sign(error)
-
-
-def _binary_cross_entropy(b: Builder, logits: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
-    # log(1 + exp(x)), in a form that cannot overflow.
-    softplus = b.Add(b.Relu(logits), b.Log(b.Add(b.Exp(b.Neg(b.Abs(logits))), 1)))
-    return b.Sub(softplus, b.Mul(logits, target)), b.Sub(b.Sigmoid(logits), target)
-
-
-# Each gives the loss of every element, and its derivative.
-_ELEMENTWISE: dict[str, Callable[[Builder, ir.Value, ir.Value], tuple[ir.Value, ir.Value]]] = {
+# Each gives the loss of every element.
+_ELEMENTWISE: dict[str, Callable[[Builder, ir.Value, ir.Value], ir.Value]] = {
     "mse": _squared_error,
-    "l1": _absolute_error,
-    "bce": _binary_cross_entropy,
+    "l1": lambda b, output, target: b.Abs(b.Sub(output, target)),
+    "bce": lambda b, logits, target: b.Sub(b.Softplus(logits), b.Mul(logits, target)),
 }
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import DataError
-from onnx_poolgrad.graph.contents import Array
-from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph.extraction import extract
+from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
-from onnx_poolgrad.graph.parts import extract
-from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.operators.guards import is_guard
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, forward_with_weights
-from onnx_poolgrad.rewrites.targets.guards import is_guard
 from onnx_poolgrad.runtime import to_array
 from onnx_poolgrad.training.averaging import CLASS_LOSSES, Averaging, Kind
 from onnx_poolgrad.training.interface import name_of

@@ -17,6 +17,7 @@ from onnx_poolgrad.builder import Builder, Operand
 from onnx_poolgrad.choices import OPTIMIZERS
 from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.operators.updates import adamw_update
 from onnx_poolgrad.schemas import NEXT_SUFFIX
 from onnx_poolgrad.training.interface import LEARNING_RATE, Interface, name_of
 
@@ -52,10 +53,13 @@ class _State:
     def add(self, name: str, first: ir.TensorProtocol) -> ir.Value:
         return self._interface.add_stored_input(STATE_PREFIX + name, first)
 
+    def zeros(self, name: str, like: ir.Value) -> ir.Value:
+        assert like.shape is not None
+        return self.add(name, ir.tensor(np.zeros(like.shape.numpy(), dtype_of(like).numpy())))
+
     def decaying_sum(self, name: str, term: ir.Value, decay: float) -> ir.Value:
         """The new value of `state = decay * state + term`, which starts at 0."""
-        assert term.shape is not None
-        old = self.add(name, ir.tensor(np.zeros(term.shape.numpy(), dtype_of(term).numpy())))
+        old = self.zeros(name, term)
         self.updates[old] = self._b.Add(self._b.Mul(old, decay), term)
         return self.updates[old]
 
@@ -89,23 +93,25 @@ class AdamW:
     weight_decay: float = 0.01
 
     def rule(self, b: Builder, state: _State, rate: ir.Value) -> Update:
-        first, second = self.betas
         # 1 - beta**step, kept as a running sum: the subtraction would lose half of a float32's digits.
         mean_bias, square_bias = (
             state.decaying_sum(f"bias_correction{index}", b.constant_like(1 - beta, rate), beta)
             for index, beta in enumerate(self.betas, 1)
         )
         root = b.Sqrt(square_bias)
-        factors = b.Div(b.Mul(rate, root), mean_bias), b.Mul(root, self.eps), b.Mul(rate, self.weight_decay)
+        factors = (
+            b.Sub(1, b.Mul(rate, self.weight_decay)),
+            b.Div(b.Mul(rate, root), mean_bias),
+            b.Mul(root, self.eps),
+        )
 
         def update(name: str, weight: ir.Value, gradient: ir.Value) -> ir.Value:
-            step_size, eps, decay = (b.cast_like(factor, weight) for factor in factors)
-            mean = state.decaying_sum(f"{name}/exp_avg", b.Mul(gradient, 1 - first), first)
-            squared = b.Mul(b.Mul(gradient, 1 - second), gradient)
-            square = state.decaying_sum(f"{name}/exp_avg_sq", squared, second)
-            if self.weight_decay:
-                weight = b.Mul(weight, b.Sub(1, decay))
-            return b.Sub(weight, b.Mul(b.Div(mean, b.Add(b.Sqrt(square), eps)), step_size))
+            rates = [b.constant_like(1 - beta, weight) for beta in self.betas]
+            moments = [state.zeros(f"{name}/{moment}", weight) for moment in ("exp_avg", "exp_avg_sq")]
+            scalars = [b.cast_like(factor, weight) for factor in factors]
+            moved, *following = adamw_update(b, weight, gradient, *moments, *rates, *scalars)
+            state.updates |= zip(moments, following, strict=True)
+            return moved
 
         return update
 

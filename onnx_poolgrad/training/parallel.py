@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from onnx_poolgrad.errors import PoolGradError, UsageError
-from onnx_poolgrad.graph.contents import Array
+from onnx_poolgrad.graph.known_values import Array
 
 Communicator = Any
 """An mpi4py communicator."""

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
-from onnx_poolgrad.graph.contents import Array
+from onnx_poolgrad.graph.known_values import Array
 
 POSITION_KEY = "onnx_poolgrad.position"
 

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError, warn
+from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
-from onnx_poolgrad.graph.parts import named_values
 from onnx_poolgrad.model_io.map_types import holds_maps
 from onnx_poolgrad.training.patterns import near_names
 

@@ -12,10 +12,10 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import warn
-from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Replacement, builder_for, replace
-from onnx_poolgrad.graph.inference import infer_model
 from onnx_poolgrad.graph.nodes import attributes, describe, optional_input, required_inputs
+from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.training.interface import Interface
 
 SEED = "random_seed"
@@ -53,14 +53,14 @@ def take_seed_as_input(model: ir.Model, is_required: bool = False) -> None:
     model.graph.sort()
 
 
-def draw_seed(entropy: Sequence[int]) -> contents.Array:
+def draw_seed(entropy: Sequence[int]) -> known_values.Array:
     return np.array(np.random.default_rng(list(entropy)).integers(_PRIME), np.int64)
 
 
 def is_random(node: ir.Node) -> bool:
     if node.op_type == "Dropout":
         training = optional_input(node, 2)
-        return training is not None and contents.constant_list(training) != [False]
+        return training is not None and known_values.constant_list(training) != [False]
     return not node.domain and node.op_type in _RANDOM_OPS
 
 

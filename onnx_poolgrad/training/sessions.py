@@ -10,9 +10,10 @@ import onnxruntime
 from onnxruntime import OrtValue
 
 from onnx_poolgrad.errors import DataError, PoolGradWarning
-from onnx_poolgrad.graph.contents import Array
-from onnx_poolgrad.graph.parts import extract
-from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
+from onnx_poolgrad.graph.extraction import extract
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.rewrites.driver import rewrite_in_place
+from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.runtime import open_session, runtime_message, to_buffer
 from onnx_poolgrad.training.interface import name_of
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import DivergenceError, ModelError, warn
+from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.graph.parts import extract
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.runtime import to_array
 from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX

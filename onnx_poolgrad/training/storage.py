@@ -7,10 +7,10 @@ import re
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError, warn
-from onnx_poolgrad.graph.inference import declare
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import is_provisional
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key
-from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.graph.shape_inference import declare
 from onnx_poolgrad.schemas import MICROSOFT
 from onnx_poolgrad.training.interface import Interface, name_of
 

@@ -16,15 +16,16 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
-from onnx_poolgrad.graph.contents import Array
+from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.model_io import ModelSource, load_model, load_weights, save_model, to_proto
-from onnx_poolgrad.rewrites.driver import RewriteOptions, rewrite_in_place
+from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.forward_record import forward_with_weights
+from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.runtime import needs_rewrite, to_array
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.training.data import Arrays, Data, DataFormat, non_finite
 from onnx_poolgrad.training.evaluation import Evaluator, Scores
-from onnx_poolgrad.training.inference import inference_model
+from onnx_poolgrad.training.inference_model import inference_model
 from onnx_poolgrad.training.interface import LEARNING_RATE
 from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.optimizers import checked_number

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role, find_roles
 from onnx_poolgrad.errors import UsageError, some_names, warn
-from onnx_poolgrad.graph import contents
+from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, SIGNATURE_KEY
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.patterns import matches_any, matching
@@ -177,7 +177,11 @@ def _warn_if_folded(graph: ir.Graph, trained: Sequence[ir.Value]) -> None:
 def _warn_if_merged(weights: Sequence[ir.Value]) -> None:
     for weight in weights:
         tensor = weight.const_value
-        if len(weight.uses()) < 2 or tensor is None or not 1 < tensor.size <= 4 * contents.LARGEST_TRACKED:
+        if (
+            len(weight.uses()) < 2
+            or tensor is None
+            or not 1 < tensor.size <= 4 * known_values.LARGEST_TRACKED
+        ):
             continue
         if (tensor.numpy() == tensor.numpy().flat[0]).all():
             warn(

@@ -9,9 +9,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph.inference import declared
+from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, optional_input, subgraphs
-from onnx_poolgrad.graph.shape_rules import Dim, fact_of
+from onnx_poolgrad.graph.shape_inference import declared
 from onnx_poolgrad.window import Window
 
 Dims = Sequence[Dim] | None

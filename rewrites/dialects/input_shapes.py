@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import GeometryError, UnsupportedError, UsageError
-from onnx_poolgrad.graph.inference import declared
+from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import all_graphs, describe, is_used, label, op_key, rank_of
-from onnx_poolgrad.graph.shape_rules import Dim, fact_of
+from onnx_poolgrad.graph.shape_inference import declared
 from onnx_poolgrad.rewrites.dialects.common import origin
 from onnx_poolgrad.rewrites.dialects.forward_nodes import (
     Ambiguous,

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
-from onnx_poolgrad.graph.inference import refresh
-from onnx_poolgrad.graph.nodes import all_graphs, is_used, remove_node, subgraphs
+from onnx_poolgrad.graph.nodes import all_graphs, is_used, subgraphs
+from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.rewrites.dialects import aten, given_input, ort_training, tensorflow
 from onnx_poolgrad.rewrites.dialects.input_shapes import InputShapes, StatedShapes
 from onnx_poolgrad.schemas import DOMAIN
@@ -86,4 +86,4 @@ def _drop_unused_indices(released: list[ir.Value | None]) -> None:
             node.attributes.pop("storage_order", None)
         elif node.op_type in ("Identity", "Mod", "Squeeze"):
             released.extend(node.inputs[:1])
-            remove_node(node)
+            node.graph.remove(node, safe=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.editing import Refusals, Rule, expand
-from onnx_poolgrad.graph.inference import refresh
+from onnx_poolgrad.graph.editing import Rule
 from onnx_poolgrad.graph.nodes import OpKey, op_key
 from onnx_poolgrad.rewrites.lowering import (
     activations,
@@ -23,13 +24,6 @@ _FAMILIES = (activations, arithmetic, convolution, indexing, losses, normalizati
 LOWERINGS: dict[OpKey, Rule] = {key: rule for family in _FAMILIES for key, rule in family.RULES.items()}
 
 
-def lower(model: ir.Model, refusals: Refusals) -> None:
-    by_product = relu.safe_for_a_product(model.graph)
-
-    def rule_for(node: ir.Node) -> Rule | None:
-        # What a node such as FusedMatMul gives is known only once it is lowered.
-        if any(output.name and (output.type is None or output.shape is None) for output in node.outputs):
-            refresh(node, model)
-        return relu.relu_grad_by_product if node in by_product else LOWERINGS.get(op_key(node))
-
-    expand(model.graph, model.opset_imports[""], rule_for, refusals)
+def lowerings(graph: ir.Graph) -> Callable[[ir.Node], Rule | None]:
+    by_product = relu.safe_for_a_product(graph)
+    return lambda node: relu.relu_grad_by_product if node in by_product else LOWERINGS.get(op_key(node))

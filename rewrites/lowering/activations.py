@@ -7,9 +7,10 @@ import math
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.graph.contents import constant_list
 from onnx_poolgrad.graph.editing import Rule
+from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, required_inputs
+from onnx_poolgrad.graph.reuse import reusing
 from onnx_poolgrad.schemas import MICROSOFT
 
 _TANH_GELU_SCALE, _TANH_GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -49,6 +50,7 @@ def gelu(b: Builder, node: ir.Node) -> ir.Value:
     return b.Mul(b.Mul(x, _twice_normal_cdf(b, x)), 0.5)
 
 
+@reusing
 def gelu_grad(b: Builder, node: ir.Node) -> ir.Value:
     (dy,), x = required_inputs(node, 1), _biased(b, node, 1)
     # Scaled by Mul, not Div: shared with the forward pass, it would stop onnxruntime from fusing that.
@@ -67,6 +69,7 @@ def fast_gelu(b: Builder, node: ir.Node) -> ir.Value:
     return b.Mul(b.Mul(x, 0.5), b.Add(_gelu_tanh(b, x, b.Mul(x, x)), 1))
 
 
+@reusing
 def fast_gelu_grad(b: Builder, node: ir.Node) -> ir.Value:
     (dy,), x = required_inputs(node, 1), _biased(b, node, 1)
     square = b.Mul(x, x)
@@ -86,6 +89,7 @@ def quick_gelu(b: Builder, node: ir.Node) -> ir.Value:
     return b.Mul(x, b.Sigmoid(_quick_gelu_argument(b, node, x)))
 
 
+@reusing
 def quick_gelu_grad(b: Builder, node: ir.Node) -> ir.Value:
     dy, x = required_inputs(node, 2)
     argument = _quick_gelu_argument(b, node, x)

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
-from onnx_poolgrad.graph.contents import constant_list
 from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.schemas import MICROSOFT
 

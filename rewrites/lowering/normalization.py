@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.reuse import reusing
 from onnx_poolgrad.schemas import MICROSOFT
 
 _FIRST_OPSET_WITH_LAYER_NORM = 17
@@ -28,6 +29,7 @@ def _per_channel(b: Builder, vector: ir.Value, x: ir.Value) -> ir.Value:
     return b.Reshape(vector, [-1, *[1] * (rank_of(x) - 2)])
 
 
+@reusing
 def batch_norm_training(b: Builder, node: ir.Node) -> Replacement:
     """onnxruntime's own training mode writes over its inputs, so the statistics are spelt out."""
     stored = required_inputs(node, 5)
@@ -52,6 +54,7 @@ def batch_norm_training(b: Builder, node: ir.Node) -> Replacement:
     )
 
 
+@reusing
 def batch_norm_grad(b: Builder, node: ir.Node) -> Replacement:
     stored = required_inputs(node, 5)
     dy, x, scale, mean, inverse_deviation = _widened(b, stored[1], *stored)
@@ -98,6 +101,7 @@ def early_layer_norm(b: Builder, node: ir.Node) -> Replacement | None:
     return y if bias is None else b.Add(y, bias), mean, inverse_deviation
 
 
+@reusing
 def layer_norm_grad(b: Builder, node: ir.Node) -> Replacement:
     stored = required_inputs(node, 5)
     dy, x, scale, mean, inverse_deviation = _widened(b, stored[1], *stored)

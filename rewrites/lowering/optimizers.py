@@ -11,6 +11,7 @@ from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.names import name_provisionally
 from onnx_poolgrad.graph.nodes import OpKey, attributes, dtype_of, optional_input, required_inputs
+from onnx_poolgrad.operators.updates import adamw_update
 from onnx_poolgrad.schemas import MICROSOFT
 
 UPDATED_INPUTS = {"AdamWOptimizer": (2, 4, 5), "SGDOptimizerV2": (1,)}
@@ -84,17 +85,13 @@ def adamw(b: Builder, node: ir.Node) -> Replacement:
         b.cast_like(b.Sqrt(corrections[1]), rate),
     )
     stride = b.Div(b.Mul(rate, root_correction), first_correction)
-    floor = b.Mul(root_correction, epsilon) if mode == 0 else epsilon
+    eps = b.Mul(root_correction, epsilon) if mode == 0 else b.constant_like(epsilon, rate)
     retained = b.Sub(1, b.Mul(rate, given.get("weight_decay", 0.01)))
+    rates = [b.constant_like(1 - decay, rate) for decay in (alpha, beta)]
+    factors = [*rates, retained, stride if mode == 0 else b.Mul(stride, retained), eps]
 
-    def update(b: Builder, weight: ir.Value, gradient: ir.Value, *moments: ir.Value) -> list[ir.Value]:
-        first = b.Add(b.Mul(moments[0], alpha), b.Mul(gradient, 1 - alpha))
-        second = b.Add(b.Mul(moments[1], beta), b.Mul(b.Mul(gradient, gradient), 1 - beta))
-        change = b.Div(b.Mul(first, stride), b.Add(b.Sqrt(second), floor))
-        moved = (
-            b.Sub(b.Mul(weight, retained), change) if mode == 0 else b.Mul(b.Sub(weight, change), retained)
-        )
-        return [moved, first, second]
+    def update(b: Builder, *tensors: ir.Value) -> list[ir.Value]:
+        return adamw_update(b, *tensors, *factors)
 
     return b.constant([True]), *_map(b, sequences, 3, update)
 

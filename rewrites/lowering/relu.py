@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.graph.contents import constant
 from onnx_poolgrad.graph.editing import Rule
+from onnx_poolgrad.graph.known_values import constant
 from onnx_poolgrad.graph.nodes import OpKey, op_key, optional_input, required_inputs
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 

@@ -21,9 +21,8 @@ from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import PoolGradError, UsageError
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, model_nodes, required_inputs
+from onnx_poolgrad.operators.guards import checked
 from onnx_poolgrad.rewrites.targets.functions import add_functions
-from onnx_poolgrad.rewrites.targets.guards import checked
-from onnx_poolgrad.rewrites.targets.standard.operands import INTEGER_TYPES
 from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, PYTHON_DOMAIN, SCHEMAS
 
 if TYPE_CHECKING:
@@ -72,8 +71,13 @@ def read_python_calls(model: ir.Model) -> None:
     model.opset_imports[DOMAIN] = DOMAIN_VERSION
 
 
-def _write_body(body: ir.Graph, opset: int, refusals: Refusals) -> None:
-    expand(body, opset, lambda node: _python_call if node.domain == DOMAIN else None, refusals)
+def _write_body(body: ir.Model, refusals: Refusals) -> None:
+    expand(
+        body.graph,
+        body.opset_imports[""],
+        lambda node: _python_call if node.domain == DOMAIN else None,
+        refusals,
+    )
 
 
 def _python_call(b: Builder, node: ir.Node) -> Replacement:
@@ -83,7 +87,7 @@ def _python_call(b: Builder, node: ir.Node) -> Replacement:
     *results, faults = b.multi(
         _python_name(node.op_type, wide),
         *(
-            b.cast(value, INTEGER_TYPES.get(name, wide))
+            b.cast(value, schema.integers.get(name, wide))
             for name, value in zip(schema.inputs, inputs, strict=True)
         ),
         outputs=len(schema.outputs) + 1,
@@ -93,14 +97,13 @@ def _python_call(b: Builder, node: ir.Node) -> Replacement:
     )
     faults.dtype = ir.DataType.INT64
     for name, result in zip(schema.outputs, results, strict=True):
-        result.dtype = INTEGER_TYPES.get(name, wide)
-    first = checked(b, results[0], [faults], _COMPLAINT)
-    if len(node.outputs) == 1:
-        return b.cast(first, dtype_of(inputs[0]))
-    # Nothing may read the winners of a failed call either.
-    winners = b.cast(results[1], ir.DataType.INT64)
-    winners = checked(b, winners, [faults], _COMPLAINT)
-    return b.cast(first, dtype_of(inputs[0])), b.cast(winners, INTEGER_TYPES[schema.outputs[1]])
+        result.dtype = schema.integers.get(name, wide)
+    # Nothing may read any result of a failed call. onnxruntime cannot multiply bytes, as the check does.
+    safe = (b.cast(y, ir.DataType.INT64) if y.dtype == ir.DataType.UINT8 else y for y in results)
+    return [
+        b.cast(checked(b, result, [faults], _COMPLAINT), schema.integers.get(name, dtype_of(inputs[0])))
+        for name, result in zip(schema.outputs[: len(node.outputs)], safe, strict=False)
+    ]
 
 
 def _python_name(op_type: str, dtype: ir.DataType) -> str:
@@ -116,7 +119,7 @@ def _declare_operators() -> None:
         for dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
             # Its type numbers are ONNX's.
             inputs, outputs = (
-                [INTEGER_TYPES.get(name, dtype) for name in names]
+                [schema.integers.get(name, dtype) for name in names]
                 for names in (schema.inputs, schema.outputs)
             )
             onnx_op(

@@ -1,7 +1,6 @@
 """Gives each of our nodes a model-local function, which onnxruntime runs when it has no kernel for it.
 
-A body reads every size at run time. So it serves all nodes with the same attributes, type and rank, and
-stays right if someone later changes the model's input shapes.
+A body serves all nodes with the same attributes, and the same facts among those that its operator assumes.
 """
 
 from __future__ import annotations
@@ -17,33 +16,34 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError, warn
 from onnx_poolgrad.graph.editing import Refusals
-from onnx_poolgrad.graph.inference import infer_model
-from onnx_poolgrad.graph.nodes import all_graphs, attributes
+from onnx_poolgrad.graph.facts import Fact
+from onnx_poolgrad.graph.nodes import all_graphs, attributes, dtype_of, is_absent, rank_of, required_inputs
+from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import tidy
-from onnx_poolgrad.rewrites.targets.engines import ONNXRUNTIME
 from onnx_poolgrad.rewrites.targets.overloads import told_apart
-from onnx_poolgrad.rewrites.targets.standard import decompose, make_pools_explicit
-from onnx_poolgrad.rewrites.targets.standard.operands import INTEGER_TYPES, element_type, tensor_rank
 from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN, SCHEMAS
 
 _IR_WITH_OVERLOADS = 10
 
-BodyWriter = Callable[[ir.Graph, int, Refusals], None]
-"""Rewrites an inferred graph of one of our nodes, at the given opset."""
+BodyWriter = Callable[[ir.Model, Refusals], None]
+"""Rewrites an inferred model of one of our nodes."""
 
 
 class _Signature(NamedTuple):
     op_type: str
     attributes: tuple[tuple[str, Any], ...]
-    dtype: ir.DataType
-    rank: int
+    inputs: tuple[Fact, ...]
     outputs: int
 
+    @property
+    def dtype(self) -> ir.DataType | None:
+        return self.inputs[0].dtype
 
-def add_fallbacks(model: ir.Model) -> None:
+
+def add_fallbacks(model: ir.Model, write_body: BodyWriter) -> None:
     """Lets our nodes run in standard operators where the library is not registered."""
     refusals = Refusals()
-    add_functions(model, DOMAIN, _write_standard_body, refusals)
+    add_functions(model, DOMAIN, write_body, refusals)
     try:
         refusals.raise_any("the model will not load without the native library")
     except UnsupportedError as refusal:
@@ -82,41 +82,52 @@ def add_functions(model: ir.Model, domain: str, write_body: BodyWriter, refusals
 def _signature(node: ir.Node) -> _Signature:
     given = {name: tuple(item) if isinstance(item, list) else item for name, item in attributes(node).items()}
     listed = tuple(sorted(given.items()))
-    return _Signature(node.op_type, listed, element_type(node), tensor_rank(node), len(node.outputs))
+    facts = (SCHEMAS[node.op_type].assumed or _ranks)(node)
+    inputs = tuple(
+        Fact(dtype, tuple(n if isinstance(n, int) else None for n in dims or ())) for dtype, dims in facts
+    )
+    return _Signature(node.op_type, listed, inputs, len(node.outputs))
 
 
-@functools.lru_cache(maxsize=256)
+def _ranks(node: ir.Node) -> list[Fact]:
+    inputs = required_inputs(node, len(node.inputs))
+    return [Fact(dtype_of(x), [0] if is_absent(x) else [None] * rank_of(x)) for x in inputs]
+
+
+@functools.lru_cache(maxsize=1024)
 def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset: int) -> onnx.FunctionProto:
-    schema, given = SCHEMAS[signature.op_type], dict(signature.attributes)
-    inputs = [
-        ir.val(name, INTEGER_TYPES.get(name, signature.dtype), [None] * signature.rank)
-        for name in schema.inputs
-    ]
-    if inputs[-1].name == "x_shape":
-        inputs[-1].shape = ir.Shape([signature.rank])
-    b = Builder(opset)
-    outputs = b.multi(signature.op_type, *inputs, outputs=signature.outputs, domain=DOMAIN, **given)
+    schema, given, b = SCHEMAS[signature.op_type], dict(signature.attributes), Builder(opset)
+    inputs, operands = [], []
+    for name, (dtype, dims) in zip(schema.inputs, signature.inputs, strict=True):
+        assert dims is not None
+        inputs.append(operand := ir.val(name, dtype, [len(dims)] if name == "x_shape" else list(dims)))
+        if name == "x_shape" and any(dims):
+            operand = b.vector(
+                [
+                    size if isinstance(size, int) else b.unpack(operand, len(dims))[axis]
+                    for axis, size in enumerate(dims)
+                ]
+            )
+        operands.append(operand)
+    outputs = b.multi(signature.op_type, *operands, outputs=signature.outputs, domain=DOMAIN, **given)
     for output, name in zip(outputs, schema.outputs, strict=False):
         output.name = name
     body = ir.Graph(inputs, outputs, nodes=b.nodes, opset_imports={"": opset})
     alone = ir.Model(body, ir_version=_IR_WITH_OVERLOADS)
     infer_model(alone)
     refusals = Refusals()
-    write_body(body, opset, refusals)
+    write_body(alone, refusals)
     refusals.raise_any("its function cannot be written")
     tidy(alone)
 
+    described = repr(
+        (signature.attributes, [fact.dims for fact in signature.inputs], signature.outputs)
+    ).encode()
+    overload = f"{dtype_of(inputs[0]).short_name()}_{hashlib.sha256(described).hexdigest()[:16]}"
     for value in (*body.inputs, *body.outputs):
         value.type = value.shape = None
     body.opset_imports.update({node.domain: 1 for node in body if node.domain})
-    described = repr((signature.attributes, signature.rank, signature.outputs)).encode()
-    overload = f"{signature.dtype.short_name()}_{hashlib.sha256(described).hexdigest()[:16]}"
     # The body has the attributes' values built in, but onnxruntime wants their names declared.
     declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in given]
     function = ir.Function(domain, signature.op_type, overload, graph=body, attributes=declared)
     return ir.serde.serialize_function(function)
-
-
-def _write_standard_body(body: ir.Graph, opset: int, refusals: Refusals) -> None:
-    decompose(body, opset, ONNXRUNTIME, refusals)
-    make_pools_explicit(body, opset, ONNXRUNTIME, refusals)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
+from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import attributes, subgraphs
 
 _FLOAT16, _BFLOAT16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
@@ -25,11 +25,9 @@ _RUN_AS_THEY_ARE = {
 }
 
 
-def widen_half_types(model: ir.Model, refusals: Refusals) -> None:
-    """Runs each such node in float32, and rounds its results."""
-    expand(
-        model.graph, model.opset_imports[""], lambda node: _in_float32 if _needs_it(node) else None, refusals
-    )
+def widened_form(node: ir.Node) -> Rule | None:
+    """Runs such a node in float32, and rounds its results."""
+    return _in_float32 if _needs_it(node) else None
 
 
 def _needs_it(node: ir.Node) -> bool:

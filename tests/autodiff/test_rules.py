@@ -58,6 +58,7 @@ def test_every_rule_has_a_case():
     covered = {(node.domain, node.op_type) for example in CASES for node in parse_nodes(example.text)}
     # The driver makes the first from a training-mode BatchNormalization, and the others are tested below.
     apart = {("com.microsoft", "BatchNormInternal"), ("", "GridSample"), ("", "AffineGrid")}
+    apart |= {("", "RoiAlign"), ("", "MaxRoiPool")}  # in tests/operators
     assert RULES.keys() - covered == apart
 
 

@@ -8,8 +8,9 @@ import onnx
 import pytest
 
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.preparation import prepare
-from onnx_poolgrad.graph.shape_rules import fact_of, symbolic_count
+from onnx_poolgrad.graph.shape_rules import symbolic_count
 from onnx_poolgrad.model_io import load_model
 from onnx_poolgrad.window import Window
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.autodiff import differentiate, prepare_forward
-from onnx_poolgrad.graph.inference import infer_model
+from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import import_used_domains, tidy
 from onnx_poolgrad.model_io import load_model, to_proto
 from tests.support.corpus import gradient_errors

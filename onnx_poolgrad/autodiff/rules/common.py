@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
-from onnx_poolgrad.graph.contents import constant_list
+from onnx_poolgrad.graph.known_values import constant_list
 
 
 def keep(b: Builder, condition: ir.Value, gradient: ir.Value) -> ir.Value:

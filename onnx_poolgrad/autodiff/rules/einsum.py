@@ -8,8 +8,8 @@ from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.einsum import einsum_terms
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import rank_of, required_inputs
-from onnx_poolgrad.graph.shape_rules import fact_of
 
 
 @rule("Einsum", broadcasts=True)

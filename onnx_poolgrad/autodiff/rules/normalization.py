@@ -12,8 +12,8 @@ from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import from_front, norm_slope, over_norm
 from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import rank_of
-from onnx_poolgrad.graph.shape_rules import Fact, fact_of
 from onnx_poolgrad.schemas import MICROSOFT
 
 _EPSILON = 1e-5

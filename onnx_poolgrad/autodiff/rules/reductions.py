@@ -8,8 +8,8 @@ from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import comparable, keep, mean_share, norm_slope, over_norm
 from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph.contents import constant_list
-from onnx_poolgrad.graph.shape_rules import fact_of
+from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.known_values import constant_list
 
 
 class _Reduction:

@@ -6,7 +6,8 @@ from torch.nn import functional
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
 from onnx_poolgrad.model_io import load_model, to_proto
-from onnx_poolgrad.rewrites.driver import RewriteOptions, read_in_place
+from onnx_poolgrad.rewrites.driver import read_in_place
+from onnx_poolgrad.rewrites.options import RewriteOptions
 from tests.support.corpus import Case
 from tests.support.dialects import assert_gives, backward, normal
 from tests.support.graphs import parse

@@ -1,0 +1,43 @@
+"""What is known of a tensor's type and shape before the graph runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.known_values import contents, dims
+from onnx_poolgrad.graph.nodes import optional_input
+
+Dim = int | str | None
+OWN_SYMBOL = "?"
+"""Opens the symbols that inference makes up."""
+
+
+class Fact(NamedTuple):
+    """None is unknown."""
+
+    dtype: ir.DataType | None = None
+    dims: Sequence[Dim] | None = None
+
+
+def fact_of(value: ir.Value | None) -> Fact:
+    if value is None:
+        return Fact()
+    return Fact(value.dtype, None if (shape := value.shape) is None else dims(shape))
+
+
+def input_fact(node: ir.Node, index: int) -> Fact:
+    return fact_of(optional_input(node, index))
+
+
+def listed_dims(shape: ir.Value | None) -> list[Dim] | None:
+    """The sizes that a shape vector holds."""
+    known = contents(shape)
+    if known is not None and known.ndim == 1:
+        return list(known.tolist())
+    length = fact_of(shape).dims
+    if length is not None and len(length) == 1 and isinstance(length[0], int) and length[0] <= 64:
+        return [None] * length[0]
+    return None

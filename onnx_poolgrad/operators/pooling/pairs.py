@@ -1,0 +1,156 @@
+"""Finds the forward max pool that belongs to a gradient node, and joins or parts the two."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.editing import builder_for, replace
+from onnx_poolgrad.graph.facts import fact_of, listed_dims
+from onnx_poolgrad.graph.nodes import (
+    all_graphs,
+    attributes,
+    op_key,
+    output_is_used,
+    required_inputs,
+    subgraphs,
+)
+from onnx_poolgrad.schemas import DOMAIN
+from onnx_poolgrad.window import NO_POSITION, Window
+
+
+def nodes_of(root: ir.Graph, op_type: str, domain: str = DOMAIN) -> list[ir.Node]:
+    return [node for graph in all_graphs(root) for node in graph if op_key(node) == (domain, op_type)]
+
+
+def window_of(node: ir.Node) -> Window | None:
+    """The node's window in a form fit to compare, or None if it has none that we can read."""
+    try:
+        return Window.from_attributes(Window.from_attributes(attributes(node)).attributes())
+    except GeometryError:
+        return None
+
+
+def has_flag(node: ir.Node, name: str) -> bool:
+    return bool(attributes(node).get(name))
+
+
+def is_shape_of(x_shape: ir.Value, x: ir.Value) -> bool:
+    source = x_shape.producer()
+    if source is not None and op_key(source) == ("", "Shape") and source.inputs[0] is x:
+        return not source.attributes
+    listed = listed_dims(x_shape)
+    return listed is not None and None not in listed and listed == fact_of(x).dims
+
+
+class _ForwardPools:
+    """A graph's stock MaxPool nodes, by what they pool and how."""
+
+    def __init__(self, root: ir.Graph) -> None:
+        self._pools: dict[tuple[Any, ...], ir.Node] = {}
+        self._parents = {
+            body: graph for graph in all_graphs(root) for node in graph for body in subgraphs(node)
+        }
+        for pool in nodes_of(root, "MaxPool", ""):
+            x, window = pool.inputs[0], window_of(pool)
+            if x is None or window is None:
+                continue
+            self._pools.setdefault((pool.graph, x, window, False), pool)
+            source, to_first = x.producer(), [0, window.rank + 1, *range(1, window.rank + 1)]
+            is_transposed = source is not None and op_key(source) == ("", "Transpose")
+            if source is not None and is_transposed and list(attributes(source).get("perm", ())) == to_first:
+                self._pools.setdefault((pool.graph, source.inputs[0], window, True), pool)
+
+    def find(self, gradient: ir.Node) -> ir.Node | None:
+        """A pool of a MaxPoolGrad's X, with its window, whose outputs the gradient node can read."""
+        key = (gradient.inputs[1], window_of(gradient), has_flag(gradient, "channels_last"))
+        graph = gradient.graph
+        while graph is not None and (graph, *key) not in self._pools:
+            graph = self._parents.get(graph)
+        return self._pools.get((graph, *key))
+
+
+def join_max_pools(root: ir.Graph, opset: int) -> None:
+    """A stock MaxPool and its gradient become the pair that hands over one byte for each window."""
+    if not any(node.domain == DOMAIN and "MaxPoolGrad" in node.op_type for node in root.all_nodes()):
+        return
+    for pool in nodes_of(root, "MaxPool", ""):
+        if len(pool.outputs) > 1 and not pool.outputs[1].is_graph_output():
+            readers = pool.outputs[1].consumers()
+            if all(reads_winners_of(reader, pool) for reader in readers):
+                part_from_gradients(pool, opset)
+
+    gradients = [node for node in nodes_of(root, "MaxPoolGrad") if not has_flag(node, "channels_last")]
+    for pool, group in _by_pool(root, gradients).items():
+        window = window_of(pool)
+        if window is not None and window.taps <= NO_POSITION and not output_is_used(pool, 1):
+            _fuse(pool, group, window, opset)
+
+
+def _fuse(pool: ir.Node, gradients: list[ir.Node], window: Window, opset: int) -> None:
+    b = builder_for(pool, opset)
+    (x,) = required_inputs(pool, 1)
+    y, positions = b.multi("MaxPoolWithPositions", x, outputs=2, domain=DOMAIN, **window.attributes())
+    # Taken here, so that X need not live until the backward pass.
+    x_shape = b.shape(x)
+    replace(pool, b, y)
+    for gradient in gradients:
+        b = builder_for(gradient, opset)
+        inputs = gradient.inputs[0], positions, x_shape
+        replace(gradient, b, b.op("MaxPoolGradFromPositions", *inputs, domain=DOMAIN, **window.attributes()))
+
+
+def reads_winners_of(gradient: ir.Node, pool: ir.Node) -> bool:
+    """Whether the node is the gradient of the pool, by way of the pool's Indices or Positions."""
+    is_positions = pool.op_type == "MaxPoolWithPositions"
+    if op_key(gradient) != (DOMAIN, "MaxPoolGradFromPositions" if is_positions else "MaxPoolGradFromIndices"):
+        return False
+    (x,), (_, winners, x_shape) = required_inputs(pool, 1), required_inputs(gradient, 3)
+    return (
+        winners.producer() is pool
+        and winners.index() == 1
+        and is_shape_of(x_shape, x)
+        and all(
+            has_flag(gradient, name) == has_flag(pool, name) for name in ("channels_last", "storage_order")
+        )
+        and (not is_positions or window_of(gradient) == window_of(pool))
+        and (pool.op_type == "AdaptiveMaxPool" or window_of(pool) is not None)
+    )
+
+
+def part_from_gradients(pool: ir.Node, opset: int) -> None:
+    """Replaces each gradient that reads the pool's winners by one that finds them again in X."""
+    readers = pool.outputs[1].consumers() if len(pool.outputs) > 1 else ()
+    gradients = [reader for reader in readers if reads_winners_of(reader, pool)]
+    for gradient in gradients:
+        b, given = builder_for(gradient, opset), Window.from_attributes(attributes(pool)).attributes()
+        given["channels_last"] = attributes(pool).get("channels_last") or None
+        replace(gradient, b, b.op("MaxPoolGrad", gradient.inputs[0], pool.inputs[0], domain=DOMAIN, **given))
+    if gradients and pool.op_type == "MaxPool" and not output_is_used(pool, 1):
+        pool.resize_outputs(1)
+
+
+def share_indices(root: ir.Graph, opset: int, gradients: list[ir.Node]) -> dict[ir.Node, ir.Value]:
+    """For each of these MaxPoolGrad nodes whose forward pool is at hand, that pool's row-major Indices."""
+    shared: dict[ir.Node, ir.Value] = {}
+    for pool, group in _by_pool(root, gradients).items():
+        if not output_is_used(pool, 1):
+            b, given = builder_for(pool, opset), attributes(pool)
+            given.pop("storage_order", None)
+            y, indices = b.multi("MaxPool", pool.inputs[0], outputs=2, **given)
+            replace(pool, b, y)
+            shared |= dict.fromkeys(group, indices)
+        elif not has_flag(pool, "storage_order"):
+            shared |= dict.fromkeys(group, pool.outputs[1])
+    return shared
+
+
+def _by_pool(root: ir.Graph, gradients: list[ir.Node]) -> dict[ir.Node, list[ir.Node]]:
+    groups: dict[ir.Node, list[ir.Node]] = {}
+    pools = _ForwardPools(root)
+    for gradient in gradients:
+        if (pool := pools.find(gradient)) is not None:
+            groups.setdefault(pool, []).append(gradient)
+    return groups

@@ -1,0 +1,189 @@
+"""Rewrites the stock pools that an engine would compute by other rules than their gradients follow.
+
+A pool gets explicit padding in floor mode where that says the same, and is spelled out with gathers where
+it does not. Both leave nothing for a second rewrite to change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.engines import Engine
+from onnx_poolgrad.errors import GeometryError, warn
+from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.nodes import attributes, describe, output_is_used, rank_of, required_inputs
+from onnx_poolgrad.operators.pooling import maxima, sums
+from onnx_poolgrad.operators.pooling.operands import FLOAT_TYPES
+from onnx_poolgrad.operators.pooling.sweeps import WindowSweep, window_sweeps
+from onnx_poolgrad.window import Window, ceil_div
+
+WINDOWED_POOLS = ("AveragePool", "LpPool", "MaxPool")
+GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
+
+# The opset that settled ceil_mode. No onnxruntime that loads it gets ceil_mode wrong, or has GlobalLpPool.
+_REVISED_POOLS_OPSET = 22
+_DOUBLE, _BFLOAT16 = ir.DataType.DOUBLE, ir.DataType.BFLOAT16
+
+
+def explicit_pool(node: ir.Node) -> Rule | None:
+    if node.domain or not node.op_type.endswith("Pool"):
+        return None
+    return (
+        _windowed_pool
+        if node.op_type in WINDOWED_POOLS
+        else _global_pool
+        if node.op_type in GLOBAL_POOLS
+        else None
+    )
+
+
+def _windowed_pool(b: Builder, node: ir.Node) -> Replacement | None:
+    (x,), given = required_inputs(node, 1), attributes(node)
+    try:
+        window = Window.from_attributes(given)
+        if x.shape is not None and len(x.shape) != window.rank + 2:
+            return None
+        x_sizes = b.sizes(x, window.rank + 2)
+        sweeps = window_sweeps(b, window, x_sizes[2:])
+    except GeometryError:
+        return None  # Its gradient would be refused, so it cannot disagree with one.
+
+    wants_indices = output_is_used(node, 1)
+    has_kernel = node.op_type == "MaxPool" or x.dtype != _DOUBLE
+    if len(node.outputs) > 1 and given.get("storage_order", 0) not in b.engine.index_orders:
+        has_kernel = not wants_indices
+    elif (
+        has_kernel and x.dtype != _BFLOAT16 and not any(_departs(s, given, b.opset, b.engine) for s in sweeps)
+    ):
+        return None
+
+    pads = [_floor_mode_pads(sweep) for sweep in sweeps]
+    if has_kernel and None not in pads:
+        wide = b.cast(x, ir.DataType.FLOAT) if x.dtype == _BFLOAT16 else x
+        y, *indices = _with_explicit_pads(b, node, wide, sweeps, [pad for pad in pads if pad])
+    elif node.op_type == "MaxPool":
+        y, coordinates = maxima.maxima(b, _widened(b, x), sweeps)
+        y = maxima.where_not_empty(b, y, sweeps, _lowest(x))
+        spatial = range(2, len(x_sizes))
+        order = [0, 1, *(reversed(spatial) if given.get("storage_order") else spatial)]
+        indices = [maxima.where_not_empty(b, maxima.flat_indices(b, coordinates, x_sizes, order), sweeps, -1)]
+    elif node.op_type == "AveragePool":
+        total, indices = sums.window_sums(b, _widened(b, x), sweeps), []
+        y = sums.divided_by_counts(b, total, sweeps, bool(given.get("count_include_pad")))
+    else:
+        p, indices = given.get("p", 2), []
+        y = b.Pow(sums.window_sums(b, _power(b, _widened(b, x), p), sweeps), _exponent(b, 1 / p, x))
+    return [b.cast_like(y, x), *indices]
+
+
+def _global_pool(b: Builder, node: ir.Node) -> Replacement | None:
+    """A reduction in place of a global pool for which onnxruntime has no kernel."""
+    (x,) = required_inputs(node, 1)
+    is_dropped = node.op_type == "GlobalLpPool" and b.opset >= _REVISED_POOLS_OPSET
+    if x.dtype not in (_DOUBLE, _BFLOAT16) and not is_dropped:
+        return None
+    axes, wide = list(range(2, rank_of(x))), _widened(b, x)
+    if node.op_type == "GlobalLpPool":
+        p = attributes(node).get("p", 2)
+        y = b.Pow(b.reduce("ReduceSum", _power(b, wide, p), axes, keepdims=True), _exponent(b, 1 / p, x))
+    else:
+        y = b.reduce("ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean", wide, axes, True)
+    return b.cast_like(y, x)
+
+
+def _departs(sweep: WindowSweep, given: dict[str, Any], opset: int, engine: Engine) -> bool:
+    """Whether, for some size that this axis may have, the engine refuses the pool or differs from us."""
+    axis, window = sweep.static, sweep.window
+    begin, end = window.pads[sweep.index :: window.rank]
+    if max(begin, end) >= sweep.kernel or sweep.may_be_empty:
+        return True
+    if window.is_same:
+        skips_cells = axis.reach < axis.size if axis else sweep.stride > sweep.extent
+        is_misread = window.auto_pad == "SAME_LOWER" and not engine.has_same_lower
+        return skips_cells or sweep.dilation > 1 or is_misread
+    if not given.get("ceil_mode") or sweep.stride == 1:
+        return False
+    if window.auto_pad == "VALID":
+        return axis is None or axis.reach != axis.size
+    if not engine.has_ceil_mode or opset >= _REVISED_POOLS_OPSET:
+        return not engine.has_ceil_mode
+    # Shape inference and onnxruntime 1.19 count the dropped window, and the latter counts the overhang.
+    if axis is None:
+        drops_window = end + sweep.stride > sweep.extent
+    else:
+        drops_window = ceil_div(axis.size + begin + end - axis.extent, axis.stride) + 1 > axis.output
+    return drops_window or (sweep.may_overhang and bool(given.get("count_include_pad")))
+
+
+def warn_of_changed_pools(root: ir.Graph) -> None:
+    """In these corners onnxruntime runs a pool, but with other windows than ONNX describes."""
+    for node in root.all_nodes():
+        if node.op_type in WINDOWED_POOLS and not node.domain and "auto_pad" in node.attributes:
+            with contextlib.suppress(GeometryError):
+                window, sizes = Window.from_attributes(attributes(node)), fact_of(node.inputs[0]).dims or ()
+                axes = zip(range(window.rank), [*sizes[2:], *[None] * window.rank], strict=False)
+                if corner := next(filter(None, (_corner(node, window, *axis) for axis in axes)), None):
+                    warn(
+                        f"{describe(node)} has {corner}. It now pools as ONNX describes, which onnxruntime "
+                        "does not"
+                    )
+
+
+def _corner(node: ir.Node, window: Window, index: int, size: Dim) -> str | None:
+    stride, extent = window.strides[index], window.extents[index]
+    left_over = size - window.axis(index, size).reach if isinstance(size, int) else None
+    if window.is_same and extent > window.kernel_shape[index]:
+        return "SAME padding with dilation"
+    if window.is_same and (stride - extent if left_over is None else left_over) > 1:
+        return "SAME padding with a stride beyond its window"
+    is_rounded_up = window.auto_pad == "VALID" and attributes(node).get("ceil_mode")
+    return "VALID padding with ceil_mode" if is_rounded_up and stride > 1 and left_over != 0 else None
+
+
+def _floor_mode_pads(sweep: WindowSweep) -> tuple[int, int] | None:
+    """Pads that give the same windows without ceil_mode or auto_pad, if a stock pool takes them."""
+    begin, end = sweep.begin, sweep.end
+    if not isinstance(begin, int) or not isinstance(end, int) or sweep.may_be_empty:
+        return None
+    if (axis := sweep.static) is not None:
+        end = max(0, axis.reach - axis.pad_begin - axis.size)
+    elif sweep.window.ceil_mode:
+        end = min(end + sweep.stride - 1, sweep.extent - 1)
+    return (begin, end) if max(begin, end) < sweep.kernel else None
+
+
+def _with_explicit_pads(
+    b: Builder, node: ir.Node, x: ir.Value, sweeps: Sequence[WindowSweep], pads: Sequence[tuple[int, int]]
+) -> Sequence[ir.Value]:
+    given: dict[str, Any] = {**attributes(node), "auto_pad": None, "ceil_mode": None}
+    given["pads"] = [pad[side] for side in (0, 1) for pad in pads]
+    if not given.get("count_include_pad") or not any(sweep.may_overhang for sweep in sweeps):
+        return b.multi(node.op_type, x, outputs=1 + output_is_used(node, 1), **given)
+    if not any(sweeps[0].window.pads):
+        return [b.AveragePool(x, **{**given, "count_include_pad": None})]
+    # The overhang is padding now and was counted, so the last windows are scaled back up.
+    taps = sweeps[0].window.taps
+    return [sums.divided_by_counts(b, b.AveragePool(_widened(b, x), **given), sweeps, True, scale=taps)]
+
+
+def _widened(b: Builder, x: ir.Value) -> ir.Value:
+    return b.cast(x, b.accumulator_type(x))
+
+
+def _lowest(x: ir.Value) -> float:
+    return -math.inf if x.dtype is None or x.dtype in FLOAT_TYPES else int(x.dtype.min)
+
+
+def _power(b: Builder, x: ir.Value, p: float) -> ir.Value:
+    return b.Pow(b.Abs(x), _exponent(b, p, x))
+
+
+def _exponent(b: Builder, p: float, x: ir.Value) -> ir.Value:
+    return b.constant(p, b.accumulator_type(x))

@@ -1,0 +1,1 @@
+"""Our operators beyond pooling, in NumPy. A module lists its own in FUNCTIONS."""

@@ -1,0 +1,43 @@
+"""The plain model inside a step graph."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import warn
+from onnx_poolgrad.graph.extraction import extract
+from onnx_poolgrad.graph.nodes import attributes, describe
+from onnx_poolgrad.rewrites.blockers import blockers
+from onnx_poolgrad.rewrites.driver import rewrite_in_place
+from onnx_poolgrad.rewrites.forward_record import (
+    forward_with_weights,
+)
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.schemas import DOMAIN
+from onnx_poolgrad.training.interface import name_of
+from onnx_poolgrad.training.randomness import is_random
+
+
+def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | None = None) -> ir.Model:
+    """The net with the step graph's stored weights, and none of our operators."""
+    record = forward_with_weights(step)
+    results = [name_of(value) for value in record.model.graph.outputs[: len(record.outputs)]]
+    model = extract(record.model, results, kept=record.inputs)
+    model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+    for value, name in zip(model.graph.outputs, record.outputs, strict=True):
+        value.name = name
+    for node in model.graph.all_nodes():
+        if is_random(node) or attributes(node).get("training_mode"):
+            message = f"{describe(node)} acts in the inference model as it does in training"
+            warn(message)
+    rewrite_in_place(model, RewriteOptions("standard", engine, opset, is_users_net=True))
+    model.doc_string = step.doc_string
+    model.metadata_props.clear()
+    model.metadata_props.update({k: v for k, v in step.metadata_props.items() if not k.startswith(DOMAIN)})
+    return model
+
+
+def warn_if_unshippable(forward: ir.Model) -> None:
+    """Tells at export of a node that training may do without, but the inference model cannot."""
+    if unknown := [node for node, has_conversion in blockers(forward) if not has_conversion]:
+        warn(f"onnxruntime does not know {describe(unknown[0])}, so it will not load the inference model")
