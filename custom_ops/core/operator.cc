@@ -22,4 +22,10 @@ void check_shape(const char* name, const Shape& shape, const Shape& expected) {
   if (shape != expected) fail(name, " has shape ", shape, ", expected ", expected);
 }
 
+bool check_optional(const char* name, const Shape& shape, const Shape& expected) {
+  if (shape == absent()) return false;
+  if (shape != expected) fail(name, " has shape ", shape, ", expected ", expected, ", or [0] if absent");
+  return true;
+}
+
 }  // namespace poolgrad

@@ -38,11 +38,18 @@ struct Port {
   bool holds_sizes = false;                        // a 1-D int64 input whose values decide the plan
 };
 
+// An output that may be given an input's buffer, if their shapes agree and nothing else reads the input. An
+// input may stand in one pair only. Each kernel must allow for it, and may not give up once it has written.
+struct InPlace {
+  int input, output;
+};
+
 struct Signature {
   const char* name;
   std::vector<Port> inputs, outputs;
   std::vector<ElementType> types;  // those that a node may have
   Attributes attributes;
+  std::vector<InPlace> in_place = {};  // NOLINT(readability-redundant-member-init): so it may be left out
 };
 
 inline std::vector<ElementType> real_types() {
@@ -93,7 +100,8 @@ std::vector<Operator>& operators();
 // `kernels` is in order of preference. The last is the general one, which never declines. `arguments` follow
 // the attributes into the constructor, for a class that serves several operators.
 template <class Definition, class Problem, class... Arguments>
-bool define(const Signature& signature, const std::vector<Kernel<Problem>>& kernels, Arguments... arguments) {
+bool define(const Signature& signature, const std::vector<Kernel<Problem>>& kernels,
+            const Arguments&... arguments) {
   Operator& op = operators().emplace_back(Operator{signature, {}, {}});
   for (const Kernel<Problem>& kernel : kernels) op.kernels.push_back(kernel.name);
   op.instantiate = [=](const Attributes& attributes) {
@@ -116,5 +124,11 @@ int64_t checked_count(const std::string& name, const Shape& shape);
 
 // Refuses a tensor of any other shape.
 void check_shape(const char* name, const Shape& shape, const Shape& expected);
+
+// No port is optional: a tensor of shape [0] stands for an absent one.
+inline Shape absent() { return {0}; }
+
+// Whether the tensor is present. Refuses one that is neither absent nor of the expected shape.
+bool check_optional(const char* name, const Shape& shape, const Shape& expected);
 
 }  // namespace poolgrad

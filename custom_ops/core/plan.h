@@ -53,7 +53,7 @@ class Executor {
   virtual void parallel_for(size_t count, void (*task)(void* state, size_t i), void* state) const = 0;
 };
 
-// One run of a node. Its tensors are dense, do not overlap, and are aligned only to their element.
+// One run of a node. Its tensors are dense and aligned only to their element. Only an InPlace pair overlaps.
 struct Call {
   template <class E>
   POOLGRAD_INLINED const E* input(int index) const {

@@ -1,4 +1,5 @@
-/* The part of onnxruntime's C ABI that the library and its C test use, as of API version 17.
+/* The part of onnxruntime's C ABI that the library and its C test use, as of API version 17,
+ * and the fields that version 18 added to an op.
  *
  * No PyPI package ships the real header. The table of functions only ever grows at its end, so a function's
  * slot never moves; the gaps below are the slots that we skip. .ci/checks/abi compares every slot, signature
@@ -169,6 +170,10 @@ struct OrtCustomOp {
   POOLGRAD_CALL(InferOutputShapeFn, const OrtCustomOp* op, OrtShapeInferContext* context);
   POOLGRAD_SLOT(int, GetStartVersion, const OrtCustomOp* op);
   POOLGRAD_SLOT(int, GetEndVersion, const OrtCustomOp* op);
+  POOLGRAD_SLOT(size_t, GetMayInplace, int** inputs, int** outputs);
+  POOLGRAD_SLOT(void, ReleaseMayInplace, int* inputs, int* outputs);
+  POOLGRAD_SLOT(size_t, GetAliasMap, int** inputs, int** outputs);
+  POOLGRAD_SLOT(void, ReleaseAliasMap, int* inputs, int* outputs);
 };
 /* clang-format on */
 

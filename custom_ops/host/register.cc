@@ -3,6 +3,7 @@
 #include <list>
 #include <mutex>
 
+#include "host/in_place.h"
 #include "host/node.h"
 
 #ifdef _WIN32
@@ -20,9 +21,10 @@ constexpr char kRegisteredKey[] = "onnx_poolgrad.registered";
 // One op for one element type. onnxruntime merges those of one name into a schema, and infers types from it.
 class CustomOp : public OrtCustomOp {
  public:
-  CustomOp(const OrtApi& api, const Operator& defined, ElementType type)
+  CustomOp(const OrtApi& api, const Operator& defined, ElementType type, uint32_t op_version)
       : OrtCustomOp{}, api_(api), op_(defined), type_(type) {
-    version = ORT_API_VERSION;
+    version = op_version;
+    offer_in_place(*this, defined);
     GetName = [](const OrtCustomOp* op) { return self(op).op_.name; };
     GetExecutionProviderType = [](const OrtCustomOp*) { return "CPUExecutionProvider"; };
     GetStartVersion = [](const OrtCustomOp*) { return 1; };
@@ -85,7 +87,7 @@ struct Domain {
 
 // One for each copy of onnxruntime in the process. Options and sessions point into it without saying when
 // they stop, and may outlive static destructors, so it is never freed.
-OrtCustomOpDomain* domain_for(const OrtApi& api) {
+OrtCustomOpDomain* domain_for(const OrtApi& api, uint32_t op_version) {
   static auto& mutex = *new std::mutex;
   static auto& domains = *new std::list<Domain>;
   const std::lock_guard<std::mutex> lock(mutex);
@@ -96,18 +98,18 @@ OrtCustomOpDomain* domain_for(const OrtApi& api) {
   check(api, api.CreateCustomOpDomain(kDomain, &domain.handle));
   for (const Operator& op : operators()) {
     for (const ElementType type : op.types) {
-      check(api, api.CustomOpDomain_Add(domain.handle, &domain.ops.emplace_back(api, op, type)));
+      check(api, api.CustomOpDomain_Add(domain.handle, &domain.ops.emplace_back(api, op, type, op_version)));
     }
   }
   return domains.emplace_back(std::move(domain)).handle;
 }
 
-void register_ops(const OrtApi& api, OrtSessionOptions* options) {
+void register_ops(const OrtApi& api, OrtSessionOptions* options, uint32_t op_version) {
   // onnxruntime refuses to make a session from options that hold one domain twice.
   int registered = 0;
   check(api, api.HasSessionConfigEntry(options, kRegisteredKey, &registered));
   if (registered) return;
-  check(api, api.AddCustomOpDomain(options, domain_for(api)));
+  check(api, api.AddCustomOpDomain(options, domain_for(api, op_version)));
   check(api, api.AddSessionConfigEntry(options, kRegisteredKey, "1"));
 }
 
@@ -118,7 +120,8 @@ extern "C" POOLGRAD_EXPORT OrtStatus* ORT_API_CALL RegisterCustomOps(OrtSessionO
                                                                      const OrtApiBase* base) noexcept {
   using namespace poolgrad;
   if (const OrtApi* api = base->GetApi(ORT_API_VERSION)) {
-    return guarded(*api, kDomain, [&] { register_ops(*api, options); });
+    const uint32_t op_version = base->GetApi(kInPlaceVersion) ? kInPlaceVersion : ORT_API_VERSION;
+    return guarded(*api, kDomain, [&] { register_ops(*api, options, op_version); });
   }
   return guarded(*base->GetApi(1), kDomain, [&] {
     fail("onnxruntime is version ", base->GetVersionString(), ", expected 1.17 or later");

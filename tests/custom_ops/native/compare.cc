@@ -89,10 +89,33 @@ class Comparison {
       if (!forwards[i].has_bits_of(backwards[i]))
         disagree(trial_, what + ": the order or number of tasks changes the bits");
     }
+    if (!trial_.op->in_place.empty()) check_in_place(plan, name, forwards);
     return true;
   }
 
  private:
+  void check_in_place(const Plan& plan, const std::string& name, const Tensors& apart) const {
+    const Tensors outputs = blank_outputs(trial_, 0xff);
+    std::vector<void*> pointers;
+    for (const Tensor& input : inputs_) pointers.push_back(input.data());
+    for (const Tensor& output : outputs) pointers.push_back(output.data());
+    std::vector<bool> taken(outputs.size());
+    for (const InPlace pair : trial_.op->in_place) {
+      const Tensor &input = inputs_[pair.input], &output = outputs[pair.output];
+      // Where an output has two partners, the seed says which is tried.
+      if (input.shape() != output.shape() || (taken[pair.output] && trial_.seed % 3 != 0)) continue;
+      for (size_t i = 0; i < inputs_.size(); ++i) {
+        if (pointers[i] == output.data()) pointers[i] = inputs_[i].data();
+      }
+      std::copy_n(&input.at<char>(0), input.size() * element_size(input.type()), &output.at<char>(0));
+      pointers[pair.input] = output.data();
+      taken[pair.output] = true;
+    }
+    bool same = plan.run({pointers.data(), pointers.data() + inputs_.size(), SerialExecutor(false)});
+    for (size_t i = 0; i < outputs.size(); ++i) same = same && outputs[i].has_bits_of(apart[i]);
+    if (!same) disagree(trial_, name + " gives other bits in place");
+  }
+
   Tensors magnitudes() const {
     Tensors copies;
     for (const Tensor& input : inputs_) {
