@@ -1,0 +1,62 @@
+#include "families/normalization/problem.h"
+
+#include <cmath>
+
+namespace poolgrad::normalization {
+namespace {
+
+const float* input_if(bool present, const Call& call, int index) {
+  return present ? call.input<float>(index) : nullptr;
+}
+
+double share_of_one(const Problem& problem) {
+  return 1 / static_cast<double>(max(1, problem.cells * (problem.channels / problem.groups)));
+}
+
+}  // namespace
+
+Forward::Forward(const Problem& problem, const Call& call)
+    : x(call.input<float>(0)),
+      scale(input_if(problem.has_scale, call, 1)),
+      bias(input_if(problem.has_bias, call, 2)),
+      addend(input_if(problem.has_addend, call, 3)),
+      mean(problem.frozen ? call.input<float>(4) : call.output<float>(1)),
+      inverse(problem.frozen ? call.input<float>(5) : call.output<float>(2)),
+      y(call.output<float>(0)),
+      mean_out(call.output<float>(1)),
+      inverse_out(call.output<float>(2)),
+      variance_out(call.output<float>(3)) {
+  if (!problem.centred) mean = nullptr;
+}
+
+Backward::Backward(const Problem& problem, const Call& call)
+    : dy(call.input<float>(0)),
+      x(call.input<float>(1)),
+      scale(input_if(problem.has_scale, call, 2)),
+      bias(input_if(problem.has_bias, call, 3)),
+      y(input_if(problem.has_y, call, 4)),
+      mean(input_if(problem.centred, call, 5)),
+      inverse(call.input<float>(6)),
+      addend(input_if(problem.has_addend, call, 7)),
+      dx(call.output<float>(0)),
+      d_scale(call.output<float>(1)),
+      d_bias(call.output<float>(2)),
+      d_sum(problem.with_sum ? call.output<float>(3) : nullptr) {}
+
+void write_statistics(const Problem& problem, const Forward& tensors, int64_t index, const Moments& moments) {
+  const double share = share_of_one(problem), shift = problem.centred ? moments.sum * share : 0;
+  double mean = moments.origin + shift, variance = moments.sum_of_squares * share - shift * shift;
+  if (variance < 0) variance = 0;
+  if (!std::isfinite(mean)) mean = variance = NAN;
+  tensors.mean_out[index] = mean;
+  tensors.variance_out[index] = variance;
+  tensors.inverse_out[index] = 1 / std::sqrt(variance + problem.epsilon);
+}
+
+Correction correction_of(const Problem& problem, double inverse, double sum, double moment) {
+  const double share = -inverse * share_of_one(problem);
+  return {problem.centred ? static_cast<float>(sum * share) : 0,
+          static_cast<float>(moment * inverse * inverse * share)};
+}
+
+}  // namespace poolgrad::normalization

@@ -1,0 +1,109 @@
+// Mathematical functions of float32 vectors.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace poolgrad::POOLGRAD_ISA {
+
+#if POOLGRAD_VECTOR_BYTES == 64 && !defined(POOLGRAD_EMULATE_AVX512)
+#define POOLGRAD_X86(name) _mm512_##name
+#elif POOLGRAD_VECTOR_BYTES == 32
+#define POOLGRAD_X86(name) _mm256_##name
+#elif POOLGRAD_VECTOR_BYTES == 16 && defined(__SSE2__)
+#define POOLGRAD_X86(name) _mm_##name
+#endif
+
+// These two give `b` if either is NaN.
+POOLGRAD_INLINE Floats larger(Floats a, Floats b) {
+#ifdef POOLGRAD_X86
+  return POOLGRAD_X86(max_ps)(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+POOLGRAD_INLINE Floats smaller(Floats a, Floats b) {
+#ifdef POOLGRAD_X86
+  return POOLGRAD_X86(min_ps)(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
+POOLGRAD_INLINE Floats square_root(Floats x) {
+#ifdef POOLGRAD_X86
+  return POOLGRAD_X86(sqrt_ps)(x);
+#elif defined(__aarch64__)
+  return vsqrtq_f32(x);
+#else
+  return from_lanes<float>([&](int lane) { return __builtin_sqrtf(x[lane]); });
+#endif
+}
+
+using Doubles = Vec<double>;
+
+// As many floats as a vector holds doubles.
+POOLGRAD_INLINE Doubles load_doubles(const float* from) {
+  const auto narrow = load_as<Vec<float, kLanes<double>>>(from);
+#if defined(POOLGRAD_X86) && POOLGRAD_VECTOR_BYTES > 16
+  return POOLGRAD_X86(cvtps_pd)(narrow);
+#else
+  return __builtin_convertvector(narrow, Doubles);
+#endif
+}
+
+// Keeps a NaN.
+POOLGRAD_INLINE Floats clamped(Floats x, float low, float high) {
+  return smaller(splat(high), larger(splat(low), x));
+}
+
+POOLGRAD_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+POOLGRAD_INLINE float largest_lane(Floats value) {
+  return across_lanes<kLanes<float>>(value, [](Floats a, Floats b) { return larger(a, b); })[0];
+}
+
+// The coefficients begin with the constant term.
+template <class... Higher>
+POOLGRAD_INLINE Floats polynomial(Floats x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(Higher) == 0) {
+    return splat(lowest);
+  } else {
+    return multiply_add(polynomial(x, higher...), x, splat(lowest));
+  }
+}
+
+// exp(x) within 2e-7 of its value, for x up to 80. Below -64 it is exactly 0, so that the products which
+// follow stay clear of denormal numbers, on which some CPUs are very slow.
+POOLGRAD_INLINE Floats exponential(Floats x) {
+  // Adding this rounds to an integer, and leaves that in the low bits with the exponent's bias.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  const Floats rounded = multiply_add(x, splat(1.44269504F), splat(kRounder));
+  const Floats doublings = rounded - kRounder;
+  // log(2) comes in two parts, of which the first has an exact product.
+  const Floats rest =
+      multiply_add(doublings, splat(-1.42860677e-6F), multiply_add(doublings, splat(-0x1.62e4p-1F), x));
+  const Floats series =
+      polynomial(rest, 1.0F, 0.9999997F, 0.49999148F, 0.16667637F, 0.04189812F, 0.008290293F);
+  return x < -64.0F ? Floats{} : series * (Floats)((Words)rounded << 23);
+}
+
+// While one lives, an x86 thread takes denormal numbers for zero. Arm handles them at full speed.
+class DenormalsAsZero {
+ public:
+  DenormalsAsZero(const DenormalsAsZero&) = delete;
+  DenormalsAsZero& operator=(const DenormalsAsZero&) = delete;
+
+#if defined(__SSE2__) && defined(__x86_64__)
+  DenormalsAsZero() { _mm_setcsr(saved_ | kInputs | kResults); }
+  ~DenormalsAsZero() { _mm_setcsr(saved_); }
+
+ private:
+  static constexpr unsigned kInputs = 1U << 6, kResults = 1U << 15;
+  const unsigned saved_ = _mm_getcsr();
+#else
+  DenormalsAsZero() {}
+#endif
+};
+
+}  // namespace poolgrad::POOLGRAD_ISA

@@ -1,0 +1,122 @@
+"""AdamWUpdate, SgdUpdate and SumOfSquares."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+import torch
+
+from tests.custom_ops import one_node
+from tests.custom_ops.judging import (
+    ABSENT,
+    assert_near,
+    assert_refuses,
+    assert_same_bits,
+    leaf,
+    normal,
+    on_each_isa,
+)
+
+SHAPES = [(), (0, 3), (151, 3, 67)]
+ADAMW_OUTPUTS, SGD_OUTPUTS = ["next_W", "next_Mean", "next_Square"], ["next_W", "next_Velocity"]
+
+
+def scalars(**values):
+    return {name: np.array(value, np.float32) for name, value in values.items()}
+
+
+def adamw_feeds(shape):
+    """At a step so late that the bias corrections are 1."""
+    tensors = {name: normal(seed, *shape) for seed, name in enumerate(["W", "dW", "Mean", "Square"])}
+    np.abs(tensors["Square"], out=tensors["Square"])
+    return tensors | scalars(
+        mean_rate=0.1, square_rate=0.01, retained=1 - 0.05 * 0.2, step_size=0.05, eps=1e-3
+    )
+
+
+def sgd_feeds(shape, has_velocity=True):
+    tensors = {
+        "W": normal(0, *shape),
+        "dW": normal(1, *shape),
+        "Velocity": normal(2, *shape) if has_velocity else ABSENT,
+    }
+    return tensors | scalars(learning_rate=0.1, momentum=0.9, weight_decay=0.2)
+
+
+def stepped(feeds, optimizer_type, state, **settings):
+    weight = leaf(feeds["W"])
+    weight.grad = leaf(feeds["dW"]).detach()
+    optimizer = optimizer_type([weight], weight_decay=0.2, **settings)
+    moments = {key: leaf(feeds[name]).detach() for key, name in state.items()}
+    optimizer.state[weight] = {"step": torch.tensor(1e6), **moments}
+    optimizer.step()
+    return [weight, *moments.values()]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_adamw(shape):
+    feeds, state = adamw_feeds(shape), {"exp_avg": "Mean", "exp_avg_sq": "Square"}
+    expected = stepped(feeds, torch.optim.AdamW, state, lr=0.05, betas=(0.9, 0.99), eps=1e-3)
+    for results in on_each_isa("AdamWUpdate", feeds, ADAMW_OUTPUTS):
+        for result, judged in zip(results, expected, strict=True):
+            assert_near(result, judged, 3e-7)
+
+
+@pytest.mark.parametrize("has_velocity", [False, True])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_sgd(shape, has_velocity):
+    feeds, state = sgd_feeds(shape, has_velocity), {"momentum_buffer": "Velocity"} if has_velocity else {}
+    weight, *velocity = stepped(feeds, torch.optim.SGD, state, lr=0.1, momentum=0.9 * has_velocity)
+    for results in on_each_isa("SgdUpdate", feeds, SGD_OUTPUTS):
+        assert_near(results[0], weight, 3e-7)
+        assert_near(results[1], velocity[0] if has_velocity else ABSENT, 3e-7)
+
+
+@pytest.mark.parametrize(
+    ("op", "make_feeds", "outputs"),
+    [("AdamWUpdate", adamw_feeds, ADAMW_OUTPUTS), ("SgdUpdate", sgd_feeds, SGD_OUTPUTS)],
+)
+def test_outputs_bound_to_their_inputs(op, make_feeds, outputs):
+    feeds = make_feeds(SHAPES[-1])
+    session = one_node.session(op, feeds, outputs, threads=3)
+    expected = session.run(None, feeds)
+    values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in feeds.items()}
+    binding = session.io_binding()
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for name in outputs:
+        binding.bind_ortvalue_output(name, values[name.removeprefix("next_")])
+    session.run_with_iobinding(binding)
+    assert_same_bits([feeds[name.removeprefix("next_")] for name in outputs], expected)
+
+
+def test_an_update_leaves_the_thread_its_denormal_numbers():
+    tiny = np.float32(1e-40)
+    one_node.run("AdamWUpdate", adamw_feeds((9,)), ADAMW_OUTPUTS)
+    assert (tiny * np.float32(2)).view(np.int32) == 2 * tiny.view(np.int32) > 0
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 5e37])
+@pytest.mark.parametrize("shape", [*SHAPES, (300_001,)], ids=str)
+def test_sum_of_squares(shape, size):
+    x = np.asarray(normal(0, *shape) * np.float32(size))
+    for (total,) in on_each_isa("SumOfSquares", {"X": x}, ["Y"]):
+        assert total.dtype == np.float64
+        assert_near(total, leaf(x).square().sum(), 1e-13)
+
+
+@pytest.mark.parametrize("value", [-np.inf, np.nan])
+def test_sum_of_squares_shows_what_is_not_finite(value):
+    x = normal(0, 99)
+    x[50] = value
+    for (total,) in on_each_isa("SumOfSquares", {"X": x}, ["Y"]):
+        np.testing.assert_equal(total, abs(value))
+
+
+def test_bad_input():
+    adamw, sgd = (
+        ("AdamWUpdate", adamw_feeds((4,)), ADAMW_OUTPUTS),
+        ("SgdUpdate", sgd_feeds((4,)), SGD_OUTPUTS),
+    )
+    assert_refuses(*adamw, {"Square": ABSENT}, r"Square has shape \[0\], expected \[4\]")
+    assert_refuses(*adamw, {"eps": normal(0, 1)}, r"eps has shape \[1\], expected \[\]")
+    assert_refuses(*sgd, {"Velocity": normal(0, 3)}, r"Velocity has shape \[3\], expected \[4\], or \[0\]")
