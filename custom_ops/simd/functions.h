@@ -73,19 +73,30 @@ POOLGRAD_INLINE Floats polynomial(Floats x, float lowest, Higher... higher) {
   }
 }
 
-// exp(x) within 2e-7 of its value, for x up to 80. Below -64 it is exactly 0, so that the products which
-// follow stay clear of denormal numbers, on which some CPUs are very slow.
-POOLGRAD_INLINE Floats exponential(Floats x) {
+// exp(x) within 3e-7 of its value, for x from -80 to 80.
+POOLGRAD_INLINE Floats bounded_exponential(Floats x) {
   // Adding this rounds to an integer, and leaves that in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23F + 127;
   const Floats rounded = multiply_add(x, splat(1.44269504F), splat(kRounder));
   const Floats doublings = rounded - kRounder;
-  // log(2) comes in two parts, of which the first has an exact product.
-  const Floats rest =
-      multiply_add(doublings, splat(-1.42860677e-6F), multiply_add(doublings, splat(-0x1.62e4p-1F), x));
+#if POOLGRAD_VECTOR_BYTES > 16 || defined(__aarch64__)
+  const Floats rest = multiply_add(doublings, splat(-0.693147181F), x);
+#else
+  // With no fused product, log(2) comes in two parts, of which the first has an exact one.
+  const Floats rest = x - doublings * 0x1.62e4p-1F - doublings * 1.42860677e-6F;
+#endif
   const Floats series =
       polynomial(rest, 1.0F, 0.9999997F, 0.49999148F, 0.16667637F, 0.04189812F, 0.008290293F);
-  return x < -64.0F ? Floats{} : series * (Floats)((Words)rounded << 23);
+  return series * (Floats)((Words)rounded << 23);
+}
+
+// Below this, exp counts as exactly 0. The products that follow then stay clear of denormal numbers, on
+// which some CPUs are very slow.
+constexpr float kLeastExponent = -64;
+
+// For any x up to 80.
+POOLGRAD_INLINE Floats exponential(Floats x) {
+  return x < kLeastExponent ? Floats{} : bounded_exponential(x);
 }
 
 // While one lives, an x86 thread takes denormal numbers for zero. Arm handles them at full speed.

@@ -45,6 +45,7 @@ class Norm {
     const int64_t statistics = checked_count("the statistics' shape", statistics_shape(x));
     problem.images = statistics / problem.groups;
     problem.cells = count == 0 ? 0 : count / problem.images / problem.channels;
+    problem.share = 1 / static_cast<double>(max(1, problem.cells * (problem.channels / problem.groups)));
     problem.has_scale = check_optional("scale", inputs.shapes[x_index + 1], {problem.channels});
     problem.has_bias = check_optional("bias", inputs.shapes[x_index + 2], {problem.channels});
     return problem;

@@ -9,10 +9,6 @@ const float* input_if(bool present, const Call& call, int index) {
   return present ? call.input<float>(index) : nullptr;
 }
 
-double share_of_one(const Problem& problem) {
-  return 1 / static_cast<double>(max(1, problem.cells * (problem.channels / problem.groups)));
-}
-
 }  // namespace
 
 Forward::Forward(const Problem& problem, const Call& call)
@@ -44,7 +40,7 @@ Backward::Backward(const Problem& problem, const Call& call)
       d_sum(problem.with_sum ? call.output<float>(3) : nullptr) {}
 
 void write_statistics(const Problem& problem, const Forward& tensors, int64_t index, const Moments& moments) {
-  const double share = share_of_one(problem), shift = problem.centred ? moments.sum * share : 0;
+  const double share = problem.share, shift = problem.centred ? moments.sum * share : 0;
   double mean = moments.origin + shift, variance = moments.sum_of_squares * share - shift * shift;
   if (variance < 0) variance = 0;
   if (!std::isfinite(mean)) mean = variance = NAN;
@@ -54,7 +50,7 @@ void write_statistics(const Problem& problem, const Forward& tensors, int64_t in
 }
 
 Correction correction_of(const Problem& problem, double inverse, double sum, double moment) {
-  const double share = -inverse * share_of_one(problem);
+  const double share = -inverse * problem.share;
   return {problem.centred ? static_cast<float>(sum * share) : 0,
           static_cast<float>(moment * inverse * inverse * share)};
 }

@@ -9,6 +9,7 @@ namespace poolgrad::normalization {
 // one image with a group for each channel, and LayerNorm has images of one cell and one group.
 struct Problem {
   int64_t images, cells, channels, groups;
+  double share;  // of one element in its statistics
   bool centred;  // else the mean is 0
   bool frozen;   // the statistics are constants
   float epsilon;

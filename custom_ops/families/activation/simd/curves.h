@@ -42,26 +42,27 @@ struct HardSwish {
 // x * sigmoid(t), where t is alpha * x, or gelu_tanh's cubic.
 template <bool Cubic>
 struct Sigmoidal {
+  static constexpr float kLinear = kGeluLinear, kCubic = kGeluCubic;
+
   POOLGRAD_INLINED Floats value(Floats x) const {
-    const Floats level = gate(x).level;
-    return level == 0.0F ? Floats{} : x * level;
+    const Floats minus_t = exponent(negated(x));
+    return minus_t > -kLeastExponent ? Floats{} : x * (1.0F / (1.0F + bounded_exponential(minus_t)));
   }
-  POOLGRAD_INLINED Floats gradient(Floats x, Floats dy) const { return dy * gate(x).slope; }
 
-  struct Gate {
-    Floats level, slope;
-  };
-
-  POOLGRAD_INLINED Gate gate(Floats x) const {
-    constexpr float kLinear = kGeluLinear, kCubic = kGeluCubic;
-    // The clamp keeps inf away from the zero that it would meet in the slope.
-    const Floats u = clamped(Cubic ? x : x * alpha, -100, 100);
-    const Floats t = Cubic ? u * polynomial(u * u, kLinear, kCubic) : u;
+  POOLGRAD_INLINED Floats gradient(Floats x, Floats dy) const {
+    const Floats u = negated(x), minus_t = exponent(u);
+    const Floats odds = bounded_exponential(minus_t), level = 1.0F / (1.0F + odds);
     const Floats growth = Cubic ? u * polynomial(u * u, kLinear, 3 * kCubic) : u;
-    const Floats odds = exponential(-magnitude(t));
-    const Floats upper = 1.0F / (1.0F + odds), lower = odds * upper;
-    const Floats level = t > 0.0F ? upper : lower;
-    return {level, multiply_add(growth * upper, lower, level)};
+    const Floats slope = multiply_add(-growth * level, odds * level, level);
+    return dy * (minus_t > -kLeastExponent ? Floats{} : slope);
+  }
+
+  // The clamp keeps t within 77, where the sigmoid is long flat.
+  POOLGRAD_INLINED Floats negated(Floats x) const {
+    return Cubic ? clamped(-x, -9.5F, 9.5F) : clamped(x * -alpha, -77, 77);
+  }
+  POOLGRAD_INLINED static Floats exponent(Floats u) {
+    return Cubic ? u * polynomial(u * u, kLinear, kCubic) : u;
   }
 
   float alpha;

@@ -60,18 +60,28 @@ void measure(const Problem& problem, const Lines& lines, const Call& call, const
   }
 }
 
+// A large Y goes straight to memory, which saves reading it first, unless it has just been read anyway.
+bool streams(const Lines& lines, const Forward& tensors) {
+  return lines.leaves_cache && lines.size % kLanes<float> == 0 && lines.width % kLanes<float> == 0 &&
+         tensors.y != tensors.x && tensors.y != tensors.addend &&
+         reinterpret_cast<uintptr_t>(tensors.y) % kVectorBytes == 0;
+}
+
 template <class Curve>
-POOLGRAD_NOINLINE void write_chunk(Curve curve, Affine affine, const Forward& tensors, Range chunk,
-                                   int64_t width) {
-  for (int64_t start = chunk.begin; start < chunk.end; start += width) {
+POOLGRAD_NOINLINE void write_chunk(Curve curve, Affine affine, const Forward& tensors, const Lines& lines,
+                                   Range chunk) {
+  const bool streaming = streams(lines, tensors);
+  for (int64_t start = chunk.begin; start < chunk.end; start += lines.width) {
     const float *const x = tensors.x + start, *const addend =
                                                   tensors.addend ? tensors.addend + start : nullptr;
     float* const y = tensors.y + start;
-    for_each_vector({0, min(width, chunk.end - start)}, [&](auto at) POOLGRAD_INLINED {
+    for_each_vector({0, min(lines.width, chunk.end - start)}, [&](auto at) POOLGRAD_INLINED {
       const Floats argument = affine.argument(at, affine.centred(at, x));
-      at.store(y, curve.value(addend ? argument + at.load(addend) : argument));
+      const Floats value = curve.value(addend ? argument + at.load(addend) : argument);
+      streaming ? stream(y + at.offset, value) : at.store(y, value);
     });
   }
+  if (streaming) finish_streaming();
 }
 
 void normalize(const Problem& problem, const Lines& lines, const Call& call, int64_t image) {
@@ -81,7 +91,7 @@ void normalize(const Problem& problem, const Lines& lines, const Call& call, int
   const Affine affine(problem, lines, tensors, image, tables);
   call.parallel(lines.chunks.tasks, [&](int64_t task) {
     activation::POOLGRAD_ISA::with_curve(problem.function, [&](auto curve) {
-      write_chunk(curve, affine, tensors, lines.chunk(image, task), lines.width);
+      write_chunk(curve, affine, tensors, lines, lines.chunk(image, task));
     });
   });
 }

@@ -15,6 +15,7 @@ struct Lines {
   Lines(const Problem& problem, const Tuning& tuning)
       : size(problem.cells * problem.channels),
         width(cells_in_line(problem) * problem.channels),
+        leaves_cache(problem.images * size * kSize<float> >= tuning.stream_bytes),
         shares_images(problem.images > 1 && size * kSize<float> <= 2 * tuning.block_bytes),
         images(split_for_totals(problem.images, 1, shares_images ? problem.images * size * 8 : 0, tuning)),
         chunks(split_for_totals(ceil_div(size, width), 32, shares_images ? 0 : size * 8, tuning)) {}
@@ -46,7 +47,7 @@ struct Lines {
   }
 
   int64_t size, width;  // elements of an image and of a line
-  bool shares_images;
+  bool leaves_cache, shares_images;
   Split images, chunks;
 };
 

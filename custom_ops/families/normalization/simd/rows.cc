@@ -34,23 +34,31 @@ POOLGRAD_INLINE Pair sum_along(int64_t width, const Body& body) {
   return totals;
 }
 
-// The last pass over a row asks for a later one, since the passes between leave the memory idle.
-POOLGRAD_INLINE void look_ahead(const float* row, int64_t offset) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(  // NOLINT(performance-no-int-to-ptr): may be out of bounds
-          reinterpret_cast<uintptr_t>(row) + offset * sizeof(float)),
-      0, 2);
+// Short rows are taken a few at a time, so that one row's divisions overlap the next row's sums.
+constexpr int64_t kLeastStep = 1024;
+
+// The last pass over a row asks for a later one, since it would else leave the memory idle.
+POOLGRAD_INLINE void look_ahead(const float* row, int64_t width, int64_t offset) {
+  const uintptr_t address =
+      reinterpret_cast<uintptr_t>(row) + (max(width, kLeastStep) + offset) * sizeof(float);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the tensor
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
-Moments moments_of(const float* x, int64_t width, bool centred) {
-  const auto add = [&](auto at, Floats& sum, Floats& /*unused*/) POOLGRAD_INLINED { sum += at.load(x); };
-  const float origin = centred ? sum_along(width, add).first / static_cast<double>(width) : 0;
-  const Pair sums = sum_along(width, [&](auto at, Floats& sum, Floats& squares) POOLGRAD_INLINED {
-    const Floats distance = at.inside(at.load(x) - origin);
-    sum += distance;
-    squares = multiply_add(distance, distance, squares);
-  });
-  return {origin, sums.first, sums.second};
+// Most rows have a mean smaller than their deviation. The others are summed again, around that mean.
+Moments moments_of(const Problem& problem, const float* x) {
+  float origin = 0;
+  for (bool again = !problem.centred;; again = true) {
+    const Pair sums =
+        sum_along(problem.channels, [&](auto at, Floats& sum, Floats& squares) POOLGRAD_INLINED {
+          const Floats distance = at.inside(at.load(x) - origin);
+          sum += distance;
+          squares = multiply_add(distance, distance, squares);
+        });
+    const double mean = sums.first * problem.share;
+    if (again || 2 * mean * sums.first <= sums.second) return {origin, sums.first, sums.second};
+    origin = static_cast<float>(mean);
+  }
 }
 
 struct Row {
@@ -72,7 +80,7 @@ struct Row {
 // The activation's argument. Both directions use this, and so get the same bits.
 POOLGRAD_NOINLINE void write_argument(Row row, const float* addend, float* to) {
   for_each_vector({0, row.width}, [&](auto at) POOLGRAD_INLINED {
-    look_ahead(row.x, row.width + at.offset);
+    look_ahead(row.x, row.width, at.offset);
     const Floats normalised = (at.load(row.x) - row.mean) * row.inverse;
     const Floats value = multiply_add(normalised, row.scale ? at.load(row.scale) : splat(1.0F),
                                       row.bias ? at.load(row.bias) : Floats{});
@@ -81,13 +89,11 @@ POOLGRAD_NOINLINE void write_argument(Row row, const float* addend, float* to) {
 }
 
 void normalize(const Problem& problem, const Forward& tensors, Range rows) {
-  // Statistics come a few rows at a time, so that one row's divisions overlap the next row's sums.
-  const int64_t width = problem.channels, step = max(1, 1024 / width);
+  const int64_t width = problem.channels, step = max(1, kLeastStep / width);
   for (int64_t first = rows.begin; first < rows.end; first += step) {
     const int64_t end = min(rows.end, first + step);
     for (int64_t index = first; index < end && !problem.frozen; ++index) {
-      write_statistics(problem, tensors, index,
-                       moments_of(tensors.x + index * width, width, problem.centred));
+      write_statistics(problem, tensors, index, moments_of(problem, tensors.x + index * width));
     }
     for (int64_t index = first; index < end; ++index) {
       const Row row(problem, tensors, index);
@@ -132,8 +138,8 @@ void pass_back(const Problem& problem, const Backward& tensors, int64_t index, f
   const float* const dy = tensors.dy + index * row.width;
   float* const dx = tensors.dx + index * row.width;
   for_each_vector({0, row.width}, [&](auto at) POOLGRAD_INLINED {
-    look_ahead(row.x, row.width + at.offset);
-    look_ahead(dy, row.width + at.offset);
+    look_ahead(row.x, row.width, at.offset);
+    look_ahead(dy, row.width, at.offset);
     const Floats scaled = row.scale ? at.load(gradients) * at.load(row.scale) : at.load(gradients);
     const Floats shared =
         multiply_add(at.load(row.x) - row.mean, splat(correction.slope), splat(correction.offset));
