@@ -1,4 +1,4 @@
-// Mathematical functions of float32 vectors.
+// Mathematical functions of vectors.
 #pragma once
 
 #include "simd/vector.h"
@@ -49,6 +49,20 @@ POOLGRAD_INLINE Doubles load_doubles(const float* from) {
   return POOLGRAD_X86(cvtps_pd)(narrow);
 #else
   return __builtin_convertvector(narrow, Doubles);
+#endif
+}
+
+using Longs = Vec<uint64_t>;
+
+// The square of each lane's lower half.
+POOLGRAD_INLINE Longs square_of_low_words(Longs x) {
+#ifdef POOLGRAD_X86
+  using Native = Vec<long long>;
+  return (Longs)POOLGRAD_X86(mul_epu32)((Native)x, (Native)x);
+#elif defined(__aarch64__)
+  return vmull_u32(vmovn_u64(x), vmovn_u64(x));
+#else
+  return (x & 0xffffffff) * (x & 0xffffffff);
 #endif
 }
 

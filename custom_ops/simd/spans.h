@@ -41,6 +41,12 @@ POOLGRAD_INLINE void for_each_vector(Range range, const Body& body) {
   if (i < range.end) body(PartVector{i, static_cast<int>(range.end - i)});
 }
 
+// Asks for array[index] ahead of its use. It may lie beyond the array.
+POOLGRAD_INLINE void ask_for(const float* array, int64_t index) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(float);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
 // Shares `count` elements of so many float32 `tensors` among tasks, in whole cache lines.
 class Spans {
  public:

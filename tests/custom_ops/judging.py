@@ -52,3 +52,17 @@ def on_each_isa(op, feeds, outputs, **attributes):
 def assert_refuses(op, feeds, outputs, changes, message, **attributes):
     with pytest.raises(Exception, match=f"{op} 'node': .*{message}"):
         one_node.run(op, {**feeds, **changes}, outputs, **attributes)
+
+
+PRIME = 2**31 - 1
+KEY = np.int64([1_234_567_891, 987_654_321, 2_000_000_011, 55_555])
+
+
+def dropout_factors(shape, ratio, key=KEY):
+    """What seeded dropout multiplies each element by."""
+    a, b, c, d = key
+    hashes = (np.arange(np.prod(shape, dtype=np.int64)) % PRIME * a + b) % PRIME
+    for constant in (c, d):
+        hashes = (hashes * hashes + constant) % PRIME
+    kept = (hashes >> 7).astype(np.float32) * np.float32(2**-24) >= np.float32(ratio)
+    return kept.reshape(shape) / (1 - np.float32(ratio))

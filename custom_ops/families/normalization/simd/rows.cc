@@ -39,10 +39,7 @@ constexpr int64_t kLeastStep = 1024;
 
 // The last pass over a row asks for a later one, since it would else leave the memory idle.
 POOLGRAD_INLINE void look_ahead(const float* row, int64_t width, int64_t offset) {
-  const uintptr_t address =
-      reinterpret_cast<uintptr_t>(row) + (max(width, kLeastStep) + offset) * sizeof(float);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the tensor
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  ask_for(row, max(width, kLeastStep) + offset);
 }
 
 // Most rows have a mean smaller than their deviation. The others are summed again, around that mean.

@@ -1,0 +1,167 @@
+// CrossEntropy, which gives its gradient along with its losses, and EmbeddingGrad.
+#include <algorithm>
+#include <cmath>
+
+#include "core/operator.h"
+#include "families/tokens/problem.h"
+
+namespace poolgrad::tokens {
+
+POOLGRAD_DECLARE_BUILDS(softmax_rows, Classes)
+POOLGRAD_DECLARE_BUILDS(table_rows, Lookups)
+
+namespace {
+
+Softmax write_softmax(const float* logits, int64_t classes, float share, float* to) {
+  Softmax softmax{*std::max_element(logits, logits + classes), 0};
+  for (int64_t i = 0; i < classes; ++i) softmax.sum += std::exp(logits[i] - softmax.largest);
+  for (int64_t i = 0; i < classes; ++i) to[i] = std::exp(logits[i] - softmax.largest) / softmax.sum * share;
+  return softmax;
+}
+
+void serve_row(const Classes& problem, const Call& call, int64_t row, WriteSoftmax write) {
+  const float* logits = call.input<float>(0) + row * problem.classes;
+  const int64_t label = call.input<int64_t>(1)[row];
+  const float share = call.input<float>(2)[row];
+  float &loss = call.output<float>(0)[row], *gradient = call.output<float>(1) + row * problem.classes;
+  if (share == 0) {
+    loss = 0;
+    std::fill_n(gradient, problem.classes, 0.0F);
+    return;
+  }
+  if (label < 0 || label >= problem.classes) {
+    fail("labels holds ", label, " in row ", row, ", which is out of range: expected 0 to ",
+         problem.classes - 1);
+  }
+  const float labelled = logits[label];
+  const Softmax softmax = write(logits, problem.classes, share, gradient);
+  loss = softmax.largest - labelled + std::log(softmax.sum);
+  gradient[label] -= share;
+}
+
+Plan* general_cross_entropy(const Classes& problem, const Tuning& tuning) {
+  return plan_cross_entropy(problem, tuning, write_softmax);
+}
+
+struct CrossEntropy {
+  explicit CrossEntropy(const Attributes& /*attributes*/) {}
+
+  static const Shape& checked_logits(const Inputs& inputs) {
+    const Shape& logits = inputs.shapes[0];
+    if (logits.size() != 2) fail("Logits has rank ", rank_of(logits), ", expected 2: rows and classes");
+    return logits;
+  }
+
+  static Classes check(const Inputs& inputs) {
+    const Shape& logits = checked_logits(inputs);
+    checked_count("Logits' shape", logits);
+    check_shape("labels", inputs.shapes[1], {logits[0]});
+    check_shape("shares", inputs.shapes[2], {logits[0]});
+    return {logits[0], logits[1]};
+  }
+
+  static Shapes output_shapes(const Inputs& inputs) {
+    return {{checked_logits(inputs)[0]}, inputs.shapes[0]};
+  }
+};
+
+void sum_rows(const SortedLookups& lookups, Range rows, const float* dy, float* dx) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t column = 0; column < lookups.width; ++column) {
+      float sum = 0;
+      for (int64_t i = lookups.starts[row]; i < lookups.starts[row + 1]; ++i)
+        sum += dy[lookups.order[i] * lookups.width + column];
+      dx[row * lookups.width + column] = sum;
+    }
+  }
+}
+
+// A counting sort. `starts` has two more places than the table has rows.
+void sort_lookups(const Lookups& problem, const int64_t* indices, int64_t* starts, int64_t* order) {
+  const auto row_of = [&](int64_t i) { return indices[i] < 0 ? indices[i] + problem.rows : indices[i]; };
+  std::fill_n(starts, problem.rows + 2, 0);
+  for (int64_t i = 0; i < problem.count; ++i) {
+    if (row_of(i) < 0 || row_of(i) >= problem.rows) {
+      fail("indices holds ", indices[i], " at offset ", i, ", which is out of range: expected ",
+           -problem.rows, " to ", problem.rows - 1);
+    }
+    ++starts[row_of(i) + 2];
+  }
+  for (int64_t row = 0; row < problem.rows; ++row) starts[row + 2] += starts[row + 1];
+  for (int64_t i = 0; i < problem.count; ++i) order[starts[row_of(i) + 1]++] = i;
+}
+
+Plan* general_embedding_grad(const Lookups& problem, const Tuning& tuning) {
+  return plan_embedding_grad(problem, tuning, sum_rows);
+}
+
+struct EmbeddingGrad {
+  explicit EmbeddingGrad(const Attributes& /*attributes*/) {}
+
+  static Lookups check(const Inputs& inputs) {
+    const Shape& table = inputs.sizes[2];
+    if (table.size() != 2) fail("x_shape is ", table, ", expected 2 sizes: rows and width");
+    if (checked_count("x_shape", table) == 0 && table[1] > 0 &&
+        checked_count("indices", inputs.shapes[1]) > 0) {
+      fail("x_shape is ", table, ", expected a row for the indices to name");
+    }
+    Shape dy = inputs.shapes[1];
+    dy.push_back(table[1]);
+    check_shape("dY", inputs.shapes[0], dy);
+    checked_count("dY's shape", dy);
+    return {checked_count("indices", inputs.shapes[1]), table[0], table[1]};
+  }
+
+  static Shapes output_shapes(const Inputs& inputs) {
+    if (!inputs.sizes[2].empty()) return {inputs.sizes[2]};
+    return {{kUnknown, inputs.shapes[0].empty() ? kUnknown : inputs.shapes[0].back()}};
+  }
+};
+
+[[maybe_unused]] const bool kCrossEntropyDefined =
+    define<CrossEntropy, Classes>({"CrossEntropy",
+                                   {{"Logits"}, {"labels", ElementType::Int64}, {"shares"}},
+                                   {{"losses"}, {"dLogits"}},
+                                   {ElementType::Float32},
+                                   {},
+                                   {{0, 1}}},
+                                  {POOLGRAD_BUILDS(softmax_rows), {"general", {general_cross_entropy}}});
+
+[[maybe_unused]] const bool kEmbeddingGradDefined = define<EmbeddingGrad, Lookups>(
+    {"EmbeddingGrad",
+     {{"dY"}, {"indices", ElementType::Int64}, {"x_shape", ElementType::Int64, true}},
+     {{"dX"}},
+     {ElementType::Float32},
+     {}},
+    {POOLGRAD_BUILDS(table_rows), {"general", {general_embedding_grad}}});
+
+}  // namespace
+
+Plan* plan_cross_entropy(const Classes& problem, const Tuning& tuning, WriteSoftmax write) {
+  const Split split(problem.rows, 8 * problem.rows * (problem.classes + 4), tuning);
+  return plan_of([=](const Call& call) {
+    call.parallel(split.tasks, [&](int64_t task) {
+      for (int64_t row = split.of(task).begin; row < split.of(task).end; ++row)
+        serve_row(problem, call, row, write);
+    });
+    return true;
+  });
+}
+
+// A task owns some rows of the table, so no sum depends on the threads.
+Plan* plan_embedding_grad(const Lookups& problem, const Tuning& tuning, SumRows sum) {
+  const Split split(problem.rows, 4 * (problem.rows + problem.count) * problem.width, tuning);
+  const bool leaves_cache = 4 * problem.rows * problem.width >= tuning.stream_bytes;
+  return plan_of([=](const Call& call) {
+    const Scratch scratch(8 * (problem.rows + 2 + problem.count));
+    int64_t *const starts = scratch.as<int64_t>(), *const order = starts + problem.rows + 2;
+    sort_lookups(problem, call.input<int64_t>(1), starts, order);
+    call.parallel(split.tasks, [&](int64_t task) {
+      sum({starts, order, problem.width, leaves_cache}, split.of(task), call.input<float>(0),
+          call.output<float>(0));
+    });
+    return true;
+  });
+}
+
+}  // namespace poolgrad::tokens

@@ -1,0 +1,66 @@
+// The inner loops of CrossEntropy and EmbeddingGrad.
+#include "families/tokens/problem.h"
+#include "simd/functions.h"
+#include "simd/spans.h"
+
+namespace poolgrad::tokens::POOLGRAD_ISA {
+namespace {
+
+// The row comes from memory once, and stays in a cache for the other passes.
+Softmax write_softmax(const float* logits, int64_t classes, float share, float* to) {
+  constexpr float kLowest = -__builtin_inff();
+  Floats tops = splat(kLowest);
+  for_each_vector({0, classes}, [&](auto at) POOLGRAD_INLINED {
+    tops = larger(at.inside(at.load(logits), kLowest), tops);
+  });
+  const float largest = largest_lane(tops);
+
+  constexpr int64_t kStretch = 32 * kLanes<float>;  // summed in float32
+  double sum = 0;
+  for (int64_t start = 0; start < classes; start += kStretch) {
+    Floats sums{};
+    for_each_vector({start, min(classes, start + kStretch)}, [&](auto at) POOLGRAD_INLINED {
+      ask_for(logits, classes + at.offset);  // the next row, while the memory is idle
+      const Floats power = at.inside(exponential(at.load(logits) - largest));
+      sums += power;
+      at.store(to, power);
+    });
+    sum += sum_of_lanes(sums);
+  }
+
+  const auto factor = static_cast<float>(share / sum);
+  for_each_vector({0, classes}, [&](auto at) POOLGRAD_INLINED { at.store(to, at.load(to) * factor); });
+  return {largest, sum};
+}
+
+void sum_rows(const SortedLookups& lookups, Range rows, const float* dy, float* dx) {
+  const int64_t width = lookups.width;
+  const bool streams = lookups.leaves_cache && width % kLanes<float> == 0 &&
+                       reinterpret_cast<uintptr_t>(dx) % kVectorBytes == 0;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    float* const sums = dx + row * width;
+    const Range found = {lookups.starts[row], lookups.starts[row + 1]};
+    if (streams && length(found) == 0) {
+      for (int64_t i = 0; i < width; i += kLanes<float>) stream(sums + i, Floats{});
+      continue;
+    }
+    std::memset(sums, 0, width * sizeof(float));
+    for (int64_t i = found.begin; i < found.end; ++i) {
+      const float* const term = dy + lookups.order[i] * width;
+      for_each_vector({0, width},
+                      [&](auto at) POOLGRAD_INLINED { at.store(sums, at.load(sums) + at.load(term)); });
+    }
+  }
+  if (streams) finish_streaming();
+}
+
+}  // namespace
+
+Plan* softmax_rows(const Classes& problem, const Tuning& tuning) {
+  return plan_cross_entropy(problem, tuning, write_softmax);
+}
+Plan* table_rows(const Lookups& problem, const Tuning& tuning) {
+  return plan_embedding_grad(problem, tuning, sum_rows);
+}
+
+}  // namespace poolgrad::tokens::POOLGRAD_ISA

@@ -1,0 +1,151 @@
+"""FusedAttention and FusedAttentionGrad."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.custom_ops import one_node
+from tests.custom_ops.judging import (
+    ABSENT,
+    KEY,
+    assert_near,
+    assert_refuses,
+    dropout_factors,
+    leaf,
+    normal,
+    on_each_isa,
+)
+
+OUTPUTS, GRADIENTS = ["Y", "Statistics"], ["dQ", "dK", "dV"]
+LOWEST = np.finfo(np.float32).min
+SCALE = 0.3
+
+
+def operands(batch=2, heads=4, groups=2, queries=83, keys=107, key_width=20, value_width=33):
+    return {
+        "Q": normal(0, batch, heads, queries, key_width),
+        "K": normal(1, batch, groups, keys, key_width),
+        "V": normal(2, batch, groups, keys, value_width),
+        "Bias": ABSENT,
+        "key": KEY[:0],
+    }
+
+
+def judged(feeds, dy, causal, ratio):
+    """Y, Statistics and the three gradients."""
+    leaves = [leaf(feeds[name]) for name in "QKV"]
+    k, v = (each.repeat_interleave(dy.shape[1] // each.shape[1], 1) for each in leaves[1:])
+    scores = SCALE * leaves[0] @ k.mT + (torch.tensor(feeds["Bias"]) if feeds["Bias"].size else 0)
+    if causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[2:]).triu(1).bool(), -np.inf)
+    largest = scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
+    powers = (scores - largest).exp()
+    sums = powers.sum(-1, keepdim=True)
+    y = powers / (sums + (sums == 0)) * torch.tensor(dropout_factors(scores.shape, ratio)) @ v
+    return y, torch.cat([largest, sums], -1).detach(), *torch.autograd.grad(y, leaves, leaf(dy))
+
+
+def check(feeds, causal=0, ratio=0.0, time_first=0):
+    dy = normal(3, *feeds["Q"].shape[:3], feeds["V"].shape[3])
+    expected_y, expected_statistics, *gradients = judged(feeds, dy, causal, ratio)
+
+    def turned(array):
+        return np.ascontiguousarray(array.swapaxes(1, 2)) if time_first else array
+
+    feeds = {**feeds, **{name: turned(feeds[name]) for name in "QKV"}, "key": KEY if ratio else KEY[:0]}
+    attributes = {"scale": SCALE, "causal": causal, "ratio": ratio, "time_first": time_first}
+    for y, statistics in on_each_isa("FusedAttention", feeds, OUTPUTS, **attributes):
+        assert_near(turned(y), expected_y)
+        np.testing.assert_allclose(statistics, expected_statistics, rtol=5e-6, atol=5e-6)
+    feeds = {"dY": turned(dy), **feeds, "Y": y, "Statistics": statistics}
+    for results in on_each_isa("FusedAttentionGrad", feeds, GRADIENTS, **attributes):
+        for result, gradient in zip(results, gradients, strict=True):
+            assert_near(turned(result), gradient, 5e-6)
+
+
+@pytest.mark.parametrize("time_first", [0, 1])
+@pytest.mark.parametrize("ratio", [0.0, 0.25])
+@pytest.mark.parametrize("causal", [0, 1])
+def test_options(causal, ratio, time_first):
+    check(operands(), causal, ratio, time_first)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 400, 400, 32, 32), (3, 3, 3, 200, 7, 64, 5), (2, 6, 1, 2, 300, 3, 128)], ids=str
+)
+@pytest.mark.parametrize("causal", [0, 1])
+def test_sizes(sizes, causal):
+    check(operands(*sizes), causal)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 83, 107), (1, 4, 1, 107), (2, 1, 83, 1), (1, 1, 1, 1)], ids=str)
+def test_a_bias_broadcasts(shape):
+    check(operands() | {"Bias": normal(4, *shape)})
+
+
+@pytest.mark.parametrize("nothing", [-np.inf, LOWEST])
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("mask", ["padding", "window"])
+def test_masks(mask, causal, nothing):
+    """Each has rows that see no key. With -inf they give nothing, and else they attend evenly."""
+    query, key = np.ogrid[:220, :220]
+    seen = (
+        [[key < 70], [key >= 130], [key < 0]] if mask == "padding" else [[(key < query) & (key > query - 30)]]
+    )
+    check(operands(3, 2, 2, 220, 220) | {"Bias": np.float32(np.where(seen, 0, nothing))}, causal)
+
+
+def test_a_row_that_sees_nothing_keeps_its_gradient_to_itself():
+    feeds = operands(1, 1, 1, 9, 9) | {"Bias": np.zeros((1, 1, 9, 1), np.float32)}
+    feeds["Bias"][0, 0, 4] = -np.inf
+    y, statistics = one_node.run("FusedAttention", feeds, OUTPUTS)
+    dy = np.where(y == 0, np.float32(np.nan), y)
+    for results in on_each_isa(
+        "FusedAttentionGrad", {"dY": dy, **feeds, "Y": y, "Statistics": statistics}, GRADIENTS
+    ):
+        assert all(np.isfinite(result).all() for result in results)
+
+
+def test_a_nan_in_a_query_reaches_its_row_alone():
+    feeds = operands(1, 1, 1)
+    feeds["Q"][0, 0, 70, 3] = np.nan
+    for y, _ in on_each_isa("FusedAttention", feeds, OUTPUTS):
+        assert np.isnan(y[0, 0]).sum(1).tolist() == [33 * (row == 70) for row in range(83)]
+
+
+@pytest.mark.parametrize("empty", ["batch", "queries", "keys"])
+def test_empty_sizes(empty):
+    feeds = operands(**{empty: 0})
+    y, statistics = one_node.run("FusedAttention", feeds, OUTPUTS)
+    results = one_node.run(
+        "FusedAttentionGrad", {"dY": y + 1, **feeds, "Y": y, "Statistics": statistics}, GRADIENTS
+    )
+    assert [result.shape for result in results] == [feeds[name].shape for name in "QKV"]
+    assert not any(result.any() for result in [y, statistics, *results])
+
+
+@pytest.mark.parametrize(
+    ("changes", "attributes", "message"),
+    [
+        ({"Q": normal(0, 4, 5, 3)}, {}, "Q has rank 3, expected 4: batch, heads, time and width"),
+        ({"Q": normal(0, 1, 3, 5, 3)}, {}, "K has 2 heads, expected a divisor of Q's 3"),
+        ({"K": normal(0, 1, 2, 6, 4)}, {}, r"K has shape \[1, 2, 6, 4\], expected \[1, 2, 6, 3\]"),
+        ({"V": normal(0, 1, 2, 7, 2)}, {}, r"V has shape \[1, 2, 7, 2\], expected \[1, 2, 6, 2\]"),
+        (
+            {"Bias": normal(0, 5, 6)},
+            {},
+            r"Bias has shape \[5, 6\], expected 4 axes that broadcast to \[1, 4, 5, 6\]",
+        ),
+        (
+            {"Statistics": normal(0, 1, 4, 5)},
+            {},
+            r"Statistics has shape \[1, 4, 5\], expected \[1, 4, 5, 2\]",
+        ),
+        ({}, {"ratio": 0.1}, r"key has shape \[0\], expected \[4\]"),
+        ({"key": -KEY}, {"ratio": 0.1}, "key holds -1234567891"),
+    ],
+)
+def test_bad_input(changes, attributes, message):
+    y = normal(0, 1, 4, 5, 2)
+    feeds = {"dY": y, **operands(1, 4, 2, 5, 6, 3, 2), "Y": y, "Statistics": y}
+    assert_refuses("FusedAttentionGrad", feeds, GRADIENTS, changes, message, **attributes)
