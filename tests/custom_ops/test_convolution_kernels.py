@@ -65,6 +65,7 @@ LAYERS = {
     "3x3, dilated": Layer((2, 23, 20, 32), 32, (3, 3), {"dilations": [2, 3], "pads": [2, 3, 2, 3]}),
     "3x3, grouped": Layer((4, 20, 20, 168), 168, (3, 3), {"group": 7}),
     "3x3, groups of 4": Layer((2, 14, 14, 64), 64, (3, 3), {"group": 16}),
+    "3x3, groups of 8, stride 2": Layer((3, 15, 14, 104), 104, (3, 3), {"group": 13, "strides": [2, 2]}),
     "3x3, stride 2": Layer((4, 29, 28, 40), 72, (3, 3), {"strides": [2, 2]}),
     "5x5": Layer((2, 17, 18, 32), 48, (5, 5)),
     "stem": Layer((2, 64, 61, 3), 64, (7, 7), {"strides": [2, 2]}),
@@ -112,7 +113,7 @@ def test_layer(name):
     )
 
 
-@pytest.mark.parametrize("name", ["3x3", "3x3, stride 2", "depthwise 7x7"])
+@pytest.mark.parametrize("name", ["3x3", "3x3, stride 2", "3x3, groups of 4", "depthwise 7x7"])
 @pytest.mark.parametrize("spoilt", range(3), ids=["X", "W", "dY"])
 def test_without_winograd_an_inf_reaches_only_its_own_products(name, spoilt, monkeypatch):
     """In the first corner, where it would meet padding. Its reach is where a 1 among zeros shows."""
@@ -129,6 +130,15 @@ def test_without_winograd_an_inf_reaches_only_its_own_products(name, spoilt, mon
         for index, (result, reach) in enumerate(zip(layer.run(*given, isa=isa), reaches, strict=False)):
             reads_it = index != (spoilt + 1) % 3
             np.testing.assert_array_equal(~np.isfinite(result), reads_it & (reach.detach().numpy() > 0.5))
+
+
+@pytest.mark.parametrize("name", ["1x1", "3x3", "3x3, few cells", "depthwise 3x3"])
+def test_the_bits_stay_while_a_node_learns_of_more_threads(name):
+    layer = LAYERS[name]
+    (x, _, dy), _ = layer.draw()
+    feeds = {"dY": dy, "X": x}
+    session = one_node.session("ConvolutionWeightGrad", feeds, ["dW", "dB"], threads=9, **layer.attributes)
+    assert len({session.run(None, feeds)[0].tobytes() for _ in range(8)}) == 1
 
 
 def test_the_switch_turns_winograd_off(monkeypatch):
@@ -161,7 +171,7 @@ def test_empty_tensors(batch, inputs, outputs):
     assert_close(results, [dy, x, 0 * w, column_sums(dy)])
 
 
-@pytest.mark.parametrize("options", [{}, {"group": 16}, {"strides": [2]}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"group": 4}, {"group": 16}, {"strides": [2]}], ids=str)
 def test_a_long_sum_of_one_sign_keeps_its_digits(options):
     length, group = 400_000, options.get("group", 1)
     x = np.full((1, length + 2, 16), 1.1, np.float32)

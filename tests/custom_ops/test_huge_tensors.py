@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from onnx_poolgrad.schemas import SCHEMAS
+from tests.custom_ops import one_node
 from tests.support import native
 from tests.support.pooling import OPS, Case, assert_close
 
@@ -76,3 +77,29 @@ def test_the_last_image_of_a_huge_batch(op, channels_last):
 def test_the_end_of_a_huge_plane(op):
     small = Case(op, (1, 1, 2**20), {"kernel_shape": [16], "strides": [16]}, np.float32)
     assert_end_is_as_alone(small, axis=2)
+
+
+@pytest.mark.parametrize(("group", "stride"), [(1, 1), (1, 2), (32, 1)])
+def test_the_last_image_of_a_huge_convolution(group, stride):
+    """Winograd, direct and depthwise. Untouched zeros take no memory, so only one result at a time does."""
+    rng = np.random.default_rng(0)
+    attributes = {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [stride] * 2, "group": group}
+    x = np.zeros((2**31 // (256 * 256 * 32) + 2, 256, 256, 32), np.float32)
+    dy = np.zeros((len(x), 256 // stride, 256 // stride, 32), np.float32)
+    w, nothing = rng.standard_normal((32, 32 // group, 3, 3), np.float32), np.zeros(0, np.float32)
+    x[-1], dy[-1] = rng.standard_normal(x.shape[1:]), rng.standard_normal(dy.shape[1:])
+
+    for op, outputs, feeds_of in [
+        ("Convolution", ["Y"], lambda x, dy: {"X": x, "W": w, "Addend": nothing}),
+        (
+            "ConvolutionInputGrad",
+            ["dX"],
+            lambda x, dy: {"dY": dy, "W": w, "x_shape": np.array(x.shape), "Addend": nothing},
+        ),
+        ("ConvolutionWeightGrad", ["dW", "dB"], lambda x, dy: {"dY": dy, "X": x}),
+    ]:
+        alone = one_node.run(op, feeds_of(x[-1:], dy[-1:]), outputs, **attributes)[0]
+        result = one_node.run(op, feeds_of(x, dy), outputs, threads=2, **attributes)[0]
+        np.testing.assert_allclose(result[-len(alone) :], alone, rtol=0, atol=2e-5 * np.abs(alone).max())
+        assert len(outputs) == 2 or not result[:2].any(), "an offset wrapped round to the start"
+        del result

@@ -122,9 +122,10 @@ bool define_convolutions() {
   const Attributes window_and_bias = SlidingWindow::attributes_and({{"group", 1}, {"with_bias", 0}});
   const Port x{"X"}, w{"W"}, dy{"dY"}, addend{"Addend"}, x_shape{"x_shape", ElementType::Int64, true};
 
-  define<Convolution>({"Convolution", {x, w, addend}, {{"Y"}}, types, window}, kernels, Pass::Forward);
-  define<Convolution>({"ConvolutionInputGrad", {dy, w, x_shape, addend}, {{"dX"}}, types, window}, kernels,
-                      Pass::InputGrad);
+  define<Convolution>({"Convolution", {x, w, addend}, {{"Y"}}, types, window, {{2, 0}}}, kernels,
+                      Pass::Forward);
+  define<Convolution>({"ConvolutionInputGrad", {dy, w, x_shape, addend}, {{"dX"}}, types, window, {{3, 0}}},
+                      kernels, Pass::InputGrad);
   return define<Convolution>({"ConvolutionWeightGrad", {dy, x}, {{"dW"}, {"dB"}}, types, window_and_bias},
                              kernels, Pass::WeightGrad);
 }

@@ -8,30 +8,27 @@ namespace {
 
 constexpr int64_t kCellsAtOnce = 240;
 
+// Each band packs the weights again, which this many cells make negligible.
+constexpr int64_t kCellsInBand = 2048;
+
 class Direct final : public Plan {
  public:
   Direct(const Flow& flow, const Regions& regions, const Tuning& tuning, const Routines& routines)
       : flow_(flow), regions_(regions), panels_(flow, routines), routines_(routines) {
     // A tile's rows of A stay in the first-level cache while the panels pass.
     const int64_t inner = tuning.tile_bytes / (panels_.tile_rows * kFloatBytes);
-    depth_block_ = block_size(flow.depth, max(16, inner / flow.taps), flow.depth > 16 ? 16 : 1);
-    depth_block_ = min(depth_block_, flow.depth);
-    column_blocks_ =
-        ceil_div(panels_.count, max(1, tuning.block_bytes / (panel_floats(depth_block_) * kFloatBytes)));
+    depth_block_ = min(flow.depth, block_size(flow.depth, max(kLineFloats, inner / flow.taps), kLineFloats));
 
-    // Each band packs the weights again, and each block of columns reads the source again.
-    const double products =
-        regions.tap_count() * static_cast<double>(flow.groups * flow.depth * flow.columns);
-    const int64_t tasks = tasks_for(
-        products + 16.0 * static_cast<double>(flow.result_cells * flow.groups * flow.columns), tuning);
-    bands_ = max(1, flow.result_cells / 2048);
-    while (bands_ * column_blocks_ < tasks) {
-      const bool is_wide = panels_.count * panels_.pitch / column_blocks_ * 3 > flow.result_cells / bands_;
-      if (is_wide && column_blocks_ < panels_.count) {
-        ++column_blocks_;
-      } else {
-        ++bands_;
-      }
+    // CPUs with the widest vectors have larger second-level caches too.
+    const int64_t block_floats = tuning.block_bytes / kFloatBytes * (routines.lanes > 8 ? 2 : 1);
+    column_blocks_ = ceil_div(panels_.count, max(1, block_floats / panel_floats(depth_block_)));
+    bands_ = max(1, flow.result_cells / kCellsInBand);
+
+    // For more tasks, cut the columns first: reading the source again costs less than packing again.
+    const int64_t tasks = tasks_for(regions.products() + flow.cost_of_writing(), tuning);
+    while (!is_enough(bands_ * column_blocks_, tasks, tuning)) {
+      const bool is_wide = 3 * panels_.count * panels_.pitch / column_blocks_ > flow.result_cells / bands_;
+      ++(is_wide && column_blocks_ < panels_.count ? column_blocks_ : bands_);
     }
   }
 
@@ -58,20 +55,11 @@ class Direct final : public Plan {
       regions_.visit(band, bands_, panels_.tile_rows, kCellsAtOnce, [&](const Cells& cells) {
         if (first > 0 && cells.taps.empty()) return;
         list_segments(cells.taps, depth, depth, segments);
-        const Rows<const float> addend = first > 0 ? Rows<const float>{result, cells.result_at}
-                                                   : flow_.addend_of(call, channel, cells.result_at);
-        routines_.multiply({cells.count,
-                            {source + first, cells.source_at},
-                            1,
-                            packed.as<float>(),
-                            panels_.pitch,
-                            {result, cells.result_at},
-                            addend,
-                            segments.data(),
-                            static_cast<int64_t>(segments.size()),
-                            list.data(),
-                            length(panels),
-                            panels_.widest});
+        const Rows<float> to = {result, cells.result_at};
+        const auto addend = first > 0 ? sums_so_far(to, false) : flow_.addend_of(call, channel, to.at);
+        const Rows<const float> from = {source + first, cells.source_at};
+        routines_.multiply({cells.count, from, packed.as<float>(), to, addend, list_of(segments),
+                            list_of(list), panels_.widest});
       });
     }
   }

@@ -38,7 +38,13 @@ int64_t tasks_for(double products, const Tuning& tuning) {
   return static_cast<int64_t>(std::clamp(worthwhile, 1.0, static_cast<double>(kTasksPerCore * tuning.cores)));
 }
 
-int64_t spread_pitch(int64_t count) { return (ceil_div(count, 16) | 1) * 16; }
+bool is_enough(int64_t tasks, int64_t wanted, const Tuning& tuning) {
+  constexpr int64_t kFewCores = 4;  // with more, their exact number is not known
+  const bool is_even = tuning.cores > kFewCores || wanted < tuning.cores || tasks % tuning.cores == 0;
+  return tasks >= (is_even ? wanted : 2 * wanted);
+}
+
+int64_t spread_pitch(int64_t count) { return (ceil_div(count, kLineFloats) | 1) * kLineFloats; }
 
 std::vector<int64_t> multiples(int64_t count, int64_t step) {
   std::vector<int64_t> values(count);

@@ -13,7 +13,7 @@ POOLGRAD_DECLARE_BUILDS(direct, Problem)
 Plan* general(const Problem& problem, const Tuning& tuning);
 
 inline Addend checked_addend(const Shape& addend, const Shape& result) {
-  if (addend == Shape{0}) return Addend::None;
+  if (addend == absent()) return Addend::None;
   if (addend == Shape{result.back()}) return Addend::Bias;
   if (addend == result) return Addend::Full;
   fail("Addend has shape ", addend, ", expected [0], [", result.back(), "] or the result's ", result);

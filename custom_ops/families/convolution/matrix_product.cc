@@ -69,7 +69,7 @@ bool define_products() {
   const Attribute transposed{"transposed", 0}, with_bias{"with_bias", 0};
   const Port x{"X"}, w{"W"}, dy{"dY"}, addend{"Addend"};
 
-  define<MatrixProduct>({"MatrixProduct", {x, w, addend}, {{"Y"}}, types, {transposed}}, kernels,
+  define<MatrixProduct>({"MatrixProduct", {x, w, addend}, {{"Y"}}, types, {transposed}, {{2, 0}}}, kernels,
                         Pass::Forward);
   return define<MatrixProduct>(
       {"MatrixProductWeightGrad", {dy, x}, {{"dW"}, {"dB"}}, types, {transposed, with_bias}}, kernels,

@@ -6,7 +6,7 @@
 namespace poolgrad::convolution {
 namespace {
 
-constexpr int64_t kMostStretches = 1 << 12, kMostRegions = 1 << 20;
+constexpr int64_t kMostStretches = 1 << 12, kMostRegions = 1 << 20, kMostTaps = 1 << 16;
 
 }  // namespace
 
@@ -31,7 +31,7 @@ Regions::Regions(const Flow& flow) : flow_(flow) {
     }
     regions *= static_cast<int64_t>(lines_[i].stretches.size());
   }
-  fit_ = fit_ && regions <= kMostRegions;
+  fit_ = fit_ && regions <= kMostRegions && flow.taps <= kMostTaps;
 }
 
 // Cuts a phase, whose taps may lie outside the source, wherever one of them enters or leaves it.
@@ -70,6 +70,7 @@ void Regions::visit(int64_t index, int64_t parts, int64_t granule, int64_t most,
   const Scratch offsets(2 * most * int64_t{sizeof(int64_t)});
   auto *const source_at = offsets.as<int64_t>(), *const result_at = source_at + most;
   std::vector<Segment> taps;
+  std::vector<int64_t> fresh;
   for (const Stretch& depth : lines_[kDepth].stretches) {
     for (const Stretch& height : lines_[kHeight].stretches) {
       for (const Stretch& width : lines_[kWidth].stretches) {
@@ -77,30 +78,34 @@ void Regions::visit(int64_t index, int64_t parts, int64_t granule, int64_t most,
             portion(flow_.batch * depth.count * height.count * width.count, index, parts, granule);
         if (length(part) == 0) continue;
         const Region region = {&depth, &height, &width};
-        list_taps(region, taps);
+        list_taps(region, taps, fresh);
         const int64_t step = min(most, block_size(length(part), most, granule));
         for (int64_t begin = part.begin; begin < part.end; begin += step) {
           const Range cells = {begin, min(part.end, begin + step)};
           list_cells(region, cells, source_at, result_at);
-          body({length(cells), source_at, result_at, taps});
+          body({length(cells), source_at, result_at, taps, fresh});
         }
       }
     }
   }
 }
 
-void Regions::list_taps(const Region& region, std::vector<Segment>& taps) const {
+void Regions::list_taps(const Region& region, std::vector<Segment>& taps, std::vector<int64_t>& fresh) const {
   taps.clear();
+  fresh.clear();
   for (int64_t d = 0; d < region[kDepth]->taps; ++d) {
     for (int64_t h = 0; h < region[kHeight]->taps; ++h) {
       for (int64_t w = 0; w < region[kWidth]->taps; ++w) {
         const int64_t along[] = {d, h, w};
         int64_t cell = 0, number = 0;
+        bool is_fresh = true;
         for (int i = 0; i < kMaxAxes; ++i) {
           cell = cell * flow_.source_size(i) + along[i] * lines_[i].source_step_of_tap;
           number = number * flow_.axes[i].kernel + region[i]->tap + along[i] * lines_[i].tap_step;
+          is_fresh = is_fresh && along[i] >= region[i]->taps - lines_[i].source_step;
         }
         taps.push_back({cell * flow_.groups * flow_.depth, number, 1});
+        if (is_fresh) fresh.push_back(taps.back().a);
       }
     }
   }

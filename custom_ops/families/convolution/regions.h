@@ -12,7 +12,8 @@ namespace poolgrad::convolution {
 struct Cells {
   int64_t count;
   const int64_t *source_at, *result_at;
-  const std::vector<Segment>& taps;  // from the first one, and their numbers; all of depth 1
+  const std::vector<Segment>& taps;   // from the first one, and their numbers; all of depth 1
+  const std::vector<int64_t>& fresh;  // the offsets of those that reach a cell before any other tap
 };
 
 class Regions {
@@ -22,8 +23,9 @@ class Regions {
   // False if there would be too many to list.
   bool fit() const { return fit_; }
 
-  // The taps of all cells together.
+  // The taps of all cells together, and the multiplications that they take.
   double tap_count() const;
+  double products() const { return tap_count() * static_cast<double>(flow_.groups * flow_.in * flow_.out); }
 
   // Visits part `index` of `parts` of each region, at most `most` cells at a time. Parts begin at multiples
   // of `granule`. Those of one index lie near each other.
@@ -45,7 +47,7 @@ class Regions {
   using Region = const Stretch* [kMaxAxes];
 
   void add_phase(int axis, Stretch phase);
-  void list_taps(const Region& region, std::vector<Segment>& taps) const;
+  void list_taps(const Region& region, std::vector<Segment>& taps, std::vector<int64_t>& fresh) const;
   void list_cells(const Region& region, Range cells, int64_t* source_at, int64_t* result_at) const;
 
   Flow flow_;

@@ -6,6 +6,17 @@
 
 namespace poolgrad::convolution {
 
+constexpr int64_t kLineFloats = 16;  // in a cache line
+
+template <class E>
+struct List {
+  POOLGRAD_INLINED const E* begin() const { return data; }
+  POOLGRAD_INLINED const E* end() const { return data + count; }
+
+  const E* data;
+  int64_t count;
+};
+
 // A stretch of a product's inner dimension: its offset in a row of A, and its first row of B.
 struct Segment {
   int64_t a, b, depth;
@@ -14,6 +25,7 @@ struct Segment {
 // The columns that one register tile spans, and their offsets in A, B and C. Only groups move A.
 struct Panel {
   int64_t a, b, c, columns;
+  int64_t turn, turns;  // among the panels that read the same part of A
 };
 
 // Rows that may lie anywhere: row i begins at data + at[i].
@@ -23,21 +35,30 @@ struct Rows {
   const int64_t* at;
 };
 
-// C = A B + addend. B is read in whole vectors. The addend may be C; without data it is zero, and without
-// offsets one row for all.
+// Memory that the caller will read next.
+struct Wanted {
+  const float* after;
+  int64_t count;
+};
+
+constexpr int64_t kMostTileRows = 8;
+
+// C = A B + addend. B is read in whole vectors, and its rows are `widest` vectors apart. The addend may be C;
+// without data it is zero, and without offsets one row for all.
 struct Product {
   int64_t rows;
   Rows<const float> a;
-  int64_t a_step;  // along the inner dimension
   const float* b;
-  int64_t b_step;
   Rows<float> c;
   Rows<const float> addend;
-  const Segment* segments;
-  int64_t segment_count;
-  const Panel* panels;
-  int64_t panel_count;
+  List<Segment> segments;
+  List<Panel> panels;
   int64_t widest;  // vectors in a panel; some may have one fewer
+
+  // Without offsets A is transposed, and read in whole tiles. Then there is one segment, along which A and B
+  // move by these steps, and the product prefetches what is wanted.
+  int64_t a_step = 0, b_step = 0;
+  Wanted wanted[2] = {};
 };
 
 // Copies `count` floats from `from` in row i to `to + i * pitch`, and fills up the last vector there.
@@ -53,13 +74,16 @@ struct Strip {
   const int64_t* packed_at;
 };
 
-// Rows of a depthwise convolution that have the same taps. A tap's `b` is its row of packed weights.
+// Rows of a depthwise convolution that have the same taps. A tap's `b` is its number. It has `width`
+// rows of packed weights, of which row r carries each channel c of the source to channel c ^ r of the result.
 struct Stencil {
   int64_t rows, channels;
+  int64_t width;  // of a group: 1, 4 or 8, and at most a vector
   Rows<const float> source;
-  const Segment* taps;
-  int64_t tap_count;
+  List<Segment> taps;
+  List<int64_t> fresh;  // the offsets of the taps that are the first to read their cell
   int64_t weight_step;
+  int64_t ahead;  // how many rows early to prefetch
 };
 
 // One axis of a Winograd transform, on cells of `count` floats. Line i reads the cells listed from
@@ -69,6 +93,7 @@ struct Lines {
   Rows<const float> from;
   Rows<float> to;
   Rows<const float> addend;  // for results only
+  int64_t ahead;             // from a tensor's cells to those to prefetch, if not 0
 };
 
 constexpr int64_t kOutside = -1;       // a cell that reads as zero, and is not written
@@ -89,8 +114,7 @@ struct Routines {
   int64_t (*tile_rows)(int64_t widest);
   void (*multiply)(const Product& product);
 
-  void (*copy_rows)(Rows<const float> from, int64_t rows, float* to, int64_t pitch, const Piece* pieces,
-                    int64_t piece_count);
+  void (*copy_rows)(Rows<const float> from, int64_t rows, float* to, int64_t pitch, List<Piece> pieces);
   void (*pack)(const Strip& strip, const float* weights, float* packed);
   void (*unpack)(const Strip& strip, const float* packed, float* weights);
 

@@ -78,9 +78,14 @@ std::vector<Panel> Panels::list(Range panels, int64_t spacing) const {
   std::vector<Panel> all(length(panels));
   for (int64_t i = 0; i < length(panels); ++i) {
     const int64_t group = group_of(panels.begin + i);
+    const Range peers = {max(panels.begin, group * per_group), min(panels.end, (group + 1) * per_group)};
     const Range own = columns_of(panels.begin + i);
-    all[i] = {(group - first_group) * flow_.depth, i * spacing,
-              group * flow_.columns + own.begin - first_channel, length(own)};
+    all[i] = {(group - first_group) * flow_.depth,
+              i * spacing,
+              group * flow_.columns + own.begin - first_channel,
+              length(own),
+              panels.begin + i - peers.begin,
+              length(peers)};
   }
   return all;
 }
@@ -110,8 +115,7 @@ void Panels::pack(Range panels, Range depths, const float* weights, float* packe
       pieces.push_back({weight_offset(i, depths.begin), (i - panels.begin) * spacing, length(columns_of(i))});
     }
     const std::vector<int64_t> rows = multiples(length(depths), flow_.depth_stride);
-    return routines_.copy_rows({weights, rows.data()}, length(depths), packed, pitch, pieces.data(),
-                               length(panels));
+    return routines_.copy_rows({weights, rows.data()}, length(depths), packed, pitch, list_of(pieces));
   }
   std::vector<int64_t> packed_at;
   Strip each = strip(depths, packed_at);
@@ -142,6 +146,7 @@ void sum_weight_grads(const Problem& problem, const Tuning& tuning, const Call& 
   if (parts > 1) add_parts(tuning, call, first, parts, count, call.output<float>(0));
 }
 
+// The parts take a few blocks of memory at most, unless a sum would be too long for float32.
 int64_t parts_for(const Flow& flow, const Tuning& tuning, int64_t terms, int64_t least) {
   constexpr int64_t kMostParts = 128, kBlocksOfMemory = 16, kLongestSum = 1 << 17;
   const int64_t bytes = flow.groups * flow.out * flow.in * flow.taps * kFloatBytes;

@@ -9,32 +9,39 @@
 namespace poolgrad::convolution {
 namespace {
 
+constexpr int64_t kSharedBlocks = 24;  // of the last-level cache
+
+// Tiles that pass the weights together: fewer would wait for the weights, and more would gain nothing.
+constexpr int64_t kFewestTiles = 24, kMostTiles = 96, kMostTilesInSlab = 144;
+constexpr int64_t kChannelsOfGroups = 128, kColumnsOfSlab = 32;  // in one task
+
 class Winograd final : public Plan {
  public:
   Winograd(const Flow& flow, const Tiles& tiles, const Tuning& tuning, const Routines& routines)
-      : flow_(flow), tiles_(tiles), panels_(flow, routines), routines_(routines) {
+      : flow_(flow),
+        tiles_(tiles),
+        panels_(flow, routines),
+        routines_(routines),
+        tasks_(tasks_for(tiles.products(), tuning)) {
     const int64_t point_bytes = tiles.points * kFloatBytes, channels = flow.groups * flow.depth;
-    const int64_t weight_floats = panels_.count * panels_.pitch * flow.depth,
-                  shared_bytes = 24 * tuning.block_bytes;
-    tasks_ = tasks_for(static_cast<double>(tiles.count) * static_cast<double>(tiles.points * weight_floats),
-                       tuning);
-    shares_weights_ = weight_floats * point_bytes <= shared_bytes &&
-                      (flow.groups > 1 || weight_floats <= tiles.count * channels);
+    const int64_t weights = panels_.count * panels_.pitch * flow.depth;
+    const int64_t shared = kSharedBlocks * tuning.block_bytes / point_bytes;
+    shares_weights_ = weights <= shared && (flow.groups > 1 || weights <= tiles.count * channels);
     if (shares_weights_) {
-      const int64_t most_panels =
-          max(panels_.per_group, 128 / panels_.pitch / panels_.per_group * panels_.per_group);
-      const int64_t width = min(most_panels, panels_.count) * panels_.pitch;
-      const int64_t fitting =
-          4 * tuning.block_bytes / 2 / (point_bytes * (width + ceil_div(width, flow.columns) * flow.depth));
-      tile_block_ = block_size(tiles.count, max(24, min(fitting, 96)), panels_.tile_rows);
-      panel_block_ = block_size(
-          panels_.count, min(most_panels, panels_.count * ceil_div(tiles.count, tile_block_) / tasks_));
+      const int64_t groups =
+          min(flow.groups, max(1, kChannelsOfGroups / (panels_.per_group * panels_.pitch)));
+      const int64_t fitting = 2 * tuning.block_bytes / (point_bytes * groups * (flow.depth + flow.columns));
+      const int64_t wanted = max(kFewestTiles, min(min(fitting, kMostTiles), tiles.count / tasks_));
+      tile_block_ = block_size(tiles.count, wanted, panels_.tile_rows);
+      const int64_t for_threads = 2 * panels_.count * ceil_div(tiles.count, tile_block_) / tasks_;
+      panel_block_ = block_size(panels_.count, min(groups * panels_.per_group, for_threads));
       depth_block_ = flow.depth;
     } else {
-      tile_block_ = block_size(tiles.count, max(48, min(144, shared_bytes / (point_bytes * channels))),
-                               panels_.tile_rows);
-      panel_block_ = block_size(panels_.count, min(32 / panels_.pitch, panels_.count / tasks_));
-      depth_block_ = block_size(flow.depth, tuning.tile_bytes / 96, 8);
+      const int64_t wanted = max(2 * kFewestTiles, min(kMostTilesInSlab, shared / channels));
+      tile_block_ = block_size(tiles.count, wanted, panels_.tile_rows);
+      panel_block_ = block_size(panels_.count, min(kColumnsOfSlab / panels_.pitch, panels_.count / tasks_));
+      depth_block_ = block_size(flow.depth, tuning.tile_bytes / (kFewestTiles * kFloatBytes), 8);
+      cuts_of_slab_ = max(1, min(tuning.cores / panels_.count, tile_block_ / kFewestTiles));
     }
   }
 
@@ -83,20 +90,27 @@ class Winograd final : public Plan {
         tiles_.transform_source(call.input<float>(0), {tiles.begin + own.begin, tiles.begin + own.end},
                                 {0, channels}, {source.data() + own.begin * pitch, source.at.data()}, pitch);
       });
-      call.parallel(ceil_div(panels_.count, panel_block_), [&](int64_t task) {
-        const Range panels = block(task, panel_block_, panels_.count);
-        const Stack weights(tiles_.points, length(panels) * depth_block_ * panels_.pitch),
-            sums(tiles_.points, length(tiles) * sum_pitch(panels));
-        for (int64_t i = 0; i * depth_block_ < flow_.depth; ++i) {
-          const Range depths = block(i, depth_block_, flow_.depth);
-          transform_weights(call, panels, depths, {weights.data(), weights.at.data()});
-          multiply(length(tiles), panels, depths,
-                   {source.data() + panels_.source_channels(panels).begin, source.at.data()}, pitch,
-                   {weights.data(), weights.at.data()}, sums);
-        }
-        transform_sums(call, tiles, panels, sums);
+      const int64_t cuts = min(cuts_of_slab_, length(tiles));
+      call.parallel(ceil_div(panels_.count, panel_block_) * cuts, [&](int64_t task) {
+        const Range own = portion(length(tiles), task % cuts, cuts);
+        run_columns(call, {tiles.begin + own.begin, tiles.begin + own.end},
+                    block(task / cuts, panel_block_, panels_.count),
+                    {source.data() + own.begin * pitch, source.at.data()}, pitch);
       });
     }
+  }
+
+  void run_columns(const Call& call, Range tiles, Range panels, Rows<const float> source,
+                   int64_t pitch) const {
+    const Stack weights(tiles_.points, length(panels) * depth_block_ * panels_.pitch);
+    const Stack sums(tiles_.points, length(tiles) * sum_pitch(panels));
+    source.data += panels_.source_channels(panels).begin;
+    for (int64_t i = 0; i * depth_block_ < flow_.depth; ++i) {
+      const Range depths = block(i, depth_block_, flow_.depth);
+      transform_weights(call, panels, depths, {weights.data(), weights.at.data()});
+      multiply(length(tiles), panels, depths, source, pitch, {weights.data(), weights.at.data()}, sums);
+    }
+    transform_sums(call, tiles, panels, sums);
   }
 
   int64_t sum_pitch(Range panels) const {
@@ -105,7 +119,7 @@ class Winograd final : public Plan {
 
   // Each point gets [panel][depth][pitch].
   void transform_weights(const Call& call, Range panels, Range depths, Rows<float> to) const {
-    const int64_t rows_at_once = 512 / panels_.pitch;
+    const int64_t rows_at_once = kWeightsAtOnce / panels_.pitch;
     const Transform transform(tiles_, &Filter::from_weights);
     const Scratch packed(flow_.taps * rows_at_once * panels_.pitch * kFloatBytes);
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
@@ -126,18 +140,15 @@ class Winograd final : public Plan {
                                sums_at = multiples(rows, sum_pitch(panels));
     const Segment segment = {depths.begin, 0, length(depths)};
     for (int64_t point = 0; point < tiles_.points; ++point) {
-      float* to = sums.data() + sums.at[point];
+      const Rows<const float> from = {source.data + source.at[point], source_at.data()};
+      const Rows<float> to = {sums.data() + sums.at[point], sums_at.data()};
       routines_.multiply({rows,
-                          {source.data + source.at[point], source_at.data()},
-                          1,
+                          from,
                           weights.data + weights.at[point],
-                          panels_.pitch,
-                          {to, sums_at.data()},
-                          {depths.begin > 0 ? to : nullptr, sums_at.data()},
-                          &segment,
-                          1,
-                          list.data(),
-                          length(panels),
+                          to,
+                          sums_so_far(to, depths.begin == 0),
+                          {&segment, 1},
+                          list_of(list),
                           panels_.widest});
     }
   }
@@ -159,8 +170,8 @@ class Winograd final : public Plan {
   Tiles tiles_;
   Panels panels_;
   const Routines& routines_;
+  int64_t tasks_, tile_block_, panel_block_, depth_block_, cuts_of_slab_ = 1;
   bool shares_weights_;
-  int64_t tasks_, tile_block_, panel_block_, depth_block_;
 };
 
 }  // namespace

@@ -12,6 +12,8 @@ constexpr Filter kOneTap = {1, 1, 1, nullptr, nullptr, nullptr, nullptr, nullptr
 // Keeps a layer's error near 1e-5 of its largest value. F(4x4, 3x3) has 7, and F(5x5, 3x3) has 18.
 constexpr double kMostErrorGrowth = 20;
 
+constexpr int64_t kFloatsBetween = 8192;  // two axes' passes
+
 int64_t points_of(const Filter& filter) { return filter.outputs + filter.taps - 1; }
 
 std::vector<const Filter*> filters_for(const Axis& axis, const Routines& routines) {
@@ -24,7 +26,8 @@ std::vector<const Filter*> filters_for(const Axis& axis, const Routines& routine
   return found;
 }
 
-// In multiplications of the matrix product, for one group.
+// In multiplications of the matrix product, for one group. Each point of a cell or a weight costs a trip
+// through the cache, and a pass for each axis.
 double cost_of(const Tiles& tiles, const Flow& flow, double depth, double columns) {
   double axes = 0;
   for (const Axis& axis : flow.axes) axes += axis.kernel > 1 ? 1 : 0;
@@ -41,8 +44,9 @@ std::optional<Tiles> Tiles::choose(const Flow& flow, const Routines& routines) {
   const auto depth = static_cast<double>(flow.depth),
              columns = static_cast<double>(round_up(flow.columns, routines.lanes));
   const auto padded_depth = static_cast<double>(round_up(flow.depth, routines.lanes));
-  double least =
-      90 / 100.0 * (Regions(flow).tap_count() + 4.0 * static_cast<double>(flow.taps)) * depth * columns;
+  constexpr double kWorthwhile = 0.9, kCostOfPacking = 4;
+  const double direct = Regions(flow).tap_count() + kCostOfPacking * static_cast<double>(flow.taps);
+  double least = kWorthwhile * direct * depth * columns;
   std::optional<Tiles> best;
   for (const Filter* d : filters_for(flow.axes[kDepth], routines)) {
     for (const Filter* h : filters_for(flow.axes[kHeight], routines)) {
@@ -69,6 +73,10 @@ Tiles::Tiles(const Flow& flow, const Filter* depth, const Filter* height, const 
     count *= along_[i];
     points *= points_of(*filters[i]);
   }
+}
+
+int64_t Tiles::distance(bool in_source) const {
+  return filters[kWidth]->outputs * flow_.groups * (in_source ? flow_.depth : flow_.columns);
 }
 
 void Tiles::locate(int64_t tile, bool in_source, int64_t* at) const {
@@ -109,15 +117,15 @@ void Tiles::transform(bool in_source, const float* tensor, Range tiles, Range ch
 
 Transform::Transform(const Tiles& tiles, TransformAxis Filter::* kind)
     : points_(tiles.points),
-      at_once_(std::clamp<int64_t>(4096 / points_ / 32 * 32, 32, kMostInLines)),
-      between_(2 * points_ * (at_once_ + 16) * kFloatBytes),
-      between_at_(multiples(points_, at_once_ + 16)) {
+      at_once_(std::clamp<int64_t>(kFloatsBetween / points_ / 32 * 32, 32, kMostInLines)),
+      between_(2 * points_ * (at_once_ + kLineFloats) * kFloatBytes),
+      between_at_(multiples(points_, at_once_ + kLineFloats)) {
   const bool of_weights = kind == &Filter::from_weights || kind == &Filter::to_weights;
   const bool to_points = kind != &Filter::to_result && kind != &Filter::to_weights;
   const auto ends = [&](const Filter& filter) {
-    const int64_t points = points_of(filter), cells = kind == &Filter::from_source ? points
-                                                      : of_weights                 ? filter.taps
-                                                                                   : filter.outputs;
+    const int64_t points = points_of(filter),
+                  of_tile = kind == &Filter::from_source ? points : filter.outputs;
+    const int64_t cells = of_weights ? filter.taps : of_tile;
     return to_points ? std::pair(cells, points) : std::pair(points, cells);
   };
   int64_t cells = 1;
@@ -127,19 +135,22 @@ Transform::Transform(const Tiles& tiles, TransformAxis Filter::* kind)
     if (tiles.filters[i]->*kind) steps_.push_back({tiles.filters[i]->*kind, cells / inputs});
     cells = cells / inputs * outputs;
   }
+  ahead_ = of_weights ? 0 : tiles.distance(kind == &Filter::from_source);
+  ahead_step_ = to_points ? 0 : steps_.size() - 1;
 }
 
 void Transform::run(Rows<const float> from, Rows<float> to, int64_t count, Rows<const float> addend) const {
   for (int64_t first = 0; first < count; first += at_once_) {
-    Lines lines{0, min(at_once_, count - first), {from.data + first, from.at}, {}, {}};
+    Lines lines{0, min(at_once_, count - first), {from.data + first, from.at}, {}, {}, 0};
     for (size_t i = 0; i < steps_.size(); ++i) {
       lines.lines = steps_[i].lines;
       if (i + 1 < steps_.size()) {
-        lines.to = {between_.as<float>() + i * points_ * (at_once_ + 16), between_at_.data()};
+        lines.to = {between_.as<float>() + i * points_ * (at_once_ + kLineFloats), between_at_.data()};
       } else {
         lines.to = {to.data + first, to.at};
         if (addend.data) lines.addend = {addend.data + first, addend.at};
       }
+      lines.ahead = i == ahead_step_ ? ahead_ : 0;
       steps_[i].function(lines);
       lines.from = {lines.to.data, lines.to.at};
     }

@@ -7,11 +7,13 @@
 
 namespace poolgrad::convolution {
 
+constexpr int64_t kWeightsAtOnce = 512;  // of each tap, which keeps them in the first-level cache
+
 // A matrix for each point.
 struct Stack {
   Stack(int64_t points, int64_t floats)
       : spacing(spread_pitch(floats)),
-        memory(points * spacing * kFloatBytes),
+        memory((points * spacing + kMostTileRows) * kFloatBytes),
         at(multiples(points, spacing)) {}
 
   float* data() const { return memory.as<float>(); }
@@ -38,6 +40,13 @@ class Tiles {
 
   // The offsets of a tile's cells, or kOutside.
   void locate_result(int64_t tile, int64_t* at) const { locate(tile, false, at); }
+
+  // From a tile's cells to the next one's.
+  int64_t distance(bool in_source) const;
+
+  double products() const {
+    return static_cast<double>(count * points) * static_cast<double>(flow_.groups * flow_.in * flow_.out);
+  }
 
   int64_t count = 1, points = 1;
   const Filter* filters[kMaxAxes];
@@ -70,6 +79,8 @@ class Transform {
   Scratch between_;
   std::vector<int64_t> between_at_;
   std::vector<Step> steps_;
+  int64_t ahead_;
+  size_t ahead_step_;  // the one that touches the tensor
 };
 
 }  // namespace poolgrad::convolution

@@ -20,7 +20,7 @@ int64_t columns_of(const Problem& problem) {
 }  // namespace
 
 Plan* depthwise(const Problem& problem, const Tuning& tuning) {
-  return plan_with(plan_depthwise, problem, tuning, problem.groups);
+  return plan_with(plan_depthwise, problem, tuning, problem.groups * problem.in);
 }
 
 Plan* winograd(const Problem& problem, const Tuning& tuning) {

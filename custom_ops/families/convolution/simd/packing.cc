@@ -18,23 +18,29 @@ POOLGRAD_INLINE void for_each_run(const Strip& strip, Body body) {
 
 }  // namespace
 
-void copy_rows(Rows<const float> from, int64_t rows, float* to, int64_t pitch, const Piece* pieces,
-               int64_t piece_count) {
-  constexpr int64_t kRowsAhead = 8;
-  for (int64_t row = 0; row < rows; ++row, to += pitch) {
-    const int64_t ahead = from.at[min(row + kRowsAhead, rows - 1)] - from.at[row];
-    for (const Piece* piece = pieces; piece != pieces + piece_count; ++piece) {
-      const float* source = from.data + from.at[row] + piece->from;
-      float* target = to + piece->to;
-      const int64_t count = piece->count;
-      int64_t i = 0;
-      for (; i + 16 <= count; i += 16) {
-        prefetch(source, ahead + i);
-        POOLGRAD_UNROLL
-        for (int64_t j = 0; j < 16; j += kL) store(target + i + j, load(source + i + j));
+// Several rows at a time, so that their cache misses overlap.
+void copy_rows(Rows<const float> from, int64_t rows, float* to, int64_t pitch, List<Piece> pieces) {
+  constexpr int kTogether = 4;
+  for (int64_t row = 0; row < rows; row += kTogether) {
+    const float* sources[kTogether];
+    float* targets[kTogether];
+    for (int j = 0; j < kTogether; ++j) {
+      sources[j] = from.data + from.at[min(row + j, rows - 1)];
+      targets[j] = to + min(row + j, rows - 1) * pitch;
+    }
+    const int64_t ahead = from.at[min(row + 2 * kTogether, rows - 1)] - from.at[row];
+    for (const Piece& piece : pieces) {
+      int64_t source = piece.from, target = piece.to;
+      const int64_t end = source + piece.count;
+      for (; source + kL <= end; source += kL, target += kL) {
+        for (int j = 0; j < kTogether; ++j) {
+          prefetch(sources[j], source + ahead);
+          store(targets[j] + target, load(sources[j] + source));
+        }
       }
-      for (; i < count; i += kL)
-        store(target + i, load_first(source + i, static_cast<int>(min(kL, count - i))));
+      if (source == end) continue;
+      for (int j = 0; j < kTogether; ++j)
+        store(targets[j] + target, load_first(sources[j] + source, static_cast<int>(end - source)));
     }
   }
 }

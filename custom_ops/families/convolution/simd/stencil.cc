@@ -36,6 +36,7 @@ POOLGRAD_INLINE void for_each_tile(const Stencil& s, Body body) {
 template <class T>
 POOLGRAD_NOINLINE void apply_to_tile(const Stencil& s, int64_t row, int64_t c, const float* weights,
                                      Rows<float> result, Rows<const float> addend) {
+  look_ahead<T::kRows, T::kVectors>(s, row, c, {result.data, result.at});
   const int64_t tail = s.channels - c;
   const float* source[T::kRows];
   Floats sums[T::kRows][T::kVectors];
@@ -45,14 +46,14 @@ POOLGRAD_NOINLINE void apply_to_tile(const Stencil& s, int64_t row, int64_t c, c
     POOLGRAD_UNROLL
     for (int j = 0; j < T::kVectors; ++j) sums[i][j] = Floats{};
   }
-  for (const Segment* tap = s.taps; tap != s.taps + s.tap_count; ++tap) {
+  for (const Segment& tap : s.taps) {
     POOLGRAD_UNROLL
     for (int j = 0; j < T::kVectors; ++j) {
-      const Floats weight = load(weights + tap->b * s.weight_step + c + j * kL);
+      const Floats weight = load(weights + tap.b * s.weight_step + c + j * kL);
       POOLGRAD_UNROLL
       for (int i = 0; i < T::kRows; ++i) {
         sums[i][j] =
-            multiply_add(load_some<T::kPartial>(source[i] + tap->a + j * kL, tail), weight, sums[i][j]);
+            multiply_add(load_some<T::kPartial>(source[i] + tap.a + j * kL, tail), weight, sums[i][j]);
       }
     }
   }
@@ -71,6 +72,7 @@ POOLGRAD_NOINLINE void apply_to_tile(const Stencil& s, int64_t row, int64_t c, c
 template <class T>
 POOLGRAD_NOINLINE void correlate_tile(const Stencil& s, int64_t row, int64_t c, Rows<const float> dy,
                                       float* sums) {
+  look_ahead<T::kRows, T::kVectors>(s, row, c, dy);
   const int64_t tail = s.channels - c, step = s.weight_step;
   const float* source[T::kRows];
   Floats gradients[T::kRows][T::kVectors];
@@ -81,9 +83,9 @@ POOLGRAD_NOINLINE void correlate_tile(const Stencil& s, int64_t row, int64_t c, 
     for (int j = 0; j < T::kVectors; ++j)
       gradients[i][j] = load_some<T::kPartial>(dy.data + dy.at[row + i] + c + j * kL, tail);
   }
-  for (const Segment *tap = s.taps, *end = tap + s.tap_count; tap != end; ++tap) {
-    const int64_t shift = tap->a;
-    float* const to = sums + tap->b * step + c;
+  for (const Segment& tap : s.taps) {
+    const int64_t shift = tap.a;
+    float* const to = sums + tap.b * step + c;
     POOLGRAD_UNROLL
     for (int j = 0; j < T::kVectors; ++j) {
       Floats sum = load_some<T::kPartial>(source[0] + shift + j * kL, tail) * gradients[0][j];
@@ -99,12 +101,14 @@ POOLGRAD_NOINLINE void correlate_tile(const Stencil& s, int64_t row, int64_t c, 
 
 void apply_stencil(const Stencil& stencil, const float* weights, Rows<float> result,
                    Rows<const float> addend) {
+  if (stencil.width > 1) return apply_group_stencil(stencil, weights, result, addend);
   for_each_tile(stencil, [&](auto tile, int64_t row, int64_t c) POOLGRAD_INLINED {
     apply_to_tile<decltype(tile)>(stencil, row, c, weights, result, addend);
   });
 }
 
 void correlate(const Stencil& stencil, Rows<const float> dy, float* sums) {
+  if (stencil.width > 1) return correlate_groups(stencil, dy, sums);
   for_each_tile(stencil, [&](auto tile, int64_t row, int64_t c)
                              POOLGRAD_INLINED { correlate_tile<decltype(tile)>(stencil, row, c, dy, sums); });
 }

@@ -146,6 +146,15 @@ void transform(const Lines& l) {
       }
     };
     int64_t c = 0;
+    if (l.ahead != 0) {
+      for (int64_t at = 0; at < count; at += kLineFloats) {
+        POOLGRAD_UNROLL
+        for (int i = 0; i < (Map::kAdds ? Map::kOutputs : Map::kInputs); ++i) {
+          prefetch(Map::kAdds ? to[i] : from[i], at + l.ahead);
+          if (adds) prefetch(addend[i], at + l.ahead);
+        }
+      }
+    }
     for (; c + kL <= count; c += kL) step(Constant<0>{}, c);
     if (c < count) step(Constant<1>{}, c);
   }

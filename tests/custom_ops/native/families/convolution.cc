@@ -7,23 +7,46 @@ namespace poolgrad::test {
 namespace {
 
 constexpr const char* kAutoPads[] = {"VALID", "SAME_UPPER", "SAME_LOWER"};
-constexpr int64_t kWinogradTaps[] = {3, 3, 3, 3, 1, 5, 7};
+constexpr int64_t kWinogradTaps[] = {1, 3, 5, 7};
+constexpr int64_t kGroupWidths[] = {1, 1, 4, 8};
 
-void draw_window(Choices& choices, int rank, bool suits_winograd, Trial& trial) {
+// Winograd is chosen only where it pays: at stride 1, with enough channels and cells.
+enum Kind { kAny, kWinograd, kNarrowGroups };
+
+void draw_window(Choices& choices, int rank, Kind kind, Trial& trial) {
   Integers kernel, strides, dilations, pads;
-  const bool dilated = choices.one_in(4);
+  const bool dilated = choices.one_in(kind == kWinograd ? 8 : 4);
   for (int i = 0; i < rank; ++i) {
-    kernel.push_back(suits_winograd ? choices.pick(kWinogradTaps) : choices.between(1, rank == 1 ? 12 : 4));
-    strides.push_back(suits_winograd ? 1 : choices.between(1, choices.one_in(4) ? 5 : 2));
+    const bool is_common = kind == kWinograd && (rank == 3 || choices.one_in(2));
+    kernel.push_back(is_common           ? 3
+                     : kind == kWinograd ? choices.pick(kWinogradTaps)
+                                         : choices.between(1, rank == 1 ? 12 : 4));
+    strides.push_back(kind == kWinograd ? 1 : choices.between(1, choices.one_in(4) ? 5 : 2));
     dilations.push_back(dilated ? choices.between(1, 3) : 1);
   }
   for (int i = 0; i < 2 * rank; ++i) {
-    pads.push_back(choices.one_in(2) ? kernel[i % rank] / 2 : choices.between(0, kernel[i % rank] + 1));
+    const int64_t taps = kernel[i % rank];
+    pads.push_back(choices.one_in(kind == kWinograd ? 6 : 2) ? choices.between(0, taps + 1) : taps / 2);
   }
   trial.set({"kernel_shape", kernel});
   trial.set({"strides", strides});
   trial.set({"dilations", dilations});
   trial.set(choices.one_in(6) ? Attribute("auto_pad", choices.pick(kAutoPads)) : Attribute("pads", pads));
+}
+
+struct Channels {
+  int64_t groups, in, out;
+};
+
+Channels draw_channels(Choices& choices, int rank, Kind kind) {
+  if (kind == kNarrowGroups) {
+    const int64_t width = choices.pick(kGroupWidths);
+    return {choices.between(1, 150 / width), width, choices.one_in(8) ? 2 * width : width};
+  }
+  const int64_t groups = choices.one_in(4) ? choices.between(2, 3) : 1;
+  const int64_t least = kind != kWinograd ? 0 : rank == 1 ? 32 : 14;
+  const int64_t most = least + (rank == 3 || groups > 1 ? 18 : kind == kWinograd ? 40 : 80);
+  return {groups, choices.between(least, choices.one_in(4) ? least + 4 : most), choices.between(least, most)};
 }
 
 Shape draw_addend(Choices& choices, const Shape& result) {
@@ -34,23 +57,22 @@ Shape draw_addend(Choices& choices, const Shape& result) {
 void draw_convolution(Choices& choices, Trial& trial) {
   // Winograd spreads an inf or NaN, which the other kernels must not.
   setenv("ONNX_POOLGRAD_WINOGRAD", trial.values == Values::NonFinite ? "0" : "1", 1);
-  const bool suits_winograd = choices.one_in(2), depthwise = !suits_winograd && choices.one_in(3);
+  const auto kind = static_cast<Kind>(choices.between(kAny, kNarrowGroups));
   const int rank = static_cast<int>(choices.between(1, kMaxAxes));
-  const int64_t groups = depthwise ? choices.between(1, 150) : choices.one_in(3) ? choices.between(2, 4) : 1;
-  const int64_t least = suits_winograd ? 8 : 0, most = (groups > 1 || rank == 3 ? 26 : 80);
-  const int64_t in = depthwise ? 1 : choices.between(least, choices.one_in(4) ? least + 4 : most);
-  const int64_t out = depthwise ? 1 + choices.one_in(6) : choices.between(least, most);
+  const auto [groups, in, out] = draw_channels(choices, rank, kind);
+  const int64_t longest = rank == 1 ? 90 : rank == 2 ? 13 : 6;
   Shape x = {choices.one_in(32) ? 0 : choices.between(1, 3)};
-  for (int i = 0; i < rank; ++i) x.push_back(choices.between(1, rank == 1 ? 90 : rank == 2 ? 15 : 7));
+  for (int i = 0; i < rank; ++i)
+    x.push_back(choices.between(kind == kWinograd ? longest / 2 + 1 : 1, longest));
   x.push_back(groups * in);
-  draw_window(choices, rank, suits_winograd, trial);
+  draw_window(choices, rank, kind, trial);
   trial.set({"group", static_cast<int>(groups)});
   sometimes_spoil(choices, trial, x);
 
   const SlidingWindow window(trial.attributes, false);
   Shape y = x, w = {groups * out, in};
   y.back() = groups * out;
-  trial.cost = static_cast<double>(x[0]) * static_cast<double>(groups * in * out) / 8;
+  trial.cost = static_cast<double>(x[0]) * static_cast<double>(groups * (in + 8) * out) / 8;
   for (int i = 0; i < min(rank, rank_of(window.kernel())); ++i) {
     const Axis axis = window.axis(i, x[1 + i]);
     y[1 + i] = axis.output;
@@ -67,8 +89,7 @@ void draw_convolution(Choices& choices, Trial& trial) {
     trial.set({"with_bias", choices.one_in(2)});
   }
   trial.tolerance = 2e-5;
-  if (!suits_winograd || trial.values == Values::NonFinite)
-    trial.terms = {0, 1, static_cast<int>(trial.op->inputs.size()) - 1};
+  if (trial.values == Values::NonFinite) trial.terms = {0, 1, static_cast<int>(trial.op->inputs.size()) - 1};
 }
 
 void draw_product(Choices& choices, Trial& trial) {
