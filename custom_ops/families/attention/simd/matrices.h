@@ -13,6 +13,7 @@ template <class E>
 struct RowsOf {
   POOLGRAD_INLINED E* operator[](int64_t row) const { return data + row * pitch; }
   POOLGRAD_INLINED RowsOf from(int64_t row, int64_t column) const { return {(*this)[row] + column, pitch}; }
+  // NOLINTNEXTLINE(misc-explicit-constructor): as a pointer converts to a constant one
   POOLGRAD_INLINED operator RowsOf<const float>() const { return {data, pitch}; }
 
   E* data;
