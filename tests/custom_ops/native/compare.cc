@@ -132,7 +132,7 @@ class Comparison {
     const std::vector<double> expected = expected_[output].values();
     const ElementType type = actual.type();
     const double tolerance =
-        !actual.is_real() ? 0 : trial_.tolerance * (type == ElementType::Float64 ? 1e-8 : 1);
+        !actual.is_real() ? 0 : trial_.tolerance * (trial_.inputs.type == ElementType::Float64 ? 1e-8 : 1);
     const double last_bit = type == ElementType::Float16    ? 0x1p-10
                             : type == ElementType::BFloat16 ? 0x1p-7
                                                             : 0;
