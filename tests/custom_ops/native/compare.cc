@@ -137,7 +137,7 @@ class Comparison {
                             : type == ElementType::BFloat16 ? 0x1p-7
                                                             : 0;
     const double subnormal = type == ElementType::Float16 ? 0x1p-24 : 0;
-    double largest = 0;
+    double largest = trial_.term_size;
     for (const double value : expected)
       largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
     for (int64_t i = 0; i < actual.size(); ++i) {

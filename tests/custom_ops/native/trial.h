@@ -56,6 +56,7 @@ struct Trial {
   // inputs in `terms`, as suits a sum of their products; or, if there are none, the largest result.
   double tolerance = 1e-5;
   std::vector<int> terms;
+  double term_size = 0;  // stands in for the largest result where all of a few results may cancel
 };
 
 // Sets a trial's attributes and shapes, and may throw Error. An operator without a drawer gets inputs of one

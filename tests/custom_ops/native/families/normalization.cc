@@ -29,11 +29,8 @@ void draw_activation(Choices& choices, Trial& trial) {
   sometimes_spoil(choices, trial, x);
   for (Shape& shape : trial.inputs.shapes) shape = x;
   if (choices.one_in(2)) trial.inputs.shapes.back() = absent();
-  trial.fill = [](const Trial&, Tensors& inputs, Random&) {
-    Tensor& argument = inputs[inputs.size() - 2];
-    coarsen(argument, 7);
-    if (argument.size() > 0) argument.set(0, 1.25);  // so the largest result is never one from a far tail
-  };
+  trial.term_size = 0.1;
+  trial.fill = [](const Trial&, Tensors& inputs, Random&) { coarsen(inputs[inputs.size() - 2], 7); };
 }
 
 void fill_norm(const Trial& trial, Tensors& inputs, Random& random) {
@@ -90,6 +87,7 @@ void draw_norm(Choices& choices, Trial& trial) {
                            statistics[over],
                            maybe(x)};
   }
+  trial.term_size = 1;
   trial.fill = fill_norm;
 }
 

@@ -100,6 +100,7 @@ void draw_attention(Choices& choices, Trial& trial) {
   }
   // Whether a NaN behind a mask reaches a result depends on the blocks.
   if (trial.values == Values::NonFinite) trial.values = Values::Spread;
+  trial.term_size = 0.1;
   trial.fill = fill_attention;
 }
 
