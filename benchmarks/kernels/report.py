@@ -68,9 +68,12 @@ def _goals() -> Iterator[Goal]:
     yield Goal(names.BACKWARD, "fastest peer / ours", peer, 1, on_each=True)
     yield Goal(names.BACKWARD, "fastest peer / ours", peer, 2)
     yield Goal(names.BACKWARD, "PyTorch's faster layout / ours", pytorch, 1)
-    yield Goal(names.BACKWARD, "ours / floor", ratio([names.OURS], names.FLOOR), 1.5, at_most=True)
+    yield Goal(names.BACKWARD, "ours / floor", ratio([names.OURS], names.FLOOR), 1.25, at_most=True)
     last = ratio([names.PYTORCH_LAST], names.OURS_LAST)
     yield Goal(names.BACKWARD, "channels last: PyTorch / ours", last, 1, on_each=True)
+    yield Goal(names.BACKWARD, "channels last: fastest peer / ours", ratio(names.PEERS, names.OURS_LAST), 2)
+    over_floor = ratio([names.OURS_LAST], names.FLOOR)
+    yield Goal(names.BACKWARD, "channels last: ours / floor", over_floor, 1.25, at_most=True)
     for half, label in zip(names.HALVES, ("float16", "bfloat16"), strict=True):
         for on_each in (False, True):
             slowdown = ratio([half], names.OURS)

@@ -1,60 +1,8 @@
 // The gradients of average and max pooling, channels last: each cell of dX gathers from the windows over it.
-#include "families/pooling/simd/channels_last.h"
-#include "families/pooling/simd/position_check.h"
+#include "families/pooling/simd/covered_cells.h"
 
 namespace poolgrad::pooling::POOLGRAD_ISA {
 namespace {
-
-// How far ahead of its use dY is prefetched.
-constexpr int64_t kPrefetchBytes = 2048;
-
-// A window over a cell. For an average, `weight` is its divisor's reciprocal; for a maximum, `position` is
-// the one that names the cell.
-template <class F>
-struct Term {
-  int64_t offset;
-  F weight;
-  int32_t position;
-};
-
-// The windows over each cell of one axis.
-template <class F>
-struct Cover {
-  POOLGRAD_NOINLINE Cover(const Job& job, int index) : axis(job, index), overlap(axis.overlap()) {
-    for (int64_t cell = 0; cell < axis.size; ++cell) around.push(axis.around(cell));
-    for (int64_t window = 0; window < axis.output; ++window) {
-      weights.push(static_cast<F>(1 / static_cast<double>(axis.divisor(window))));
-    }
-  }
-
-  // What for_windows needs, as plain values that a loop can keep in registers.
-  struct View {
-    // Calls body(window, tap). The taps of adaptive windows mean nothing. `Dense` promises no dilation.
-    template <bool Dense = false, class Body>
-    POOLGRAD_INLINE void for_windows(int64_t cell, Body body) const {
-      const Range windows = around[cell];
-      int64_t distance = cell + pad - windows.begin * stride;
-      for (int64_t window = windows.begin; window < windows.end; ++window, distance -= stride) {
-        if (Dense || dilation == 1) {
-          body(window, distance);
-        } else if (distance % dilation == 0) {
-          body(window, distance / dilation);
-        }
-      }
-    }
-
-    const Range* around;
-    const F* weights;
-    int64_t pad, stride, dilation;
-  };
-
-  View view() const { return {around.data(), weights.data(), axis.pad_begin, axis.stride, axis.dilation}; }
-
-  Windows axis;
-  int64_t overlap;
-  Table<Range> around;
-  Table<F> weights;
-};
 
 // For each vector of channels, folds sum = add(sum, term, block, lane) over the terms that for_terms(visit)
 // visits. A term reads at from + block + lane.
@@ -82,31 +30,16 @@ auto add_weighted(const T* dy) {
 }
 
 template <class T>
-class Gather : public ChannelsLastKernel {
+class Gather : public CoveredCells<T> {
  protected:
   using F = Wide<T>;
+  using CoveredCells<T>::job_;
+  using CoveredCells<T>::list_rows;
+  using CoveredCells<T>::rows_;
+  using CoveredCells<T>::width_;
 
-  explicit Gather(const Job& job)
-      : ChannelsLastKernel(job, &Axis::size, job.tile_cells / job.cell),
-        depth_(job, kDepth),
-        height_(job, kHeight),
-        width_(job, kWidth) {
-    rows_ = reserve<Term<F>>(depth_.overlap * height_.overlap);
-    buffer_ = reserve<T>(cells_in_unit() * job.cell);
-  }
-
-  // Lists the rows of dY over a stretch, and returns their number.
-  int64_t list_rows(const Stretch& at, Term<F>* rows) const {
-    int64_t count = 0;
-    depth_.view().for_windows(at.depth, [&](int64_t d, int64_t depth_tap) {
-      height_.view().for_windows(at.height, [&](int64_t h, int64_t height_tap) {
-        const int64_t row = (at.plane * depth_.axis.output + d) * height_.axis.output + h;
-        rows[count++] = {
-            row * width_.axis.output * job_.cell, depth_.weights[d] * height_.weights[h],
-            static_cast<int32_t>((depth_tap * height_.axis.kernel + height_tap) * width_.axis.kernel)};
-      });
-    });
-    return count;
+  explicit Gather(const Job& job) : CoveredCells<T>(job) {
+    buffer_ = this->template reserve<T>(this->cells_in_unit() * job.cell);
   }
 
   // Runs sum_terms over all windows over each cell of a stretch.
@@ -133,8 +66,6 @@ class Gather : public ChannelsLastKernel {
     });
   }
 
-  Cover<F> depth_, height_, width_;
-  Slot<Term<F>> rows_;
   Slot<T> buffer_;
 };
 
@@ -237,19 +168,12 @@ class GatherMax final : public Gather<T> {
                 : select(at, dx + done * job_.cell, dy, tensors.positions, scratch);
       });
       output.close();
-
-      // A bad position does a gather no harm, so any unit may check it. Each takes its share.
-      const int64_t first = window_at(cells.begin), count = window_at(cells.end) - first;
-      if (!check_.passes(tensors.positions + first * job_.cell, first % job_.y_plane, count)) return false;
+      if (!this->checks_share(check_, tensors.positions, cells)) return false;
     }
     return true;
   }
 
  private:
-  int64_t window_at(int64_t cell) const {
-    return cell / job_.x_plane * job_.y_plane + cell % job_.x_plane * job_.y_plane / job_.x_plane;
-  }
-
   POOLGRAD_NOINLINE void select(const Stretch& at, T* dx, const T* dy, const uint8_t* positions,
                                 void* scratch) const {
     this->gather(at, dx, dy, scratch, [=](Vec<F> sum, const Term<F>& term, int64_t block, int lane) {

@@ -81,6 +81,7 @@ using Planner = PoolPlan*(const Job& job);
 Planner adaptive_pool, average_grad, flat_grad, long_average_grad, max_pool, planes_as_channels;
 Planner separable_max_grad, unrolled_grad, max_grad, scatter_by_indices, scatter_by_positions;
 Planner channels_last_average_grad, channels_last_max_grad, channels_last_pool;
+Planner channels_as_planes, few_windows_grad, stepped_average_grad;
 
 bool is_unrolled(const Job& job);  // whether that kernel has a class for this window and type
 PoolPlan* any_scatter_by_positions(const Job& job);  // never declines

@@ -32,6 +32,7 @@ constexpr struct {
     {max_grad, bit(Op::MaxPoolGrad), kEither},
     {scatter_by_indices, bit(Op::MaxPoolGradFromIndices), kEither},
     {separable_max_grad, kMaxGrad, kFirst},
+    {stepped_average_grad, kAverageGrads, kFirst},
     {flat_grad, kMaxGrad | kAverageGrads, kFirst},
     {planes_as_channels, kMaxGrad | kAverageGrads | kForward, kFirst},
     {unrolled_grad, kMaxGrad | kAverageGrad, kFirst},
@@ -39,6 +40,8 @@ constexpr struct {
     {average_grad, kAverageGrads, kFirst},
     {adaptive_pool, kAdaptive, kFirst},
     {max_pool, bit(Op::MaxPoolWithPositions), kFirst},
+    {channels_as_planes, kMaxGrad | kAverageGrads | (kForward & ~bit(Op::AdaptiveMaxPool)), kLast},
+    {few_windows_grad, kMaxGrad | kAverageGrads, kLast},
     {channels_last_max_grad, kMaxGrad, kLast},
     {channels_last_average_grad, kAverageGrads, kLast},
     {channels_last_pool, kForward, kLast},
@@ -113,7 +116,9 @@ int64_t windows_over_a_cell(const Job& job) {
 bool fills_a_vector(const Job& job) { return job.cell * wide_size(job) >= kVectorBytes; }
 
 bool suits_narrower_build(const Job& job, int64_t cells) {
-  return kVectorBytes > 32 && 2 * cells * wide_size(job) <= kVectorBytes;
+  // An average does little beside storing, so a vector and a half is better had as three narrow ones.
+  const int64_t halves = ceil_div(2 * cells * wide_size(job), kVectorBytes);
+  return kVectorBytes > 32 && (halves <= 1 || (halves == 3 && job.op == Op::AveragePoolGrad));
 }
 
 Job with_smallest_planes(Job job) {
