@@ -32,10 +32,12 @@ POOLGRAD_INLINE void prefetch(const float* base, int64_t offset) {
   prefetch_address<3>(reinterpret_cast<uintptr_t>(base) + offset * sizeof(float));
 }
 
-// With every register taken, GCC would rather load a vector again for each use.
+// With every register taken, GCC would otherwise reload or spill vectors inside the loops.
 POOLGRAD_INLINE void keep_in_register([[maybe_unused]] Floats& value) {
 #if POOLGRAD_VECTOR_BYTES == 32
   asm volatile("" : "+x"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
 #endif
 }
 
