@@ -1,5 +1,7 @@
 #include "tensor.h"
 
+#include <cmath>
+
 #include "core/half.h"
 
 namespace poolgrad::test {
@@ -44,7 +46,12 @@ std::vector<double> Tensor::values() const {
 }
 
 bool Tensor::has_bits_of(const Tensor& other) const {
-  return std::memcmp(data_, other.data_, size_ * element_size(type_)) == 0;
+  const int64_t bytes = element_size(type_);
+  for (int64_t i = 0; i < size_; ++i) {
+    if (std::memcmp(data_ + i * bytes, other.data_ + i * bytes, bytes) == 0) continue;
+    if (!std::isnan(get(i)) || !std::isnan(other.get(i))) return false;
+  }
+  return true;
 }
 
 }  // namespace poolgrad::test

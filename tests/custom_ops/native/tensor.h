@@ -26,6 +26,9 @@ class Tensor {
   double get(int64_t index) const;
   void set(int64_t index, double value);
   std::vector<double> values() const;
+
+  // Any two NaNs count as the same: which operand's sign survives depends on the compiler's choice of
+  // registers.
   bool has_bits_of(const Tensor& other) const;
 
  private:
