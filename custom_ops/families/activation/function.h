@@ -9,6 +9,9 @@ namespace poolgrad::activation {
 // Reads `activation` and `alpha`.
 Function read_function(const Attributes& attributes);
 
+// A gradient node's hint to its fallback in standard operators. The kernels always select, and ignore it.
+inline Attribute fallback_hint() { return {"by_product", 0}; }
+
 double value_at(Function function, double x);
 
 // dy times the slope at x. A dead unit gives 0, whatever dy is.

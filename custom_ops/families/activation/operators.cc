@@ -70,7 +70,7 @@ bool define_activations() {
                                       {{"dY"}, {"X"}, {"Gate"}},
                                       {{"dX"}, {"dGate"}},
                                       {ElementType::Float32},
-                                      attributes,
+                                      {attributes[0], attributes[1], fallback_hint()},
                                       {{0, 0}, {1, 0}, {2, 1}}},
                                      {POOLGRAD_BUILDS(backward), {"general", {general_backward}}});
 }

@@ -150,7 +150,7 @@ Attributes attributes_and(const Attributes& more) {
      {{"dY"}, {"X"}, {"scale"}, {"bias"}, {"Y"}, {"mean"}, {"inverse"}, {"Addend"}},
      {{"dX"}, {"dScale"}, {"dBias"}, {"dSum"}},
      {ElementType::Float32},
-     attributes_and({{"frozen", 0}, {"with_sum", 0}}),
+     attributes_and({{"frozen", 0}, {"with_sum", 0}, activation::fallback_hint()}),
      {{0, 0}, {4, 3}}},
     {POOLGRAD_BUILDS(rows_backward), POOLGRAD_BUILDS(columns_backward), {"general", {general_backward}}});
 
