@@ -15,12 +15,13 @@ from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.names import name_provisionally
-from onnx_poolgrad.graph.nodes import dtype_of, rank_of
+from onnx_poolgrad.graph.nodes import dtype_of, rank_of, transposition
 from onnx_poolgrad.graph.shape_inference import ONNX_FAULTS, assume, declare, find_schema, infer_node
 
 Operand = Any
 """A value, None for an absent input, a NumPy array, a Python number, a Size, or a list of the last two."""
 
+TO_CHANNELS_FIRST = "onnx_poolgrad.to_channels_first"
 _CONSTANTS = "onnx_poolgrad.constants"
 
 # On known integers these are worked out without making a node, as most of what rules write is that.
@@ -126,7 +127,9 @@ class Builder:
     def shape(self, x: ir.Value) -> ir.Value:
         """X's whole shape as a vector."""
         if x not in self._shapes:
-            self._shapes[x] = self.Shape(x)
+            # Asking the source leaves a Transpose that serves nothing else unread.
+            found = transposition(x)
+            self._shapes[x] = self.Shape(x) if found is None else self.Gather(self.shape(found[0]), found[1])
         return self._shapes[x]
 
     def size(self, x: ir.Value, axis: int) -> Size:
@@ -174,6 +177,24 @@ class Builder:
             return x
         may_be_empty = known is None or not all(isinstance(size, int) and size for size in known.tolist())
         return self.Reshape(x, target, allowzero=1 if literal and may_be_empty else None)
+
+    def transpose(self, x: ir.Value, order: Sequence[int]) -> ir.Value:
+        """Transpose, merged with one before it."""
+        if (found := transposition(x)) is not None:
+            x, order = found[0], [found[1][axis] for axis in order]
+        return x if list(order) == sorted(order) else self.Transpose(x, perm=list(order))
+
+    def channels_last(self, x: ir.Value) -> ir.Value:
+        return self.transpose(x, [0, *range(2, rank_of(x)), 1])
+
+    def channels_first(self, x: ir.Value) -> ir.Value:
+        first = self.transpose(x, [0, rank_of(x) - 1, *range(1, rank_of(x) - 1)])
+        first.meta[TO_CHANNELS_FIRST] = True
+        return first
+
+    def absent(self, like: ir.Value) -> ir.Value:
+        """What one of our operators takes for an input that it is not given."""
+        return self.constant_like([], like)
 
     def reduce(self, op_type: str, x: ir.Value, axes: Sequence[int], keepdims: bool = False) -> ir.Value:
         """ReduceSum and its kin, whose axes became an input at different opsets. No axes, no change."""

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import onnx_ir as ir
+
 from onnx_poolgrad.errors import GeometryError
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
-
     from onnx_poolgrad.graph.editing import Rule
     from onnx_poolgrad.graph.facts import Fact
 
@@ -31,6 +31,10 @@ GRAD_SUFFIX = "_grad"
 NEXT_SUFFIX = "_next"
 
 
+def in_any_type(node: ir.Node) -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class Operator:
     """All that the Python side knows of an operator, but for its NumPy reference."""
@@ -47,8 +51,9 @@ class Operator:
     """Raises GeometryError for attributes that are not valid."""
     integers: Mapping[str, ir.DataType] = field(default_factory=dict)
     """The types of the inputs and outputs that do not have the node's floating-point type."""
-    has_kernel: Callable[[ir.Node], bool] = lambda node: True
-    """Whether the native library takes this node."""
+    has_kernel: Callable[[ir.Node], bool] = in_any_type
+    """Whether the native library takes this node. The extensions target decomposes the operators that set it.
+    """
     assumed: Callable[[ir.Node], Sequence[Fact]] | None = None
     """What the fallback may count on in each input; by default its type and rank, and whether it is absent.
 
@@ -79,6 +84,10 @@ class _Operators(Mapping[str, Operator]):
 
 
 SCHEMAS = _Operators()
+
+
+def in_float32(node: ir.Node) -> bool:
+    return node.inputs[0] is not None and node.inputs[0].dtype == ir.DataType.FLOAT
 
 
 def import_all(package: str) -> list[Any]:

@@ -114,6 +114,11 @@ class Window:
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel_shape, self.dilations, strict=True))
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether each window is just the cell in its own place."""
+        return self.taps == 1 and max(self.strides) == 1 and not any(self.pads)
+
+    @property
     def is_same(self) -> bool:
         return self.auto_pad.startswith("SAME")
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.engines import ENGINES
-from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
+from onnx_poolgrad.graph.editing import Refusals, Rule, expand, first_of
+from onnx_poolgrad.graph.nodes import op_key
+from onnx_poolgrad.graph.reuse import reusing
 from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.graph.tidying import (
     Unused,
@@ -21,13 +22,23 @@ from onnx_poolgrad.operators.pooling.pairs import join_max_pools
 from onnx_poolgrad.operators.pooling.stock_pools import explicit_pool, warn_of_changed_pools
 from onnx_poolgrad.operators.pooling.winners import share_winners
 from onnx_poolgrad.rewrites.blockers import refuse_unknown_nodes
-from onnx_poolgrad.rewrites.lowering import lowerings
+from onnx_poolgrad.rewrites.fusing import fuse
+from onnx_poolgrad.rewrites.lowering import LOWERINGS
+from onnx_poolgrad.rewrites.lowering.relu import mark_finite_gradients
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.targets.engine_forms import engine_form, refuse_lacking_types
 from onnx_poolgrad.rewrites.targets.extensions import write_python_calls
 from onnx_poolgrad.rewrites.targets.functions import add_fallbacks
 from onnx_poolgrad.rewrites.targets.half_types import widened_form
-from onnx_poolgrad.schemas import DOMAIN, FORMAT_KEY, FORMAT_VERSION, GRAD_SUFFIX, SCHEMAS
+from onnx_poolgrad.schemas import (
+    DOMAIN,
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    GRAD_SUFFIX,
+    MICROSOFT,
+    SCHEMAS,
+    in_any_type,
+)
 
 Forms = Callable[[ir.Node], Rule | None]
 """Names the rule that may have another form for a node."""
@@ -42,6 +53,10 @@ def compile_model(model: ir.Model, options: RewriteOptions, refusals: Refusals, 
     warn_of_changed_pools(graph)
     if not is_standard:
         join_max_pools(graph, model.opset_imports[""])
+    if not options.only_pooling:
+        mark_finite_gradients(graph)
+    if options.target == "custom" and (options.always_fuses or _has_layers_to_train(model, options)):
+        fuse(model, refusals, spared)
     _apply_forms(model, options, refusals)
     refuse_lacking_types(graph, engine, refusals)
     # A file of ours has been through this, and a fresh inference confirms less than its rules knew.
@@ -61,7 +76,9 @@ def finish(model: ir.Model, options: RewriteOptions, refusals: Refusals, spared:
     model.metadata_props[FORMAT_KEY] = str(FORMAT_VERSION)
 
 
-def _apply_forms(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> None:
+def _apply_forms(
+    model: ir.Model, options: RewriteOptions, refusals: Refusals, is_fallback: bool = False
+) -> None:
     """One sweep. A node takes the first form on offer, and the nodes of that form get their turn next."""
     graph, opset, engine = model.graph, model.opset_imports[""], ENGINES[options.engine]
     if options.target == "standard":
@@ -71,34 +88,40 @@ def _apply_forms(model: ir.Model, options: RewriteOptions, refusals: Refusals) -
         if node.domain != DOMAIN:
             return None
         operator = SCHEMAS[node.op_type]
+        is_kept = (
+            operator.has_kernel(node) if options.target == "custom" else operator.has_kernel is in_any_type
+        )
+        if is_kept and options.target != "standard":
+            return None
         return (
-            operator.standard_form if options.target == "standard" or not operator.has_kernel(node) else None
+            operator.standard_form
+            if is_fallback or "Pool" in node.op_type
+            else reusing(operator.standard_form)
         )
 
     forms: list[Forms] = [decomposition, explicit_pool]
     if not options.only_pooling:
-        forms += [lowerings(graph), engine_form(engine)]
+        forms += [lambda node: LOWERINGS.get(op_key(node)), engine_form(engine)]
         forms += [widened_form] if engine.name == "onnxruntime" and not options.is_users_net else []
 
     def rule_for(node: ir.Node) -> Rule | None:
         # What some nodes give is known only once they are lowered.
         if any(output.name and (output.type is None or output.shape is None) for output in node.outputs):
             refresh(node, model)
-        rules = [rule for form in forms if (rule := form(node)) is not None]
-        return _first_of(rules) if rules else None
+        return first_of(*(form(node) for form in forms))
 
     expand(graph, opset, rule_for, refusals, engine)
 
 
-def _first_of(rules: Sequence[Rule]) -> Rule:
-    def apply(b: Builder, node: ir.Node) -> Replacement | None:
-        return next((outputs for rule in rules if (outputs := rule(b, node)) is not None), None)
-
-    return apply
+def _has_layers_to_train(model: ir.Model, options: RewriteOptions) -> bool:
+    """A file of ours is compiled already, and one with only pools or no gradients keeps its other nodes."""
+    if options.only_pooling or FORMAT_KEY in model.metadata_props:
+        return False
+    return any(node.domain == MICROSOFT and "Grad" in node.op_type for node in model.graph)
 
 
 def _compile_fallback(body: ir.Model, refusals: Refusals) -> None:
-    _apply_forms(body, RewriteOptions("standard"), refusals)
+    _apply_forms(body, RewriteOptions("standard"), refusals, is_fallback=True)
 
 
 def _forget_unproven_sizes(graph: ir.Graph) -> None:

@@ -21,6 +21,8 @@ class RewriteOptions:
     x_shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     is_users_net: bool = False
     """Keeps the operators of other domains, and the types, that the net came with."""
+    always_fuses: bool = False
+    """Uses the native layers even in a graph that has none of onnxruntime-training's gradient nodes."""
 
     def __post_init__(self) -> None:
         if self.target is None:

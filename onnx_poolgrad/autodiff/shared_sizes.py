@@ -52,5 +52,10 @@ def doubtful_sizes(value: ir.Value) -> set[str]:
     return set(value.meta.get(_DOUBTFUL, ()))
 
 
+def have_one_shape(first: ir.Value, second: ir.Value) -> bool:
+    is_sure = not doubtful_sizes(first) and not doubtful_sizes(second)
+    return is_sure and first.shape is not None and fact_of(first) == fact_of(second)
+
+
 def _symbols(value: ir.Value) -> list[str]:
     return [dim for dim in fact_of(value).dims or () if isinstance(dim, str)]

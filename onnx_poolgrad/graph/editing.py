@@ -72,6 +72,16 @@ def builder_for(node: ir.Node, opset: int, engine: Engine = ONNXRUNTIME) -> Buil
     return Builder(opset, stem(node) or label(node), engine, node.graph)
 
 
+def first_of(*rules: Rule | None) -> Rule | None:
+    """The rule that builds the first form on offer."""
+    given = list(filter(None, rules))
+
+    def apply(b: Builder, node: ir.Node) -> Replacement | None:
+        return next((outputs for rule in given if (outputs := rule(b, node)) is not None), None)
+
+    return apply if given else None
+
+
 def expand(
     graph: ir.Graph,
     opset: int,
@@ -120,7 +130,7 @@ def stand_in_for(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
         if new not in fresh:
             (new,) = builder.multi("Identity", new, outputs=1)
         fresh.discard(new)
-        _take_over(old, new)
+        take_over(old, new)
     if len(builder.nodes) and (first := next((value for value in values if value), None)) is not None:
         _inherit_description(node, first.producer(), builder)
     # Constants go first, where later builders can use them too.
@@ -145,7 +155,8 @@ def needed_for(nodes: Sequence[ir.Node], results: Sequence[ir.Value | None]) -> 
     return kept[::-1]
 
 
-def _take_over(old: ir.Value, new: ir.Value) -> None:
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """Gives the new value the old one's name, description and readers."""
     if not is_provisional(old):
         new.name = old.name
     new.doc_string = old.doc_string

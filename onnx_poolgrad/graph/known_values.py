@@ -248,6 +248,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Or": _elementwise(np.logical_or),
     "Range": _range,
     "ReduceProd": _product,
+    "Sqrt": _elementwise(np.sqrt),
     "Sub": _elementwise(np.subtract),
     "Where": _elementwise(np.where),
 }

@@ -64,6 +64,15 @@ def sort(graph: ir.Graph) -> None:
         seen.add(node)
 
 
+def transposition(value: ir.Value) -> tuple[ir.Value, list[int]] | None:
+    """The source and the order of axes, if the value is a Transpose that names one."""
+    node = value.producer()
+    if node is None or node.op_type != "Transpose" or node.domain or "perm" not in node.attributes:
+        return None
+    source, order = optional_input(node, 0), list(node.attributes["perm"].as_ints())
+    return (source, order) if source is not None and sorted(order) == list(range(len(order))) else None
+
+
 def is_absent(value: ir.Value) -> bool:
     """Our operators have no optional inputs or outputs; an empty vector stands for one that is left out."""
     return value.shape == [0]

@@ -63,13 +63,15 @@ def _window_counts(node: ir.Node, x: Fact) -> list[Dim]:
     if x.dims is None or len(x.dims) != window.rank + 2:
         return [None] * window.rank
     sizes = x.dims[1:-1] if given.get("channels_last") else x.dims[2:]
-    counts: list[Dim] = []
-    for index, size in enumerate(sizes):
-        if isinstance(size, int):
-            counts.append(window.axis(index, size, describe(node)).output)
-        else:
-            counts.append(symbolic_count(window, index, size))
-    return counts
+    return [window_count(window, index, size, describe(node)) for index, size in enumerate(sizes)]
+
+
+def window_count(window: Window, index: int, size: Dim, where: str) -> Dim:
+    return (
+        window.axis(index, size, where).output
+        if isinstance(size, int)
+        else symbolic_count(window, index, size)
+    )
 
 
 def symbolic_count(window: Window, index: int, size: Dim) -> Dim:

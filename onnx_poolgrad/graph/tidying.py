@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
+from onnx_poolgrad.graph.known_values import constant
 from onnx_poolgrad.graph.names import settle_names
-from onnx_poolgrad.graph.nodes import all_graphs, detach, is_used, model_nodes, sort, subgraphs
-from onnx_poolgrad.graph.shape_inference import declare, declared, is_own_symbol
+from onnx_poolgrad.graph.nodes import (
+    all_graphs,
+    attributes,
+    detach,
+    is_used,
+    model_nodes,
+    op_key,
+    sort,
+    subgraphs,
+)
+from onnx_poolgrad.graph.shape_inference import assume, declare, declared, is_own_symbol
 from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
+
+_MERGED = {
+    *("Add", "Concat", "Div", "Expand", "Gather", "Mul"),
+    *("Normalization", "Reshape", "Shape", "Sqrt", "Transpose", "Unsqueeze"),
+}
 
 Unused = Collection[ir.Node | ir.Value]
 
@@ -40,6 +55,31 @@ def remove_unused(root: ir.Graph, spared: Unused = ()) -> None:
     for name, value in list(root.initializers.items()):
         if value not in spared and not is_used(value) and not value.is_graph_input():
             del root.initializers[name]
+
+
+def merge_equal_nodes(graph: ir.Graph, spared: Unused = ()) -> None:
+    """Has the readers of a repeated node, or of an Identity, read the first one's results. Takes a sorted
+    graph.
+    """
+    seen: dict[Hashable, ir.Node] = {}
+    for node in graph:
+        if node in spared or any(output.is_graph_output() for output in node.outputs):
+            continue
+        if op_key(node) == ("", "Identity") and node.inputs[0] is not None:
+            assume(node.inputs[0], fact_of(node.outputs[0]))
+            node.outputs[0].replace_all_uses_with(node.inputs[0])
+        elif (key := _computation(node)) is not None and (first := seen.setdefault(key, node)) is not node:
+            for old, new in zip(node.outputs, first.outputs, strict=True):
+                old.replace_all_uses_with(new)
+
+
+def _computation(node: ir.Node) -> Hashable:
+    """None for a node that may give other results when it runs again."""
+    if node.op_type == "Constant" and (known := constant(node.outputs[0])) is not None:
+        return known.dtype, known.shape, known.tobytes()
+    if node.op_type in _MERGED and not any(output.name == "" for output in node.outputs):
+        return node.op_type, node.inputs, len(node.outputs), tuple(sorted(attributes(node).items()))
+    return None
 
 
 def forget_unproven_sizes(root: ir.Graph, seeds: Collection[ir.Value], spared: Unused = ()) -> None:

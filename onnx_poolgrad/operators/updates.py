@@ -1,18 +1,91 @@
-"""The optimizers' arithmetic for one weight, which is PyTorch's."""
+"""AdamWUpdate and SgdUpdate: an optimizer's step for one weight, with PyTorch's arithmetic."""
 
 from __future__ import annotations
+
+import functools
+from collections.abc import Callable
 
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.editing import Replacement
+from onnx_poolgrad.graph.facts import Fact, fact_of
+from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.nodes import is_absent, required_inputs
+from onnx_poolgrad.graph.shape_rules import like
+from onnx_poolgrad.schemas import Operator, in_float32
 
 
-def adamw_update(
-    b: Builder, weight: ir.Value, gradient: ir.Value, *moments_and_factors: ir.Value
-) -> list[ir.Value]:
+def adamw_update(b: Builder, weight: ir.Value, gradient: ir.Value, *rest: ir.Value) -> list[ir.Value]:
     """The next weight and moments. Each rate is 1 - beta; the step size and eps hold the bias corrections."""
-    mean, square, mean_rate, square_rate, retained, step_size, eps = moments_and_factors
+    mean, square, mean_rate, square_rate, retained, step_size, eps = rest
     mean = b.Add(b.Mul(mean, b.Sub(1, mean_rate)), b.Mul(gradient, mean_rate))
     square = b.Add(b.Mul(square, b.Sub(1, square_rate)), b.Mul(b.Mul(gradient, square_rate), gradient))
     change = b.Mul(b.Div(mean, b.Add(b.Sqrt(square), eps)), step_size)
     return [b.Sub(b.Mul(weight, retained), change), mean, square]
+
+
+def _sgd_update(b: Builder, weight: ir.Value, gradient: ir.Value, *rest: ir.Value) -> list[ir.Value]:
+    velocity, rate, momentum, decay = rest
+    if constant_list(decay) != [0]:
+        gradient = b.Add(gradient, b.Mul(weight, decay))
+    if not is_absent(velocity):
+        gradient = velocity = b.Add(b.Mul(velocity, momentum), gradient)
+    return [b.Sub(weight, b.Mul(gradient, rate)), velocity]
+
+
+def _form(update: Callable[..., list[ir.Value]], b: Builder, node: ir.Node) -> Replacement:
+    """onnxruntime combines a scalar with a tensor 30 times more slowly if the tensor's last axis has size 1,
+    as a pointwise convolution's weight has. Such tensors are worked flat."""
+    inputs = required_inputs(node, len(node.inputs))
+    dims = fact_of(inputs[0]).dims or ()
+    if len(dims) < 2 or dims[-1] != 1:
+        return update(b, *inputs)
+    flat = [b.Reshape(x, [-1]) if x.shape and len(x.shape) > 1 else x for x in inputs]
+    return [y if is_absent(y) else b.reshape(y, b.shape(inputs[0])) for y in update(b, *flat)]
+
+
+def _assumed(node: ir.Node) -> list[Fact]:
+    facts = list(map(fact_of, node.inputs))
+    return [
+        Fact(dtype, [*[None] * len(dims[:-1]), dims[-1] if dims[-1] in (0, 1) else None] if dims else [])
+        for dtype, dims in facts
+    ]
+
+
+def _sum_of_squares(b: Builder, node: ir.Node) -> Replacement:
+    return b.ReduceSumSquare(b.cast(required_inputs(node, 1)[0], ir.DataType.DOUBLE), keepdims=0)
+
+
+OPERATORS = [
+    Operator(
+        "AdamWUpdate",
+        ("W", "dW", "Mean", "Square", "mean_rate", "square_rate", "retained", "step_size", "eps"),
+        ("next_W", "next_Mean", "next_Square"),
+        (),
+        like(0, 0, 0),
+        functools.partial(_form, adamw_update),
+        has_kernel=in_float32,
+        assumed=_assumed,
+    ),
+    Operator(
+        "SgdUpdate",
+        ("W", "dW", "Velocity", "learning_rate", "momentum", "weight_decay"),
+        ("next_W", "next_Velocity"),
+        (),
+        like(0, 2),
+        functools.partial(_form, _sgd_update),
+        has_kernel=in_float32,
+        assumed=_assumed,
+    ),
+    Operator(
+        "SumOfSquares",
+        ("X",),
+        ("Y",),
+        (),
+        lambda node: [Fact(ir.DataType.DOUBLE, [])],
+        _sum_of_squares,
+        integers={"Y": ir.DataType.DOUBLE},
+        has_kernel=in_float32,
+    ),
+]

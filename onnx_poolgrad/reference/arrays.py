@@ -45,3 +45,12 @@ def stored_shape(shape: Shape, channels_last: int | None) -> Shape:
 def along(axis: int, rank: int, vector: npt.ArrayLike) -> Array:
     """`vector`, shaped to broadcast along one axis of an array of this rank."""
     return np.reshape(vector, [-1 if index == axis % rank else 1 for index in range(rank)])
+
+
+def is_absent(x: Array) -> bool:
+    """An empty vector stands for an input that one of our operators is not given."""
+    return x.shape == (0,)
+
+
+def plus(result: Array, addend: Array) -> Array:
+    return result if is_absent(addend) else result + addend

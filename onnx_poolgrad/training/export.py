@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
+from onnx_poolgrad.autodiff.recognition import recognise_layers
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError, warn
 from onnx_poolgrad.graph import known_values
@@ -131,6 +133,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     loss, seeds = _add_objective(interface, options.loss, predictions)
     record_forward(model, inputs, outputs, loss)
 
+    recognise_layers(model, [*seeds, *seeds.values(), *extras.values()])
     for node in graph:
         expose_batch_statistics(node)
     gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
@@ -145,7 +148,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     if loss is None and any(output.shape is None or len(output.shape) for output in predictions):
         warn_of_random_nodes(graph)
     inline_functions(model)
-    compile_model(model, options.rewrite, Refusals())
+    compile_model(model, dataclasses.replace(options.rewrite, always_fuses=True), Refusals())
 
 
 def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:

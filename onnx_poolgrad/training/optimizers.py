@@ -1,4 +1,4 @@
-"""SGD and AdamW as standard nodes, with PyTorch's arithmetic and defaults."""
+"""Adds SGD or AdamW to a step graph, with PyTorch's defaults."""
 
 from __future__ import annotations
 
@@ -13,33 +13,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Operand
+from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.choices import OPTIMIZERS
 from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.operators.updates import adamw_update
-from onnx_poolgrad.schemas import NEXT_SUFFIX
+from onnx_poolgrad.schemas import DOMAIN, NEXT_SUFFIX
 from onnx_poolgrad.training.interface import LEARNING_RATE, Interface, name_of
 
 OPTIMIZER_KEY = "onnx_poolgrad.optimizer"
 STATE_PREFIX = "optimizer/"
 DEFAULT_LEARNING_RATE = 1e-3
-
-
-class _UpdateBuilder(Builder):
-    """onnxruntime combines a scalar with a tensor 30 times more slowly if the tensor's last axis has size 1,
-    as a pointwise convolution's weight has. Such tensors are worked flat."""
-
-    def op(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
-        if op_type in ("Add", "Mul"):
-            tensor, other = inputs
-            shape = (
-                list(tensor.shape.numpy()) if tensor.shape is not None and tensor.shape.is_static() else []
-            )
-            is_scalar = not isinstance(other, ir.Value) or other.shape == []
-            if is_scalar and len(shape) > 1 and shape[-1] == 1:
-                return self.reshape(super().op(op_type, self.reshape(tensor, [-1]), other), shape)
-        return super().op(op_type, *inputs, domain=domain, **attributes)
 
 
 class _State:
@@ -76,11 +59,17 @@ class Sgd:
 
     def rule(self, b: Builder, state: _State, rate: ir.Value) -> Update:
         def update(name: str, weight: ir.Value, gradient: ir.Value) -> ir.Value:
-            if self.weight_decay:
-                gradient = b.Add(gradient, b.Mul(weight, self.weight_decay))
+            velocity = state.zeros(f"{name}/momentum", weight) if self.momentum else b.absent(weight)
+            scalars = [
+                b.cast_like(rate, weight),
+                *(b.constant_like(x, weight) for x in (self.momentum, self.weight_decay)),
+            ]
+            moved, following = b.multi(
+                "SgdUpdate", weight, gradient, velocity, *scalars, outputs=2, domain=DOMAIN
+            )
             if self.momentum:
-                gradient = state.decaying_sum(f"{name}/momentum", gradient, self.momentum)
-            return b.Sub(weight, b.Mul(gradient, b.cast_like(rate, weight)))
+                state.updates[velocity] = following
+            return moved
 
         return update
 
@@ -109,7 +98,9 @@ class AdamW:
             rates = [b.constant_like(1 - beta, weight) for beta in self.betas]
             moments = [state.zeros(f"{name}/{moment}", weight) for moment in ("exp_avg", "exp_avg_sq")]
             scalars = [b.cast_like(factor, weight) for factor in factors]
-            moved, *following = adamw_update(b, weight, gradient, *moments, *rates, *scalars)
+            moved, *following = b.multi(
+                "AdamWUpdate", weight, gradient, *moments, *rates, *scalars, outputs=3, domain=DOMAIN
+            )
             state.updates |= zip(moments, following, strict=True)
             return moved
 
@@ -165,7 +156,7 @@ def add_optimizer(
 ) -> None:
     """Adds each weight's `_next` output, computed from the graph output that holds its gradient."""
     interface = Interface(model)
-    b = _UpdateBuilder(interface.opset, "optimizer")
+    b = Builder(interface.opset, "optimizer")
     default = DEFAULT_LEARNING_RATE if learning_rate is None else checked_number(LEARNING_RATE, learning_rate)
     rate = interface.add_stored_input(LEARNING_RATE, ir.tensor(np.array(default, np.float32)))
     state = _State(interface, b)

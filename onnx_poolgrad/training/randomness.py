@@ -60,7 +60,7 @@ def draw_seed(entropy: Sequence[int]) -> known_values.Array:
 def is_random(node: ir.Node) -> bool:
     if node.op_type == "Dropout":
         training = optional_input(node, 2)
-        return training is not None and known_values.constant_list(training) != [False]
+        return training is not None and [0] not in map(known_values.constant_list, node.inputs[1:])
     return not node.domain and node.op_type in _RANDOM_OPS
 
 

@@ -57,7 +57,7 @@ class Session:
         """A session on the part of a recorded net that computes `outputs` from the `given` inner values."""
         part = extract(forward, outputs, given)
         with warnings.catch_warnings(action="ignore", category=PoolGradWarning):  # Export gave them.
-            rewrite_in_place(part, RewriteOptions())
+            rewrite_in_place(part, RewriteOptions(always_fuses=True))
         return cls(part, fed, threads)
 
     def run(self, state: Buffers, data: Mapping[str, Array]) -> Buffers:

@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.tidying import tidy
-from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.rewrites.driver import rewrite_in_place
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.training.interface import LEARNING_RATE, name_of
 from onnx_poolgrad.training.optimizers import (
     OPTIMIZER_KEY,
@@ -72,8 +74,10 @@ def ensure_optimizer(model: ir.Model, name: str | None, settings: Mapping[str, A
     if not roles.has_optimizer:
         outputs = {name_of(value): value for value in model.graph.outputs}
         gradients = {model.graph.initializers[name]: outputs[name + GRAD_SUFFIX] for name in roles.trained}
+        target = "custom" if DOMAIN in model.opset_imports else "standard"
         add_optimizer(model, make_optimizer(name or "adamw", **settings), gradients, None)
         tidy(model)
+        rewrite_in_place(model, RewriteOptions(target, is_users_net=True))
     elif name is not None or any(value is not None for value in settings.values()):
         present = model.metadata_props.get(OPTIMIZER_KEY, "one of unknown kind")
         if not _agrees(present, name, settings):

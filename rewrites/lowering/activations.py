@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from typing import Any
 
 import onnx_ir as ir
 
@@ -10,10 +10,8 @@ from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.editing import Rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, required_inputs
-from onnx_poolgrad.graph.reuse import reusing
-from onnx_poolgrad.schemas import MICROSOFT
-
-_TANH_GELU_SCALE, _TANH_GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+from onnx_poolgrad.operators.activations import activation_gradient, before_activation
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 
 def leaky_relu_grad(b: Builder, node: ir.Node) -> ir.Value:
@@ -21,8 +19,9 @@ def leaky_relu_grad(b: Builder, node: ir.Node) -> ir.Value:
     alpha, forward = attributes(node).get("alpha", 0.01), y.producer()
     if alpha < 0 and forward is not None and forward.op_type == "LeakyRelu":
         (y,) = required_inputs(forward, 1)  # a negative slope hides X's sign
-    is_positive = b.cast_like(b.Greater(y, 0), dy)
-    return b.Mul(dy, b.Add(is_positive, b.Mul(b.Sub(1, is_positive), alpha)))
+    if alpha >= 0:
+        return activation_gradient(b, dy, y, activation="leaky_relu", alpha=alpha)
+    return before_activation(b, dy, y, {"activation": "leaky_relu", "alpha": alpha})
 
 
 def sigmoid_grad(b: Builder, node: ir.Node) -> ir.Value:
@@ -41,60 +40,19 @@ def _biased(b: Builder, node: ir.Node, index: int) -> ir.Value:
     return x if bias is None else b.Add(x, bias)
 
 
-def _twice_normal_cdf(b: Builder, x: ir.Value) -> ir.Value:
-    return b.Add(b.Erf(b.Div(x, math.sqrt(2))), 1)
+def _kind(node: ir.Node) -> dict[str, Any]:
+    if "Quick" in node.op_type:
+        return {"activation": "silu", "alpha": attributes(node).get("alpha", 1.702)}
+    return {"activation": "gelu_tanh" if "Fast" in node.op_type else "gelu"}
 
 
 def gelu(b: Builder, node: ir.Node) -> ir.Value:
     x = _biased(b, node, 0)
-    return b.Mul(b.Mul(x, _twice_normal_cdf(b, x)), 0.5)
+    return b.op("Activation", x, b.absent(x), domain=DOMAIN, **_kind(node))
 
 
-@reusing
 def gelu_grad(b: Builder, node: ir.Node) -> ir.Value:
-    (dy,), x = required_inputs(node, 1), _biased(b, node, 1)
-    # Scaled by Mul, not Div: shared with the forward pass, it would stop onnxruntime from fusing that.
-    scaled = b.Mul(x, math.sqrt(0.5))
-    bell = b.Exp(b.Sub(math.log(2 / math.sqrt(math.pi)), b.Mul(scaled, scaled)))
-    twice_slope = b.Add(b.Add(b.Erf(scaled), b.Mul(scaled, bell)), 1)
-    return b.Mul(dy, b.Mul(twice_slope, 0.5))
-
-
-def _gelu_tanh(b: Builder, x: ir.Value, square: ir.Value) -> ir.Value:
-    return b.Tanh(b.Mul(x, b.Add(b.Mul(square, _TANH_GELU_SCALE * _TANH_GELU_CUBIC), _TANH_GELU_SCALE)))
-
-
-def fast_gelu(b: Builder, node: ir.Node) -> ir.Value:
-    x = _biased(b, node, 0)
-    return b.Mul(b.Mul(x, 0.5), b.Add(_gelu_tanh(b, x, b.Mul(x, x)), 1))
-
-
-@reusing
-def fast_gelu_grad(b: Builder, node: ir.Node) -> ir.Value:
-    (dy,), x = required_inputs(node, 1), _biased(b, node, 1)
-    square = b.Mul(x, x)
-    tanh = _gelu_tanh(b, x, square)
-    inner_slope = b.Add(b.Mul(square, 3 * _TANH_GELU_SCALE * _TANH_GELU_CUBIC), _TANH_GELU_SCALE)
-    curve = b.Mul(b.Mul(x, b.Sub(1, b.Mul(tanh, tanh))), inner_slope)
-    return b.Mul(dy, b.Mul(b.Add(b.Add(tanh, curve), 1), 0.5))
-
-
-def _quick_gelu_argument(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
-    alpha = attributes(node).get("alpha", 1.702)
-    return x if alpha == 1 else b.Mul(x, alpha)
-
-
-def quick_gelu(b: Builder, node: ir.Node) -> ir.Value:
-    (x,) = required_inputs(node, 1)
-    return b.Mul(x, b.Sigmoid(_quick_gelu_argument(b, node, x)))
-
-
-@reusing
-def quick_gelu_grad(b: Builder, node: ir.Node) -> ir.Value:
-    dy, x = required_inputs(node, 2)
-    argument = _quick_gelu_argument(b, node, x)
-    gate = b.Sigmoid(argument)
-    return b.Mul(b.Mul(dy, gate), b.Add(b.Mul(argument, b.Sub(1, gate)), 1))
+    return activation_gradient(b, required_inputs(node, 1)[0], _biased(b, node, 1), **_kind(node))
 
 
 def dropout_grad(b: Builder, node: ir.Node) -> ir.Value:
@@ -127,19 +85,19 @@ def log_softmax_grad(b: Builder, node: ir.Node) -> ir.Value:
 
 
 RULES: dict[OpKey, Rule] = {
-    (MICROSOFT, "BiasFastGeluGrad_dX"): fast_gelu_grad,
+    (MICROSOFT, "BiasFastGeluGrad_dX"): gelu_grad,
     (MICROSOFT, "BiasGelu"): gelu,
     (MICROSOFT, "BiasGeluGrad_dX"): gelu_grad,
     (MICROSOFT, "DropoutGrad"): dropout_grad,
-    (MICROSOFT, "FastGelu"): fast_gelu,
-    (MICROSOFT, "FastGeluGrad"): fast_gelu_grad,
+    (MICROSOFT, "FastGelu"): gelu,
+    (MICROSOFT, "FastGeluGrad"): gelu_grad,
     (MICROSOFT, "Gelu"): gelu,
     (MICROSOFT, "GeluGrad"): gelu_grad,
     (MICROSOFT, "LeakyReluGrad"): leaky_relu_grad,
     (MICROSOFT, "LogSoftmaxGrad"): log_softmax_grad,
     (MICROSOFT, "LogSoftmaxGrad_13"): log_softmax_grad,
-    (MICROSOFT, "QuickGelu"): quick_gelu,
-    (MICROSOFT, "QuickGeluGrad"): quick_gelu_grad,
+    (MICROSOFT, "QuickGelu"): gelu,
+    (MICROSOFT, "QuickGeluGrad"): gelu_grad,
     (MICROSOFT, "SigmoidGrad"): sigmoid_grad,
     (MICROSOFT, "SoftmaxGrad"): softmax_grad,
     (MICROSOFT, "SoftmaxGrad_13"): softmax_grad,

@@ -43,8 +43,7 @@ def _transposed_sizes(node: ir.Node, conv: Convolution) -> list[Size]:
     window, given = conv.window, attributes(node)
     if window.is_same or given.get("output_shape"):
         return conv.wide
-    extra = given.get("output_padding") or [0] * window.rank
-    return [reach + (extra[i] - sum(window.pads[i :: window.rank])) for i, reach in enumerate(conv.reach)]
+    return Convolution.transposed_sizes(window, conv.narrow, given)
 
 
 def _fitting(b: Builder, dy: ir.Value, expected: list[Size]) -> ir.Value:

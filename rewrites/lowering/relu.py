@@ -13,12 +13,21 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.editing import Rule
 from onnx_poolgrad.graph.known_values import constant
-from onnx_poolgrad.graph.nodes import OpKey, op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, required_inputs
+from onnx_poolgrad.operators.activations import BY_PRODUCT, activation_gradient
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 _RELU_GRAD = (MICROSOFT, "ReluGrad")
 # An infinity that leaves one of these is not confined to dead units, so no selection could save the step.
-_SOURCES = {"BatchNormalizationGrad", "ConvGrad", "ConvTransposeGrad", "Gemm", "MatMul", "ReluGrad"}
+_SOURCES = {
+    "BatchNormalizationGrad",
+    "ConvGrad",
+    "ConvTransposeGrad",
+    "Gemm",
+    "MatMul",
+    "NormalizationGrad",
+    "ReluGrad",
+}
 _SUMS = {"Add", "Concat", "Sub", "Sum"}
 _MOVES = {
     *("Expand", "Identity", "Neg", "Pad", "ReduceSum", "Reshape", "Slice", "Split", "Squeeze", "Transpose"),
@@ -26,15 +35,15 @@ _MOVES = {
 }
 
 
-def safe_for_a_product(graph: ir.Graph) -> set[ir.Node]:
-    """The ReluGrad nodes whose dY cannot be infinite at the dead units alone."""
+def mark_finite_gradients(graph: ir.Graph) -> None:
+    """Marks the nodes whose dY cannot be infinite at the dead units alone."""
     safe: set[ir.Value | None] = set()
     for node in graph.all_nodes():
         if node.op_type in _SOURCES or safe.issuperset(_carried(node)):
             safe.update(node.outputs)
-    return {
-        node for node in graph.all_nodes() if op_key(node) == _RELU_GRAD and safe.issuperset(node.inputs[:1])
-    }
+        is_masking = node.op_type == "ReluGrad" or attributes(node).get("activation") == "relu6"
+        if is_masking and node.op_type.endswith("Grad") and safe.issuperset(node.inputs[:1]):
+            node.attributes.add(ir.AttrInt64(BY_PRODUCT, 1))
 
 
 def _carried(node: ir.Node) -> Sequence[ir.Value | None]:
@@ -52,13 +61,9 @@ def _is_fixed(factor: ir.Value | None) -> bool:
 
 
 def relu_grad(b: Builder, node: ir.Node) -> ir.Value:
-    dy, y = required_inputs(node, 2)
-    return b.Where(b.Greater(y, 0), dy, 0)
-
-
-def relu_grad_by_product(b: Builder, node: ir.Node) -> ir.Value:
-    dy, y = required_inputs(node, 2)
-    return b.Mul(dy, b.cast_like(b.Greater(y, 0), dy))
+    return activation_gradient(
+        b, *required_inputs(node, 2), activation="relu", by_product=attributes(node).get(BY_PRODUCT)
+    )
 
 
 RULES: dict[OpKey, Rule] = {_RELU_GRAD: relu_grad}

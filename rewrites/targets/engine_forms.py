@@ -69,6 +69,8 @@ def _dropout(b: Builder, node: ir.Node) -> Replacement | None:
     (x,), ratio, is_training = required_inputs(node, 1), optional_input(node, 1), optional_input(node, 2)
     if is_training is None or known_values.constant_list(is_training) == [False]:
         return None
+    if known_values.constant_list(ratio) == [0] and not output_is_used(node, 1):
+        return x
     single = ir.DataType.FLOAT
     share = b.Mul(b.constant(0.5) if ratio is None else b.cast(ratio, single), b.cast(is_training, single))
     seed: Any = attributes(node).get("seed")

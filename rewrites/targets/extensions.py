@@ -23,7 +23,7 @@ from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, model_nodes, required_inputs
 from onnx_poolgrad.operators.guards import checked
 from onnx_poolgrad.rewrites.targets.functions import add_functions
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, PYTHON_DOMAIN, SCHEMAS
+from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, PYTHON_DOMAIN, SCHEMAS, in_any_type
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -116,6 +116,8 @@ def _declare_operators() -> None:
     from onnxruntime_extensions import PyCustomOpDef, onnx_op
 
     for op_type, schema in SCHEMAS.items():
+        if schema.has_kernel is not in_any_type:
+            continue
         for dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
             # Its type numbers are ONNX's.
             inputs, outputs = (

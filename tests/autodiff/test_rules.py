@@ -59,6 +59,7 @@ def test_every_rule_has_a_case():
     # The driver makes the first from a training-mode BatchNormalization, and the others are tested below.
     apart = {("com.microsoft", "BatchNormInternal"), ("", "GridSample"), ("", "AffineGrid")}
     apart |= {("", "RoiAlign"), ("", "MaxRoiPool")}  # in tests/operators
+    apart |= {("onnx_poolgrad", "Activation"), ("onnx_poolgrad", "Normalization")}  # in test_recognition.py
     assert RULES.keys() - covered == apart
 
 

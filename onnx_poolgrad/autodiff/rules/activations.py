@@ -11,7 +11,8 @@ from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled, single_number
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.facts import Fact, fact_of
-from onnx_poolgrad.schemas import MICROSOFT
+from onnx_poolgrad.operators.activations import activation_gradient
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 
 @rule("Relu", "Sigmoid", "Tanh")
@@ -63,7 +64,7 @@ def _clip(b: Builder, n: Backward) -> Gradients:
     low, high = n.optional(1), n.optional(2)
     is_relu6 = (single_number(low), single_number(high)) == (0, 6)
     if is_relu6 and not n.call.function.startswith("clamp") and not (n.wants(1) or n.wants(2)):
-        return _where_positive(b, b.Mul(n.y, b.Sub(6, n.y)), n.dy)
+        return activation_gradient(b, n.dy, n.y, activation="relu6")
     x, low, high = (value and comparable(b, value) for value in (n.x, low, high))
     tests = ("Greater", "Less") if n.call.function == "hardtanh" else ("GreaterOrEqual", "LessOrEqual")
     inside = [b.op(test, x, bound) for test, bound in zip(tests, (low, high), strict=True) if bound]
@@ -84,10 +85,12 @@ def _hard_sigmoid(b: Builder, n: Backward) -> Gradients:
 
 @rule("HardSwish")
 def _hard_swish(b: Builder, n: Backward) -> Gradients:
-    """The slope is the gate, plus x/6 between -3 and 3."""
-    gate = b.Clip(b.Add(b.Div(n.x, 6), 0.5), 0, 1)
-    between = b.cast_like(b.Less(b.Abs(n.x), 3), n.x)
-    return b.Mul(n.dy, b.Add(gate, b.Mul(between, b.Sub(gate, 0.5))))
+    return activation_gradient(b, n.dy, n.x, activation="hard_swish")
+
+
+@rule("Activation", domain=DOMAIN)
+def _our_activation(b: Builder, n: Backward) -> Gradients:
+    return b.multi("ActivationGrad", n.dy, *n.inputs, outputs=2, domain=DOMAIN, **n.attributes)
 
 
 @rule("Elu", "Selu", "Celu")

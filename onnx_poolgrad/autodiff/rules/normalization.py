@@ -10,13 +10,13 @@ from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import from_front, norm_slope, over_norm
-from onnx_poolgrad.builder import Builder, Size, product
+from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.facts import Fact, fact_of
-from onnx_poolgrad.graph.nodes import rank_of
-from onnx_poolgrad.schemas import MICROSOFT
-
-_EPSILON = 1e-5
+from onnx_poolgrad.graph.nodes import is_absent, rank_of
+from onnx_poolgrad.operators.normalization import normalization_gradients
+from onnx_poolgrad.operators.stock_norms import Norm, like
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 
 @rule("BatchNormInternal", domain=MICROSOFT, settings=[3, 4], all_outputs=True)
@@ -49,55 +49,40 @@ def _batch_norm(b: Builder, n: Backward) -> Gradients:
 @rule("BatchNormalization", settings=[3, 4])
 def _frozen_batch_norm(b: Builder, n: Backward) -> Gradients:
     """The driver has turned the training-mode nodes into BatchNormInternal."""
-    wide, rank = b.accumulator_type(n.x), rank_of(n.x)
-    dy, x, scale, mean, variance = (b.cast(v, wide) for v in (n.dy, n.x, *map(n.input, (1, 3, 4))))
-    others = [axis for axis in range(rank) if axis != 1]
-
-    def along_channels(vector: ir.Value) -> ir.Value:
-        return b.Unsqueeze(vector, list(range(1, rank - 1))) if rank > 2 else vector
-
-    def total(items: ir.Value) -> ir.Value:
-        return b.reduce("ReduceSum", items, others, keepdims=rank == 1)
-
-    variance = b.Add(variance, n.attributes.get("epsilon", _EPSILON))
-    deviation = b.Sqrt(variance)
-    gain = b.Div(scale, deviation)
-    d_bias = total(dy)
-    d_scale = b.Div(total(b.Mul(dy, b.Sub(x, along_channels(mean)))), deviation)
-    d_mean = b.Neg(b.Mul(d_bias, gain))
-    d_variance = b.Div(b.Mul(b.Mul(d_scale, scale), -0.5), variance)
-    return _in_input_types(b, n, [b.Mul(dy, along_channels(gain)), d_scale, d_bias, d_mean, d_variance])
+    norm = Norm.of(b, n.node)
+    dx, d_scale, d_bias = norm.gradients(b, n.dy)
+    gain = b.Mul(norm.scale, inverse := norm.given[1])
+    d_variance = b.Mul(b.Mul(d_scale, gain), b.Mul(inverse, -0.5))
+    return _in_input_forms(b, n, [dx, d_scale, d_bias, b.Neg(b.Mul(d_bias, gain)), d_variance])
 
 
-@rule("InstanceNormalization", "GroupNormalization")
-def _group_norm(b: Builder, n: Backward) -> Gradients:
-    """Works on [batch, groups, scales in a group, cells], so that few steps touch tensors of X's size."""
-    wide = b.accumulator_type(n.x)
-    batch, channels, *spatial = b.sizes(n.x)
-    groups: Size = n.attributes.get("num_groups", channels)
-    # Before opset 21 a group has one scale.
-    scales = channels // groups if n.node.op_type == "GroupNormalization" and b.opset >= 21 else 1
-    count = product(spatial) * (channels // groups if "num_groups" in n.attributes else 1)
-    dy, x = (b.reshape(b.cast(v, wide), [batch, groups, scales, count // scales]) for v in (n.dy, n.x))
-    scale = b.reshape(b.cast(n.input(1), wide), [groups, scales, 1])
-
-    def group_mean(per_scale: ir.Value) -> ir.Value:
-        return b.Div(b.reduce("ReduceSum", per_scale, [] if scales == 1 else [2], keepdims=True), count)
-
-    def cell_sum(items: ir.Value) -> ir.Value:
-        return b.reduce("ReduceSum", items, [3], keepdims=True)
-
-    centred = b.Sub(x, group_mean(cell_sum(x)))
-    variance = b.Add(group_mean(cell_sum(b.Mul(centred, centred))), n.attributes.get("epsilon", _EPSILON))
-    deviation = b.Sqrt(variance)
-    gain = b.Div(scale, deviation)
-    dy_sum, dy_dot = cell_sum(dy), cell_sum(b.Mul(dy, centred))
-    along_centred = b.Mul(centred, b.Div(group_mean(b.Mul(dy_dot, gain)), variance))
-    dx = b.Sub(b.Sub(b.Mul(dy, gain), along_centred), group_mean(b.Mul(dy_sum, gain)))
-    d_scale, d_bias = (
-        b.Reshape(b.reduce("ReduceSum", v, [0]), [-1]) for v in (b.Div(dy_dot, deviation), dy_sum)
+@rule("InstanceNormalization", "GroupNormalization", "RMSNormalization")
+def _other_norm(b: Builder, n: Backward) -> Gradients:
+    norm = Norm.of(b, n.node)
+    if norm.scale is not None:
+        dx, *d_weights = norm.gradients(b, n.dy)
+        if "num_groups" in n.attributes and b.opset < 21:
+            d_weights = [
+                b.reduce("ReduceSum", b.Reshape(d, [n.attributes["num_groups"], -1]), [1]) for d in d_weights
+            ]
+        return _in_input_forms(b, n, [dx, *d_weights][: len(n.inputs)])
+    # The weights broadcast in a way that our operator does not take.
+    dy, scale = (b.cast_like(value, norm.x) for value in (n.dy, n.input(1)))
+    if n.node.op_type == "InstanceNormalization":
+        scale = b.Unsqueeze(scale, list(range(1, rank_of(n.x) - 1)))
+    unit = b.shaped_like(like(b, norm.forward(b)[0], dy), dy)
+    dx = norm.gradients(b, b.shaped_like(b.Mul(dy, scale), dy))[0]
+    return _in_input_forms(
+        b, n, [dx, unbroadcast(b, b.Mul(dy, unit), scale), unbroadcast(b, dy, scale)][: len(n.inputs)]
     )
-    return _in_input_types(b, n, [b.reshape(dx, b.shape(n.x)), d_scale, d_bias])
+
+
+@rule("Normalization", domain=DOMAIN)
+def _our_norm(b: Builder, n: Backward) -> Gradients:
+    if "activation" in n.attributes or not all(is_absent(n.input(index)) for index in (3, 4, 5)):
+        raise UnsupportedError("it has a rule only without an activation, a sum and given statistics")
+    settings = {name: value for name, value in n.attributes.items() if name != "epsilon"}
+    return normalization_gradients(b, n.dy, n.x, n.input(1), *n.outputs[1:3], **settings)
 
 
 @rule("LayerNormalization", broadcasts=True)
@@ -119,19 +104,6 @@ def _layer_norm(b: Builder, n: Backward) -> Gradients:
     ones = b.Expand(b.constant_like(1, scale), b.sizes(n.x)[axis:])
     normalized = b.Mul(b.Sub(n.x, b.cast_like(mean, n.x)), b.cast_like(inverse, n.x))
     return gradients(b.shaped_like(b.Mul(n.dy, scale), n.x), ones)[0], b.Mul(n.dy, normalized), n.dy
-
-
-@rule("RMSNormalization")
-def _rms_norm(b: Builder, n: Backward) -> Gradients:
-    wide, rank = b.accumulator_type(n.x), rank_of(n.x)
-    axes = range(rank)[n.attributes.get("axis", -1) :]
-    dy, x, scale = (b.cast(v, wide) for v in (n.dy, n.x, n.input(1)))
-    square = b.reduce("ReduceMean", b.Mul(x, x), axes, keepdims=True)
-    root = b.Sqrt(b.Add(square, n.attributes.get("epsilon", _EPSILON)))
-    normalized, d_normalized = b.Div(x, root), b.Mul(dy, scale)
-    overlap = b.reduce("ReduceMean", b.Mul(d_normalized, normalized), axes, keepdims=True)
-    dx = b.Div(b.Sub(d_normalized, b.Mul(normalized, overlap)), root)
-    return _in_input_types(b, n, [dx, unbroadcast(b, b.Mul(dy, normalized), scale)])
 
 
 @rule("LpNormalization")
@@ -158,5 +130,5 @@ def _local_response(b: Builder, n: Backward) -> Gradients:
     return b.reshape(b.Sub(direct, through_base), b.shape(n.x))
 
 
-def _in_input_types(b: Builder, n: Backward, gradients: Sequence[ir.Value]) -> list[ir.Value]:
-    return [b.cast_like(gradient, n.input(index)) for index, gradient in enumerate(gradients)]
+def _in_input_forms(b: Builder, n: Backward, gradients: Sequence[ir.Value]) -> list[ir.Value]:
+    return [like(b, gradient, n.input(index)) for index, gradient in enumerate(gradients)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,18 +33,42 @@ class Convolution:
 
     @classmethod
     def of_conv(cls, b: Builder, node: ir.Node, x: ir.Value, w: ir.Value) -> Convolution:
-        window = _window(node, w)
-        wide = b.sizes(x, window.rank + 2)[2:]
-        narrow, pad_begin, _ = map(
-            list, zip(*(window.lay(i, size, b.maximum) for i, size in enumerate(wide)), strict=True)
+        window, groups = window_of(node, w), attributes(node).get("group", 1)
+        return cls.over(
+            b, window, groups, b.size(x, 0), b.size(w, 1), b.size(w, 0), b.sizes(x, window.rank + 2)[2:]
         )
-        return cls._of(b, node, window, x, w, wide, narrow, pad_begin)
+
+    @classmethod
+    def over(
+        cls,
+        b: Builder,
+        window: Window,
+        groups: int,
+        batch: Size,
+        group_channels: Size,
+        filters: Size,
+        wide: list[Size],
+    ) -> Convolution:
+        narrow, pad_begin, _ = zip(
+            *(window.lay(i, size, b.maximum) for i, size in enumerate(wide)), strict=True
+        )
+        return cls(window, groups, batch, group_channels, filters, wide, list(narrow), list(pad_begin))
+
+    @staticmethod
+    def transposed_sizes(window: Window, narrow: list[Size], given: Mapping[str, Any]) -> list[Size]:
+        """What a ConvTranspose with explicit pads gives."""
+        extra = given.get("output_padding") or [0] * window.rank
+        return [
+            size * window.strides[i]
+            + (window.extents[i] - window.strides[i] + extra[i] - sum(window.pads[i :: window.rank]))
+            for i, size in enumerate(narrow)
+        ]
 
     @classmethod
     def of_conv_transpose(
         cls, b: Builder, node: ir.Node, x: ir.Value, w: ir.Value, dy: ir.Value
     ) -> Convolution:
-        window, given = _window(node, w), attributes(node)
+        window, given = window_of(node, w), attributes(node)
         wide, narrow = (b.sizes(value, window.rank + 2)[2:] for value in (dy, x))
         pad_begin: list[Size] = list(window.pads[: window.rank])
         if window.is_same or given.get("output_shape"):
@@ -54,14 +79,9 @@ class Convolution:
                 )
                 for i in range(window.rank)
             ]
-        return cls._of(b, node, window, x, w, wide, narrow, pad_begin)
-
-    @classmethod
-    def _of(
-        cls, b: Builder, node: ir.Node, window: Window, x: ir.Value, w: ir.Value, *axes: list[Size]
-    ) -> Convolution:
-        groups = attributes(node).get("group", 1)
-        return cls(window, groups, b.size(x, 0), b.size(w, 1), b.size(w, 0), *axes)
+        return cls(
+            window, given.get("group", 1), b.size(x, 0), b.size(w, 1), b.size(w, 0), wide, narrow, pad_begin
+        )
 
     @functools.cached_property
     def cells(self) -> Size:
@@ -82,11 +102,6 @@ class Convolution:
     @functools.cached_property
     def wide_channels(self) -> Size:
         return self.group_channels * self.groups
-
-    @property
-    def is_pointwise(self) -> bool:
-        """Whether each narrow cell reads just the wide cell in its own place."""
-        return self.window.taps == 1 and max(self.window.strides) == 1 and not any(self.window.pads)
 
     @property
     def is_depthwise(self) -> bool:
@@ -134,7 +149,7 @@ def at_most(size: Size, bound: int) -> bool:
     return isinstance(size, int) and size <= bound
 
 
-def _window(node: ir.Node, w: ir.Value) -> Window:
+def window_of(node: ir.Node, w: ir.Value) -> Window:
     given = attributes(node)
     if not given.get("kernel_shape"):
         if w.shape is None or not ir.Shape(w.shape[2:]).is_static():

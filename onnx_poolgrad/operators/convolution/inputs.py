@@ -23,7 +23,7 @@ def convolve_transposed(b: Builder, conv: Convolution, narrow: ir.Value, w: ir.V
     # onnxruntime's ConvTranspose rearranges the whole weight on each run, which outweighs small images.
     if conv.groups == 1 and at_most(conv.cells, 64) and at_least(conv.narrow_channels, 128):
         return _by_one_product(b, conv, narrow, w)
-    if conv.groups == 1 and conv.is_pointwise:
+    if conv.groups == 1 and conv.window.is_pointwise:
         return b.Conv(narrow, b.Transpose(w, perm=[1, 0, *range(2, window.rank + 2)]))
     if conv.is_bottleneck and not at_most(conv.cells, 64):
         taps = b.reshape(w, [conv.narrow_channels, conv.wide_channels, window.taps])
@@ -40,7 +40,7 @@ def _by_one_product(b: Builder, conv: Convolution, narrow: ir.Value, w: ir.Value
     rows = b.reshape(cells, [conv.batch * conv.cells, conv.narrow_channels])
     products = b.Gemm(rows, b.reshape(w, [conv.narrow_channels, width]))
     shares = b.Transpose(b.reshape(products, [conv.batch, conv.cells, width]), perm=[0, 2, 1])
-    if not conv.is_pointwise:
+    if not conv.window.is_pointwise:
         planes = b.reshape(shares, [conv.batch * conv.wide_channels, window.taps, *conv.narrow])
         one_hot = np.eye(window.taps).reshape(window.taps, 1, *window.kernel_shape)
         shares = _spread(b, conv, planes, b.constant_like(one_hot, w), groups=1)
@@ -68,11 +68,7 @@ def pad_to_reach(b: Builder, conv: Convolution, wide: ir.Value) -> ir.Value:
 
 def pad_channels_last(b: Builder, conv: Convolution, wide: ir.Value) -> ir.Value:
     """`pad_to_reach`, with the channels moved last beforehand, as Pad is slow on short rows."""
-    return _resize_margins(b, conv, channels_last(b, conv, wide), conv.pad_begin, conv.pad_end, is_last=True)
-
-
-def channels_last(b: Builder, conv: Convolution, x: ir.Value) -> ir.Value:
-    return b.Transpose(x, perm=[0, *range(2, conv.window.rank + 2), 1])
+    return _resize_margins(b, conv, b.channels_last(wide), conv.pad_begin, conv.pad_end, is_last=True)
 
 
 def _resize_margins(

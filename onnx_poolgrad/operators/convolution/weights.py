@@ -14,8 +14,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.engines import Engine
+from onnx_poolgrad.graph.nodes import transposition
 from onnx_poolgrad.operators.convolution.geometry import Convolution, at_least, at_most, static
-from onnx_poolgrad.operators.convolution.inputs import channels_last, pad_channels_last, pad_to_reach
+from onnx_poolgrad.operators.convolution.inputs import pad_channels_last, pad_to_reach
 
 Form = Callable[[Builder, Convolution, ir.Value, ir.Value], ir.Value]
 
@@ -95,7 +96,12 @@ def _sums_by_tap(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value
     """The gradient as [narrow channels, *kernel, wide channels]."""
     channels, window = conv.wide_channels, conv.window
     source = b.reshape(pad_channels_last(b, conv, wide), [conv.batch, product(conv.reach), channels])
-    rows = _channel_rows(b, conv, narrow, conv.narrow_channels)
+    is_last = transposition(narrow) is not None
+    rows = (
+        b.Flatten(b.channels_last(narrow), axis=-1)
+        if is_last
+        else _channel_rows(b, conv, narrow, conv.narrow_channels)
+    )
     starts = b.Unsqueeze(_offsets(b, conv, conv.narrow, window.strides), [1])
 
     # A large image's cells are gathered for one row of taps at a time, which bounds the memory.
@@ -104,7 +110,9 @@ def _sums_by_tap(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value
     sums = []
     for first in range(0, window.taps, width):
         cells = b.Gather(source, b.Add(starts, b.Slice(taps, [first], [first + width])), axis=1)
-        sums.append(b.MatMul(rows, b.reshape(cells, [conv.batch * conv.cells, width * channels])))
+        sums.append(
+            b.Gemm(rows, b.reshape(cells, [conv.batch * conv.cells, width * channels]), transA=is_last)
+        )
     joined = sums[0] if len(sums) == 1 else b.Concat(*sums, axis=1)
     return b.reshape(joined, [conv.narrow_channels, *window.kernel_shape, channels])
 
@@ -113,7 +121,7 @@ def _tap_by_tap(b: Builder, conv: Convolution, wide: ir.Value, narrow: ir.Value)
     """No channels mix in a depthwise layer, so each tap is a product, cell by cell, and its sum."""
     window, summed = conv.window, b.accumulator_type(narrow)
     source = pad_channels_last(b, conv, b.cast(wide, summed))
-    factors = channels_last(b, conv, b.cast(narrow, summed))
+    factors = b.channels_last(b.cast(narrow, summed))
     spatial, columns = list(range(1, window.rank + 1)), []
     for tap in itertools.product(*map(range, window.kernel_shape)):
         starts = [place * dilation for place, dilation in zip(tap, window.dilations, strict=True)]

@@ -1,0 +1,293 @@
+"""Finds the layers that exporters spell out in small nodes, so that each is differentiated as one operator.
+
+An activation or a norm is known by what its nodes compute on a probe, however they are arranged.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.shared_sizes import have_one_shape, mark_shared_sizes
+from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.editing import stand_in_for
+from onnx_poolgrad.graph.facts import fact_of, listed_dims
+from onnx_poolgrad.graph.known_values import Array, constant, constant_list
+from onnx_poolgrad.graph.nodes import attributes, label, op_key, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.operators.normalization import channels_first, normalized
+from onnx_poolgrad.schemas import DOMAIN
+
+_MOST_NODES = 14
+_erf = np.vectorize(math.erf)
+_LINE = np.concatenate(
+    [np.linspace(-8, 8, 49) + 0.01, [sign * 10.0**n for n in range(-3, 13) for sign in (1, -1)]]
+)
+_ROWS = (np.cos(np.arange(160) ** 2).reshape(10, 16) + 0.3) * 10.0 ** np.arange(-7, 3)[:, None]
+
+_STEPS: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Cast": lambda x, **_: x,
+    "Clip": np.clip,
+    "Div": np.divide,
+    "Erf": _erf,
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: np.clip(alpha * x + beta, 0, 1),
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Pow": np.power,
+    "Reciprocal": np.reciprocal,
+    "ReduceMean": lambda x, *_, **__: np.mean(x, -1, keepdims=True),
+    "Sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2),
+    "Sqrt": np.sqrt,
+    "Sub": np.subtract,
+    "Tanh": np.tanh,
+}
+_ACTIVATIONS: list[tuple[dict[str, Any], Array]] = [
+    ({"activation": "silu"}, _STEPS["Sigmoid"](_LINE)),
+    ({"activation": "silu", "alpha": 1.702}, _STEPS["Sigmoid"](1.702 * _LINE)),
+    ({"activation": "hard_swish"}, np.clip(_LINE / 6 + 0.5, 0, 1)),
+    ({"activation": "gelu"}, 0.5 + 0.5 * _erf(_LINE / math.sqrt(2))),
+    (
+        {"activation": "gelu_tanh"},
+        0.5 + 0.5 * np.tanh(math.sqrt(2 / math.pi) * (_LINE + 0.044715 * _LINE**3)),
+    ),
+]
+"""Each is X times this factor."""
+
+
+def recognise_layers(model: ir.Model, kept: Collection[ir.Value]) -> None:
+    """Takes an inferred forward model. The values in `kept`, and the graph's outputs, stay as they are."""
+    graph = model.graph
+    recogniser = _Recogniser(graph, {*kept, *graph.outputs})
+    mark_shared_sizes(graph, ())
+    for find in (
+        recogniser.spelt_out,
+        recogniser.group_norm,
+        recogniser.weights_or_gate,
+        recogniser.longer_concat,
+    ):
+        is_forward = (
+            find != recogniser.spelt_out
+        )  # From the end, the whole of a layer comes before its parts.
+        for node in list(graph if is_forward else reversed(graph)):
+            if (
+                node.domain
+                or node.op_type not in ("Add", "Concat", "Div", "Mul", "Reshape")
+                or not node.outputs[0].uses()
+            ):
+                continue
+            b = WeightKeepingBuilder(model.opset_imports[""], label(node), graph=graph)
+            if node.outputs[0] not in recogniser.kept and (result := find(b, node)) is not None:
+                stand_in_for(node, b, result)
+        remove_unused(graph, spared={maker for value in kept if (maker := value.producer())})
+
+
+class _Recogniser:
+    def __init__(self, graph: ir.Graph, kept: set[ir.Value]) -> None:
+        self.kept = kept
+        self._places = {node: place for place, node in enumerate(graph)}
+        self._concats: dict[tuple[Any, ...], ir.Value] = {}
+        self._absorbed: set[ir.Node] = set()
+
+    def spelt_out(self, b: Builder, end: ir.Node) -> ir.Value | None:
+        if (
+            end.op_type not in ("Div", "Mul")
+            or end in self._absorbed
+            or end.outputs[0].dtype != ir.DataType.FLOAT
+        ):
+            return None
+        for x, nodes in self._functions_of_one_tensor(end):
+            means = {_mean_axis(node) for node in nodes if node.op_type == "ReduceMean"}
+            result = (
+                _as_norm(b, x, nodes, means.pop())
+                if len(means) == 1
+                else None
+                if means
+                else _as_activation(b, x, nodes)
+            )
+            if result is not None:
+                self._absorbed.update(nodes)
+                return result
+        return None
+
+    def group_norm(self, b: Builder, end: ir.Node) -> ir.Value | None:
+        """PyTorch writes it as an InstanceNormalization over [batch, groups, the rest]."""
+        norm = self._only_source(end, 0, "InstanceNormalization") if end.op_type == "Reshape" else None
+        if norm is None or (start := self._only_source(norm, 0, "Reshape")) is None:
+            return None
+        x, shape = required_inputs(start, 2)
+        dims, grouped = fact_of(x).dims or (), listed_dims(shape) or ()
+        if (
+            len(dims) < 2
+            or len(grouped) != 3
+            or grouped[0] not in (0, dims[0])
+            or x.dtype != ir.DataType.FLOAT
+        ):
+            return None
+        is_whole = (
+            isinstance(dims[1], int)
+            and isinstance(grouped[1], int)
+            and grouped[1] > 0
+            and dims[1] % grouped[1] == 0
+        )
+        weights = [set(_filled_with(value) or [None]) for value in norm.inputs[1:]]
+        if not is_whole or weights != [{1}, {0}] or fact_of(end.outputs[0]) != fact_of(x):
+            return None
+        epsilon = attributes(norm).get("epsilon")
+        return normalized(
+            b, x, None, None, over="group", groups=grouped[1], epsilon=epsilon, **channels_first(x)
+        )[0]
+
+    def weights_or_gate(self, b: Builder, node: ir.Node) -> ir.Value | None:
+        """The scale and the bias after a norm, or the gate that an activation is multiplied by."""
+        for index in (0, 1) if node.op_type in ("Add", "Mul") else ():
+            other, dims = required_inputs(node, 2)[1 - index], fact_of(node.outputs[0]).dims or ()
+            activation = self._only_source(node, index, "Activation") if node.op_type == "Mul" else None
+            if (
+                activation
+                and fact_of(activation.inputs[1]).dims == [0]
+                and have_one_shape(other, activation.outputs[0])
+            ):
+                return b.op(
+                    "Activation", activation.inputs[0], other, domain=DOMAIN, **attributes(activation)
+                )
+            turn = self._only_source(node, index, "Transpose") or self._only_source(node, index, "Cast")
+            norm = self._only_source(turn or node, 0 if turn else index, "Normalization")
+            if norm is None or (turn and turn.outputs[0].dtype != ir.DataType.FLOAT):
+                continue
+            (x, scale, bias), given = required_inputs(norm, 3), attributes(norm)
+            axis = rank_of(x) - 1 if given.get("channels_last", 1) else 1
+            axis = list(attributes(turn).get("perm", range(len(dims)))).index(axis) if turn else axis
+            wanted, shape = (
+                [size if place == axis else 1 for place, size in enumerate(dims)],
+                fact_of(other).dims,
+            )
+            is_free = fact_of(bias).dims == [0] and (node.op_type == "Add" or fact_of(scale).dims == [0])
+            if (
+                is_free
+                and shape is not None
+                and len(dims) == rank_of(x)
+                and [1] * (len(dims) - len(shape)) + list(shape) == wanted
+                and isinstance(wanted[axis], int)
+            ):
+                vector = b.reshape(other, [-1]) if len(shape) != 1 else other
+                y = normalized(
+                    b, x, *((vector, None) if node.op_type == "Mul" else (scale, vector)), **given
+                )[0]
+                return (
+                    b.op(turn.op_type, y, **attributes(turn)) if turn and turn.op_type == "Transpose" else y
+                )
+        return None
+
+    def longer_concat(self, b: Builder, node: ir.Node) -> ir.Value | None:
+        """A dense block joins all earlier features again and again, which would multiply their gradients."""
+        if node.op_type != "Concat" or node.outputs[0].dtype != ir.DataType.FLOAT:
+            return None
+        axis, result = attributes(node)["axis"], None
+        if len(node.inputs) > 2 and (earlier := self._concats.get((axis, *node.inputs[:-1]))) is not None:
+            result = b.Concat(earlier, node.inputs[-1], axis=axis)
+        self._concats[axis, *node.inputs] = result or node.outputs[0]
+        return result
+
+    def _only_source(self, node: ir.Node, index: int, op_type: str) -> ir.Node | None:
+        """The node that gives an input which nothing else needs."""
+        value = optional_input(node, index)
+        maker = None if value is None or value in self.kept else value.producer()
+        if value is None or maker is None or maker.op_type != op_type or maker.domain not in ("", DOMAIN):
+            return None
+        return maker if value is maker.outputs[0] and len(value.uses()) == 1 else None
+
+    def _functions_of_one_tensor(self, end: ir.Node) -> Iterator[tuple[ir.Value, list[ir.Node]]]:
+        """Ever larger sets of nodes that end here, read one tensor and scalars, and serve nothing else."""
+        nodes: list[ir.Node] = []
+        frontier, node = set(end.outputs), end
+        while len(nodes) < _MOST_NODES and not node.domain and node.op_type in _STEPS:
+            (value,) = node.outputs
+            if value.dtype != ir.DataType.FLOAT or (
+                nodes and (value in self.kept or not set(value.consumers()) <= set(nodes))
+            ):
+                return
+            nodes.insert(0, node)
+            frontier = (frontier | {x for x in node.inputs if x is not None and not _is_setting(x, node)}) - {
+                value
+            }
+            if (
+                len(frontier) == 1
+                and len(nodes) > 1
+                and fact_of(x := next(iter(frontier))) == fact_of(end.outputs[0])
+                and x.shape
+            ):
+                yield x, nodes
+            makers = [maker for x in frontier if (maker := x.producer()) in self._places and maker]
+            if not makers:
+                return
+            node = max(makers, key=self._places.__getitem__)
+
+
+def _is_setting(value: ir.Value, reader: ir.Node) -> bool:
+    known = constant(value)
+    return known is not None and (known.size == 1 or reader.op_type == "ReduceMean")
+
+
+def _filled_with(value: ir.Value | None) -> list[Any] | None:
+    """Its items, also where they are an Expand of a constant."""
+    maker = None if value is None else value.producer()
+    is_spread = maker is not None and op_key(maker) == ("", "Expand")
+    return constant_list(maker.inputs[0] if maker and is_spread else value)
+
+
+def _mean_axis(node: ir.Node) -> int | None:
+    axes: list[int] = attributes(node).get("axes") or constant_list(optional_input(node, 1)) or []
+    return (
+        axes[0] % rank_of(node.outputs[0]) if len(axes) == 1 and attributes(node).get("keepdims", 1) else None
+    )
+
+
+def _result_on(probe: Array, x: ir.Value, nodes: Sequence[ir.Node]) -> Array:
+    values: dict[ir.Value | None, Any] = {x: probe, None: None}
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            inputs = [
+                values[value] if value in values else float((constant_list(value) or [0])[0])
+                for value in node.inputs
+            ]
+            inputs += [None] * (3 - len(inputs)) if node.op_type == "Clip" else []
+            values[node.outputs[0]] = _STEPS[node.op_type](*inputs, **attributes(node))
+    return np.asarray(values[nodes[-1].outputs[0]])
+
+
+def _as_activation(b: Builder, x: ir.Value, nodes: Sequence[ir.Node]) -> ir.Value | None:
+    if any(len(node.inputs) > 2 and node.op_type != "Clip" for node in nodes):
+        return None
+    factors = _result_on(_LINE, x, nodes) / _LINE
+    for settings, expected in _ACTIVATIONS:
+        if np.allclose(factors, expected, rtol=0, atol=1e-6):
+            return b.op("Activation", x, b.absent(x), domain=DOMAIN, **settings)
+    return None
+
+
+def _as_norm(b: Builder, x: ir.Value, nodes: Sequence[ir.Node], axis: int | None) -> ir.Value | None:
+    if axis is None or any(len(node.inputs) > 2 for node in nodes):
+        return None
+    result, order = _result_on(_ROWS, x, nodes), [*range(axis), *range(axis + 1, rank_of(x)), axis]
+    added = [
+        known[0]
+        for node in nodes
+        if node.op_type == "Add"
+        for value in node.inputs
+        if (known := constant_list(value))
+    ]
+    for over, rows in (("last", _ROWS - _ROWS.mean(1, keepdims=True)), ("rms", _ROWS)):
+        for epsilon in (number for number in added if number > 0):
+            if np.allclose(
+                result, rows / np.sqrt((rows**2).mean(1, keepdims=True) + epsilon), rtol=1e-6, atol=0
+            ):
+                y = normalized(b, b.transpose(x, order), None, None, over=over, epsilon=float(epsilon))[0]
+                return b.transpose(y, [order.index(place) for place in range(len(order))])
+    return None

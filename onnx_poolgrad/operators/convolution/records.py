@@ -1,0 +1,135 @@
+"""Convolution and its two gradients. Activations have their channels last, and weights ONNX's layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.editing import Replacement
+from onnx_poolgrad.graph.facts import Fact, fact_of, input_fact, listed_dims
+from onnx_poolgrad.graph.nodes import attributes, describe, is_absent, required_inputs
+from onnx_poolgrad.graph.shape_rules import shaped_by, window_count
+from onnx_poolgrad.operators.convolution.geometry import Convolution
+from onnx_poolgrad.operators.convolution.inputs import convolve, convolve_transposed
+from onnx_poolgrad.operators.convolution.products import plus, rows_of
+from onnx_poolgrad.operators.convolution.weights import weight_gradient
+from onnx_poolgrad.schemas import SCHEMAS, Operator, in_float32
+from onnx_poolgrad.window import Window
+
+_ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "auto_pad", "group")
+
+
+def _window(node: ir.Node) -> Window:
+    return Window.from_attributes(attributes(node), describe(node))
+
+
+def _is_dense(node: ir.Node) -> bool:
+    """Whether it is a matrix product over the channels, which needs to know no size."""
+    return _window(node).is_pointwise and attributes(node).get("group", 1) == 1
+
+
+def _geometry(b: Builder, node: ir.Node, x_sizes: list[Size], filters: Size) -> Convolution:
+    groups = attributes(node).get("group", 1)
+    return Convolution.over(
+        b, _window(node), groups, x_sizes[0], x_sizes[-1] // groups, filters, x_sizes[1:-1]
+    )
+
+
+def _forward(b: Builder, node: ir.Node) -> Replacement:
+    x, w, addend = required_inputs(node, 3)
+    if _is_dense(node):
+        return plus(b, b.MatMul(x, b.Transpose(b.Flatten(w), perm=[1, 0])), addend)
+    conv = _geometry(b, node, b.sizes(x), b.size(w, 0))
+    return plus(b, b.channels_last(convolve(b, conv, b.channels_first(x), w)), addend)
+
+
+def _input_gradient(b: Builder, node: ir.Node) -> Replacement:
+    dy, w, x_shape, addend = required_inputs(node, 4)
+    if _is_dense(node):
+        return plus(b, b.MatMul(dy, b.Flatten(w)), addend)
+    conv = _geometry(b, node, b.unpack(x_shape, _window(node).rank + 2), b.size(w, 0))
+    return plus(b, b.channels_last(convolve_transposed(b, conv, b.channels_first(dy), w)), addend)
+
+
+def _weight_gradient(b: Builder, node: ir.Node) -> Replacement:
+    (dy, x), rank = required_inputs(node, 2), _window(node).rank
+    if _is_dense(node):
+        dw = b.Unsqueeze(b.Gemm(rows_of(b, dy), rows_of(b, x), transA=1), list(range(2, rank + 2)))
+    else:
+        conv = _geometry(b, node, b.sizes(x), b.size(dy, -1))
+        dw = weight_gradient(b, conv, b.channels_first(x), b.channels_first(dy))
+    return dw, b.reduce("ReduceSum", rows_of(b, dy), [0]) if attributes(node).get("with_bias") else b.absent(
+        dy
+    )
+
+
+def _forward_shapes(node: ir.Node) -> list[Fact]:
+    x, window = input_fact(node, 0), _window(node)
+    dims = x.dims or [None] * (window.rank + 2)
+    if len(dims) != window.rank + 2:
+        raise GeometryError(f"{describe(node)}: X has rank {len(dims)}, expected {window.rank + 2}")
+    spatial = [window_count(window, index, size, describe(node)) for index, size in enumerate(dims[1:-1])]
+    return [Fact(x.dtype, [dims[0], *spatial, (input_fact(node, 1).dims or [None])[0]])]
+
+
+def _weight_gradient_shapes(node: ir.Node) -> list[Fact]:
+    dy, given = input_fact(node, 0), attributes(node)
+    filters, channels = ((fact.dims or [None])[-1] for fact in (dy, input_fact(node, 1)))
+    per_group = channels // given.get("group", 1) if isinstance(channels, int) else None
+    return [
+        Fact(dy.dtype, [filters, per_group, *given["kernel_shape"]]),
+        Fact(dy.dtype, [filters if given.get("with_bias") else 0]),
+    ]
+
+
+def _assumed(node: ir.Node) -> list[Fact]:
+    """The static sizes, by which the fastest form is chosen."""
+    facts = []
+    for name, value in zip(
+        SCHEMAS[node.op_type].inputs, required_inputs(node, len(node.inputs)), strict=True
+    ):
+        dims = listed_dims(value) if name == "x_shape" else fact_of(value).dims
+        dims = [None] * (_window(node).rank + 2) if dims is None else dims
+        is_open = (_is_dense(node) or name == "Addend") and not is_absent(value)
+        facts.append(Fact(value.dtype, [None] * len(dims) if is_open else dims))
+    return facts
+
+
+def _check(given: Mapping[str, Any], where: str) -> None:
+    Window.from_attributes(given, where)
+    if not isinstance(groups := given.get("group", 1), int) or groups < 1:
+        raise GeometryError(f"{where}: group is {groups!r}, expected at least 1")
+
+
+_TRAITS: dict[str, Any] = {
+    "check": _check,
+    "integers": {"x_shape": ir.DataType.INT64},
+    "has_kernel": in_float32,
+    "assumed": _assumed,
+}
+
+OPERATORS = [
+    Operator("Convolution", ("X", "W", "Addend"), ("Y",), _ATTRIBUTES, _forward_shapes, _forward, **_TRAITS),
+    Operator(
+        "ConvolutionInputGrad",
+        ("dY", "W", "x_shape", "Addend"),
+        ("dX",),
+        _ATTRIBUTES,
+        shaped_by(2),
+        _input_gradient,
+        **_TRAITS,
+    ),
+    Operator(
+        "ConvolutionWeightGrad",
+        ("dY", "X"),
+        ("dW", "dB"),
+        (*_ATTRIBUTES, "with_bias"),
+        _weight_gradient_shapes,
+        _weight_gradient,
+        **_TRAITS,
+    ),
+]

@@ -1,0 +1,86 @@
+"""ONNX's normalisations as the operands of ours, for their gradient rules and for the custom target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder, product
+from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.nodes import attributes, rank_of, required_inputs
+from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients, normalized
+
+
+@dataclass
+class Norm:
+    """The half types have become float32."""
+
+    x: ir.Value
+    scale: ir.Value | None
+    bias: ir.Value | None
+    settings: dict[str, Any]
+    epsilon: float
+    given: list[ir.Value] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, b: Builder, node: ir.Node) -> Norm:
+        """A layer's or RMS norm's weights are left out unless they have the normalised axes' shape."""
+        given, (stored,) = attributes(node), required_inputs(node, 1)
+        x, scale, bias, *statistics = (
+            v and b.cast(v, b.accumulator_type(stored)) for v in (*node.inputs, None, None)
+        )
+        assert x is not None
+        epsilon = given.get("epsilon", 1e-5)
+        if node.op_type.endswith(("LayerNormalization", "RMSNormalization")):
+            axis, sizes = given.get("axis", -1) % rank_of(x), b.sizes(x)
+            if not all(
+                v is None or fact_of(v).dims == list(fact_of(x).dims or ())[axis:] for v in (scale, bias)
+            ):
+                scale = bias = None
+            if axis < len(sizes) - 1:
+                x = b.reshape(x, [*sizes[:axis], product(sizes[axis:])])
+                scale, bias = (v and b.Reshape(v, [-1]) for v in (scale, bias))
+            return cls(
+                x, scale, bias, {"over": "last" if node.op_type == "LayerNormalization" else "rms"}, epsilon
+            )
+        x = b.Unsqueeze(x, [1]) if rank_of(x) == 1 else x
+        if node.op_type.startswith("BatchNorm"):
+            mean, variance = statistics[:2]
+            is_frozen = mean is not None and node.op_type == "BatchNormalization"
+            fixed = [mean, b.Div(1, b.Sqrt(b.Add(variance, epsilon)))] if mean and is_frozen else []
+            return cls(x, scale, bias, channels_first(x), epsilon, fixed)
+        assert scale is not None
+        groups = given.get("num_groups") or next(
+            (n for n in (b.size(x, 1), b.size(scale, 0)) if isinstance(n, int)), None
+        )
+        if groups is None:
+            batch, channels, *spatial = b.sizes(x)  # Each plane is a row, and the weights come after.
+            return cls(
+                b.reshape(x, [batch, channels, product(spatial)]), None, None, {"over": "last"}, epsilon
+            )
+        if node.op_type == "GroupNormalization" and b.opset < 21:  # A group had one scale.
+            spread = [groups, b.size(x, 1) // groups]
+            scale, bias = (b.Reshape(b.Expand(b.Unsqueeze(v, [1]), spread), [-1]) for v in (scale, bias))
+        return cls(x, scale, bias, {"over": "group", "groups": groups, **channels_first(x)}, epsilon)
+
+    def forward(self, b: Builder) -> tuple[ir.Value, ...]:
+        """Y, the mean, the inverse deviation and the variance."""
+        return normalized(
+            b, self.x, self.scale, self.bias, *self.given, epsilon=self.epsilon, **self.settings
+        )
+
+    def gradients(self, b: Builder, dy: ir.Value, *statistics: ir.Value) -> tuple[ir.Value, ...]:
+        """Without the forward node's mean and inverse deviation, they are computed again."""
+        dy = like(b, dy, self.x)
+        statistics = statistics or tuple(self.given) or self.forward(b)[1:3]
+        return normalization_gradients(
+            b, dy, self.x, self.scale, *statistics, frozen=bool(self.given) or None, **self.settings
+        )
+
+
+def like(b: Builder, value: ir.Value, model: ir.Value) -> ir.Value:
+    """The value in the type and the shape of another that has as many items."""
+    same_rank = value.shape is not None and len(value.shape) == rank_of(model)
+    return b.cast_like(value if same_rank else b.reshape(value, b.shape(model)), model)

@@ -1,0 +1,46 @@
+"""Our convolutions and matrix products, by way of the reference's channels-first ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from onnx_poolgrad.reference.arrays import Array, as_stored, channels_first, like, plus, wide
+from onnx_poolgrad.reference.nodes.convolution import conv, conv_grad
+
+
+def convolution(x: Array, w: Array, addend: Array, **window: Any) -> Array:
+    return like(plus(as_stored(conv(wide(channels_first(x, 1)), w, **window), 1), addend), x)
+
+
+def convolution_input_grad(dy: Array, w: Array, x_shape: Array, addend: Array, **window: Any) -> Array:
+    dx = conv_grad(channels_first(dy, 1), channels_first(np.zeros(x_shape), 1), w, **window)[0]
+    return like(plus(as_stored(dx, 1), addend), dy)
+
+
+def convolution_weight_grad(dy: Array, x: Array, with_bias: int = 0, **window: Any) -> tuple[Array, Array]:
+    w = np.zeros((dy.shape[-1], x.shape[-1] // window.get("group", 1), *window["kernel_shape"]), x.dtype)
+    _, dw, db = conv_grad(channels_first(dy, 1), channels_first(x, 1), w, **window)
+    return dw, db if with_bias else db[:0]
+
+
+def matrix_product(x: Array, w: Array, addend: Array, transposed: int = 0, **_: Any) -> Array:
+    return like(plus(wide(x) @ wide(w.T if transposed else w), addend), x)
+
+
+def matrix_product_weight_grad(
+    dy: Array, x: Array, transposed: int = 0, with_bias: int = 0, **_: Any
+) -> tuple[Array, Array]:
+    rows = list(range(x.ndim - 1))
+    dw, db = np.tensordot(wide(x), wide(dy), (rows, rows)), wide(dy).sum(tuple(rows))
+    return like(dw.T if transposed else dw, x), like(db if with_bias else db[:0], x)
+
+
+FUNCTIONS = {
+    "Convolution": convolution,
+    "ConvolutionInputGrad": convolution_input_grad,
+    "ConvolutionWeightGrad": convolution_weight_grad,
+    "MatrixProduct": matrix_product,
+    "MatrixProductWeightGrad": matrix_product_weight_grad,
+}

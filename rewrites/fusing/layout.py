@@ -1,0 +1,348 @@
+"""Keeps the channels last from one of our operators to the next.
+
+Each of them hands its result on through a Transpose to channels first. A node that reads such a Transpose is
+rebuilt to work before it, and ends in one itself. Those that nothing reads any more are then removed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import TO_CHANNELS_FIRST, Builder
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
+from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, listed_dims
+from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.nodes import (
+    attributes,
+    is_absent,
+    op_key,
+    optional_input,
+    output_is_used,
+    rank_of,
+    required_inputs,
+    transposition,
+)
+from onnx_poolgrad.graph.shape_inference import assume
+from onnx_poolgrad.operators.pooling.pairs import window_of
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT, SCHEMAS
+from onnx_poolgrad.window import NO_POSITION
+
+_Moved = Callable[[Builder, ir.Node], Sequence[ir.Value] | None]
+"""Builds a node's outputs with channels last, or gives None."""
+
+_MOVED_ALREADY = "onnx_poolgrad.moved"
+_ELEMENTWISE = {
+    *(
+        "Abs",
+        "Add",
+        "And",
+        "Cast",
+        "Ceil",
+        "Celu",
+        "Clip",
+        "Cos",
+        "Div",
+        "Dropout",
+        "Elu",
+        "Equal",
+        "Erf",
+        "Exp",
+    ),
+    *(
+        "Floor",
+        "Greater",
+        "GreaterOrEqual",
+        "HardSigmoid",
+        "Identity",
+        "IsNaN",
+        "LeakyRelu",
+        "Less",
+        "LessOrEqual",
+    ),
+    *("Log", "Max", "Min", "Mish", "Mul", "Neg", "Not", "Or", "PRelu", "Pow", "Reciprocal", "Round", "Selu"),
+    *("Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Tanh", "ThresholdedRelu", "Where"),
+    *("Activation", "ActivationGrad", "DropoutGrad", "Scale", "SigmoidGrad", "TanhGrad"),
+}
+_POOLS = {
+    *("AdaptiveAveragePool", "AdaptiveAveragePoolGrad", "AveragePoolGrad", "MaxPoolGrad"),
+    *("MaxPoolGradFromPositions", "MaxPoolWithPositions"),
+}
+
+
+class Layout:
+    def __init__(self) -> None:
+        self._shapes: set[tuple[Dim, ...]] = set()
+        """Of the tensors that are kept with channels last, as they would be with channels first."""
+
+    def form(self, node: ir.Node) -> Rule | None:
+        op = node.op_type
+        if node.domain not in ("", DOMAIN, MICROSOFT) or not node.inputs:
+            return None
+        if op == "Transpose":
+            if _is_handed_on(node.outputs[0]):
+                self._shapes.add(tuple(fact_of(node.outputs[0]).dims or ()))
+            return _merged_transposes
+        if _MOVED_ALREADY in node.meta and op != "Shape":
+            return None
+        if op.startswith("Normalization") and node.domain == DOMAIN:
+            is_first = (
+                not attributes(node).get("channels_last", 1) and node.outputs[0].dtype == ir.DataType.FLOAT
+            )
+            return functools.partial(_handed_on, _flagged) if is_first else None
+        if op == "Expand" and tuple(fact_of(node.outputs[0]).dims or ()) in self._shapes:
+            return functools.partial(_handed_on, _expand)
+        if not any(
+            _is_handed_on(x)
+            for x in (node.inputs if op in _ELEMENTWISE or op == "Concat" else node.inputs[:1])
+        ):
+            return None
+        if op == "Shape" or op.startswith("Reduce"):
+            return _shape if op == "Shape" else _reduction
+        moved = (
+            _elementwise
+            if op in _ELEMENTWISE
+            else _flagged
+            if op in _POOLS and node.domain == DOMAIN
+            else _MOVED.get(op)
+        )
+        return None if moved is None else functools.partial(_handed_on, moved)
+
+
+def simplify_transposes(graph: ir.Graph, opset: int, refusals: Refusals) -> None:
+    """One that moves only axes of size 1, as after a global pool, is a Reshape, which copies nothing."""
+
+    def as_reshape(b: Builder, node: ir.Node) -> Replacement | None:
+        found, dims = transposition(node.outputs[0]), fact_of(node.inputs[0]).dims
+        if (
+            found is None
+            or dims is None
+            or (order := [axis for axis in found[1] if dims[axis] != 1]) != sorted(order)
+        ):
+            return None
+        sizes = [b.size(found[0], axis) for axis in found[1]]
+        unknown = [size for size in sizes if not isinstance(size, int)]
+        return b.reshape(
+            found[0],
+            [size if isinstance(size, int) else -1 for size in sizes]
+            if len(unknown) == 1 and 0 not in sizes
+            else sizes,
+        )
+
+    expand(graph, opset, lambda node: as_reshape if op_key(node) == ("", "Transpose") else None, refusals)
+
+
+def _to_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _is_handed_on(value: ir.Value | None) -> bool:
+    """With three axes the same Transpose also swaps time and features, so there it must be one of ours."""
+    if value is None or (found := transposition(value)) is None:
+        return False
+    rank = len(found[1])
+    return found[1] == [0, rank - 1, *range(1, rank - 1)] and (rank > 3 or TO_CHANNELS_FIRST in value.meta)
+
+
+def _handed_on(moved: _Moved, b: Builder, node: ir.Node) -> Replacement | None:
+    if any(x is not None and x.shape is None for x in node.inputs) or (results := moved(b, node)) is None:
+        return None
+    for made in b.nodes:
+        made.meta[_MOVED_ALREADY] = True
+    outputs = []
+    for old, new in zip(node.outputs, results, strict=False):
+        dims = fact_of(old).dims
+        if dims is not None and len(dims) > 2:
+            assume(new, Fact(old.dtype, [dims[axis] for axis in _to_last(len(dims))]))
+        outputs.append(b.channels_first(new) if new.shape is not None and len(new.shape) > 2 else new)
+    return outputs
+
+
+def _again(b: Builder, node: ir.Node, *inputs: Any, **changes: Any) -> Sequence[ir.Value]:
+    return b.multi(
+        node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **attributes(node) | changes
+    )
+
+
+def _moved_axis(axis: int, rank: int) -> int:
+    return _to_last(rank).index(axis % rank)
+
+
+def _merged_transposes(b: Builder, node: ir.Node) -> Replacement | None:
+    found = transposition(node.outputs[0])
+    return b.transpose(*found) if found and transposition(found[0]) else None
+
+
+def _shape(b: Builder, node: ir.Node) -> Replacement:
+    given, whole = attributes(node), b.shape(*required_inputs(node, 1))
+    return b.Slice(whole, [given.get("start", 0)], [given.get("end", 2**62)]) if given else whole
+
+
+def _elementwise(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    rank = max(rank_of(x) for x in node.inputs if x is not None)
+    if any(_is_handed_on(x) and x is not None and rank_of(x) != rank for x in node.inputs):
+        return None
+
+    def aligned(x: ir.Value | None) -> ir.Value | None:
+        if x is None or all(size == 1 for size in x.shape or ()) or (node.domain == DOMAIN and is_absent(x)):
+            return x
+        missing = list(range(rank - rank_of(x)))
+        return b.channels_last(b.Unsqueeze(x, missing) if missing else x)
+
+    return _again(b, node, *map(aligned, node.inputs))
+
+
+def _flagged(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    """One of our operators that has both layouts."""
+    if attributes(node).get("channels_last"):
+        return None
+    rank, named = (
+        rank_of(*required_inputs(node, 1)),
+        zip(SCHEMAS[node.op_type].inputs, required_inputs(node, len(node.inputs)), strict=True),
+    )
+    inputs = [
+        b.Gather(x, _to_last(rank))
+        if name == "x_shape"
+        else b.channels_last(x)
+        if rank_of(x) == rank > 2
+        else x
+        for name, x in named
+    ]
+    return _again(b, node, *inputs, channels_last=1)
+
+
+def _max_pool(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    (x,), window = required_inputs(node, 1), window_of(node)
+    if window is None or window.taps > NO_POSITION or output_is_used(node, 1) or x.dtype != ir.DataType.FLOAT:
+        return None
+    return b.multi(
+        "MaxPoolWithPositions",
+        b.channels_last(x),
+        outputs=2,
+        domain=DOMAIN,
+        channels_last=1,
+        **window.attributes(),
+    )[:1]
+
+
+def _global_average(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    (x,) = required_inputs(node, 1)
+    if rank_of(x) > 5:
+        return None
+    return [
+        b.op(
+            "AdaptiveAveragePool",
+            b.channels_last(x),
+            domain=DOMAIN,
+            output_size=[1] * (rank_of(x) - 2),
+            channels_last=1,
+        )
+    ]
+
+
+def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
+    (x,), given, listed = required_inputs(node, 1), attributes(node), optional_input(node, 1)
+    axes, rank = given.get("axes", []) if listed is None else constant_list(listed), rank_of(x)
+    if axes is None or not all(-rank <= axis < rank for axis in axes):
+        return None
+    if not axes and given.get("noop_with_empty_axes"):
+        return x if node.op_type in ("ReduceSum", "ReduceMean") else None
+    moved = sorted({_moved_axis(axis, rank) for axis in axes or range(rank)})
+    y = b.reduce(node.op_type, b.channels_last(x), moved, keepdims=bool(keeps := given.get("keepdims", 1)))
+    b.nodes[-1].meta[_MOVED_ALREADY] = True
+    if keeps:
+        return b.channels_first(y)
+    kept = [axis for place, axis in enumerate(_to_last(rank)) if place not in moved]
+    return b.transpose(y, [kept.index(axis) for axis in sorted(kept)])
+
+
+def _joined_or_split(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    inputs, count = (
+        required_inputs(node, len(list(filter(None, node.inputs)))),
+        len(node.inputs) if node.op_type == "Concat" else 1,
+    )
+    axis = _moved_axis(attributes(node).get("axis", 0), rank_of(inputs[0]))
+    return _again(b, node, *map(b.channels_last, inputs[:count]), *inputs[count:], axis=axis)
+
+
+def _expand(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    (x, shape), rank = required_inputs(node, 2), rank_of(node.outputs[0])
+    if len(listed_dims(shape) or ()) != rank or rank_of(x) not in (0, rank):
+        return None
+    return [b.Expand(b.channels_last(x) if x.shape else x, b.Gather(shape, _to_last(rank)))]
+
+
+def _reshape(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    """One that changes only the spatial axes."""
+    x, shape = required_inputs(node, 2)
+    before, after = fact_of(x).dims or (), fact_of(node.outputs[0]).dims or ()
+    copies_sizes = not attributes(node).get("allowzero") and 0 in (listed_dims(shape) or ())
+    if len(after) < 3 or list(before[:2]) != list(after[:2]) or copies_sizes:
+        return None
+    if list(before) == list(after) and not attributes(node).get("allowzero"):
+        return [b.Identity(b.channels_last(x))]
+    return _again(b, node, b.channels_last(x), b.Gather(shape, _to_last(len(after))))
+
+
+def _slice(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    """Slice, or SliceGrad, which has X's shape as one more input."""
+    inputs, first = list(node.inputs), 1 + (node.op_type == "SliceGrad")
+    (x,), listed = required_inputs(node, 1), optional_input(node, first + 2)
+    axes = constant_list(listed) if listed else range(len(listed_dims(inputs[first]) or ()))
+    if not axes:
+        return None
+    shape = [b.Gather(inputs[1], _to_last(rank_of(x)))] if first == 2 else []
+    moved = [_moved_axis(axis, rank_of(x)) for axis in axes]
+    return _again(
+        b, node, b.channels_last(x), *shape, *inputs[first : first + 2], moved, *inputs[first + 3 :]
+    )
+
+
+def _pad(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    x, pads = required_inputs(node, 2)
+    if optional_input(node, 3) is not None:
+        return None
+    order = _to_last(rank_of(x))
+    return _again(
+        b,
+        node,
+        b.channels_last(x),
+        b.Gather(pads, order + [axis + len(order) for axis in order]),
+        optional_input(node, 2),
+    )
+
+
+def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    """Resize or ResizeGrad, in the modes that onnxruntime has for channels last."""
+    (x,), given, count = required_inputs(node, 1), attributes(node), 1 + (node.op_type == "ResizeGrad")
+    mode, order = given.get("mode", "nearest"), _to_last(rank_of(x))
+    keeps_channels = list(fact_of(x).dims or ())[1:2] == list(fact_of(node.outputs[0]).dims or ())[1:2]
+    is_special = (
+        "axes" in given
+        or given.get("antialias")
+        or given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    )
+    if is_special or not keeps_channels or not (mode == "nearest" or (mode == "linear" and len(order) == 4)):
+        return None
+    factors = [
+        value if value is None or is_absent(value) else b.Gather(value, order)
+        for value in node.inputs[count + 1 :]
+    ]
+    return _again(b, node, *map(b.channels_last, required_inputs(node, count)), None, *factors)
+
+
+_MOVED: dict[str, _Moved] = {
+    "Concat": _joined_or_split,
+    "GlobalAveragePool": _global_average,
+    "MaxPool": _max_pool,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "ResizeGrad": _resize,
+    "Slice": _slice,
+    "SliceGrad": _slice,
+    "Split": _joined_or_split,
+}
