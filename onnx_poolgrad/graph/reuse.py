@@ -14,7 +14,7 @@ from onnx_poolgrad.graph.editing import Replacement, Rule, discard, needed_for
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
 from onnx_poolgrad.graph.names import name_provisionally, stem
 from onnx_poolgrad.graph.node_signatures import MOST_REMEMBERED, renamed, signature
-from onnx_poolgrad.graph.nodes import is_used
+from onnx_poolgrad.graph.nodes import is_used, transposition
 from onnx_poolgrad.graph.shape_inference import assume, declare
 
 
@@ -39,7 +39,9 @@ def reusing(rule: Rule) -> Rule:
 
     def apply(b: Builder, node: ir.Node) -> Replacement | None:
         aliases: dict[Dim, Dim] = {}
-        if (own := signature(node, b.opset, aliases)) is None:
+        # The builder looks through a Transpose, so the form would read values that are not the node's.
+        transposed = any(x is not None and transposition(x) for x in node.inputs)
+        if transposed or (own := signature(node, b.opset, aliases)) is None:
             return rule(b, node)
         roles = tuple((node.inputs.index(x), x is not None and x.is_graph_input()) for x in node.inputs)
         key = own, b.engine.name, roles, tuple(map(is_used, node.outputs))
