@@ -19,8 +19,9 @@ from onnx_poolgrad.errors import DataError, DivergenceError, FileError, PoolGrad
 
 if TYPE_CHECKING:
     from onnx_poolgrad.training.data import Data
+    from onnx_poolgrad.training.fitting import Progress
     from onnx_poolgrad.training.parallel import Ranks
-    from onnx_poolgrad.training.trainer import Progress, Trainer
+    from onnx_poolgrad.training.trainer import Trainer
 
 _SIGNALLED = 128
 _STOP_SIGNALS = (

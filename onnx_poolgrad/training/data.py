@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import ml_dtypes
@@ -156,6 +157,12 @@ def _open_dims(value: ir.Value) -> list[Dim] | None:
     """Some exporters write -1 for a size that may be anything."""
     dims = fact_of(value).dims
     return None if dims is None else [None if isinstance(dim, int) and dim < 0 else dim for dim in dims]
+
+
+def checked_count(name: str, value: int, least: int) -> int:
+    if not isinstance(value, Integral) or value < least:
+        raise UsageError(f"{name} is {value!r}, expected an integer of at least {least}")
+    return int(value)
 
 
 def non_finite(arrays: Arrays, only_nan: bool = False) -> list[str]:

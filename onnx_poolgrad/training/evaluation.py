@@ -10,7 +10,7 @@ from onnx_poolgrad.errors import warn
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.runtime import to_array
-from onnx_poolgrad.training.data import Arrays, DataFormat, non_finite
+from onnx_poolgrad.training.data import Arrays, Data, DataFormat, non_finite
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.parallel import Ranks
@@ -44,7 +44,11 @@ class Evaluator:
         if self._terms and objective.loss not in given:
             self._finish = Session.of_forward(objective.model, [objective.loss], state, 1, given)
 
-    def evaluate(self, state: Buffers, data: Arrays, batch_size: int, ranks: Ranks) -> Scores:
+    def evaluate(self, state: Buffers, given: Data, wanted: int | None, usual: int, ranks: Ranks) -> Scores:
+        """`wanted` and `usual` are batch sizes: the caller's, and that of training."""
+        with ranks.failing_together():
+            data = self._layout.check(given, whole_set=True)
+            batch_size = self._layout.fixed_batch_size or self._layout.batch_size(wanted, usual)
         count, parts = self._layout.count(data), []
         if not self._terms and count > batch_size:
             warn(

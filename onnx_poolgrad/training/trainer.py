@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
+from onnx_poolgrad.errors import DataError, DivergenceError
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.model_io import ModelSource, load_model, load_weights, save_model, to_proto
 from onnx_poolgrad.rewrites.driver import rewrite_in_place
@@ -23,29 +21,19 @@ from onnx_poolgrad.rewrites.forward_record import forward_with_weights
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.runtime import needs_rewrite, to_array
 from onnx_poolgrad.schemas import GRAD_SUFFIX
-from onnx_poolgrad.training.data import Arrays, Data, DataFormat, non_finite
+from onnx_poolgrad.training.data import Arrays, Data, DataFormat, checked_count, non_finite
 from onnx_poolgrad.training.evaluation import Evaluator, Scores
+from onnx_poolgrad.training.fitting import Fitting, OnStep
 from onnx_poolgrad.training.inference_model import inference_model
 from onnx_poolgrad.training.interface import LEARNING_RATE
 from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.optimizers import checked_number
 from onnx_poolgrad.training.parallel import Communicator, Ranks
-from onnx_poolgrad.training.position import Position, epoch_batches
+from onnx_poolgrad.training.position import Position
 from onnx_poolgrad.training.randomness import SEED
 from onnx_poolgrad.training.sessions import Buffers, to_buffers
 from onnx_poolgrad.training.step_graph import Roles, check_trainable, ensure_optimizer
 from onnx_poolgrad.training.stepping import Stepper
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Where `Trainer.fit` stands after a step. Epochs count from 1, over all resumed runs."""
-
-    epoch: int
-    batch: int
-    batches: int
-    loss: float
-    """The mean over the steps that this call has taken in this epoch."""
 
 
 @dataclass(frozen=True)
@@ -91,14 +79,16 @@ class Trainer:
         data = set(roles.data) - {roles.loss + GRAD_SUFFIX, SEED}
         self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
         self._ranks = Ranks(communicator)
-        self._threads = self._ranks.threads_each() if threads is None else _count("threads", threads, 1)
+        self._threads = (
+            self._ranks.threads_each() if threads is None else checked_count("threads", threads, 1)
+        )
         rate = self._stored(LEARNING_RATE) if learning_rate is None else learning_rate
         self._learning_rate = checked_number("the learning rate", rate)
         position = Position.read(model)
         if seed is not None:
-            position = dataclasses.replace(position, seed=_count("the seed", seed, 0))
+            position = dataclasses.replace(position, seed=checked_count("the seed", seed, 0))
         state = {name: self._stored(name) for name in roles.state}
-        self._now = _Snapshot(to_buffers(state), position)
+        self._now = self._proven = _Snapshot(to_buffers(state), position)
         if self._ranks.size > 1:
             self._ranks.check_same("their step graph or seed", (_checksum(state), position))
 
@@ -127,7 +117,7 @@ class Trainer:
         epochs: int = 1,
         batch_size: int | None = None,
         *,
-        on_step: Callable[[Progress], bool | None] | None = None,
+        on_step: OnStep | None = None,
     ) -> list[float]:
         """Goes through the shuffled data `epochs` times, and returns each epoch's mean loss.
 
@@ -135,21 +125,14 @@ class Trainer:
         returns True. Under MPI every rank passes all the data, and `batch_size` is that of all together.
         If training diverges, the error leaves the last state whose loss was finite.
         """
-        with self._ranks.failing_together():
-            arrays = self._layout.check(data, whole_set=True)
-            size = self._layout.batch_size(batch_size, self._now.position.batch_size, self._ranks.size)
-            epochs = _count("the number of epochs", epochs, 0)
-        self._ranks.check_same("their data or settings", (self._layout.count(arrays), size, epochs))
-        return self._fit(arrays, epochs, size, on_step or (lambda progress: False))
+        fitting = Fitting(self._layout, self._ranks, self._now.position, data, epochs, batch_size)
+        self._proven = self._now
+        return fitting.run(self._take_batch, on_step)
 
     def evaluate(self, data: Data, batch_size: int | None = None) -> Scores:
         """The `loss` and `accuracy` of the inference model on the data, as if it were one batch."""
-        with self._ranks.failing_together():
-            arrays = self._layout.check(data, whole_set=True)
-            size = self._layout.fixed_batch_size or self._layout.batch_size(
-                batch_size, self._now.position.batch_size
-            )
-        return self._evaluator.evaluate(self._now.state, arrays, size, self._ranks)
+        usual = self._now.position.batch_size
+        return self._evaluator.evaluate(self._now.state, data, batch_size, usual, self._ranks)
 
     def state(self) -> dict[str, Array]:
         """A copy of all that training changes: weights, statistics and the optimizer's moments."""
@@ -191,45 +174,20 @@ class Trainer:
         now.position.write(model)
         return model
 
-    def _fit(
-        self, arrays: Arrays, epochs: int, size: int, on_step: Callable[[Progress], bool | None]
-    ) -> list[float]:
-        count, proven, losses = self._layout.count(arrays), self._now, []
-        for _ in range(epochs):
-            begun = self._now.position
-            batches = list(epoch_batches(begun, count, size, is_fixed=bool(self._layout.fixed_batch_size)))
-            skipped = max(0, math.ceil(count / size) - len(batches))
-            total, seen = 0.0, 0
-            losses.append(math.nan)
-            for number, (indices, reached) in enumerate(batches, skipped + 1):
-                before = self._now
-                loss = self._take_batch(arrays, indices, reached, proven)
-                if loss is not None:
-                    proven, total, seen = before, total + loss * len(indices), seen + len(indices)
-                    losses[-1] = total / seen
-                progress = Progress(begun.epochs + 1, number, skipped + len(batches), losses[-1])
-                with self._ranks.failing_together():
-                    wants_to_stop = bool(on_step(progress))
-                if self._ranks.any(wants_to_stop):
-                    return losses
-            if not seen and not skipped:
-                raise DataError("the data has no loss: none of its labels counts")
-        return losses
-
-    def _take_batch(
-        self, arrays: Arrays, indices: Array, reached: Position, proven: _Snapshot
-    ) -> float | None:
-        """`proven` is the last snapshot that gave a finite loss."""
-        position = dataclasses.replace(reached, steps=self._now.position.steps)
-        shard = self._layout.take(arrays, self._ranks.shard(indices))
+    def _take_batch(self, shard: Arrays, reached: Position) -> float | None:
+        """A step of `fit`. `_proven` is the last snapshot that gave a finite loss."""
+        before = self._now
+        position = dataclasses.replace(reached, steps=before.position.steps)
         try:
             loss = self._advance(shard, self._learning_rate, position)
         except DivergenceError:
-            if not non_finite(self._layout.take(arrays, indices)):
-                self._now = proven  # The data is sound, so the last step spoilt the weights.
+            if not self._ranks.any(bool(non_finite(shard))):
+                self._now = self._proven  # The data is sound, so the last step spoilt the weights.
             raise
         if loss is None:
-            self._now = _Snapshot(self._now.state, position)
+            self._now = _Snapshot(before.state, position)
+        else:
+            self._proven = before
         return loss
 
     def _advance(self, batch: Arrays, learning_rate: float, position: Position) -> float | None:
@@ -240,12 +198,6 @@ class Trainer:
         loss, state = result
         self._now = _Snapshot(state, dataclasses.replace(position, steps=position.steps + 1))
         return loss
-
-
-def _count(name: str, value: int, least: int) -> int:
-    if not isinstance(value, Integral) or value < least:
-        raise UsageError(f"{name} is {value!r}, expected an integer of at least {least}")
-    return int(value)
 
 
 def _checksum(state: Arrays) -> int:
