@@ -88,6 +88,11 @@ def create_durably(path: Path, like: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
+def sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 def rename_durably(source: Path, target: Path) -> None:
     source.replace(target)
     # Not every system can sync a directory.

@@ -22,6 +22,7 @@ from onnx_poolgrad.training.interface import LEARNING_RATE, Interface, name_of
 
 OPTIMIZER_KEY = "onnx_poolgrad.optimizer"
 STATE_PREFIX = "optimizer/"
+MASTER_SUFFIX = "/float32"
 DEFAULT_LEARNING_RATE = 1e-3
 
 
@@ -169,7 +170,7 @@ def add_optimizer(
             weights[weight] = update(name, weight, gradient)
         else:
             # Small steps would round to nothing in a half type.
-            master = state.add(f"{name}/float32", _in_float32(weight))
+            master = state.add(name + MASTER_SUFFIX, _in_float32(weight))
             state.updates[master] = update(name, master, gradient)
             weights[weight] = b.cast_like(state.updates[master], weight)
     interface.add_nodes(b)

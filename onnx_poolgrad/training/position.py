@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.known_values import Array
@@ -32,17 +31,17 @@ class Position:
     """As last used; 0 before the first epoch."""
 
     @classmethod
-    def read(cls, model: ir.Model) -> Position:
+    def read(cls, metadata: Mapping[str, str]) -> Position:
         try:
-            fields = json.loads(model.metadata_props.get(POSITION_KEY, "{}"))
+            fields = json.loads(metadata.get(POSITION_KEY, "{}"))
             if all(isinstance(number, int) and number >= 0 for number in fields.values()):
                 return cls(**fields)
         except (ValueError, TypeError, AttributeError):
             pass
-        raise ModelError(f"the step graph's metadata entry {POSITION_KEY} is damaged")
+        raise ModelError(f"the metadata entry {POSITION_KEY} is damaged")
 
-    def write(self, model: ir.Model) -> None:
-        model.metadata_props[POSITION_KEY] = json.dumps(dataclasses.asdict(self))
+    def write(self, metadata: MutableMapping[str, str]) -> None:
+        metadata[POSITION_KEY] = json.dumps(dataclasses.asdict(self))
 
     def mask_entropy(self, rank: int) -> list[int]:
         return [self.seed, _MASKS, self.steps, rank]

@@ -19,7 +19,7 @@ from onnx_poolgrad.model_io import ModelSource, load_model, load_weights, save_m
 from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.forward_record import forward_with_weights
 from onnx_poolgrad.rewrites.options import RewriteOptions
-from onnx_poolgrad.runtime import needs_rewrite, to_array
+from onnx_poolgrad.runtime import needs_rewrite, to_array, to_buffer
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.training.data import Arrays, Data, DataFormat, checked_count, non_finite
 from onnx_poolgrad.training.evaluation import Evaluator, Scores
@@ -29,9 +29,12 @@ from onnx_poolgrad.training.interface import LEARNING_RATE
 from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.optimizers import checked_number
 from onnx_poolgrad.training.parallel import Communicator, Ranks
-from onnx_poolgrad.training.position import Position
+from onnx_poolgrad.training.position import POSITION_KEY, Position
+from onnx_poolgrad.training.predicting import Predictor
 from onnx_poolgrad.training.randomness import SEED
 from onnx_poolgrad.training.sessions import Buffers, to_buffers
+from onnx_poolgrad.training.state import fitted_values
+from onnx_poolgrad.training.state_files import StateFile, write_state
 from onnx_poolgrad.training.step_graph import Roles, check_trainable, ensure_optimizer
 from onnx_poolgrad.training.stepping import Stepper
 
@@ -84,7 +87,7 @@ class Trainer:
         )
         rate = self._stored(LEARNING_RATE) if learning_rate is None else learning_rate
         self._learning_rate = checked_number("the learning rate", rate)
-        position = Position.read(model)
+        position = Position.read(model.metadata_props)
         if seed is not None:
             position = dataclasses.replace(position, seed=checked_count("the seed", seed, 0))
         state = {name: self._stored(name) for name in roles.state}
@@ -138,6 +141,30 @@ class Trainer:
         """A copy of all that training changes: weights, statistics and the optimizer's moments."""
         return {name: to_array(value).copy() for name, value in self._now.state.items()}
 
+    def load_state(self, values: Data | str | os.PathLike[str]) -> None:
+        """Takes a mapping with any of `state()`'s names, or a file from `save_state`. The rest stays."""
+        position = self._now.position
+        if not isinstance(values, Mapping):
+            values = StateFile(values)
+            if POSITION_KEY in values.metadata:
+                position = Position.read(values.metadata)
+        state = dict(self._now.state)
+        likes = {name: to_array(value) for name, value in state.items()}
+        for name, array in fitted_values(values, likes):
+            state[name] = to_buffer(np.array(array))
+        self._now = _Snapshot(state, position)
+
+    def save_state(self, path: str | os.PathLike[str]) -> None:
+        """Writes `state()` and the counters as a safetensors file. Under MPI, only rank 0 does."""
+        if self._ranks.rank == 0:
+            metadata: dict[str, str] = {}
+            self._now.position.write(metadata)
+            write_state(path, {name: to_array(value) for name, value in self._now.state.items()}, metadata)
+
+    def predict(self, batch: Data) -> Arrays:
+        """The inference model's outputs, by name. Labels or targets in the batch are ignored."""
+        return self._predictor.predict(self._now.state, batch)
+
     def step_graph(self) -> onnx.ModelProto:
         """The step graph with the present state as its defaults. A Trainer made from it resumes exactly."""
         return to_proto(self._current_model())
@@ -161,6 +188,10 @@ class Trainer:
         forward_with_weights(self._model)  # The step graph's own forward pass is in training mode.
         return Evaluator(self._objective, self._roles.state, self._layout, self._threads)
 
+    @functools.cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self._model, self._objective, self._roles, self._threads)
+
     def _stored(self, name: str) -> Array:
         tensor = self._model.graph.initializers[name].const_value
         assert tensor is not None
@@ -171,7 +202,7 @@ class Trainer:
         values = {name: to_array(value) for name, value in now.state.items()}
         for name, array in (values | {LEARNING_RATE: np.array(self._learning_rate, np.float32)}).items():
             model.graph.initializers[name].const_value = ir.tensor(array, name=name)
-        now.position.write(model)
+        now.position.write(model.metadata_props)
         return model
 
     def _take_batch(self, shard: Arrays, reached: Position) -> float | None:
