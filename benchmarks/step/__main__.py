@@ -1,147 +1,154 @@
-"""Times one SGD step against PyTorch eager and onnxruntime-training, and prints a Markdown table."""
+"""Times one AdamW step beside PyTorch at its best, and prints a Markdown table."""
 
 from __future__ import annotations
 
 import argparse
 import functools
-import json
+import math
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 
-import onnx_poolgrad as pg
-from benchmarks.step.nets import CLASSES, NETS
-from benchmarks.step.workers import CONTENDERS, LEARNING_RATE
+from benchmarks.step import files, report
+from benchmarks.step.nets import NETS
+from benchmarks.step.workers import CHANNELS_FIRST, CHANNELS_LAST, OURS, RECOMPUTING
 
 ROOT = Path(__file__).resolve().parents[2]
-PEER = "onnxruntime-training"
-SPIN_DOWN_SECONDS = 0.15
-
-
-def write_models(folder: Path) -> None:
-    """The batch is static: with a symbolic one, onnxruntime-training's average gradients are empty."""
-    net = NETS[folder.name]
-    random = np.random.default_rng(0)
-    images = random.standard_normal(net.batch_shape, np.float32)
-    np.savez(folder / "batch.npz", input=images, labels=random.integers(CLASSES, size=len(images)))
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            net.seeded(),
-            (torch.from_numpy(images),),
-            folder / "forward.onnx",
-            dynamo=False,
-            opset_version=17,
-            training=torch.onnx.TrainingMode.TRAINING,
-            do_constant_folding=False,
-            input_names=["input"],
-        )
-    onnx.save(pg.export_training_graph(folder / "forward.onnx", optimizer="sgd"), folder / "step.onnx")
-
-
-@functools.cache
-def true_losses(folder: Path) -> list[float]:
-    """The first two, in float64. In float32, PyTorch's own may fall on the wrong side of a kink."""
-    net, batch = NETS[folder.name].seeded().double(), np.load(folder / "batch.npz")
-    images, labels = torch.from_numpy(batch["input"]).double(), torch.from_numpy(batch["labels"])
-    first = torch.nn.functional.cross_entropy(net(images), labels)
-    first.backward()
-    torch.optim.SGD(net.parameters(), LEARNING_RATE).step()
-    return [first.item(), torch.nn.functional.cross_entropy(net(images), labels).item()]
-
-
-def worker_command(python: str, *arguments: object) -> list[str]:
-    return [python, "-m", "benchmarks.step.workers", *map(str, arguments)]
-
-
-def peer_can_build(python: str, folder: Path) -> bool:
-    # It leaves scratch files in the working directory.
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        worker_command(python, "generate", folder),
-        cwd=folder,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode and "gradient builder has not been registered" not in done.stderr:
-        sys.exit(f"{PEER} failed:\n{done.stderr}")
-    return done.returncode == 0
+SPIN_DOWN_SECONDS = 0.1
+AVX2 = {
+    "ONNX_POOLGRAD_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 class Worker:
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, contender: str, folder: Path, threads: int, options: argparse.Namespace) -> None:
+        arguments = [contender, str(folder), str(threads), options.provider]
         self.process = subprocess.Popen(
-            command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [sys.executable, "-m", "benchmarks.step.workers", *arguments],
+            cwd=ROOT,
+            env=os.environ | {"OMP_NUM_THREADS": str(threads)} | (AVX2 if options.avx2 else {}),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
         )
-        self.losses: list[float] = json.loads(self._answer())
-        self.seconds: list[float] = []
+        self.turns: list[float] = []
+
+    def answer(self) -> float:
+        assert self.process.stdout is not None
+        return float(self.process.stdout.readline() or sys.exit(f"{self.process.args!r} ended early"))
 
     def take_turn(self) -> None:
         time.sleep(SPIN_DOWN_SECONDS)
         print(file=self.process.stdin, flush=True)
-        self.seconds.append(float(self._answer()))
+        self.turns.append(self.answer())
 
-    def finish(self) -> float:
+    def seconds(self) -> float:
+        return statistics.median(self.turns)
+
+    def peak_megabytes(self) -> float:
         return float(self.process.communicate()[0])
 
-    def _answer(self) -> str:
-        assert self.process.stdout is not None
-        return str(self.process.stdout.readline()) or sys.exit(f"{self.process.args!r} ended early")
+
+@functools.cache
+def peak_rate() -> float:
+    """Operations a second in one thread's large matrix product, which no layer beats without Winograd."""
+    size = 1536
+    text = f"<ir_version: 9, opset_import: [\"\": 17]> g (float[{size}, {size}] x) => (y) {{ y = MatMul(x, x) }}"
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options)
+    feeds, best = {"x": np.ones((size, size), np.float32)}, math.inf
+    for _ in range(5):
+        began = time.perf_counter()
+        session.run(None, feeds)
+        best = min(best, time.perf_counter() - began)
+    return 2 * size**3 / best
 
 
-def measure(pythons: dict[str, str], folder: Path, threads: int, rounds: int) -> list[str]:
-    workers = {
-        name: Worker(worker_command(python, name, folder, threads)) for name, python in pythons.items()
-    }
-    if not np.allclose(workers["ours"].losses, expected := true_losses(folder), rtol=2e-3):
-        sys.exit(f"{folder.name}: our losses {workers['ours'].losses} are not {expected}")
-    for _ in range(rounds):
-        for worker in workers.values():
+def measure(folder: Path, flops: float, threads: int, options: argparse.Namespace) -> Iterator[report.Result]:
+    net = NETS[folder.name]
+    mine = [OURS, RECOMPUTING][: 1 + options.recompute]
+    layouts = [CHANNELS_FIRST, CHANNELS_LAST][: 1 + (len(net.batch_shape) > 3)]
+    workers = {name: Worker(name, folder, threads, options) for name in mine + layouts}
+    losses = {name: worker.answer() for name, worker in workers.items()}
+    # The two draw different masks for dropout.
+    is_random = any(node.op_type in ("Dropout", "Bernoulli") or "Random" in node.op_type for node in _nodes(folder))
+    if not np.allclose(list(losses.values()), losses[CHANNELS_FIRST], rtol=0.15 if is_random else 1e-3):
+        sys.exit(f"{folder.name}: the first losses disagree: {losses}")
+    for name in layouts:
+        workers[name].take_turn()
+    peer, *slower = sorted((workers[name] for name in layouts), key=Worker.seconds)
+    for worker in slower:
+        worker.peak_megabytes()
+    for _ in range(options.rounds):
+        for worker in (*(workers[name] for name in mine), peer):
             worker.take_turn()
-    medians = {name: statistics.median(worker.seconds) for name, worker in workers.items()}
-    cells = []
-    for name in CONTENDERS:
-        if name not in workers:
-            cells.append("-")
-            continue
-        low, _, high = statistics.quantiles(workers[name].seconds)
-        ratio = "" if name == "ours" else f", **{medians[name] / medians['ours']:.2f}x**"
-        cells.append(f"{1e3 * medians[name]:.1f} ±{50 * (high - low) / medians[name]:.0f}%{ratio}")
-    peaks = " / ".join(f"{workers[name].finish():.0f}" if name in workers else "-" for name in CONTENDERS)
-    return [folder.name, "x".join(map(str, NETS[folder.name].batch_shape)), str(threads), *cells, peaks]
+    peer_peak = peer.peak_megabytes()
+    for name in mine:
+        yield report.Result(
+            *((folder.name, net.kind) if name == OURS else (f"{folder.name}, {name}", f"{net.kind}, {name}")),
+            threads=threads,
+            seconds=workers[name].seconds(),
+            peer_seconds=peer.seconds(),
+            floor_seconds=flops / peak_rate() / threads,
+            megabytes=workers[name].peak_megabytes(),
+            peer_megabytes=peer_peak,
+        )
+
+
+def _nodes(folder: Path) -> list[onnx.NodeProto]:
+    return list(onnx.load(folder / "forward.onnx", load_external_data=False).graph.node)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
+    parser.add_argument("--nets", nargs="+", choices=NETS, default=list(NETS), metavar="NET")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], metavar="N")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each contender (default: 5)")
+    parser.add_argument("--batch", type=int, metavar="N", help="a batch size in place of each net's own")
+    parser.add_argument("--avx2", action="store_true", help="cap both sides to AVX2")
+    parser.add_argument("--recompute", action="store_true", help="also time the step with recompute=True")
+    parser.add_argument("--provider", default="", help="an execution provider; PyTorch then uses CUDA")
+    parser.add_argument("--profile", action="store_true", help="print our time by operator")
+    parser.add_argument("--chart", type=Path, metavar="FILE")
+    parser.add_argument("--cache", type=Path, default=ROOT / ".cache/step", help="where the exports are kept")
+    options = parser.parse_args()
+    if options.provider == "CPUExecutionProvider":
+        options.provider = ""
+    if options.provider and not torch.cuda.is_available():
+        parser.error("--provider compares with PyTorch on the same GPU, and PyTorch finds none")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
-    parser.add_argument("--nets", nargs="+", choices=NETS, default=list(NETS))
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], metavar="N")
-    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender (default: 9)")
-    parser.add_argument("--peer-python", metavar="PATH", help=f"a Python that has {PEER}")
-    options = parser.parse_args()
-
-    header = ["net", "batch", "threads", *(f"{name}, ms" for name in CONTENDERS), "peak MB, in that order"]
-    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    options = parse_options()
+    results, profiles = [], []
+    print(report.HEADER + "\n" + "|---" * (report.HEADER.count("|") - 1) + "|")
     for name in options.nets:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch, name)
-            folder.mkdir()
-            write_models(folder)
-            pythons = {"ours": sys.executable, "PyTorch": sys.executable}
-            if options.peer_python and peer_can_build(
-                peer := str(Path(options.peer_python).absolute()), folder
-            ):
-                pythons[PEER] = peer
-            for threads in options.threads:
-                print("| " + " | ".join(measure(pythons, folder, threads, options.rounds)) + " |", flush=True)
+        folder = options.cache.absolute() / name
+        files.write_forward(folder)
+        flops = files.write_step(folder, options.batch, options.recompute)
+        for threads in options.threads:
+            for result in measure(folder, flops, threads, options):
+                results.append(result)
+                print(result.row(), flush=True)
+        if options.profile:
+            profiles.append(f"{name}: {report.time_by_operator(folder, options.threads[-1])}")
+    print("", *report.summaries(results), *profiles, sep="\n")
+    if options.chart:
+        report.draw(results, options.chart)
 
 
 if __name__ == "__main__":

@@ -1,146 +1,129 @@
-"""The nets whose training steps are timed, with random weights."""
+"""The nets whose training steps are timed: from their makers' libraries, with random weights."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
+import peft
+import timm
 import torch
+import torchvision
+import transformers
+from monai.networks import nets as monai
 from torch import Tensor, nn
 
 CLASSES = 10
+VOCABULARY = 30_000
+_ADAPTED = ("q_proj", "v_proj")
 
 
-class Residual(nn.Module):
-    def __init__(self, body: nn.Module, shortcut: nn.Module | None = None) -> None:
+class Logits(nn.Module):
+    """A text model, with tokens in and scores out."""
+
+    def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__()
-        self.body, self.shortcut = body, shortcut or nn.Identity()
+        self.model, self.options = model, options
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.body(x) + self.shortcut(x)
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, **self.options).logits
 
 
-class Dense(nn.Module):
-    def __init__(self, *layers: nn.Module) -> None:
+class Recurrent(nn.Module):
+    def __init__(self, kind: type[nn.LSTM | nn.GRU], width: int = 256) -> None:
         super().__init__()
-        self.body = nn.Sequential(*layers)
+        self.layers, self.head = kind(width, width, 2, batch_first=True), nn.Linear(width, CLASSES)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([x, self.body(x)], 1)
+        return self.head(self.layers(x)[0].mean(1))
 
 
-class PoolMixer(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False) - x
+def _distilbert() -> nn.Module:
+    settings = transformers.DistilBertConfig(num_labels=CLASSES)
+    return Logits(transformers.DistilBertForSequenceClassification(settings))
 
 
-def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
-    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+def _smollm2() -> nn.Module:
+    settings = transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    return Logits(transformers.LlamaForCausalLM(settings), use_cache=False)
 
 
-def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
-    return nn.Sequential(conv(inputs, outputs, kernel, stride, groups), nn.BatchNorm2d(outputs))
-
-
-def norm_conv(inputs: int, outputs: int, kernel: int) -> nn.Module:
-    return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), conv(inputs, outputs, kernel))
-
-
-def stem() -> list[nn.Module]:
-    return [conv_norm(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-
-
-def head(channels: int) -> list[nn.Module]:
-    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, CLASSES)]
-
-
-def resnet18() -> nn.Module:
-    layers, inputs = stem(), 64
-    for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
-        stride = outputs // inputs
-        body = nn.Sequential(conv_norm(inputs, outputs, 3, stride), nn.ReLU(), conv_norm(outputs, outputs, 3))
-        layers += [Residual(body, conv_norm(inputs, outputs, 1, stride) if stride > 1 else None), nn.ReLU()]
-        inputs = outputs
-    return nn.Sequential(*layers, *head(512))
-
-
-def densenet121() -> nn.Module:
-    layers, channels = stem(), 64
-    for stage, depth in enumerate((6, 12, 24, 16)):
-        if stage:
-            layers += [norm_conv(channels, channels // 2, 1), nn.AvgPool2d(2)]
-            channels //= 2
-        for _ in range(depth):
-            layers.append(Dense(norm_conv(channels, 128, 1), norm_conv(128, 32, 3)))
-            channels += 32
-    return nn.Sequential(*layers, nn.BatchNorm2d(channels), nn.ReLU(), *head(channels))
-
-
-def mobilenet_v2() -> nn.Module:
-    def inverted(inputs: int, expansion: int, outputs: int, stride: int) -> nn.Module:
-        width = expansion * inputs
-        widen = [conv_norm(inputs, width, 1), nn.ReLU6()] if expansion > 1 else []
-        depthwise = conv_norm(width, width, 3, stride, groups=width)
-        body = nn.Sequential(*widen, depthwise, nn.ReLU6(), conv_norm(width, outputs, 1))
-        return Residual(body) if inputs == outputs else body
-
-    layers, inputs = [conv_norm(3, 32, 3, 2), nn.ReLU6(), inverted(32, 1, 16, 1)], 16
-    for outputs, depth, stride in ((24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)):
-        layers.append(inverted(inputs, 6, outputs, stride))
-        layers += [inverted(outputs, 6, outputs, 1) for _ in range(depth - 1)]
-        inputs = outputs
-    return nn.Sequential(*layers, conv_norm(320, 1280, 1), nn.ReLU6(), *head(1280))
-
-
-def poolformer(norm: Callable[[int], nn.Module]) -> nn.Module:
-    """PoolFormer-S12's stages, without its layer scales."""
-    layers: list[nn.Module] = []
-    for inputs, width, depth in ((3, 64, 2), (64, 128, 2), (128, 320, 6), (320, 512, 2)):
-        layers.append(nn.Conv2d(3, width, 7, 4, 2) if inputs == 3 else nn.Conv2d(inputs, width, 3, 2, 1))
-        for _ in range(depth):
-            mlp = [nn.Conv2d(width, 4 * width, 1), nn.GELU(), nn.Conv2d(4 * width, width, 1)]
-            layers += [
-                Residual(nn.Sequential(norm(width), PoolMixer())),
-                Residual(nn.Sequential(norm(width), *mlp)),
-            ]
-    return nn.Sequential(*layers, norm(512), *head(512))
-
-
-def lenet() -> nn.Module:
-    features = [
-        nn.Conv2d(1, 6, 5),
-        nn.Tanh(),
-        nn.AvgPool2d(2),
-        nn.Conv2d(6, 16, 5),
-        nn.Tanh(),
-        nn.AvgPool2d(2),
-    ]
-    dense = [nn.Linear(400, 120), nn.Tanh(), nn.Linear(120, 84), nn.Tanh(), nn.Linear(84, CLASSES)]
-    return nn.Sequential(*features, nn.Flatten(), *dense)
+def _torchvision(name: str) -> Callable[[], nn.Module]:
+    return lambda: torchvision.models.get_model(name, num_classes=CLASSES)
 
 
 @dataclass(frozen=True)
 class Net:
+    kind: str
     make: Callable[[], nn.Module]
     batch_shape: tuple[int, ...]
+    labels_each_cell: bool = False
+    export: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_adapted(self) -> bool:
+        return "lora" in self.export
 
     def seeded(self) -> nn.Module:
         torch.manual_seed(0)
-        net = self.make()
-        # The exporter would merge equal tensors, such as fresh norms' scales, into one weight.
-        with torch.no_grad():
-            for tensor in net.state_dict().values():
-                if tensor.is_floating_point():
-                    tensor.add_(1e-3 * torch.rand_like(tensor))
-        return net.train()
+        return self.make().train()
 
+    def for_pytorch(self) -> nn.Module:
+        net = self.seeded()
+        if not self.is_adapted:
+            return net
+        return peft.get_peft_model(net, peft.LoraConfig(r=8, lora_alpha=16, target_modules=list(_ADAPTED)))
+
+    def batch(self) -> dict[str, np.ndarray]:
+        random, shape = np.random.default_rng(0), self.batch_shape
+        x = random.integers(VOCABULARY, size=shape) if len(shape) == 2 else random.random(shape, np.float32)
+        cells = shape[2:] if self.labels_each_cell else ()
+        return {"input": x, "labels": x if self.is_adapted else random.integers(CLASSES, size=(len(x), *cells))}
+
+    def loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        if self.is_adapted:
+            return transformers.loss.loss_utils.ForCausalLMLoss(scores, labels, scores.shape[-1])
+        return nn.functional.cross_entropy(scores, labels)
+
+
+CNN, TRANSFORMER, RECURRENT = "CNNs", "transformers", "recurrent nets"
+_SMALL, _LARGE = (16, 3, 160, 160), (16, 3, 224, 224)
 
 NETS = {
-    "resnet18": Net(resnet18, (4, 3, 128, 128)),
-    "densenet121": Net(densenet121, (4, 3, 128, 128)),
-    "mobilenet-v2": Net(mobilenet_v2, (4, 3, 128, 128)),
-    "poolformer": Net(lambda: poolformer(lambda width: nn.GroupNorm(1, width)), (4, 3, 128, 128)),
-    # onnxruntime-training has no gradient for GroupNorm.
-    "poolformer-bn": Net(lambda: poolformer(nn.BatchNorm2d), (4, 3, 128, 128)),
-    "lenet": Net(lenet, (64, 1, 32, 32)),
+    "ResNet-18": Net(CNN, _torchvision("resnet18"), _LARGE),
+    "ResNet-50": Net(CNN, _torchvision("resnet50"), _SMALL),
+    "DenseNet-121": Net(CNN, _torchvision("densenet121"), _SMALL),
+    "MobileNetV2": Net(CNN, _torchvision("mobilenet_v2"), _LARGE),
+    "EfficientNet-B0": Net(CNN, _torchvision("efficientnet_b0"), _SMALL),
+    "RegNetY-400MF": Net(CNN, _torchvision("regnet_y_400mf"), _LARGE),
+    "ConvNeXt-Pico": Net(CNN, lambda: timm.create_model("convnext_pico", num_classes=CLASSES), _SMALL),
+    "U-Net": Net(CNN, lambda: monai.BasicUNet(2, 3, CLASSES, (16, 16, 32, 64, 128, 16)), _SMALL, True),
+    "ResNet-18-1D": Net(
+        CNN, lambda: monai.resnet18(spatial_dims=1, n_input_channels=12, num_classes=CLASSES), (16, 12, 1000)
+    ),
+    "R3D-18": Net(CNN, _torchvision("r3d_18"), (4, 3, 8, 80, 80)),
+    "ViT-S": Net(
+        TRANSFORMER,
+        lambda: timm.create_model("vit_small_patch16_224", img_size=160, num_classes=CLASSES),
+        _SMALL,
+    ),
+    "DistilBERT": Net(TRANSFORMER, _distilbert, (8, 128)),
+    "SmolLM2-135M-LoRA": Net(
+        TRANSFORMER,
+        _smollm2,
+        (4, 128),
+        export={"loss": "next-token", "lora": [f"*.{name}.weight" for name in _ADAPTED]},
+    ),
+    "LSTM": Net(RECURRENT, lambda: Recurrent(nn.LSTM), (32, 100, 256)),
+    "GRU": Net(RECURRENT, lambda: Recurrent(nn.GRU), (32, 100, 256)),
 }

@@ -1,0 +1,42 @@
+"""Writes a net's models and batch into a folder, for the workers to read."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import onnx_poolgrad as pg
+from benchmarks.step.nets import NETS
+
+
+def write_forward(folder: Path) -> None:
+    """Kept from run to run, since PyTorch's export takes longer than the timing."""
+    if (folder / "facts.json").exists():
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    net = NETS[folder.name]
+    module, example = net.seeded(), torch.from_numpy(net.batch()["input"][:2])
+    pg.torch.export_module(module, example, folder / "forward.onnx", input_names=["input"])
+    with FlopCounterMode(display=False) as counter, torch.backends.mkldnn.flags(enabled=False):
+        module(example)
+    # The backward pass has the forward products twice, or once where the weights are frozen.
+    passes = 2 if net.is_adapted else 3
+    (folder / "facts.json").write_text(json.dumps({"flops": passes * counter.get_total_flops() / 2}))
+
+
+def write_step(folder: Path, batch_size: int | None, recompute: bool) -> float:
+    """Returns the operations in the step's products."""
+    net = NETS[folder.name]
+    size = batch_size or net.batch_shape[0]
+    batch = {name: np.resize(array, (size, *array.shape[1:])) for name, array in net.batch().items()}
+    np.savez(folder / "batch.npz", **batch)
+    for name in ("step", "recomputing")[: 1 + recompute]:
+        options = {**net.export, **({"recompute": True} if name == "recomputing" else {})}
+        step = pg.export_training_graph(folder / "forward.onnx", optimizer="adamw", **options)
+        onnx.save(step, folder / f"{name}.onnx")
+    return size * float(json.loads((folder / "facts.json").read_text())["flops"])
