@@ -1,6 +1,6 @@
 """The names that options accept. Kept free of imports, so that `--help` stays quick."""
 
 TARGETS = ("custom", "standard", "extensions")
-ENGINES = ("onnxruntime", "webgpu", "openvino")
+ENGINES = ("onnxruntime", "webgpu", "openvino", "cuda")
 LOSSES = ("cross-entropy", "mse", "l1", "bce", "none")
 OPTIMIZERS = ("sgd", "adamw")

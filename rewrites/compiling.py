@@ -26,6 +26,7 @@ from onnx_poolgrad.rewrites.fusing import fuse
 from onnx_poolgrad.rewrites.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.lowering.relu import mark_finite_gradients
 from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.targets.devices import fit_to_device
 from onnx_poolgrad.rewrites.targets.engine_forms import engine_form, refuse_lacking_types
 from onnx_poolgrad.rewrites.targets.extensions import write_python_calls
 from onnx_poolgrad.rewrites.targets.functions import add_fallbacks
@@ -59,6 +60,8 @@ def compile_model(model: ir.Model, options: RewriteOptions, refusals: Refusals, 
         fuse(model, refusals, spared)
     _apply_forms(model, options, refusals)
     refuse_lacking_types(graph, engine, refusals)
+    if engine.kernels and not options.only_pooling:
+        fit_to_device(model, engine, options, refusals)
     # A file of ours has been through this, and a fresh inference confirms less than its rules knew.
     if FORMAT_KEY not in model.metadata_props:
         _forget_unproven_sizes(graph)

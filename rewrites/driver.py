@@ -29,7 +29,7 @@ def rewrite(
 
     Args:
         target: "custom" (native kernels, the default), "standard" (ONNX's own) or "extensions" (Python).
-        engine: use only forms that "onnxruntime", "webgpu" or "openvino" has. The last two imply "standard".
+        engine: use only forms that "onnxruntime" has, or "webgpu", "cuda" or "openvino": all "standard".
         opset: the opset to write; by default the model's, where that is 16 or later.
         checkpoint: onnxruntime-training's checkpoint, whose weights become the inputs' defaults.
         only_pooling: leave every other node to onnxruntime-training.

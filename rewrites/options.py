@@ -23,6 +23,8 @@ class RewriteOptions:
     """Keeps the operators of other domains, and the types, that the net came with."""
     always_fuses: bool = False
     """Uses the native layers even in a graph that has none of onnxruntime-training's gradient nodes."""
+    has_checked_inputs: bool = False
+    """Whoever feeds the graph holds its integer inputs to their limits, and in the type that they get."""
 
     def __post_init__(self) -> None:
         if self.target is None:

@@ -115,6 +115,7 @@ def _reduce_sum(b: Builder, node: ir.Node) -> Replacement | None:
 
 _RULES: dict[str, dict[str, Rule]] = {
     "onnxruntime": {"Dropout": _dropout_with_unused_mask, "Softplus": _double_softplus},
+    "cuda": {"Dropout": _dropout_with_unused_mask},
     "openvino": {
         "Conv": _openvino_conv,
         "ConvTranspose": _openvino_conv,

@@ -69,16 +69,18 @@ def takes_indices(b: Builder, node: ir.Node) -> bool:
     return not any(sweep.may_be_empty for sweep in _window_sweeps(Operands(b, node)))
 
 
-def max_pool_grad(b: Builder, node: ir.Node, shared: Mapping[ir.Node, ir.Value] | None = None) -> Replacement:
-    """`shared` has the Indices of the forward pools that are at hand."""
+def max_pool_grad(
+    b: Builder, node: ir.Node, shared: Mapping[ir.Node, Sequence[ir.Value]] | None = None
+) -> Replacement:
+    """`shared` has the winners of the forward pools that are at hand: Indices, or those of each axis."""
     op = Operands(b, node)
     sweeps = _window_sweeps(op)
     dy = op.dy([sweep.output for sweep in sweeps])
+    winners = (shared or {}).get(node)
     if not takes_indices(b, node):
-        return op.result(maxima.gradient_by_masks(b, dy, op.x(), sweeps))
-    indices = shared and shared.get(node)
-    if not indices:
-        _, indices = b.multi("MaxPool", op.x(), outputs=2, **sweeps[0].window.attributes())
+        stages = winners or maxima.staged_maxima(b, op.x(), sweeps)[1]
+        return op.result(maxima.gradient_from_stages(b, dy, stages, sweeps))
+    (indices,) = winners or b.multi("MaxPool", op.x(), outputs=2, **sweeps[0].window.attributes())[1:]
     indices = b.Max(indices, maxima.first_indices(b, op.x_sizes, sweeps))
     return op.result(maxima.scattered(b, dy, indices, op.x_sizes))
 

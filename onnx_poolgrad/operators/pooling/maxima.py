@@ -27,13 +27,24 @@ def maxima(b: Builder, x: ir.Value, sweeps: Sequence[Sweep]) -> tuple[ir.Value, 
     return x, coordinates
 
 
-def gradient_by_masks(b: Builder, dy: ir.Value, x: ir.Value, sweeps: Sequence[Sweep]) -> ir.Value:
-    """Each cell looks at the windows that hold it, and takes dY from those that it won."""
-    stages = []
+def staged_maxima(b: Builder, x: ir.Value, sweeps: Sequence[Sweep]) -> tuple[ir.Value, list[ir.Value]]:
+    """Y, and for each axis the winners among the maxima of the axes after it."""
+    stages: list[ir.Value] = []
     for sweep in reversed(sweeps):
-        stages.append((sweep, _winners(b, x, sweep)))
-        x = b.GatherElements(x, stages[-1][1], axis=sweep.axis)
-    for sweep, winners in reversed(stages):
+        stages.insert(0, _winners(b, x, sweep))
+        x = b.GatherElements(x, stages[0], axis=sweep.axis)
+    return x, stages
+
+
+def gradient_by_masks(b: Builder, dy: ir.Value, x: ir.Value, sweeps: Sequence[Sweep]) -> ir.Value:
+    return gradient_from_stages(b, dy, staged_maxima(b, x, sweeps)[1], sweeps)
+
+
+def gradient_from_stages(
+    b: Builder, dy: ir.Value, stages: Sequence[ir.Value], sweeps: Sequence[Sweep]
+) -> ir.Value:
+    """Each cell looks at the windows that hold it, and takes dY from those that it won."""
+    for sweep, winners in zip(sweeps, stages, strict=True):
         windows, cells = _candidates(b, sweep)
         has_won = b.Equal(b.Gather(winners, windows, axis=sweep.axis), sweep.aligned(cells, rank=2))
         dy = b.reduce("ReduceSum", b.Where(has_won, b.Gather(dy, windows, axis=sweep.axis), 0), [sweep.axis])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -17,8 +19,13 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
     subgraphs,
 )
+from onnx_poolgrad.operators.pooling import maxima
+from onnx_poolgrad.operators.pooling.sweeps import window_sweeps
 from onnx_poolgrad.schemas import DOMAIN
 from onnx_poolgrad.window import NO_POSITION, Window
+
+Winners = dict[ir.Node, Sequence[ir.Value]]
+"""By gradient node."""
 
 
 def nodes_of(root: ir.Graph, op_type: str, domain: str = DOMAIN) -> list[ir.Node]:
@@ -132,18 +139,32 @@ def part_from_gradients(pool: ir.Node, opset: int) -> None:
         pool.resize_outputs(1)
 
 
-def share_indices(root: ir.Graph, opset: int, gradients: list[ir.Node]) -> dict[ir.Node, ir.Value]:
+def share_indices(root: ir.Graph, opset: int, gradients: list[ir.Node]) -> Winners:
     """For each of these MaxPoolGrad nodes whose forward pool is at hand, that pool's row-major Indices."""
-    shared: dict[ir.Node, ir.Value] = {}
+    shared: Winners = {}
     for pool, group in _by_pool(root, gradients).items():
         if not output_is_used(pool, 1):
             b, given = builder_for(pool, opset), attributes(pool)
             given.pop("storage_order", None)
             y, indices = b.multi("MaxPool", pool.inputs[0], outputs=2, **given)
             replace(pool, b, y)
-            shared |= dict.fromkeys(group, indices)
+            shared |= dict.fromkeys(group, (indices,))
         elif not has_flag(pool, "storage_order"):
-            shared |= dict.fromkeys(group, pool.outputs[1])
+            shared |= dict.fromkeys(group, pool.outputs[1:])
+    return shared
+
+
+def share_stages(root: ir.Graph, opset: int, gradients: list[ir.Node]) -> Winners:
+    """The same for an engine without Indices. The forward pool goes axis by axis, and keeps those winners."""
+    shared: Winners = {}
+    for pool, group in _by_pool(root, gradients).items():
+        b, (x,), window = builder_for(pool, opset), required_inputs(pool, 1), window_of(pool)
+        if window is None or x.shape is None or x.dtype is None or output_is_used(pool, 1):
+            continue
+        sweeps = window_sweeps(b, window, b.sizes(x)[2:])
+        y, stages = maxima.staged_maxima(b, b.cast(x, b.accumulator_type(x)), sweeps)
+        replace(pool, b, b.cast_like(maxima.where_not_empty(b, y, sweeps, -math.inf), x))
+        shared |= dict.fromkeys(group, stages)
     return shared
 
 

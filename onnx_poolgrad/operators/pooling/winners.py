@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.graph.editing import Refusals, Rule, builder_for, discard, expand
 from onnx_poolgrad.operators.pooling import forms
-from onnx_poolgrad.operators.pooling.pairs import nodes_of, part_from_gradients, share_indices
+from onnx_poolgrad.operators.pooling.pairs import nodes_of, part_from_gradients, share_indices, share_stages
 from onnx_poolgrad.schemas import DOMAIN
 
 
@@ -43,5 +43,9 @@ def share_winners(root: ir.Graph, opset: int, engine: Engine, refusals: Refusals
             "MaxPoolWithPositions": forms.max_pool_with_positions,
         }
     )
-    shared = share_indices(root, opset, list(filter(takes_indices, nodes_of(root, "MaxPoolGrad"))))
+    gradients = nodes_of(root, "MaxPoolGrad")
+    if engine.index_orders:
+        shared = share_indices(root, opset, list(filter(takes_indices, gradients)))
+    else:
+        shared = share_stages(root, opset, gradients)
     apply({"MaxPoolGrad": functools.partial(forms.max_pool_grad, shared=shared)})

@@ -1,0 +1,57 @@
+"""Keeps a graph of standard operators on a device, by the engine's table of kernels.
+
+A node that is not in the table moves to a type that is, or gives way to other operators.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.engines import Engine
+from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
+from onnx_poolgrad.graph.opsets import convert_opset
+from onnx_poolgrad.graph.tidying import find_unused, remove_unused
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.targets.devices import hashes, placement, ranges, retyping, substitutes
+from onnx_poolgrad.rewrites.targets.devices.inputs import bound_inputs
+
+_FORMS = first_of(hashes.in_32_bits, retyping.in_int32, substitutes.substitute, retyping.moved_as_floats)
+
+
+def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refusals: Refusals) -> None:
+    """Takes an inferred model. What has no form on the device stays as it is, and runs on the CPU."""
+    graph, opset = model.graph, model.opset_imports[""]
+    bound_inputs(graph, opset, engine, options.has_checked_inputs)
+    unused = find_unused(graph)
+
+    def rule_for(node: ir.Node) -> Rule | None:
+        placement.track(node)
+        ranges.track(node)
+        if node.domain or placement.is_folded(node):
+            return None
+        if len(node.outputs) == 1 and known_values.constant(node.outputs[0]) is not None:
+            return _as_constant
+        return _other_form if placement.reads_data(node) and not placement.has_kernel(node, engine) else None
+
+    expand(graph, opset, rule_for, refusals, engine)
+    remove_unused(graph, unused)
+    if options.opset is None and opset > (engine.newest_opset or opset):
+        convert_opset(model, engine.newest_opset or opset)
+
+
+def _as_constant(b: Builder, node: ir.Node) -> Replacement:
+    """onnxruntime's own inference finds fewer static sizes."""
+    return b.constant(known_values.constant(node.outputs[0]))
+
+
+def _other_form(b: Builder, node: ir.Node) -> Replacement | None:
+    assert _FORMS is not None
+    if (results := _FORMS(b, node)) is not None:
+        for old, new in zip(
+            node.outputs, [results] if isinstance(results, ir.Value) else results, strict=False
+        ):
+            if new is not None:
+                ranges.promise(new, ranges.of(old))
+    return results

@@ -1,0 +1,181 @@
+"""Bounds on the items of tensors, which prove that int64 arithmetic gives the same in fewer bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input
+
+_KEY = "onnx_poolgrad.range"
+
+MOVES = frozenset(
+    {"Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"}
+    | {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+)
+"""Their results hold items of their first input, and nothing else."""
+
+
+class Range(NamedTuple):
+    """Both ends belong to it."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    def within(self, other: Range) -> bool:
+        return other.low <= self.low and self.high <= other.high
+
+    @property
+    def magnitude(self) -> float:
+        return max(-self.low, self.high)
+
+
+INT32 = Range(-(2**31), 2**31 - 1)
+EXACT_IN_FLOAT32 = Range(-(2**24), 2**24)
+
+
+def of(value: ir.Value | None) -> Range:
+    if value is None:
+        return Range()
+    if _KEY not in value.meta:
+        value.meta[_KEY] = _of_constant(value) or _of_type(value.dtype)
+    found: Range = value.meta[_KEY]
+    return found
+
+
+def promise(value: ir.Value, bounds: Range) -> None:
+    known = of(value)
+    value.meta[_KEY] = Range(max(known.low, bounds.low), min(known.high, bounds.high))
+
+
+def track(node: ir.Node) -> None:
+    """Call it for the nodes in their order."""
+    if node.domain or not node.inputs:
+        return
+    for index, output in enumerate(node.outputs):
+        is_index = node.op_type in ("ArgMax", "ArgMin") or (node.op_type == "TopK" and index == 1)
+        bounds = Range(0, _count(node, is_along_axis=True) - 1) if is_index else _of_result(node)
+        # What outgrows an integer type wraps around.
+        if bounds.within(_of_type(output.dtype)):
+            promise(output, bounds)
+
+
+def _of_type(dtype: ir.DataType | None) -> Range:
+    if dtype == ir.DataType.BOOL:
+        return Range(0, 1)
+    return Range(dtype.min, dtype.max) if dtype is not None and dtype.is_integer() else Range()
+
+
+def _of_constant(value: ir.Value) -> Range | None:
+    array, node = known_values.constant(value), value.producer()
+    if array is None and value.dtype in (ir.DataType.INT32, ir.DataType.INT64) and not value.is_graph_input():
+        is_node = node is not None and op_key(node) == ("", "Constant")
+        tensor = attributes(node).get("value") if node is not None and is_node else value.const_value
+        array = None if tensor is None else tensor.numpy()
+    if array is None or not array.size or array.dtype.kind not in "iuf":
+        return None
+    low, high = array.min().item(), array.max().item()
+    return Range(low, high) if low <= high else None
+
+
+def _of_result(node: ir.Node) -> Range:
+    op, given = node.op_type, [of(value) for value in node.inputs]
+    if op in MOVES or op in ("ReduceMax", "ReduceMin", "TopK"):
+        return given[0]
+    dtype = node.outputs[0].dtype
+    rule = _RULES.get(op) if op in ("Clip", "Max", "Min") or (dtype and dtype.is_integer()) else None
+    return Range() if rule is None else rule(node, *given)
+
+
+def _count(node: ir.Node, is_along_axis: bool = False) -> float:
+    """The most items that the node chooses among, or adds up."""
+    shape = node.inputs[0].shape if node.inputs[0] is not None else None
+    if shape is None:
+        return math.inf
+    axes = known_values.constant_list(optional_input(node, 1)) if node.op_type != "TopK" else None
+    if is_along_axis:
+        axes = [attributes(node).get("axis", -1 if node.op_type == "TopK" else 0)]
+    sizes = [shape[axis] for axis in axes or range(len(shape))]
+    return math.prod(size if isinstance(size, int) else math.inf for size in sizes)
+
+
+def _union(*parts: Range) -> Range:
+    return Range(min(part.low for part in parts), max(part.high for part in parts))
+
+
+def _product(a: Range, b: Range) -> Range:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return Range(min(corners), max(corners))
+
+
+def _up_to(magnitude: float, *signs: Range) -> Range:
+    return Range(0 if all(sign.low >= 0 for sign in signs) else -magnitude, magnitude)
+
+
+def _clipped(node: ir.Node, x: Range, low: Range | None = None, high: Range | None = None) -> Range:
+    if low and optional_input(node, 1):
+        x = Range(max(x.low, low.low), max(x.high, low.high))
+    return Range(min(x.low, high.low), min(x.high, high.high)) if high and optional_input(node, 2) else x
+
+
+def _truncated(node: ir.Node, x: Range, *_: Range) -> Range:
+    return Range(min(x.low, 0), max(x.high, 0))
+
+
+def _quotient(node: ir.Node, a: Range, b: Range) -> Range:
+    return _up_to(a.magnitude // max(b.low, 1), a, b)
+
+
+def _remainder(node: ir.Node, a: Range, b: Range) -> Range:
+    return _up_to(b.magnitude - 1, a if attributes(node).get("fmod") else b)
+
+
+def _sum(node: ir.Node, x: Range, *_: Range) -> Range:
+    return _product(x, Range(0, _count(node)))
+
+
+def _scattered(node: ir.Node, x: Range, indices: Range, updates: Range) -> Range:
+    return (
+        _union(x, updates) if attributes(node).get("reduction") in (None, "none", "max", "min") else Range()
+    )
+
+
+def _filling(node: ir.Node, shape: Range) -> Range:
+    item = attributes(node)["value"].numpy().item()
+    return Range(item, item)
+
+
+def _padded(node: ir.Node, x: Range, *_: Range) -> Range:
+    return _union(x, of(filler) if (filler := optional_input(node, 2)) else Range(0, 0))
+
+
+# Floats are followed only through clamps, as rounding can carry other results past their bounds.
+_RULES: dict[str, Callable[..., Range]] = {
+    "Abs": lambda node, x: Range(0, x.magnitude),
+    "Add": lambda node, a, b: Range(a.low + b.low, a.high + b.high),
+    "Cast": _truncated,
+    "CastLike": _truncated,
+    "Clip": _clipped,
+    "Concat": lambda node, *parts: _union(*parts),
+    "ConstantOfShape": _filling,
+    "CumSum": _sum,
+    "Div": _quotient,
+    "Max": lambda node, *all_: Range(max(x.low for x in all_), max(x.high for x in all_)),
+    "Min": lambda node, *all_: Range(min(x.low for x in all_), min(x.high for x in all_)),
+    "Mod": _remainder,
+    "Mul": lambda node, a, b: _product(a, b),
+    "Neg": lambda node, x: Range(-x.high, -x.low),
+    "Pad": _padded,
+    "Range": lambda node, start, limit, step: _union(start, limit),
+    "ReduceSum": _sum,
+    "ScatterElements": _scattered,
+    "ScatterND": _scattered,
+    "Sign": lambda node, x: Range(-1, 1),
+    "Sub": lambda node, a, b: Range(a.low - b.high, a.high - b.low),
+    "Trilu": lambda node, x, *_: _union(x, Range(0, 0)),
+    "Where": lambda node, condition, a, b: _union(a, b),
+}
