@@ -13,15 +13,17 @@ if TYPE_CHECKING:
     from onnx_poolgrad.library import get_library_path
     from onnx_poolgrad.rewrites import rewrite
     from onnx_poolgrad.runtime import create_session
-    from onnx_poolgrad.training import Trainer, export_training_graph
+    from onnx_poolgrad.training import ImageFolder, Trainer, export_training_graph, hold_out
 
 __all__ = [
+    "ImageFolder",
     "PoolGradError",
     "PoolGradWarning",
     "Trainer",
     "create_session",
     "export_training_graph",
     "get_library_path",
+    "hold_out",
     "reference",
     "register_gradient",
     "rewrite",
@@ -29,10 +31,12 @@ __all__ = [
 
 # Imported on first use: onnx and onnxruntime take longer to load than `--help` may.
 _HOMES = {
+    "ImageFolder": "training",
     "Trainer": "training",
     "create_session": "runtime",
     "export_training_graph": "training",
     "get_library_path": "library",
+    "hold_out": "training",
     "register_gradient": "autodiff",
     "rewrite": "rewrites",
 }

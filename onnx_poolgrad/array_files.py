@@ -1,8 +1,9 @@
-"""Data in .npz files."""
+"""Data in .npz files, and in folders of .npy files."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
@@ -12,7 +13,7 @@ import numpy.typing as npt
 
 from onnx_poolgrad.errors import FileError
 from onnx_poolgrad.file_kinds import HEAD_BYTES, recognise
-from onnx_poolgrad.files import AnyPath, as_path, reading
+from onnx_poolgrad.files import AnyPath, as_path, reading, visible_entries
 
 Array = npt.NDArray[Any]
 
@@ -22,6 +23,7 @@ class ArrayFile(Mapping[str, Array]):
 
     def __init__(self, path: AnyPath) -> None:
         self._path = as_path(path)
+        self._kept: dict[str, Array] | None = None
         with reading(self._path) as file:
             kind = recognise(file.read(HEAD_BYTES))
         if kind not in ("a NumPy .npz archive", "a zip archive"):
@@ -42,6 +44,18 @@ class ArrayFile(Mapping[str, Array]):
         return name in self._names
 
     def __getitem__(self, name: str) -> Array:
+        kept = {} if self._kept is None else self._kept
+        if name not in kept:
+            kept[name] = self._inflate(name)
+        return kept[name]
+
+    def keeping_arrays(self) -> ArrayFile:
+        """The same file, for several readers to share each array."""
+        file = copy.copy(self)
+        file._kept = {}
+        return file
+
+    def _inflate(self, name: str) -> Array:
         self.outline(name)
         with self._member(name) as member:
             try:
@@ -81,6 +95,35 @@ class ArrayFile(Mapping[str, Array]):
                 raise FileError(f"cannot read {self._path}: {fault}") from fault
             except Exception as fault:  # zipfile, its codecs and NumPy's header parser share no narrower base
                 raise FileError(f"cannot read {self._path}: it is truncated or damaged ({fault})") from fault
+
+
+class ArrayFolder(Mapping[str, Array]):
+    """A folder with an .npy file for each name. An array is mapped when asked for, and never unpickled."""
+
+    def __init__(self, path: AnyPath) -> None:
+        entries = visible_entries(as_path(path))
+        self.files = {entry.stem: entry for entry in entries if entry.suffix.lower() == ".npy"}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.files)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.files
+
+    def __getitem__(self, name: str) -> Array:
+        path = self.files[name]
+        with reading(path):
+            try:
+                return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+            except OSError:
+                raise
+            except Exception as fault:  # NumPy's header parser has no narrower base
+                raise FileError(
+                    f"cannot read {path}: it is truncated, or no array of numbers from numpy.save ({fault})"
+                ) from fault
 
 
 def outline_of(data: Mapping[str, Any], name: str) -> Any:

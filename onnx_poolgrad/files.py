@@ -13,6 +13,9 @@ from onnx_poolgrad.errors import FileError, UsageError
 
 AnyPath = str | os.PathLike[str]
 
+# What archivers, file servers and Windows leave among their users' files.
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+
 
 def as_path(path: AnyPath) -> Path:
     name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
@@ -38,3 +41,12 @@ def reading(path: Path) -> Iterator[BinaryIO]:
         raise FileError(f"cannot read {path}: it does not exist (no such file)") from fault
     except OSError as fault:
         raise FileError(f"cannot read {path}: {fault.strerror or fault}") from fault
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """In the order of their names."""
+    try:
+        entries = (entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        return sorted((entry for entry in entries if entry.name not in _SYSTEM_FOLDERS), key=str)
+    except OSError as fault:
+        raise FileError(f"cannot read the folder {folder}: {fault.strerror or fault}") from fault

@@ -30,9 +30,9 @@ class DataFormat:
 
     def __init__(self, inputs: Sequence[ir.Value], objective: Objective) -> None:
         self._objective = objective
-        self._types = {name_of(value): dtype_of(value).numpy() for value in inputs}
-        self._dims = {name_of(value): _open_dims(value) for value in inputs}
-        firsts = {name: dims[0] if dims else None for name, dims in self._dims.items() if dims != []}
+        self.types = {name_of(value): dtype_of(value).numpy() for value in inputs}
+        self.dims = {name_of(value): _open_dims(value) for value in inputs}
+        firsts = {name: dims[0] if dims else None for name, dims in self.dims.items() if dims != []}
         telling = (firsts.get(name) for name in (*list(firsts)[:1], LABELS, TARGET))
         self.fixed_batch_size = next((size for size in telling if isinstance(size, int)), None)
         self._batched = [
@@ -41,42 +41,68 @@ class DataFormat:
             if not isinstance(size, int) or size == self.fixed_batch_size
         ]
 
+    @property
+    def classes(self) -> int | None:
+        """How many a classifier tells apart, if the graph shows it."""
+        node = self._objective.class_loss
+        count = None if node is None else (fact_of(node.inputs[0]).dims or (None, None))[1]
+        return count if isinstance(count, int) else None
+
     def check(self, data: Data, whole_set: bool = False) -> Arrays:
         """One batch, or a set of any length, as arrays that fit the graph once `convert` has seen them."""
+        outlines = self.outline(data, whole_set)
+        return self.check_values(self.arrays(data) if isinstance(data, ArrayFile) else outlines)
+
+    def outline(self, data: Data, whole_set: bool) -> Arrays:
+        """Checks names, types and shapes. It reads no values: a file's arrays may take long to inflate."""
         if not isinstance(data, Mapping):
-            raise self._misfit(f"the data is a {type(data).__name__}, not a mapping from names to arrays")
-        missing, unknown = self._types.keys() - data.keys(), data.keys() - self._types.keys()
+            raise self.misfit(f"the data is a {type(data).__name__}, not a mapping from names to arrays")
+        missing, unknown = self.types.keys() - data.keys(), data.keys() - self.types.keys()
         if missing:
-            raise self._misfit(
+            raise self.misfit(
                 f"the data lacks {_names(missing)}" + f" and has {_names(unknown)}" * bool(unknown)
             )
         if unknown and not whole_set:
-            raise self._misfit(f"the batch also has {_names(unknown)}")
-        if unknown:
-            message = f"the graph takes no data called {_names(unknown)}, which is left out"
-            warn(message)
-        # Shapes first: a file's arrays may take long to inflate.
-        outlines = {name: self._array(name, outline_of(data, name)) for name in self._types}
+            raise self.misfit(f"the batch also has {_names(unknown)}")
+        _warn_of_unknown(unknown)
+        outlines = {name: self._array(name, outline_of(data, name)) for name in self.types}
         for name, array in outlines.items():
             self._check_shape(name, array, any_length=whole_set and name in self._batched)
         self._check_lengths({name: len(outlines[name]) for name in self._batched}, whole_set)
-        if isinstance(data, ArrayFile):
-            outlines = {name: self._array(name, data[name]) for name in self._types}
-        arrays = {name: self._whole_numbers(name, array) for name, array in outlines.items()}
-        if whole_set and not self.count(arrays):
+        if whole_set and not self.count(outlines):
             raise DataError("the data holds no samples")
+        return outlines
+
+    def arrays(self, data: Data) -> Arrays:
+        return {name: self._array(name, data[name]) for name in self.types}
+
+    def check_values(self, arrays: Arrays) -> Arrays:
+        arrays = {name: self._whole_numbers(name, array) for name, array in arrays.items()}
         self._objective.check_labels(arrays)
         return arrays
+
+    def without_unknown(self, data: Data) -> Data:
+        """Data that lacks something is left as it is, for `check` to tell what it has instead."""
+        if self.types.keys() - data.keys():
+            return data
+        _warn_of_unknown(data.keys() - self.types.keys())
+        return {name: data[name] for name in self.types}
+
+    def empty_batch(self) -> Arrays:
+        return {name: np.zeros(0, dtype) for name, dtype in self.types.items()}
 
     def count(self, arrays: Arrays) -> int:
         return len(arrays[self._batched[0]]) if self._batched else 1
 
     def convert(self, arrays: Arrays) -> Arrays:
         with np.errstate(over="ignore"):
-            return {name: np.asarray(array, self._types[name], order="C") for name, array in arrays.items()}
+            return {name: np.asarray(array, self.types[name], order="C") for name, array in arrays.items()}
+
+    def rows(self, arrays: Arrays, indices: Array | slice) -> Arrays:
+        return {name: array[indices] if name in self._batched else array for name, array in arrays.items()}
 
     def take(self, arrays: Arrays, indices: Array) -> Arrays:
-        return self.convert({name: a[indices] if name in self._batched else a for name, a in arrays.items()})
+        return self.convert(self.rows(arrays, indices))
 
     def batch_size(self, wanted: int | None, usual: int = 0, ranks: int = 1) -> int:
         """The number of samples in a step, over all ranks."""
@@ -96,37 +122,37 @@ class DataFormat:
         try:
             array = np.asarray(given)
         except (ValueError, TypeError, RuntimeError) as fault:
-            raise self._misfit(f"{name!r} is no array: {fault}") from fault
-        wanted, dims = self._types[name], self._dims[name] or []
+            raise self.misfit(f"{name!r} is no array: {fault}") from fault
+        wanted, dims = self.types[name], self.dims[name] or []
         if name in (LABELS, TARGET) and array.ndim and all(size == 1 for size in dims[array.ndim :]):
             # One answer for each sample, where the net keeps axes of size 1 after it.
             array = array.reshape(*array.shape, *[1] * len(dims[array.ndim :]))
         if array.dtype == np.dtype("V2") and wanted == ml_dtypes.bfloat16:  # as numpy.savez stores it
             return array.view(wanted)
         if array.dtype != wanted and array.dtype.kind not in "biuf":
-            raise self._misfit(f"{name!r} holds {array.dtype}, not numbers")
+            raise self.misfit(f"{name!r} holds {array.dtype}, not numbers")
         return array
 
     def _whole_numbers(self, name: str, array: Array) -> Array:
-        wanted = self._types[name]
+        wanted = self.types[name]
         if array.dtype == wanted or wanted.kind not in "biu":
             return array
         with np.errstate(invalid="ignore"):
             whole = array.astype(wanted)
         if (changed := array[whole != array]).size:
-            raise self._misfit(f"{name!r} holds {changed[0]}, which is no {wanted}")
+            raise self.misfit(f"{name!r} holds {changed[0]}, which is no {wanted}")
         return whole
 
     def _check_lengths(self, lengths: Mapping[str, int], whole_set: bool) -> None:
         """Within a batch, inputs whose first axes the graph does not tie may differ, as images and boxes."""
 
         def fits(name: str) -> bool:
-            first = (self._dims[name] or [None])[0]
+            first = (self.dims[name] or [None])[0]
             others = {other: length for other, length in lengths.items() if other != name}
             tied = [
                 n
                 for other, n in others.items()
-                if whole_set or (first and (self._dims[other] or [0])[0] == first)
+                if whole_set or (first and (self.dims[other] or [0])[0] == first)
             ]
             if name in (LABELS, TARGET) and others and not tied:
                 return lengths[name] in others.values() or lengths[name] > 1
@@ -134,22 +160,20 @@ class DataFormat:
 
         if not all(map(fits, lengths)):
             counts = ", ".join(f"{count} in {name!r}" for name, count in lengths.items())
-            raise self._misfit(f"the numbers of samples differ: {counts}")
+            raise self.misfit(f"the numbers of samples differ: {counts}")
 
     def _check_shape(self, name: str, array: Array, any_length: bool) -> None:
-        dims = self._dims[name]
+        dims = self.dims[name]
         if dims is None:
             fits = array.ndim > 0
         else:
             sizes = list(zip(dims, array.shape, strict=False))[int(any_length) :]
             fits = len(dims) == array.ndim and all(a == b for a, b in sizes if isinstance(a, int))
         if not fits:
-            raise self._misfit(f"{name!r} has the shape {list(array.shape)}")
+            raise self.misfit(f"{name!r} has the shape {list(array.shape)}")
 
-    def _misfit(self, fault: str) -> DataError:
-        expected = (
-            f"{name!r}: {dtype} {shape_text(self._dims[name])}" for name, dtype in self._types.items()
-        )
+    def misfit(self, fault: str) -> DataError:
+        expected = (f"{name!r}: {dtype} {shape_text(self.dims[name])}" for name, dtype in self.types.items())
         return DataError(f"{fault}; the graph expects {', '.join(expected)}")
 
 
@@ -176,6 +200,11 @@ def non_finite(arrays: Arrays, only_nan: bool = False) -> list[str]:
 
 def shape_text(dims: Sequence[Dim] | None) -> str:
     return "of any shape" if dims is None else f"[{', '.join('?' if d is None else str(d) for d in dims)}]"
+
+
+def _warn_of_unknown(names: set[Any]) -> None:
+    if names:
+        warn(f"the graph takes no data called {_names(names)}, which is left out")
 
 
 def _names(names: set[Any]) -> str:

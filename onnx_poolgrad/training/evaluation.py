@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_poolgrad.errors import warn
+from onnx_poolgrad.errors import DataError, warn
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.runtime import to_array
-from onnx_poolgrad.training.data import Arrays, Data, DataFormat, non_finite
+from onnx_poolgrad.training.data import Arrays, DataFormat, non_finite
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.parallel import Ranks
 from onnx_poolgrad.training.sessions import Buffers, Session
+from onnx_poolgrad.training.sources import Batches, Source, Stream, open_source
 
 _Totals = dict[str, Array]
 
@@ -30,9 +33,14 @@ class Evaluator:
     """Adds up each of the loss's reductions over all batches, and only then computes the loss from them."""
 
     def __init__(
-        self, objective: Objective, state: list[str], layout: DataFormat, threads: int | None
+        self,
+        objective: Objective,
+        state: list[str],
+        layout: DataFormat,
+        threads: int | None,
+        metadata: Mapping[str, str],
     ) -> None:
-        self._objective, self._layout = objective, layout
+        self._objective, self._layout, self._metadata = objective, layout, metadata
         self._terms = objective.averaging.terms if objective.averaging.has_all_terms else []
         wanted = [value for term in self._terms for value in (term.value, term.divisor) if value is not None]
         if objective.class_loss is not None:
@@ -44,40 +52,63 @@ class Evaluator:
         if self._terms and objective.loss not in given:
             self._finish = Session.of_forward(objective.model, [objective.loss], state, 1, given)
 
-    def evaluate(self, state: Buffers, given: Data, wanted: int | None, usual: int, ranks: Ranks) -> Scores:
+    def evaluate(self, state: Buffers, data: Source, wanted: int | None, usual: int, ranks: Ranks) -> Scores:
         """`wanted` and `usual` are batch sizes: the caller's, and that of training."""
-        with ranks.failing_together():
-            data = self._layout.check(given, whole_set=True)
-            batch_size = self._layout.fixed_batch_size or self._layout.batch_size(wanted, usual)
-        count, parts = self._layout.count(data), []
-        if not self._terms and count > batch_size:
+        totals: _Totals = {}
+        with_nan: list[str] = []
+        not_finite: list[str] = []
+        example = None
+        with (
+            ranks.failing_together(),
+            contextlib.closing(self._shares(data, wanted, usual, ranks)) as batches,
+        ):
+            for batch in filter(self._layout.count, batches):
+                example, part = self._score(state, batch)
+                totals = _added([totals, part, {"batches": np.array(1)}])
+                if faulty := non_finite(batch):
+                    not_finite, with_nan = faulty, non_finite(batch, only_nan=True) or with_nan
+        parts = ranks.gather(totals)
+        if not (totals := _added(parts)):
+            raise DataError("the data holds no samples")
+        if not self._terms and totals["batches"] > 1:
             warn(
                 "the graph does not show how its loss combines samples, so this is the mean over the batches"
             )
-        with ranks.failing_together():
-            for start in range(0, count, batch_size)[ranks.rank :: ranks.size]:
-                indices = np.arange(start, min(start + batch_size, count))
-                if self._layout.fixed_batch_size and (spare := batch_size - len(indices)):
-                    # Fills the batch with copies of one sample, and takes away what they add.
-                    copies = np.zeros(batch_size, int)
-                    parts.append(self._totals(state, data, copies, -spare / batch_size))
-                    indices = np.concatenate([indices, copies[:spare]])
-                parts.append(self._totals(state, data, indices))
-        parts = [part for listed in ranks.gather(parts) for part in listed]
-        with np.errstate(all="ignore"):
-            totals = {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}
-            loss = self._loss(state, self._layout.take(data, np.arange(batch_size) % count), totals)
-        if faulty := non_finite(data, only_nan=bool(np.isfinite(loss))):
+        with ranks.failing_together(), np.errstate(all="ignore"):
+            own = None if example is None else self._loss(state, example, totals)
+        loss = next(loss for loss in ranks.gather(own) if loss is not None)
+        if faulty := with_nan if np.isfinite(loss) else not_finite:
             warn(f"{faulty[0]!r} holds NaN or infinity, so the scores mean little")
         right, counted = (round(float(totals.get(name, 0))) for name in ("right", "counted"))
         return Scores(loss, right / counted if counted else None)
 
-    def _totals(self, state: Buffers, data: Arrays, indices: Array, factor: float = 1) -> _Totals:
+    def _shares(self, data: Source, wanted: int | None, usual: int, ranks: Ranks) -> Batches:
+        """This rank's batches."""
+        source = open_source(data, self._layout, self._metadata, wanted)
+        if isinstance(source, Stream):
+            yield from source.batches()
+        else:
+            size = self._layout.fixed_batch_size or self._layout.batch_size(wanted, usual)
+            starts = range(0, len(source.members), size)[ranks.rank :: ranks.size]
+            yield from source.batches(source.members[start : start + size] for start in starts)
+
+    def _score(self, state: Buffers, batch: Arrays) -> tuple[Arrays, _Totals]:
+        """The batch as the graph took it, and its totals."""
+        count, size = self._layout.count(batch), self._layout.fixed_batch_size or 0
+        if count >= size:
+            return batch, self._totals(state, batch)
+        # Fills the batch with copies of one sample, and takes away what they add.
+        copies = np.zeros(size, int)
+        excess = self._totals(state, self._layout.take(batch, copies), (count - size) / size)
+        batch = self._layout.take(batch, np.concatenate([np.arange(count), copies[count:]]))
+        return batch, _added([excess, self._totals(state, batch)])
+
+    def _totals(self, state: Buffers, batch: Arrays, factor: float = 1) -> _Totals:
         """All that adds up over batches."""
-        batch = self._layout.take(data, indices)  # Labels that come back as an output still lie in this.
+        count = self._layout.count(batch)
         outputs = self._batches.run(state, batch)
         results = {name: to_array(value) for name, value in outputs.items()}
-        totals = {"loss": results[self._objective.loss].item() * len(indices), "samples": len(indices)}
+        totals = {"loss": results[self._objective.loss].item() * count, "samples": count}
         for index, term in enumerate(self._terms):
             divisor = 1 if term.divisor is None else results[name_of(term.divisor)].item()
             value = results[name_of(term.value)].astype(float)
@@ -101,9 +132,16 @@ class Evaluator:
         ]
         if self._finish is None:
             return float(values[0].item())
+        batch = dict(batch)
         for term, value in zip(self._terms, values, strict=True):
             dtype = dtype_of(term.value)
             batch[name_of(term.value)] = np.asarray(
                 value if dtype.is_floating_point() else np.rint(value), dtype.numpy()
             )
         return float(to_array(self._finish.run(state, batch)[self._objective.loss]).item())
+
+
+def _added(parts: list[_Totals]) -> _Totals:
+    names = dict.fromkeys(name for part in parts for name in part)
+    with np.errstate(all="ignore"):
+        return {name: np.sum([part[name] for part in parts if name in part], axis=0) for name in names}

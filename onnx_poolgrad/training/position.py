@@ -15,7 +15,7 @@ from onnx_poolgrad.graph.known_values import Array
 POSITION_KEY = "onnx_poolgrad.position"
 
 # Keep the random streams of one seed apart.
-_SHUFFLING, _MASKS = 1, 2
+_SHUFFLING, _MASKS, _IMAGES = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,9 @@ class Position:
 
     def write(self, metadata: MutableMapping[str, str]) -> None:
         metadata[POSITION_KEY] = json.dumps(dataclasses.asdict(self))
+
+    def image_entropy(self) -> list[int]:
+        return [self.seed, _IMAGES, self.epochs]
 
     def mask_entropy(self, rank: int) -> list[int]:
         return [self.seed, _MASKS, self.steps, rank]

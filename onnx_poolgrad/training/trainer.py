@@ -33,6 +33,7 @@ from onnx_poolgrad.training.position import POSITION_KEY, Position
 from onnx_poolgrad.training.predicting import Predictor
 from onnx_poolgrad.training.randomness import SEED
 from onnx_poolgrad.training.sessions import Buffers, to_buffers
+from onnx_poolgrad.training.sources import Source
 from onnx_poolgrad.training.state import fitted_values
 from onnx_poolgrad.training.state_files import StateFile, write_state
 from onnx_poolgrad.training.step_graph import Roles, check_trainable, ensure_optimizer
@@ -116,7 +117,7 @@ class Trainer:
 
     def fit(
         self,
-        data: Data,
+        data: Source,
         epochs: int = 1,
         batch_size: int | None = None,
         *,
@@ -124,18 +125,27 @@ class Trainer:
     ) -> list[float]:
         """Goes through the shuffled data `epochs` times, and returns each epoch's mean loss.
 
+        `data` is a mapping of arrays, a path, an ImageFolder, or an iterable of batches, taken as they come.
         An epoch that was broken off is finished first, and counts as one. Training stops early if `on_step`
-        returns True. Under MPI every rank passes all the data, and `batch_size` is that of all together.
+        returns True. Under MPI every rank passes all the data, and `batch_size` is that of all together;
+        only an iterable is the rank's own share.
         If training diverges, the error leaves the last state whose loss was finite.
         """
-        fitting = Fitting(self._layout, self._ranks, self._now.position, data, epochs, batch_size)
+        fitting = Fitting(
+            self._layout, self._ranks, self._now.position, data, epochs, batch_size, self.metadata
+        )
         self._proven = self._now
         return fitting.run(self._take_batch, on_step)
 
-    def evaluate(self, data: Data, batch_size: int | None = None) -> Scores:
+    def evaluate(self, data: Source, batch_size: int | None = None) -> Scores:
         """The `loss` and `accuracy` of the inference model on the data, as if it were one batch."""
         usual = self._now.position.batch_size
         return self._evaluator.evaluate(self._now.state, data, batch_size, usual, self._ranks)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The step graph's. Keys that do not begin with `onnx_poolgrad` go into the inference model too."""
+        return self._model.metadata_props
 
     def state(self) -> dict[str, Array]:
         """A copy of all that training changes: weights, statistics and the optimizer's moments."""
@@ -186,7 +196,7 @@ class Trainer:
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
         forward_with_weights(self._model)  # The step graph's own forward pass is in training mode.
-        return Evaluator(self._objective, self._roles.state, self._layout, self._threads)
+        return Evaluator(self._objective, self._roles.state, self._layout, self._threads, self.metadata)
 
     @functools.cached_property
     def _predictor(self) -> Predictor:

@@ -1,0 +1,95 @@
+"""From whatever the user calls data to its samples or its stream."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnx_poolgrad.array_files import ArrayFile, ArrayFolder
+from onnx_poolgrad.errors import DataError, UsageError
+from onnx_poolgrad.files import AnyPath, as_path
+from onnx_poolgrad.training.data import Data, DataFormat
+from onnx_poolgrad.training.sources.image_folder import ImageFolder, has_class_folders
+from onnx_poolgrad.training.sources.image_samples import ImageSamples
+from onnx_poolgrad.training.sources.samples import ArraySamples, MappedSamples, Samples
+from onnx_poolgrad.training.sources.streams import Stream
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One side of `hold_out`. Which samples it has is settled once a graph says what a sample is."""
+
+    whole: Data | ImageFolder | Part
+    fraction: float
+    is_held_out: bool
+
+    def select(self, samples: Samples) -> Samples:
+        order = samples.mixed()
+        is_held = np.diff(np.floor(np.arange(len(order) + 1) * self.fraction + 0.5)) > 0
+        if is_held.all() or not is_held.any():
+            raise DataError(
+                f"holding out {self.fraction:g} of {len(order)} samples leaves none to "
+                + ("train on" if is_held.all() else "score")
+            )
+        part = copy.copy(samples)
+        part.members = np.sort(order[is_held == self.is_held_out])
+        return part
+
+
+Source: TypeAlias = Data | AnyPath | ImageFolder | Part | Iterable[Any]
+
+
+def hold_out(data: Data | AnyPath | ImageFolder | Part, fraction: float) -> tuple[Part, Part]:
+    """Splits data into a part for `Trainer.fit` and one, of this fraction, for `Trainer.evaluate`.
+
+    The same data always splits the same way. Each class of a folder of images gives its share.
+    """
+    if not isinstance(fraction, Real) or not 0 < fraction < 1:
+        raise UsageError(f"the held-out fraction is {fraction!r}, expected a number between 0 and 1")
+    whole = locate(data) if isinstance(data, str | os.PathLike) else data
+    if not isinstance(whole, Mapping | ImageFolder | Part):
+        raise UsageError(f"a {type(data).__name__} cannot be split; only arrays, files and folders can")
+    if isinstance(whole, ArrayFile):
+        whole = whole.keeping_arrays()
+    return Part(whole, float(fraction), False), Part(whole, float(fraction), True)
+
+
+def locate(path: AnyPath, **image_options: Any) -> ArrayFile | ArrayFolder | ImageFolder:
+    if not as_path(path).is_dir():
+        return ArrayFile(path)
+    arrays = ArrayFolder(path)
+    return arrays if arrays and not has_class_folders(as_path(path)) else ImageFolder(path, **image_options)
+
+
+def open_source(
+    data: Source,
+    layout: DataFormat,
+    metadata: Mapping[str, str],
+    batch_size: int | None,
+    is_first_training: bool = False,
+) -> Samples | Stream:
+    """`metadata` is the graph's. It tells how images were prepared and their classes numbered so far."""
+    if isinstance(data, str | os.PathLike):
+        data = locate(data)
+    if isinstance(data, Part):
+        whole = open_source(data.whole, layout, metadata, batch_size, is_first_training)
+        assert isinstance(whole, Samples)
+        return data.select(whole)
+    if isinstance(data, ImageFolder):
+        return ImageSamples(layout, data, metadata, is_first_training)
+    if isinstance(data, ArrayFolder):
+        return MappedSamples(layout, data)
+    if isinstance(data, Mapping):
+        return ArraySamples(layout, data)
+    if isinstance(data, Iterable) and not hasattr(data, "__array__"):
+        return Stream(layout, data, batch_size)
+    raise layout.misfit(
+        f"the data is a {type(data).__name__}, not a mapping from names to arrays, "
+        "a path or an iterable of batches"
+    )
