@@ -13,6 +13,8 @@ from onnx_poolgrad.cli.output import say
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from onnx_poolgrad.training.export import ExportOptions
+
 
 def add_parser(commands: Commands) -> None:
     summary = "make a step graph, with loss, gradients and optimizer, from a forward model"
@@ -25,7 +27,13 @@ def add_parser(commands: Commands) -> None:
         help="go the other way: read a step graph, and write its forward model with the trained weights",
     )
     add_target_arguments(parser)
+    add_export_arguments(parser)
+    add_optimizer_arguments(parser, default="none, so gradients only")
+    parser.set_defaults(run=run)
 
+
+def add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that say what is trained, and on which loss."""
     group = parser.add_argument_group("loss")
     group.add_argument("--loss", choices=LOSSES, default="cross-entropy", help="default: cross-entropy")
     group.add_argument("--prediction", metavar="NAME", help="the tensor to judge (default: the first output)")
@@ -51,25 +59,21 @@ def add_parser(commands: Commands) -> None:
         ("--wrt", "NAME", "give the gradient of this input or inner tensor too"),
     ):
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
-    add_optimizer_arguments(parser, default="none, so gradients only")
-    parser.set_defaults(run=run)
+
+    group = parser.add_argument_group("fine-tuning")
+    group.add_argument(
+        "--classes", type=int, metavar="N", help="put a fresh last layer with N outputs on the net"
+    )
 
 
-def run(options: argparse.Namespace) -> int:
-    from onnx_poolgrad.model_io import load_model, save_model
+def export_options(options: argparse.Namespace) -> ExportOptions:
+    """What the export, target and optimizer flags ask for."""
     from onnx_poolgrad.rewrites.options import RewriteOptions
-    from onnx_poolgrad.safe_writing import check_writable
-    from onnx_poolgrad.training.export import ExportOptions, export_in_place
-    from onnx_poolgrad.training.inference_model import inference_model
+    from onnx_poolgrad.training.export import ExportOptions
     from onnx_poolgrad.training.losses import Loss
     from onnx_poolgrad.training.optimizers import choose_optimizer
 
-    check_writable(options.output)
-    if options.inference:
-        save_model(inference_model(load_model(options.model), options.engine, options.opset), options.output)
-        say(f"Wrote the inference model to {options.output}")
-        return 0
-    request = ExportOptions(
+    return ExportOptions(
         Loss(options.loss, options.class_weights, options.ignore_index, options.class_axis),
         choose_optimizer(options.optimizer, **optimizer_settings(options)),
         options.lr,
@@ -79,7 +83,22 @@ def run(options: argparse.Namespace) -> int:
         options.prediction,
         options.seed_input,
         RewriteOptions(options.target, options.engine, options.opset),
+        classes=options.classes,
     )
+
+
+def run(options: argparse.Namespace) -> int:
+    from onnx_poolgrad.model_io import load_model, save_model
+    from onnx_poolgrad.safe_writing import check_writable
+    from onnx_poolgrad.training.export import export_in_place
+    from onnx_poolgrad.training.inference_model import inference_model
+
+    check_writable(options.output)
+    if options.inference:
+        save_model(inference_model(load_model(options.model), options.engine, options.opset), options.output)
+        say(f"Wrote the inference model to {options.output}")
+        return 0
+    request = export_options(options)
     model = load_model(options.model)
     export_in_place(model, request)
     save_model(model, options.output)

@@ -30,6 +30,7 @@ from onnx_poolgrad.rewrites.state import ACCUMULATOR, expose_updates
 from onnx_poolgrad.rewrites.targets.extensions import read_python_calls
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.training import storage
+from onnx_poolgrad.training.heads import check_classes, replace_heads
 from onnx_poolgrad.training.inference_model import warn_if_unshippable
 from onnx_poolgrad.training.interface import LOSS, Interface, name_of
 from onnx_poolgrad.training.losses import Loss, add_loss, matching_dims
@@ -51,10 +52,13 @@ class ExportOptions:
     prediction: str | None = None
     seed_input: bool = False
     rewrite: RewriteOptions = field(default_factory=RewriteOptions)
+    classes: int | None = None
 
     def __post_init__(self) -> None:
         if self.optimizer is None and self.learning_rate is not None:
             raise UsageError("a learning rate needs an optimizer")
+        if self.classes is not None:
+            check_classes(self.classes)
 
 
 def export_training_graph(
@@ -69,6 +73,7 @@ def export_training_graph(
     class_weights: Sequence[float] | None = None,
     ignore_index: int | None = None,
     class_axis: int | None = None,
+    classes: int | None = None,
     seed_input: bool = False,
     learning_rate: float | None = None,
     momentum: float | None = None,
@@ -96,6 +101,7 @@ def export_training_graph(
         prediction,
         seed_input,
         RewriteOptions(target, engine, opset),
+        classes=classes,
     )
     model = load_model(forward)
     export_in_place(model, options)
@@ -110,13 +116,14 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     inputs = [name_of(value) for value in graph.inputs]
     outputs = {name_of(value): value for value in graph.outputs}
     predictions = find_predictions(model, options.loss.name, options.prediction)
+    added = replace_heads(model, predictions[:1], options.classes) if options.classes else []
     roles = find_roles(model, [*graph.outputs, *predictions])
     extras = _find_wrt(graph, options.wrt, roles, predictions if options.loss.name == "none" else [])
 
-    weights = find_weights(model, roles, literals)
+    weights = list(dict.fromkeys([*find_weights(model, roles, literals), *added]))
     reachable = find_roles(model, predictions).keys() - statistics
     trained = choose_trained(
-        graph, [w for w in weights if w in reachable], reachable, options.train, options.freeze
+        graph, [w for w in weights if w in reachable], reachable, options.train, options.freeze, added
     )
     warn_of_unreached(model, predictions, literals, options.train, options.freeze)
     if not trained and (options.optimizer or not extras):

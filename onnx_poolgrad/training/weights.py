@@ -96,8 +96,12 @@ def choose_trained(
     reachable: Collection[ir.Value],
     train: Sequence[str],
     freeze: Sequence[str],
+    added: Sequence[ir.Value] = (),
 ) -> list[ir.Value]:
-    """Globs choose among the weights. A name in full may be any stored tensor that a gradient reaches."""
+    """Globs choose among the weights. A name in full may be any stored tensor that a gradient reaches.
+
+    What export `added` is of no use untrained, so `train` need not name it, and freezing "*" spares it.
+    """
     stored = graph.initializers
     for name in train:
         if name in stored and stored[name] not in reachable:
@@ -105,6 +109,8 @@ def choose_trained(
     names = [name_of(weight) for weight in weights]
     trained = _chosen(train, names, stored, "--train") if train else set(names)
     trained -= _chosen(freeze, list({*names, *trained}), stored, "--freeze")
+    aimed = [pattern for pattern in freeze if pattern != "*"]
+    trained |= {name_of(new) for new in added if new in reachable and not matches_any(name_of(new), aimed)}
     chosen = [value for name, value in stored.items() if name in trained]
     _warn_if_folded(graph, chosen)
     return chosen
