@@ -17,7 +17,7 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="where to write; may be MODEL")
     add_target_arguments(parser)
     parser.add_argument(
-        "--checkpoint", metavar="FILE", help="store this onnxruntime-training checkpoint's weights"
+        "--checkpoint", metavar="FILE", help="store the values of this onnxruntime-training checkpoint"
     )
     parser.add_argument(
         "--only-pooling", action="store_true", help="leave all other nodes, to stay on onnxruntime-training"

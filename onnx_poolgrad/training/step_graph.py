@@ -13,6 +13,7 @@ from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.training.carried_state import resume_optimizer
 from onnx_poolgrad.training.interface import LEARNING_RATE, name_of
 from onnx_poolgrad.training.optimizers import (
     OPTIMIZER_KEY,
@@ -75,7 +76,9 @@ def ensure_optimizer(model: ir.Model, name: str | None, settings: Mapping[str, A
         outputs = {name_of(value): value for value in model.graph.outputs}
         gradients = {model.graph.initializers[name]: outputs[name + GRAD_SUFFIX] for name in roles.trained}
         target = "custom" if DOMAIN in model.opset_imports else "standard"
-        add_optimizer(model, make_optimizer(name or "adamw", **settings), gradients, None)
+        optimizer = make_optimizer(name or "adamw", **settings)
+        add_optimizer(model, optimizer, gradients, None)
+        resume_optimizer(model.graph, optimizer)
         tidy(model)
         rewrite_in_place(model, RewriteOptions(target, is_users_net=True))
     elif name is not None or any(value is not None for value in settings.values()):
