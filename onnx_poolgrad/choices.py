@@ -2,5 +2,5 @@
 
 TARGETS = ("custom", "standard", "extensions")
 ENGINES = ("onnxruntime", "webgpu", "openvino", "cuda")
-LOSSES = ("cross-entropy", "mse", "l1", "bce", "none")
+LOSSES = ("cross-entropy", "next-token", "ctc", "mse", "l1", "huber", "bce", "none")
 OPTIMIZERS = ("sgd", "adamw")

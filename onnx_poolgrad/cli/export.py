@@ -35,8 +35,26 @@ def add_parser(commands: Commands) -> None:
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that say what is trained, and on which loss."""
     group = parser.add_argument_group("loss")
-    group.add_argument("--loss", choices=LOSSES, default="cross-entropy", help="default: cross-entropy")
-    group.add_argument("--prediction", metavar="NAME", help="the tensor to judge (default: the first output)")
+    group.add_argument(
+        "--loss", action="append", choices=LOSSES, help="default: cross-entropy; repeat it for several"
+    )
+    group.add_argument(
+        "--prediction",
+        action="append",
+        metavar="NAME",
+        help="the tensor to judge, for each loss (default: the first output)",
+    )
+    group.add_argument(
+        "--loss-weights",
+        action="extend",
+        type=_numbers,
+        metavar="X,X,...",
+        help="one for each loss (default: 1)",
+    )
+    group.add_argument("--loss-output", metavar="NAME", help="train on this scalar, the model's own loss")
+    group.add_argument(
+        "--label-smoothing", type=float, default=0.0, metavar="X", help="for cross-entropy (default: 0)"
+    )
     group.add_argument("--class-weights", type=_numbers, metavar="X,X,...", help="one for each class")
     group.add_argument("--ignore-index", type=int, metavar="N", help="a label to leave out (default: -100)")
 
@@ -64,26 +82,46 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--classes", type=int, metavar="N", help="put a fresh last layer with N outputs on the net"
     )
+    group.add_argument(
+        "--lora",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="train low-rank adapters in place of these weights or nodes; repeatable",
+    )
+    group.add_argument("--lora-rank", type=int, default=8, metavar="N", help="default: 8")
+    group.add_argument("--lora-alpha", type=float, default=16, metavar="X", help="default: 16")
 
 
 def export_options(options: argparse.Namespace) -> ExportOptions:
     """What the export, target and optimizer flags ask for."""
     from onnx_poolgrad.rewrites.options import RewriteOptions
     from onnx_poolgrad.training.export import ExportOptions
-    from onnx_poolgrad.training.losses import Loss
+    from onnx_poolgrad.training.lora import Lora
+    from onnx_poolgrad.training.loss_options import DEFAULT_LOSS, LossOptions
     from onnx_poolgrad.training.optimizers import choose_optimizer
 
+    losses = options.loss or [DEFAULT_LOSS]
     return ExportOptions(
-        Loss(options.loss, options.class_weights, options.ignore_index, options.class_axis),
+        LossOptions(
+            losses if len(losses) > 1 else losses[0],
+            options.prediction,
+            options.loss_weights,
+            options.loss_output,
+            options.class_weights,
+            options.ignore_index,
+            options.class_axis,
+            options.label_smoothing,
+        ),
         choose_optimizer(options.optimizer, **optimizer_settings(options)),
         options.lr,
         options.train,
         options.freeze,
         options.wrt,
-        options.prediction,
         options.seed_input,
         RewriteOptions(options.target, options.engine, options.opset),
         classes=options.classes,
+        lora=Lora(options.lora, options.lora_rank, options.lora_alpha),
     )
 
 

@@ -22,6 +22,9 @@ _LINEAR = (
     *("Add", "Cast", "CastLike", "Concat", "Flatten", "Gather", "Identity", "Mean", "Neg", "ReduceMean"),
     *("ReduceSum", "Reshape", "Squeeze", "Sub", "Sum", "Unsqueeze"),
 )
+_BROADCASTING = ("Add", "Div", "Equal", "Greater", "Less", "Mul", "Sub")
+# With the default of each one's axis.
+_ALONG_AN_AXIS = {"Gather": 0, "LogSoftmax": -1, "Slice": 0, "Softmax": -1, "Split": 0, "TopK": -1}
 
 
 class Kind(enum.Enum):
@@ -79,12 +82,28 @@ class Averaging:
             self._mixed.add(node.outputs[0])
         elif not self._per_sample.isdisjoint(node.inputs[:1] if node.op_type == "CastLike" else node.inputs):
             self._per_sample.update(node.outputs)
-        # A contrastive loss has a tensor of [batch, batch].
-        has_pairs = (
-            isinstance(self._batch, str) and list(fact_of(node.outputs[0]).dims or ()).count(self._batch) > 1
-        )
-        if has_pairs or not self._mixed.isdisjoint(node.inputs):
+        if not self._mixed.isdisjoint(node.inputs) or self._compares_samples(node):
             self._mixed.update(node.outputs)
+
+    def _compares_samples(self, node: ir.Node) -> bool:
+        """As a contrastive loss does. A batch size that is fixed, or hidden, has no symbol to tell by."""
+        dims = list(fact_of(node.outputs[0]).dims or ())
+        if isinstance(self._batch, str) and dims.count(self._batch) > 1:
+            return True
+        shapes = [list(fact_of(x).dims or ()) for x in node.inputs if x in self._per_sample]
+        if node.op_type in ("Gemm", "MatMul"):
+            return self._per_sample.issuperset(node.inputs[:2]) and len(shapes[1]) == 2
+        if node.op_type in _BROADCASTING and len(shapes) == 2 and len(dims) > 1 and dims[0] == dims[1] != 1:
+            return any(
+                len(shape) == len(dims) - 1 or (len(shape) == len(dims) and shape[0] == 1) for shape in shapes
+            )
+        if (
+            node.op_type in _ALONG_AN_AXIS
+            and node.inputs[0] in self._per_sample
+            and shapes[0][:1] == [self._batch]
+        ):
+            return 0 in _axes_acted_on(node, len(shapes[0])) and self._batch != 1
+        return False
 
     def _reduces_batch(self, node: ir.Node) -> bool:
         if node.op_type in CLASS_LOSSES:
@@ -161,20 +180,9 @@ class Averaging:
         return self._b.ReduceSum(self._b.cast(denominator, ir.DataType.DOUBLE), keepdims=0)
 
     def _label_weights(self, node: ir.Node) -> ir.Value:
-        b, weights = self._b, optional_input(node, 2)
-        labels, ignored = (
-            b.cast(required_inputs(node, 2)[1], ir.DataType.INT64),
-            attributes(node).get("ignore_index"),
-        )
-        counts = (
-            b.Expand(b.constant(True), b.shape(labels))
-            if ignored is None
-            else b.Not(b.Equal(labels, ignored))
-        )
-        shares = b.cast(counts, ir.DataType.DOUBLE)
-        if weights is not None:
-            shares = b.Mul(shares, b.Gather(b.cast(weights, ir.DataType.DOUBLE), b.Where(counts, labels, 0)))
-        return b.ReduceSum(shares, keepdims=0)
+        labels, ignored = required_inputs(node, 2)[1], attributes(node).get("ignore_index")
+        shares = label_shares(self._b, labels, optional_input(node, 2), ignored, ir.DataType.DOUBLE)
+        return self._b.ReduceSum(shares, keepdims=0)
 
     def _items_averaged(self, node: ir.Node) -> ir.Value:
         """From the data's sizes if it can be, which saves running the net."""
@@ -196,6 +204,20 @@ class Averaging:
         }
 
 
+def label_shares(
+    b: Builder, labels: ir.Value, weights: ir.Value | None, ignored: int | None, dtype: ir.DataType
+) -> ir.Value:
+    """How much each label counts in a cross-entropy's mean."""
+    labels = b.cast(labels, ir.DataType.INT64)
+    counts = (
+        b.Expand(b.constant(True), b.shape(labels)) if ignored is None else b.Not(b.Equal(labels, ignored))
+    )
+    shares = b.cast(counts, dtype)
+    if weights is None:
+        return shares
+    return b.Mul(shares, b.Gather(b.cast(weights, dtype), b.Where(counts, labels, 0)))
+
+
 def are_in_proportion(rows: Sequence[Sequence[float]]) -> bool:
     """Whether all parts of a batch have their divisors in the same ratios."""
     totals = [sum(column) for column in zip(*rows, strict=True)]
@@ -204,6 +226,13 @@ def are_in_proportion(rows: Sequence[Sequence[float]]) -> bool:
         for row in rows
         for divisor, total in zip(row, totals, strict=True)
     )
+
+
+def _axes_acted_on(node: ir.Node, rank: int) -> list[int]:
+    axes = [attributes(node).get("axis", _ALONG_AN_AXIS[node.op_type])]
+    if node.op_type == "Slice":
+        axes = known_values.constant_list(optional_input(node, 3)) or axes
+    return [axis % rank for axis in axes]
 
 
 def _reduced_axes(node: ir.Node) -> list[int] | None:

@@ -33,26 +33,34 @@ from onnx_poolgrad.training import storage
 from onnx_poolgrad.training.heads import check_classes, replace_heads
 from onnx_poolgrad.training.inference_model import warn_if_unshippable
 from onnx_poolgrad.training.interface import LOSS, Interface, name_of
-from onnx_poolgrad.training.losses import Loss, add_loss, matching_dims
+from onnx_poolgrad.training.lora import DEFAULT_ALPHA, DEFAULT_RANK, Lora, add_adapters
+from onnx_poolgrad.training.loss_options import Loss, LossOptions
+from onnx_poolgrad.training.losses import add_loss, matching_dims
 from onnx_poolgrad.training.optimizers import Optimizer, add_optimizer, choose_optimizer
 from onnx_poolgrad.training.patterns import Patterns, listed, matching
-from onnx_poolgrad.training.predictions import find_predictions, float_values, is_float
+from onnx_poolgrad.training.predictions import (
+    class_predictions,
+    find_predictions,
+    float_values,
+    is_float,
+    plain_net,
+)
 from onnx_poolgrad.training.randomness import take_seed_as_input, warn_of_random_nodes
 from onnx_poolgrad.training.weights import choose_trained, find_weights, warn_of_unreached
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    loss: Loss = field(default_factory=Loss)
+    loss: LossOptions = field(default_factory=LossOptions)
     optimizer: Optimizer | None = None
     learning_rate: float | None = None
     train: Sequence[str] = ()
     freeze: Sequence[str] = ()
     wrt: Sequence[str] = ()
-    prediction: str | None = None
     seed_input: bool = False
     rewrite: RewriteOptions = field(default_factory=RewriteOptions)
     classes: int | None = None
+    lora: Lora = field(default_factory=Lora)
 
     def __post_init__(self) -> None:
         if self.optimizer is None and self.learning_rate is not None:
@@ -63,17 +71,23 @@ class ExportOptions:
 
 def export_training_graph(
     forward: ModelSource,
-    loss: str | None = "cross-entropy",
+    loss: Loss | Sequence[Loss] | None = "cross-entropy",
     optimizer: str | None = None,
     *,
     train: Patterns = None,
     freeze: Patterns = None,
     wrt: Patterns = None,
-    prediction: str | None = None,
+    prediction: str | Sequence[str] | None = None,
+    loss_weights: Sequence[float] | None = None,
+    loss_output: str | None = None,
     class_weights: Sequence[float] | None = None,
     ignore_index: int | None = None,
     class_axis: int | None = None,
+    label_smoothing: float = 0.0,
     classes: int | None = None,
+    lora: Patterns = None,
+    lora_rank: int = DEFAULT_RANK,
+    lora_alpha: float = DEFAULT_ALPHA,
     seed_input: bool = False,
     learning_rate: float | None = None,
     momentum: float | None = None,
@@ -90,18 +104,32 @@ def export_training_graph(
     inner tensors whose gradients are wanted too. `prediction` names the tensor that the loss judges, by
     default the first output. With `seed_input`, the input `random_seed` decides all masks and noise. Settings
     that are None take PyTorch's defaults.
+
+    `loss` is a name, a function `f(b, prediction, target)` that builds a scalar, or a list of those, with a
+    `prediction` and one of `loss_weights` for each. `loss_output` names the model's own loss instead.
+    `classes` puts a fresh last layer on the net. `lora` gives low-rank adapters to the weights that its globs
+    match, and trains only those and what `train` names.
     """
     options = ExportOptions(
-        Loss(loss or "none", class_weights, ignore_index, class_axis),
+        LossOptions(
+            loss,
+            prediction,
+            loss_weights,
+            loss_output,
+            class_weights,
+            ignore_index,
+            class_axis,
+            label_smoothing,
+        ),
         choose_optimizer(optimizer, momentum=momentum, weight_decay=weight_decay, betas=betas, eps=eps),
         learning_rate,
         listed(train),
         listed(freeze),
         listed(wrt),
-        prediction,
         seed_input,
         RewriteOptions(target, engine, opset),
         classes=classes,
+        lora=Lora(listed(lora), lora_rank, lora_alpha),
     )
     model = load_model(forward)
     export_in_place(model, options)
@@ -113,19 +141,21 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph = model.graph
     literals = _normalize(model, options.rewrite.opset)
     statistics = storage.part_statistics(model)
-    inputs = [name_of(value) for value in graph.inputs]
-    outputs = {name_of(value): value for value in graph.outputs}
-    predictions = find_predictions(model, options.loss.name, options.prediction)
-    added = replace_heads(model, predictions[:1], options.classes) if options.classes else []
+    predictions = find_predictions(model, options.loss)
+    inputs, outputs = plain_net(graph, options.loss)
+    added, adapted = _add_weights(model, options, predictions, outputs)
     roles = find_roles(model, [*graph.outputs, *predictions])
-    extras = _find_wrt(graph, options.wrt, roles, predictions if options.loss.name == "none" else [])
+    seeded = [] if options.loss.has_loss else predictions
+    extras = _find_wrt(graph, options.wrt, roles, seeded)
 
-    weights = list(dict.fromkeys([*find_weights(model, roles, literals), *added]))
+    weights = list(dict.fromkeys([*find_weights(model, roles, literals), *adapted, *added]))
     reachable = find_roles(model, predictions).keys() - statistics
+    candidates = [weight for weight in weights if weight in reachable]
     trained = choose_trained(
-        graph, [w for w in weights if w in reachable], reachable, options.train, options.freeze, added
+        graph, candidates, reachable, options.train, options.freeze, added, not options.lora.patterns
     )
-    warn_of_unreached(model, predictions, literals, options.train, options.freeze)
+    if options.train or not options.lora.patterns:
+        warn_of_unreached(model, predictions, literals, options.train, options.freeze)
     if not trained and (options.optimizer or not extras):
         cause = "all weights are frozen" if weights else "no stored weight bears on the model's output"
         raise UsageError(f"there is nothing to train: {cause}" + "; name a tensor with --wrt" * (not extras))
@@ -136,7 +166,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
 
     warn_if_unshippable(model)
     interface = Interface(model)
-    graph.outputs[:] = predictions if options.loss.name == "none" else []
+    graph.outputs[:] = seeded
     loss, seeds = _add_objective(interface, options.loss, predictions)
     record_forward(model, inputs, outputs, loss)
 
@@ -176,6 +206,21 @@ def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:
     return literals
 
 
+def _add_weights(
+    model: ir.Model, options: ExportOptions, predictions: list[ir.Value], outputs: Mapping[str, ir.Value]
+) -> tuple[list[ir.Value], list[ir.Value]]:
+    """Returns the tensors of new heads and adapters, and the weights that have an adapter."""
+    heads = []
+    if options.classes is not None:
+        heads = replace_heads(
+            model, class_predictions(options.loss, predictions, outputs.values()), options.classes
+        )
+    adapters = add_adapters(model, options.lora, spared=heads) if options.lora.patterns else {}
+    return [*heads, *(factor for adapter in adapters.values() for factor in (adapter.a, adapter.b))], list(
+        adapters
+    )
+
+
 def _find_wrt(
     graph: ir.Graph, patterns: Sequence[str], roles: Mapping[ir.Value, Role], seeded: Sequence[ir.Value]
 ) -> dict[str, ir.Value]:
@@ -196,11 +241,11 @@ def _find_wrt(
 
 
 def _add_objective(
-    interface: Interface, loss: Loss, predictions: Sequence[ir.Value]
+    interface: Interface, loss: LossOptions, predictions: Sequence[ir.Value]
 ) -> tuple[ir.Value | None, dict[ir.Value, ir.Value]]:
     """The loss, if any, and the gradients that start the backward pass."""
-    if loss.name != "none":
-        value = interface.add_output(LOSS, add_loss(interface, loss, predictions[0]))
+    if loss.has_loss:
+        value = interface.add_output(LOSS, add_loss(interface, loss, predictions))
         b = Builder(interface.opset, "loss_grad")
         one = b.constant_like(1, value)
         interface.add_nodes(b)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import warn
+from onnx_poolgrad.errors import ModelError, warn
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import attributes, describe
 from onnx_poolgrad.rewrites.blockers import blockers
@@ -15,12 +15,16 @@ from onnx_poolgrad.rewrites.forward_record import (
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.schemas import DOMAIN
 from onnx_poolgrad.training.interface import name_of
+from onnx_poolgrad.training.lora import merge_adapters
 from onnx_poolgrad.training.randomness import is_random
 
 
 def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | None = None) -> ir.Model:
     """The net with the step graph's stored weights, and none of our operators."""
     record = forward_with_weights(step)
+    if not record.outputs:
+        raise ModelError("the net gives only its loss; export it with --prediction to name its result")
+    merge_adapters(record.model, step)
     results = [name_of(value) for value in record.model.graph.outputs[: len(record.outputs)]]
     model = extract(record.model, results, kept=record.inputs)
     model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]

@@ -26,6 +26,11 @@ def name_of(value: ir.Value) -> str:
     return value.name or ""
 
 
+def is_answer(name: str) -> bool:
+    """Whether a data input has the name of a loss's labels or target."""
+    return name.rpartition("_")[2] in (LABELS, TARGET)
+
+
 def public_dims(value: ir.Value) -> list[Dim] | None:
     """The inferred sizes, with the file's own symbols where inference had to make one up."""
     inferred, annotated = fact_of(value).dims, declared(value).dims
@@ -41,6 +46,7 @@ class Interface:
     """Adds inputs and outputs. An inner value gives way if it has a name that one of them needs."""
 
     def __init__(self, model: ir.Model) -> None:
+        self.model = model
         self.graph = model.graph
         self.opset = model.opset_imports[""]
         self._holders: dict[str, list[ir.Value]] = {}

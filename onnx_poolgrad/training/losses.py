@@ -2,71 +2,158 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from numbers import Integral
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.reach import find_dependents
 from onnx_poolgrad.autodiff.shared_sizes import trusted
-from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.choices import LOSSES
+from onnx_poolgrad.autodiff.training_modes import smoothed_cross_entropy
+from onnx_poolgrad.builder import Builder, Size, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UsageError, warn
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.operators.guards import checked, shape_faults
-from onnx_poolgrad.training.interface import LABELS, TARGET, Interface, public_dims
+from onnx_poolgrad.training.averaging import label_shares
+from onnx_poolgrad.training.ctc import CTC_KEY, ctc_loss, describe_labels
+from onnx_poolgrad.training.interface import LABELS, TARGET, Interface, name_of, public_dims
+from onnx_poolgrad.training.loss_options import WITH_LABELS, Loss, LossFunction, LossOptions
 
-_IGNORED_BY_DEFAULT = -100
-_APPLIED_BY_LOSS = {"cross-entropy": "Softmax", "bce": "Sigmoid"}
+_APPLIED_BY_LOSS = dict.fromkeys(WITH_LABELS, "Softmax") | {"bce": "Sigmoid"}
 _REARRANGING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_ALMOST_NOTHING = 1e-20
 
 
-@dataclass(frozen=True)
-class Loss:
-    name: str = "cross-entropy"
-    class_weights: Sequence[float] | None = None
-    ignore_index: int | None = None
-    class_axis: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.name not in LOSSES:
-            raise UsageError(f"unknown loss {self.name!r}; choose one of {', '.join(LOSSES)}")
-        if self.name != "cross-entropy" and not (self.class_weights is None and self.ignore_index is None):
-            raise UsageError(f"class weights and an ignored index need cross-entropy, not {self.name}")
-        if self.class_axis is not None and (
-            self.name != "cross-entropy" or not isinstance(self.class_axis, Integral)
-        ):
-            raise UsageError(f"the class axis is {self.class_axis!r}, expected an integer, and cross-entropy")
-        if self.class_weights is not None and not all(0 <= w < math.inf for w in self.class_weights):
-            raise UsageError("class weights must be finite and not negative")
-        index = self.ignore_index
-        if index is not None and not (isinstance(index, Integral) and abs(int(index)) < 2**63):
-            raise UsageError(f"the ignored index is {index!r}, expected a 64-bit integer")
-
-
-def add_loss(interface: Interface, loss: Loss, output: ir.Value) -> ir.Value:
-    """Adds the loss and its data input."""
-    _warn_if_applied_twice(loss, output)
+def add_loss(interface: Interface, options: LossOptions, predictions: Sequence[ir.Value]) -> ir.Value:
+    """Adds the losses and their data inputs, and returns their weighted sum."""
     b = WeightKeepingBuilder(interface.opset, "loss")
-    if (dims := matching_dims(interface, output)) is None:
-        raise ModelError(f"the rank of the output {output.name!r} is unknown; declare its shape in the model")
-    scores = b.cast(output, b.accumulator_type(output))
-    if loss.name == "cross-entropy":
-        axis = _class_axis(interface.graph, loss, output, dims)
-        _check_classes(loss, output, dims[axis], axis)
-        labels = interface.add_input(LABELS, ir.DataType.INT64, [*dims[:axis], *dims[axis + 1 :]])
-        value = _cross_entropy(b, loss, scores, labels, axis)
+    if options.output is not None:
+        total = _scalar(b, predictions[0], f"--loss-output {options.output!r}")
     else:
-        target = interface.add_input(TARGET, dtype_of(output), dims)
+        writer = _LossWriter(b, interface, options)
+        parts = [writer.write(*pair) for pair in zip(options.losses, predictions, strict=True)]
+        widest = max(parts, key=lambda part: dtype_of(part).bitwidth)
+        parts = [b.cast_like(part, widest) for part in parts]
+        for index, weight in enumerate(() if options.weights is None else options.weights):
+            parts[index] = parts[index] if weight == 1 else b.Mul(parts[index], float(weight))
+        total = functools.reduce(b.Add, parts)
+    interface.add_nodes(b)
+    return total
+
+
+class _LossWriter:
+    def __init__(self, b: Builder, interface: Interface, options: LossOptions) -> None:
+        self._b, self._interface, self._options = b, interface, options
+        self._inputs: dict[str, ir.Value] = {}
+
+    def write(self, loss: Loss, output: ir.Value) -> ir.Value:
+        if (dims := matching_dims(self._interface, output)) is None:
+            raise ModelError(
+                f"the rank of the output {output.name!r} is unknown; declare its shape in the model"
+            )
+        b = self._b
+        scores = b.cast(output, b.accumulator_type(output))
+        if not isinstance(loss, str):
+            return _users_loss(b, loss, scores, self._target(output, scores, dims))
+        _warn_if_applied_twice(loss, output)
+        if loss in _ELEMENTWISE:
+            return b.ReduceMean(_ELEMENTWISE[loss](b, scores, self._target(output, scores, dims)), keepdims=0)
+        if loss == "cross-entropy":
+            return self._classes(output, scores, dims)
+        if len(dims) != 3:
+            raise ModelError(
+                f"{loss} needs the shape [batch, time, classes], but {output.name!r} has rank {len(dims)}"
+            )
+        return (self._ctc if loss == "ctc" else self._next_token)(output, scores, dims)
+
+    def _input(self, output: ir.Value, kind: str, dims: Sequence[Dim]) -> ir.Value:
+        """Two losses on one prediction share it."""
+        name = f"{name_of(output)}_{kind}" if self._options.is_list else kind
+        if name not in self._inputs:
+            dtype = ir.DataType.INT64 if kind == LABELS else dtype_of(output)
+            self._inputs[name] = self._interface.add_input(name, dtype, dims)
+        return self._inputs[name]
+
+    def _target(self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim]) -> ir.Value:
+        b, target = self._b, self._input(output, TARGET, dims)
         # The reshape fails a target that is larger than the output, where broadcasting would hide it.
         shape, literal = b.shape(output), 1 if b.opset >= 14 else None
         fitted = b.Reshape(b.Expand(b.cast_like(target, scores), shape), shape, allowzero=literal)
-        terms = _ELEMENTWISE[loss.name](b, scores, trusted(b.shaped_like(fitted, scores)))
-        value = b.ReduceMean(terms, keepdims=0)
-    interface.add_nodes(b)
-    return value
+        return trusted(b.shaped_like(fitted, scores))
+
+    def _classes(self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim]) -> ir.Value:
+        b, rank = self._b, len(dims)
+        axis = _class_axis(self._interface.graph, self._options, output, dims)
+        _check_classes(self._options, output, dims[axis], axis)
+        labels = self._input(output, LABELS, [*dims[:axis], *dims[axis + 1 :]])
+        if axis == 1:
+            return self._cross_entropy(scores, labels)
+        if axis != rank - 1:
+            scores = b.Transpose(scores, perm=[*range(axis), *range(axis + 1, rank), axis])
+        return self._by_rows(scores, _fitting(b, labels, b.sizes(scores)[:-1]))
+
+    def _next_token(self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim]) -> ir.Value:
+        """Moves the labels, since a slice of the logits would be a copy of the step's largest tensor."""
+        b = self._b
+        _check_classes(self._options, output, dims[2], 2)
+        labels = _fitting(b, self._input(output, LABELS, dims[:2]), b.sizes(scores)[:2])
+        padded = b.Pad(labels, [0, 0, 0, 1], self._options.ignored)
+        return self._by_rows(scores, b.Slice(padded, [1], [2**31], [1]))
+
+    def _ctc(self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim]) -> ir.Value:
+        b, ignored, model = self._b, self._options.ignored, self._interface.model
+        labels = self._input(output, LABELS, [dims[0], None])
+        noted = json.loads(model.metadata_props.get(CTC_KEY, "{}"))
+        model.metadata_props[CTC_KEY] = json.dumps(noted | {labels.name: describe_labels(output, ignored)})
+        return ctc_loss(b, scores, _fitting(b, labels, [b.size(scores, 0), b.size(labels, 1)]), ignored)
+
+    def _by_rows(self, scores: ir.Value, labels: ir.Value) -> ir.Value:
+        b = self._b
+        classes = b.sizes(scores)[-1]
+        return self._cross_entropy(b.reshape(scores, [-1, classes]), b.Reshape(labels, [-1]))
+
+    def _cross_entropy(self, scores: ir.Value, labels: ir.Value) -> ir.Value:
+        b, options = self._b, self._options
+        weights = None if options.class_weights is None else b.constant_like(options.class_weights, scores)
+        is_alone = len(options.losses) == 1
+        settings = {"reduction": "mean" if is_alone else "sum", "ignore_index": options.ignored}
+        if options.label_smoothing:
+            value = smoothed_cross_entropy(
+                b, scores, labels, weights, float(options.label_smoothing), **settings
+            )
+        else:
+            value = b.SoftmaxCrossEntropyLoss(scores, labels, weights, **settings)
+        if is_alone:
+            return value
+        # A head for which a batch has no labels adds 0, where a mean would make the whole loss NaN.
+        count = b.ReduceSum(label_shares(b, labels, weights, options.ignored, dtype_of(scores)), keepdims=0)
+        return b.Div(value, b.Max(count, _ALMOST_NOTHING))
+
+
+def _fitting(b: Builder, labels: ir.Value, sizes: Sequence[Size]) -> ir.Value:
+    return checked(b, labels, shape_faults(b, name_of(labels), labels, sizes), "labels_do_not_fit")
+
+
+def _users_loss(b: Builder, function: LossFunction, scores: ir.Value, target: ir.Value) -> ir.Value:
+    value, name = function(b, scores, target), f"the result of {getattr(function, '__name__', 'the loss')}"
+    if not isinstance(value, ir.Value):
+        raise UsageError(
+            f"{name} is a {type(value).__name__}; build it with the first argument, as in b.ReduceMean(x)"
+        )
+    if value not in find_dependents(b.nodes, [scores]):
+        raise UsageError(f"{name} passes no gradient to the prediction")
+    return _scalar(b, value, name)
+
+
+def _scalar(b: Builder, value: ir.Value, name: str) -> ir.Value:
+    dims = fact_of(value).dims
+    if any(size != 1 for size in dims or ()):
+        shown = ", ".join(str(size) if isinstance(size, int) else "?" for size in dims or ())
+        raise UsageError(f"{name} has the shape [{shown}], but a loss is a scalar")
+    value = b.cast(value, b.accumulator_type(value))
+    return value if dims == [] else b.Reshape(value, b.vector([]))
 
 
 def matching_dims(interface: Interface, output: ir.Value) -> list[Dim] | None:
@@ -81,17 +168,17 @@ def matching_dims(interface: Interface, output: ir.Value) -> list[Dim] | None:
     return [inferred if axis > 0 and named in taken else named for axis, (named, inferred) in pairs]
 
 
-def _class_axis(graph: ir.Graph, loss: Loss, output: ir.Value, dims: Sequence[Dim]) -> int:
+def _class_axis(graph: ir.Graph, options: LossOptions, output: ir.Value, dims: Sequence[Dim]) -> int:
     """By default 1, as in PyTorch; but the last axis where the shapes show that 1 is time."""
     rank = len(dims)
     if rank < 2:
         raise ModelError(
             f"cross-entropy needs the shape [batch, classes, ...], but {output.name!r} has rank {rank}"
         )
-    if loss.class_axis is not None:
-        if not -rank <= loss.class_axis < rank:
-            raise UsageError(f"the class axis is {loss.class_axis}, but {output.name!r} has rank {rank}")
-        return loss.class_axis % rank
+    if options.class_axis is not None:
+        if not -rank <= options.class_axis < rank:
+            raise UsageError(f"the class axis is {options.class_axis}, but {output.name!r} has rank {rank}")
+        return options.class_axis % rank
     inferred = fact_of(output).dims or ()
     if rank == 2 or (not isinstance(inferred[1], int) and isinstance(inferred[-1], int)):
         return rank - 1
@@ -114,46 +201,43 @@ def _ends_in_a_dense_layer(output: ir.Value) -> bool:
     return any(source is not None and source.op_type == "MatMul" for source in sources)
 
 
-def _cross_entropy(b: Builder, loss: Loss, scores: ir.Value, labels: ir.Value, axis: int) -> ir.Value:
-    if axis != 1:
-        rank, classes = len(b.sizes(scores)), b.size(scores, axis)
-        if axis != rank - 1:
-            scores = b.Transpose(scores, perm=[*range(axis), *range(axis + 1, rank), axis])
-        labels = checked(
-            b, labels, shape_faults(b, LABELS, labels, b.sizes(scores)[:-1]), "labels_do_not_fit"
-        )
-        scores, labels = b.reshape(scores, [-1, classes]), b.Reshape(labels, [-1])
-    weights = None if loss.class_weights is None else b.constant_like(loss.class_weights, scores)
-    ignored = _IGNORED_BY_DEFAULT if loss.ignore_index is None else loss.ignore_index
-    return b.SoftmaxCrossEntropyLoss(scores, labels, weights, reduction="mean", ignore_index=ignored)
-
-
 def _squared_error(b: Builder, output: ir.Value, target: ir.Value) -> ir.Value:
     error = b.Sub(output, target)
     return b.Mul(error, error)
+
+
+def _huber(b: Builder, output: ir.Value, target: ir.Value) -> ir.Value:
+    error = b.Sub(output, target)
+    slope = b.Min(b.Max(error, -1), 1)
+    return b.Mul(slope, b.Sub(error, b.Mul(slope, 0.5)))
 
 
 # Each gives the loss of every element.
 _ELEMENTWISE: dict[str, Callable[[Builder, ir.Value, ir.Value], ir.Value]] = {
     "mse": _squared_error,
     "l1": lambda b, output, target: b.Abs(b.Sub(output, target)),
+    "huber": _huber,
     "bce": lambda b, logits, target: b.Sub(b.Softplus(logits), b.Mul(logits, target)),
 }
 
 
-def _check_classes(loss: Loss, output: ir.Value, classes: Dim, axis: int) -> None:
+def _check_classes(options: LossOptions, output: ir.Value, classes: Dim, axis: int) -> None:
     if classes == 1:
         warn(f"{output.name!r} has one class on axis {axis}, so its cross-entropy is always 0; try bce")
-    if loss.class_weights is not None and isinstance(classes, int) and len(loss.class_weights) != classes:
-        raise UsageError(f"{len(loss.class_weights)} class weights were given for {classes} classes")
+    if (
+        options.class_weights is not None
+        and isinstance(classes, int)
+        and len(options.class_weights) != classes
+    ):
+        raise UsageError(f"{len(options.class_weights)} class weights were given for {classes} classes")
 
 
-def _warn_if_applied_twice(loss: Loss, output: ir.Value) -> None:
+def _warn_if_applied_twice(loss: str, output: ir.Value) -> None:
     node = output.producer()
     while node is not None and node.op_type in _REARRANGING and (source := node.inputs[0]) is not None:
         node = source.producer()
-    if node is not None and node.op_type == _APPLIED_BY_LOSS.get(loss.name):
+    if node is not None and node.op_type == _APPLIED_BY_LOSS.get(loss):
         warn(
-            f"the model ends in {node.op_type}, which {loss.name} applies again, so it will learn poorly; "
+            f"the model ends in {node.op_type}, which {loss} applies again, so it will learn poorly; "
             f"put the loss on its input, with --prediction {node.inputs[0] and node.inputs[0].name!r}"
         )

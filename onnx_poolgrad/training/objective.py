@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import DataError
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.facts import fact_of
@@ -18,11 +20,15 @@ from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.operators.guards import is_guard
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, forward_with_weights
 from onnx_poolgrad.runtime import to_array
+from onnx_poolgrad.training import ctc
 from onnx_poolgrad.training.averaging import CLASS_LOSSES, Averaging, Kind
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.sessions import Buffers, Session
 
-_KEEPING_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_KEEPING_VALUES = (
+    *("Cast", "Flatten", "Identity", "Pad", "Reshape"),
+    *("Slice", "Squeeze", "Transpose", "Unsqueeze"),
+)
 
 
 class Objective:
@@ -37,11 +43,12 @@ class Objective:
         infer_model(self.model)
         self.loss = name_of(loss)
         self.averaging = Averaging(self.model, loss)
-        settle_names(self.model.graph)
         self._class_losses = [node for node in self.model.graph if node.op_type in CLASS_LOSSES]
         node = _source(loss).producer()
-        self.class_loss = node if node in self._class_losses else None
+        self.class_loss = _unsmoothed(self.model, node) if node and node in self._class_losses else None
         """The loss's node, if the loss is a cross-entropy and nothing more."""
+        settle_names(self.model.graph)
+        self._ctc_labels = json.loads(step.metadata_props.get(ctc.CTC_KEY, "{}"))
 
     @property
     def is_mean(self) -> bool:
@@ -63,6 +70,8 @@ class Objective:
 
     def check_labels(self, data: Mapping[str, Array]) -> None:
         """The graph itself would take -1 for the last class."""
+        for name in self._ctc_labels.keys() & data.keys():
+            ctc.check_labels(data, name, self._ctc_labels[name])
         for node in self._class_losses:
             scores, labels = required_inputs(node, 2)
             if (name := name_of(_source(labels))) not in data:
@@ -79,6 +88,19 @@ class Objective:
     @functools.cached_property
     def _weighing(self) -> Session:
         return Session.of_forward(self.model, list(map(name_of, self.averaging.divisors)), self._state, 1)
+
+
+def _unsmoothed(model: ir.Model, loss: ir.Node) -> ir.Node:
+    """A loss whose input ranks the classes as the net does, which smoothing with class weights may not."""
+    scores, labels = required_inputs(loss, 2)
+    for op_type in ("Add", "Mul", "LogSoftmax"):
+        if (node := scores.producer()) is None or node.op_type != op_type:
+            return loss
+        (scores,) = required_inputs(node, 1)
+    b = Builder(model.opset_imports[""], "unsmoothed")
+    b.multi("SoftmaxCrossEntropyLoss", scores, labels, outputs=1, **attributes(loss))
+    model.graph.extend(b.nodes)
+    return b.nodes[-1]
 
 
 def _source(value: ir.Value) -> ir.Value:

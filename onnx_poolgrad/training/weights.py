@@ -97,6 +97,7 @@ def choose_trained(
     train: Sequence[str],
     freeze: Sequence[str],
     added: Sequence[ir.Value] = (),
+    all_by_default: bool = True,
 ) -> list[ir.Value]:
     """Globs choose among the weights. A name in full may be any stored tensor that a gradient reaches.
 
@@ -107,7 +108,7 @@ def choose_trained(
         if name in stored and stored[name] not in reachable:
             raise UsageError(f"--train {name!r} names a tensor that no gradient reaches")
     names = [name_of(weight) for weight in weights]
-    trained = _chosen(train, names, stored, "--train") if train else set(names)
+    trained = _chosen(train, names, stored, "--train") if train or not all_by_default else set(names)
     trained -= _chosen(freeze, list({*names, *trained}), stored, "--freeze")
     aimed = [pattern for pattern in freeze if pattern != "*"]
     trained |= {name_of(new) for new in added if new in reachable and not matches_any(name_of(new), aimed)}
@@ -145,7 +146,7 @@ def _is_parameter(value: ir.Value, kinds: Mapping[str, str]) -> bool | None:
         return False
     if value.name in kinds:
         return kinds[name_of(value)] == "PARAMETER"
-    sources = _folded_from(value)
+    sources = folded_from(value)
     return None if sources is None else any(kinds.get(name) == "PARAMETER" for name in sources)
 
 
@@ -153,7 +154,7 @@ def _kinds(graph: ir.Graph) -> dict[str, str]:
     return {name: kind for kind, name in _SOURCE.findall(graph.metadata_props.get(SIGNATURE_KEY, ""))}
 
 
-def _folded_from(value: ir.Value) -> list[str] | None:
+def folded_from(value: ir.Value) -> list[str] | None:
     for key, sources in value.metadata_props.items():
         if key.endswith(_FOLDED_FROM):
             return re.findall(r"'([^']*)'", sources)
@@ -163,7 +164,7 @@ def _folded_from(value: ir.Value) -> list[str] | None:
 def _warn_if_folded(graph: ir.Graph, trained: Sequence[ir.Value]) -> None:
     """Tells of a gradient that bears a parameter's name, but is not the one that PyTorch gives it."""
     kinds = _kinds(graph)
-    copied = {name for value in graph.initializers.values() for name in _folded_from(value) or ()}
+    copied = {name for value in graph.initializers.values() for name in folded_from(value) or ()}
     for weight in trained:
         if kinds.get(name_of(weight)) != "PARAMETER":
             continue

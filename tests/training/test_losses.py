@@ -19,6 +19,7 @@ from tests.support.training import (
 ELEMENTWISE = {
     "mse": functional.mse_loss,
     "l1": functional.l1_loss,
+    "huber": functional.huber_loss,
     "bce": functional.binary_cross_entropy_with_logits,
 }
 

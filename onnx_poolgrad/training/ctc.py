@@ -1,0 +1,145 @@
+"""Connectionist temporal classification, in standard operators.
+
+A path through time spells the labels with blanks around them. One Scan sums the paths up to each state, and
+another those after it. Together they give the loss and each state's share of it, which is the gradient, so
+nothing is differentiated through the Scans.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.pytorch_calls import detach_note
+
+BLANK = 0
+CTC_KEY = "onnx_poolgrad.ctc"
+
+# Stands for log(0). Differences of infinities would be NaN.
+_NEVER = -1e30
+
+
+def ctc_loss(b: Builder, logits: ir.Value, labels: ir.Value, ignored: int) -> ir.Value:
+    """PyTorch's mean, for logits [batch, time, classes]. Labels too long for the time give infinity."""
+    is_label = b.Not(b.Equal(labels, ignored))
+    lengths = b.reduce("ReduceSum", b.cast(is_label, ir.DataType.INT64), [1], keepdims=True)
+    states = _with_blanks(b, labels, is_label)
+    batch, time, _ = b.sizes(logits)
+    each_time = b.Expand(b.Unsqueeze(states, [1]), [batch, time, b.size(states, 1)])
+    emitted = b.Max(b.GatherElements(b.LogSoftmax(logits, axis=2), each_time, axis=2), _NEVER)
+    known = _detached(b, emitted)
+
+    before = _other_times(b, known, states, b.Mul(lengths, 0), is_reversed=False)
+    after = _other_times(b, known, states, b.Mul(lengths, 2), is_reversed=True)
+    through = b.Add(b.Add(before, after), known)
+    losses = b.Neg(b.reduce("ReduceLogSumExp", b.Gather(through, 0, axis=1), [1]))
+    losses = b.Add(losses, b.Where(b.Greater(losses, -_NEVER / 2), b.constant_like(float("inf"), losses), 0))
+    # Worth 0, and carries the gradient.
+    carrier = b.reduce("ReduceSum", b.Mul(b.Softmax(through, axis=2), b.Sub(known, emitted)), [1, 2])
+    counts = b.Max(b.cast_like(b.Squeeze(lengths, [1]), losses), 1)
+    return b.ReduceMean(b.Div(b.Add(losses, carrier), counts), keepdims=0)
+
+
+def describe_labels(logits: ir.Value, ignored: int) -> dict[str, Any]:
+    """What `check_labels` needs. The time is a number, the name and axis of an input's size, or None."""
+    _, time, classes = fact_of(logits).dims or ()
+    assert logits.graph is not None
+    sizes = {
+        size: [x.name, axis] for x in logits.graph.inputs for axis, size in enumerate(fact_of(x).dims or ())
+    }
+    return {
+        "ignored": ignored,
+        "classes": classes if isinstance(classes, int) else None,
+        "time": time if isinstance(time, int) else sizes.get(time),
+    }
+
+
+def check_labels(data: Mapping[str, Array], name: str, described: Mapping[str, Any]) -> None:
+    labels, (ignored, classes, time) = data[name], (described[key] for key in ("ignored", "classes", "time"))
+    is_label = labels != ignored
+    if (wrong := labels[is_label & ((labels <= BLANK) | (labels >= (classes or np.inf)))]).size:
+        expected = f"from 1 to {classes - 1}" if classes else "of at least 1"
+        raise DataError(
+            f"{name!r} holds {wrong[0]}; the graph expects labels {expected}, as {BLANK} is the blank, "
+            f"and {ignored} as padding"
+        )
+    if isinstance(time, list):
+        time = data[time[0]].shape[time[1]] if time[0] in data else None
+    needed = is_label.sum(1) + (is_label[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(1)
+    if time is not None and (needed > time).any():
+        raise DataError(
+            f"row {needed.argmax()} of {name!r} needs {needed.max()} steps of time, with a blank between "
+            f"equal labels, and the net gives {time}"
+        )
+
+
+def _with_blanks(b: Builder, labels: ir.Value, is_label: ir.Value) -> ir.Value:
+    """[blank, first, blank, second, ..., blank], wherever the padding stood, and then more blanks."""
+    batch, longest = b.sizes(labels)
+    flags = b.cast(is_label, ir.DataType.INT64)
+    places = b.Mul(b.Sub(b.Mul(b.CumSum(flags, 1), 2), 1), flags)
+    blanks = b.Expand(b.constant(BLANK), [batch, longest * 2 + 1])
+    return b.ScatterElements(blanks, places, b.Mul(labels, flags), axis=1)
+
+
+def _other_times(
+    b: Builder, emitted: ir.Value, states: ir.Value, start: ir.Value, is_reversed: bool
+) -> ir.Value:
+    """For each time and state, the log-probability of all the ways there from the state `start`."""
+    never, surely = b.constant_like(_NEVER, emitted), b.constant_like(0, emitted)
+    first = b.Where(b.Equal(b.Range(0, b.size(states, 1), 1), start), surely, never)
+    # A path may leap over a blank, but not between two equal labels.
+    leap = b.Where(b.Equal(states, _shifted(b, states, 2, is_reversed, BLANK)), never, surely)
+    scanned = b.multi(
+        "Scan",
+        first,
+        leap,
+        emitted,
+        outputs=3,
+        body=_one_time(b, dtype_of(emitted), is_reversed),
+        num_scan_inputs=1,
+        scan_input_axes=[1],
+        scan_output_axes=[1],
+        scan_input_directions=[int(is_reversed)],
+        scan_output_directions=[int(is_reversed)],
+    )
+    return b.Reshape(scanned[2], b.shape(emitted))
+
+
+def _one_time(outer: Builder, dtype: ir.DataType, is_reversed: bool) -> ir.Graph:
+    b = Builder(outer.opset, f"{outer.scope}/{'back' if is_reversed else 'forth'}")
+    last, leap, emitted = inputs = [
+        ir.Value(name=f"{b.scope}/{name}", type=ir.TensorType(dtype), shape=ir.Shape([None, None]))
+        for name in ("last", "leap", "emitted")
+    ]
+    ways = [
+        last,
+        _shifted(b, last, 1, is_reversed, _NEVER),
+        b.Add(_shifted(b, last, 2, is_reversed, _NEVER), leap),
+    ]
+    best = b.Max(*ways)
+    arrived = b.Add(best, b.Log(functools.reduce(b.Add, (b.Exp(b.Sub(way, best)) for way in ways))))
+    outputs = [b.Add(arrived, emitted), b.Identity(leap), b.Identity(arrived)]
+    return ir.Graph(inputs, outputs, nodes=b.nodes, name=b.scope)
+
+
+def _shifted(b: Builder, x: ir.Value, count: int, is_reversed: bool, filler: float) -> ir.Value:
+    """Each state gets the value of the one `count` places before it on a path."""
+    if is_reversed:
+        return b.Slice(b.Pad(x, [0, 0, 0, count], filler), [count], [2**31], [1])
+    return b.Slice(b.Pad(x, [0, count, 0, 0], filler), [0], [-count], [1])
+
+
+def _detached(b: Builder, x: ir.Value) -> ir.Value:
+    (same,) = b.multi("Identity", x, outputs=1)
+    b.nodes[-1].metadata_props.update(detach_note("ctc"))
+    return same
