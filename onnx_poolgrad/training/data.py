@@ -16,7 +16,7 @@ from onnx_poolgrad.errors import DataError, UsageError, warn
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.training.interface import LABELS, TARGET, name_of
+from onnx_poolgrad.training.interface import is_answer, name_of
 from onnx_poolgrad.training.objective import Objective
 
 Data = Mapping[str, npt.ArrayLike]
@@ -33,7 +33,7 @@ class DataFormat:
         self.types = {name_of(value): dtype_of(value).numpy() for value in inputs}
         self.dims = {name_of(value): _open_dims(value) for value in inputs}
         firsts = {name: dims[0] if dims else None for name, dims in self.dims.items() if dims != []}
-        telling = (firsts.get(name) for name in (*list(firsts)[:1], LABELS, TARGET))
+        telling = (firsts.get(name) for name in (*list(firsts)[:1], *filter(is_answer, firsts)))
         self.fixed_batch_size = next((size for size in telling if isinstance(size, int)), None)
         self._batched = [
             name
@@ -124,7 +124,7 @@ class DataFormat:
         except (ValueError, TypeError, RuntimeError) as fault:
             raise self.misfit(f"{name!r} is no array: {fault}") from fault
         wanted, dims = self.types[name], self.dims[name] or []
-        if name in (LABELS, TARGET) and array.ndim and all(size == 1 for size in dims[array.ndim :]):
+        if is_answer(name) and array.ndim and all(size == 1 for size in dims[array.ndim :]):
             # One answer for each sample, where the net keeps axes of size 1 after it.
             array = array.reshape(*array.shape, *[1] * len(dims[array.ndim :]))
         if array.dtype == np.dtype("V2") and wanted == ml_dtypes.bfloat16:  # as numpy.savez stores it
@@ -154,7 +154,7 @@ class DataFormat:
                 for other, n in others.items()
                 if whole_set or (first and (self.dims[other] or [0])[0] == first)
             ]
-            if name in (LABELS, TARGET) and others and not tied:
+            if is_answer(name) and others and not tied:
                 return lengths[name] in others.values() or lengths[name] > 1
             return all(length == lengths[name] for length in tied)
 

@@ -91,11 +91,11 @@ class LossOptions:
         for is_given, need, takers in (
             (self.class_weights is not None, "class weights need", CROSS_ENTROPIES),
             (self.label_smoothing != 0, "label smoothing needs", CROSS_ENTROPIES),
-            (self.ignore_index is not None, "an ignored index needs", WITH_LABELS),
+            (self.ignore_index is not None, "ignored labels need", WITH_LABELS),
             (self.class_axis is not None, "the class axis needs", CROSS_ENTROPIES[:1]),
         ):
             if is_given and not any(loss in takers for loss in self.losses):
-                raise UsageError(f"{need} {' or '.join(takers)} as a loss")
+                raise UsageError(f"{need} {' or '.join(takers)}")
         if self.class_axis is not None and not isinstance(self.class_axis, Integral):
             raise UsageError(f"the class axis is {self.class_axis!r}, expected an integer")
         if self.class_weights is not None and not all(0 <= w < math.inf for w in self.class_weights):
