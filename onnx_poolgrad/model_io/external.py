@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO, Generic, Protocol, TypeVar
 
 import numpy as np
 import onnx
@@ -21,30 +22,39 @@ _CHUNK_BYTES = 2**23
 class DataFile:
     """A file as it was when first seen. Reading it after a change is an error, not a wrong weight."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, is_model: bool = False) -> None:
+        self.path, self.is_model = path, is_model
         with reading(path) as file:
-            status = os.fstat(file.fileno())
-        self.size, self._identity = status.st_size, _identity(status)
+            self.size, self._identity = file.seek(0, os.SEEK_END), identity_of(file)
+
+    def check(self, file: BinaryIO) -> None:
+        if identity_of(file) != self._identity:
+            raise FileError(f"the data file {self.path} has changed since its model was read")
 
     def chunks(self, start: int, length: int, chunk: int) -> Iterator[bytes]:
         with reading(self.path) as file:
             file.seek(start)
             for done in range(0, length, chunk):
                 data = file.read(min(chunk, length - done))
-                if _identity(os.fstat(file.fileno())) != self._identity:
-                    raise FileError(f"the data file {self.path} has changed since its model was read")
+                self.check(file)
                 yield data
 
 
-class FileTensor(ir.LazyTensor):
+class _Source(Protocol):
+    def chunks(self, start: int, length: int, chunk: int) -> Iterator[bytes]: ...
+
+
+Source = TypeVar("Source", bound=_Source)
+
+
+class StreamedTensor(ir.LazyTensor, Generic[Source]):
     """Read at each use, and never kept.
 
     Unlike ir.ExternalTensor it serializes as its contents, so no model can end up with a reference that
     holds only in the directory that it came from.
     """
 
-    def __init__(self, like: Tensor, file: DataFile, offset: int) -> None:
+    def __init__(self, like: Tensor, file: Source, offset: int) -> None:
         super().__init__(
             self._load,
             like.dtype,
@@ -56,7 +66,7 @@ class FileTensor(ir.LazyTensor):
         self.file, self.offset = file, offset
 
     def __repr__(self) -> str:
-        return f"FileTensor({self.name!r}, {self.file.path}, offset={self.offset})"
+        return f"{type(self).__name__}({self.name!r}, offset={self.offset})"
 
     def tobytes(self) -> bytes:
         return b"".join(self.file.chunks(self.offset, self.nbytes, chunk=self.nbytes or 1))
@@ -72,6 +82,20 @@ class FileTensor(ir.LazyTensor):
                 onnx.TensorProto(data_type=self.dtype, dims=dims, raw_data=data)
             )
         return ir.Tensor(np.frombuffer(data, self.dtype.numpy()).reshape(dims))
+
+
+class FileTensor(StreamedTensor[DataFile]):
+    """One that needs its file to stay where it is."""
+
+
+def write_tensor(tensor: Tensor, file: BinaryIO) -> None:
+    """Writes the raw data, if possible without a copy of it."""
+    if isinstance(tensor, StreamedTensor):
+        tensor.tofile(file)
+    elif tensor.dtype.bitwidth < 8 or sys.byteorder != "little":
+        file.write(tensor.tobytes())
+    else:
+        file.write(np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data)
 
 
 def attach_data_files(model: ir.Model, path: Path | None) -> None:
@@ -126,5 +150,6 @@ def _locate(location: str, model: Path) -> Path:
     return found
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
+def identity_of(file: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns

@@ -11,6 +11,18 @@ from onnx_poolgrad.graph.nodes import all_graphs
 Tensor = ir.TensorProtocol
 
 
+def lazy_like(like: Tensor, read: Callable[[], Tensor]) -> Tensor:
+    """A tensor with the description of `like`, whose contents are read anew at each use."""
+    return ir.LazyTensor(
+        read,
+        like.dtype,
+        ir.Shape(like.shape.numpy(), frozen=True),
+        name=like.name,
+        doc_string=like.doc_string,
+        metadata_props=dict(like.metadata_props),
+    )
+
+
 def map_tensors(model: ir.Model, replace: Callable[[Tensor], Tensor]) -> None:
     """Visits initializers and tensor attributes, in subgraphs and functions too."""
     roots = (model.graph, *(function.graph for function in model.functions.values()))

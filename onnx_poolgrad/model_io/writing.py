@@ -16,17 +16,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
 from onnx_poolgrad import files, safe_writing
 from onnx_poolgrad.errors import FileError, ModelError, PoolGradError
-from onnx_poolgrad.model_io.external import DataFile, FileTensor, load_weights
+from onnx_poolgrad.model_io import wire
+from onnx_poolgrad.model_io.external import DataFile, FileTensor, load_weights, write_tensor
 from onnx_poolgrad.model_io.limits import LARGEST_PROTOBUF
 from onnx_poolgrad.model_io.map_types import restore_map_types
 from onnx_poolgrad.model_io.reading import FIRST_BYTE
-from onnx_poolgrad.model_io.tensors import Tensor, map_tensors, tensors
+from onnx_poolgrad.model_io.tensors import Tensor, lazy_like, map_tensors, tensors
 
 MOST_INLINE_BYTES = LARGEST_PROTOBUF - 2**27
 """Of weights in one file, which leaves room for the graph."""
@@ -34,6 +36,7 @@ MOST_ABSORBED_BYTES = 2**26
 """External weights up to this size move into the model's own file."""
 
 _SMALLEST_EXTERNAL = 4096  # Runtimes want shapes and other small constants inline.
+_TOO_LARGE = "even without its weights, the model is past protobuf's limit of 2 GB"
 _MAPPABLE, _MAPPING_ALIGNMENT, _ALIGNMENT = 2**20, 2**16, 64
 
 
@@ -58,14 +61,14 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 def save_model(model: ir.Model, path: files.AnyPath) -> None:
     """Replaces the file at `path`, with its data file if the model is large, or else changes nothing."""
     target = safe_writing.check_writable(path)
-    if any(isinstance(tensor, FileTensor) and tensor.file.path == target for tensor in tensors(model)):
+    sources = [x.file for x in tensors(model) if isinstance(x, FileTensor) and x.file.path == target]
+    if not all(source.is_model for source in sources):
         raise FileError(f"cannot write {path}: it holds the input model's weights")
+    load_weights(model, only=target)
     with safe_writing.write_errors(Path(path)):
         superseded = _own_data_files(target)
         if not _needs_data_file(model):
-            serialized = _serialize(model)
-            with safe_writing.atomic_write(path) as file:
-                file.write(serialized)
+            _save_whole(model, path)
         elif safe_writing.is_stream(target) or not target.parent.samefile(Path(path).parent):
             raise FileError(
                 f"cannot write {path}: this model needs a data file beside it,"
@@ -93,17 +96,17 @@ def session_source(model: ir.Model) -> Iterator[bytes | str]:
 
 
 def _weights(model: ir.Model) -> list[Tensor]:
-    return [
-        tensor
-        for tensor in tensors(model)
-        if tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _SMALLEST_EXTERNAL
-    ]
+    return list(filter(_is_weight, tensors(model)))
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _SMALLEST_EXTERNAL
 
 
 def _needs_data_file(model: ir.Model) -> bool:
     weights = _weights(model)
-    on_disk = sum(tensor.nbytes for tensor in weights if isinstance(tensor, FileTensor))
-    return on_disk > MOST_ABSORBED_BYTES or sum(tensor.nbytes for tensor in weights) > MOST_INLINE_BYTES
+    external = sum(x.nbytes for x in weights if isinstance(x, FileTensor) and not x.file.is_model)
+    return external > MOST_ABSORBED_BYTES or sum(tensor.nbytes for tensor in weights) > MOST_INLINE_BYTES
 
 
 def _serialize(model: ir.Model) -> bytes:
@@ -114,8 +117,29 @@ def _serialize(model: ir.Model) -> bytes:
     except (EncodeError, ValueError) as fault:
         if isinstance(fault, PoolGradError):
             raise
-        raise ModelError("even without its weights, the model is past protobuf's limit of 2 GB") from fault
+        raise ModelError(_TOO_LARGE) from fault
     return serialized
+
+
+def _save_whole(model: ir.Model, path: files.AnyPath) -> None:
+    """The bytes that `_serialize` gives, with one weight in memory at a time."""
+    stored = [value for value in model.graph.initializers.values() if value.const_value is not None]
+    weights = {index: x for index, value in enumerate(stored) if (x := value.const_value) and _is_weight(x)}
+    try:
+        for index, tensor in weights.items():
+            stored[index].const_value = lazy_like(tensor, lambda: ir.Tensor(np.empty(0)))
+        pieces = wire.with_weights(_serialize(model), weights)
+    finally:
+        for index, tensor in weights.items():
+            stored[index].const_value = tensor
+    if wire.size_of(pieces) > LARGEST_PROTOBUF:
+        raise ModelError(_TOO_LARGE)
+    with safe_writing.atomic_write(path) as file:
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                file.write(piece)
+            else:
+                write_tensor(piece, file)
 
 
 def _write_weights(model: ir.Model, file: BinaryIO) -> dict[int, int]:
@@ -127,10 +151,7 @@ def _write_weights(model: ir.Model, file: BinaryIO) -> dict[int, int]:
                 bytes(-file.tell() % (_MAPPING_ALIGNMENT if tensor.nbytes >= _MAPPABLE else _ALIGNMENT))
             )
             offsets[id(tensor)] = file.tell()
-            if isinstance(tensor, FileTensor):
-                tensor.tofile(file)
-            else:
-                file.write(tensor.tobytes())
+            write_tensor(tensor, file)
     return offsets
 
 

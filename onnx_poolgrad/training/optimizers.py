@@ -39,7 +39,10 @@ class _State:
 
     def zeros(self, name: str, like: ir.Value) -> ir.Value:
         assert like.shape is not None
-        return self.add(name, ir.tensor(np.zeros(like.shape.numpy(), dtype_of(like).numpy())))
+        dims, dtype = like.shape.numpy(), dtype_of(like)
+        return self.add(
+            name, ir.LazyTensor(lambda: ir.Tensor(np.zeros(dims, dtype.numpy())), dtype, ir.Shape(dims))
+        )
 
     def decaying_sum(self, name: str, term: ir.Value, decay: float) -> ir.Value:
         """The new value of `state = decay * state + term`, which starts at 0."""
@@ -180,5 +183,7 @@ def add_optimizer(
 
 
 def _in_float32(weight: ir.Value) -> ir.TensorProtocol:
-    assert weight.const_value is not None
-    return ir.tensor(weight.const_value.numpy().astype(np.float32))
+    half = weight.const_value
+    assert half is not None
+    shape = ir.Shape(half.shape.numpy())
+    return ir.LazyTensor(lambda: ir.Tensor(half.numpy().astype(np.float32)), ir.DataType.FLOAT, shape)
