@@ -9,8 +9,9 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.detaching import warn_of_doubts
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
+from onnx_poolgrad.autodiff.quantized import gradient_type
 from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
-from onnx_poolgrad.autodiff.registry import RULES, Backward
+from onnx_poolgrad.autodiff.registry import Backward, entry_for
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
@@ -74,7 +75,7 @@ def sweep(
             gradients = _apply_rule(b, node, totals, targets)
         if gradients is None:
             # Stand-ins carry the sweep on, so that one error can name all that is in the way.
-            gradients = [stand_in(value) for _, value in targets]
+            gradients = [gradient_stand_in(value) for _, value in targets]
         for (_, value), gradient in zip(targets, gradients, strict=True):
             if value in totals and isinstance(value.type, ir.TensorType | None):
                 gradient = b.shaped_like(_added(b, totals[value], gradient), value)
@@ -88,13 +89,21 @@ def stand_in(value: ir.Value) -> ir.Value:
     return ir.Value(name=value.name, type=value.type, shape=value.shape)
 
 
+def gradient_stand_in(value: ir.Value) -> ir.Value:
+    """The same, in the type of the value's gradient."""
+    twin = stand_in(value)
+    if (dtype := gradient_type(value)) is not None and dtype != value.dtype:
+        twin.type = ir.TensorType(dtype)
+    return twin
+
+
 def _apply_rule(
     b: Builder, node: ir.Node, totals: Mapping[ir.Value, ir.Value], targets: Sequence[Source]
 ) -> list[ir.Value]:
     expose_batch_statistics(node)
     if subgraphs(node):
         raise UnsupportedError("gradients do not pass through control flow that is decided at run time")
-    if (entry := RULES.get(op_key(node))) is None:
+    if (entry := entry_for(node)) is None:
         raise UnsupportedError("it has no gradient rule")
     if not all(
         isinstance(value.type, ir.TensorType | None) for value in (*node.outputs, *(v for _, v in targets))
@@ -125,7 +134,7 @@ def _added(b: Builder, first: ir.Value, second: ir.Value) -> ir.Value:
 
 def _fitted(b: Builder, gradient: ir.Value, value: ir.Value) -> ir.Value:
     """Checks a gradient against its value, whose type and shape it then takes."""
-    got, expected = fact_of(gradient), fact_of(value)
+    got, expected = fact_of(gradient), fact_of(value)._replace(dtype=gradient_type(value))
     if got.dtype is not None and expected.dtype is not None and got.dtype != expected.dtype:
         raise ModelError(f"the gradient of {value.name!r} is {got.dtype}, expected {expected.dtype}")
     if got.dims is not None and expected.dims is not None:

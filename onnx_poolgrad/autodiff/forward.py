@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.detaching import restore_detaches
@@ -72,7 +74,7 @@ def _simplify_once(graph: ir.Graph, opset: int) -> bool:
             b = WeightKeepingBuilder(opset, stem(node) or label(node))
             if (result := unpack(b, node)) is not None:
                 graph.insert_before(node, b.nodes)
-                _hand_over_outputs(node, [result])
+                hand_over_outputs(node, [result])
                 has_changed = True
             discard(b)
     return has_changed
@@ -109,8 +111,8 @@ def demand_output(node: ir.Node, index: int, fact: Fact) -> ir.Value:
     return output
 
 
-def _hand_over_outputs(node: ir.Node, results: list[ir.Value]) -> None:
-    """Removes a node, whose output values live on as Identity of `results`."""
+def hand_over_outputs(node: ir.Node, results: Sequence[ir.Value | None]) -> None:
+    """Removes a node, whose output values live on as Identity of `results`. None drops one."""
     graph, outputs = node.graph, list(node.outputs)
     assert graph is not None
     uses = [list(output.uses()) for output in outputs]
@@ -118,7 +120,9 @@ def _hand_over_outputs(node: ir.Node, results: list[ir.Value]) -> None:
         user.replace_input_with(index, None)
     node.resize_outputs(0)
     copies = [
-        ir.Node("", "Identity", [new], outputs=[old]) for old, new in zip(outputs, results, strict=True)
+        ir.Node("", "Identity", [new], outputs=[old])
+        for old, new in zip(outputs, results, strict=True)
+        if new
     ]
     for output, listed in zip(outputs, uses, strict=True):
         for user, index in listed:
@@ -151,4 +155,4 @@ def _inline_branch(graph: ir.Graph, node: ir.Node, name: str) -> None:
     for dropped in (inner for body in subgraphs(node) for inner in body.all_nodes()):
         for index in range(len(dropped.inputs)):
             dropped.replace_input_with(index, None)
-    _hand_over_outputs(node, results)
+    hand_over_outputs(node, results)

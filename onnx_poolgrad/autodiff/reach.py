@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.detaching import is_detach
+from onnx_poolgrad.autodiff.quantized import is_level_type, is_quantized
 from onnx_poolgrad.autodiff.registry import FLAT_OPS, RULES
-from onnx_poolgrad.graph.nodes import all_graphs, op_key, optional_input, subgraphs
+from onnx_poolgrad.graph.nodes import all_graphs, op_key, subgraphs
 
 Source = tuple[int | None, ir.Value]
 
@@ -26,7 +27,11 @@ class Role(enum.Flag):
 def is_differentiable(value: ir.Value) -> bool:
     """An unknown type counts, so that no gradient is lost unseen."""
     dtype = value.dtype
-    return dtype is None or dtype.is_floating_point() or dtype.name.startswith("COMPLEX")
+    if is_level_type(dtype) and value.is_initializer():
+        return False
+    return (
+        dtype is None or dtype.is_floating_point() or dtype.name.startswith("COMPLEX") or is_quantized(value)
+    )
 
 
 def sources(node: ir.Node) -> Iterator[Source]:
@@ -37,9 +42,6 @@ def sources(node: ir.Node) -> Iterator[Source]:
     for index, value in enumerate(node.inputs):
         if value is not None and is_differentiable(value) and not (entry and index in entry.inert):
             yield index, value
-    if node.op_type == "DequantizeLinear" and (original := _before_quantization(node)) is not None:
-        # Whoever trains through such a pair expects a gradient, so the integers must not hide the path.
-        yield None, original
     graphs = [graph for body in subgraphs(node) for graph in all_graphs(body)]
     inner = set(map(id, graphs))
     for graph in graphs:
@@ -47,14 +49,6 @@ def sources(node: ir.Node) -> Iterator[Source]:
         for value in (*read, *graph.outputs):
             if value is not None and id(value.graph) not in inner and is_differentiable(value):
                 yield None, value
-
-
-def _before_quantization(node: ir.Node) -> ir.Value | None:
-    value = optional_input(node, 0)
-    while value is not None and not is_differentiable(value):
-        producer = value.producer()
-        value = None if producer is None else optional_input(producer, 0)
-    return None if value is optional_input(node, 0) else value
 
 
 def find_dependents(nodes: Iterable[ir.Node], roots: Iterable[ir.Value]) -> set[ir.Value]:

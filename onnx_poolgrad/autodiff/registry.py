@@ -10,23 +10,18 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError
-from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input
+from onnx_poolgrad.graph.nodes import OpKey, attributes, op_key, optional_input
 from onnx_poolgrad.graph.pytorch_calls import call_of
 
 
-class Backward:
-    """One forward node, as its rule sees it. Users' rules may rely on the five documented fields only."""
+class Forward:
+    """One forward node."""
 
-    def __init__(
-        self, node: ir.Node, output_gradients: Sequence[ir.Value | None], wanted: Sequence[bool]
-    ) -> None:
+    def __init__(self, node: ir.Node) -> None:
         self.node = node
         self.inputs: tuple[ir.Value | None, ...] = tuple(node.inputs)
         self.outputs: tuple[ir.Value, ...] = tuple(node.outputs)
         self.attributes: dict[str, Any] = attributes(node)
-        self.output_gradients = tuple(output_gradients)
-        self.wanted = tuple(wanted)
-        self.call = call_of(node)
 
     @property
     def x(self) -> ir.Value:
@@ -36,12 +31,6 @@ class Backward:
     def y(self) -> ir.Value:
         return self.outputs[0]
 
-    @property
-    def dy(self) -> ir.Value:
-        gradient = self.output_gradients[0]
-        assert gradient is not None
-        return gradient
-
     def input(self, index: int) -> ir.Value:
         if (value := self.optional(index)) is None:
             raise ModelError(f"its input {index} is missing")
@@ -49,6 +38,24 @@ class Backward:
 
     def optional(self, index: int) -> ir.Value | None:
         return optional_input(self.node, index)
+
+
+class Backward(Forward):
+    """One forward node, as its rule sees it. Users' rules may rely on the five documented fields only."""
+
+    def __init__(
+        self, node: ir.Node, output_gradients: Sequence[ir.Value | None], wanted: Sequence[bool]
+    ) -> None:
+        super().__init__(node)
+        self.output_gradients = tuple(output_gradients)
+        self.wanted = tuple(wanted)
+        self.call = call_of(node)
+
+    @property
+    def dy(self) -> ir.Value:
+        gradient = self.output_gradients[0]
+        assert gradient is not None
+        return gradient
 
     def wants(self, index: int) -> bool:
         return index < len(self.wanted) and self.wanted[index]
@@ -58,6 +65,9 @@ Gradients = ir.Value | Sequence[ir.Value | None]
 """One for each input, in order. Those that are not wanted may be None, or left off the end."""
 
 Rule = Callable[[Builder, Backward], Gradients]
+
+Definition = Callable[[Builder, Forward], Sequence[ir.Value | None]]
+"""Builds a node's outputs from other ops. Those that it cannot give are None, or left off the end."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +81,19 @@ class Entry:
     """Float inputs that configure the op, and that nobody means by "the weights"."""
     inert: Collection[int] = ()
     """Float inputs whose gradient is zero."""
+    takes_levels: bool = False
+    """The rule knows quantised inputs."""
+    expansion: Definition | None = None
+    """The standard ops that export puts in the node's place."""
+    runs_whole: bool = False
+    """The node is worth keeping, where the target allows it."""
     is_users: bool = False
 
 
 RULES: dict[OpKey, Entry] = {}
+
+_Condition = Callable[[ir.Node, Entry | None], bool]
+_GENERAL_RULES: list[tuple[_Condition, Entry]] = []
 
 FLAT_OPS = frozenset(
     ("", op_type)
@@ -84,6 +103,7 @@ FLAT_OPS = frozenset(
         "EyeLike",
         "Floor",
         "Hardmax",
+        "MelWeightMatrix",
         "RandomNormalLike",
         "RandomUniformLike",
         "Round",
@@ -91,7 +111,7 @@ FLAT_OPS = frozenset(
         "Sign",
         "Size",
     )
-)
+) | {("ai.onnx.ml", "Binarizer")}
 """Ops whose derivative is zero wherever it exists."""
 
 
@@ -106,6 +126,21 @@ def rule(*op_types: str, domain: str = "", **traits: Any) -> Callable[[Rule], Ru
     return enter
 
 
+def general_rule(applies: _Condition) -> Callable[[Rule], Rule]:
+    """Enters a rule for the nodes of any op that meet a condition, given the op's own entry."""
+
+    def enter(function: Rule) -> Rule:
+        _GENERAL_RULES.append((applies, Entry(function, all_outputs=True)))
+        return function
+
+    return enter
+
+
+def entry_for(node: ir.Node) -> Entry | None:
+    own = RULES.get(op_key(node))
+    return next((entry for applies, entry in _GENERAL_RULES if applies(node, own)), own)
+
+
 def register_gradient(op_type: str, *, domain: str = "") -> Callable[[Rule], Rule]:
     """A decorator that makes `function(b, node)` the gradient rule of an operator, in place of any other.
 
@@ -116,4 +151,4 @@ def register_gradient(op_type: str, *, domain: str = "") -> Callable[[Rule], Rul
     if not isinstance(op_type, str) or not op_type or not isinstance(domain, str):
         raise UsageError('register_gradient takes an operator\'s name, as in @register_gradient("Round")')
     domain = "" if domain == "ai.onnx" else domain
-    return rule(op_type, domain=domain, broadcasts=True, all_outputs=True, is_users=True)
+    return rule(op_type, domain=domain, broadcasts=True, all_outputs=True, takes_levels=True, is_users=True)

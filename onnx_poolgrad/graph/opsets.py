@@ -114,6 +114,12 @@ def _alone(node: ir.Node, opset: int) -> onnx.ModelProto:
     return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
 
 
+def has_definition(op_type: str) -> bool:
+    """Whether ONNX defines the op by simpler ones."""
+    schema = find_schema(op_type, onnx.defs.onnx_opset_version())
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
 def spell_out(b: Builder, node: ir.Node, source: int) -> list[ir.Value | None]:
     """A node of opset `source`, as the simpler ops by which ONNX defines it."""
     proto, schema = node_proto(node), find_schema(node.op_type, source)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, input_fact, listed_dims
+from onnx_poolgrad.graph.fused_shapes import FUSED_SHAPES
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, describe, optional_input
 from onnx_poolgrad.schemas import MICROSOFT
@@ -140,14 +141,6 @@ def _einsum(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 0).dtype, [size(letter) for letter in result])]
 
 
-def _fused_matmul(node: ir.Node) -> list[Fact]:
-    given, left, right = attributes(node), input_fact(node, 0), input_fact(node, 1).dims
-    if not left.dims or len(left.dims) < 2 or not right or len(right) != 2 or given.get("transBatchA"):
-        return [Fact(left.dtype)]
-    rows, columns = left.dims[-1 if given.get("transA") else -2], right[0 if given.get("transB") else 1]
-    return [Fact(left.dtype, [*left.dims[:-2], rows, columns])]
-
-
 def _gather_grad(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 2).dtype, listed_dims(optional_input(node, 0)))]
 
@@ -180,6 +173,7 @@ _SHAPED_AS_SECOND_INPUT = (
 )
 
 SHAPE_RULES: dict[OpKey, ShapeRule] = {
+    **FUSED_SHAPES,
     # Before opset 22 onnx counts the ceil_mode window that every runtime drops.
     ("", "AveragePool"): pooled(),
     ("", "LpPool"): pooled(),
@@ -193,7 +187,6 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     (MICROSOFT, "ConcatTraining"): _concat_training,
     (MICROSOFT, "ConvGrad"): _conv_grad,
     (MICROSOFT, "ConvTransposeGrad"): _conv_grad,
-    (MICROSOFT, "FusedMatMul"): _fused_matmul,
     (MICROSOFT, "GatherElementsGrad"): shaped_by(1),
     (MICROSOFT, "GatherGrad"): _gather_grad,
     (MICROSOFT, "LayerNormalizationGrad"): like(1, 2, 2),

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
+from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
 from onnx_poolgrad.autodiff.recognition import recognise_layers
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError, warn
@@ -45,6 +46,7 @@ from onnx_poolgrad.training.predictions import (
     is_float,
     plain_net,
 )
+from onnx_poolgrad.training.quantized_weights import dequantize_late
 from onnx_poolgrad.training.randomness import take_seed_as_input, warn_of_random_nodes
 from onnx_poolgrad.training.weights import choose_trained, find_weights, warn_of_unreached
 
@@ -170,10 +172,12 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     loss, seeds = _add_objective(interface, options.loss, predictions)
     record_forward(model, inputs, outputs, loss)
 
+    expand_fused_nodes(model, {*seeds, *extras.values()}, options.rewrite.target == "standard")
     recognise_layers(model, [*seeds, *seeds.values(), *extras.values()])
     for node in graph:
         expose_batch_statistics(node)
     gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
+    dequantize_late(model, [*trained, *extras.values()])
     expose_updates(model, Refusals())
     if options.optimizer:
         updated = {weight: gradients[weight] for weight in trained}

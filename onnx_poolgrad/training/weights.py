@@ -39,6 +39,8 @@ def find_weights(
     has_only_literals = all(value in literals for value in operands)
 
     def is_weight(value: ir.Value) -> bool:
+        if _is_quantization_scale(value):
+            return False
         if is_from_dynamo:
             # The exporter's rewrites make new weights and biases, and say nothing of them.
             known = _is_parameter(value, kinds)
@@ -126,6 +128,12 @@ def _chosen(
 
 def _is_layer_weight(value: ir.Value) -> bool:
     return any(user.op_type in _LAYERS and index in (1, 2) for user, index in value.uses())
+
+
+def _is_quantization_scale(value: ir.Value) -> bool:
+    """Dynamic quantisation multiplies a weight's scales by that of the input."""
+    makers = [x.producer() for user in value.consumers() if user.op_type == "Mul" for x in user.inputs if x]
+    return any(maker is not None and maker.op_type == "DynamicQuantizeLinear" for maker in makers)
 
 
 def _reaches_an_exponent(value: ir.Value) -> bool:

@@ -12,7 +12,7 @@ from onnx_poolgrad.autodiff import Role, find_roles, registry
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError
 from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.model_io import load_model
-from tests.autodiff.cases import CUBE, IMAGE, MATRIX, case, floats
+from tests.autodiff.cases import CUBE, IMAGE, MATRIX, case
 from tests.support.gradients import backward_model, gradients, run_backward
 from tests.support.sessions import run_model
 
@@ -157,21 +157,17 @@ def test_control_flow_is_refused_only_on_the_path():
 
 
 def test_one_error_names_all_that_is_in_the_way():
-    text = (
-        floats("k", 0.1)
-        + """a = Det(x) b = Det(x)
+    text = """a = my.Twice(x) b = my.Twice(x)
         c = Add(a, b) d = my.Thing(c) e = Relu(d)
-        q = QuantizeLinear(x, k) r = DequantizeLinear(q, k)
-        s = ScatterND<reduction = "mul">(r, i, u)
+        s = Resize(u, "", x)
         beside = my.Other(u) y = Sum(e, s, beside)"""
-    )
     with pytest.raises(UnsupportedError) as refusal:
-        backward_model(case(text, x=(3, 3), i=[[0]], u=(1, 3)).model(), ["x"])
+        backward_model(case(text, x=(2,), u=(1, 3)).model(), ["x"])
     assert [line.split(" (")[0].strip() for line in str(refusal.value).splitlines()] == [
         "cannot differentiate the model:",
-        *("DequantizeLinear", "Det", "ScatterND", "my::Thing"),
+        *("Resize", "my::Thing", "my::Twice"),
     ]
-    assert "Det (2 nodes" in str(refusal.value)
+    assert "Twice (2 nodes" in str(refusal.value)
 
 
 @pytest.mark.parametrize(

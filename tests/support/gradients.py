@@ -13,7 +13,7 @@ from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import import_used_domains, tidy
 from onnx_poolgrad.model_io import load_model, to_proto
 from tests.support.corpus import gradient_errors
-from tests.support.sessions import run_model
+from tests.support.sessions import open_session, run_model
 
 
 def backward_model(forward, wrt):
@@ -65,6 +65,31 @@ def finite_differences(function, feeds, seeds, name, step=1e-6):
 def assert_gradients_match(got, expected, tolerance=1e-4):
     errors = gradient_errors(got, expected)
     assert all(error <= tolerance for error in errors.values()), errors
+
+
+def assert_slopes_match(model, feeds, seeds, got, step=2e-3):
+    """Against onnxruntime's own float32 forward pass, along two random directions for each gradient."""
+    session, rng = open_session(model), np.random.default_rng(1)
+
+    def total(name, x):
+        outputs = session.run(list(seeds), {**feeds, name: x})
+        return sum(np.sum(np.float64(y) * seed) for y, seed in zip(outputs, seeds.values(), strict=True))
+
+    for name, gradient in [*got.items()] * 2:
+        move = step * rng.choice(np.float32([-1, 1]), gradient.shape)
+        measured = (
+            total(name, np.asarray(feeds[name] + move)) - total(name, np.asarray(feeds[name] - move))
+        ) / 2
+        assert abs(measured - np.sum(gradient * move)) <= 0.01 * np.linalg.norm(gradient * move) + 5e-6, name
+
+
+def with_open_batch(model):
+    """A copy in which the first size of each input of several axes is symbolic, unless it is a weight."""
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    for value in copy.graph.input:
+        if len(dims := value.type.tensor_type.shape.dim) > 2 and value.name != "w":
+            dims[0].dim_param = f"{value.name}_batch"
+    return copy
 
 
 def export_from_torch(net, x, dynamo, dynamic=(0,), **options):

@@ -34,6 +34,11 @@ def scaled(b: Builder, x: ir.Value, factor: float) -> ir.Value:
     return x if factor == 1 else b.Mul(x, factor)
 
 
+def plus(b: Builder, x: ir.Value, term: ir.Value | None) -> ir.Value:
+    """For an optional term that broadcasts to X's shape."""
+    return x if term is None else b.shaped_like(b.Add(x, term), x)
+
+
 def mean_share(b: Builder, dy: ir.Value, count: ir.Value) -> ir.Value:
     """dy / count, for an integer count that may be too large for the half types."""
     if dy.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):

@@ -1,39 +1,95 @@
-"""Ops that are differentiated through the simpler ops by which ONNX defines them."""
+"""Ops that are differentiated through simpler ops: those of ONNX's definition, or of one written here."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff.driver import stand_in, sweep
-from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.driver import gradient_stand_in, sweep
+from onnx_poolgrad.autodiff.quantized import is_quantized
+from onnx_poolgrad.autodiff.registry import Backward, Definition, Forward, Gradients, general_rule, rule
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.graph.editing import Refusals, discard
-from onnx_poolgrad.graph.opsets import spell_out
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.editing import Refusals
+from onnx_poolgrad.graph.nodes import detach
+from onnx_poolgrad.graph.opsets import has_definition, spell_out
+from onnx_poolgrad.schemas import MICROSOFT
 
 
-@rule("Attention", "CenterCropPad", "MeanVarianceNormalization", all_outputs=True)
-@rule("RotaryEmbedding", settings=[1, 2])
-def _through_definition(b: Builder, n: Backward) -> Gradients:
+def through(definition: Definition, b: Builder, n: Backward) -> list[ir.Value | None]:
+    """The gradients of what `definition` builds. It gets the quantised inputs that want one as floats."""
     # Stand-ins keep an input that is used twice apart, and a small weight from being folded away.
-    inputs = [x and stand_in(x) if wanted else x for x, wanted in zip(n.inputs, n.wanted, strict=True)]
-    variables = {index: x for index, x in enumerate(inputs) if x is not None and n.wants(index)}
-    scratch, first = Builder(b.opset), len(b.nodes)
+    variables = {index: gradient_stand_in(n.input(index)) for index in range(len(n.inputs)) if n.wants(index)}
+    inputs = [variables.get(index, x) for index, x in enumerate(n.inputs)]
+    originals = {
+        index: b.cast_like(n.input(index), x) if is_quantized(n.input(index)) else n.input(index)
+        for index, x in variables.items()
+    }
+    twins = [ir.Value(name=y.name, type=y.type, shape=y.shape) for y in n.outputs]
+    copy = ir.Node(n.node.domain, n.node.op_type, inputs, list(n.node.attributes.values()), outputs=twins)
+    first = len(b.nodes)
     try:
-        scratch.multi(n.node.op_type, *inputs, outputs=len(n.outputs), **n.attributes)
-        for copy, output in zip(scratch.nodes[-1].outputs, n.outputs, strict=True):
-            copy.name = output.name
-        outputs: Sequence[ir.Value | None] = spell_out(b, scratch.nodes[-1], b.opset)
+        outputs = [*definition(b, Forward(copy)), *[None] * len(n.outputs)]
     finally:
-        discard(scratch)
-    seeds = {y: dy for y, dy in zip(outputs, n.output_gradients, strict=False) if y and dy}
+        detach(copy)
+    seeds: dict[ir.Value, ir.Value] = {}
+    for original, y, dy in zip(n.outputs, outputs, n.output_gradients, strict=False):
+        if dy is not None and y is None:
+            raise UnsupportedError(f"gradients do not pass through its output {original.name!r}")
+        if dy is not None and y is not None:
+            seeds[y] = b.Add(seeds[y], dy) if y in seeds else dy
     refusals = Refusals()
     gradients = sweep(b, b.nodes[first:], seeds, list(variables.values()), refusals)
     refusals.raise_any("its definition cannot be differentiated")
     results: list[ir.Value | None] = [None] * len(inputs)
     for (index, variable), gradient in zip(variables.items(), gradients, strict=True):
-        x = n.input(index)
-        variable.replace_all_uses_with(x)
+        variable.replace_all_uses_with(x := originals[index])
         results[index] = b.zeros(b.shape(x), x) if gradient is None else gradient
     return results
+
+
+def defines(*op_types: str, **traits: Any) -> Callable[[Definition], Definition]:
+    """Enters a function that has an op's derivatives. The op itself still gives the forward pass."""
+
+    def enter(definition: Definition) -> Definition:
+        rule(*op_types, all_outputs=True, **traits)(functools.partial(through, definition))
+        return definition
+
+    return enter
+
+
+def fused(
+    *op_types: str, inputs: int, attributes: Collection[str] = (), domain: str = MICROSOFT, **traits: Any
+) -> Callable[[Definition], Definition]:
+    """Enters what one of onnxruntime's own ops computes, which export puts in the op's place.
+
+    These ops gain inputs and attributes without a new version, so any beyond those given are refused.
+    """
+
+    def enter(definition: Definition) -> Definition:
+        def checked(b: Builder, n: Forward) -> Sequence[ir.Value | None]:
+            for name, value in n.attributes.items():
+                if name not in attributes and value not in (0, "NONE"):
+                    raise UnsupportedError(f"its attribute {name} has no rule")
+            for extra in filter(None, n.inputs[inputs:]):
+                raise UnsupportedError(f"its optional input {extra.name!r} has no rule")
+            return definition(b, n)
+
+        defines(*op_types, domain=domain, expansion=checked, **traits)(checked)
+        return definition
+
+    return enter
+
+
+@defines("Attention", "CenterCropPad", "MeanVarianceNormalization")
+@defines("RotaryEmbedding", settings=[1, 2])
+def _as_onnx_defines(b: Builder, n: Forward) -> Sequence[ir.Value | None]:
+    return spell_out(b, n.node, b.opset)
+
+
+@general_rule(lambda node, entry: entry is None and not node.domain and has_definition(node.op_type))
+def _any_function(b: Builder, n: Backward) -> Gradients:
+    return through(_as_onnx_defines, b, n)

@@ -55,7 +55,7 @@ def _matmul(b: Builder, n: Backward) -> Gradients:
 
 def _transposed(b: Builder, x: ir.Value) -> ir.Value:
     *batch, rows, columns = range(rank_of(x))
-    return b.Transpose(x, perm=[*batch, columns, rows])
+    return b.transpose(x, [*batch, columns, rows])
 
 
 def _rows(b: Builder, x: ir.Value, width: Size) -> ir.Value:

@@ -1,0 +1,162 @@
+"""The norms, embeddings and products that onnxruntime's optimisers write."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.registry import Forward
+from onnx_poolgrad.autodiff.rules.common import plus, scaled
+from onnx_poolgrad.autodiff.rules.composite import fused
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.nodes import rank_of
+
+_BERT_EPSILON = 1e-12
+_INT32 = ir.DataType.INT32
+_ACTIVATION_SETTINGS = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+}
+
+
+def _rms_norm(b: Builder, x: ir.Value, scale: ir.Value, epsilon: float, axis: int = -1) -> list[ir.Value]:
+    """The result, and the root by which it was divided."""
+    wide, axes = b.cast(x, b.accumulator_type(x)), range(axis % rank_of(x), rank_of(x))
+    root = b.Sqrt(b.Add(b.reduce("ReduceMean", b.Mul(wide, wide), axes, keepdims=True), epsilon))
+    return [b.Mul(b.cast_like(b.Div(wide, root), scale), scale), root]
+
+
+def _layer_norm(b: Builder, x: ir.Value, scale: ir.Value, bias: ir.Value | None, epsilon: float) -> ir.Value:
+    if b.opset >= 17:
+        return b.LayerNormalization(x, scale, bias, epsilon=epsilon)
+    centred = b.Sub(x, b.reduce("ReduceMean", x, [-1], keepdims=True))
+    return plus(b, _rms_norm(b, centred, scale, epsilon)[0], bias)
+
+
+@fused("SimplifiedLayerNormalization", domain="", inputs=2, attributes=("axis", "epsilon", "stash_type"))
+def _simplified_norm(b: Builder, n: Forward) -> list[ir.Value]:
+    y, root = _rms_norm(b, n.x, n.input(1), n.attributes.get("epsilon", 1e-5), n.attributes.get("axis", -1))
+    return [y, b.Reciprocal(root)]
+
+
+@fused("SkipLayerNormalization", inputs=5, attributes=["epsilon"])
+def _skip_norm(b: Builder, n: Forward) -> list[ir.Value | None]:
+    total = b.shaped_like(b.Add(plus(b, n.x, n.optional(4)), n.input(1)), n.x)
+    epsilon = n.attributes.get("epsilon", _BERT_EPSILON)
+    return [_layer_norm(b, total, n.input(2), n.optional(3), epsilon), None, None, total]
+
+
+@fused("SkipSimplifiedLayerNormalization", inputs=4, attributes=["epsilon"])
+def _skip_simplified_norm(b: Builder, n: Forward) -> list[ir.Value | None]:
+    total = b.shaped_like(b.Add(plus(b, n.x, n.optional(3)), n.input(1)), n.x)
+    return [_rms_norm(b, total, n.input(2), n.attributes.get("epsilon", _BERT_EPSILON))[0], None, None, total]
+
+
+@fused("EmbedLayerNormalization", inputs=9, attributes=("epsilon", "mask_index_type"))
+def _embedding_norm(b: Builder, n: Forward) -> list[ir.Value]:
+    batch, length = b.sizes(n.x, 2)
+    words, mask = b.Gather(n.input(2), n.x), n.optional(7)
+    places = b.Gather(n.input(3), n.optional(8) or b.Range(0, b.scalar(length), 1))
+    total = b.shaped_like(b.Add(words, places), words)
+    if n.optional(1) is not None:
+        total = b.shaped_like(b.Add(total, b.Gather(n.input(4), n.input(1))), words)
+    if mask is None:
+        lengths = b.Expand(b.constant(0, _INT32), [batch])
+    else:
+        lengths = b.reduce("ReduceSum", b.cast(b.Equal(mask, 1), _INT32), [1])
+    epsilon = n.attributes.get("epsilon", _BERT_EPSILON)
+    return [_layer_norm(b, total, n.input(5), n.input(6), epsilon), lengths, total]
+
+
+def by_heads(b: Builder, x: ir.Value, heads: int) -> ir.Value:
+    """From [batch, time, heads * size] to [batch, heads, time, size]."""
+    return b.Transpose(b.Reshape(x, [0, 0, heads, b.size(x, 2) // heads]), perm=[0, 2, 1, 3])
+
+
+def heads_joined(b: Builder, x: ir.Value) -> ir.Value:
+    return b.Reshape(b.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, b.size(x, 1) * b.size(x, 3)])
+
+
+def rotated(b: Builder, x: ir.Value, places: ir.Value, tables: list[ir.Value], interleaved: bool) -> ir.Value:
+    """Turns pairs in each head of [batch, heads, time, size], by the cosines and sines of their places."""
+    half, size = b.size(tables[0], 1), b.size(x, 3)
+    cos, sin = (b.Unsqueeze(b.Gather(table, places), [-3]) for table in tables)
+    cuts = ((0, 2 * half, 2), (1, 2 * half, 2)) if interleaved else ((0, half, 1), (half, 2 * half, 1))
+    first, second = (b.Slice(x, [start], [end], [3], [step]) for start, end, step in cuts)
+
+    def times(part: ir.Value, factor: ir.Value) -> ir.Value:
+        return b.shaped_like(b.Mul(part, factor), b.shaped_like(part, first))
+
+    turned = [b.Sub(times(first, cos), times(second, sin)), b.Add(times(second, cos), times(first, sin))]
+    if interleaved:
+        pairs = b.Concat(*(b.Unsqueeze(part, [4]) for part in turned), axis=4)
+        turned = [b.Reshape(pairs, [0, 0, 0, 2 * half])]
+    if not isinstance(size, int) or size != 2 * half:
+        turned.append(b.Slice(x, [2 * half], [size], [3]))
+    return b.shaped_like(b.Concat(*turned, axis=3), x)
+
+
+@fused(
+    "RotaryEmbedding",
+    inputs=4,
+    attributes=("interleaved", "num_heads", "rotary_embedding_dim", "scale"),
+    settings=[2, 3],
+)
+def _rotary(b: Builder, n: Forward) -> list[ir.Value]:
+    if n.attributes.get("scale", 1) != 1:
+        raise UnsupportedError("it has a rule only with the scale 1")
+    x, places, tables = n.x, n.input(1), [n.input(2), n.input(3)]
+    if turned := n.attributes.get("rotary_embedding_dim"):
+        tables = [b.Slice(table, [0], [turned // 2], [1]) for table in tables]
+    if rank_of(x) == 3:
+        size = b.size(x, 2) // n.attributes["num_heads"] if turned else 2 * b.size(tables[0], 1)
+        x = b.Transpose(b.Reshape(x, [0, 0, b.size(x, 2) // size, size]), perm=[0, 2, 1, 3])
+    if rank_of(places) < 2:
+        places = b.Add(places, b.Range(0, b.scalar(b.size(x, 2)), 1))
+    y = rotated(b, x, places, tables, bool(n.attributes.get("interleaved")))
+    return [y if x is n.x else heads_joined(b, y)]
+
+
+@fused(
+    "FusedMatMul",
+    "TransposeMatMul",
+    inputs=2,
+    attributes=("alpha", "transA", "transB", "transBatchA", "transBatchB"),
+)
+def _transposing_product(b: Builder, n: Forward) -> list[ir.Value]:
+    return [scaled(b, b.MatMul(*(_arranged(b, n, side) for side in (0, 1))), n.attributes.get("alpha", 1))]
+
+
+def _arranged(b: Builder, n: Forward, side: int) -> ir.Value:
+    order = list(range(rank_of(n.input(side))))
+    if n.attributes.get(f"transBatch{'AB'[side]}"):
+        order = [*order[1:-1], 0, order[-1]]
+    if n.attributes.get(f"trans{'AB'[side]}"):
+        order[-2:] = order[-2:][::-1]
+    return n.input(side) if order == sorted(order) else b.Transpose(n.input(side), perm=order)
+
+
+def _activated(b: Builder, n: Forward, x: ir.Value, settings: list[float | None]) -> list[ir.Value]:
+    name = n.attributes.get("activation")
+    if name == "Clip":
+        return [b.Clip(x, *settings)]
+    if name and name not in _ACTIVATION_SETTINGS:
+        raise UnsupportedError(f"its activation {name} has no rule")
+    return [b.op(name, x, **dict(zip(_ACTIVATION_SETTINGS[name], settings, strict=False))) if name else x]
+
+
+_GEMM = ("alpha", "beta", "transA", "transB")
+_CONV = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+
+
+@fused("FusedGemm", inputs=3, attributes=(*_GEMM, "activation", "activation_alpha", "activation_beta"))
+def _gemm_and_activation(b: Builder, n: Forward) -> list[ir.Value]:
+    y = b.Gemm(*n.inputs, **{name: n.attributes.get(name) for name in _GEMM})
+    return _activated(b, n, y, [n.attributes.get(f"activation_{name}") for name in ("alpha", "beta")])
+
+
+@fused("FusedConv", inputs=4, attributes=(*_CONV, "activation", "activation_params"))
+def _convolution_and_activation(b: Builder, n: Forward) -> list[ir.Value]:
+    y = b.Conv(*n.inputs[:3], **{name: n.attributes.get(name) for name in _CONV})
+    return _activated(b, n, plus(b, y, n.optional(3)), list(n.attributes.get("activation_params", ())))

@@ -1,0 +1,41 @@
+"""onnxruntime's fused operators. Its own kernels are the judge, of the results and by finite differences."""
+
+import numpy as np
+import pytest
+
+import onnx_poolgrad as pg
+from onnx_poolgrad.errors import UnsupportedError
+from tests.autodiff.fused_cases import FUSED_CASES, GROUPED, PROMPT, WEIGHTS, fused, grouped
+from tests.support.gradients import assert_gradients_match, assert_slopes_match, gradients, with_open_batch
+from tests.support.sessions import run_model
+
+
+@pytest.mark.parametrize("example", FUSED_CASES, ids=str)
+def test_fused_node_matches_its_kernel(example):
+    model, feeds, rng = example.model(), example.feeds(np.float32), np.random.default_rng(0)
+    outputs = run_model(model, feeds)
+    seeds = {name: rng.standard_normal(y.shape, np.float32) for name, y in outputs.items()}
+    step = pg.export_training_graph(with_open_batch(model), "none", wrt=example.wrt, target="standard")
+    results = run_model(step, feeds | {f"{name}_grad": seed for name, seed in seeds.items()})
+    for name, y in outputs.items():
+        np.testing.assert_allclose(results[name], y, rtol=1e-4, atol=1e-5, err_msg=name)
+    got = {name: results[f"{name}_grad"] for name in example.wrt}
+    assert_slopes_match(model, feeds, seeds, got)
+    # Without export the node stays, and its rule does the work.
+    assert_gradients_match(gradients(model, feeds, seeds, example.wrt), got)
+
+
+@pytest.mark.parametrize(
+    ("example", "reason"),
+    [
+        (fused("y = @Attention<num_heads = 2, do_rotary = 1>(x, w, c)", **WEIGHTS), "attribute do_rotary"),
+        (
+            grouped("", 'q, k, v, "", "", last, total, "", "", "", "", "", s', **GROUPED, **PROMPT, s=(1,)),
+            "optional input 's'",
+        ),
+    ],
+    ids=str,
+)
+def test_what_a_definition_does_not_read_is_refused(example, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        pg.export_training_graph(example.model(), "mse", wrt=example.wrt[0])
