@@ -32,6 +32,9 @@ class Engine:
     newest_opset: int | None = None
     """After this one, some operators' revisions have no kernel."""
 
+    def has(self, op: str) -> bool:
+        return self.kernels is None or op in self.kernels
+
 
 def _table(operators: Mapping[str, str]) -> Kernels:
     return {
@@ -41,13 +44,13 @@ def _table(operators: Mapping[str, str]) -> Kernels:
     }
 
 
-# As the provider's release 0.4.0 lists them.
+# As the provider's release 0.4.0 lists them, less those that it has at some opsets only.
 _WEBGPU_KERNELS = {
     "f32": "GRU LSTM",
     "f16 f32": """
         Abs Acos Acosh Asin Asinh Atan Atanh AveragePool BatchNormalization Ceil Conv ConvTranspose Cos Cosh
         DFT DepthToSpace Einsum Elu Erf Exp Floor GatherElements Gelu GlobalAveragePool GlobalMaxPool
-        GridSample HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu Log
+        HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu Log
         LpNormalization MatMul MaxPool Neg PRelu Reciprocal Relu Sigmoid SimplifiedLayerNormalization Sin Sinh
         Slice Softplus Sqrt Tan Tanh ThresholdedRelu TopK""",
     "f16 f32 i32 u32": """

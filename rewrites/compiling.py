@@ -59,9 +59,9 @@ def compile_model(model: ir.Model, options: RewriteOptions, refusals: Refusals, 
     if options.target == "custom" and (options.always_fuses or _has_layers_to_train(model, options)):
         fuse(model, refusals, spared)
     _apply_forms(model, options, refusals)
-    refuse_lacking_types(graph, engine, refusals)
     if engine.kernels and not options.only_pooling:
         fit_to_device(model, engine, options, refusals)
+    refuse_lacking_types(graph, engine, refusals)
     # A file of ours has been through this, and a fresh inference confirms less than its rules knew.
     if FORMAT_KEY not in model.metadata_props:
         _forget_unproven_sizes(graph)

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
+from onnx_poolgrad.engines import ENGINES, ONNXRUNTIME
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, describe, label, op_name
 from onnx_poolgrad.graph.preparation import is_too_new, prepare
-from onnx_poolgrad.graph.shape_inference import is_own_symbol
+from onnx_poolgrad.graph.shape_inference import infer_model, is_own_symbol
 from onnx_poolgrad.model_io import ModelSource, load_model
 from onnx_poolgrad.rewrites.blockers import blockers
 from onnx_poolgrad.rewrites.dialects import is_foreign, read_dialects
+from onnx_poolgrad.rewrites.driver import read_in_place
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.retargeting import retarget
+from onnx_poolgrad.rewrites.targets.devices.placement import data_type, left_to_cpu, reads_data
 from onnx_poolgrad.rewrites.targets.extensions import read_python_calls
 from onnx_poolgrad.rewrites.training_faults import training_faults
 from onnx_poolgrad.schemas import DOMAIN
@@ -48,6 +53,22 @@ class Blocker:
     has_conversion: bool
 
 
+@dataclass(frozen=True)
+class CpuNode:
+    name: str
+    op_type: str
+    dtype: str
+
+
+@dataclass
+class Placement:
+    engine: str
+    on_cpu: list[CpuNode] = field(default_factory=list)
+    size_nodes: int = 0
+    """Those on the CPU too, which read no data."""
+    problem: str | None = None
+
+
 @dataclass
 class Inspection:
     producer: str
@@ -58,6 +79,7 @@ class Inspection:
     gradient_nodes: list[GradientNode] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """What is wrong with the model as a whole."""
+    placement: Placement | None = None
 
 
 def inspect_model(source: ModelSource) -> Inspection:
@@ -81,6 +103,26 @@ def inspect_model(source: ModelSource) -> Inspection:
     else:
         report.gradient_nodes = _as_read(model)
     return report
+
+
+def inspect_placement(model: ir.Model, engine: str, edit: Callable[[ir.Model], None]) -> Placement:
+    """Compiles the model for the engine. `edit` gets it once it has been read."""
+    if ENGINES[engine].kernels is None and engine != ONNXRUNTIME.name:
+        return Placement(engine, problem="there is no table of its kernels")
+    try:
+        read_in_place(model, RewriteOptions(is_users_net=True))
+        edit(model)
+        retarget(model, engine)
+    except ModelError as fault:
+        return Placement(engine, problem=" ".join(str(fault).split()))
+    infer_model(model)
+    nodes = left_to_cpu(model.graph, ENGINES[engine])
+    on_cpu = [CpuNode(label(node), op_name(node), _type_name(node)) for node in nodes if reads_data(node)]
+    return Placement(engine, on_cpu, len(nodes) - len(on_cpu))
+
+
+def _type_name(node: ir.Node) -> str:
+    return "unknown" if (dtype := data_type(node)) is None else dtype.numpy().name
 
 
 def _count_blockers(model: ir.Model) -> list[Blocker]:

@@ -8,11 +8,12 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from onnx_poolgrad.choices import ENGINES
 from onnx_poolgrad.cli.arguments import Commands
 from onnx_poolgrad.cli.output import say, show_table
 
 if TYPE_CHECKING:
-    from onnx_poolgrad.rewrites.inspection import Blocker, GradientNode
+    from onnx_poolgrad.rewrites.inspection import Blocker, GradientNode, Placement
 
 _SHORT_NAMES = {"kernel_shape": "kernel", "strides": "stride", "dilations": "dilation"}
 
@@ -21,6 +22,9 @@ def add_parser(commands: Commands) -> None:
     summary = "list a model's pooling gradients, and what keeps stock onnxruntime from loading it"
     parser = commands.add_parser("inspect", help=summary, description=summary)
     parser.add_argument("model", metavar="MODEL")
+    parser.add_argument(
+        "--engine", choices=ENGINES, help="also name the nodes that training on this engine leaves to the CPU"
+    )
     parser.add_argument("--json", action="store_true", help="print the same as one JSON object")
     parser.set_defaults(run=run)
 
@@ -29,6 +33,8 @@ def run(options: argparse.Namespace) -> int:
     from onnx_poolgrad.rewrites.inspection import inspect_model
 
     report = inspect_model(options.model)
+    if options.engine:
+        report.placement = _placement(options.model, options.engine)
     if options.json:
         print(json.dumps(dataclasses.asdict(report), indent=2))
         return 0
@@ -45,7 +51,33 @@ def run(options: argparse.Namespace) -> int:
     _show_reasons(
         "Refused by rewrite", [(node.name, node.refusal) for node in report.gradient_nodes if node.refusal]
     )
+    if report.placement:
+        _show_placement(report.placement)
     return 0
+
+
+def _placement(path: str, engine: str) -> Placement:
+    """Of the graph as the Trainer runs it, with masks that come from a seed."""
+    from onnx_poolgrad.model_io import load_model
+    from onnx_poolgrad.rewrites.inspection import inspect_placement
+    from onnx_poolgrad.training.randomness import take_seed_as_input
+
+    return inspect_placement(load_model(path), engine, take_seed_as_input)
+
+
+def _show_placement(placement: Placement) -> None:
+    say()
+    heading = f"Nodes that {placement.engine} leaves to the CPU"
+    if placement.problem:
+        say(f"{heading}: unknown, as {placement.problem}")
+        return
+    say(f"{heading}: {len(placement.on_cpu) or 'none'}")
+    if placement.on_cpu:
+        show_table(("node", "operator", "type"), list(map(dataclasses.astuple, placement.on_cpu)))
+    if placement.size_nodes:
+        say(
+            f"Nodes that only work out sizes there, until the inputs' sizes are fixed: {placement.size_nodes}"
+        )
 
 
 def _show_gradients(nodes: Sequence[GradientNode]) -> None:

@@ -12,6 +12,8 @@ from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule
+from onnx_poolgrad.graph.einsum import einsum_terms
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import (
     attributes,
     optional_input,
@@ -20,6 +22,7 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
 )
 from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
+from onnx_poolgrad.rewrites.targets.devices.placement import reads_data
 
 
 def engine_form(engine: Engine) -> Callable[[ir.Node], Rule | None]:
@@ -29,7 +32,7 @@ def engine_form(engine: Engine) -> Callable[[ir.Node], Rule | None]:
 def refuse_lacking_types(root: ir.Graph, engine: Engine, refusals: Refusals) -> None:
     for node in root.all_nodes() if engine.lacking_types else ():
         lacking = engine.lacking_types.intersection(value.dtype for value in node.inputs if value is not None)
-        if lacking and node.op_type not in ("Cast", "CastLike"):
+        if lacking and node.op_type not in ("Cast", "CastLike") and reads_data(node):
             refusals.add(node, f"{engine.name} does not compute in {min(lacking).numpy().name}")
 
 
@@ -62,6 +65,40 @@ def _webgpu_conv_transpose(b: Builder, node: ir.Node) -> Replacement | None:
     groups = attributes(node).get("group", 1)
     is_wrong = groups > 1 and channels != groups and not (isinstance(filters, int) and filters > 1)
     return conv_transpose_as_conv(b, node) if is_wrong or len(kernel) == 3 else None
+
+
+def _webgpu_einsum(b: Builder, node: ir.Node) -> Replacement | None:
+    """It broadcasts nothing, so an operand loses the axes along which it would be repeated."""
+    inputs, equation = required_inputs(node, len(node.inputs)), attributes(node)["equation"]
+    terms, result = einsum_terms(equation, list(map(rank_of, inputs)))
+    sizes = [
+        list(zip(term, fact_of(x).dims or (), strict=True)) for term, x in zip(terms, inputs, strict=True)
+    ]
+    wide = {letter for pairs in sizes for letter, size in pairs if size != 1}
+    repeated = [
+        [i for i, (letter, size) in enumerate(pairs) if size == 1 and letter in wide] for pairs in sizes
+    ]
+    if "..." not in equation and not any(repeated):
+        return None
+    kept = [
+        "".join(c for i, c in enumerate(term) if i not in axes)
+        for term, axes in zip(terms, repeated, strict=True)
+    ]
+    operands = [b.Squeeze(x, axes) if axes else x for x, axes in zip(inputs, repeated, strict=True)]
+    return b.Einsum(*operands, equation=f"{','.join(kept)}->{result}")
+
+
+def _webgpu_power(b: Builder, node: ir.Node) -> Replacement | None:
+    """It takes no int64 exponent, and fails if it has to repeat an operand along the last axis."""
+    x, exponent = required_inputs(node, 2)
+    if exponent.dtype != x.dtype and x.dtype is not None and x.dtype.is_floating_point():
+        return b.Pow(x, b.cast_like(exponent, x))
+    shapes = [list(fact_of(value).dims or ()) for value in (x, exponent)]
+    if any(set(dims) <= {1} for dims in shapes) or (shapes[0][-1] == 1) == (shapes[1][-1] == 1):
+        return None
+    if shapes[0][-1] == 1:
+        return b.Pow(b.Expand(x, [b.size(exponent, -1)]), exponent)
+    return b.Pow(x, b.Expand(exponent, [b.size(x, -1)]))
 
 
 def _dropout(b: Builder, node: ir.Node) -> Replacement | None:
@@ -126,5 +163,7 @@ _RULES: dict[str, dict[str, Rule]] = {
         "Dropout": _dropout_with_unused_mask,
         "Conv": _webgpu_conv,
         "ConvTranspose": _webgpu_conv_transpose,
+        "Einsum": _webgpu_einsum,
+        "Pow": _webgpu_power,
     },
 }

@@ -56,7 +56,7 @@ def _windowed_pool(b: Builder, node: ir.Node) -> Replacement | None:
         return None  # Its gradient would be refused, so it cannot disagree with one.
 
     wants_indices = output_is_used(node, 1)
-    has_kernel = node.op_type == "MaxPool" or x.dtype != _DOUBLE
+    has_kernel = node.op_type == "MaxPool" or (x.dtype != _DOUBLE and b.engine.has(node.op_type))
     if len(node.outputs) > 1 and given.get("storage_order", 0) not in b.engine.index_orders:
         has_kernel = not wants_indices
     elif (
@@ -84,10 +84,10 @@ def _windowed_pool(b: Builder, node: ir.Node) -> Replacement | None:
 
 
 def _global_pool(b: Builder, node: ir.Node) -> Replacement | None:
-    """A reduction in place of a global pool for which onnxruntime has no kernel."""
+    """A reduction in place of a global pool for which the engine has no kernel."""
     (x,) = required_inputs(node, 1)
     is_dropped = node.op_type == "GlobalLpPool" and b.opset >= _REVISED_POOLS_OPSET
-    if x.dtype not in (_DOUBLE, _BFLOAT16) and not is_dropped:
+    if x.dtype not in (_DOUBLE, _BFLOAT16) and not is_dropped and b.engine.has(node.op_type):
         return None
     axes, wide = list(range(2, rank_of(x))), _widened(b, x)
     if node.op_type == "GlobalLpPool":

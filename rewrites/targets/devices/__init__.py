@@ -12,7 +12,7 @@ from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
 from onnx_poolgrad.graph.opsets import convert_opset
-from onnx_poolgrad.graph.tidying import find_unused, remove_unused
+from onnx_poolgrad.graph.tidying import find_unused, merge_equal_nodes, remove_unused
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.targets.devices import hashes, placement, ranges, retyping, substitutes
 from onnx_poolgrad.rewrites.targets.devices.inputs import bound_inputs
@@ -29,20 +29,21 @@ def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refu
     def rule_for(node: ir.Node) -> Rule | None:
         placement.track(node)
         ranges.track(node)
-        if node.domain or placement.is_folded(node):
+        if node.domain or node.op_type == "Constant":
             return None
-        if len(node.outputs) == 1 and known_values.constant(node.outputs[0]) is not None:
+        if node.op_type != "Identity" and known_values.constant(node.outputs[0]) is not None:
             return _as_constant
         return _other_form if placement.reads_data(node) and not placement.has_kernel(node, engine) else None
 
     expand(graph, opset, rule_for, refusals, engine)
+    merge_equal_nodes(graph, unused)
     remove_unused(graph, unused)
     if options.opset is None and opset > (engine.newest_opset or opset):
         convert_opset(model, engine.newest_opset or opset)
 
 
 def _as_constant(b: Builder, node: ir.Node) -> Replacement:
-    """onnxruntime's own inference finds fewer static sizes."""
+    """onnxruntime folds only nodes whose results' sizes it can tell, and its inference tells fewer."""
     return b.constant(known_values.constant(node.outputs[0]))
 
 

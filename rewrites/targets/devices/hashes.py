@@ -18,16 +18,16 @@ def in_32_bits(b: Builder, node: ir.Node) -> Replacement | None:
     """(x * y + z) mod 2**31 - 1, where the product needs 62 bits."""
     if node.op_type != "Mod" or known_values.constant_list(node.inputs[1]) != [_PRIME]:
         return None
-    terms = _operands(node.inputs[0], "Add")
-    factors = terms and _operands(terms[0], "Mul")
-    operands = [*factors, *terms[1:]]
-    if len(operands) < 3 or node.outputs[0].dtype != INT64:
+    if not (terms := _operands(node.inputs[0], "Add")) or node.outputs[0].dtype != INT64:
         return None
+    # A product that fits an int32 has been given that type already.
+    operands = [*(_operands(terms[0], "Mul") or terms[:1]), terms[1]]
     if not all(ranges.of(value).within(ranges.Range(0, _PRIME - 1)) for value in operands):
         return None
     unsigned = {value: b.cast(narrowed(b, value), ir.DataType.UINT32) for value in dict.fromkeys(operands)}
-    x, y, z = (unsigned[value] for value in operands)
-    result = _reduced(b, b.Add(_reduced(b, _folded_product(b, x, y)), z))
+    *factors, addend = (unsigned[value] for value in operands)
+    product = factors[0] if len(factors) == 1 else _reduced(b, _folded_product(b, *factors))
+    result = _reduced(b, b.Add(product, addend))
     return b.cast(b.cast(result, INT32), INT64)
 
 

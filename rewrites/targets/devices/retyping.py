@@ -28,6 +28,8 @@ def in_int32(b: Builder, node: ir.Node) -> Replacement | None:
         return None
     if node.op_type == "Cast":
         (x,), to = required_inputs(node, 1), ir.DataType(attributes(node)["to"])
+        if to == dtype:
+            return x
         if dtype != INT64 or not takes(b.engine, "Cast", to) or not _narrows_on_device(x):
             return None
         return b.cast(narrowed(b, x), to)

@@ -7,11 +7,12 @@ import math
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, product
+from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.opsets import spell_out
+from onnx_poolgrad.rewrites.targets.devices import images
 from onnx_poolgrad.rewrites.targets.devices.placement import data_type, takes
 
 _DEFINED_BY_ONNX = (
@@ -46,7 +47,7 @@ def substitute(b: Builder, node: ir.Node) -> Replacement | None:
         return None
     if node.op_type in _DEFINED_BY_ONNX:
         return spell_out(b, node, b.opset)
-    rule = _RULES.get(node.op_type)
+    rule = _RULES.get(node.op_type) or images.RULES.get(node.op_type)
     return None if rule is None else rule(b, node)
 
 
@@ -129,26 +130,6 @@ def _one_hot(b: Builder, node: ir.Node) -> Replacement | None:
     return b.Where(is_hot, b.Gather(values, b.constant(1)), b.Gather(values, b.constant(0)))
 
 
-def _space_to_depth(b: Builder, node: ir.Node) -> Replacement | None:
-    x, given = _first(node), attributes(node)
-    (batch, channels, height, width), block = b.sizes(x), given["blocksize"]
-    blocks = b.reshape(x, [batch, channels, height // block, block, width // block, block])
-    order = [0, 1, 3, 5, 2, 4] if given.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
-    sizes = [batch, product([channels, block, block]), height // block, width // block]
-    return b.reshape(b.Transpose(blocks, perm=order), sizes)
-
-
-def _local_response_norm(b: Builder, node: ir.Node) -> Replacement:
-    x, given = _first(node), attributes(node)
-    size, channels, rank = given["size"], b.size(x, 1), rank_of(x)
-    pads = [0] * 2 * rank
-    pads[1], pads[rank + 1] = (size - 1) // 2, size // 2
-    squares = b.Pad(b.Mul(x, x), pads)
-    total = functools.reduce(b.Add, (b.Slice(squares, [i], [channels + i], [1]) for i in range(size)))
-    base = b.Add(b.Mul(total, given.get("alpha", 1e-4) / size), given.get("bias", 1.0))
-    return b.Div(x, b.Pow(base, b.constant_like(given.get("beta", 0.75), x)))
-
-
 def _idle_dropout(b: Builder, node: ir.Node) -> Replacement | None:
     ratio, is_training = (known_values.constant_list(optional_input(node, i)) for i in (1, 2))
     if optional_input(node, 2) is not None and [0] not in (ratio, is_training):
@@ -162,7 +143,6 @@ _RULES: dict[str, Rule] = {
     "Dropout": _idle_dropout,
     "IsInf": _is_inf,
     "IsNaN": lambda b, node: b.Not(b.Equal(_first(node), _first(node))),
-    "LRN": _local_response_norm,
     "Mean": _sum,
     "Mod": _mod,
     "Neg": lambda b, node: b.Sub(0, _first(node)),
@@ -172,7 +152,6 @@ _RULES: dict[str, Rule] = {
     "Round": _round,
     "Sign": _sign,
     "SoftmaxCrossEntropyLoss": _cross_entropy,
-    "SpaceToDepth": _space_to_depth,
     "Sum": _sum,
     "Xor": lambda b, node: b.Not(b.Equal(*node.inputs)),
 }
