@@ -11,14 +11,16 @@ from onnx_poolgrad.autodiff.detaching import warn_of_doubts
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
 from onnx_poolgrad.autodiff.quantized import gradient_type
 from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
+from onnx_poolgrad.autodiff.recurrent_layers import open_recurrent_layers
 from onnx_poolgrad.autodiff.registry import Backward, entry_for
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
+from onnx_poolgrad.autodiff.sums import added, is_sequence
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import stem
-from onnx_poolgrad.graph.nodes import label, op_key, subgraphs
+from onnx_poolgrad.graph.nodes import captured, label
 from onnx_poolgrad.graph.shape_inference import declare, declared
 from onnx_poolgrad.graph.tidying import forget_unproven_sizes
 from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION
@@ -36,6 +38,7 @@ def differentiate(
     forget_unproven_sizes(model.graph, seeds.values())
     for seed in seeds.values():
         declare(seed, declared(seed))
+    open_recurrent_layers(model, seeds, wrt)
     mark_shared_sizes(model.graph, seeds.values())
     b, refusals = WeightKeepingBuilder(model.opset_imports[""]), Refusals()
     try:
@@ -46,7 +49,7 @@ def differentiate(
         model.graph.extend(needed)
     finally:
         discard(b)
-    for domain in {node.domain for node in needed} - {""}:
+    for domain in {node.domain for node in model.graph.all_nodes()} - {""}:
         model.opset_imports.setdefault(domain, DOMAIN_VERSION if domain == DOMAIN else 1)
     return results
 
@@ -77,8 +80,8 @@ def sweep(
             # Stand-ins carry the sweep on, so that one error can name all that is in the way.
             gradients = [gradient_stand_in(value) for _, value in targets]
         for (_, value), gradient in zip(targets, gradients, strict=True):
-            if value in totals and isinstance(value.type, ir.TensorType | None):
-                gradient = b.shaped_like(_added(b, totals[value], gradient), value)
+            if value in totals and not isinstance(value.type, ir.OptionalType):
+                gradient = b.shaped_like(added(b, totals[value], gradient), value)
             totals[value] = gradient
     warn_of_doubts(passed)
     return [totals.get(value) for value in wrt]
@@ -101,35 +104,27 @@ def _apply_rule(
     b: Builder, node: ir.Node, totals: Mapping[ir.Value, ir.Value], targets: Sequence[Source]
 ) -> list[ir.Value]:
     expose_batch_statistics(node)
-    if subgraphs(node):
-        raise UnsupportedError("gradients do not pass through control flow that is decided at run time")
     if (entry := entry_for(node)) is None:
         raise UnsupportedError("it has no gradient rule")
-    if not all(
-        isinstance(value.type, ir.TensorType | None) for value in (*node.outputs, *(v for _, v in targets))
-    ):
-        raise UnsupportedError("gradients pass only through tensors, not sequences or optionals")
+    for value in (*node.outputs, *(value for _, value in targets)):
+        if isinstance(value.type, ir.OptionalType) or (is_sequence(value) and not entry.sequences):
+            raise UnsupportedError(
+                f"its rule takes only tensors, and {value.name!r} is a sequence or optional"
+            )
     for output in () if entry.all_outputs else node.outputs[1:]:
         if output in totals:
             raise UnsupportedError(f"gradients do not pass through its output {output.name!r}")
     indices = {index for index, _ in targets}
-    wanted = [index in indices for index in range(len(node.inputs))]
+    wanted = [index in indices for index in range(len(node.inputs) + len(captured(node)))]
     built = entry.rule(b, Backward(node, [totals.get(output) for output in node.outputs], wanted))
     results = dict(enumerate(built if isinstance(built, list | tuple) else [built]))
     gradients = []
     for index, value in targets:
-        gradient = None if index is None else results.get(index)
+        gradient = results.get(index)
         if not isinstance(gradient, ir.Value):
             raise UnsupportedError(f"its rule gives no gradient for the input {value.name!r}")
         gradients.append(_fitted(b, unbroadcast(b, gradient, value) if entry.broadcasts else gradient, value))
     return gradients
-
-
-def _added(b: Builder, first: ir.Value, second: ir.Value) -> ir.Value:
-    for plain, other in ((first, second), (second, first)):
-        if (maker := other.producer()) is not None and op_key(maker) == ("", "Neg"):
-            return b.Sub(plain, maker.inputs[0])
-    return b.Add(first, second)
 
 
 def _fitted(b: Builder, gradient: ir.Value, value: ir.Value) -> ir.Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 
 from onnx_poolgrad.autodiff.detaching import restore_detaches
 from onnx_poolgrad.autodiff.registry import RULES
@@ -26,6 +27,7 @@ from onnx_poolgrad.schemas import MICROSOFT
 def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
     """Makes a freshly read model fit to differentiate. A function with a rule of its own is not inlined."""
     prepare(model, opset, keep=[key for key, entry in RULES.items() if entry.is_users])
+    LiftSubgraphInitializersToMainGraphPass()(model)  # Weights are looked for there.
     restore_detaches(model.graph)
     restore_training_modes(model)
     simplify_forward(model)
@@ -77,6 +79,9 @@ def _simplify_once(graph: ir.Graph, opset: int) -> bool:
                 hand_over_outputs(node, [result])
                 has_changed = True
             discard(b)
+        else:
+            for body in subgraphs(node):
+                has_changed |= _simplify_once(body, opset)
     return has_changed
 
 
@@ -133,7 +138,7 @@ def hand_over_outputs(node: ir.Node, results: Sequence[ir.Value | None]) -> None
     makers = [value.producer() for value in node.inputs if value and isinstance(value.type, ir.SequenceType)]
     graph.remove(node, safe=True)
     for maker in makers:
-        if maker is not None and not any(map(is_used, maker.outputs)):
+        if maker is not None and maker.graph is graph and not any(map(is_used, maker.outputs)):
             graph.remove(maker, safe=True)
 
 

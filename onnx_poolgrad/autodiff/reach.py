@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.detaching import is_detach
 from onnx_poolgrad.autodiff.quantized import is_level_type, is_quantized
 from onnx_poolgrad.autodiff.registry import FLAT_OPS, RULES
-from onnx_poolgrad.graph.nodes import all_graphs, op_key, subgraphs
+from onnx_poolgrad.graph.nodes import captured, op_key, subgraphs
 
-Source = tuple[int | None, ir.Value]
+Source = tuple[int, ir.Value]
 
 
 class Role(enum.Flag):
@@ -35,20 +35,16 @@ def is_differentiable(value: ir.Value) -> bool:
 
 
 def sources(node: ir.Node) -> Iterator[Source]:
-    """What the node passes a gradient to: inputs with their index, and what its subgraphs capture."""
+    """What the node passes a gradient to: inputs, then what its bodies capture, each with its place."""
     entry = RULES.get(op_key(node))
     if (entry is None and op_key(node) in FLAT_OPS) or is_detach(node):
         return
     for index, value in enumerate(node.inputs):
         if value is not None and is_differentiable(value) and not (entry and index in entry.inert):
             yield index, value
-    graphs = [graph for body in subgraphs(node) for graph in all_graphs(body)]
-    inner = set(map(id, graphs))
-    for graph in graphs:
-        read = [value for n in graph if op_key(n) not in FLAT_OPS for value in n.inputs]
-        for value in (*read, *graph.outputs):
-            if value is not None and id(value.graph) not in inner and is_differentiable(value):
-                yield None, value
+    if bodies := subgraphs(node):
+        inside = _roles_inside(bodies)
+        yield from (source for source in enumerate(captured(node), len(node.inputs)) if source[1] in inside)
 
 
 def find_dependents(nodes: Iterable[ir.Node], roots: Iterable[ir.Value]) -> set[ir.Value]:
@@ -67,21 +63,43 @@ def find_roles(
 
     `through_flat_steps` adds those whose contents matter to the outputs, though their gradient is zero.
     """
+    return _roles(model.graph, outputs, through_flat_steps)
+
+
+def find_reached(graph: ir.Graph, outputs: Iterable[ir.Value]) -> set[ir.Value]:
+    """The outputs and all values that a gradient from them can reach."""
+    return set(_roles(graph, outputs))
+
+
+def _roles(
+    graph: ir.Graph, outputs: Iterable[ir.Value], through_flat_steps: bool = False
+) -> dict[ir.Value, Role]:
     roles = {value: Role.OPERAND for value in outputs if is_differentiable(value)}
-    for node in reversed(model.graph):
+    for node in reversed(graph):
         carried = Role(0)
         for output in node.outputs:
             carried |= roles.get(output, Role(0))
         if not carried:
             continue
-        entry = RULES.get(op_key(node))
+        entry, inside = RULES.get(op_key(node)), _roles_inside(subgraphs(node))
         for index, value in _contents_read(node) if through_flat_steps else sources(node):
             is_setting = entry is not None and index in entry.settings
+            if inside and value not in node.inputs:
+                is_setting = inside.get(value) == Role.SETTING
             roles[value] = roles.get(value, Role(0)) | (Role.SETTING if is_setting else carried)
+    return roles
+
+
+def _roles_inside(bodies: Iterable[ir.Graph]) -> dict[ir.Value, Role]:
+    roles: dict[ir.Value, Role] = {}
+    for body in bodies:
+        for value, role in _roles(body, body.outputs).items():
+            roles[value] = roles.get(value, role) | role
     return roles
 
 
 def _contents_read(node: ir.Node) -> Iterator[Source]:
     if node.op_type not in ("Shape", "Size") and not node.op_type.endswith("Like"):
         yield from ((index, value) for index, value in enumerate(node.inputs) if value is not None)
+        yield from enumerate(captured(node), len(node.inputs))
     yield from sources(node)

@@ -77,6 +77,8 @@ class Entry:
     """The rule's results may still have the shape to which the inputs were broadcast."""
     all_outputs: bool = False
     """The rule takes gradients of outputs after the first."""
+    sequences: bool = False
+    """The rule takes sequences of tensors too."""
     settings: Collection[int] = ()
     """Float inputs that configure the op, and that nobody means by "the weights"."""
     inert: Collection[int] = ()

@@ -14,7 +14,7 @@ from onnx_poolgrad.engines import ONNXRUNTIME, Engine
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import is_provisional, stem
-from onnx_poolgrad.graph.nodes import describe, detach, is_used, label, op_name, subgraphs
+from onnx_poolgrad.graph.nodes import captured, describe, detach, is_used, label, op_name, subgraphs
 from onnx_poolgrad.graph.shape_inference import assume, declare, declared
 
 Replacement = ir.Value | Sequence[ir.Value | None]
@@ -143,14 +143,15 @@ def discard(builder: Builder) -> None:
     """Lets go of the builder's nodes that no graph took, so that they count as nobody's consumer."""
     for node in builder.nodes:
         if node.graph is None:
-            detach(node)
+            for dropped in (node, *(inner for body in subgraphs(node) for inner in body.all_nodes())):
+                detach(dropped)
 
 
 def needed_for(nodes: Sequence[ir.Node], results: Sequence[ir.Value | None]) -> list[ir.Node]:
     read, kept = set(results), []
     for node in reversed(nodes):
         if not read.isdisjoint(node.outputs):
-            read.update(node.inputs)
+            read.update(node.inputs, captured(node) if subgraphs(node) else ())
             kept.append(node)
     return kept[::-1]
 

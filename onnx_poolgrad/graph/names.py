@@ -43,6 +43,7 @@ def settle_names(root: ir.Graph) -> None:
     results = [output for graph in graphs for node in graph for output in node.outputs if output.name != ""]
     # Sibling branches may share a name, so only a clash with an enclosing graph forces a new one.
     taken = {stem(value) for value in (*declared, *results) if not is_provisional(value)}
+    results += [value for graph in graphs[1:] for value in graph.inputs]
     _make_unique([value for value in results if is_provisional(value)], fixed=taken)
     _part_shadowed(root, collections.ChainMap(), taken | {value.name or "" for value in results})
 

@@ -119,6 +119,16 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     return graphs
 
 
+def captured(node: ir.Node) -> list[ir.Value]:
+    """The outer values that the node's subgraphs read, each once."""
+    graphs = [graph for body in subgraphs(node) for graph in all_graphs(body)]
+    read = [x for graph in graphs for inner in graph for x in inner.inputs if x is not None]
+    read += [y for graph in graphs for y in graph.outputs]
+    own = {x for graph in graphs for x in (*graph.inputs, *graph.initializers.values())}
+    own.update(y for graph in graphs for inner in graph for y in inner.outputs)
+    return [value for value in dict.fromkeys(read) if value not in own]
+
+
 def model_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Every node of a model, in its subgraphs and functions too."""
     for root in (model.graph, *(function.graph for function in model.functions.values())):

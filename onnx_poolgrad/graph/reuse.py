@@ -14,7 +14,7 @@ from onnx_poolgrad.graph.editing import Replacement, Rule, discard, needed_for
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
 from onnx_poolgrad.graph.names import name_provisionally, stem
 from onnx_poolgrad.graph.node_signatures import MOST_REMEMBERED, renamed, signature
-from onnx_poolgrad.graph.nodes import is_used, transposition
+from onnx_poolgrad.graph.nodes import is_used, subgraphs, transposition
 from onnx_poolgrad.graph.shape_inference import assume, declare
 
 
@@ -51,6 +51,8 @@ def reusing(rule: Rule) -> Rule:
             try:
                 if (outputs := rule(scratch, node)) is None:
                     return None
+                if any(map(subgraphs, scratch.nodes)):  # No two nodes can share a body.
+                    return rule(b, node)
                 if len(forms) >= MOST_REMEMBERED:
                     forms.clear()
                 forms[key] = _recorded(

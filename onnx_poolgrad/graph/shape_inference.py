@@ -19,6 +19,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, listed_dims
+from onnx_poolgrad.graph.loops import Loop, common, fact_of_items, is_loop
 from onnx_poolgrad.graph.node_signatures import inferred_once
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, misjudged_sizes, symbolic_count
@@ -251,6 +252,12 @@ def _refine(node: ir.Node) -> None:
         # onnx takes a symbolic size for 0 here.
         for part in node.outputs:
             part.shape = part.shape and _shape([dim or None for dim in known_values.dims(part.shape)])
+    elif op == "SequenceAt":
+        assume(output, fact_of_items(node.inputs[0]))
+    elif op == "ConcatFromSequence" and (items := fact_of_items(node.inputs[0]).dims) is not None:
+        is_new = attributes(node).get("new_axis", 0)
+        axis = attributes(node)["axis"] % max(1, len(items) + is_new)
+        assume(output, Fact(None, [*items[:axis], None, *items[axis + 1 - is_new :]]))
     elif op == "ConstantOfShape":
         assume(output, Fact(None, listed_dims(node.inputs[0])))
     elif op == "Resize" and not {"axes", "keep_aspect_ratio_policy"} & node.attributes.keys():
@@ -311,20 +318,56 @@ def _infer_call(node: ir.Node, function: ir.Function) -> None:
 
 
 def _infer_control_flow(node: ir.Node, bodies: list[ir.Graph], model: ir.Model) -> None:
-    # A loop may change the shapes of what it carries, so only types pass in and out.
+    if is_loop(node):
+        return _infer_loop(Loop(node), model)
     for body in bodies:
         if len(body.inputs) == len(node.inputs):
             for inner, outer in zip(body.inputs, node.inputs, strict=True):
                 declare(inner, declared(inner))
                 assume(inner, Fact(fact_of(outer).dtype))
         _infer_graph(body, model)
-    if node.domain or node.op_type not in ("If", "Loop", "Scan"):
-        return
-    if node.op_type == "If" and (condition := known_values.constant_list(optional_input(node, 0))):
+    if op_key(node) != ("", "If"):
+        return None
+    if condition := known_values.constant_list(optional_input(node, 0)):
         bodies = [node.attributes["then_branch" if condition[0] else "else_branch"].as_graph()]
-    results = [list(body.outputs)[1 if node.op_type == "Loop" else 0 :] for body in bodies]
-    for output, *sources in zip(node.outputs, *results, strict=False):
+    for output, *sources in zip(node.outputs, *(body.outputs for body in bodies), strict=False):
         output.type = sources[0].type
-        first, last = fact_of(sources[0]).dims, fact_of(sources[-1]).dims
-        if node.op_type == "If" and first is not None and last is not None and len(first) == len(last):
-            output.shape = _shape([a if a == b else None for a, b in zip(first, last, strict=True)])
+        assume(output, common(fact_of(sources[0]), fact_of(sources[-1])))
+    return None
+
+
+def _infer_loop(loop: Loop, model: ir.Model) -> None:
+    """A Loop may change the shapes of its states, so it keeps only the sizes that a turn hands on."""
+    for value in loop.body.inputs:
+        declare(value, declared(value))
+    for value, dtype in zip(
+        loop.body.inputs[: loop.first], (ir.DataType.INT64, ir.DataType.BOOL), strict=False
+    ):
+        assume(value, Fact(dtype, []))
+    facts = loop.entering()
+    while True:
+        for inner, outer, fact in zip(
+            (*loop.before, *loop.items), (*loop.initial, *loop.scanned), facts, strict=True
+        ):
+            inner.type, inner.shape, stated = inner.type or outer.type, None, declared(inner).dims
+            if isinstance(inner.type, ir.TensorType):
+                assume(inner, Fact(None, stated and [None] * len(stated)) if fact.dims is None else fact)
+        _infer_graph(loop.body, model)
+        lasting = [*map(common, facts, map(fact_of, loop.after)), *facts[loop.states :]]
+        if loop.is_scan or lasting == facts:
+            break
+        facts = lasting
+    states = [
+        Fact(None, [None] * len(after.shape))
+        if fact.dims is None
+        and before.shape is not None
+        and after.shape is not None
+        and len(before.shape) == len(after.shape)
+        else fact
+        for fact, before, after in zip(facts, loop.before, loop.after, strict=False)
+    ]
+    for output, result, fact in zip(
+        loop.node.outputs, (*loop.after, *loop.pieces), loop.leaving(states), strict=True
+    ):
+        output.type = result.type
+        assume(output, fact)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, warn
+from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import attributes, describe
 from onnx_poolgrad.rewrites.blockers import blockers
@@ -16,7 +17,6 @@ from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.schemas import DOMAIN
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.lora import merge_adapters
-from onnx_poolgrad.training.randomness import is_random
 
 
 def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | None = None) -> ir.Model:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import warn
 from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import Replacement, builder_for, replace
 from onnx_poolgrad.graph.nodes import attributes, describe, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
@@ -22,14 +23,6 @@ SEED = "random_seed"
 
 _PRIME = 2**31 - 1
 _KEY_LENGTH = 4
-_RANDOM_OPS = (
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 
 Uniform = Callable[[ir.Value], ir.Value]
 """A shape -> float32 numbers in [0, 1)."""
@@ -55,13 +48,6 @@ def take_seed_as_input(model: ir.Model, is_required: bool = False) -> None:
 
 def draw_seed(entropy: Sequence[int]) -> known_values.Array:
     return np.array(np.random.default_rng(list(entropy)).integers(_PRIME), np.int64)
-
-
-def is_random(node: ir.Node) -> bool:
-    if node.op_type == "Dropout":
-        training = optional_input(node, 2)
-        return training is not None and [0] not in map(known_values.constant_list, node.inputs[1:])
-    return not node.domain and node.op_type in _RANDOM_OPS
 
 
 def warn_of_random_nodes(graph: ir.Graph) -> None:

@@ -148,12 +148,11 @@ def test_an_if_whose_condition_is_known(size, slope):
     np.testing.assert_allclose(got["x"], slope(x), rtol=1e-6)
 
 
-def test_control_flow_is_refused_only_on_the_path():
-    forward = parse(SQUEEZE.format(size="C"))
-    with pytest.raises(UnsupportedError, match=r"If \(1 node: 's'\): .* control flow"):
-        backward_model(forward, ["x"])
-    got = gradients(forward, {"x": X}, {"y": ONES}, ["s"])
-    np.testing.assert_array_equal(got["s"], -X)
+@pytest.mark.parametrize(("size", "slope"), [(1, lambda x: np.exp(x) * (1 + x)), (3, lambda x: -2 * x)])
+def test_an_if_whose_branches_differ_in_rank(size, slope):
+    x = X[:, :size]
+    got = gradients(parse(SQUEEZE.format(size="C")), {"x": x}, {"y": np.ones_like(x.squeeze())}, ["x"])
+    np.testing.assert_allclose(got["x"], slope(x), rtol=1e-6)
 
 
 def test_one_error_names_all_that_is_in_the_way():
@@ -178,7 +177,7 @@ def test_one_error_names_all_that_is_in_the_way():
         (case("y = NegativeLogLikelihoodLoss(z, t, x)", z=MATRIX, t=[0, 1, 2], x=(4,)), "the input 'x'"),
         (case("t, y = LayerNormalization(x, s)", x=CUBE, s=(4,)), "through its output 'y'"),
         (case('y = Einsum<equation = "ii->i">(x)', x=(3, 3)), "diagonal"),
-        (case("s = SplitToSequence(x) y = SequenceAt(s, i)", x=CUBE, i=np.array(0)), "SequenceAt"),
+        (case("s = Optional(x) y = OptionalGetElement(s)", x=CUBE), "OptionalGetElement"),
     ],
     ids=str,
 )

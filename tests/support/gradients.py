@@ -117,5 +117,5 @@ def torch_gradients(net, x, seed=0):
     y = net(x)
     dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(seed), dtype=y.dtype)
     named = {"input": x, **dict(net.named_parameters())}
-    found = torch.autograd.grad(y, list(named.values()), dy)
+    found = torch.autograd.grad(y, list(named.values()), dy, materialize_grads=True)
     return dy.numpy(), {name: gradient.numpy() for name, gradient in zip(named, found, strict=True)}

@@ -7,7 +7,7 @@ from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.schemas import MICROSOFT
 
 
-@rule("Identity")
+@rule("Identity", sequences=True)
 def _identity(b: Builder, n: Backward) -> Gradients:
     return n.dy
 

@@ -1,0 +1,1 @@
+"""Recurrent layers: one direction of an RNN, a GRU or an LSTM, and its gradient."""
