@@ -47,7 +47,11 @@ def command_lines():
 
 def current_interface():
     return {
-        "python": [*python_names(pg, "pg"), *python_names(pg.torch, "pg.torch")],
+        "python": [
+            *python_names(pg, "pg"),
+            *python_names(pg.torch, "pg.torch"),
+            *python_names(pg.ort_training, "pg.ort_training"),
+        ],
         "commands": list(command_lines()),
         "operators": [
             f"{DOMAIN} {DOMAIN_VERSION} {name}({', '.join(schema.inputs)}) -> {', '.join(schema.outputs)}"

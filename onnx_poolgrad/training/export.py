@@ -63,6 +63,8 @@ class ExportOptions:
     rewrite: RewriteOptions = field(default_factory=RewriteOptions)
     classes: int | None = None
     lora: Lora = field(default_factory=Lora)
+    shown: Sequence[str] = ()
+    """Outputs of the forward model that the step gives too, though no loss judges them."""
 
     def __post_init__(self) -> None:
         if self.optimizer is None and self.learning_rate is not None:
@@ -171,6 +173,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph.outputs[:] = seeded
     loss, seeds = _add_objective(interface, options.loss, predictions)
     record_forward(model, inputs, outputs, loss)
+    graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
 
     expand_fused_nodes(model, {*seeds, *extras.values()}, options.rewrite.target == "standard")
     recognise_layers(model, [*seeds, *seeds.values(), *extras.values()])

@@ -1,0 +1,154 @@
+"""All that training changes, in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Generic, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.files import AnyPath
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.ort_training.errors import ApiError
+from onnx_poolgrad.rewrites.checkpoint import (
+    Checkpoint,
+    OptimizerState,
+    Property,
+    read_checkpoint,
+    write_checkpoint,
+)
+
+DEFAULT_RATE = float(np.float32(1e-3))
+Item = TypeVar("Item")
+
+
+class Parameter:
+    """One tensor of a checkpoint. `data` and `grad` are the arrays that training updates, not copies."""
+
+    def __init__(self, name: str, data: Array | None, requires_grad: bool) -> None:
+        self.name = name
+        self.requires_grad = requires_grad
+        self.grad: Array | None = None
+        """None while no Module uses the parameter, and for a frozen one."""
+        self._data = data
+
+    @property
+    def data(self) -> Array:
+        if self._data is None:
+            raise ApiError(
+                f"the checkpoint is nominal, and has no value for {self.name!r}; "
+                "call copy_buffer_to_parameters(buffer, trainable_only=False) first"
+            )
+        return self._data
+
+    @data.setter
+    def data(self, value: Array) -> None:
+        new, old = np.asarray(value), self.data
+        if (new.dtype, new.shape) != (old.dtype, old.shape):
+            raise ApiError(
+                f"{self.name!r} is {old.dtype} {list(old.shape)}, "
+                f"and cannot take {new.dtype} {list(new.shape)}"
+            )
+        np.copyto(old, new)
+
+    def __repr__(self) -> str:
+        return f"Parameter(name={self.name}, requires_grad={self.requires_grad})"
+
+
+class _ByName(Generic[Item]):
+    """Looks like a dict, but iterates over pairs of a name and an item, sorted by name."""
+
+    def __init__(self, items: Mapping[str, Item]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, name: str) -> Item:
+        return self._items[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._items
+
+    def __iter__(self) -> Iterator[tuple[str, Item]]:
+        return ((name, self._items[name]) for name in sorted(self._items))
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr(sorted(self._items))
+
+
+class Parameters(_ByName[Parameter]):
+    def __setitem__(self, name: str, value: Array) -> None:
+        self[name].data = value
+
+
+class Properties(_ByName[Property]):
+    """The script's own values. Floats are kept as float32, as in the file."""
+
+    def __setitem__(self, name: str, value: Property) -> None:
+        if not isinstance(name, str) or not isinstance(value, str | Real):
+            raise ApiError(f"the property {name!r} is {value!r}, expected a named int, float or str")
+        if isinstance(value, Integral):
+            self._items[name] = int(np.int64(int(value)))
+        else:
+            self._items[name] = value if isinstance(value, str) else float(np.float32(value))
+
+
+@dataclass
+class Progress:
+    """What all Optimizers of one state share. The file keeps all but the present rate."""
+
+    step: int = 0
+    initial_rate: float = DEFAULT_RATE
+    moments: dict[str, dict[str, Array]] = field(default_factory=dict)
+    rate: float = DEFAULT_RATE
+
+
+class CheckpointState:
+    """Comes from `load_checkpoint`."""
+
+    def __init__(self, state: Checkpoint) -> None:
+        if not isinstance(state, Checkpoint):
+            raise TypeError("a CheckpointState comes from CheckpointState.load_checkpoint(path)")
+        self.parameters = Parameters(
+            {
+                name: Parameter(
+                    name, None if state.is_nominal else np.array(t.numpy()), name in state.trained
+                )
+                for name, t in (state.trained | state.frozen).items()
+            }
+        )
+        self.properties = Properties(state.properties)
+        self._progress = Progress()
+        if (stored := state.optimizer) is not None:
+            moments = {
+                name: {moment: np.array(tensor.numpy()) for moment, tensor in each.items()}
+                for name, each in stored.moments.items()
+            }
+            self._progress = Progress(stored.step, stored.initial_learning_rate, moments)
+
+    @classmethod
+    def load_checkpoint(cls, checkpoint_uri: AnyPath) -> CheckpointState:
+        return cls(read_checkpoint(checkpoint_uri, may_be_nominal=True))
+
+    @classmethod
+    def save_checkpoint(
+        cls, state: CheckpointState, checkpoint_uri: AnyPath, include_optimizer_state: bool = False
+    ) -> None:
+        trained, frozen = (
+            _tensors({name: p.data for name, p in state.parameters if p.requires_grad == kind})
+            for kind in (True, False)
+        )
+        progress, optimizer = state._progress, None
+        if include_optimizer_state and progress.moments:
+            moments = {name: _tensors(each) for name, each in progress.moments.items()}
+            optimizer = OptimizerState(progress.step, progress.initial_rate, moments)
+        properties = dict(iter(state.properties))
+        write_checkpoint(Checkpoint(trained, frozen, optimizer, properties), checkpoint_uri)
+
+
+def _tensors(arrays: Mapping[str, Array]) -> dict[str, ir.TensorProtocol]:
+    return {name: ir.tensor(array) for name, array in arrays.items()}

@@ -1,0 +1,110 @@
+"""Moves the parameters by their gradients."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx_poolgrad.errors import warn
+from onnx_poolgrad.files import AnyPath
+from onnx_poolgrad.model_io import load_model
+from onnx_poolgrad.ort_training.api.module import Module
+from onnx_poolgrad.ort_training.api.running import Runner
+from onnx_poolgrad.ort_training.errors import ApiError
+from onnx_poolgrad.ort_training.onnxblock.optim import CLIPPER, GRADIENTS, MOMENT_INPUTS, RATE, STEP, WEIGHTS
+from onnx_poolgrad.rewrites.checkpoint import MOMENTS
+from onnx_poolgrad.rewrites.driver import rewrite_in_place
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.schemas import NEXT_SUFFIX
+
+
+class Optimizer:
+    """Runs an optimizer model on a Module's parameters. Its moments live in the CheckpointState."""
+
+    def __init__(self, optimizer_uri: AnyPath, module: Module) -> None:
+        self._runner = _open(optimizer_uri, module)
+        self._parameters = module._parameters(trainable_only=True)
+        self._progress = progress = module._state._progress
+        self._moments = {
+            name: moment
+            for name, moment in zip(MOMENT_INPUTS, MOMENTS, strict=True)
+            if name in self._runner.inputs
+        }
+        if not progress.moments:
+            progress.moments = {
+                p.name: {moment: np.zeros_like(p.grad) for moment in self._moments.values()}
+                for p in self._parameters
+            }
+        for parameter in self._parameters:
+            for moment in self._moments.values():
+                if np.shape(progress.moments.get(parameter.name, {}).get(moment, [[]])) != np.shape(
+                    parameter.grad
+                ):
+                    raise ApiError(
+                        f"the checkpoint's optimizer state has no {moment} that fits {parameter.name!r}; "
+                        "to change the optimizer, save the checkpoint without that state"
+                    )
+
+    def step(self) -> None:
+        progress = self._progress
+        lists = {WEIGHTS: [p.data for p in self._parameters], GRADIENTS: [p.grad for p in self._parameters]}
+        for name, moment in self._moments.items():
+            lists[name] = [progress.moments[p.name][moment] for p in self._parameters]
+        numbers = {RATE: np.array([progress.rate], np.float32), STEP: np.array([progress.step + 1], np.int64)}
+        results = self._runner.run(lists | numbers)
+        for name, arrays in lists.items():
+            for old, new in zip(arrays, results.get(name + NEXT_SUFFIX, ()), strict=False):
+                np.copyto(old, new)
+        progress.step += 1
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        self._progress.rate = float(np.float32(learning_rate))
+
+    def get_learning_rate(self) -> float:
+        return self._progress.rate
+
+
+class LinearLRScheduler:
+    """The rate rises from 0 to `initial_lr` during the warm-up, and then falls to 0 at the last step.
+
+    onnxruntime-training 1.19 takes each of the two counts for the other. So does this, or no script would
+    keep its results. It goes by the optimizer's count of steps, which a checkpoint with the optimizer's state keeps.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, warmup_step_count: int, total_step_count: int, initial_lr: float
+    ) -> None:
+        self._optimizer = optimizer
+        self._warmup, self._total = total_step_count, warmup_step_count
+        if self._warmup > self._total:
+            warn(
+                "as in onnxruntime-training 1.19, LinearLRScheduler mixes up its two counts: the rate rises "
+                f"for {total_step_count} steps and is then 0. Swap them for a warm-up and a decay"
+            )
+        optimizer._progress.initial_rate = float(np.float32(initial_lr))
+        self.step()
+
+    def step(self) -> None:
+        progress = self._optimizer._progress
+        if progress.step < self._warmup:
+            share = progress.step / self._warmup
+        else:
+            share = max(self._total - progress.step, 0) / max(self._total - self._warmup, 1)
+        self._optimizer.set_learning_rate(progress.initial_rate * float(np.float32(share)))
+
+
+def _open(path: AnyPath, module: Module) -> Runner:
+    model = load_model(path)
+    names = {value.name for value in model.graph.inputs}
+    if not {RATE, WEIGHTS, GRADIENTS} <= names <= {RATE, STEP, WEIGHTS, GRADIENTS, *MOMENT_INPUTS}:
+        raise ApiError(f"{path} is no optimizer model: it must take {RATE}, {WEIGHTS} and {GRADIENTS}")
+    for node in model.graph:
+        # Clipping changes the stored gradients too.
+        if node.op_type == CLIPPER and (source := node.inputs[0]) is not None and source.name == GRADIENTS:
+            (clipped,) = node.outputs
+            clipped.name, clipped.type = GRADIENTS + NEXT_SUFFIX, source.type
+            model.graph.outputs.append(clipped)
+    rewrite_in_place(model, RewriteOptions())
+    runner = Runner(model, module._options)
+    if WEIGHTS + NEXT_SUFFIX not in runner.outputs:
+        raise ApiError(f"{path} is no optimizer model: it does not update {WEIGHTS}")
+    return runner

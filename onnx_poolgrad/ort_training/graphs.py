@@ -1,0 +1,152 @@
+"""The training and eval models, which are a step graph and its net with the parameters taken out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import UsageError, some_names, warn
+from onnx_poolgrad.graph.extraction import named_values
+from onnx_poolgrad.graph.nodes import is_used, required_inputs
+from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.model_io import load_model, to_proto
+from onnx_poolgrad.ort_training.errors import ApiError
+from onnx_poolgrad.rewrites.driver import rewrite_in_place
+from onnx_poolgrad.rewrites.forward_record import forward_with_weights
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.training import storage
+from onnx_poolgrad.training.export import ExportOptions, export_in_place
+from onnx_poolgrad.training.interface import Interface, name_of
+from onnx_poolgrad.training.loss_options import LossOptions
+from onnx_poolgrad.training.patterns import near_names
+
+Parameters = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
+"""The trained ones, and the frozen ones."""
+
+
+@dataclass(frozen=True)
+class Graphs:
+    training: onnx.ModelProto
+    evaluation: onnx.ModelProto
+    parameters: Parameters
+
+
+def make_graphs(
+    forward: onnx.ModelProto, outputs: Sequence[str], trained: Collection[str], frozen: Collection[str]
+) -> Graphs:
+    """The first of `outputs` is the loss. A frozen name that the model lacks is passed over."""
+    model = load_model(forward)
+    graph = model.graph
+    _part_named_copies(model, {*trained, *frozen})
+    _check_trained(graph, trained)
+    graph.outputs[:] = dict.fromkeys([*find_values(graph, outputs), *graph.outputs])
+    stored = {n: v for n, v in graph.initializers.items() if n in trained or n in frozen}
+    tensors = {name: _copy_of(value) for name, value in stored.items()}
+    read = {name for name, value in stored.items() if is_used(value)}
+    means = [name_of(required_inputs(n, 4)[3]) for n in graph if n.op_type == "BatchNormalization"]
+
+    options = ExportOptions(LossOptions(None, outputs[0]), train=sorted(trained), shown=outputs[1:])
+    try:
+        export_in_place(model, options)
+    except UsageError as fault:
+        raise ApiError(str(fault).replace("--train", "requires_grad")) from fault
+    _warn_of_statistics(graph, means, tensors)
+    evaluation = _eval_model(model, len(set(outputs)), tensors)
+    _seed_with_ones(model, outputs)
+    _take_out(model, tensors, read)
+    lists = ([t for name, t in tensors.items() if (name in trained) == kind] for kind in (True, False))
+    return Graphs(to_proto(model), to_proto(evaluation), (next(lists), next(lists)))
+
+
+def find_values(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
+    values = named_values(graph)
+    for name in names:
+        if name not in values:
+            raise ApiError(f"the model has no tensor {name!r}; {near_names(str(name), values)}")
+    return [values[name] for name in names]
+
+
+def _part_named_copies(model: ir.Model, names: Collection[str]) -> None:
+    """PyTorch stores equal tensors once. They stay tied, unless the script asks for a copy by its name."""
+    if any(node.op_type == "Identity" and node.outputs[0].name in names for node in model.graph):
+        storage.part_merged_tensors(model)
+    storage.part_statistics(model)
+    model.producer_name = "onnx-poolgrad"
+
+
+def _check_trained(graph: ir.Graph, trained: Collection[str]) -> None:
+    if not trained:
+        raise ApiError("there is nothing to train: requires_grad names no parameter")
+    for name in sorted(set(trained) - graph.initializers.keys()):
+        hint = near_names(name, graph.initializers)
+        if name in named_values(graph):
+            hint = "export_training_graph gives other tensors' gradients, with wrt"
+        raise ApiError(f"requires_grad names {name!r}, which is no initializer of the model; {hint}")
+
+
+def _copy_of(value: ir.Value) -> onnx.TensorProto:
+    assert value.const_value is not None
+    return onnx.numpy_helper.from_array(value.const_value.numpy(), value.name)
+
+
+def _warn_of_statistics(step: ir.Graph, means: Sequence[str], parameters: Collection[str]) -> None:
+    outputs = {name_of(value) for value in step.outputs}
+    moving = [name_of(value) for value in step.inputs if name_of(value) + NEXT_SUFFIX in outputs]
+    if unlisted := [name for name in moving if name not in parameters]:
+        warn(
+            f"frozen_params leaves out the running statistics {some_names(unlisted)}, "
+            "so they keep their first values for evaluation and inference"
+        )
+    if set(means) - set(moving):
+        warn(
+            "the model's BatchNormalization is not in training mode, and keeps using its stored statistics; "
+            "onnxruntime-training would use each batch's. For that, export the net in training mode"
+        )
+
+
+def _eval_model(step: ir.Model, count: int, parameters: Collection[str]) -> ir.Model:
+    """It keeps the nodes of all the net's outputs, which an export for inference may ask for."""
+    record = forward_with_weights(step)
+    graph = record.model.graph
+    for value, name in zip(graph.outputs, record.outputs, strict=True):
+        value.name = name
+    for value in graph.inputs:
+        if value.name in parameters:
+            del graph.initializers[name_of(value)]
+    rewrite_in_place(record.model, RewriteOptions("standard", is_users_net=True))
+    graph.outputs[:] = graph.outputs[:count]
+    return record.model
+
+
+def _seed_with_ones(step: ir.Model, outputs: Sequence[str]) -> None:
+    """Also puts the script's outputs first."""
+    graph, b = step.graph, Builder(step.opset_imports[""], "seed")
+    loss, seed = find_values(graph, [outputs[0], outputs[0] + GRAD_SUFFIX])
+    seed.replace_all_uses_with(b.Expand(b.constant_like(1, seed), b.shape(loss)))
+    graph.inputs.remove(seed)
+    graph.extend(b.nodes)
+    graph.outputs[:] = dict.fromkeys([*find_values(graph, outputs), *graph.outputs])
+    tidy(step)
+
+
+def _take_out(step: ir.Model, tensors: dict[str, onnx.TensorProto], read: Collection[str]) -> None:
+    """Leaves the parameters as the last inputs, in the forward model's order, and without values.
+
+    One that export has built into the nodes, such as a Reshape's shape, keeps its value to be compared with.
+    """
+    graph, interface = step.graph, Interface(step)
+    inputs = {name_of(value): value for value in graph.inputs}
+    for name in tensors.keys() - inputs.keys():
+        inputs[name] = interface.add_stored_input(name, ir.tensor(tensors[name]))
+        if name not in read:
+            del graph.initializers[name]
+    for name in tensors:
+        if is_used(inputs[name]):
+            del graph.initializers[name]
+    others = [value for name, value in inputs.items() if name not in tensors]
+    graph.inputs[:] = [*others, *(inputs[name] for name in tensors)]

@@ -1,0 +1,20 @@
+"""Blocks that add nodes to a model: losses, optimizers, and those that a script defines."""
+
+from onnx_poolgrad.ort_training.onnxblock import blocks, loss, optim
+from onnx_poolgrad.ort_training.onnxblock.checkpoints import load_checkpoint_to_model, save_checkpoint
+from onnx_poolgrad.ort_training.onnxblock.core import Block, base, custom_op_library, empty_base
+from onnx_poolgrad.ort_training.onnxblock.models import ForwardBlock, TrainingBlock
+
+__all__ = [
+    "Block",
+    "ForwardBlock",
+    "TrainingBlock",
+    "base",
+    "blocks",
+    "custom_op_library",
+    "empty_base",
+    "load_checkpoint_to_model",
+    "loss",
+    "optim",
+    "save_checkpoint",
+]

@@ -1,0 +1,179 @@
+"""Small blocks to build a loss or a head from. Each takes and returns the names of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_poolgrad.ort_training.onnxblock.core import Block, add_node, add_tensor, description, fresh_name
+
+__all__ = [
+    *("Abs", "Add", "Block", "Cast", "Clip", "Constant", "Div", "InputLike", "LabelEncoder", "Linear", "Log"),
+    *("Mul", "Neg", "PassThrough", "Pow", "ReduceAllL2", "ReduceMean", "ReduceSum", "SequenceConstruct"),
+    *("Sigmoid", "Sub"),
+]
+
+
+class _Operator(Block):
+    """One node of a standard operator."""
+
+    _op_type: str
+    _domain = ""
+
+    def __init_subclass__(cls, op_type: str = "") -> None:
+        if op_type:
+            cls._op_type = op_type
+
+    def __init__(self, **attributes: Any) -> None:
+        super().__init__()
+        self._attributes = attributes
+
+    def build(self, *inputs: str) -> str:
+        return add_node(self.base, self._op_type, *inputs, domain=self._domain, **self._attributes)
+
+
+class Add(_Operator, op_type="Add"): ...
+
+
+class Sub(_Operator, op_type="Sub"): ...
+
+
+class Mul(_Operator, op_type="Mul"): ...
+
+
+class Div(_Operator, op_type="Div"): ...
+
+
+class Abs(_Operator, op_type="Abs"): ...
+
+
+class Log(_Operator, op_type="Log"): ...
+
+
+class Neg(_Operator, op_type="Neg"): ...
+
+
+class Sigmoid(_Operator, op_type="Sigmoid"): ...
+
+
+class SequenceConstruct(_Operator, op_type="SequenceConstruct"): ...
+
+
+class ReduceMean(_Operator, op_type="ReduceMean"):
+    def __init__(self, keepdims: bool = True) -> None:
+        super().__init__(keepdims=int(keepdims))
+
+
+class ReduceSum(_Operator, op_type="ReduceSum"):
+    def __init__(self, keepdims: bool = True) -> None:
+        super().__init__(keepdims=int(keepdims))
+
+
+class Cast(_Operator, op_type="Cast"):
+    def __init__(self, to: int) -> None:
+        super().__init__(to=to)
+
+
+class LabelEncoder(_Operator, op_type="LabelEncoder"):
+    _domain = "ai.onnx.ml"
+
+    def __init__(
+        self,
+        default_float: float = 0.0,
+        default_int64: int = -1,
+        default_string: str = "_Unused",
+        keys_floats: Sequence[float] | None = None,
+        keys_int64s: Sequence[int] | None = None,
+        keys_strings: Sequence[str] | None = None,
+        values_floats: Sequence[float] | None = None,
+        values_int64s: Sequence[int] | None = None,
+        values_strings: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(
+            default_float=default_float,
+            default_int64=default_int64,
+            default_string=default_string,
+            keys_floats=keys_floats,
+            keys_int64s=keys_int64s,
+            keys_strings=keys_strings,
+            values_floats=values_floats,
+            values_int64s=values_int64s,
+            values_strings=values_strings,
+        )
+
+
+class Pow(Block):
+    def __init__(self, exponent: float) -> None:
+        super().__init__()
+        self._exponent = exponent
+
+    def build(self, pow_input_name: str) -> str:
+        return add_node(self.base, "Pow", pow_input_name, add_tensor(self.base, "exponent", [self._exponent]))
+
+
+class Clip(Block):
+    def __init__(self, clip_min: float | None = None, clip_max: float | None = None) -> None:
+        super().__init__()
+        self._limits = clip_min, clip_max
+
+    def build(self, clip_input_name: str) -> str:
+        limits = ["" if limit is None else add_tensor(self.base, "limit", limit) for limit in self._limits]
+        return add_node(self.base, "Clip", clip_input_name, *limits)
+
+
+class Constant(Block):
+    """A float32 tensor of shape [1]."""
+
+    def __init__(self, value_float: float) -> None:
+        super().__init__()
+        self._value = value_float
+
+    def build(self) -> str:
+        return add_tensor(self.base, "initializer", [self._value])
+
+
+class ReduceAllL2(Block):
+    """The norm of all its inputs' elements together."""
+
+    def build(self, *inputs: str) -> str:
+        squares = [add_node(self.base, "ReduceSumSquare", name, keepdims=0) for name in inputs]
+        return add_node(self.base, "Sqrt", add_node(self.base, "Sum", *squares))
+
+
+class PassThrough(Block):
+    def build(self, *inputs: str) -> tuple[str, ...]:
+        return inputs
+
+
+class InputLike(Block):
+    """A new input, with the type and shape of the tensor called `like`."""
+
+    def __init__(self, like: str) -> None:
+        super().__init__()
+        self._like = like
+
+    def build(self, input_name: str | None = None) -> str:
+        added = description(self.base, self._like)
+        added.name = input_name or fresh_name("input")
+        self.base.graph.input.append(added)
+        return added.name
+
+
+class Linear(Block):
+    """A Gemm whose weights come from `np.random.randn`, so that `np.random.seed` decides them."""
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, alpha: float = 1.0, beta: float = 1.0
+    ) -> None:
+        super().__init__()
+        self._shapes = {"weight": [in_features, out_features]} | ({"bias": [out_features]} if bias else {})
+        self._alpha, self._beta = float(alpha), float(beta)
+
+    def build(self, linear_input_name: str) -> str:
+        weights = [
+            add_tensor(self.base, f"linear.{role}", np.random.randn(*shape))
+            for role, shape in self._shapes.items()
+        ]
+        return add_node(self.base, "Gemm", linear_input_name, *weights, alpha=self._alpha, beta=self._beta)

@@ -1,0 +1,277 @@
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+
+import onnx_poolgrad as pg
+from onnx_poolgrad.ort_training import api, artifacts, onnxblock
+from tests.ort_training.scripts import nets
+from tests.support.corpus import Case
+
+TRAINED = ["w1", "b1", "w2", "b2"]
+Loss, Optim = artifacts.LossType, artifacts.OptimType
+X, LABELS, TARGET = next(nets.batches(1, 5))
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def start(folder=".", checkpoint="checkpoint"):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    state = api.CheckpointState.load_checkpoint(f"{folder}/{checkpoint}")
+    module = api.Module(f"{folder}/training_model.onnx", state, f"{folder}/eval_model.onnx", "cpu", options)
+    return state, module
+
+
+def weights_of(model):
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    return {name: torch.tensor(array, requires_grad=True) for name, array in arrays.items()}
+
+
+def perceptron(w, x):
+    return torch.tanh(torch.tensor(x) @ w["w1"] + w["b1"]) @ w["w2"] + w["b2"]
+
+
+def close(got, want):
+    np.testing.assert_allclose(got, want.detach() if hasattr(want, "detach") else want, rtol=1e-4, atol=1e-5)
+
+
+CLASS_WEIGHTS = np.float32([1, 2, 3])
+LOSSES = {
+    "mse": (Loss.MSELoss, TARGET, F.mse_loss),
+    "l1 summed": (onnxblock.loss.L1Loss("sum"), TARGET, torch.nn.L1Loss(reduction="sum")),
+    "mse of each": (onnxblock.loss.MSELoss("none"), TARGET, torch.nn.MSELoss(reduction="none")),
+    "bce": (
+        onnxblock.loss.BCEWithLogitsLoss(CLASS_WEIGHTS[::-1], pos_weight=CLASS_WEIGHTS),
+        TARGET,
+        torch.nn.BCEWithLogitsLoss(torch.tensor([3.0, 2, 1]), pos_weight=torch.tensor(CLASS_WEIGHTS)),
+    ),
+    "cross-entropy": (
+        onnxblock.loss.CrossEntropyLoss(CLASS_WEIGHTS, ignore_index=1),
+        LABELS,
+        torch.nn.CrossEntropyLoss(torch.tensor(CLASS_WEIGHTS), ignore_index=1),
+    ),
+}
+
+
+@pytest.mark.parametrize(("block", "answers", "judge"), LOSSES.values(), ids=LOSSES)
+def test_losses_and_gradients_are_pytorchs(block, answers, judge):
+    net = nets.perceptron()
+    artifacts.generate_artifacts(net, TRAINED, loss=block, additional_output_names=["hidden", "y"])
+    (state, module), w = start(), weights_of(net)
+    loss, hidden, y = module(X, answers)
+    expected = judge(perceptron(w, X), torch.tensor(answers))
+    expected.sum().backward()
+    close(loss, expected)
+    close(module.eval()(X, answers)[0], expected)
+    close(y, perceptron(w, X))
+    assert hidden.shape == (6, 8)
+    for name, parameter in state.parameters:
+        close(parameter.grad, w[name].grad)
+
+
+def test_huge_logits_give_a_finite_bce():
+    artifacts.generate_artifacts(nets.perceptron(), TRAINED, loss=Loss.BCEWithLogitsLoss)
+    state, module = start()
+    state.parameters["b2"] = np.float32([200, -200, 0])
+    assert np.isfinite(module(X, TARGET))
+    assert np.isfinite(state.parameters["w1"].grad).all()
+
+
+def test_accumulation_clipping_and_a_schedule_follow_pytorch():
+    net, sgd = nets.perceptron(), onnxblock.optim.SGD(onnxblock.optim.ClipGradNorm(0.5))
+    artifacts.generate_artifacts(net, TRAINED[1:], ["w1"], Loss.CrossEntropyLoss, sgd)
+    (state, module), w = start(), weights_of(net)
+    optimizer = api.Optimizer("optimizer_model.onnx", module)
+    with pytest.warns(pg.PoolGradWarning, match="mixes up its two counts: the rate rises for 6 steps"):
+        api.LinearLRScheduler(optimizer, 2, 6, 0.4)
+    scheduler = api.LinearLRScheduler(optimizer, 6, 2, 0.4)
+    trained, data = [w[name] for name in TRAINED[1:]], nets.batches(14, 5)
+    for rate in (0, 0.2, 0.4, 0.3, 0.2, 0.1, 0):
+        judge = torch.optim.SGD(trained, rate)
+        judge.zero_grad()
+        module.lazy_reset_grad()
+        for x, labels, _ in (next(data), next(data)):
+            (loss := F.cross_entropy(perceptron(w, x), torch.tensor(labels))).backward()
+            close(module(x, labels), loss)
+        torch.nn.utils.clip_grad_norm_(trained, 0.5)
+        judge.step()
+        optimizer.step()
+        scheduler.step()
+        close(state.parameters["w2"].grad, w["w2"].grad)
+    for name, parameter in state.parameters:
+        close(parameter.data, w[name])
+    assert state.parameters["w1"].grad is None
+
+
+def test_adamw_resumes_and_ships_its_statistics():
+    net = nets.convolutional()
+    w = weights_of(net)
+    names = [name for name in w if name not in ("mean", "variance")]
+    artifacts.generate_artifacts(
+        net, names, ["mean", "variance", "count"], Loss.CrossEntropyLoss, Optim.AdamW
+    )
+    judge = torch.optim.Adam([w[name] for name in names])
+
+    def forward(x, is_training):
+        maps = F.conv2d(torch.tensor(x), w["filters"], padding=1)
+        statistics = [None, None] if is_training else [w["mean"].detach(), w["variance"].detach()]
+        normal = F.batch_norm(maps, *statistics, w["scale"], w["shift"], is_training)
+        if is_training:
+            w["mean"] = 0.9 * w["mean"] + 0.1 * maps.mean((0, 2, 3))
+            w["variance"] = 0.9 * w["variance"] + 0.1 * maps.var((0, 2, 3), correction=0)
+        return F.max_pool2d(normal.relu(), 2).flatten(1) @ w["w"] + w["b"]
+
+    for step, (x, labels, _) in enumerate(nets.batches(3, 2, 6, 6), 1):
+        state, module = start()
+        optimizer = api.Optimizer("optimizer_model.onnx", module)
+        judge.zero_grad()
+        (loss := F.cross_entropy(forward(x, True), torch.tensor(labels))).backward()
+        close(module(x, labels), loss)
+        judge.param_groups[0]["eps"] = 1e-6 / (1 - 0.999**step) ** 0.5  # There it goes uncorrected.
+        judge.step()
+        optimizer.step()
+        state.properties["step"] = np.int32(step)
+        api.CheckpointState.save_checkpoint(state, "checkpoint", include_optimizer_state=True)
+    assert list(start()[0].properties) == [("step", 3)]
+
+    module.export_model_for_inferencing("net.onnx", ["y"])
+    onnx.checker.check_model("net.onnx", full_check=True)
+    session = onnxruntime.InferenceSession("net.onnx")
+    assert [(value.name, value.shape) for value in session.get_inputs()] == [("x", ["N", 2, 6, 6])]
+    close(session.run(["y"], {"x": x})[0], forward(x, False))
+    onnxblock.load_checkpoint_to_model("checkpoint", net)
+    for name, weight in weights_of(net).items():
+        close(weight.detach(), w[name])
+
+
+@pytest.mark.parametrize("name", ["lenet_avg", "resnet_bn"])
+def test_onnxruntime_trainings_own_artifacts_give_the_right_gradients(name):
+    case = Case(name)
+    state, module = start(case.folder)
+    batch = [case.inputs[name] for name in module.input_names()]
+    before = module(*batch)
+    for weight, gradient in case.gradients.items():
+        np.testing.assert_allclose(state.parameters[weight].grad, gradient, atol=1e-5)
+    api.Optimizer(case.folder / "optimizer_model.onnx", module).step()
+    assert module(*batch) < before
+    output = onnx.load(case.forward).graph.output[0].name
+    module.export_model_for_inferencing("net.onnx", [output])
+    (logits,) = onnxruntime.InferenceSession("net.onnx").run(None, {"input": batch[0]})
+    close(module.eval()(*batch), F.cross_entropy(torch.tensor(logits), torch.tensor(batch[1])))
+
+
+def test_contiguous_parameters_fill_a_nominal_checkpoint():
+    net = nets.perceptron()
+    artifacts.generate_artifacts(net, ["w2", "w1"], ["b2", "b1"], Loss.MSELoss, nominal_checkpoint=True)
+    (_, server), (_, client), w = start(), start(checkpoint="nominal_checkpoint"), weights_of(net)
+    close(server.get_contiguous_parameters().numpy(), torch.cat([w[name].ravel() for name in TRAINED]))
+    assert (client.get_parameters_size(), client.get_parameters_size(False)) == (64, 75)
+    with pytest.raises(RuntimeError, match="nominal"):
+        client(X, TARGET)
+    client.copy_buffer_to_parameters(server.get_contiguous_parameters(), trainable_only=False)
+    assert client(*map(onnxruntime.OrtValue.ortvalue_from_numpy, (X, TARGET))).numpy() == server(X, TARGET)
+    with pytest.raises(RuntimeError, match="75 float32 numbers, expected 64"):
+        client.copy_buffer_to_parameters(server.get_contiguous_parameters())
+
+
+def test_a_training_block_of_a_scripts_own():
+    class Objective(onnxblock.TrainingBlock):
+        def build(self, y):
+            blocks = onnxblock.blocks
+            clipped = blocks.Pow(2)(blocks.Clip(-0.5, 0.5)(blocks.Sub()(y, blocks.InputLike(y)("wanted"))))
+            penalty = blocks.Mul()(blocks.Constant(0.1)(), blocks.ReduceAllL2()("w1", "w2"))
+            return blocks.Add()(blocks.ReduceMean()(clipped), penalty)
+
+    block, net = Objective(), nets.perceptron()
+    block.requires_grad("w1")
+    with onnxblock.base(net):
+        block("y")
+    assert net == nets.perceptron()
+    for model, name in zip(block.to_model_proto(), ("training", "eval"), strict=True):
+        onnx.save(model, f"{name}_model.onnx")
+    onnxblock.save_checkpoint(block.parameters(), "checkpoint")
+    (state, module), w = start(), weights_of(net)
+    loss = (perceptron(w, X) - torch.tensor(TARGET)).clip(-0.5, 0.5).square().mean()
+    (loss := loss + 0.1 * (w["w1"].square().sum() + w["w2"].square().sum()).sqrt()).backward()
+    close(module(X, TARGET).item(), loss)
+    close(state.parameters["w1"].grad, w["w1"].grad)
+
+
+def test_dropout_acts_in_training_only_and_a_constant_cannot_change():
+    net = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        net (float[N,2,50] x) => (float loss)
+        <float[1] w = {2}, int64[2] flat = {-1, 100}, float ratio = {0.5}, bool on = {1}> {
+            rows = Reshape(x, flat)
+            scaled = Mul(rows, w)
+            dropped = Dropout(scaled, ratio, on)
+            loss = ReduceMax<keepdims=0>(dropped)
+        }""")
+    artifacts.generate_artifacts(net, ["w"], ["flat", "ratio"])
+    (state, module), x = start(), np.ones((1, 2, 50), np.float32)
+    assert (module(x), module.eval()(x)) == (4, 2)
+    state.parameters["flat"] = np.int64([-1, 50])
+    with pytest.raises(RuntimeError, match="'flat' was changed"):
+        module(x)
+
+
+def test_the_artifacts_also_serve_a_trainer():
+    artifacts.generate_artifacts(nets.perceptron(), TRAINED, loss=Loss.CrossEntropyLoss)
+    trainer = pg.Trainer(pg.rewrite("training_model.onnx", checkpoint="checkpoint"), threads=1)
+    close(trainer.step({"x": X, "labels": LABELS}), start()[1](X, LABELS))
+
+
+def test_statistics_that_will_not_move_are_told_of():
+    net = nets.convolutional()
+    with pytest.warns(pg.PoolGradWarning, match="leaves out the running statistics 'mean', 'variance'"):
+        artifacts.generate_artifacts(net, ["w"], loss=Loss.MSELoss)
+    del net.graph.node[1].attribute[:], net.graph.node[1].output[1:]
+    with pytest.warns(pg.PoolGradWarning, match="not in training mode"):
+        artifacts.generate_artifacts(net, ["w"], loss=Loss.MSELoss)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"ort_format": True}, "ort_format is not supported"),
+        ({"custom_op_library": "ops.so"}, "custom_op_library is not supported"),
+        ({"requires_grad": None}, "nothing to train"),
+        ({"requires_grad": ["w3"]}, "'w3', which is no initializer"),
+        ({"requires_grad": ["x"]}, "with wrt"),
+        ({"frozen_params": ["w1"]}, "in both"),
+        ({"loss": "mse"}, "expected a LossType"),
+        ({"optimizer": "sgd"}, "expected a OptimType"),
+        ({"additional_output_names": ["hiden"]}, "no tensor 'hiden'.*hidden"),
+        ({"loss_input_names": ["hidden"]}, "requires_grad '.2' names a tensor that no gradient reaches"),
+    ],
+)
+def test_what_cannot_be_generated_leaves_no_file(arguments, cause, tmp_path):
+    with pytest.raises(RuntimeError, match=cause):
+        artifacts.generate_artifacts(
+            nets.perceptron(), **{"requires_grad": TRAINED, "loss": Loss.MSELoss} | arguments
+        )
+    assert not list(tmp_path.iterdir())
+
+
+def test_misuse_is_named():
+    artifacts.generate_artifacts(nets.perceptron(), TRAINED, loss=Loss.MSELoss)
+    state, module = start()
+    other = api.CheckpointState.load_checkpoint(Case("lenet_avg").folder / "checkpoint")
+    for call, cause in [
+        (lambda: module(X), "takes 'x', 'target', and got 1"),
+        (lambda: module(X.astype(np.float64), TARGET), "failed on these inputs.*double"),
+        (lambda: api.Module("training_model.onnx", other), "belongs to another model"),
+        (lambda: api.Module("training_model.onnx", state, device="cuda"), "'cuda' is not supported"),
+        (lambda: api.Module("training_model.onnx", state).eval()(X, TARGET), "needs the eval model"),
+        (lambda: api.Optimizer("eval_model.onnx", module), "is no optimizer model"),
+        (lambda: state.parameters.__setitem__("b2", np.zeros(3)), r"float32 \[3\], and cannot take float64"),
+        (lambda: onnxblock.blocks.Neg()("y"), "inside `with onnxblock.base"),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            call()
