@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.facts import fact_of, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
+from onnx_poolgrad.graph.shape_inference import is_own_symbol
+from onnx_poolgrad.operators.guards import is_guard
 
 CLASS_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _SUMS = ("ReduceL1", "ReduceSum", "ReduceSumSquare", "Size")
@@ -23,8 +26,6 @@ _LINEAR = (
     *("ReduceSum", "Reshape", "Squeeze", "Sub", "Sum", "Unsqueeze"),
 )
 _BROADCASTING = ("Add", "Div", "Equal", "Greater", "Less", "Mul", "Sub")
-# With the default of each one's axis.
-_ALONG_AN_AXIS = {"Gather": 0, "LogSoftmax": -1, "Slice": 0, "Softmax": -1, "Split": 0, "TopK": -1}
 
 
 class Kind(enum.Enum):
@@ -87,23 +88,20 @@ class Averaging:
 
     def _compares_samples(self, node: ir.Node) -> bool:
         """As a contrastive loss does. A batch size that is fixed, or hidden, has no symbol to tell by."""
-        dims = list(fact_of(node.outputs[0]).dims or ())
-        if isinstance(self._batch, str) and dims.count(self._batch) > 1:
+        dims, batch = list(fact_of(node.outputs[0]).dims or ()), self._batch
+        if isinstance(batch, str) and dims.count(batch) > 1:
             return True
         shapes = [list(fact_of(x).dims or ()) for x in node.inputs if x in self._per_sample]
-        if node.op_type in ("Gemm", "MatMul"):
-            return self._per_sample.issuperset(node.inputs[:2]) and len(shapes[1]) == 2
+        if node.op_type in ("Gemm", "MatMul") and self._per_sample.issuperset(node.inputs[:2]):
+            return len(shapes[1]) == 2 and any(size == batch or is_own_symbol(size) for size in shapes[1])
         if node.op_type in _BROADCASTING and len(shapes) == 2 and len(dims) > 1 and dims[0] == dims[1] != 1:
-            return any(
-                len(shape) == len(dims) - 1 or (len(shape) == len(dims) and shape[0] == 1) for shape in shapes
-            )
-        if (
-            node.op_type in _ALONG_AN_AXIS
-            and node.inputs[0] in self._per_sample
-            and shapes[0][:1] == [self._batch]
-        ):
-            return 0 in _axes_acted_on(node, len(shapes[0])) and self._batch != 1
-        return False
+            return any(len(shape) == len(dims) - 1 or shape[:2] == [1, dims[1]] for shape in shapes)
+        if optional_input(node, 0) not in self._per_sample or shapes[0][:1] != [batch] or batch == 1:
+            return False
+        if node.op_type in ("LogSoftmax", "Softmax"):
+            return attributes(node).get("axis", -1) in (0, -len(dims))
+        # A fixed size may by chance be that of another axis, such as the layers of a recurrent net's state.
+        return isinstance(batch, str) and _picks_rows(node, len(shapes[0]))
 
     def _reduces_batch(self, node: ir.Node) -> bool:
         if node.op_type in CLASS_LOSSES:
@@ -181,6 +179,10 @@ class Averaging:
 
     def _label_weights(self, node: ir.Node) -> ir.Value:
         labels, ignored = required_inputs(node, 2)[1], attributes(node).get("ignore_index")
+        if (maker := labels.producer()) is not None and is_guard(maker):
+            (labels,) = required_inputs(
+                maker, 1
+            )  # The guard reads the net's result, which would have to run.
         shares = label_shares(self._b, labels, optional_input(node, 2), ignored, ir.DataType.DOUBLE)
         return self._b.ReduceSum(shares, keepdims=0)
 
@@ -228,11 +230,14 @@ def are_in_proportion(rows: Sequence[Sequence[float]]) -> bool:
     )
 
 
-def _axes_acted_on(node: ir.Node, rank: int) -> list[int]:
-    axes = [attributes(node).get("axis", _ALONG_AN_AXIS[node.op_type])]
-    if node.op_type == "Slice":
-        axes = known_values.constant_list(optional_input(node, 3)) or axes
-    return [axis % rank for axis in axes]
+def _picks_rows(node: ir.Node, rank: int) -> bool:
+    if node.op_type in ("Gather", "Split"):
+        return attributes(node).get("axis", 0) in (0, -rank)
+    if node.op_type != "Slice":
+        return False
+    starts, axes, steps = (listed_dims(optional_input(node, index)) or [] for index in (1, 3, 4))
+    cuts = itertools.zip_longest(starts, axes or range(len(starts)), steps, fillvalue=1)
+    return any(axis in (0, -rank) and (start, step) != (0, 1) for start, axis, step in cuts)
 
 
 def _reduced_axes(node: ir.Node) -> list[int] | None:

@@ -8,14 +8,15 @@ nothing is differentiated through the Scans.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.errors import DataError, ModelError
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
@@ -49,37 +50,53 @@ def ctc_loss(b: Builder, logits: ir.Value, labels: ir.Value, ignored: int) -> ir
     return b.ReduceMean(b.Div(b.Add(losses, carrier), counts), keepdims=0)
 
 
-def describe_labels(logits: ir.Value, ignored: int) -> dict[str, Any]:
-    """What `check_labels` needs. The time is a number, the name and axis of an input's size, or None."""
+@dataclass(frozen=True)
+class CtcLabels:
+    """What a step graph notes of such an input, since its nodes cannot say what is wrong with one."""
+
+    name: str
+    ignored: int
+    classes: int | None
+    time: int | tuple[str, int] | None
+    """A number, or the name and axis of the input that has the same size."""
+
+    def check(self, data: Mapping[str, Array]) -> None:
+        if (labels := data.get(self.name)) is None:
+            return
+        is_label, classes, time = labels != self.ignored, self.classes, self.time
+        if (wrong := labels[is_label & ((labels <= BLANK) | (labels >= (classes or np.inf)))]).size:
+            expected = f"from 1 to {classes - 1}" if classes else "of at least 1"
+            raise DataError(
+                f"{self.name!r} holds {wrong[0]}; the graph expects labels {expected}, as {BLANK} is the "
+                f"blank, and {self.ignored} as padding"
+            )
+        if isinstance(time, Sequence):
+            time = data[time[0]].shape[time[1]] if time[0] in data else None
+        needed = is_label.sum(1) + (is_label[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(1)
+        if time is not None and (needed > time).any():
+            raise DataError(
+                f"row {needed.argmax()} of {self.name!r} needs {needed.max()} steps of time, with a blank "
+                f"between equal labels, and the net gives {time}"
+            )
+
+
+def note_labels(model: ir.Model, name: str, logits: ir.Value, ignored: int) -> None:
     _, time, classes = fact_of(logits).dims or ()
-    assert logits.graph is not None
-    sizes = {
-        size: [x.name, axis] for x in logits.graph.inputs for axis, size in enumerate(fact_of(x).dims or ())
+    places = {
+        size: (x.name or "", axis)
+        for x in model.graph.inputs
+        for axis, size in enumerate(fact_of(x).dims or ())
     }
-    return {
-        "ignored": ignored,
-        "classes": classes if isinstance(classes, int) else None,
-        "time": time if isinstance(time, int) else sizes.get(time),
-    }
+    known = classes if isinstance(classes, int) else None
+    new = CtcLabels(name, ignored, known, time if isinstance(time, int) else places.get(time))
+    model.metadata_props[CTC_KEY] = json.dumps([asdict(each) for each in (*noted_labels(model), new)])
 
 
-def check_labels(data: Mapping[str, Array], name: str, described: Mapping[str, Any]) -> None:
-    labels, (ignored, classes, time) = data[name], (described[key] for key in ("ignored", "classes", "time"))
-    is_label = labels != ignored
-    if (wrong := labels[is_label & ((labels <= BLANK) | (labels >= (classes or np.inf)))]).size:
-        expected = f"from 1 to {classes - 1}" if classes else "of at least 1"
-        raise DataError(
-            f"{name!r} holds {wrong[0]}; the graph expects labels {expected}, as {BLANK} is the blank, "
-            f"and {ignored} as padding"
-        )
-    if isinstance(time, list):
-        time = data[time[0]].shape[time[1]] if time[0] in data else None
-    needed = is_label.sum(1) + (is_label[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(1)
-    if time is not None and (needed > time).any():
-        raise DataError(
-            f"row {needed.argmax()} of {name!r} needs {needed.max()} steps of time, with a blank between "
-            f"equal labels, and the net gives {time}"
-        )
+def noted_labels(step: ir.Model) -> list[CtcLabels]:
+    try:
+        return [CtcLabels(**fields) for fields in json.loads(step.metadata_props.get(CTC_KEY, "[]"))]
+    except (TypeError, ValueError) as fault:
+        raise ModelError(f"the step graph's metadata entry {CTC_KEY} is damaged") from fault
 
 
 def _with_blanks(b: Builder, labels: ir.Value, is_label: ir.Value) -> ir.Value:

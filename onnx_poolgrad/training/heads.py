@@ -144,9 +144,12 @@ class _Head:
         is_lost = any(
             isinstance(a, int) and not isinstance(b, int) for a, b in zip(before, after, strict=False)
         )
-        is_wrong = node.op_type == "Reshape" if axis is None else after[axis : axis + 1] != [self._classes]
-        is_about_classes = axis is not None or optional_input(node, 0) in axes
-        if is_lost or (is_wrong and is_about_classes) or node.domain == "ai.onnx.ml":
+        if axis is not None:
+            is_wrong = after[axis : axis + 1] != [self._classes]
+        else:
+            is_reshaped = node.op_type == "Reshape" and node.inputs[0] in axes
+            is_wrong = is_reshaped and -1 not in (listed_dims(node.inputs[1]) or [])[1:]
+        if is_lost or is_wrong or node.domain == "ai.onnx.ml":
             raise UnsupportedError(
                 f"--classes cannot replace {describe(self._layer)}: {describe(node)} counts on its "
                 f"{self._old} outputs"

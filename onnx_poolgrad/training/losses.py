@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
@@ -11,18 +10,19 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.reach import find_dependents
 from onnx_poolgrad.autodiff.shared_sizes import trusted
 from onnx_poolgrad.autodiff.training_modes import smoothed_cross_entropy
-from onnx_poolgrad.builder import Builder, Size, WeightKeepingBuilder
+from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UsageError, warn
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.operators.guards import checked, shape_faults
 from onnx_poolgrad.training.averaging import label_shares
-from onnx_poolgrad.training.ctc import CTC_KEY, ctc_loss, describe_labels
+from onnx_poolgrad.training.ctc import ctc_loss, note_labels
 from onnx_poolgrad.training.interface import LABELS, TARGET, Interface, name_of, public_dims
 from onnx_poolgrad.training.loss_options import WITH_LABELS, Loss, LossFunction, LossOptions
 
 _APPLIED_BY_LOSS = dict.fromkeys(WITH_LABELS, "Softmax") | {"bce": "Sigmoid"}
 _REARRANGING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_MISFIT = "labels_do_not_fit"
 _ALMOST_NOTHING = 1e-20
 
 
@@ -92,39 +92,41 @@ class _LossWriter:
             return self._cross_entropy(scores, labels)
         if axis != rank - 1:
             scores = b.Transpose(scores, perm=[*range(axis), *range(axis + 1, rank), axis])
-        return self._by_rows(scores, _fitting(b, labels, b.sizes(scores)[:-1]))
+        return self._by_rows(scores, labels, labels)
 
     def _next_token(self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim]) -> ir.Value:
         """Moves the labels, since a slice of the logits would be a copy of the step's largest tensor."""
         b = self._b
         _check_classes(self._options, output, dims[2], 2)
-        labels = _fitting(b, self._input(output, LABELS, dims[:2]), b.sizes(scores)[:2])
+        labels = self._input(output, LABELS, dims[:2])
         padded = b.Pad(labels, [0, 0, 0, 1], self._options.ignored)
-        return self._by_rows(scores, b.Slice(padded, [1], [2**31], [1]))
+        return self._by_rows(scores, labels, b.Slice(padded, [1], [2**31], [1]))
 
     def _ctc(self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim]) -> ir.Value:
         b, ignored, model = self._b, self._options.ignored, self._interface.model
         labels = self._input(output, LABELS, [dims[0], None])
-        noted = json.loads(model.metadata_props.get(CTC_KEY, "{}"))
-        model.metadata_props[CTC_KEY] = json.dumps(noted | {labels.name: describe_labels(output, ignored)})
-        return ctc_loss(b, scores, _fitting(b, labels, [b.size(scores, 0), b.size(labels, 1)]), ignored)
+        note_labels(model, name_of(labels), output, ignored)
+        faults = shape_faults(b, name_of(labels), labels, [b.size(scores, 0), b.size(labels, 1)])
+        return ctc_loss(b, scores, checked(b, labels, faults, _MISFIT), ignored)
 
-    def _by_rows(self, scores: ir.Value, labels: ir.Value) -> ir.Value:
+    def _by_rows(self, scores: ir.Value, given: ir.Value, labels: ir.Value) -> ir.Value:
         b = self._b
-        classes = b.sizes(scores)[-1]
-        return self._cross_entropy(b.reshape(scores, [-1, classes]), b.Reshape(labels, [-1]))
+        *others, classes = b.sizes(scores)
+        faults = shape_faults(b, name_of(given), given, others)
+        return self._cross_entropy(b.reshape(scores, [-1, classes]), b.Reshape(labels, [-1]), faults)
 
-    def _cross_entropy(self, scores: ir.Value, labels: ir.Value) -> ir.Value:
+    def _cross_entropy(self, scores: ir.Value, labels: ir.Value, faults: Sequence[ir.Value] = ()) -> ir.Value:
         b, options = self._b, self._options
         weights = None if options.class_weights is None else b.constant_like(options.class_weights, scores)
         is_alone = len(options.losses) == 1
         settings = {"reduction": "mean" if is_alone else "sum", "ignore_index": options.ignored}
+        fitting = checked(b, labels, faults, _MISFIT)
         if options.label_smoothing:
             value = smoothed_cross_entropy(
-                b, scores, labels, weights, float(options.label_smoothing), **settings
+                b, scores, fitting, weights, float(options.label_smoothing), **settings
             )
         else:
-            value = b.SoftmaxCrossEntropyLoss(scores, labels, weights, **settings)
+            value = b.SoftmaxCrossEntropyLoss(scores, fitting, weights, **settings)
         if is_alone:
             return value
         # A head for which a batch has no labels adds 0, where a mean would make the whole loss NaN.
@@ -132,12 +134,13 @@ class _LossWriter:
         return b.Div(value, b.Max(count, _ALMOST_NOTHING))
 
 
-def _fitting(b: Builder, labels: ir.Value, sizes: Sequence[Size]) -> ir.Value:
-    return checked(b, labels, shape_faults(b, name_of(labels), labels, sizes), "labels_do_not_fit")
-
-
 def _users_loss(b: Builder, function: LossFunction, scores: ir.Value, target: ir.Value) -> ir.Value:
-    value, name = function(b, scores, target), f"the result of {getattr(function, '__name__', 'the loss')}"
+    name = f"the loss function {getattr(function, '__name__', type(function).__name__)}"
+    try:
+        value = function(b, scores, target)
+    except (AttributeError, TypeError) as fault:  # as from one of PyTorch's losses
+        raise UsageError(f"{name} failed on (builder, prediction, target): {fault}") from fault
+    name = f"the result of {name}"
     if not isinstance(value, ir.Value):
         raise UsageError(
             f"{name} is a {type(value).__name__}; build it with the first argument, as in b.ReduceMean(x)"

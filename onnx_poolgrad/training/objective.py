@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Mapping
 
 import numpy as np
@@ -20,8 +19,8 @@ from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.operators.guards import is_guard
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, forward_with_weights
 from onnx_poolgrad.runtime import to_array
-from onnx_poolgrad.training import ctc
 from onnx_poolgrad.training.averaging import CLASS_LOSSES, Averaging, Kind
+from onnx_poolgrad.training.ctc import noted_labels
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.sessions import Buffers, Session
 
@@ -48,7 +47,7 @@ class Objective:
         self.class_loss = _unsmoothed(self.model, node) if node and node in self._class_losses else None
         """The loss's node, if the loss is a cross-entropy and nothing more."""
         settle_names(self.model.graph)
-        self._ctc_labels = json.loads(step.metadata_props.get(ctc.CTC_KEY, "{}"))
+        self._ctc_labels = noted_labels(step)
 
     @property
     def is_mean(self) -> bool:
@@ -70,8 +69,8 @@ class Objective:
 
     def check_labels(self, data: Mapping[str, Array]) -> None:
         """The graph itself would take -1 for the last class."""
-        for name in self._ctc_labels.keys() & data.keys():
-            ctc.check_labels(data, name, self._ctc_labels[name])
+        for noted in self._ctc_labels:
+            noted.check(data)
         for node in self._class_losses:
             scores, labels = required_inputs(node, 2)
             if (name := name_of(_source(labels))) not in data:

@@ -1,5 +1,7 @@
 """Losses on sequences, several losses at once, and those that the user brings."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -96,6 +98,13 @@ def test_next_token(smoothing):
         trainer.step(batch | {"labels": labels + 1 - (labels < 0)})
     with pytest.raises(pg.PoolGradError, match="labels_do_not_fit"):
         trainer.step(batch | {"labels": labels[:, :3]})
+
+
+def test_a_batch_with_no_next_token_is_passed_over():
+    data = {"x": normal(2, 2, 3), "labels": np.array([[1, -100], [0, 3]])}
+    (loss,) = pg.Trainer(pg.export_training_graph(sequence_net(), "next-token")).fit(data, batch_size=1)
+    expected = functional.cross_entropy(torch.tensor(data["x"][1, 0] @ W), torch.tensor(3))
+    assert loss == pytest.approx(expected.item(), rel=TOLERANCE)
 
 
 def pytorch_ctc(x, labels, w, v):
@@ -204,6 +213,16 @@ def test_a_function_that_compares_samples_is_right_for_one_batch_and_says_so(fun
         trainer.evaluate({"x": normal(8, 3), "target": normal(8, 5)}, 4)
 
 
+@pytest.mark.parametrize(("start", "step"), [(0, 1), (1, 1), (0, 2)])
+def test_only_a_slice_that_picks_samples_is_warned_of(start, step):
+    def picked(b, prediction, target):
+        return b.ReduceMean(b.Slice(b.Mul(prediction, target), [start], [2**62], [0], [step]))
+
+    trainer = pg.Trainer(pg.export_training_graph(two_heads(), picked, prediction="a"))
+    with contextlib.nullcontext() if (start, step) == (0, 1) else pytest.warns(pg.PoolGradWarning):
+        trainer.evaluate({"x": normal(8, 3), "target": normal(8, 5)}, 4)
+
+
 def with_own_loss(outputs="float[n, 5] y, float loss"):
     body = "y = MatMul(x, w) loss = SoftmaxCrossEntropyLoss<ignore_index = 9>(y, truth)"
     return net(f"(float[n, 3] x, int64[n] truth) => ({outputs})", body)
@@ -220,6 +239,7 @@ def test_the_models_own_loss(outputs, named):
         step, batch, lambda x, truth, w, v: functional.cross_entropy(x @ w, truth, ignore_index=9)
     )
     assert names(trainer.inference_model().graph.output) == ["y"]
+    np.testing.assert_allclose(trainer.predict({"x": batch["x"]})["y"], batch["x"] @ W, rtol=1e-5)
 
 
 def test_a_model_that_gives_only_its_loss_has_no_inference_model():
@@ -251,6 +271,7 @@ def test_a_new_head_under_the_models_own_loss():
         ({"label_smoothing": 1.5}, "from 0 to 1"),
         ({"loss": "mse", "label_smoothing": 0.1}, "label smoothing needs cross-entropy"),
         ({"loss": "ctc", "prediction": "a"}, r"\[batch, time, classes\]"),
+        ({"loss": torch.nn.MSELoss(), "prediction": "a"}, "MSELoss failed on"),
         ({"loss": lambda b, y, t: 0.5, "prediction": "a"}, "is a float"),
         ({"loss": lambda b, y, t: b.Sub(y, t), "prediction": "a"}, "a loss is a scalar"),
         ({"loss": lambda b, y, t: b.ReduceSum(b.Round(y)), "prediction": "a"}, "passes no gradient"),
