@@ -105,7 +105,6 @@ FLAT_OPS = frozenset(
         "EyeLike",
         "Floor",
         "Hardmax",
-        "MelWeightMatrix",
         "RandomNormalLike",
         "RandomUniformLike",
         "Round",

@@ -14,9 +14,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph import bodies, known_values
 from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
-from onnx_poolgrad.graph.facts import listed_dims
+from onnx_poolgrad.graph.facts import Fact, common, fact_of, listed_dims
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
@@ -151,6 +151,9 @@ def _splice(
 ) -> list[ir.Value | None]:
     """Builds serialised nodes of `opset`, converting them in turn. `given` resolves reference attributes."""
     for proto in nodes:
+        if any(attribute.type == onnx.AttributeProto.GRAPH for attribute in proto.attribute):
+            known |= zip(proto.output, _splice_control_flow(b, proto, known, opset, given), strict=True)
+            continue
         resolved = {a.name: given[a.ref_attr_name] if a.ref_attr_name else a for a in proto.attribute}
         values = {name: ir.serde.deserialize_attribute(a).value for name, a in resolved.items() if a.type}
         inputs = [known.get(name) for name in proto.input]
@@ -167,6 +170,43 @@ def _splice(
             b.nodes.append(made)
         known |= {name: value for name, value in zip(proto.output, results, strict=False) if name and value}
     return [known.get(name) for name in outputs]
+
+
+def _splice_control_flow(
+    b: Builder,
+    proto: onnx.NodeProto,
+    known: dict[str, ir.Value],
+    opset: int,
+    given: dict[str, onnx.AttributeProto],
+) -> Sequence[ir.Value]:
+    """An If, or a Scan along the first axis, which is what definitions use."""
+    settings = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}
+    operands = [known[name] for name in proto.input if name]
+
+    def results_of(builder: Builder, body: onnx.GraphProto, inputs: Sequence[ir.Value] = ()) -> list[ir.Value]:
+        visible = known | {formal.name: value for formal, value in zip(body.input, inputs, strict=True)}
+        return list(filter(None, _splice(builder, body.node, visible, [y.name for y in body.output], opset, given)))
+
+    def built(name: str, facts: Sequence[Fact] = ()) -> ir.Graph:
+        inner = bodies.inner_builder(b)
+        inputs = [bodies.body_input(inner, fact) for fact in facts]
+        return bodies.as_body(inner, inputs, results_of(inner, settings[name], inputs))
+
+    if proto.op_type == "If" and (condition := known_values.constant_list(operands[0])):
+        return results_of(b, settings["then_branch" if condition[0] else "else_branch"])
+    if proto.op_type == "If":
+        branches = {name: built(name) for name in settings}
+        pairs = zip(*(branch.outputs for branch in branches.values()), strict=True)
+        return bodies.control_flow(b, "If", operands, [common(*map(fact_of, pair)) for pair in pairs], **branches)
+    count = settings.get("num_scan_inputs")
+    if not count or any(any(value) for name, value in settings.items() if name.endswith(("axes", "directions"))):
+        raise UnsupportedError(f"its definition has a kind of {proto.op_type} that cannot be spelt out")
+    states, scanned = ([fact_of(x) for x in part] for part in (operands[:-count], operands[-count:]))
+    body = built("body", [*states, *(Fact(dtype, dims and dims[1:]) for dtype, dims in scanned)])
+    length = (scanned[0].dims or [None])[0]
+    pieces = map(fact_of, body.outputs[len(states) :])
+    stacked = [Fact(dtype, None if dims is None else [length, *dims]) for dtype, dims in pieces]
+    return bodies.control_flow(b, "Scan", operands, [*states, *stacked], body=body, num_scan_inputs=count)
 
 
 def _special_case(
@@ -198,9 +238,22 @@ def _special_case(
         return None if "split" in node.attributes else _even_split
     if op == "Shape" and target < 15 and {"start", "end"} & node.attributes.keys():
         return _shape_slice
+    if op in ("Expm1", "Log1p") and find_schema(op, target) is None:
+        return _near_zero
     if op == "CastLike" and target < 15:
         return lambda b, node: b.cast_like(*required_inputs(node, 2))
     return None
+
+
+def _near_zero(b: Builder, node: ir.Node) -> ir.Value:
+    """Expm1 or Log1p: the plain formula, plus what rounding to a number near 1 has lost."""
+    (x,) = required_inputs(node, 1)
+    small = b.Clip(x, -0.5, 0.5)
+    if node.op_type == "Expm1":
+        rounded = b.Exp(small)
+        return b.Add(b.Sub(b.Exp(x), 1), b.Mul(rounded, b.Sub(small, b.Log(rounded))))
+    rounded = b.Add(small, 1)
+    return b.Add(b.Log(b.Add(x, 1)), b.Div(b.Sub(small, b.Sub(rounded, 1)), rounded))
 
 
 def _flattening_softmax(b: Builder, node: ir.Node) -> ir.Value:

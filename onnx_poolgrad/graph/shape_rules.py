@@ -141,6 +141,21 @@ def _einsum(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 0).dtype, [size(letter) for letter in result])]
 
 
+def _short_time_transform(node: ir.Node) -> list[Fact]:
+    """onnx needs a static signal of three axes, and has had another default for `onesided`."""
+    x, window = input_fact(node, 0), input_fact(node, 2).dims
+    batch, samples, *_ = x.dims or (None, None)
+    (hop,), (listed,) = (constant_list(optional_input(node, index)) or [None] for index in (1, 3))
+    is_whole = not any(node.inputs[2:])
+    length = listed or (window[0] if window else samples if is_whole else None)
+    if not isinstance(length, int):
+        return [Fact(x.dtype, [batch, None, None, 2])]
+    frames = (samples - length) // hop + 1 if isinstance(samples, int) and hop else None
+    return [
+        Fact(x.dtype, [batch, frames, length // 2 + 1 if attributes(node).get("onesided", 1) else length, 2])
+    ]
+
+
 def _gather_grad(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 2).dtype, listed_dims(optional_input(node, 0)))]
 
@@ -152,6 +167,7 @@ _SHAPED_AS_FIRST_INPUT = (
     "DropoutGrad",
     "FastGelu",
     "Gelu",
+    "Inverse",
     "LogSoftmaxGrad",
     "LogSoftmaxGrad_13",
     "QuickGelu",
@@ -179,6 +195,7 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     ("", "LpPool"): pooled(),
     ("", "MaxPool"): pooled(ir.DataType.INT64),
     ("", "Einsum"): _einsum,
+    ("", "STFT"): _short_time_transform,
     # onnx infers nothing for these at some opsets.
     ("", "GroupNormalization"): like(0),
     ("", "MeanVarianceNormalization"): like(0),

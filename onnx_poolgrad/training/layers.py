@@ -53,6 +53,6 @@ def is_flipped(value: ir.Value) -> bool | None:
 
 def output_axis(layer: ir.Node, index: int) -> int:
     """The axis of the layer's input `index`, a weight, along which the layer's outputs lie."""
-    if layer.op_type in ("Conv", "ConvTranspose"):
+    if layer.op_type in ("Conv", "ConvTranspose", "FusedConv"):
         return int(layer.op_type == "ConvTranspose")
     return index ^ int(bool(attributes(layer).get("transB" if index else "transA")))

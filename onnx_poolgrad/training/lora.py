@@ -2,7 +2,7 @@
 
 A is [rank, inputs...] and B is [outputs, rank, 1...], as in PEFT, however the weight is stored. Each reader
 of the weight gets a branch that ends in an Add, whose first input is what there was before. The inference
-model drops those branches and adds the product to the weight.
+model drops those branches and adds the product to the weight, unless that is quantised.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,11 +22,13 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.editing import take_over
-from onnx_poolgrad.graph.nodes import attributes, dtype_of, optional_input, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, dtype_of, op_key, optional_input, required_inputs
 from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.schemas import MICROSOFT
 from onnx_poolgrad.training.interface import Interface, name_of
 from onnx_poolgrad.training.layers import LAYERS, is_flipped, output_axis, stored_source, view_flips
 from onnx_poolgrad.training.patterns import matching
+from onnx_poolgrad.training.quantized_layers import QuantizedLayer, opened, quantized_layers
 from onnx_poolgrad.training.weights import folded_from
 
 LORA_KEY = "onnx_poolgrad.lora"
@@ -33,8 +36,10 @@ A_SUFFIX, B_SUFFIX = ".lora_A", ".lora_B"
 DEFAULT_RANK, DEFAULT_ALPHA = 8, 16
 
 _HIGHEST_RANK = 4096
+_FUSED = {(MICROSOFT, op_type) for op_type in ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")}
 # What PyTorch's older exporter calls a weight that it has transposed.
 _UNNAMED = "onnx::"
+_QUANTIZERS_SUFFIX = re.compile(r"_(quantized|Q[248]|DQ_Q[248]|Bnb4)$")
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,8 @@ class Adapter:
 def add_adapters(model: ir.Model, lora: Lora, spared: Sequence[ir.Value] = ()) -> dict[ir.Value, Adapter]:
     """Takes an inferred model, and leaves it inferred. Returns each chosen weight with its adapter."""
     interface, adapters = Interface(model), {}
-    for weight, axis in _chosen_weights(model.graph, lora.patterns).items():
+    axes, quantized = _chosen_weights(model.graph, lora.patterns)
+    for weight, axis in axes.items():
         if weight not in spared:
             assert weight.shape is not None
             sizes, dtype = weight.shape.numpy(), dtype_of(weight)
@@ -97,6 +103,33 @@ def add_adapters(model: ir.Model, lora: Lora, spared: Sequence[ir.Value] = ()) -
             add_to_result(*branch)
     merged = {name_of(weight): {"scale": new.scale, "axis": new.axis} for weight, new in adapters.items()}
     model.metadata_props[LORA_KEY] = json.dumps(merged)
+    return adapters | _adapt_quantized(model, quantized, lora)
+
+
+def _adapt_quantized(
+    model: ir.Model, layers: Sequence[QuantizedLayer], lora: Lora
+) -> dict[ir.Value, Adapter]:
+    """These branches stay in the inference model, as rounding a merged weight would undo the training."""
+    interface, adapters = Interface(model), {}
+    for layer in {layer.weight: layer for layer in layers}.values():
+        dtype = dtype_of(layer.floats)
+        adapters[layer.weight] = Adapter.new(
+            interface, name_of(layer.weight), layer.sizes, layer.axis, dtype, lora
+        )
+    for view, weight in {layer.floats: layer.weight for layer in layers if layer.end is None}.items():
+        for branch in list(_adapt_readers(interface, view, adapters[weight], flipped=False)):
+            add_to_result(*branch)
+    for layer in layers:
+        if layer.end is None:
+            continue
+        adapter, x = adapters[layer.weight], layer.floats
+        b = WeightKeepingBuilder(interface.opset, name_of(layer.weight) + "/lora")
+        if layer.node.op_type == "ConvInteger":
+            change = b.Conv(b.Mul(b.Conv(x, adapter.a, **attributes(layer.node)), adapter.scale), adapter.b)
+        else:
+            left, right = adapter.factors(b, False, x)
+            change = b.MatMul(b.Mul(b.MatMul(x, left), adapter.scale), right)
+        add_to_result(b, opened(model, layer), change)
     return adapters
 
 
@@ -138,12 +171,16 @@ def merge_adapters(forward: ir.Model, step: ir.Model) -> None:
     remove_unused(forward.graph)
 
 
-def _chosen_weights(graph: ir.Graph, patterns: Sequence[str]) -> dict[ir.Value, int]:
-    """Each with its axis of outputs."""
+def _chosen_weights(
+    graph: ir.Graph, patterns: Sequence[str]
+) -> tuple[dict[ir.Value, int], list[QuantizedLayer]]:
+    """Each float weight with its axis of outputs, and the layers of the quantised ones."""
     axes: dict[ir.Value, int] = {}
     named: dict[str, list[ir.Value]] = {}
     for layer in graph.all_nodes():
-        for index in (1, 0) if layer.op_type in LAYERS and not layer.domain else ():
+        for index in (
+            (1, 0) if layer.op_type in LAYERS and not layer.domain else (1,) * (op_key(layer) in _FUSED)
+        ):
             operand = optional_input(layer, index)
             weight = stored_source(operand)
             is_data = index == 0 and "Conv" in layer.op_type
@@ -153,14 +190,23 @@ def _chosen_weights(graph: ir.Graph, patterns: Sequence[str]) -> dict[ir.Value, 
             axes.setdefault(weight, 0 if flipped is None else output_axis(layer, index) ^ flipped)
             for name in _names(weight, layer):
                 named.setdefault(name, []).append(weight)
+    quantized = list(quantized_layers(graph))
+    for each in quantized:
+        for name in _names(each.weight, each.node):
+            named.setdefault(name, []).append(each.weight)
     # A name in full may be any stored matrix, such as an embedding.
     for name in patterns:
-        if (weight := graph.initializers.get(name)) is not None and _can_be_adapted(weight, graph):
+        if (
+            (weight := graph.initializers.get(name)) is not None
+            and name not in named
+            and _can_be_adapted(weight, graph)
+        ):
             axes.setdefault(weight, 1 if any(n.op_type == "Gather" for n in weight.consumers()) else 0)
             named[name] = [weight]
     found = matching(patterns, named, "--lora", "MatMul, Gemm or Conv, nor the weight of one")
     chosen = {weight for name in found for weight in named[name]}
-    return {weight: axis for weight, axis in axes.items() if weight in chosen}
+    floats = {weight: axis for weight, axis in axes.items() if weight in chosen}
+    return floats, [each for each in quantized if each.weight in chosen and each.weight not in floats]
 
 
 def _can_be_adapted(weight: ir.Value, graph: ir.Graph) -> bool:
@@ -170,7 +216,8 @@ def _can_be_adapted(weight: ir.Value, graph: ir.Graph) -> bool:
 
 def _names(weight: ir.Value, layer: ir.Node) -> list[str]:
     """Exporters lose a weight's name when they transpose it, but leave it in a note or in the node's name."""
-    names = [name_of(weight), *(folded_from(weight) or ()), *filter(None, [layer.name])]
+    names = [name_of(weight), _QUANTIZERS_SUFFIX.sub("", name_of(weight))]
+    names += [*(folded_from(weight) or ()), *filter(None, [layer.name])]
     if name_of(weight).startswith(_UNNAMED) and (path := (layer.name or "").strip("/").split("/")[:-1]):
         names.append(".".join([*path, "weight"]))
     return names

@@ -38,6 +38,8 @@ class _Stretch:
     scale: ir.Value | None
     settings: dict[str, Any]
     anything_changes: Size
+    region: ir.Value | None = None
+    """The start and the end, for tf_crop_and_resize."""
 
     @property
     def mode(self) -> str:
@@ -46,7 +48,11 @@ class _Stretch:
     def apply(self, b: Builder, rows: ir.Value, count: Size) -> ir.Value:
         """Resizes each row of a float32 [count, size] matrix."""
         rows = b.reshape(rows, [count, 1, 1, self.size])
-        if self.scale is None:
+        if self.region is not None:
+            roi = b.Gather(b.Concat([0, 1], self.region, axis=0), [0, 0, 0, 2, 1, 1, 1, 3])
+            sizes = [count, 1, 1 + self.anything_changes, self.resized]
+            resized = b.Slice(b.Resize(rows, roi, None, sizes, **self.settings), [0], [1], [2])
+        elif self.scale is None:
             resized = b.Resize(rows, None, None, [count, 1, 1, self.resized], **self.settings)
         else:
             # onnxruntime merely copies when no size changes, whatever the scales. The probe must do the same.
@@ -71,8 +77,7 @@ class _Stretch:
 def resize_grad(b: Builder, node: ir.Node) -> ir.Value:
     dy, x = required_inputs(node, 2)
     settings, rank = attributes(node), rank_of(x)
-    if settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        raise UnsupportedError("tf_crop_and_resize has no gradient here")
+    settings.pop("extrapolation_value", None)
     scales = optional_input(node, 3)
     if scales is not None and scales.shape == [0]:
         scales = None
@@ -82,12 +87,17 @@ def resize_grad(b: Builder, node: ir.Node) -> ir.Value:
 
     old, new = b.sizes(x), b.sizes(dy, rank)
     factors = {axis: None if scales is None else b.Gather(scales, [i]) for i, axis in enumerate(axes)}
-    factors = {axis: factor for axis, factor in factors.items() if not _is_kept(axis, factor, x, dy)}
+    regions = {}
+    if settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        roi = required_inputs(node, 3)[2]
+        regions = {axis: b.Gather(roi, [i, len(axes) + i]) for i, axis in enumerate(axes)}
+    cropped = {axis for axis, region in regions.items() if constant_list(region) != [0, 1]}
+    factors = {a: factor for a, factor in factors.items() if a in cropped or not _is_kept(a, factor, x, dy)}
     changes = b.minimum(sum((new[a] - old[a]) * (new[a] - old[a]) for a in factors), 1)
 
     dx = b.cast(dy, b.accumulator_type(dy))
     for axis in sorted(factors):
-        stretch = _Stretch(old[axis], new[axis], factors[axis], settings, changes)
+        stretch = _Stretch(old[axis], new[axis], factors[axis], settings, changes, regions.get(axis))
         outer, inner = product(old[:axis]), product(new[axis + 1 :])
         dx = _transpose_axis(b, stretch, dx, outer, inner, is_signal=rank == 3)
     return b.cast_like(b.reshape(dx, b.shape(x)), dy)
@@ -111,7 +121,8 @@ def _transpose_axis(
     if factor := stretch.repeats():
         return b.reduce("ReduceSum", b.reshape(dy, [outer * stretch.size, factor, inner]), [1])
     is_long = stretch.size > _LONGEST_MATRIX_AXIS if isinstance(stretch.size, int) else is_signal
-    if is_long and stretch.mode != "cubic" and not stretch.settings.get("antialias") and b.opset >= 16:
+    reads_two = stretch.mode != "cubic" and not stretch.settings.get("antialias") and stretch.region is None
+    if is_long and reads_two and b.opset >= 16:
         return _scatter_to_neighbours(b, stretch, b.reshape(dy, [outer, stretch.resized, inner]))
     cells = b.Range(0, stretch.size, 1)
     identity = b.cast(b.Equal(b.Unsqueeze(cells, [1]), cells), ir.DataType.FLOAT)

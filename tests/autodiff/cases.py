@@ -363,6 +363,38 @@ LOSSES = [
     case("y, y1 = SoftmaxCrossEntropyLoss(x, t)", x=MATRIX, t=np.array([3, 0, 1])),
 ]
 
+_REPEATED = np.array([[0, 2, 0, 1], [0, 1, 0, 1]])
+OTHERS = [
+    case("y = Det(x)", x=(2, 3, 3)),
+    case("y = Det(x)", x=(1, 1)),
+    case('y = Einsum<equation = "iji,jj->ij">(x, z)', x=(3, 2, 3), z=(2, 2)),
+    case("y = CumProd(x, a)", 26, x=MATRIX, a=0),
+    case("y = CumProd<exclusive = 1, reverse = 1>(x, a)", 26, x=MATRIX, a=-1),
+    case("y = ReverseSequence(x, n)", x=MATRIX, n=[3, 1, 2, 3]),
+    case("y = Unique(x)", x=(2, 3)),
+    case("y = OneHot(i, n, x)", x=(2,), i=[2, -1, 0], n=4),
+    case("y = Expm1(x) y1 = Log1p(x)", 29, low=-0.9, x=MATRIX),
+    case("y = GeGLU(x, z)", 29, x=MATRIX, z=MATRIX),
+    case("y = LogCumSumExp<axis = 1>(x)", 29, x=CUBE),
+    case('y = TensorScatter<mode = "circular">(x, z, i)', 24, x=CUBE, z=(2, 2, 4), i=[2, 0]),
+    case(
+        "y2, y, y1 = LayerNormalization<axis = 1>(x, s)",
+        x=CUBE,
+        s=(3, 4),
+        twin=(
+            "y = ReduceMean(x, a) c = Sub(x, y) q = Mul(c, c) v = ReduceMean(q, a)"
+            + like_x("e", 1e-5)
+            + "w = Add(v, e) r = Sqrt(w) y1 = Reciprocal(r) n = Mul(c, y1) y2 = Mul(n, s)"
+        ),
+        a=[1, 2],
+    ),
+    *(
+        case(f'y = ScatterElements<reduction = "{how}">(x, i, u)', x=MATRIX, i=_REPEATED, u=(2, 4))
+        for how in ("mul", "max")
+    ),
+    case('y = ScatterND<reduction = "min">(x, i, u)', x=MATRIX, i=[[1], [1]], u=(2, 4)),
+]
+
 CASES = [
     *ARITHMETIC,
     *ACTIVATIONS,
@@ -373,4 +405,5 @@ CASES = [
     *SHAPES,
     *INDEXING,
     *LOSSES,
+    *OTHERS,
 ]

@@ -67,6 +67,17 @@ def agrees(session, feeds, seeds, name, gradient, random):
     return all(any(agrees_along(d, step) for step in (1e-2, 1e-3, 1e-4)) for d in directions)
 
 
+def is_differentiable(model, name):
+    """By the standard's own word on the inputs that read it. It says nothing of trees, which are steps."""
+    categories = [
+        schema.inputs[min(index, len(schema.inputs) - 1)].differentiation_category.name
+        for node in model.graph.node
+        for index, source in enumerate(node.input)
+        if source == name and (schema := onnx.defs.get_schema(node.op_type, node.domain))
+    ]
+    return set(categories) != {"NonDifferentiable"} and model.graph.node[0].op_type != "TreeEnsemble"
+
+
 def verdicts(case):
     if (forward := forward_of(case)) is None:
         return
@@ -81,7 +92,8 @@ def verdicts(case):
         try:
             step = open_session(pg.export_training_graph(model, "none", freeze=(), wrt=name))
         except UnsupportedError as refusal:
-            yield "refused", f"{case.name} {name}: {' '.join(str(refusal).split())}"
+            if is_differentiable(model, name):
+                yield "refused", f"{case.name} {name}: {' '.join(str(refusal).split())}"
             continue
         # The cases' own inputs often lie on ties and kinks, so a nearby point counts too.
         for nudge in (0, 0.03, 0.03):

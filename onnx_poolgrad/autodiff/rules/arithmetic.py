@@ -101,6 +101,11 @@ def _cast(b: Builder, n: Backward) -> Gradients:
     return b.cast_like(n.dy, n.x)
 
 
+@rule("Range", settings=[0, 2], inert=[1], broadcasts=True)
+def _range(b: Builder, n: Backward) -> Gradients:
+    return n.dy, None, b.Mul(n.dy, b.cast_like(b.Range(0, b.Size(n.dy), 1), n.dy))
+
+
 def _one_minus_square(b: Builder, x: ir.Value) -> ir.Value:
     return b.Mul(b.Sub(1, x), b.Add(x, 1))
 
@@ -119,6 +124,8 @@ _UNARY: dict[str, _Unary] = {
     "Cosh": lambda b, dy, x, y: b.Mul(dy, b.Sinh(x)),
     "Erf": lambda b, dy, x, y: b.Mul(dy, b.Exp(b.Sub(math.log(2 / math.sqrt(math.pi)), b.Mul(x, x)))),
     "Exp": lambda b, dy, x, y: b.Mul(dy, y),
+    "Expm1": lambda b, dy, x, y: b.Mul(dy, b.Exp(x)),
+    "Log1p": lambda b, dy, x, y: b.Div(dy, b.Add(x, 1)),
     "Log": lambda b, dy, x, y: b.Div(dy, x),
     "Neg": lambda b, dy, x, y: b.Neg(dy),
     "Reciprocal": lambda b, dy, x, y: b.Neg(b.Mul(dy, b.Mul(y, y))),

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.known_values import constant_list
 
@@ -37,6 +37,12 @@ def scaled(b: Builder, x: ir.Value, factor: float) -> ir.Value:
 def plus(b: Builder, x: ir.Value, term: ir.Value | None) -> ir.Value:
     """For an optional term that broadcasts to X's shape."""
     return x if term is None else b.shaped_like(b.Add(x, term), x)
+
+
+def is_diagonal(b: Builder, size: Size) -> ir.Value:
+    """A square of booleans."""
+    cells = b.Range(0, b.scalar(size), 1)
+    return b.Equal(b.Unsqueeze(cells, [1]), cells)
 
 
 def mean_share(b: Builder, dy: ir.Value, count: ir.Value) -> ir.Value:

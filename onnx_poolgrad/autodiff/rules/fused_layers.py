@@ -69,6 +69,12 @@ def _embedding_norm(b: Builder, n: Forward) -> list[ir.Value]:
     return [_layer_norm(b, total, n.input(5), n.input(6), epsilon), lengths, total]
 
 
+@fused("SwiGLU", domain="", inputs=2, attributes=["alpha"])
+def _gated_swish(b: Builder, n: Forward) -> list[ir.Value]:
+    """ONNX defines it by Swish, which onnxruntime lacks at the opsets that have SwiGLU."""
+    return [b.Mul(b.Mul(n.x, b.Sigmoid(scaled(b, n.x, n.attributes.get("alpha", 1)))), n.input(1))]
+
+
 def by_heads(b: Builder, x: ir.Value, heads: int) -> ir.Value:
     """From [batch, time, heads * size] to [batch, heads, time, size]."""
     return b.Transpose(b.Reshape(x, [0, 0, heads, b.size(x, 2) // heads]), perm=[0, 2, 1, 3])

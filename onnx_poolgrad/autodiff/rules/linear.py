@@ -1,14 +1,16 @@
-"""Convolutions, matrix products and Resize."""
+"""Convolutions, matrix products and determinants."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import scaled
+from onnx_poolgrad.autodiff.rules.common import is_diagonal, scaled
 from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.graph.nodes import rank_of
 from onnx_poolgrad.schemas import MICROSOFT
+
+_MOST_COFACTOR_ROWS = 32  # Their work grows with the fifth power.
 
 
 @rule("Conv", "ConvTranspose")
@@ -62,8 +64,18 @@ def _rows(b: Builder, x: ir.Value, width: Size) -> ir.Value:
     return x if x.shape is not None and len(x.shape) == 2 else b.reshape(x, [-1, width])
 
 
-@rule("Resize", settings=[1, 2])
-def _resize(b: Builder, n: Backward) -> Gradients:
-    sizes = n.optional(3)
-    scales = n.optional(2) if sizes is None or sizes.shape == [0] else None
-    return b.op("ResizeGrad", n.dy, n.x, n.optional(1), scales, domain=MICROSOFT, **n.attributes)
+@rule("Det")
+def _determinant(b: Builder, n: Backward) -> Gradients:
+    """A cofactor is the determinant with a unit vector for one row, which is right for a singular X too."""
+    size, dy = b.size(n.x, -1), b.Unsqueeze(n.dy, [-2, -1])
+    if isinstance(size, int) and size > _MOST_COFACTOR_ROWS:
+        inverse = b.shaped_like(b.op("Inverse", n.x, domain=MICROSOFT), n.x)
+        return b.Mul(_transposed(b, inverse), b.Mul(dy, b.Unsqueeze(n.y, [-2, -1])))
+    same = is_diagonal(b, size)
+    units = b.Unsqueeze(b.cast_like(same, n.x), [1])
+    return b.Mul(dy, b.Det(b.Where(b.Unsqueeze(same, [1, 3]), units, b.Unsqueeze(n.x, [-4, -3]))))
+
+
+@rule("Scaler", domain="ai.onnx.ml")
+def _scaler(b: Builder, n: Backward) -> Gradients:
+    return b.cast_like(b.Mul(n.dy, list(n.attributes.get("scale", [1]))), n.x)

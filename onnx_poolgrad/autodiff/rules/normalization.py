@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import from_front, norm_slope, over_norm
+from onnx_poolgrad.autodiff.rules.common import from_front, mean_share, norm_slope, over_norm
 from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.facts import Fact, fact_of
@@ -85,8 +86,9 @@ def _our_norm(b: Builder, n: Backward) -> Gradients:
     return normalization_gradients(b, n.dy, n.x, n.input(1), *n.outputs[1:3], **settings)
 
 
-@rule("LayerNormalization", broadcasts=True)
+@rule("LayerNormalization", broadcasts=True, all_outputs=True)
 def _layer_norm(b: Builder, n: Backward) -> Gradients:
+    dy = n.output_gradients[0] or b.shaped_like(b.zeros(b.shape(n.x), n.x), n.x)
     (axis,) = from_front([n.attributes.get("axis", -1)], rank_of(n.x))
     dims, scale = list(fact_of(n.x).dims or ()), n.input(1)
     statistic = Fact(
@@ -96,14 +98,30 @@ def _layer_norm(b: Builder, n: Backward) -> Gradients:
 
     def gradients(dy: ir.Value, weights: ir.Value) -> Sequence[ir.Value]:
         inputs = (dy, n.x, weights, mean, inverse)
-        return b.multi("LayerNormalizationGrad", *inputs, outputs=3, domain=MICROSOFT, axis=axis)
+        dx, *others = b.multi("LayerNormalizationGrad", *inputs, outputs=3, domain=MICROSOFT, axis=axis)
+        return [functools.reduce(b.Add, _through_statistics(b, n, axis), dx), *others]
 
     if all(v is None or fact_of(v).dims == dims[axis:] for v in n.inputs[1:]):
-        return gradients(n.dy, scale)
+        return gradients(dy, scale)
     # The gradient node takes only a scale with the shape of the normalized axes.
     ones = b.Expand(b.constant_like(1, scale), b.sizes(n.x)[axis:])
     normalized = b.Mul(b.Sub(n.x, b.cast_like(mean, n.x)), b.cast_like(inverse, n.x))
-    return gradients(b.shaped_like(b.Mul(n.dy, scale), n.x), ones)[0], b.Mul(n.dy, normalized), n.dy
+    return gradients(b.shaped_like(b.Mul(dy, scale), n.x), ones)[0], b.Mul(dy, normalized), dy
+
+
+def _through_statistics(b: Builder, n: Backward, axis: int) -> Iterator[ir.Value]:
+    """What reaches a layer norm's X by way of its mean and its inverse deviation."""
+    _, d_mean, d_inverse, *_ = *n.output_gradients, None, None
+    mean, inverse = n.node.outputs[1:3]
+
+    def per_item(gradient: ir.Value) -> ir.Value:
+        return b.cast_like(mean_share(b, gradient, b.scalar(product(b.sizes(n.x)[axis:]))), n.x)
+
+    if d_mean is not None:
+        yield per_item(d_mean)
+    if d_inverse is not None:
+        slope = b.Mul(b.Mul(d_inverse, inverse), b.Mul(inverse, inverse))
+        yield b.Mul(b.Sub(b.cast_like(mean, n.x), n.x), per_item(slope))
 
 
 @rule("LpNormalization")

@@ -1,4 +1,4 @@
-"""Reductions and running sums."""
+"""Reductions and running sums and products."""
 
 from __future__ import annotations
 
@@ -119,3 +119,18 @@ def _product(b: Builder, n: Backward) -> Gradients:
 def _running_sum(b: Builder, n: Backward) -> Gradients:
     reverse = not n.attributes.get("reverse")
     return b.CumSum(n.dy, n.input(1), exclusive=n.attributes.get("exclusive"), reverse=reverse)
+
+
+@rule("CumProd")
+def _running_product(b: Builder, n: Backward) -> Gradients:
+    """Nothing is divided by a zero: the first one is taken as 1, and later items have no effect."""
+    axis, reverse, is_zero = n.input(1), bool(n.attributes.get("reverse")), b.Equal(n.x, 0)
+
+    def from_here_on(products: ir.Value) -> ir.Value:
+        return b.CumSum(
+            b.Mul(n.dy, products), axis, exclusive=n.attributes.get("exclusive"), reverse=not reverse
+        )
+
+    is_first = b.And(is_zero, b.Equal(b.CumSum(b.cast(is_zero, ir.DataType.INT64), axis, reverse=reverse), 1))
+    at_first = from_here_on(b.CumProd(b.Where(is_first, 1, n.x), axis, **n.attributes))
+    return b.Where(is_first, at_first, b.Div(from_here_on(n.y), b.Where(is_zero, 1, n.x)))

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import constant_integers
 from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.schemas import MICROSOFT
 
+# The weights of four cells, as polynomials in the fraction by which a sample is past the second one.
+_CUBIC = ((-0.75, 1.5, -0.75, 0), (1.25, -2.25, 0, 1), (-1.25, 1.5, 0.75, 0), (0.75, -0.75, 0, 0))
+_LINEAR = ((-1, 1), (1, 0))
+
 
 @dataclass(frozen=True)
 class _Neighbour:
-    """One of the two cells between which each sample lies on one axis. All are [batch, 1, samples]."""
+    """One of the cells that each sample reads along one axis. All are [batch, 1, samples]."""
 
     offset: ir.Value
     """The cell's share of a flat index."""
@@ -28,9 +33,6 @@ class _Neighbour:
 
 @rule("GridSample")
 def _grid_sample(b: Builder, n: Backward) -> Gradients:
-    mode, padding = n.attributes.get("mode", "linear"), n.attributes.get("padding_mode", "zeros")
-    if mode not in ("linear", "bilinear") or padding == "reflection":
-        raise UnsupportedError("only the linear mode has a rule, with zeros or border padding")
     wide = b.accumulator_type(n.x)
     batch, channels, *spatial = b.sizes(n.x)
     rank, samples = len(spatial), product(b.sizes(n.input(1))[1:-1])
@@ -58,22 +60,39 @@ def _grid_sample(b: Builder, n: Backward) -> Gradients:
 
 
 def _neighbours(b: Builder, n: Backward, coordinate: ir.Value, size: Size, stride: Size) -> list[_Neighbour]:
-    last = b.scalar(size - 1, coordinate)
-    slope = b.Div(last if n.attributes.get("align_corners") else b.Add(last, 1), 2)
-    place = b.Add(b.Mul(coordinate, slope), b.Div(last, 2))
-    if n.attributes.get("padding_mode") == "border":
+    mode, padding = n.attributes.get("mode", "linear"), n.attributes.get("padding_mode", "zeros")
+    last, is_aligned = b.scalar(size - 1, coordinate), n.attributes.get("align_corners")
+    slope = b.Div(last if is_aligned else b.Add(last, 1), 2)
+    place = b.Sub(b.Mul(b.Add(coordinate, 1), slope), 0 if is_aligned else 0.5)
+    if padding == "border" and mode.endswith("linear"):
         slope = b.Mul(slope, b.cast_like(b.And(b.Greater(place, 0), b.Less(place, last)), place))
-        place = b.Clip(place, 0, last)
-    low = b.Floor(place)
+    low = b.Round(place) if mode == "nearest" else b.Floor(place)
     fraction = b.Sub(place, low)
 
-    def neighbour(cell: ir.Value, weight: ir.Value, weight_slope: ir.Value) -> _Neighbour:
-        clamped = b.Clip(cell, 0, last)
-        inside = b.cast_like(b.Equal(clamped, cell), cell)
-        offset = b.Mul(b.cast(clamped, ir.DataType.INT64), stride)
-        return _Neighbour(offset, b.Mul(inside, weight), b.Mul(inside, weight_slope))
+    def at_fraction(coefficients: Sequence[float]) -> ir.Value:
+        total = b.constant_like(coefficients[0], fraction)
+        for coefficient in coefficients[1:]:
+            total = b.Add(b.Mul(total, fraction), coefficient)
+        return total
 
-    return [neighbour(low, b.Sub(1, fraction), b.Neg(slope)), neighbour(b.Add(low, 1), fraction, slope)]
+    def neighbour(step: int, polynomial: Sequence[float]) -> _Neighbour:
+        cell = b.Add(low, step)
+        if padding == "reflection":
+            period = b.Max(b.Mul(last if is_aligned else b.Add(last, 1), 2), 1)
+            cell = b.Sub(cell, b.Mul(b.Floor(b.Div(cell, period)), period))
+            cell = b.Min(cell, b.Sub(b.Sub(period, 0 if is_aligned else 1), cell))
+        clamped = b.Clip(cell, 0, last)
+        inside = b.cast_like(b.Equal(clamped, cell if padding == "zeros" else clamped), cell)
+        rate = b.Mul(at_fraction(np.polyder(polynomial).tolist() or [0]), slope)
+        offset = b.Mul(b.cast(clamped, ir.DataType.INT64), stride)
+        return _Neighbour(offset, b.Mul(inside, at_fraction(polynomial)), b.Mul(inside, rate))
+
+    taps = (
+        enumerate(_CUBIC, -1)
+        if mode.endswith("cubic")
+        else enumerate([[1]] if mode == "nearest" else _LINEAR)
+    )
+    return [neighbour(step, polynomial) for step, polynomial in taps]
 
 
 @rule("AffineGrid")
@@ -91,15 +110,17 @@ def _affine_grid(b: Builder, n: Backward) -> Gradients:
 @rule("Col2Im")
 def _columns_to_image(b: Builder, n: Backward) -> Gradients:
     """Gathers each block's cells again, one axis at a time."""
-    kernel = constant_integers(n.input(2), "block_shape")
-    rank = len(kernel)
+    if not isinstance(rank := b.size(n.input(2), 0), int):
+        raise UnsupportedError("the length of its block_shape must be known")
+    kernel = b.unpack(n.input(2), rank)
     strides, dilations = (n.attributes.get(name, [1] * rank) for name in ("strides", "dilations"))
     pads = n.attributes.get("pads", [0] * 2 * rank)
     columns = b.Pad(n.dy, [0, 0, *pads[:rank], 0, 0, *pads[rank:]])
     sizes = b.sizes(columns, rank + 2)[2:]
     for axis in reversed(range(rank)):
-        taps = range(0, kernel[axis] * dilations[axis], dilations[axis])
-        starts = b.Range(0, b.scalar(sizes[axis] - taps[-1]), strides[axis])
-        columns = b.Gather(columns, b.Add(starts, [[tap] for tap in taps]), axis=axis + 2)
+        reach = (kernel[axis] - 1) * dilations[axis]
+        taps = b.Unsqueeze(b.Range(0, b.scalar(reach + 1), dilations[axis]), [1])
+        starts = b.Range(0, b.scalar(sizes[axis] - reach), strides[axis])
+        columns = b.Gather(columns, b.Add(starts, taps), axis=axis + 2)
     taps_then_blocks = [0, 1, *range(2, 2 * rank + 2, 2), *range(3, 2 * rank + 2, 2)]
     return b.reshape(b.Transpose(columns, perm=taps_then_blocks), b.shape(n.x))

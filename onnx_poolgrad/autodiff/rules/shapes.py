@@ -77,3 +77,8 @@ def _depth_to_space(b: Builder, n: Backward) -> Gradients:
 @rule("SpaceToDepth")
 def _space_to_depth(b: Builder, n: Backward) -> Gradients:
     return b.DepthToSpace(n.dy, **n.attributes)
+
+
+@rule("ReverseSequence")
+def _reverse(b: Builder, n: Backward) -> Gradients:
+    return b.ReverseSequence(n.dy, n.input(1), **n.attributes)
