@@ -16,7 +16,8 @@ from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import bodies, known_values
 from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
-from onnx_poolgrad.graph.facts import Fact, common, fact_of, listed_dims
+from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
+from onnx_poolgrad.graph.loops import common
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
@@ -183,9 +184,13 @@ def _splice_control_flow(
     settings = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}
     operands = [known[name] for name in proto.input if name]
 
-    def results_of(builder: Builder, body: onnx.GraphProto, inputs: Sequence[ir.Value] = ()) -> list[ir.Value]:
+    def results_of(
+        builder: Builder, body: onnx.GraphProto, inputs: Sequence[ir.Value] = ()
+    ) -> list[ir.Value]:
         visible = known | {formal.name: value for formal, value in zip(body.input, inputs, strict=True)}
-        return list(filter(None, _splice(builder, body.node, visible, [y.name for y in body.output], opset, given)))
+        return list(
+            filter(None, _splice(builder, body.node, visible, [y.name for y in body.output], opset, given))
+        )
 
     def built(name: str, facts: Sequence[Fact] = ()) -> ir.Graph:
         inner = bodies.inner_builder(b)
@@ -197,9 +202,13 @@ def _splice_control_flow(
     if proto.op_type == "If":
         branches = {name: built(name) for name in settings}
         pairs = zip(*(branch.outputs for branch in branches.values()), strict=True)
-        return bodies.control_flow(b, "If", operands, [common(*map(fact_of, pair)) for pair in pairs], **branches)
+        return bodies.control_flow(
+            b, "If", operands, [common(*map(fact_of, pair)) for pair in pairs], **branches
+        )
     count = settings.get("num_scan_inputs")
-    if not count or any(any(value) for name, value in settings.items() if name.endswith(("axes", "directions"))):
+    if not count or any(
+        any(value) for name, value in settings.items() if name.endswith(("axes", "directions"))
+    ):
         raise UnsupportedError(f"its definition has a kind of {proto.op_type} that cannot be spelt out")
     states, scanned = ([fact_of(x) for x in part] for part in (operands[:-count], operands[-count:]))
     body = built("body", [*states, *(Fact(dtype, dims and dims[1:]) for dtype, dims in scanned)])

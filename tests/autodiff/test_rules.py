@@ -137,8 +137,12 @@ def test_the_manual_lists_the_ops_with_a_rule():
     table = page.partition("## Ops with a rule")[2].partition("|---|---|")[2].partition("\n\n")[0]
     listed, domains = (
         set(),
-        {"onnxruntime's": "com.microsoft", "[our]": "onnx_poolgrad",
-        "our": "onnx_poolgrad", "ai.onnx.ml's": "ai.onnx.ml"},
+        {
+            "onnxruntime's": "com.microsoft",
+            "[our]": "onnx_poolgrad",
+            "our": "onnx_poolgrad",
+            "ai.onnx.ml's": "ai.onnx.ml",
+        },
     )
     for row in table.strip().splitlines():
         for part in re.sub(r"\(.*?\)", "", row.split("|")[2]).split(";"):

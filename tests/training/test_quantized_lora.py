@@ -1,7 +1,6 @@
 """LoRA on weights that are quantised, or that one of onnxruntime's fused nodes reads."""
 
 import numpy as np
-import onnx
 import pytest
 
 import onnx_poolgrad as pg
