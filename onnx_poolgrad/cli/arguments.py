@@ -26,3 +26,10 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
         help="use only forms that this engine has; any but onnxruntime implies --target standard",
     )
     parser.add_argument("--opset", type=int, metavar="N", help="the opset to write (default: the model's)")
+
+
+def numbers(text: str) -> list[float]:
+    try:
+        return [float(item) for item in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers, such as 1,0.5,2") from None

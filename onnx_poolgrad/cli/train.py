@@ -5,21 +5,20 @@ from __future__ import annotations
 import argparse
 import contextlib
 import signal
-import sys
-import tempfile
 import threading
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from onnx_poolgrad.cli.arguments import Commands
 from onnx_poolgrad.cli.optimizer_arguments import add_optimizer_arguments, optimizer_settings
-from onnx_poolgrad.cli.output import abandon_stdout, console, report, say
-from onnx_poolgrad.errors import DataError, DivergenceError, FileError, PoolGradError, UsageError, plain
+from onnx_poolgrad.cli.output import report
+from onnx_poolgrad.cli.train_data import TrainingData, add_data_arguments
+from onnx_poolgrad.errors import DataError, DivergenceError, FileError, PoolGradError, UsageError
 
 if TYPE_CHECKING:
-    from onnx_poolgrad.training.data import Data
+    from onnx_poolgrad.training.evaluation import Scores
     from onnx_poolgrad.training.fitting import Progress
+    from onnx_poolgrad.training.history import Unfinished
     from onnx_poolgrad.training.parallel import Ranks
     from onnx_poolgrad.training.trainer import Trainer
 
@@ -46,18 +45,27 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument(
         "model", metavar="STEP", help="from export, rewrite --checkpoint, or an earlier train"
     )
-    parser.add_argument("--data", required=True, metavar="FILE.npz", help="an array for each data input")
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the trained step graph")
     parser.add_argument("--epochs", type=int, default=1, metavar="N", help="how many more (default: 1)")
     parser.add_argument("--batch-size", type=int, metavar="N", help="default: as before, or 32")
-    parser.add_argument("--held-out", metavar="FILE.npz", help="data to score after each epoch")
-    parser.add_argument("--inference-output", metavar="FILE", help="also write the plain trained model")
     parser.add_argument(
         "--seed", type=int, metavar="N", help="for shuffling and Dropout (default: as before, or 0)"
     )
     parser.add_argument(
         "--threads", type=int, metavar="N", help="for each process (default: its share of cores)"
     )
+    add_data_arguments(parser)
+    group = parser.add_argument_group("more outputs")
+    group.add_argument("--inference-output", metavar="FILE", help="the plain trained model")
+    group.add_argument("--keep-best", metavar="FILE", help="the plain model with the least held-out loss")
+    group.add_argument(
+        "--save-every",
+        type=int,
+        metavar="N",
+        help="write OUT every N batches; if the run is killed, the same command goes on from there",
+    )
+    group.add_argument("--log", metavar="FILE", help="a line of JSON for each epoch")
+    group.add_argument("--plot", metavar="FILE", help="the curves, as .png, .svg or .pdf")
     add_optimizer_arguments(parser, default="the graph's own, or adamw")
     parser.set_defaults(run=run)
 
@@ -71,25 +79,28 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _train(options: argparse.Namespace, ranks: Ranks) -> int:
-    from onnx_poolgrad.array_files import ArrayFile
-    from onnx_poolgrad.training.trainer import Trainer
+    from onnx_poolgrad.cli.train_display import Display, scores_text
+    from onnx_poolgrad.cli.train_outputs import Outputs, check_outputs, output_paths
+    from onnx_poolgrad.training.history import Unfinished
 
+    if options.keep_best and not options.held_out:
+        raise UsageError("--keep-best needs --held-out, which may be a fraction such as 0.1")
+    if options.save_every is not None and options.save_every < 1:
+        raise UsageError(f"--save-every is {options.save_every}, expected at least 1")
     if ranks.rank == 0:
-        _check_outputs(options)
-    trainer = Trainer(
-        options.model,
-        options.optimizer,
-        learning_rate=options.lr,
-        seed=options.seed,
-        threads=options.threads,
-        communicator=ranks.communicator,
-        **optimizer_settings(options),
-    )
-    data = ArrayFile(options.data)
-    held_out = ArrayFile(options.held_out) if options.held_out else None
-    if options.inference_output:
+        check_outputs(options)
+    display = Display(is_shown=ranks.rank == 0)
+    data = TrainingData.open(options, output_paths(options))
+    trainer, epochs, unfinished = _begin(options, ranks, display.say)
+    if options.inference_output or options.keep_best:
         trainer.inference_model()  # A refusal must come before the training, not after it.
-    display, has_stepped = _Display(trainer, held_out, is_shown=ranks.rank == 0), False
+    if data.is_images:
+        trainer.fit(data.training, 0, options.batch_size)  # Settles the classes for the held-out images.
+    outputs, has_stepped = Outputs(trainer, options, ranks), False
+    history = outputs.history
+    history.unfinished = unfinished
+    if scores := _score(trainer, data):
+        display.say(f"at the start  {scores_text(scores)}")
 
     kept = f"{options.output} holds the last good state"
 
@@ -98,55 +109,76 @@ def _train(options: argparse.Namespace, ranks: Ranks) -> int:
         def on_step(progress: Progress) -> bool:
             nonlocal has_stepped
             has_stepped = True
-            display.update(progress)
+            history.add_step(progress)
+            display.show_step(history.tally, progress.batches)
+            if progress.batch == progress.batches:
+                scores = _score(trainer, data)
+                display.show_epoch(history.tally, scores)
+                outputs.after_epoch(scores)
+            outputs.after_step()
             return bool(received or display.fault)
 
         try:
             with display:
-                trainer.fit(data, options.epochs, options.batch_size, on_step=on_step)
+                trainer.fit(data.training, epochs, options.batch_size, on_step=on_step)
         except BaseException as fault:
             if not has_stepped and not isinstance(fault, DivergenceError):
                 raise
-            _save(trainer, options, ranks, is_shared=isinstance(fault, PoolGradError))
+            outputs.finish(is_shared=isinstance(fault, PoolGradError))
             if isinstance(fault, PoolGradError):
                 raise type(fault)(f"{fault}. {kept}") from fault
             report("note", kept)
             raise
-        _save(trainer, options, ranks)
+        if not (received or display.fault):
+            history.unfinished = Unfinished()
+        outputs.finish()
     if received:
-        display.say(f"Stopped. To go on from here, train with {options.output}")
+        advice = "run the same command" if options.save_every else f"train with {options.output}"
+        display.say(f"Stopped. To go on from here, {advice}")
         return _SIGNALLED + received[0]
     if display.fault:
         raise FileError(f"cannot write the log: {display.fault.strerror}. {kept}")
-    display.say("Wrote " + " and ".join(filter(None, [options.output, options.inference_output])))
+    if options.keep_best and history.best.epoch:
+        display.say(
+            f"{options.keep_best} is epoch {history.best.epoch}, held-out loss {history.best.loss:.4g}"
+        )
+    *first, last = [path for path in output_paths(options) if path != options.keep_best]
+    display.say("Wrote " + " and ".join(filter(None, [", ".join(first), last])))
     return 0
 
 
-def _check_outputs(options: argparse.Namespace) -> None:
-    from onnx_poolgrad.model_io import data_files_of
-    from onnx_poolgrad.safe_writing import check_writable, refuse_overwriting
+def _begin(
+    options: argparse.Namespace, ranks: Ranks, say: Callable[[str], None]
+) -> tuple[Trainer, int, Unfinished]:
+    """The trainer, the epochs that it has to go, and the note by which this command finds its own saves."""
+    from onnx_poolgrad.cli.train_outputs import command_digest, find_unfinished
+    from onnx_poolgrad.training.history import Unfinished
+    from onnx_poolgrad.training.position import Position
+    from onnx_poolgrad.training.trainer import Trainer
 
-    outputs = [options.output, options.inference_output]
-    if len({check_writable(path) for path in outputs if path}) < len(list(filter(None, outputs))):
-        raise UsageError("-o and --inference-output name the same file")
-    refuse_overwriting(outputs, {"the data": options.data, "the held-out data": options.held_out})
-    refuse_overwriting(outputs[1:], {"the step graph": options.model})
-    for path in data_files_of(options.model):
-        refuse_overwriting(outputs, {"the step graph's weights": path})
+    command = command_digest(options) if options.save_every else ""
+    found = find_unfinished(options, command) if command else None
+    trainer = Trainer(
+        options.output if found else options.model,
+        options.optimizer,
+        learning_rate=options.lr,
+        seed=options.seed,
+        threads=options.threads,
+        communicator=ranks.communicator,
+        **optimizer_settings(options),
+    )
+    ended = Position.read(trainer.metadata).epochs
+    if found is None:
+        return trainer, options.epochs, Unfinished(command, ended + options.epochs if command else 0)
+    say(f"Going on from {options.output}, with {ended} of {found.last_epoch} epochs done")
+    return trainer, max(0, found.last_epoch - ended), found
 
 
-def _save(trainer: Trainer, options: argparse.Namespace, ranks: Ranks, is_shared: bool = True) -> None:
-    """If all ranks have come here, which `is_shared` says, the others wait: their exit would end the job."""
+def _score(trainer: Trainer, data: TrainingData) -> Scores | None:
     try:
-        trainer.save(options.output)
-    except FileError as fault:
-        rescued = Path(tempfile.mkdtemp(prefix="onnx-poolgrad-"), Path(options.output).name)
-        trainer.save(rescued)
-        raise FileError(f"{fault}. The trained state is in {rescued} instead") from fault
-    if options.inference_output:
-        trainer.save(options.inference_output, inference=True)
-    if is_shared:
-        ranks.wait_for_all()
+        return None if data.held_out is None else trainer.evaluate(data.held_out)
+    except DataError as fault:
+        raise DataError(f"--held-out: {fault}") from fault
 
 
 @contextlib.contextmanager
@@ -161,67 +193,3 @@ def _stop_signals() -> Iterator[list[int]]:
                     before = signal.signal(number, lambda caught, frame: received.append(caught))
                     handlers.callback(signal.signal, number, before)
         yield received
-
-
-class _Display:
-    """A line for each epoch and, on a terminal, a bar for the one under way."""
-
-    def __init__(self, trainer: Trainer, held_out: Data | None, is_shown: bool) -> None:
-        from rich import progress
-
-        self._trainer, self._held_out, self._is_shown = trainer, held_out, is_shown
-        self.fault: OSError | None = None
-        """Why the log took no more lines."""
-        self._bar = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(),
-            console=console(),
-            transient=True,
-            disable=not (is_shown and sys.stdout.isatty()),
-        )
-        self._task = self._bar.add_task("starting", total=None)
-
-    def __enter__(self) -> None:
-        if self._held_out is not None:
-            self.say(f"at the start  {self._scores()}")
-        if not self._bar.disable:
-            self._bar.start()
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            with self._writing():
-                self._bar.stop()
-
-    def update(self, progress: Progress) -> None:
-        text = f"epoch {progress.epoch}  loss {progress.loss:.4g}"
-        self._bar.update(self._task, description=text, completed=progress.batch, total=progress.batches)
-        if progress.batch == progress.batches:
-            self.say(f"{text}  {self._scores()}".rstrip())
-            self._bar.reset(self._task)
-
-    def say(self, text: str) -> None:
-        with self._writing():
-            if not self._bar.disable:
-                self._bar.console.print(plain(text), soft_wrap=True)
-            elif self._is_shown:
-                say(text)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as fault:
-            self.fault = fault
-            abandon_stdout()
-
-    def _scores(self) -> str:
-        if self._held_out is None:
-            return ""
-        try:
-            scores = self._trainer.evaluate(self._held_out)
-        except DataError as fault:
-            raise DataError(f"--held-out: {fault}") from fault
-        accuracy = "" if scores.accuracy is None else f"  accuracy {scores.accuracy:.2%}"
-        return f"held-out loss {scores.loss:.4g}{accuracy}"

@@ -1,0 +1,103 @@
+"""The data of `train`: its arguments, and the files behind them."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnx_poolgrad.cli.arguments import numbers
+from onnx_poolgrad.errors import UsageError
+
+if TYPE_CHECKING:
+    from onnx_poolgrad.array_files import ArrayFile, ArrayFolder
+    from onnx_poolgrad.training.sources import ImageFolder, Source
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("data")
+    group.add_argument(
+        "--data",
+        required=True,
+        metavar="PATH",
+        help="an .npz file, a folder of .npy files, or a folder of images with a sub-folder for each class",
+    )
+    group.add_argument(
+        "--held-out", metavar="PATH|X", help="data to score after each epoch, or a fraction of --data"
+    )
+    group = parser.add_argument_group("images", "Each is as last saved, unless given.")
+    for flag, shape, text in (
+        ("--image-size", "N|H,W", "if the graph leaves it open (default: 224)"),
+        ("--mean", "X,X,X", "subtracted from values that run from 0 to 1 (default: 0)"),
+        ("--deviation", "X,X,X", "what they are then divided by (default: 1)"),
+    ):
+        group.add_argument(flag, type=numbers, action="extend", metavar=shape, help=text)
+    group.add_argument("--flip", action=argparse.BooleanOptionalAction, help="mirror half the images")
+    group.add_argument(
+        "--crop", type=float, metavar="X", help="take random windows with at least this share of the area"
+    )
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    training: Source
+    held_out: Source | None
+    is_images: bool
+
+    @classmethod
+    def open(cls, options: argparse.Namespace, outputs: list[str]) -> TrainingData:
+        """Refuses `outputs` that would change the data."""
+        from onnx_poolgrad.training.sources import ImageFolder, hold_out, locate
+
+        given = {name: getattr(options, name) for name in ("mean", "deviation", "flip", "crop")}
+        given["size"] = options.image_size
+        fraction = _fraction(options.held_out)
+        paths = {"the data": options.data}
+        if options.held_out and fraction is None:
+            paths["the held-out data"] = options.held_out
+        data, *others = sources = [locate(path, **given) for path in paths.values()]
+        for (what, path), source in zip(paths.items(), sources, strict=True):
+            _refuse_changing(outputs, what, Path(path), source)
+        has_images = [isinstance(source, ImageFolder) for source in sources]
+        if not any(has_images) and any(value is not None for value in given.values()):
+            raise UsageError(
+                f"{options.data} holds arrays, and --image-size, --mean, --deviation, --flip and --crop "
+                "are for a folder of images"
+            )
+        if fraction is not None:
+            return cls(*hold_out(data, fraction), has_images[0])
+        return cls(data, others[0] if others else None, has_images[0])
+
+
+def _fraction(text: str | None) -> float | None:
+    """A file that is named like a number is still a file."""
+    if not text or os.path.lexists(text):
+        return None
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return None
+
+
+def _refuse_changing(
+    outputs: list[str], what: str, path: Path, source: ArrayFile | ArrayFolder | ImageFolder
+) -> None:
+    from onnx_poolgrad.array_files import ArrayFolder
+    from onnx_poolgrad.safe_writing import refuse_overwriting
+    from onnx_poolgrad.training.sources import ImageFolder
+    from onnx_poolgrad.training.sources.image_files import is_image_name
+
+    files: Iterable[Path] = source.files.values() if isinstance(source, ArrayFolder) else [path]
+    if isinstance(source, ImageFolder):
+        names = [name for names in source.files.values() for name in names]
+        files = (path / name for name in names)
+        folders = {(path / folder).resolve() for folder in {name.split("/")[0] for name in names}}
+        for output in filter(is_image_name, outputs):
+            if not folders.isdisjoint(Path(output).resolve().parents):
+                raise UsageError(f"cannot write {output}: it would be taken for part of {what}")
+    if existing := [output for output in outputs if Path(output).is_file()]:
+        for file in files:
+            refuse_overwriting(existing, {what: file})
