@@ -24,6 +24,8 @@ from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.targets import extensions
 from onnx_poolgrad.schemas import DOMAIN
 
+CPU = "CPUExecutionProvider"
+
 _ERRORS_ONLY = 3
 _HAS_EXTENSIONS = "onnx_poolgrad.has_extensions"
 
@@ -41,7 +43,7 @@ def create_session(
     loaded = load_model(model)
     if needs_rewrite(loaded):
         rewrite_in_place(loaded, RewriteOptions())
-    return open_session(loaded, options, providers)
+    return open_session(loaded, options, providers, may_fall_back=True)
 
 
 def needs_rewrite(model: ir.Model) -> bool:
@@ -49,7 +51,10 @@ def needs_rewrite(model: ir.Model) -> bool:
 
 
 def open_session(
-    model: ir.Model, options: onnxruntime.SessionOptions | None = None, providers: Sequence[Any] | None = None
+    model: ir.Model,
+    options: onnxruntime.SessionOptions | None = None,
+    providers: Sequence[Any] | None = None,
+    may_fall_back: bool = False,
 ) -> onnxruntime.InferenceSession:
     """A session on a model that needs no rewrite."""
     options = onnxruntime.SessionOptions() if options is None else options
@@ -64,7 +69,9 @@ def open_session(
         options.log_severity_level = _ERRORS_ONLY
     with session_source(model) as source:
         try:
-            return onnxruntime.InferenceSession(source, options, list(providers or ["CPUExecutionProvider"]))
+            return onnxruntime.InferenceSession(
+                source, options, list(providers or [CPU]), enable_fallback=may_fall_back
+            )
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise ModelError(f"onnxruntime cannot load the model: {runtime_message(error)}") from error
         finally:
@@ -85,6 +92,10 @@ def to_buffer(array: Array) -> onnxruntime.OrtValue:
 def to_array(buffer: onnxruntime.OrtValue) -> Array:
     if buffer.data_type() != "tensor(bfloat16)":
         return np.asarray(buffer.numpy())
+    if buffer.device_name() != "cpu":
+        array = np.empty(buffer.shape(), ml_dtypes.bfloat16)
+        onnxruntime.copy_tensors([buffer], [to_buffer(array)])
+        return array
     data = ctypes.string_at(buffer.data_ptr(), 2 * math.prod(buffer.shape()))
     return np.frombuffer(data, ml_dtypes.bfloat16).reshape(buffer.shape())
 

@@ -74,6 +74,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, text in (
         ("--train", "GLOB", "train only these weights (default: all)"),
         ("--freeze", "GLOB", "leave these weights as they are"),
+        ("--no-decay", "GLOB", "spare these weights from weight decay"),
         ("--wrt", "NAME", "give the gradient of this input or inner tensor too"),
     ):
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
@@ -122,6 +123,7 @@ def export_options(options: argparse.Namespace) -> ExportOptions:
         RewriteOptions(options.target, options.engine, options.opset),
         classes=options.classes,
         lora=Lora(options.lora, options.lora_rank, options.lora_alpha),
+        no_decay=options.no_decay,
     )
 
 

@@ -16,6 +16,7 @@ from onnx_poolgrad.training.data import Arrays, DataFormat, non_finite
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.parallel import Ranks
+from onnx_poolgrad.training.placement import Placement
 from onnx_poolgrad.training.sessions import Buffers, Session
 from onnx_poolgrad.training.sources import Batches, Source, Stream, open_source
 
@@ -37,7 +38,7 @@ class Evaluator:
         objective: Objective,
         state: list[str],
         layout: DataFormat,
-        threads: int | None,
+        placement: Placement,
         metadata: Mapping[str, str],
     ) -> None:
         self._objective, self._layout, self._metadata = objective, layout, metadata
@@ -46,7 +47,7 @@ class Evaluator:
         if objective.class_loss is not None:
             wanted += required_inputs(objective.class_loss, 2)
         names = dict.fromkeys([objective.loss, *map(name_of, wanted)])
-        self._batches = Session.of_forward(objective.model, list(names), state, threads)
+        self._batches = Session.of_forward(objective.model, list(names), state, placement)
         given = [name_of(term.value) for term in self._terms]
         self._finish = None
         if self._terms and objective.loss not in given:

@@ -36,8 +36,9 @@ from onnx_poolgrad.training.inference_model import warn_if_unshippable
 from onnx_poolgrad.training.interface import LOSS, Interface, name_of
 from onnx_poolgrad.training.lora import DEFAULT_ALPHA, DEFAULT_RANK, Lora, add_adapters
 from onnx_poolgrad.training.loss_options import Loss, LossOptions
+from onnx_poolgrad.training.loss_scaling import add_scale_input, computes_in_float16
 from onnx_poolgrad.training.losses import add_loss, matching_dims
-from onnx_poolgrad.training.optimizers import Optimizer, add_optimizer, choose_optimizer
+from onnx_poolgrad.training.optimizers import Optimizer, add_optimizer, choose_optimizer, exempt_from_decay
 from onnx_poolgrad.training.patterns import Patterns, listed, matching
 from onnx_poolgrad.training.predictions import (
     class_predictions,
@@ -65,6 +66,7 @@ class ExportOptions:
     lora: Lora = field(default_factory=Lora)
     shown: Sequence[str] = ()
     """Outputs of the forward model that the step gives too, though no loss judges them."""
+    no_decay: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.optimizer is None and self.learning_rate is not None:
@@ -96,6 +98,7 @@ def export_training_graph(
     learning_rate: float | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
+    no_decay: Patterns = None,
     betas: Sequence[float] | None = None,
     eps: float | None = None,
     target: str | None = None,
@@ -107,7 +110,7 @@ def export_training_graph(
     `train` and `freeze` are globs over the weights' names; by default all are trained. `wrt` names inputs or
     inner tensors whose gradients are wanted too. `prediction` names the tensor that the loss judges, by
     default the first output. With `seed_input`, the input `random_seed` decides all masks and noise. Settings
-    that are None take PyTorch's defaults.
+    that are None take PyTorch's defaults. Weight decay spares what the globs of `no_decay` match.
 
     `loss` is a name, a function `f(b, prediction, target)` that builds a scalar, or a list of those, with a
     `prediction` and one of `loss_weights` for each. `loss_output` names the model's own loss instead.
@@ -134,6 +137,7 @@ def export_training_graph(
         RewriteOptions(target, engine, opset),
         classes=classes,
         lora=Lora(listed(lora), lora_rank, lora_alpha),
+        no_decay=listed(no_decay),
     )
     model = load_model(forward)
     export_in_place(model, options)
@@ -182,6 +186,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
     dequantize_late(model, [*trained, *extras.values()])
     expose_updates(model, Refusals())
+    exempt_from_decay(model, options.no_decay, [*weights, *trained])
     if options.optimizer:
         updated = {weight: gradients[weight] for weight in trained}
         add_optimizer(model, options.optimizer, updated, options.learning_rate)
@@ -253,6 +258,8 @@ def _add_objective(
     """The loss, if any, and the gradients that start the backward pass."""
     if loss.has_loss:
         value = interface.add_output(LOSS, add_loss(interface, loss, predictions))
+        if computes_in_float16(interface.graph):
+            return value, {value: add_scale_input(interface, value)}
         b = Builder(interface.opset, "loss_grad")
         one = b.constant_like(1, value)
         interface.add_nodes(b)

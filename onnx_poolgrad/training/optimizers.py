@@ -15,12 +15,14 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.choices import OPTIMIZERS
-from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.schemas import DOMAIN, NEXT_SUFFIX
 from onnx_poolgrad.training.interface import LEARNING_RATE, Interface, name_of
+from onnx_poolgrad.training.patterns import matching
 
 OPTIMIZER_KEY = "onnx_poolgrad.optimizer"
+NO_DECAY_KEY = "onnx_poolgrad.no_decay"
 STATE_PREFIX = "optimizer/"
 MASTER_SUFFIX = "/float32"
 DEFAULT_LEARNING_RATE = 1e-3
@@ -51,8 +53,8 @@ class _State:
         return self.updates[old]
 
 
-Update = Callable[[str, ir.Value, ir.Value], ir.Value]
-"""A weight's name, value and gradient -> its new value."""
+Update = Callable[[str, ir.Value, ir.Value, bool], ir.Value]
+"""A weight's name, value and gradient, and whether it decays -> its new value."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,11 @@ class Sgd:
     weight_decay: float = 0.0
 
     def rule(self, b: Builder, state: _State, rate: ir.Value) -> Update:
-        def update(name: str, weight: ir.Value, gradient: ir.Value) -> ir.Value:
+        def update(name: str, weight: ir.Value, gradient: ir.Value, decays: bool) -> ir.Value:
             velocity = state.zeros(f"{name}/momentum", weight) if self.momentum else b.absent(weight)
             scalars = [
                 b.cast_like(rate, weight),
-                *(b.constant_like(x, weight) for x in (self.momentum, self.weight_decay)),
+                *(b.constant_like(x, weight) for x in (self.momentum, self.weight_decay * decays)),
             ]
             moved, following = b.multi(
                 "SgdUpdate", weight, gradient, velocity, *scalars, outputs=2, domain=DOMAIN
@@ -92,16 +94,16 @@ class AdamW:
             for index, beta in enumerate(self.betas, 1)
         )
         root = b.Sqrt(square_bias)
+        retained = {True: b.Sub(1, b.Mul(rate, self.weight_decay)), False: b.constant_like(1, rate)}
         factors = (
-            b.Sub(1, b.Mul(rate, self.weight_decay)),
             b.Div(b.Mul(rate, root), mean_bias),
             b.Mul(root, self.eps),
         )
 
-        def update(name: str, weight: ir.Value, gradient: ir.Value) -> ir.Value:
+        def update(name: str, weight: ir.Value, gradient: ir.Value, decays: bool) -> ir.Value:
             rates = [b.constant_like(1 - beta, weight) for beta in self.betas]
             moments = [state.zeros(f"{name}/{moment}", weight) for moment in ("exp_avg", "exp_avg_sq")]
-            scalars = [b.cast_like(factor, weight) for factor in factors]
+            scalars = [b.cast_like(factor, weight) for factor in (retained[decays], *factors)]
             moved, *following = b.multi(
                 "AdamWUpdate", weight, gradient, *moments, *rates, *scalars, outputs=3, domain=DOMAIN
             )
@@ -155,6 +157,32 @@ def describe_optimizer(optimizer: Optimizer) -> str:
     return json.dumps(dataclasses.asdict(optimizer))
 
 
+def stored_optimizer(model: ir.Model) -> Optimizer | None:
+    """None for one that we did not add."""
+    try:
+        return make_optimizer(**json.loads(model.metadata_props[OPTIMIZER_KEY]))
+    except (KeyError, ValueError, TypeError):
+        return None
+
+
+def accumulator_name(weight: str) -> str:
+    return f"{STATE_PREFIX}{weight}/accumulated"
+
+
+def exempt_from_decay(model: ir.Model, patterns: Sequence[str], weights: Sequence[ir.Value]) -> None:
+    """Leaves a note for the optimizer, which a trainer may add later."""
+    if patterns:
+        names = matching(patterns, list(map(name_of, weights)), "--no-decay", "weight")
+        model.metadata_props[NO_DECAY_KEY] = json.dumps(names)
+
+
+def _exempt_from_decay(model: ir.Model) -> set[str]:
+    try:
+        return set(json.loads(model.metadata_props.get(NO_DECAY_KEY, "[]")))
+    except (ValueError, TypeError) as fault:
+        raise ModelError(f"the metadata entry {NO_DECAY_KEY} is damaged") from fault
+
+
 def add_optimizer(
     model: ir.Model, optimizer: Optimizer, gradients: Mapping[ir.Value, ir.Value], learning_rate: float | None
 ) -> None:
@@ -165,16 +193,17 @@ def add_optimizer(
     rate = interface.add_stored_input(LEARNING_RATE, ir.tensor(np.array(default, np.float32)))
     state = _State(interface, b)
     update = optimizer.rule(b, state, rate)
+    exempt = _exempt_from_decay(model)
     weights: dict[ir.Value, ir.Value] = {}
     for weight, gradient in gradients.items():
         name, precise = name_of(weight), b.accumulator_type(weight)
         gradient = b.cast(b.shaped_like(gradient, weight), precise)
         if weight.dtype == precise:
-            weights[weight] = update(name, weight, gradient)
+            weights[weight] = update(name, weight, gradient, name not in exempt)
         else:
             # Small steps would round to nothing in a half type.
             master = state.add(name + MASTER_SUFFIX, _in_float32(weight))
-            state.updates[master] = update(name, master, gradient)
+            state.updates[master] = update(name, master, gradient, name not in exempt)
             weights[weight] = b.cast_like(state.updates[master], weight)
     interface.add_nodes(b)
     for old, new in (weights | state.updates).items():

@@ -10,8 +10,10 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.model_io import ModelSource, load_model
 from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.runtime import needs_rewrite
 from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.training.carried_state import resume_optimizer
 from onnx_poolgrad.training.interface import LEARNING_RATE, name_of
@@ -43,9 +45,19 @@ class Roles:
                 self.trained.append(name)
             elif is_carried:
                 (self.moments if name.startswith(STATE_PREFIX) else self.statistics).append(name)
-            elif name != LEARNING_RATE:
+            elif name not in (LEARNING_RATE, self.loss + GRAD_SUFFIX):
                 self.frozen.append(name)
         self.state = [*self.trained, *self.moments, *self.statistics]
+
+
+def open_step_graph(step: ModelSource, optimizer: str | None, settings: Mapping[str, Any]) -> ir.Model:
+    """One that onnxruntime can run, with an optimizer."""
+    model = load_model(step)
+    if needs_rewrite(model):
+        rewrite_in_place(model, RewriteOptions())
+    check_trainable(model.graph)
+    ensure_optimizer(model, optimizer, settings)
+    return model
 
 
 def check_trainable(graph: ir.Graph) -> None:

@@ -1,123 +1,174 @@
-"""One optimizer step: gradients, their sum over the ranks, and the update."""
+"""One step: gradients, their sum over the ranks and over earlier steps, and the update."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
+from onnxruntime import OrtValue
 
-from onnx_poolgrad.errors import DivergenceError, ModelError, warn
-from onnx_poolgrad.graph.extraction import extract
-from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.errors import DivergenceError
 from onnx_poolgrad.runtime import to_array
 from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
-from onnx_poolgrad.training.averaging import Kind, are_in_proportion
+from onnx_poolgrad.training.bounds import LIMIT
+from onnx_poolgrad.training.combining import Combiner, warn_if_inexact
 from onnx_poolgrad.training.data import Arrays, non_finite
-from onnx_poolgrad.training.interface import LEARNING_RATE, name_of
+from onnx_poolgrad.training.loss_scaling import LossScaling
 from onnx_poolgrad.training.objective import Objective
-from onnx_poolgrad.training.parallel import Ranks, SharedBuffer
-from onnx_poolgrad.training.randomness import SEED, draw_seed, take_seed_as_input
-from onnx_poolgrad.training.sessions import Buffers, Session, to_buffers
+from onnx_poolgrad.training.parallel import Ranks
+from onnx_poolgrad.training.placement import Placement
+from onnx_poolgrad.training.position import Position
+from onnx_poolgrad.training.randomness import SEED, draw_seed
+from onnx_poolgrad.training.recipe import Recipe
+from onnx_poolgrad.training.sessions import Buffers, Session, number_in
+from onnx_poolgrad.training.signals import uninterrupted
+from onnx_poolgrad.training.state import State
 from onnx_poolgrad.training.step_graph import Roles
+from onnx_poolgrad.training.step_parts import GRADIENT_SQUARES, STATISTIC_SQUARES, StepParts
+from onnx_poolgrad.training.updating import Gradients, Updater, WouldOverflow
+
+_CLIPPING_EPS = 1e-6  # PyTorch's
+
+
+@dataclass(frozen=True)
+class Step:
+    """With the state before it, this decides the state after it."""
+
+    batch: Arrays
+    samples: int
+    learning_rate: float
+    reached: Position
+    """Where the step leaves the data."""
+
+
+@dataclass(frozen=True)
+class _Backward:
+    """Over all ranks."""
+
+    share: float
+    loss: float
+    results: Buffers
+    norm: float
+    """Of the gradients. Not finite if any of them is not."""
 
 
 class Stepper:
-    """A step graph, cut in two at its gradients. It holds no state of its own."""
-
-    def __init__(self, model: ir.Model, objective: Objective, ranks: Ranks, threads: int | None) -> None:
+    def __init__(
+        self, model: ir.Model, state: State, objective: Objective, ranks: Ranks, placement: Placement
+    ) -> None:
         self._roles = roles = Roles(model.graph)
-        self._objective, self._ranks = objective, ranks
-        gradients = {name + GRAD_SUFFIX: name for name in roles.trained}
-        self._sources = gradients | {name + NEXT_SUFFIX: name for name in roles.statistics}
+        self._state, self._objective, self._ranks = state, objective, ranks
+        self._parts = parts = StepParts(model, roles, placement.is_cpu)
+        self._scaling = LossScaling(model.graph, seed := roles.loss + GRAD_SUFFIX)
+        self._updater = Updater(model, parts, state, placement)
+        names = parts.gradients + parts.statistics
+        self._session = Session(parts.backward(), [*roles.state, seed], placement, kept=names)
+        likes = [model.graph.initializers[name] for name in roles.trained + roles.statistics]
+        self._likes = dict(zip(names, likes, strict=True))
+        self._earlier_divisors: list[list[float]] = []
 
-        backward = extract(model, [roles.loss, *self._sources])
-        if SEED not in roles.data:
-            take_seed_as_input(backward)
-            tidy(backward)
-        # A model that computes its own loss takes that loss's gradient as an input.
-        self._seed = {
-            name_of(value): np.ones(value.shape.numpy() if value.shape else (), dtype_of(value).numpy())
-            for value in backward.graph.inputs
-            if value.name == roles.loss + GRAD_SUFFIX
-        }
-        self._backward = Session(backward, roles.state, threads)
+    def step(self, step: Step, recipe: Recipe) -> float | None:
+        """The loss, or None if no sample counts towards it. The state changes wholly or not at all."""
+        state, tally = self._state, self._state.tally
+        is_last = recipe.is_update_due(tally)
+        is_whole = self._ranks.size == 1 and is_last and not tally.gathered
+        with self._ranks.failing_together():
+            divisors = self._objective.divisors(state.buffers, step.batch, step.samples, not is_whole)
+        all_divisors = self._ranks.gather(divisors) + (self._earlier_divisors if tally.gathered else [])
+        if not is_whole:
+            warn_if_inexact(self._objective, all_divisors)
+        for scale in self._scaling.scales(tally):
+            backward = None  # The last try's gradients must go before the next are made.
+            backward = self._backward(step, max(divisors) and (divisors[0] or step.samples), scale)
+            if not backward.share:
+                return None
+            if not math.isfinite(backward.loss):
+                raise _divergence(f"the loss is {backward.loss}", step.batch)
+            if math.isfinite(backward.norm):
+                break
+        assert backward is not None
+        try:
+            change = self._prepare(backward, scale, is_last, step.learning_rate, recipe.max_grad_norm)
+        except WouldOverflow as fault:
+            symptom = f"the loss is {backward.loss:.4g}, and {fault.args[0]!r} would no longer be finite"
+            raise _divergence(symptom, step.batch) from None
+        tally = dataclasses.replace(
+            self._scaling.after(tally, scale),
+            idle_steps=tally.idle_steps + (not is_last),
+            gathered=0 if is_last else tally.gathered + 1,
+            share=0.0 if is_last else tally.share + backward.share,
+        )
+        with uninterrupted():
+            change()
+            state.take({name: backward.results[name] for name in self._parts.statistics})
+            state.position = dataclasses.replace(step.reached, steps=state.position.steps + 1)
+            state.tally, self._earlier_divisors = tally, all_divisors
+        return backward.loss
 
-        update = extract(model, [name + NEXT_SUFFIX for name in roles.trained + roles.moments], gradients)
-        if any(value.name in roles.data for value in update.graph.inputs):
-            raise ModelError(
-                "the graph's optimizer reads more of a batch than its gradients; export it again"
-            )
-        self._update = Session(update, [*roles.state, LEARNING_RATE], threads)
-        self._buffer: SharedBuffer | None = None
-
-    def step(
-        self, state: Buffers, batch: Arrays, samples: int, learning_rate: float, entropy: Sequence[int]
-    ) -> tuple[float, Buffers] | None:
-        """The loss and the next state, or None if no sample counts towards the loss."""
-        loss, results, ranks = 0.0, {}, self._ranks
-        with ranks.failing_together():
-            divisors = self._objective.divisors(state, batch, samples, is_needed=ranks.size > 1)
-            if share := max(divisors) and (divisors[0] or samples):
-                results = self._backward.run(
-                    state | to_buffers({SEED: draw_seed(entropy)} | self._seed), batch
-                )
-                loss = float(to_array(results.pop(self._roles.loss)).item())
-        if ranks.size > 1:
-            self._warn_if_inexact(ranks.gather(divisors))
-            share, loss, results = self._combine(state, share, samples if share else 0, loss, results)
+    def _backward(self, step: Step, share: float, scale: float) -> _Backward:
+        loss, results = 0.0, {}
+        with self._ranks.failing_together():
+            if share:
+                seed = draw_seed(self._state.position.mask_entropy(self._ranks.rank))
+                feeds = step.batch | {SEED: seed} | self._scaling.feeds(scale)
+                results = self._session.run(self._state.buffers, feeds)
+                loss = number_in(results[self._roles.loss])
+        if self._ranks.size > 1:
+            share, loss, results = self._combiner.combine(share, step.samples, loss, results)
         if not share:
-            return None
-        if not math.isfinite(loss):
-            raise _divergence(f"the loss is {loss}", batch)
-        results |= self._update.run(state | results, {LEARNING_RATE: np.array(learning_rate, np.float32)})
-        following = {name: results[name + NEXT_SUFFIX] for name in self._roles.state}
-        for name, value in following.items():
-            if not np.isfinite(to_array(value)).all():
-                raise _divergence(f"the loss is {loss:.4g}, and {name!r} would no longer be finite", batch)
-        return loss, following
+            norm = 0.0
+        elif GRADIENT_SQUARES in results:
+            norm = math.sqrt(number_in(results[GRADIENT_SQUARES]))
+        else:
+            norm = self._updater.norm(Gradients(self._gradients(results), 1, 0))
+        if not math.isfinite(norm) and math.isfinite(loss):  # The squares alone may have overflowed.
+            norm = math.hypot(*map(_exact_norm, self._gradients(results).values()))
+        return _Backward(share, loss, results, norm)
 
-    def _warn_if_inexact(self, divisors: list[list[float]]) -> None:
-        if self._objective.averaging.kind == Kind.UNKNOWN:
-            warn(
-                "the graph does not show how its loss combines samples, so each rank's gradient is "
-                "weighted by its "
-                "number of samples; the step may differ from that of one process"
-            )
-        elif not are_in_proportion(divisors):
-            warn(
-                "the loss has several means, over different numbers of items, and each rank's gradient is "
-                "weighted "
-                "for the first; the step differs from that of one process"
-            )
+    def _prepare(
+        self, backward: _Backward, scale: float, is_last: bool, rate: float, max_norm: float | None
+    ) -> Callable[[], None]:
+        results, tally, norm = backward.results, self._state.tally, backward.norm / scale
+        if not math.isfinite(norm) or (not is_last and norm > LIMIT):
+            largest = max(self._parts.gradients, key=lambda name: _exact_norm(results[name]))
+            raise WouldOverflow(largest.removesuffix(GRAD_SUFFIX))
+        if STATISTIC_SQUARES not in results or not math.isfinite(number_in(results[STATISTIC_SQUARES])):
+            for name in non_finite({name: to_array(results[name]) for name in self._parts.statistics}):
+                raise WouldOverflow(name.removesuffix(NEXT_SUFFIX))
+        new, old = 1.0, float(tally.gathered > 0)
+        if self._objective.is_mean:
+            new, old = (share / (backward.share + tally.share) for share in (backward.share, tally.share))
+        gradients = Gradients(self._gradients(results), new / scale, old)
+        if not is_last:
+            return self._updater.prepare_accumulation(gradients)
+        if old:
+            norm = self._updater.norm(gradients)
+        if max_norm is not None and (factor := max_norm / (norm + _CLIPPING_EPS)) < 1:
+            if not factor:
+                raise WouldOverflow("the gradients' norm")
+            gradients, norm = gradients.times(factor), max_norm
+        return self._updater.prepare_update(gradients, norm, rate)
 
-    def _combine(
-        self, state: Buffers, share: float, samples: int, loss: float, results: Buffers
-    ) -> tuple[float, float, Buffers]:
-        """Weighs gradients by each rank's share of the loss, and statistics by its samples."""
-        likes = {name: to_array(state[source]) for name, source in self._sources.items()}
-        if self._buffer is None:
-            dtype = np.dtype(float if any(like.dtype == float for like in likes.values()) else np.float32)
-            self._buffer = SharedBuffer([(3,), *(like.shape for like in likes.values())], dtype)
-        totals, *parts = self._buffer.parts
-        is_gradient = [name.endswith(GRAD_SUFFIX) for name in likes]
-        with np.errstate(all="ignore"):
-            if not share:
-                self._buffer.whole.fill(0)
-            else:
-                totals[:] = share, samples, loss * share
-                for name, part, by_share in zip(likes, parts, is_gradient, strict=True):
-                    np.multiply(to_array(results[name]), totals[0 if by_share else 1], part, dtype=part.dtype)
-            self._ranks.add_up(self._buffer.whole)
-            share, samples, loss = totals.tolist()
-            divisor = share if self._objective.is_mean and share else 1
-            combined = {
-                name: np.asarray(part / (divisor if by_share else samples), like.dtype)
-                for (name, like), part, by_share in zip(likes.items(), parts, is_gradient, strict=True)
-            }
-        return share, loss / divisor, to_buffers(combined)
+    def _gradients(self, results: Buffers) -> Buffers:
+        return {name: results[name] for name in self._parts.gradients}
+
+    @functools.cached_property
+    def _combiner(self) -> Combiner:
+        return Combiner(self._likes, self._objective.is_mean, self._ranks)
+
+
+def _exact_norm(buffer: OrtValue) -> float:
+    array = to_array(buffer)
+    with np.errstate(all="ignore"):
+        if non_finite({"": array}):
+            return math.inf
+        largest = float(np.abs(array).max(initial=0))
+        return largest and largest * float(np.linalg.norm(array.astype(float).ravel() / largest))
 
 
 def _divergence(symptom: str, batch: Arrays) -> DivergenceError:

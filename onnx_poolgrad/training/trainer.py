@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,37 +14,32 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import DataError, DivergenceError
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.model_io import ModelSource, load_model, load_weights, save_model, to_proto
-from onnx_poolgrad.rewrites.driver import rewrite_in_place
+from onnx_poolgrad.model_io import ModelSource, load_weights, save_model, to_proto
+from onnx_poolgrad.model_io.mapping import map_weights
 from onnx_poolgrad.rewrites.forward_record import forward_with_weights
-from onnx_poolgrad.rewrites.options import RewriteOptions
-from onnx_poolgrad.runtime import needs_rewrite, to_array, to_buffer
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.training.data import Arrays, Data, DataFormat, checked_count, non_finite
 from onnx_poolgrad.training.evaluation import Evaluator, Scores
 from onnx_poolgrad.training.fitting import Fitting, OnStep
 from onnx_poolgrad.training.inference_model import inference_model
 from onnx_poolgrad.training.interface import LEARNING_RATE
+from onnx_poolgrad.training.journal import Journal
 from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.optimizers import checked_number
 from onnx_poolgrad.training.parallel import Communicator, Ranks
+from onnx_poolgrad.training.placement import Placement, Provider
 from onnx_poolgrad.training.position import POSITION_KEY, Position
 from onnx_poolgrad.training.predicting import Predictor
 from onnx_poolgrad.training.randomness import SEED
-from onnx_poolgrad.training.sessions import Buffers, to_buffers
+from onnx_poolgrad.training.recipe import Recipe, Schedule, Tally, read_recipe, write_recipe
+from onnx_poolgrad.training.signals import uninterrupted
 from onnx_poolgrad.training.sources import Source
-from onnx_poolgrad.training.state import fitted_values
+from onnx_poolgrad.training.state import State
 from onnx_poolgrad.training.state_files import StateFile, write_state
-from onnx_poolgrad.training.step_graph import Roles, check_trainable, ensure_optimizer
-from onnx_poolgrad.training.stepping import Stepper
+from onnx_poolgrad.training.step_graph import Roles, open_step_graph
+from onnx_poolgrad.training.stepping import Step, Stepper
 
-
-@dataclass(frozen=True)
-class _Snapshot:
-    """Replaced as a whole, so that an interrupt never finds half a step."""
-
-    state: Buffers
-    position: Position
+_RATE_KEY = "onnx_poolgrad.learning_rate"
 
 
 class Trainer:
@@ -53,6 +47,10 @@ class Trainer:
 
     A graph without an optimizer gets the one described here, by default AdamW. `seed` governs shuffling
     and Dropout. With an mpi4py `communicator`, every rank makes the same calls and holds the same state.
+
+    The weights move at every `accumulate`th step, by gradients clipped to `max_grad_norm`. `schedule` is
+    "cosine", "linear", "constant" or a function from the number of updates to the rate; `warmup` and
+    `total_updates` count updates. Those that are None are as last saved. `providers` are onnxruntime's.
     """
 
     def __init__(
@@ -68,33 +66,44 @@ class Trainer:
         seed: int | None = None,
         threads: int | None = None,
         communicator: Communicator | None = None,
+        accumulate: int | None = None,
+        max_grad_norm: float | None = None,
+        schedule: Schedule | None = None,
+        warmup: int | None = None,
+        total_updates: int | None = None,
+        providers: Sequence[Provider] | None = None,
     ) -> None:
-        self._model = model = load_model(step)
-        if needs_rewrite(model):
-            rewrite_in_place(model, RewriteOptions())
-        check_trainable(model.graph)
-        # Saving may replace the very files that hold the weights.
-        load_weights(model)
+        self._ranks = Ranks(communicator)
+        threads = self._ranks.threads_each() if threads is None else checked_count("threads", threads, 1)
+        self._placement = Placement(threads, providers)
         settings = {"momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
-        ensure_optimizer(model, optimizer, settings)
-
+        self._model = model = open_step_graph(step, optimizer, settings)
         self._roles = roles = Roles(model.graph)
+        self._given_rate, self._given_seed = learning_rate, seed
+        self._given_recipe = {
+            "accumulate": accumulate,
+            "max_grad_norm": max_grad_norm,
+            "schedule": schedule,
+            "warmup": warmup,
+            "total_updates": total_updates,
+        }
+        stored_rate = model.graph.initializers[LEARNING_RATE].const_value
+        assert stored_rate is not None
+        self._learning_rate, self._recipe, *counters = self._resumed(
+            model.metadata_props, stored_rate.numpy()
+        )
+        self._state = State(model.graph, self._placement, *counters)
+        # Saving may replace the very files that hold the other weights.
+        map_weights(
+            [value for name, value in model.graph.initializers.items() if name not in self._state.buffers]
+        )
+        load_weights(model)
+
         self._objective = Objective(model, roles.state)
         data = set(roles.data) - {roles.loss + GRAD_SUFFIX, SEED}
         self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
-        self._ranks = Ranks(communicator)
-        self._threads = (
-            self._ranks.threads_each() if threads is None else checked_count("threads", threads, 1)
-        )
-        rate = self._stored(LEARNING_RATE) if learning_rate is None else learning_rate
-        self._learning_rate = checked_number("the learning rate", rate)
-        position = Position.read(model.metadata_props)
-        if seed is not None:
-            position = dataclasses.replace(position, seed=checked_count("the seed", seed, 0))
-        state = {name: self._stored(name) for name in roles.state}
-        self._now = self._proven = _Snapshot(to_buffers(state), position)
-        if self._ranks.size > 1:
-            self._ranks.check_same("their step graph or seed", (_checksum(state), position))
+        self._journal: Journal | None = None
+        self._check_ranks_agree()
 
     def step(self, batch: Data, learning_rate: float | None = None) -> float:
         """Takes one step and returns the loss before it. Under MPI, `batch` is this rank's shard.
@@ -106,11 +115,11 @@ class Trainer:
                 batch = dict(batch)
                 fed = checked_number("the learning rate", np.asarray(batch.pop(LEARNING_RATE)))
                 learning_rate = fed if learning_rate is None else learning_rate
-            rate = checked_number(
-                "the learning rate", self._learning_rate if learning_rate is None else learning_rate
-            )
+            if learning_rate is not None:
+                learning_rate = checked_number("the learning rate", learning_rate)
             arrays = self._layout.convert(self._layout.check(batch))
-        loss = self._advance(arrays, rate, self._now.position)
+        self._close_journal()
+        loss = self._take(self._step_for(arrays, self._state.position, learning_rate))
         if loss is None:
             raise DataError("the batch has no loss: it is empty, or none of its labels counts")
         return loss
@@ -131,16 +140,18 @@ class Trainer:
         only an iterable is the rank's own share.
         If training diverges, the error leaves the last state whose loss was finite.
         """
-        fitting = Fitting(
-            self._layout, self._ranks, self._now.position, data, epochs, batch_size, self.metadata
-        )
-        self._proven = self._now
-        return fitting.run(self._take_batch, on_step)
+        state = self._state
+        fitting = Fitting(self._layout, self._ranks, state.position, data, epochs, batch_size, self.metadata)
+        state.tally = self._recipe.planned(state.tally, self._updates, fitting.batches_ahead)
+        try:
+            return fitting.run(self._take_batch, on_step)
+        finally:
+            self._close_journal()
 
     def evaluate(self, data: Source, batch_size: int | None = None) -> Scores:
         """The `loss` and `accuracy` of the inference model on the data, as if it were one batch."""
-        usual = self._now.position.batch_size
-        return self._evaluator.evaluate(self._now.state, data, batch_size, usual, self._ranks)
+        usual = self._state.position.batch_size
+        return self._evaluator.evaluate(self._state.buffers, data, batch_size, usual, self._ranks)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -149,31 +160,33 @@ class Trainer:
 
     def state(self) -> dict[str, Array]:
         """A copy of all that training changes: weights, statistics and the optimizer's moments."""
-        return {name: to_array(value).copy() for name, value in self._now.state.items()}
+        return {name: self._state.array(name).copy() for name in self._state.names}
 
     def load_state(self, values: Data | str | os.PathLike[str]) -> None:
         """Takes a mapping with any of `state()`'s names, or a file from `save_state`. The rest stays."""
-        position = self._now.position
-        if not isinstance(values, Mapping):
-            values = StateFile(values)
-            if POSITION_KEY in values.metadata:
-                position = Position.read(values.metadata)
-        state = dict(self._now.state)
-        likes = {name: to_array(value) for name, value in state.items()}
-        for name, array in fitted_values(values, likes):
-            state[name] = to_buffer(np.array(array))
-        self._now = _Snapshot(state, position)
+        state, resumed = self._state, None
+        with self._ranks.failing_together():
+            if not isinstance(values, Mapping):
+                values = StateFile(values)
+                if POSITION_KEY in values.metadata:
+                    resumed = self._resumed(values.metadata, values.number(_RATE_KEY, self._learning_rate))
+            state.check(values, resumed and resumed[-1])
+        self._close_journal()
+        with uninterrupted():
+            state.load(values)
+            if resumed:
+                self._learning_rate, self._recipe, state.position, state.tally = resumed
+        self._check_ranks_agree()
 
     def save_state(self, path: str | os.PathLike[str]) -> None:
         """Writes `state()` and the counters as a safetensors file. Under MPI, only rank 0 does."""
         if self._ranks.rank == 0:
-            metadata: dict[str, str] = {}
-            self._now.position.write(metadata)
-            write_state(path, {name: to_array(value) for name, value in self._now.state.items()}, metadata)
+            self._write_counters(metadata := {_RATE_KEY: repr(self._learning_rate)})
+            write_state(path, {name: self._state.array(name) for name in self._state.saved_names()}, metadata)
 
-    def predict(self, batch: Data) -> Arrays:
+    def predict(self, batch: Data) -> dict[str, Any]:
         """The inference model's outputs, by name. Labels or targets in the batch are ignored."""
-        return self._predictor.predict(self._now.state, batch)
+        return self._predictor.predict(self._state.buffers, batch)
 
     def step_graph(self) -> onnx.ModelProto:
         """The step graph with the present state as its defaults. A Trainer made from it resumes exactly."""
@@ -191,55 +204,75 @@ class Trainer:
 
     @functools.cached_property
     def _stepper(self) -> Stepper:
-        return Stepper(self._model, self._objective, self._ranks, self._threads)
+        return Stepper(self._model, self._state, self._objective, self._ranks, self._placement)
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
         forward_with_weights(self._model)  # The step graph's own forward pass is in training mode.
-        return Evaluator(self._objective, self._roles.state, self._layout, self._threads, self.metadata)
+        return Evaluator(self._objective, self._roles.state, self._layout, self._placement, self.metadata)
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self._model, self._objective, self._roles, self._threads)
+        return Predictor(self._model, self._objective, self._roles, self._placement)
 
-    def _stored(self, name: str) -> Array:
-        tensor = self._model.graph.initializers[name].const_value
-        assert tensor is not None
-        return np.array(tensor.numpy())
+    @property
+    def _updates(self) -> int:
+        return max(0, self._state.position.steps - self._state.tally.idle_steps)
+
+    def _resumed(self, metadata: Mapping[str, str], rate: object) -> tuple[float, Recipe, Position, Tally]:
+        """What was saved, except where this trainer was told otherwise."""
+        (recipe, tally), position = read_recipe(metadata), Position.read(metadata)
+        if self._given_seed is not None:
+            position = dataclasses.replace(position, seed=checked_count("the seed", self._given_seed, 0))
+        rate = checked_number("the learning rate", rate if self._given_rate is None else self._given_rate)
+        # As the graph stores it, so that a schedule gives the same rates after resuming.
+        with np.errstate(over="ignore"):
+            return float(np.float32(rate)), recipe.with_settings(self._given_recipe), position, tally
+
+    def _write_counters(self, metadata: MutableMapping[str, str]) -> None:
+        self._state.position.write(metadata)
+        write_recipe(metadata, self._recipe, self._state.tally)
+
+    def _check_ranks_agree(self) -> None:
+        if self._ranks.size > 1:
+            self._write_counters(counters := dict[str, str]())
+            self._ranks.check_same(
+                "their step graph, seed or settings", (self._state.checksum(), str(counters))
+            )
 
     def _current_model(self) -> ir.Model:
-        now, model = self._now, self._model.clone()
-        values = {name: to_array(value) for name, value in now.state.items()}
-        for name, array in (values | {LEARNING_RATE: np.array(self._learning_rate, np.float32)}).items():
-            model.graph.initializers[name].const_value = ir.tensor(array, name=name)
-        now.position.write(model.metadata_props)
+        """Its defaults are views of the state, so it is of use only until the next step."""
+        model = self._model.clone()
+        rate = ir.tensor(np.array(self._learning_rate, np.float32), name=LEARNING_RATE)
+        model.graph.initializers[LEARNING_RATE].const_value = rate
+        for name in self._state.saved_names()[len(self._state.names) :]:
+            model.graph.register_initializer(ir.val(name, const_value=self._state.tensor(name)))
+        self._write_counters(model.metadata_props)
         return model
 
+    def _step_for(self, batch: Arrays, reached: Position, rate: float | None = None) -> Step:
+        if rate is None and self._recipe.is_update_due(tally := self._state.tally):
+            with self._ranks.failing_together():
+                rate = self._recipe.rate(self._learning_rate, self._updates, tally)
+        return Step(batch, self._layout.count(batch), rate or 0.0, reached)
+
+    def _take(self, step: Step) -> float | None:
+        loss = self._stepper.step(step, self._recipe)
+        if loss is None:
+            self._state.position = dataclasses.replace(step.reached, steps=self._state.position.steps)
+        return loss
+
     def _take_batch(self, shard: Arrays, reached: Position) -> float | None:
-        """A step of `fit`. `_proven` is the last snapshot that gave a finite loss."""
-        before = self._now
-        position = dataclasses.replace(reached, steps=before.position.steps)
+        """A step of `fit`."""
+        self._journal = self._journal or Journal(self._state, self._take, self._ranks)
         try:
-            loss = self._advance(shard, self._learning_rate, position)
+            return self._journal.step(self._step_for(shard, reached))
         except DivergenceError:
             if not self._ranks.any(bool(non_finite(shard))):
-                self._now = self._proven  # The data is sound, so the last step spoilt the weights.
+                self._journal.go_back()  # The data is sound, so the last step spoilt the weights.
             raise
-        if loss is None:
-            self._now = _Snapshot(before.state, position)
-        else:
-            self._proven = before
-        return loss
 
-    def _advance(self, batch: Arrays, learning_rate: float, position: Position) -> float | None:
-        entropy = position.mask_entropy(self._ranks.rank)
-        result = self._stepper.step(self._now.state, batch, self._layout.count(batch), learning_rate, entropy)
-        if result is None:
-            return None
-        loss, state = result
-        self._now = _Snapshot(state, dataclasses.replace(position, steps=position.steps + 1))
-        return loss
-
-
-def _checksum(state: Arrays) -> int:
-    return functools.reduce(lambda total, array: zlib.crc32(array.tobytes(), total), state.values(), 0)
+    def _close_journal(self) -> None:
+        if self._journal is not None:
+            self._journal.close()
+        self._journal = None
