@@ -27,6 +27,7 @@ from onnx_poolgrad.rewrites.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.lowering.relu import mark_finite_gradients
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.targets.devices import fit_to_device
+from onnx_poolgrad.rewrites.recomputing import recompute
 from onnx_poolgrad.rewrites.targets.engine_forms import engine_form, refuse_lacking_types
 from onnx_poolgrad.rewrites.targets.extensions import write_python_calls
 from onnx_poolgrad.rewrites.targets.functions import add_fallbacks
@@ -56,8 +57,10 @@ def compile_model(model: ir.Model, options: RewriteOptions, refusals: Refusals, 
         join_max_pools(graph, model.opset_imports[""])
     if not options.only_pooling:
         mark_finite_gradients(graph)
-    if options.target == "custom" and (options.always_fuses or _has_layers_to_train(model, options)):
+    if fuses := options.target == "custom" and (options.always_fuses or _has_layers_to_train(model, options)):
         fuse(model, refusals, spared)
+    if fuses or options.recompute:
+        recompute(graph, model.opset_imports[""], in_segments=options.recompute)
     _apply_forms(model, options, refusals)
     if engine.kernels and not options.only_pooling:
         fit_to_device(model, engine, options, refusals)

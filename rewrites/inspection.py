@@ -139,7 +139,7 @@ def _gradient_nodes(model: ir.Model) -> list[ir.Node]:
     return [
         node
         for node in model.graph.all_nodes()
-        if (node.domain == DOMAIN or is_foreign(node))
+        if ((node.domain == DOMAIN and "Pool" in node.op_type) or is_foreign(node))
         and ("Grad" in node.op_type or str(attributes(node).get("operator")).endswith("_backward"))
     ]
 

@@ -25,6 +25,8 @@ class RewriteOptions:
     """Uses the native layers even in a graph that has none of onnxruntime-training's gradient nodes."""
     has_checked_inputs: bool = False
     """Whoever feeds the graph holds its integer inputs to their limits, and in the type that they get."""
+    recompute: bool = False
+    """Keeps only a few of the forward pass's tensors, and computes the rest again."""
 
     def __post_init__(self) -> None:
         if self.target is None:

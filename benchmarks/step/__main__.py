@@ -65,7 +65,9 @@ class Worker:
 def peak_rate() -> float:
     """Operations a second in one thread's large matrix product, which no layer beats without Winograd."""
     size = 1536
-    text = f"<ir_version: 9, opset_import: [\"\": 17]> g (float[{size}, {size}] x) => (y) {{ y = MatMul(x, x) }}"
+    text = (
+        f'<ir_version: 9, opset_import: ["": 17]> g (float[{size}, {size}] x) => (y) {{ y = MatMul(x, x) }}'
+    )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options)
@@ -84,7 +86,9 @@ def measure(folder: Path, flops: float, threads: int, options: argparse.Namespac
     workers = {name: Worker(name, folder, threads, options) for name in mine + layouts}
     losses = {name: worker.answer() for name, worker in workers.items()}
     # The two draw different masks for dropout.
-    is_random = any(node.op_type in ("Dropout", "Bernoulli") or "Random" in node.op_type for node in _nodes(folder))
+    is_random = any(
+        node.op_type in ("Dropout", "Bernoulli") or "Random" in node.op_type for node in _nodes(folder)
+    )
     if not np.allclose(list(losses.values()), losses[CHANNELS_FIRST], rtol=0.15 if is_random else 1e-3):
         sys.exit(f"{folder.name}: the first losses disagree: {losses}")
     for name in layouts:

@@ -88,7 +88,10 @@ class Net:
         random, shape = np.random.default_rng(0), self.batch_shape
         x = random.integers(VOCABULARY, size=shape) if len(shape) == 2 else random.random(shape, np.float32)
         cells = shape[2:] if self.labels_each_cell else ()
-        return {"input": x, "labels": x if self.is_adapted else random.integers(CLASSES, size=(len(x), *cells))}
+        return {
+            "input": x,
+            "labels": x if self.is_adapted else random.integers(CLASSES, size=(len(x), *cells)),
+        }
 
     def loss(self, scores: Tensor, labels: Tensor) -> Tensor:
         if self.is_adapted:

@@ -51,8 +51,8 @@ def summaries(results: Sequence[Result]) -> list[str]:
     for result in results:
         groups[result.kind, result.threads].append(result)
     return [
-        f"{kind}, {threads} thread(s): {statistics.geometric_mean(r.speed for r in group):.2f} times PyTorch's "
-        f"speed (least {min(r.speed for r in group):.2f}), in "
+        f"{kind}, {threads} thread(s): {statistics.geometric_mean(r.speed for r in group):.2f} times "
+        f"PyTorch's speed (least {min(r.speed for r in group):.2f}), in "
         f"{statistics.geometric_mean(r.memory for r in group):.2f} of its memory "
         f"(most {max(r.memory for r in group):.2f})"
         for (kind, threads), group in groups.items()

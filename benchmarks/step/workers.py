@@ -1,7 +1,7 @@
 """One contender in a process of its own, so that each has its own runtime, threads and peak memory.
 
-It prints its first loss, then answers each line on stdin with the seconds that a step takes, and at the end of
-input prints its peak memory in MB beyond what the imports took.
+It prints its first loss, then answers each line on stdin with the seconds that a step takes, and at the end
+of input prints its peak memory in MB beyond what the imports took.
 """
 
 from __future__ import annotations

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import find_unused, tidy
 from onnx_poolgrad.schemas import GRAD_SUFFIX
@@ -19,7 +20,7 @@ _KINKED = {"Abs", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min",
 
 
 def fix_dropout_masks(model: ir.Model) -> None:
-    """Makes each training-mode Dropout drop every third element."""
+    """Makes each training-mode Dropout drop every third element, and fixes the keys of seeded masks."""
     if not any(_is_random(node) for node in model.graph.all_nodes()):
         return
     infer_model(model)
@@ -33,16 +34,32 @@ def fix_dropout_masks(model: ir.Model) -> None:
 
 def _is_random(node: ir.Node) -> bool:
     training = optional_input(node, 2)
+    if op_key(node) == ("", "RandomUniform"):
+        return True
     return op_key(node) == ("", "Dropout") and training is not None and constant_list(training) != [False]
 
 
 def _patterned(b: Builder, node: ir.Node) -> Replacement:
+    if node.op_type == "RandomUniform":
+        given = {"low": 0.0, "high": 1.0, **attributes(node)}
+        drawn = np.random.default_rng(0).uniform(given["low"], given["high"], given["shape"])
+        return b.constant_like(drawn, node.outputs[0])
     (x,), ratio = required_inputs(node, 1), optional_input(node, 1) or b.constant(0.5)
     is_active = b.And(node.inputs[2], b.Greater(ratio, 0))
-    is_third = b.Equal(b.Mod(b.Range(0, b.Size(x), 1), 3), 2)
+    is_third = b.Equal(b.Mod(_coordinate_sums(b, x), 3), 2)
     mask = b.Not(b.And(b.reshape(is_third, b.shape(x)), is_active))
     scale = b.Where(is_active, b.cast_like(b.Div(1, b.Sub(1, ratio)), x), 1)
     return b.Where(mask, b.Mul(x, scale), 0), mask
+
+
+def _coordinate_sums(b: Builder, x: ir.Value) -> ir.Value:
+    """For each item, a number that is the same in any layout."""
+    sizes = b.Concat([1], b.shape(x), axis=0)
+    axes = b.Range(0, b.Size(sizes), 1)
+    later_sizes = b.Where(b.Greater(axes, b.Unsqueeze(axes, [1])), sizes, 1)
+    strides = b.Max(b.reduce("ReduceProd", later_sizes, [1]), 1)
+    coordinates = b.Mod(b.Div(b.Unsqueeze(b.Range(0, b.Size(x), 1), [1]), strides), b.Max(sizes, 1))
+    return b.reduce("ReduceSum", coordinates, [1])
 
 
 def sensitive_values(runnable: ir.Model, judged: ir.Model) -> dict[str, ir.Value]:

@@ -135,7 +135,7 @@ def _window(rank: int, kernel_size: Sizes, stride: Sizes, padding: Sizes, ceil_m
 def _translation(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
     """Binds the rank. PyTorch lets a pool's tensors lack the batch axis, so they are lent one."""
 
-    def translate(first: ir.Value, *arguments: Any, **named: Any) -> Any:
+    def translate(first: Any, *arguments: Any, **named: Any) -> Any:
         if first.shape is None or len(first.shape) == rank + 2:
             return function(rank, first, *arguments, **named)
         batched = [op.Unsqueeze(x, [0]) if isinstance(x, ir.Value) else x for x in (first, *arguments)]

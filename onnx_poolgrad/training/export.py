@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
 from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
+from onnx_poolgrad.autodiff.attention_recognition import recognise_attention
 from onnx_poolgrad.autodiff.recognition import recognise_layers
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError, warn
@@ -180,7 +181,10 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
 
     expand_fused_nodes(model, {*seeds, *extras.values()}, options.rewrite.target == "standard")
-    recognise_layers(model, [*seeds, *seeds.values(), *extras.values()])
+    kept = [*seeds, *seeds.values(), *extras.values()]
+    if options.rewrite.target == "custom":
+        recognise_attention(model, kept, [*trained, *extras.values()])
+    recognise_layers(model, kept)
     for node in graph:
         expose_batch_statistics(node)
     gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)

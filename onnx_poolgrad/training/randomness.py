@@ -5,6 +5,7 @@ onnxruntime keeps its generators inside a session, where they can be neither sav
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,12 +18,11 @@ from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import Replacement, builder_for, replace
 from onnx_poolgrad.graph.nodes import attributes, describe, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.operators.dropout import KEY_LENGTH, PRIME, hashed, hashed_uniform
 from onnx_poolgrad.training.interface import Interface
 
 SEED = "random_seed"
 
-_PRIME = 2**31 - 1
-_KEY_LENGTH = 4
 
 Uniform = Callable[[ir.Value], ir.Value]
 """A shape -> float32 numbers in [0, 1)."""
@@ -36,18 +36,19 @@ def take_seed_as_input(model: ir.Model, is_required: bool = False) -> None:
     infer_model(model)
     interface = Interface(model)
     b = Builder(interface.opset, SEED)
-    seed = b.Mod(interface.add_input(SEED, ir.DataType.INT64, []), _PRIME)
-    salts = np.random.RandomState(0).randint(1, _PRIME, (_KEY_LENGTH, len(nodes), _KEY_LENGTH), np.int64)
-    keys = _hashed(b, seed, [b.constant(salt) for salt in salts])
+    seed = b.Mod(interface.add_input(SEED, ir.DataType.INT64, []), PRIME)
+    salts = np.random.RandomState(0).randint(1, PRIME, (KEY_LENGTH, len(nodes), KEY_LENGTH), np.int64)
+    keys = hashed(b, seed, [b.constant(salt) for salt in salts])
     interface.add_nodes(b)
     for index, node in enumerate(nodes):
         b = builder_for(node, interface.opset)
-        replace(node, b, _RULES[node.op_type](b, node, _hashed_uniform(b, b.Gather(keys, b.constant(index)))))
+        uniform = functools.partial(hashed_uniform, b, b.Gather(keys, b.constant(index)))
+        replace(node, b, _RULES[node.op_type](b, node, uniform))
     model.graph.sort()
 
 
 def draw_seed(entropy: Sequence[int]) -> known_values.Array:
-    return np.array(np.random.default_rng(list(entropy)).integers(_PRIME), np.int64)
+    return np.array(np.random.default_rng(list(entropy)).integers(PRIME), np.int64)
 
 
 def warn_of_random_nodes(graph: ir.Graph) -> None:
@@ -60,25 +61,6 @@ def warn_of_random_nodes(graph: ir.Graph) -> None:
             + "; export with --seed-input, and give both runs the same random_seed"
             * is_held
         )
-
-
-def _hashed(b: Builder, numbers: ir.Value, key: Sequence[ir.Value]) -> ir.Value:
-    """A polynomial with the key's coefficients. No product outgrows an int64."""
-    factor, offset, *constants = key
-    hashed = b.Mod(b.Add(b.Mul(numbers, factor), offset), _PRIME)
-    for constant in constants:
-        hashed = b.Mod(b.Add(b.Mul(hashed, hashed), constant), _PRIME)
-    return hashed
-
-
-def _hashed_uniform(b: Builder, key: ir.Value) -> Uniform:
-    def uniform(shape: ir.Value) -> ir.Value:
-        index = b.Range(b.constant(0), b.ReduceProd(shape, keepdims=0), b.constant(1))
-        hashed = _hashed(b, index, [b.Gather(key, b.constant(place)) for place in range(_KEY_LENGTH)])
-        # 24 bits, so that none rounds up to 1.
-        return b.reshape(b.Mul(b.cast(b.Div(hashed, 2**7), ir.DataType.FLOAT), 2.0**-24), shape)
-
-    return uniform
 
 
 def _dropout(b: Builder, node: ir.Node, uniform: Uniform) -> Replacement:

@@ -1,6 +1,4 @@
-"""For the custom target: gives a gradient graph's layers to our native operators, in one layout, and fuses
-them.
-"""
+"""For the custom target: gives a graph's layers to our native operators, fused and in one layout."""
 
 from __future__ import annotations
 
@@ -9,6 +7,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
 from onnx_poolgrad.graph.editing import Refusals, expand, first_of
 from onnx_poolgrad.graph.tidying import Unused, merge_equal_nodes, remove_unused
+from onnx_poolgrad.rewrites.fusing.cross_entropy import join_cross_entropies
 from onnx_poolgrad.rewrites.fusing.epilogues import fuse_epilogues
 from onnx_poolgrad.rewrites.fusing.layout import Layout, simplify_transposes
 from onnx_poolgrad.rewrites.fusing.native_forms import native_form
@@ -20,6 +19,7 @@ def fuse(model: ir.Model, refusals: Refusals, spared: Unused) -> None:
     graph, opset, layout = model.graph, model.opset_imports[""], Layout()
     seeds = [value for value in graph.inputs if (value.name or "").endswith(GRAD_SUFFIX)]
     mark_shared_sizes(graph, seeds)
+    join_cross_entropies(graph, opset)
     expand(
         graph,
         opset,

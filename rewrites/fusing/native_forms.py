@@ -10,7 +10,7 @@ from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.editing import Replacement, Rule
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import fact_of, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import (
     OpKey,
@@ -21,6 +21,7 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
 )
 from onnx_poolgrad.operators.convolution.geometry import Convolution, static, window_of
+from onnx_poolgrad.operators.guards import shape_faults
 from onnx_poolgrad.operators.stock_norms import Norm, like
 from onnx_poolgrad.rewrites.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.lowering.normalization import layer_norm
@@ -38,6 +39,8 @@ _LOWERED_EARLY = (
 def native_form(node: ir.Node) -> Rule | None:
     if node.op_type == "BroadcastGradientArgs":
         return _known_broadcast
+    if op_key(node) == (MICROSOFT, "GatherGrad"):
+        return _embedding_gradient
     if (rule := _FORMS.get(op_key(node))) is None or (first := optional_input(node, 0)) is None:
         return None
     has_ranks = all(value is None or value.shape is not None for value in node.inputs)
@@ -70,6 +73,8 @@ def _conv_grad(b: Builder, node: ir.Node) -> Replacement | None:
     dy, x, w = required_inputs(node, 3)
     if (window := _window(node, w)) is None:
         return None
+    conv = Convolution.of_conv(b, node, x, w)
+    shape_faults(b, "dY", dy, [conv.batch, conv.narrow_channels, *conv.narrow])  # The kernel checks the rest.
     dy, x = b.channels_last(dy), b.channels_last(x)
     # The weights' gradient goes first: the input's may then take over dY's memory.
     dw, db = b.multi(
@@ -225,6 +230,14 @@ def _activation(b: Builder, node: ir.Node) -> Replacement | None:
         "Swish": ("silu", given.get("alpha")),
     }[node.op_type]
     return b.op("Activation", x, b.absent(x), domain=DOMAIN, activation=kind, alpha=alpha) if kind else None
+
+
+def _embedding_gradient(b: Builder, node: ir.Node) -> Replacement | None:
+    x_shape, indices, dy = required_inputs(node, 3)
+    is_table = len(listed_dims(x_shape) or ()) == 2 and attributes(node).get("axis", 0) in (0, -2)
+    if not is_table or dy.dtype != ir.DataType.FLOAT or dy.shape is None or indices.shape is None:
+        return None
+    return b.op("EmbeddingGrad", dy, b.cast(indices, ir.DataType.INT64), x_shape, domain=DOMAIN)
 
 
 def _sum(b: Builder, node: ir.Node) -> Replacement:

@@ -163,6 +163,7 @@ def test_every_rule_has_a_case():
     apart = {("com.microsoft", "BatchNormInternal"), ("", "GridSample"), ("", "AffineGrid")}
     apart |= {("", "SwiGLU"), ("", "RoiAlign"), ("", "MaxRoiPool")}  # below, and in tests/operators
     apart |= {("onnx_poolgrad", "Activation"), ("onnx_poolgrad", "Normalization")}  # in test_recognition.py
+    apart |= {("onnx_poolgrad", "FusedAttention"), ("onnx_poolgrad", "SeededDropout")}  # there too
     apart |= {(node.domain, node.op_type) for example in FUSED_CASES for node in parse_nodes(example.text)}
     apart |= {("", "DFT"), ("", "STFT"), ("", "DeformConv")}  # in test_signals_and_sampling.py
     apart |= {(node.domain, node.op_type) for example in BY_KERNEL for node in parse_nodes(example.text)}

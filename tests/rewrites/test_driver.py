@@ -95,7 +95,8 @@ def test_names_metadata_and_unrelated_parts_survive():
     nodes = {node.name: node for node in model.graph.node}
     for node in original.graph.node:
         assert (nodes[node.name].output, nodes[node.name].doc_string) == (node.output, node.doc_string)
-        assert "Grad" in node.op_type or nodes[node.name] == node
+        is_native = nodes[node.name].domain == "onnx_poolgrad"
+        assert "Grad" in node.op_type or is_native or nodes[node.name] == node
 
 
 def test_one_error_lists_every_unsupported_operator():

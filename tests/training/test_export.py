@@ -60,7 +60,9 @@ def test_a_frozen_backbone_has_no_backward_pass():
     net[0].requires_grad_(False)
     assert_gradients_match(run_model(step, batch), net, torch_loss(net, batch))
     operators = [node.op_type for node in step.graph.node]
-    assert [op for op in operators if "Conv" in op or "Pool" in op] == ["Conv", "MaxPool", "AveragePool"]
+    layers = [op for op in operators if "Conv" in op or "Pool" in op]
+    assert len(layers) == 3
+    assert not any("Grad" in op for op in layers)
 
 
 def test_saliency_and_grad_cam():

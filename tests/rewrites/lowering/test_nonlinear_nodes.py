@@ -1,5 +1,7 @@
 """Activations, losses and normalisation against PyTorch's autograd."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -24,10 +26,10 @@ def autograd(function, dy, *inputs):
 
 
 def assert_lowered(nodes, feeds, expected, constants=None, opset=17, tolerance=2e-5):
-    for symbolic in ((), ("x", "dy", "labels")):
-        model = pg.rewrite(model_of(nodes, feeds, list(expected), constants, symbolic, opset))
-        assert {node.domain for node in model.graph.node} == {""}
-        got = run_model(model, feeds, library=False)
+    for symbolic, target in itertools.product(((), ("x", "dy", "labels")), ("standard", "custom")):
+        model = pg.rewrite(model_of(nodes, feeds, list(expected), constants, symbolic, opset), target)
+        assert target == "custom" or {node.domain for node in model.graph.node} == {""}
+        got = run_model(model, feeds, library=target == "custom")
         for name, truth in expected.items():
             assert got[name].shape == truth.shape
             np.testing.assert_allclose(got[name], truth, rtol=tolerance, atol=tolerance, err_msg=name)

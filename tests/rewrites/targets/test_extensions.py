@@ -10,6 +10,7 @@ from onnx_poolgrad import reference
 from onnx_poolgrad.errors import UsageError
 from tests.support.corpus import Case as CorpusCase
 from tests.support.pooling import Case, assert_close
+from tests.support.sessions import run_model
 
 POOL = Case("AdaptiveMaxPool", (1, 2, 5), {"output_size": [3]})
 
@@ -49,6 +50,8 @@ def test_a_training_step_runs_and_turns_back_into_the_custom_one():
     outputs = pg.create_session(model).run(None, case.feeds(model))
     case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))
 
-    back, direct = pg.rewrite(model), pg.rewrite(case.training)
-    assert (back.graph.node, back.functions) == (direct.graph.node, direct.functions)
+    back = pg.rewrite(model)
+    pools = [[node.op_type for node in each.graph.node if node.domain] for each in (back, model)]
+    assert pools[0] == pools[1] != []
+    case.assert_matches(run_model(back, case.feeds(back)))
     assert {entry.domain for entry in back.opset_import} == {"", "onnx_poolgrad"}

@@ -1,0 +1,19 @@
+"""Our attention and dropout, whose masks come from a key."""
+
+from __future__ import annotations
+
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.schemas import DOMAIN
+
+
+@rule("FusedAttention", domain=DOMAIN)
+def _attention(b: Builder, n: Backward) -> Gradients:
+    return b.multi(
+        "FusedAttentionGrad", n.dy, *n.inputs, *n.outputs, outputs=3, domain=DOMAIN, **n.attributes
+    )
+
+
+@rule("SeededDropout", domain=DOMAIN)
+def _dropout(b: Builder, n: Backward) -> Gradients:
+    return b.op("SeededDropout", n.dy, n.input(1), b.absent(n.dy), domain=DOMAIN, **n.attributes), None, n.dy

@@ -1,0 +1,237 @@
+"""Keeps fewer of the forward pass's tensors for the backward pass, which then computes them again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.editing import builder_for, needed_for
+from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
+from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, MICROSOFT, NEXT_SUFFIX, SCHEMAS
+
+_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_CHEAP = ("Activation", "Normalization", "SeededDropout")
+_CHEAP_AFTER_THOSE = ("Mul", "Transpose", *_VIEWS)
+_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+_USUAL_SIZE = 32
+"""Stands for a size that is known only at run time."""
+_MOST_CUTS = 150
+_SLACK = 1.2
+"""How far above the least possible peak to aim: that little room spares much of the repeated work."""
+
+
+def recompute(graph: ir.Graph, opset: int, in_segments: bool) -> None:
+    """Drops what one pass over memory restores; `in_segments`, all but a few tensors along the depth."""
+    sort(graph)
+    passes = _Passes(graph)
+    if not passes.backward:
+        return
+    dropped = passes.cheap_values()
+    if in_segments:
+        dropped = passes.between_cuts(dropped)
+    _Copier(graph, opset, passes, dropped).redirect()
+
+
+class _Passes:
+    def __init__(self, graph: ir.Graph) -> None:
+        names = {value: value.name or "" for value in graph.outputs}
+        gradients = [value for value, name in names.items() if name.endswith(GRAD_SUFFIX)]
+        results = [value for value, name in names.items() if not name.endswith((GRAD_SUFFIX, NEXT_SUFFIX))]
+        self.forward = needed_for(list(graph), results)
+        self.places = {node: place for place, node in enumerate(self.forward)}
+        self.backward = [node for node in needed_for(list(graph), gradients) if node not in self.places]
+        self.sizes = self._activations(graph)
+        self.saved = {x for node in self.backward for x in _contents_read(node) if x in self.sizes}
+        # A subgraph may read a value without having it as an input, and a copy could not take its place.
+        self.fixed = {x for x in self.sizes if x.is_graph_output() or _is_captured(x) or _is_drawn(x)}
+
+    def _activations(self, graph: ir.Graph) -> dict[ir.Value, int]:
+        """The bytes of each forward tensor that follows from the data, and is no mere statistic."""
+        from_data = {value for value in graph.inputs if not value.is_initializer()}
+        sizes = {}
+        for node in self.forward:
+            if not from_data.isdisjoint(_contents_read(node)):
+                from_data.update(node.outputs)
+                counted = (
+                    node.outputs[:1]
+                    if node.op_type.endswith(("Normalization", "NormInternal"))
+                    else node.outputs
+                )
+                sizes |= {
+                    y: _bytes(y) for y in counted if y.name and y.shape is not None and len(y.shape) > 1
+                }
+        return sizes
+
+    def cheap_values(self) -> set[ir.Value]:
+        """Those that a cheap node makes of tensors which are kept anyway."""
+        kept, dropped = {_buffer(x) for x in self.saved}, set[ir.Value]()
+        for node in self.forward:
+            y, read = node.outputs[0], [x for x in _contents_read(node) if x in self.sizes]
+            if node.domain == DOMAIN:
+                is_cheap = node.op_type in _CHEAP and not _has_addend(node)
+            else:
+                is_cheap = node.op_type in _CHEAP_AFTER_THOSE and not dropped.isdisjoint(read)
+            if is_cheap and y not in self.fixed and all(x in dropped or _buffer(x) in kept for x in read):
+                dropped.add(y)
+        return dropped & self.sizes.keys()
+
+    def between_cuts(self, cheap: set[ir.Value]) -> set[ir.Value]:
+        """Cuts the forward pass into segments, and drops all that passes no cut. The last runs only once."""
+        count = len(self.forward)
+        spans = {x: (self.places[_maker(x)], self._last_reader(x)) for x in self.sizes}
+        crossing, stored = np.zeros(count + 2), np.zeros(count + 1)
+        for x, (born, last) in spans.items():
+            crossing[[born + 1, last + 1]] += [self.sizes[x], -self.sizes[x]] if last > born else 0
+        for x in {_buffer(x) for x in self.saved - cheap} & spans.keys():
+            stored[spans[x][0] + 1] += self.sizes[x]
+        cuts = _best_cuts(crossing.cumsum()[:count], stored.cumsum())
+        return {x for x in cheap if spans[x][0] >= cuts[-1]} | {
+            x
+            for x, (born, last) in spans.items()
+            if born < cuts[-1] and x not in self.fixed and not any(born < cut <= last for cut in cuts)
+        }
+
+    def _last_reader(self, x: ir.Value) -> int:
+        readers = [node for node in x.consumers() if node in self.places and node.op_type != "Shape"]
+        return max(self.places[node] for node in (*readers, _maker(x)))
+
+
+def _best_cuts(crossing: np.ndarray, stored: np.ndarray) -> list[int]:
+    """Places before which to cut, from the bytes that pass each place and those saved before it.
+
+    While a segment is worked on, its own tensors are in memory, and those that pass the cuts before it.
+    """
+    stretches = np.array_split(np.arange(1, len(crossing)), min(_MOST_CUTS, max(len(crossing) - 1, 1)))
+    places = [0, *(int(part[crossing[part].argmin()]) for part in stretches if len(part))]
+
+    def within(budget: float) -> list[int] | None:
+        cheapest: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}
+        for place in places:
+            fitting = [
+                way for start, way in cheapest.items() if way[0] + stored[place] - stored[start] <= budget
+            ]
+            if place and fitting:
+                held, cuts = min(fitting)
+                cheapest[place] = held + crossing[place], [*cuts, place]
+            if place in cheapest and cheapest[place][0] + stored[-1] - stored[place] <= budget:
+                return cheapest[place][1]
+        return None
+
+    low, high = 0.0, float(stored[-1])
+    for _ in range(10):
+        low, high = (low, (low + high) / 2) if within((low + high) / 2) else ((low + high) / 2, high)
+    return within(_SLACK * high) or [0]
+
+
+class _Copier:
+    """Makes the backward pass read copies, which cannot run before the gradient has come near them."""
+
+    def __init__(self, graph: ir.Graph, opset: int, passes: _Passes, dropped: Collection[ir.Value]) -> None:
+        self._graph, self._opset, self._passes, self._dropped = graph, opset, passes, dropped
+        self._copies: dict[ir.Value, ir.Value] = {}
+
+    def redirect(self) -> None:
+        depths: dict[ir.Node | None, int] = {}
+        for node in self._graph:
+            depths[node] = 1 + max((depths.get(x.producer(), 0) for x in node.inputs if x), default=0)
+        tensors = (y for node in reversed(self._passes.forward) for y in node.outputs if _can_signal(y))
+        signal = next(tensors, None)
+        for node in self._passes.backward:
+            if signal is not None and (wanted := [x for x in _contents_read(node) if x in self._dropped]):
+                self._copy(wanted, node, signal)
+                for index, x in enumerate(node.inputs):
+                    if x in self._dropped and x is not None:
+                        node.replace_input_with(index, self._copies[x])
+            if _can_signal(node.outputs[0]) and (signal is None or depths[node] > depths[signal.producer()]):
+                signal = node.outputs[0]
+
+    def _copy(self, wanted: Sequence[ir.Value], before: ir.Node, signal: ir.Value) -> None:
+        pending, makers = list(wanted), set[ir.Node]()
+        for x in pending:
+            if x in self._dropped and x not in self._copies and (maker := _maker(x)) not in makers:
+                makers.add(maker)
+                pending += _contents_read(maker)
+        b = builder_for(before, self._opset)
+        b.scope += "/again"
+        for node in sorted(makers, key=self._passes.places.__getitem__):
+            inputs = [x and self._copies.get(x, x) for x in node.inputs]
+            if not any(x in self._copies for x in node.inputs):
+                inputs = self._held_back(b, node, inputs, signal)
+            if node.op_type == "Normalization" and is_absent(required_inputs(node, 6)[5]):
+                inputs[4:] = node.outputs[1:3]
+            made = b.multi(
+                node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **attributes(node)
+            )
+            pairs = zip(node.outputs, made, strict=True)
+            self._copies |= {old: b.shaped_like(new, old) for old, new in pairs if old in self._dropped}
+        self._graph.insert_before(before, b.nodes)
+
+    def _held_back(
+        self, b: Builder, node: ir.Node, inputs: list[ir.Value | None], signal: ir.Value
+    ) -> list[ir.Value | None]:
+        """Ties the inputs to an empty slice of the signal, or onnxruntime would run the copy early."""
+        nothing = b.Reshape(b.Slice(signal, [0], [0], [0]), [-1])
+        if node.domain == DOMAIN and self._opset >= 14:
+            for index, x in enumerate(inputs):
+                if x is not None and is_absent(x) and x.dtype == signal.dtype:
+                    return [*inputs[:index], b.Reshape(nothing, [0], allowzero=1), *inputs[index + 1 :]]
+        first = next(x for x in inputs if x is not None and x.shape is not None and len(x.shape) > 0)
+        same_sizes = b.Concat([0] * len(first.shape or ()), b.cast(nothing, ir.DataType.INT64), axis=0)
+        tied = b.shaped_like(b.Reshape(first, same_sizes), first)
+        return [tied if x is first else x for x in inputs]
+
+
+def _can_signal(value: ir.Value) -> bool:
+    return (
+        bool(value.name)
+        and value.dtype is not None
+        and value.dtype.is_floating_point()
+        and len(fact_of(value).dims or ()) > 1
+    )
+
+
+def _contents_read(node: ir.Node) -> list[ir.Value]:
+    return [] if node.op_type in ("Shape", "Size") else [x for x in node.inputs if x is not None]
+
+
+def _maker(x: ir.Value) -> ir.Node:
+    node = x.producer()
+    assert node is not None
+    return node
+
+
+def _buffer(x: ir.Value) -> ir.Value:
+    while (node := x.producer()) is not None and node.op_type in _VIEWS and not node.domain:
+        (x,) = required_inputs(node, 1)
+    return x
+
+
+def _bytes(x: ir.Value) -> int:
+    sizes = (size if isinstance(size, int) else _USUAL_SIZE for size in fact_of(x).dims or ())
+    return math.prod(sizes) * (
+        4 if x.dtype is None or x.dtype.name == "STRING" else math.ceil(x.dtype.itemsize)
+    )
+
+
+def _has_addend(node: ir.Node) -> bool:
+    named: Iterable[tuple[str, ir.Value | None]] = zip(
+        SCHEMAS[node.op_type].inputs, node.inputs, strict=False
+    )
+    return any(name == "Addend" and x is not None and not is_absent(x) for name, x in named)
+
+
+def _is_captured(x: ir.Value) -> bool:
+    return any(node.graph is not x.graph for node in x.consumers())
+
+
+def _is_drawn(x: ir.Value) -> bool:
+    """Whether its node might give another result the second time, or cannot be copied."""
+    node = _maker(x)
+    is_known = node.domain in ("", DOMAIN, MICROSOFT)
+    is_random = node.domain != DOMAIN and any(word in node.op_type for word in _RANDOM)
+    return is_random or not is_known or bool(subgraphs(node))
