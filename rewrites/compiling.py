@@ -26,8 +26,8 @@ from onnx_poolgrad.rewrites.fusing import fuse
 from onnx_poolgrad.rewrites.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.lowering.relu import mark_finite_gradients
 from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.recomputing import measure_early, recompute
 from onnx_poolgrad.rewrites.targets.devices import fit_to_device
-from onnx_poolgrad.rewrites.recomputing import recompute
 from onnx_poolgrad.rewrites.targets.engine_forms import engine_form, refuse_lacking_types
 from onnx_poolgrad.rewrites.targets.extensions import write_python_calls
 from onnx_poolgrad.rewrites.targets.functions import add_fallbacks
@@ -62,6 +62,8 @@ def compile_model(model: ir.Model, options: RewriteOptions, refusals: Refusals, 
     if fuses or options.recompute:
         recompute(graph, model.opset_imports[""], in_segments=options.recompute)
     _apply_forms(model, options, refusals)
+    if fuses or options.recompute:
+        measure_early(graph)
     if engine.kernels and not options.only_pooling:
         fit_to_device(model, engine, options, refusals)
     refuse_lacking_types(graph, engine, refusals)

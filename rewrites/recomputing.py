@@ -37,6 +37,13 @@ def recompute(graph: ir.Graph, opset: int, in_segments: bool) -> None:
     _Copier(graph, opset, passes, dropped).redirect()
 
 
+def measure_early(graph: ir.Graph) -> None:
+    """Moves each Shape node to just after its tensor, which it would otherwise keep alive."""
+    for node in [node for node in graph if node.op_type in ("Shape", "Size") and not node.domain]:
+        if (maker := required_inputs(node, 1)[0].producer()) is not None:
+            graph.insert_after(maker, node)
+
+
 class _Passes:
     def __init__(self, graph: ir.Graph) -> None:
         names = {value: value.name or "" for value in graph.outputs}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff.detaching import is_detach
 from onnx_poolgrad.autodiff.reach import find_dependents
 from onnx_poolgrad.autodiff.rules.common import single_number
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
@@ -142,12 +142,13 @@ class _Finder:
         bias, scores = found.bias, [*q_dims[:3], k_dims[2]]
         if bias is not None and rank_of(bias) < 4:
             bias = b.Unsqueeze(bias, list(range(4 - rank_of(bias))))
-        if (
-            _may_broadcast([q_dims[0], *k_dims[:2]], [k_dims[0], *v_dims[:2]])
-            or (q_dims[1] == 1 and k_dims[1] != 1)
-            or (bias is not None and (rank_of(bias) > 4 or _may_stretch(scores, _dims(bias))))
+        if _may_stretch([q_dims[1], k_dims[1], v_dims[1]], [k_dims[1], v_dims[1], k_dims[1]]) or (
+            bias is not None and (rank_of(bias) > 4 or _may_stretch(scores, _dims(bias)))
         ):
             return None
+        if len({q_dims[0], k_dims[0], v_dims[0]}) > 1:  # A product would broadcast a batch of one.
+            batch = functools.reduce(b.maximum, [b.size(x, 0) for x in operands])
+            operands = [b.Expand(x, [batch, 1, 1, 1]) for x in operands]
         turned = [(transposition(x) or (x, []))[1] == SWAP_TIME_AND_HEADS for x in operands]
         readers = [] if old is None else [node.outputs[0] for node in old.consumers()]
         turned.append(any((transposition(y) or (y, []))[1] == SWAP_TIME_AND_HEADS for y in readers))
@@ -174,10 +175,9 @@ class _Finder:
         if value is None or value in self.kept or value.dtype != ir.DataType.FLOAT:
             return None
         node = value.producer()
-        if node is None or node.domain or value is not node.outputs[0] or is_detach(node):
+        if node is None or node.domain or value is not node.outputs[0]:
             return None
-        uses = [(reader.op_type, place) for reader, place in value.uses()]
-        return node if sum(use not in (("Shape", 0), ("CastLike", 1)) for use in uses) <= readers else None
+        return node if sum(reader.op_type != "Shape" for reader, _ in value.uses()) <= readers else None
 
     def _softmax_before(self, value: ir.Value) -> tuple[ir.Node | None, ir.Node | None]:
         """The Softmax that gives these weights, and the Dropout after it."""
@@ -188,7 +188,7 @@ class _Finder:
                 dropout = node
             elif node.op_type == "Where" and _guards_against_nan(node):
                 value, readers = required_inputs(node, 3)[2], 2
-            elif node.op_type not in ("Cast", "Identity"):
+            else:
                 return None, None
         return node, dropout
 
@@ -197,7 +197,7 @@ class _Finder:
         node = self._maker(scores)
         if node is None or node.op_type == "MatMul":
             return node, []
-        places = {"Add": (0, 1), "Cast": (0,), "Div": (0,), "Identity": (0,), "Mul": (0, 1), "Where": (1, 2)}
+        places = {"Add": (0, 1), "Div": (0,), "Mul": (0, 1), "Where": (1, 2)}
         for place in places.get(node.op_type, ()):
             others = [x for index, x in enumerate(node.inputs) if index != place]
             if self.dependents.isdisjoint(others) and all(
@@ -219,7 +219,7 @@ class _Finder:
                 return False
             found.scale *= factor
             found.bias = found.bias and b.Mul(found.bias, factor)
-        elif step.op_type == "Where":
+        else:
             if (fill := single_number(inputs[3 - place])) is None or not fill <= _HIDING:
                 return False
             is_seen = inputs[0] if place == 1 else b.Not(inputs[0])
@@ -267,11 +267,10 @@ class _Finder:
     def _chain(self, value: ir.Value, *op_types: str) -> list[ir.Node]:
         """The nodes of these types that lead to the value, from the last."""
         nodes: list[ir.Node] = []
-        while len(nodes) < len(op_types):
-            node = self._maker(value)
-            if node is None or node.op_type not in (op_types[len(nodes)], "Identity"):
+        for op_type in op_types:
+            if (node := self._maker(value)) is None or node.op_type != op_type:
                 return []
-            nodes += [node] if node.op_type != "Identity" else []
+            nodes.append(node)
             (value,) = required_inputs(node, 1)
         return nodes
 
@@ -280,12 +279,8 @@ def _dims(value: ir.Value) -> list[Dim]:
     return list(fact_of(value).dims or ())
 
 
-def _may_broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> bool:
-    return any(a != b and 1 in (a, b) for a, b in zip(first, second, strict=True))
-
-
-def _may_stretch(scores: Sequence[Dim], bias: Sequence[Dim]) -> bool:
-    return any(size == 1 and other != 1 for size, other in zip(scores, bias, strict=True))
+def _may_stretch(sizes: Sequence[Dim], others: Sequence[Dim]) -> bool:
+    return any(size == 1 and other != 1 for size, other in zip(sizes, others, strict=True))
 
 
 def _factor(node: ir.Node, operand: ir.Value) -> float | None:

@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.attention_recognition import recognise_attention
+from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.shared_sizes import have_one_shape, mark_shared_sizes
+from onnx_poolgrad.autodiff.simplifying import filled_with, simplify_layers
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import stand_in_for
 from onnx_poolgrad.graph.facts import fact_of, listed_dims
 from onnx_poolgrad.graph.known_values import Array, constant, constant_list
-from onnx_poolgrad.graph.nodes import attributes, label, op_key, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, label, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.operators.normalization import channels_first, normalized
 from onnx_poolgrad.schemas import DOMAIN
@@ -59,33 +62,52 @@ _ACTIVATIONS: list[tuple[dict[str, Any], Array]] = [
     ),
 ]
 """Each is X times this factor."""
+_ABSORBED = {
+    *_STEPS,
+    "Attention",
+    "Concat",
+    "Dropout",
+    "Gather",
+    "Identity",
+    "MatMul",
+    "Slice",
+    "Softmax",
+    "Where",
+}
+"""A user's own rule for one of these must get its nodes as they are."""
 
 
-def recognise_layers(model: ir.Model, kept: Collection[ir.Value]) -> None:
+def recognise_layers(
+    model: ir.Model, kept: Collection[ir.Value], wrt: Collection[ir.Value], has_kernels: bool
+) -> None:
     """Takes an inferred forward model. The values in `kept`, and the graph's outputs, stay as they are."""
     graph = model.graph
+    if any(
+        RULES["", op].is_users for op in _ABSORBED & {node.op_type for node in graph} if ("", op) in RULES
+    ):
+        return
+    simplify_layers(model, kept)
+    if has_kernels:
+        recognise_attention(model, kept, wrt)
     recogniser = _Recogniser(graph, {*kept, *graph.outputs})
     mark_shared_sizes(graph, ())
-    for find in (
-        recogniser.spelt_out,
-        recogniser.group_norm,
-        recogniser.weights_or_gate,
-        recogniser.longer_concat,
+    # From the end, the whole of a layer comes before its parts.
+    for find, ends, order in (
+        (recogniser.spelt_out, ("Div", "Mul"), reversed),
+        (recogniser.group_norm, ("Reshape",), iter),
+        (recogniser.weights_or_gate, ("Add", "Mul"), iter),
+        (recogniser.longer_concat, ("Concat",), iter),
     ):
-        is_forward = (
-            find != recogniser.spelt_out
-        )  # From the end, the whole of a layer comes before its parts.
-        for node in list(graph if is_forward else reversed(graph)):
-            if (
-                node.domain
-                or node.op_type not in ("Add", "Concat", "Div", "Mul", "Reshape")
-                or not node.outputs[0].uses()
-            ):
+        has_found = False
+        for node in [node for node in order(graph) if not node.domain and node.op_type in ends]:
+            if not node.outputs[0].uses() or node.outputs[0] in recogniser.kept:
                 continue
             b = WeightKeepingBuilder(model.opset_imports[""], label(node), graph=graph)
-            if node.outputs[0] not in recogniser.kept and (result := find(b, node)) is not None:
+            if (result := find(b, node)) is not None:
                 stand_in_for(node, b, result)
-        remove_unused(graph, spared={maker for value in kept if (maker := value.producer())})
+                has_found = True
+        if has_found:
+            remove_unused(graph, spared={maker for value in kept if (maker := value.producer())})
 
 
 class _Recogniser:
@@ -96,21 +118,13 @@ class _Recogniser:
         self._absorbed: set[ir.Node] = set()
 
     def spelt_out(self, b: Builder, end: ir.Node) -> ir.Value | None:
-        if (
-            end.op_type not in ("Div", "Mul")
-            or end in self._absorbed
-            or end.outputs[0].dtype != ir.DataType.FLOAT
-        ):
+        if end in self._absorbed or end.outputs[0].dtype != ir.DataType.FLOAT:
             return None
         for x, nodes in self._functions_of_one_tensor(end):
             means = {_mean_axis(node) for node in nodes if node.op_type == "ReduceMean"}
-            result = (
-                _as_norm(b, x, nodes, means.pop())
-                if len(means) == 1
-                else None
-                if means
-                else _as_activation(b, x, nodes)
-            )
+            if len(means) > 1:
+                continue
+            result = _as_norm(b, x, nodes, means.pop()) if means else _as_activation(b, x, nodes)
             if result is not None:
                 self._absorbed.update(nodes)
                 return result
@@ -118,7 +132,7 @@ class _Recogniser:
 
     def group_norm(self, b: Builder, end: ir.Node) -> ir.Value | None:
         """PyTorch writes it as an InstanceNormalization over [batch, groups, the rest]."""
-        norm = self._only_source(end, 0, "InstanceNormalization") if end.op_type == "Reshape" else None
+        norm = self._only_source(end, 0, "InstanceNormalization")
         if norm is None or (start := self._only_source(norm, 0, "Reshape")) is None:
             return None
         x, shape = required_inputs(start, 2)
@@ -136,7 +150,7 @@ class _Recogniser:
             and grouped[1] > 0
             and dims[1] % grouped[1] == 0
         )
-        weights = [set(_filled_with(value) or [None]) for value in norm.inputs[1:]]
+        weights = [filled_with(value) for value in norm.inputs[1:]]
         if not is_whole or weights != [{1}, {0}] or fact_of(end.outputs[0]) != fact_of(x):
             return None
         epsilon = attributes(norm).get("epsilon")
@@ -146,7 +160,7 @@ class _Recogniser:
 
     def weights_or_gate(self, b: Builder, node: ir.Node) -> ir.Value | None:
         """The scale and the bias after a norm, or the gate that an activation is multiplied by."""
-        for index in (0, 1) if node.op_type in ("Add", "Mul") else ():
+        for index in (0, 1):
             other, dims = required_inputs(node, 2)[1 - index], fact_of(node.outputs[0]).dims or ()
             activation = self._only_source(node, index, "Activation") if node.op_type == "Mul" else None
             if (
@@ -187,7 +201,7 @@ class _Recogniser:
 
     def longer_concat(self, b: Builder, node: ir.Node) -> ir.Value | None:
         """A dense block joins all earlier features again and again, which would multiply their gradients."""
-        if node.op_type != "Concat" or node.outputs[0].dtype != ir.DataType.FLOAT:
+        if node.outputs[0].dtype != ir.DataType.FLOAT:
             return None
         axis, result = attributes(node)["axis"], None
         if len(node.inputs) > 2 and (earlier := self._concats.get((axis, *node.inputs[:-1]))) is not None:
@@ -233,13 +247,6 @@ class _Recogniser:
 def _is_setting(value: ir.Value, reader: ir.Node) -> bool:
     known = constant(value)
     return known is not None and (known.size == 1 or reader.op_type == "ReduceMean")
-
-
-def _filled_with(value: ir.Value | None) -> list[Any] | None:
-    """Its items, also where they are an Expand of a constant."""
-    maker = None if value is None else value.producer()
-    is_spread = maker is not None and op_key(maker) == ("", "Expand")
-    return constant_list(maker.inputs[0] if maker and is_spread else value)
 
 
 def _mean_axis(node: ir.Node) -> int | None:

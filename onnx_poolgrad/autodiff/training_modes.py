@@ -74,10 +74,18 @@ def _attention_dropout(b: Builder, node: ir.Node, call: Call, is_written: bool) 
     ratio = b.constant(float(call.argument(4, "dropout_p")))
     if node.op_type == "Dropout" and optional_input(node, 2) is None:
         return b.Dropout(node.inputs[0], ratio, b.constant(True))
-    if is_written or any(reader.op_type == "Dropout" for reader in node.outputs[0].consumers()):
+    if is_written or _leads_to_dropout(node):
         return None
     if node.op_type == "Softmax":
         return b.Dropout(b.Softmax(*node.inputs, **attributes(node)), ratio, b.constant(True))
     if node.op_type == "Attention":
         warn(f"{describe(node)} had dropout in PyTorch, which Attention lacks; export at opset 22 or earlier")
     return None
+
+
+def _leads_to_dropout(node: ir.Node) -> bool:
+    """As in a model that has been restored already, where the Dropout has no note."""
+    return any(
+        reader.op_type == "Dropout" or (reader.op_type in ("Cast", "Where") and _leads_to_dropout(reader))
+        for reader in node.outputs[0].consumers()
+    )

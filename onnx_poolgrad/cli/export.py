@@ -65,6 +65,9 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
         help="the prediction's axis of classes (default: 1, or the last)",
     )
     group.add_argument(
+        "--recompute", action="store_true", help="keep fewer activations, and compute the rest again"
+    )
+    group.add_argument(
         "--seed-input",
         action="store_true",
         help="add the input random_seed, which decides all masks and noise",
@@ -120,7 +123,7 @@ def export_options(options: argparse.Namespace) -> ExportOptions:
         options.freeze,
         options.wrt,
         options.seed_input,
-        RewriteOptions(options.target, options.engine, options.opset),
+        RewriteOptions(options.target, options.engine, options.opset, recompute=options.recompute),
         classes=options.classes,
         lora=Lora(options.lora, options.lora_rank, options.lora_alpha),
         no_decay=options.no_decay,

@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
 from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
-from onnx_poolgrad.autodiff.attention_recognition import recognise_attention
 from onnx_poolgrad.autodiff.recognition import recognise_layers
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError, warn
@@ -105,6 +104,7 @@ def export_training_graph(
     target: str | None = None,
     engine: str = "onnxruntime",
     opset: int | None = None,
+    recompute: bool = False,
 ) -> onnx.ModelProto:
     """Returns the step graph of a forward model, a ModelProto or a path, which is left alone.
 
@@ -112,6 +112,7 @@ def export_training_graph(
     inner tensors whose gradients are wanted too. `prediction` names the tensor that the loss judges, by
     default the first output. With `seed_input`, the input `random_seed` decides all masks and noise. Settings
     that are None take PyTorch's defaults. Weight decay spares what the globs of `no_decay` match.
+    `recompute` saves memory, and takes up to a third more time.
 
     `loss` is a name, a function `f(b, prediction, target)` that builds a scalar, or a list of those, with a
     `prediction` and one of `loss_weights` for each. `loss_output` names the model's own loss instead.
@@ -135,7 +136,7 @@ def export_training_graph(
         listed(freeze),
         listed(wrt),
         seed_input,
-        RewriteOptions(target, engine, opset),
+        RewriteOptions(target, engine, opset, recompute=recompute),
         classes=classes,
         lora=Lora(listed(lora), lora_rank, lora_alpha),
         no_decay=listed(no_decay),
@@ -181,14 +182,12 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
 
     expand_fused_nodes(model, {*seeds, *extras.values()}, options.rewrite.target == "standard")
-    kept = [*seeds, *seeds.values(), *extras.values()]
-    if options.rewrite.target == "custom":
-        recognise_attention(model, kept, [*trained, *extras.values()])
-    recognise_layers(model, kept)
+    kept, wrt = [*seeds, *seeds.values(), *extras.values()], [*trained, *extras.values()]
+    recognise_layers(model, kept, wrt, has_kernels=options.rewrite.target == "custom")
     for node in graph:
         expose_batch_statistics(node)
     gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
-    dequantize_late(model, [*trained, *extras.values()])
+    dequantize_late(model, wrt)
     expose_updates(model, Refusals())
     exempt_from_decay(model, options.no_decay, [*weights, *trained])
     if options.optimizer:

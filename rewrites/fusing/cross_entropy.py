@@ -13,6 +13,7 @@ from onnx_poolgrad.operators.guards import checked, shape_faults
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 _MANY_CLASSES = 256
+_NO_LABEL = -(2**31)
 
 
 def join_cross_entropies(graph: ir.Graph, opset: int) -> None:
@@ -47,7 +48,7 @@ def _join(forward: ir.Node, backward: ir.Node, opset: int) -> None:
     *cells, classes = b.sizes(last)
     faults = shape_faults(b, "labels", labels, cells)
     labels = b.Reshape(checked(b, b.cast(labels, ir.DataType.INT64), faults, "labels_do_not_fit"), [-1])
-    weights = _weights(b, forward, labels, b.Mod(labels, classes))
+    weights = _weights(b, forward, labels)
     # The stock node counts a negative label from the end.
     labels = b.Where(b.Less(labels, 0), b.Add(labels, classes), labels)
     rows = b.reshape(last, [-1, classes]) if rank_of(scores) > 2 else scores
@@ -64,12 +65,13 @@ def _join(forward: ir.Node, backward: ir.Node, opset: int) -> None:
     replace(backward, b, gradient if seed else b.Mul(gradient, d_loss))
 
 
-def _weights(b: Builder, forward: ir.Node, labels: ir.Value, classes: ir.Value) -> ir.Value:
+def _weights(b: Builder, forward: ir.Node, labels: ir.Value) -> ir.Value:
     """What each row counts for in the loss."""
     table, given = optional_input(forward, 2), attributes(forward)
-    weights = b.Expand(b.constant(1.0), b.shape(labels)) if table is None else b.Gather(table, classes)
-    if "ignore_index" in given:
-        weights = b.Where(b.Equal(labels, given["ignore_index"]), 0, weights)
+    counts = b.Not(b.Equal(labels, given.get("ignore_index", _NO_LABEL)))
+    weights = b.cast(counts, ir.DataType.FLOAT)
+    if table is not None:
+        weights = b.Mul(weights, b.Gather(table, b.Where(counts, labels, 0)))
     if given.get("reduction", "mean") == "sum":
         return weights
     total = b.ReduceSum(weights, keepdims=0)

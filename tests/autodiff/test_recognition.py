@@ -1,0 +1,216 @@
+"""Layers become native operators however they are written, and their gradients stay PyTorch's."""
+
+import collections
+import copy
+import math
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import onnx_poolgrad as pg
+from onnx_poolgrad import reference
+from onnx_poolgrad.cli import main
+from tests.support.gradients import assert_gradients_match, export_from_torch, torch_gradients
+from tests.support.sessions import run_model
+
+TIME, WIDTH, HEADS = 6, 16, 4
+LOWEST = torch.finfo(torch.float32).min
+SEEN = torch.ones(TIME, TIME).tril().bool()
+SEEN_BY_SOME = SEEN.tril(-2)  # The first two queries see nothing.
+
+
+def operators(step):
+    return collections.Counter(node.op_type for node in step.graph.node)
+
+
+def three_ways(step, feeds):
+    evaluator = reference.evaluator(step)
+    judged = dict(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))
+    return run_model(step, feeds), run_model(step, feeds, library=False), judged
+
+
+def checked_step(net, shape, dynamo=False, **options):
+    """Its gradients are right on the kernels, on their fallbacks and in the reference evaluator."""
+    forward = export_from_torch(net, torch.randn(shape), dynamo, **options)
+    step = pg.export_training_graph(forward, "none", wrt="input")
+    x = torch.randn(shape[0] + 1, *shape[1:])
+    dy, expected = torch_gradients(copy.deepcopy(net).double(), x.double())
+    feeds = {"input": x.numpy(), "output_grad": np.float32(dy)}
+    for got in three_ways(step, feeds):
+        assert_gradients_match({name: got[f"{name}_grad"] for name in expected}, expected)
+    return operators(step)
+
+
+class Layer(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, self.dense = function, nn.Linear(WIDTH, WIDTH)
+        self.scale = nn.Parameter(torch.randn(WIDTH))
+
+    def forward(self, x):
+        return self.function(self.dense(x), self.scale) + self.scale
+
+
+def rms(x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+def standardised(x):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / torch.sqrt(centred.pow(2).mean(-1, keepdim=True) + 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "native"),
+    [
+        (lambda x, w: x * torch.sigmoid(x), "Activation"),
+        (lambda x, w: 0.5 * x * (1 + torch.erf(x / math.sqrt(2))), "Activation"),
+        (lambda x, w: x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3))) / 2, "Activation"),
+        (lambda x, w: x * F.relu6(x + 3) / 6, "Activation"),
+        (lambda x, w: F.silu(x) * x.flip(1), "Activation"),
+        (lambda x, w: w * rms(x), "Normalization"),
+        (lambda x, w: standardised(x) * w + w.flip(0), "Normalization"),
+        (lambda x, w: F.group_norm(x, 2), "Normalization"),
+        (lambda x, w: x * torch.sigmoid(1.1 * x), None),
+        (lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt(), None),
+    ],
+)
+def test_spelt_out_layers(function, native):
+    found = checked_step(Layer(function), (2, TIME, WIDTH), opset_version=17)
+    assert {"Activation", "Normalization"} & found.keys() == {native} - {None}
+
+
+class Attention(nn.Module):
+    def __init__(self, attend, groups=HEADS):
+        super().__init__()
+        torch.manual_seed(0)
+        self.attend, self.heads = attend, (HEADS, groups, groups)
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, 4 * heads, bias=False) for heads in self.heads)
+        self.table = nn.Parameter(torch.randn(TIME, TIME))
+
+    def forward(self, x):
+        pairs = zip(self.layers, self.heads, strict=True)
+        q, k, v = (layer(x).view(-1, TIME, heads, 4).transpose(1, 2) for layer, heads in pairs)
+        y = self.attend(q, k, v, self.table)
+        return y.transpose(1, 2).reshape(-1, TIME, WIDTH) + self.table.sum()
+
+
+def by_hand(change):
+    return lambda q, k, v, table: change(q @ k.transpose(-1, -2), table).softmax(-1) @ v
+
+
+def fused(**options):
+    def attend(q, k, v, table):
+        mask = options.get("attn_mask")
+        given = {"attn_mask": mask.to(q.dtype)} if mask is not None and mask.is_floating_point() else {}
+        return F.scaled_dot_product_attention(q, k, v, **options | given)
+
+    return attend
+
+
+def repeated(x):
+    return x[:, :, None].expand(-1, 2, 2, TIME, 4).reshape(-1, HEADS, TIME, 4)
+
+
+def stacked(q, k, v, table):
+    q, k, v = (x.reshape(-1, TIME, 4) for x in (q, k, v))
+    return torch.bmm(torch.bmm(q * 0.5, k.transpose(1, 2)).softmax(-1), v).view(-1, HEADS, TIME, 4)
+
+
+@pytest.mark.parametrize(
+    ("attend", "is_fused"),
+    [
+        (by_hand(lambda s, _: s / 2), True),
+        (by_hand(lambda s, _: (s + SEEN * 3) * 0.3), True),
+        (by_hand(lambda s, _: s.masked_fill(~SEEN, -math.inf) * 0.5), True),
+        (by_hand(lambda s, _: s.masked_fill(~SEEN_BY_SOME, -1e9)), True),
+        (by_hand(lambda s, _: torch.where(SEEN_BY_SOME, s, LOWEST)), True),
+        (stacked, True),
+        (fused(), True),
+        (fused(is_causal=True, scale=0.7), True),
+        (fused(attn_mask=SEEN.T), True),
+        (by_hand(lambda s, table: s + table), False),
+        (by_hand(lambda s, table: s * table[0, 0]), False),
+        (by_hand(lambda s, _: s.masked_fill(~SEEN, -3)), False),
+        (by_hand(lambda s, _: s.masked_fill(~SEEN, LOWEST).masked_fill(~SEEN_BY_SOME.T, LOWEST)), False),
+        (lambda q, k, v, _: (q @ k.transpose(-1, -2)).softmax(-2) @ v, False),
+        (lambda q, k, v, _: (q[:1] @ k.transpose(-1, -2)).softmax(-1) @ v, None),
+    ],
+)
+def test_attention(attend, is_fused):
+    found = checked_step(Attention(attend), (2, TIME, WIDTH), opset_version=17)
+    assert is_fused is None or found["FusedAttentionGrad"] == is_fused
+
+
+@pytest.mark.parametrize("opset", [20, 23])
+def test_attention_with_shared_key_heads_as_dynamo_writes_it(opset):
+    attend = fused(attn_mask=SEEN)
+    net = Attention(lambda q, k, v, table: attend(q, repeated(k), repeated(v), table), groups=2)
+    found = checked_step(net, (2, TIME, WIDTH), dynamo=True, optimize=False, opset_version=opset)
+    assert (found["FusedAttentionGrad"], found["Transpose"], found["Softmax"]) == (1, 0, 0), found
+
+
+@pytest.mark.parametrize("shape", [(3, TIME, WIDTH), (3, 2, 5, 4)])
+def test_both_passes_of_a_dropout_use_one_mask(shape):
+    """Judged by finite differences, with the seed held."""
+    torch.manual_seed(0)
+    attention = Attention(lambda q, k, v, _: F.dropout((q @ k.transpose(-1, -2)).softmax(-1), 0.3) @ v)
+    layers = (
+        [attention, nn.Dropout(0.4), nn.Tanh()]
+        if len(shape) == 3
+        else [nn.Conv2d(2, 3, 1), nn.Dropout(0.4), nn.Conv2d(3, 2, 1)]
+    )
+    forward = export_from_torch(nn.Sequential(*layers), torch.randn(shape), False, opset_version=17)
+    step = pg.export_training_graph(forward, "none", wrt="input", seed_input=True)
+    assert operators(step)["SeededDropout"] >= 2
+    assert not operators(step)["Dropout"]
+    x, dy, direction = np.random.default_rng(0).standard_normal((3, *shape), np.float32)
+
+    def run(x, seed=5, library=True):
+        return run_model(step, {"input": x, "output_grad": dy, "random_seed": np.array(seed)}, library)
+
+    slope = np.sum((run(x + 0.01 * direction)["output"] - run(x - 0.01 * direction)["output"]) * dy) / 0.02
+    assert np.sum(run(x)["input_grad"] * direction) == pytest.approx(slope, rel=2e-3)
+    assert_gradients_match(run(x, library=False), run(x))
+    assert not np.allclose(run(x)["output"], run(x, seed=6)["output"])
+
+
+def test_a_dropout_drops_its_share_and_draws_anew(tmp_path):
+    net = nn.Sequential(nn.Linear(50, 50), nn.Dropout(0.25), nn.Dropout(0.25))
+    forward = export_from_torch(net, torch.ones(2, 50), False)
+    with pytest.warns(pg.PoolGradWarning, match="draws anew"):
+        session = pg.create_session(pg.export_training_graph(forward, "none"))
+    ones = np.ones((400, 50), np.float32)
+    first, second = (session.run(["output"], {"input": ones, "output_grad": ones})[0] == 0 for _ in range(2))
+    assert first.mean() == pytest.approx(1 - 0.75**2, abs=0.02)
+    assert (first & second).mean() == pytest.approx(first.mean() ** 2, abs=0.02)
+    onnx.save(pg.export_training_graph(forward, "mse"), tmp_path / "step.onnx")
+    assert main(["check", str(tmp_path / "step.onnx")]) == 0
+
+
+@pytest.mark.parametrize("weights", [None, np.linspace(0, 2, 300).tolist()])
+def test_embedding_and_cross_entropy_over_a_vocabulary(weights):
+    torch.manual_seed(0)
+    net, tokens = nn.Sequential(nn.Embedding(40, 8), nn.Linear(8, 300)), torch.randint(40, (3, 5))
+    labels = (
+        torch.randint(300, (3, 5)).index_fill(1, torch.tensor([2]), -100).index_fill(1, torch.tensor([0]), 0)
+    )
+    forward = export_from_torch(net, tokens, False)
+    step = pg.export_training_graph(forward, class_axis=-1, class_weights=weights)
+    assert operators(step)["CrossEntropy"] == operators(step)["EmbeddingGrad"] == 1
+    loss = F.cross_entropy(net(tokens).flatten(0, 1), labels.flatten(), weights and torch.tensor(weights))
+    loss.backward()
+    expected = {"loss": loss.detach().numpy()} | {
+        f"{n}_grad": p.grad.numpy() for n, p in net.named_parameters()
+    }
+    feeds = {"input": tokens.numpy(), "labels": labels.numpy()}
+    for got in three_ways(step, feeds):
+        assert_gradients_match(got, expected)
+    for library in (True, False):
+        with pytest.raises(Exception, match="labels|out of data bounds"):
+            run_model(step, feeds | {"labels": np.full((3, 5), 300)}, library)
