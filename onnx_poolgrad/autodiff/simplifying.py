@@ -74,6 +74,8 @@ def _without_work(b: Builder, node: ir.Node) -> _Replacements | None:
         return None
     if (op in ("Cast", "CastLike") and x.dtype == y.dtype) or (op == "Identity" and not is_detach(node)):
         return {y: x}
+    if op == "Slice" and _takes_all(node):
+        return {y: x}
     if op == "CastLike":
         return {y: b.op("Cast", x, to=int(y.dtype), **attributes(node))}
     is_same = x.shape is not None and fact_of(x) == fact_of(y)
@@ -83,6 +85,13 @@ def _without_work(b: Builder, node: ir.Node) -> _Replacements | None:
     ):
         return {y: x}
     return None
+
+
+def _takes_all(node: ir.Node) -> bool:
+    """Whether a Slice is Python's `[:]`."""
+    starts, ends = (constant_list(bound) or [-1] for bound in node.inputs[1:3])
+    steps = [1] if optional_input(node, 4) is None else constant_list(node.inputs[4]) or []
+    return set(starts) == {0} and min(ends) >= 2**31 - 1 and set(steps) == {1}
 
 
 def _piece(node: ir.Node) -> tuple[int, int, int] | None:

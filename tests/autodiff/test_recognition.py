@@ -152,7 +152,17 @@ def test_attention_with_shared_key_heads_as_dynamo_writes_it(opset):
     attend = fused(attn_mask=SEEN)
     net = Attention(lambda q, k, v, table: attend(q, repeated(k), repeated(v), table), groups=2)
     found = checked_step(net, (2, TIME, WIDTH), dynamo=True, optimize=False, opset_version=opset)
-    assert (found["FusedAttentionGrad"], found["Transpose"], found["Softmax"]) == (1, 0, 0), found
+    assert (found["FusedAttentionGrad"], found["Transpose"], found["Softmax"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("unpack", [torch.unbind, lambda x: (x[0], x[-2], x[2]), lambda x: [x[i : i + 1][0] for i in range(3)]])
+def test_attention_reads_packed_operands_in_place(unpack):
+    def attend(x, _):
+        packed = torch.cat([x, x.sin(), x.cos()], 2).view(-1, TIME, 3, HEADS, 4).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(*unpack(packed)).transpose(1, 2).flatten(2)
+
+    found = checked_step(Layer(attend), (2, TIME, WIDTH), opset_version=17)
+    assert found["FusedAttentionGrad"] == 1
 
 
 @pytest.mark.parametrize("shape", [(3, TIME, WIDTH), (3, 2, 5, 4)])
@@ -212,5 +222,5 @@ def test_embedding_and_cross_entropy_over_a_vocabulary(weights):
     for got in three_ways(step, feeds):
         assert_gradients_match(got, expected)
     for library in (True, False):
-        with pytest.raises(Exception, match="labels|out of data bounds"):
+        with pytest.raises(Exception, match=r"labels|out of data bounds"):
             run_model(step, feeds | {"labels": np.full((3, 5), 300)}, library)

@@ -193,12 +193,17 @@ def test_export_module_leaves_frozen_parameters_untrained():
     ]
 
 
-def test_export_module_keeps_attention_dropout():
-    net = Net(lambda net, x: functional.scaled_dot_product_attention(x, x, torch.ones_like(x), dropout_p=0.5))
+@pytest.mark.parametrize("mask", [None, torch.ones(8, 8, dtype=torch.bool)], ids=["plain", "masked"])
+def test_export_module_keeps_attention_dropout(mask):
+    net = Net(lambda net, x: functional.scaled_dot_product_attention(x, x, torch.ones_like(x), mask, 0.5))
     x = torch.zeros(200, 1, 8, 2)
-    (y,) = run_model(pg.rewrite(export_module(net, x, input_names=["x"])), {"x": x.numpy()}).values()
-    # Each result is twice the share of eight equal weights that were kept.
-    assert (y.mean(), y.std()) == pytest.approx((1, 8**-0.5), abs=0.04)
+    forward = export_module(net, x, input_names=["x"], output_names=["y"])
+    step = pg.export_training_graph(forward, "none", wrt="x", seed_input=True)
+    feeds = {"x": x.numpy()}
+    seeds = {"y_grad": x.numpy(), "random_seed": np.array(0)}
+    for y in (run_model(pg.rewrite(forward), feeds)["y"], run_model(step, feeds | seeds)["y"]):
+        # Each result is twice the share of eight equal weights that were kept.
+        assert (y.mean(), y.std()) == pytest.approx((1, 8**-0.5), abs=0.04)
 
 
 def test_export_module_tells_what_it_cannot_keep():
