@@ -9,15 +9,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import builder_for, needed_for
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
-from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, MICROSOFT, NEXT_SUFFIX, SCHEMAS
+from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX, SCHEMAS
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _CHEAP = ("Activation", "Normalization", "SeededDropout")
 _CHEAP_AFTER_THOSE = ("Mul", "Transpose", *_VIEWS)
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 _USUAL_SIZE = 32
 """Stands for a size that is known only at run time."""
 _MOST_CUTS = 150
@@ -239,6 +239,5 @@ def _is_captured(x: ir.Value) -> bool:
 def _is_drawn(x: ir.Value) -> bool:
     """Whether its node might give another result the second time, or cannot be copied."""
     node = _maker(x)
-    is_known = node.domain in ("", DOMAIN, MICROSOFT)
-    is_random = node.domain != DOMAIN and any(word in node.op_type for word in _RANDOM)
-    return is_random or not is_known or bool(subgraphs(node))
+    is_known = node.domain in ("", DOMAIN) or node.op_type == "BatchNormInternal"
+    return is_random(node) or not is_known or bool(subgraphs(node))

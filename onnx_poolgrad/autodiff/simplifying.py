@@ -23,6 +23,7 @@ from onnx_poolgrad.graph.nodes import (
     transposition,
 )
 from onnx_poolgrad.graph.pytorch_calls import call_of
+from onnx_poolgrad.graph.shape_rules import takes_all
 from onnx_poolgrad.graph.tidying import remove_unused
 
 
@@ -74,7 +75,7 @@ def _without_work(b: Builder, node: ir.Node) -> _Replacements | None:
         return None
     if (op in ("Cast", "CastLike") and x.dtype == y.dtype) or (op == "Identity" and not is_detach(node)):
         return {y: x}
-    if op == "Slice" and _takes_all(node):
+    if op == "Slice" and takes_all(node):
         return {y: x}
     if op == "CastLike":
         return {y: b.op("Cast", x, to=int(y.dtype), **attributes(node))}
@@ -85,13 +86,6 @@ def _without_work(b: Builder, node: ir.Node) -> _Replacements | None:
     ):
         return {y: x}
     return None
-
-
-def _takes_all(node: ir.Node) -> bool:
-    """Whether a Slice is Python's `[:]`."""
-    starts, ends = (constant_list(bound) or [-1] for bound in node.inputs[1:3])
-    steps = [1] if optional_input(node, 4) is None else constant_list(node.inputs[4]) or []
-    return set(starts) == {0} and min(ends) >= 2**31 - 1 and set(steps) == {1}
 
 
 def _piece(node: ir.Node) -> tuple[int, int, int] | None:

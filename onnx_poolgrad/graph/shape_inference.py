@@ -22,7 +22,7 @@ from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, listed_dim
 from onnx_poolgrad.graph.loops import Loop, common, fact_of_items, is_loop
 from onnx_poolgrad.graph.node_signatures import inferred_once
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
-from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, misjudged_sizes, symbolic_count
+from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, misjudged_sizes, symbolic_count, takes_all
 from onnx_poolgrad.schemas import DOMAIN, SCHEMAS
 from onnx_poolgrad.window import Window
 
@@ -276,6 +276,8 @@ def _refine(node: ir.Node) -> None:
         output.shape = _shape(
             [*known_values.dims(output.shape)[:2], *attributes(node).get("output_shape", ())]
         )
+    elif op == "Slice" and takes_all(node):
+        assume(output, Fact(None, source))
     elif op in ("MaxUnpool", "Slice", "Pad", "Split", "Tile") and source is not None:
         for part in node.outputs:
             assume(part, Fact(None, [None] * len(source)))

@@ -35,6 +35,13 @@ def shaped_by(index: int) -> ShapeRule:
     return rule
 
 
+def takes_all(node: ir.Node) -> bool:
+    """Whether a Slice is Python's `[:]`."""
+    starts, ends = (constant_list(bound) or [-1] for bound in node.inputs[1:3])
+    steps = [1] if optional_input(node, 4) is None else constant_list(node.inputs[4]) or []
+    return set(starts) == {0} and min(ends) >= 2**31 - 1 and set(steps) == {1}
+
+
 def pooled(second: ir.DataType | None = None) -> ShapeRule:
     def rule(node: ir.Node) -> list[Fact]:
         y = pooled_fact(node, input_fact(node, 0))

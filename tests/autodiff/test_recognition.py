@@ -155,7 +155,9 @@ def test_attention_with_shared_key_heads_as_dynamo_writes_it(opset):
     assert (found["FusedAttentionGrad"], found["Transpose"], found["Softmax"]) == (1, 0, 0)
 
 
-@pytest.mark.parametrize("unpack", [torch.unbind, lambda x: (x[0], x[-2], x[2]), lambda x: [x[i : i + 1][0] for i in range(3)]])
+@pytest.mark.parametrize(
+    "unpack", [torch.unbind, lambda x: (x[0], x[-2], x[2]), lambda x: [x[i : i + 1][0] for i in range(3)]]
+)
 def test_attention_reads_packed_operands_in_place(unpack):
     def attend(x, _):
         packed = torch.cat([x, x.sin(), x.cos()], 2).view(-1, TIME, 3, HEADS, 4).permute(2, 0, 3, 1, 4)
