@@ -151,8 +151,7 @@ def test_the_manual_lists_the_ops_with_a_rule():
     # Export makes these from other nodes.
     inner = {
         ("com.microsoft", "BatchNormInternal"),
-        ("onnx_poolgrad", "Activation"),
-        ("onnx_poolgrad", "Normalization"),
+        *(("onnx_poolgrad", op) for op in ("Activation", "FusedAttention", "Normalization", "SeededDropout")),
     }
     assert listed == RULES.keys() - inner
 

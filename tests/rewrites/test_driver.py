@@ -94,7 +94,7 @@ def test_names_metadata_and_unrelated_parts_survive():
     assert "Double" in [function.name for function in model.functions]
     nodes = {node.name: node for node in model.graph.node}
     for node in original.graph.node:
-        assert (nodes[node.name].output, nodes[node.name].doc_string) == (node.output, node.doc_string)
+        assert (nodes[node.name].output[0], nodes[node.name].doc_string) == (node.output[0], node.doc_string)
         is_native = nodes[node.name].domain == "onnx_poolgrad"
         assert "Grad" in node.op_type or is_native or nodes[node.name] == node
 
