@@ -30,6 +30,7 @@ def prepare(model: ir.Model) -> None:
             _bind(node, _linked_inputs(node, forward_nodes))
     if model.functions:
         InlinePass()(model)
+        model.functions.clear()  # onnx would load those that nothing calls, and without our operators.
     for node, forward_nodes in _unbound_gradients(list(model.graph)):
         _bind_by_any_means(node, forward_nodes)
     model.graph.sort()

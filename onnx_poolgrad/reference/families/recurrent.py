@@ -58,9 +58,9 @@ class _Cell:
             return self.curve("f", x[0] + products[0]), c, x + products, c
         if self.kind == "lstm":
             sums = x + products
-            sums[[0, 2]] += self.v[[0, 2]] * c
+            sums[[0, 2]] += self.v[[0, 2]] * c if self.has_v else 0
             next_c = self.next_c(sums, c)[0]
-            sums[1] += self.v[1] * next_c
+            sums[1] += self.v[1] * next_c if self.has_v else 0
             return self.curve("f", sums[1]) * self.curve("h", next_c), next_c, sums, c
         sums = x + products + self.v
         update, reset = self.curve("f", sums[:2])
@@ -110,7 +110,7 @@ def _or_zeros(x: Array, *shape: int) -> Array:
 
 
 def recurrence(
-    x: Array, r: Array, v: Array, lengths: Array, h: Array, c: Array, **given: Any
+    x: Array, r: Array, v: Array, lengths: Array, h: Array, c: Array, /, **given: Any
 ) -> tuple[Array, ...]:
     cell, (time, batch, _) = _Cell(r, v, given), x.shape
     first = [_or_zeros(state, batch, cell.hidden) for state in (h, c)]
