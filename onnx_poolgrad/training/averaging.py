@@ -223,8 +223,9 @@ def label_shares(
 def are_in_proportion(rows: Sequence[Sequence[float]]) -> bool:
     """Whether all parts of a batch have their divisors in the same ratios."""
     totals = [sum(column) for column in zip(*rows, strict=True)]
+    first = next((index for index, total in enumerate(totals) if total), 0)
     return all(
-        math.isclose(divisor * totals[0], total * row[0], rel_tol=1e-6)
+        math.isclose(divisor * totals[first], total * row[first], rel_tol=1e-6)
         for row in rows
         for divisor, total in zip(row, totals, strict=True)
     )

@@ -84,7 +84,7 @@ class Stepper:
             warn_if_inexact(self._objective, all_divisors)
         for scale in self._scaling.scales(tally):
             backward = None  # The last try's gradients must go before the next are made.
-            backward = self._backward(step, max(divisors) and (divisors[0] or step.samples), scale)
+            backward = self._backward(step, next(filter(None, divisors), 0.0), scale)
             if not backward.share:
                 return None
             if not math.isfinite(backward.loss):

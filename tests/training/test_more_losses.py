@@ -19,6 +19,7 @@ from tests.support.training import (
     forward_of,
     labelled,
     names,
+    rows,
     segmenter,
     torch_loss,
 )
@@ -182,8 +183,8 @@ def test_a_function_beside_a_named_loss_on_one_prediction():
 
 
 def contrastive(b, prediction, target):
-    rows = b.Range(0, b.size(prediction, 0), 1)
-    return b.SoftmaxCrossEntropyLoss(b.MatMul(prediction, b.Transpose(target, perm=[1, 0])), rows)
+    own = b.Range(0, b.size(prediction, 0), 1)
+    return b.SoftmaxCrossEntropyLoss(b.MatMul(prediction, b.Transpose(target, perm=[1, 0])), own)
 
 
 def distances(b, prediction, target):
@@ -221,6 +222,39 @@ def test_only_a_slice_that_picks_samples_is_warned_of(start, step):
     trainer = pg.Trainer(pg.export_training_graph(two_heads(), picked, prediction="a"))
     with contextlib.nullcontext() if (start, step) == (0, 1) else pytest.warns(pg.PoolGradWarning):
         trainer.evaluate({"x": normal(8, 3), "target": normal(8, 5)}, 4)
+
+
+PADDED = np.array([[1, 2, 3], [4, 1, -100], [2, 2, -100], [3, -100, -100], [1, 4, 2]])
+HEADS = {"x": normal(5, 3), "a_labels": np.arange(5)}
+
+
+def accumulated(step, batch, parts):
+    trainer = pg.Trainer(step, "sgd", learning_rate=1, accumulate=len(parts))
+    for part in parts:
+        trainer.step(rows(batch, part))
+    return trainer.state()
+
+
+@pytest.mark.parametrize(
+    ("forward", "loss", "batch"),
+    [
+        (sequence_net, "next-token", {"x": normal(5, 3, 3), "labels": PADDED}),
+        (sequence_net, "ctc", {"x": normal(5, 4, 3), "labels": PADDED}),
+        (two_heads, ["cross-entropy", "huber"], HEADS | {"b_target": normal(5, 5)}),
+        (two_heads, ["cross-entropy"] * 2, HEADS | {"a_labels": np.full(5, -100), "b_labels": PADDED[:, 2]}),
+    ],
+)
+def test_uneven_parts_add_up_to_the_whole_batch(forward, loss, batch):
+    step = pg.export_training_graph(forward(), loss)
+    whole, parted = accumulated(step, batch, [slice(5)]), accumulated(step, batch, [slice(2), slice(2, 5)])
+    for name in whole:
+        np.testing.assert_allclose(parted[name], whole[name], atol=1e-5)
+
+
+def test_heads_whose_counts_are_out_of_proportion_are_warned_of():
+    step = pg.export_training_graph(two_heads(), ["cross-entropy"] * 2)
+    with pytest.warns(pg.PoolGradWarning, match="several means"):
+        accumulated(step, HEADS | {"b_labels": PADDED[:, 2]}, [slice(2), slice(2, 5)])
 
 
 def with_own_loss(outputs="float[n, 5] y, float loss"):
