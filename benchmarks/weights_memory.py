@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-BATCH, STEPS = 4, 4
+BATCH, STEPS, RATE = 4, 4, 1e-6
 MOST = 1.1
 
 
@@ -57,7 +57,7 @@ def ours(folder, layers, width):
     from onnx_poolgrad import Trainer
 
     yield
-    trainer = Trainer(folder / "step.onnx", threads=1)
+    trainer = Trainer(folder / "step.onnx", learning_rate=RATE, threads=1)
     data = dict(zip(("x0", "labels"), batch(width), strict=True))
     for _ in range(STEPS):
         yield trainer.step(data)
@@ -71,7 +71,7 @@ def pytorch(folder, layers, width):
     yield
     torch.set_num_threads(1)
     parameters = [torch.nn.Parameter(torch.from_numpy(weight)) for weight in weights(layers, width)]
-    optimizer = torch.optim.AdamW(parameters, fused=True)
+    optimizer = torch.optim.AdamW(parameters, RATE, fused=True)
     for _ in range(STEPS):
         optimizer.zero_grad()
         x, labels = map(torch.from_numpy, batch(width))
