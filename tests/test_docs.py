@@ -12,6 +12,7 @@ import pytest
 import onnx_poolgrad as pg
 from models.quickstart import write_stripes
 from tests.support.corpus import ROOT, Case
+from tests.support.images import image_classifier, write_images
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -38,6 +39,8 @@ def test_snippets_run(page, tmp_path):
     onnx.save(pg.rewrite(case.training, checkpoint=case.folder / "checkpoint"), tmp_path / "step.onnx")
     write_stripes(tmp_path / "data.npz", count=64, seed=0)
     write_stripes(tmp_path / "held_out.npz", count=32, seed=1)
+    write_images(tmp_path / "photos", each=4)
+    onnx.save(image_classifier(1000, "n, 3, h, w"), tmp_path / "resnet18.onnx")  # A small stand-in.
     # In a process of its own, as a snippet may register rules.
     (tmp_path / "snippets.py").write_text(script_of(page), encoding="utf-8")
     done = subprocess.run([sys.executable, "snippets.py"], cwd=tmp_path, capture_output=True, text=True)

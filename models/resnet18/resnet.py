@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections import OrderedDict
 from pathlib import Path
 
@@ -61,3 +62,16 @@ def pretrained(size: int) -> nn.Sequential:
 
 def write_forward(net: nn.Module, image_shape: tuple[int, ...], path: Path) -> None:
     export_module(net, torch.rand(2, *image_shape), path, input_names=["input"], output_names=["scores"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Write the plain net, for normalised images of any size.")
+    parser.add_argument("output", type=Path)
+    path, net = parser.parse_args().output, pretrained(size=224)[1:]
+    names = {"input_names": ["input"], "output_names": ["scores"]}
+    sizes = {0: "batch", 2: "height", 3: "width"}
+    export_module(net, torch.rand(2, 3, 224, 224), path, dynamic_shapes=(sizes,), **names)
+
+
+if __name__ == "__main__":
+    main()

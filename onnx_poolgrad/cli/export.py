@@ -6,7 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from onnx_poolgrad.choices import LOSSES
-from onnx_poolgrad.cli.arguments import Commands, add_target_arguments
+from onnx_poolgrad.cli.arguments import Commands, add_target_arguments, numbers
 from onnx_poolgrad.cli.optimizer_arguments import add_optimizer_arguments, optimizer_settings
 from onnx_poolgrad.cli.output import say
 
@@ -47,7 +47,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--loss-weights",
         action="extend",
-        type=_numbers,
+        type=numbers,
         metavar="X,X,...",
         help="one for each loss (default: 1)",
     )
@@ -55,7 +55,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--label-smoothing", type=float, default=0.0, metavar="X", help="for cross-entropy (default: 0)"
     )
-    group.add_argument("--class-weights", type=_numbers, metavar="X,X,...", help="one for each class")
+    group.add_argument("--class-weights", type=numbers, metavar="X,X,...", help="one for each class")
     group.add_argument("--ignore-index", type=int, metavar="N", help="a label to leave out (default: -100)")
 
     group.add_argument(
@@ -148,13 +148,6 @@ def run(options: argparse.Namespace) -> int:
     say(f"Wrote {options.output}")
     _summarize(model.graph)
     return 0
-
-
-def _numbers(text: str) -> list[float]:
-    try:
-        return [float(item) for item in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers, such as 1,0.5,2") from None
 
 
 def _summarize(graph: ir.Graph) -> None:

@@ -10,7 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from onnx_poolgrad.cli.arguments import Commands
-from onnx_poolgrad.cli.optimizer_arguments import add_optimizer_arguments, optimizer_settings
+from onnx_poolgrad.cli.optimizer_arguments import (
+    add_optimizer_arguments,
+    add_recipe_arguments,
+    optimizer_settings,
+    recipe_settings,
+)
 from onnx_poolgrad.cli.output import report
 from onnx_poolgrad.cli.train_data import TrainingData, add_data_arguments
 from onnx_poolgrad.errors import DataError, DivergenceError, FileError, PoolGradError, UsageError
@@ -49,10 +54,16 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("--epochs", type=int, default=1, metavar="N", help="how many more (default: 1)")
     parser.add_argument("--batch-size", type=int, metavar="N", help="default: as before, or 32")
     parser.add_argument(
-        "--seed", type=int, metavar="N", help="for shuffling and Dropout (default: as before, or 0)"
+        "--seed", type=int, metavar="N", help="for all that is random (default: as before, or 0)"
     )
     parser.add_argument(
         "--threads", type=int, metavar="N", help="for each process (default: its share of cores)"
+    )
+    parser.add_argument(
+        "--provider",
+        action="append",
+        metavar="NAME",
+        help="an execution provider, such as cuda; repeat it for fallbacks (default: cpu)",
     )
     add_data_arguments(parser)
     group = parser.add_argument_group("more outputs")
@@ -67,6 +78,7 @@ def add_parser(commands: Commands) -> None:
     group.add_argument("--log", metavar="FILE", help="a line of JSON for each epoch")
     group.add_argument("--plot", metavar="FILE", help="the curves, as .png, .svg or .pdf")
     add_optimizer_arguments(parser, default="the graph's own, or adamw")
+    add_recipe_arguments(parser)
     parser.set_defaults(run=run)
 
 
@@ -165,7 +177,9 @@ def _begin(
         seed=options.seed,
         threads=options.threads,
         communicator=ranks.communicator,
+        providers=options.provider,
         **optimizer_settings(options),
+        **recipe_settings(options),
     )
     ended = Position.read(trainer.metadata).epochs
     if found is None:

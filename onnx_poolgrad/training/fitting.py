@@ -96,8 +96,10 @@ class Fitting:
         """How many batches `run` will take, or None if the data does not tell."""
         return None if self._batches is None else max(0, self._batches * self._epochs - self._done)
 
-    def run(self, take_batch: TakeBatch, on_step: OnStep | None) -> list[float]:
-        """Each epoch's mean loss."""
+    def run(
+        self, take_batch: TakeBatch, move: Callable[[Position], None], on_step: OnStep | None
+    ) -> list[float]:
+        """Each epoch's mean loss. `move` goes to a position without a step."""
         reached, losses, source = self._begun, [], self._source
         for _ in range(self._epochs):
             begun, total, seen = reached, 0.0, 0
@@ -107,7 +109,11 @@ class Fitting:
             )
             with contextlib.closing(epoch):
                 for batch in epoch:
-                    loss, reached = take_batch(batch.shard, batch.reached), batch.reached
+                    reached = batch.reached
+                    if not batch.samples:
+                        move(reached)
+                        continue
+                    loss = take_batch(batch.shard, reached)
                     if loss is not None:
                         total, seen = total + loss * batch.samples, seen + batch.samples
                         losses[-1] = total / seen
@@ -115,7 +121,7 @@ class Fitting:
                         begun.epochs + 1, batch.number, self._batches, losses[-1], loss, batch.samples
                     )
                     with self._ranks.failing_together():
-                        wants_to_stop = bool(on_step and batch.samples and on_step(progress))
+                        wants_to_stop = bool(on_step and on_step(progress))
                     if self._ranks.any(wants_to_stop):
                         return losses
             if not seen and not begun.samples:

@@ -144,7 +144,7 @@ class Trainer:
         fitting = Fitting(self._layout, self._ranks, state.position, data, epochs, batch_size, self.metadata)
         state.tally = self._recipe.planned(state.tally, self._updates, fitting.batches_ahead)
         try:
-            return fitting.run(self._take_batch, on_step)
+            return fitting.run(self._take_batch, self._move, on_step)
         finally:
             self._close_journal()
 
@@ -259,8 +259,11 @@ class Trainer:
     def _take(self, step: Step) -> float | None:
         loss = self._stepper.step(step, self._recipe)
         if loss is None:
-            self._state.position = dataclasses.replace(step.reached, steps=self._state.position.steps)
+            self._move(step.reached)
         return loss
+
+    def _move(self, reached: Position) -> None:
+        self._state.position = dataclasses.replace(reached, steps=self._state.position.steps)
 
     def _take_batch(self, shard: Arrays, reached: Position) -> float | None:
         """A step of `fit`."""

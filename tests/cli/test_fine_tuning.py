@@ -22,7 +22,8 @@ from tests.support.training import assert_same_bits, stored
 
 RECIPE = (
     "--held-out 0.25 --image-size 8 --mean 0.5,0.4,0.3 --deviation 0.25 --flip --crop 0.5 "
-    "--epochs 4 --batch-size 4 --lr 0.1 --save-every 2 --keep-best best.onnx --log log.jsonl"
+    "--epochs 4 --batch-size 4 --lr 0.2 --schedule cosine --warmup 2 --clip-norm 0.3 --accumulate 2 "
+    "--save-every 2 --keep-best best.onnx --log log.jsonl"
 )
 KILLED_AFTER_A_STEP = """
 import os, signal, sys
@@ -80,6 +81,11 @@ def run_shipped(path, folder):
 def test_the_same_command_after_a_kill_ends_with_the_same_files(capsys):
     assert main(words(RECIPE)) == 0
     straight = take_outputs()
+    recipe = {"schedule": "cosine", "warmup": 2, "max_grad_norm": 0.3, "accumulate": 2}
+    trainer = pg.Trainer("step.onnx", learning_rate=0.2, threads=1, **recipe)
+    images = pg.ImageFolder("photos", size=8, mean=(0.5, 0.4, 0.3), deviation=0.25, flip=True, crop=0.5)
+    trainer.fit(pg.hold_out(images, 0.25)[0], 4, 4)
+    assert_same_bits(stored(onnx.load_from_string(straight["out.onnx"])), stored(trainer.step_graph()))
 
     killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_A_STEP, *words(RECIPE)], capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
@@ -149,6 +155,7 @@ def test_bad_flags_are_refused_and_change_no_file(capsys, monkeypatch):
         "--keep-best best.onnx": "needs --held-out",
         "--held-out 20": "between 0 and 1",
         "--held-out 0.001": "leaves none to score",
+        "--provider abacus --provider cpu": "no provider 'abacus'",
         "--save-every 0": "at least 1",
         "--held-out 0.5 --keep-best out.onnx": "-o and --keep-best name the same file",
         "--held-out 0.5 --keep-best step.onnx": "it holds the step graph",

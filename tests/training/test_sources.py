@@ -95,6 +95,16 @@ def test_a_loader_resumes_within_an_epoch(step, dataset, batches):
     assert resumed.step_graph() == trained(step, loader, 3).step_graph()
 
 
+def test_a_schedule_spans_a_loader_and_is_asked_once_for_each_update(step):
+    rates = [0.1 * (1 - update / 6) for update in range(6)]
+    named, listed = (pg.Trainer(step, schedule=s, threads=1) for s in ("linear", rates.__getitem__))
+    with pytest.raises(pg.PoolGradError, match="must know when training ends"):
+        named.fit(DataLoader(Unsized(), 8))
+    named.fit(DataLoader(TENSORS, 8), 2)
+    listed.fit(DataLoader(Unsized(), 8), 2)
+    np.testing.assert_allclose(named.state()["0.weight"], listed.state()["0.weight"], atol=1e-6)
+
+
 def test_a_short_batch_fills_a_fixed_size_and_scores_once():
     step = pg.export_training_graph(forward_of(NET, batch_size=8), optimizer="sgd")
     trainer = pg.Trainer(step, threads=1)
