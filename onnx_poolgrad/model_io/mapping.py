@@ -54,7 +54,7 @@ class MappedTensor(StreamedTensor[MappedFile]):
 
 
 def map_weights(values: Sequence[ir.Value]) -> None:
-    """Maps the large ones among these initializers.
+    """Frees these initializers from where they came from: maps the large ones, and reads the rest.
 
     Those in a data file are mapped from there. The others go to a nameless temporary file first: programs
     write over a model's own file, and its weights are not aligned.
@@ -75,8 +75,11 @@ def map_weights(values: Sequence[ir.Value]) -> None:
         if tensor.file in opened:
             value.const_value = MappedTensor(large.pop(value), opened[tensor.file], tensor.offset)
     if large:
-        with contextlib.suppress(OSError):  # Without room on the disk, they are left as they are.
+        with contextlib.suppress(OSError):  # Without room on the disk, they are read too.
             _map_copies(large)
+    for value in values:
+        if isinstance(tensor := value.const_value, ir.LazyTensor) and not isinstance(tensor, MappedTensor):
+            value.const_value = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
 
 
 def _is_mappable(tensor: Tensor) -> bool:

@@ -16,7 +16,7 @@ from onnx_poolgrad.training.signals import uninterrupted
 from onnx_poolgrad.training.state import State
 from onnx_poolgrad.training.stepping import Step
 
-MOST_STEPS = 200
+MOST_STEPS = 100
 MOST_BATCH_BYTES = 2**28
 """Or twice the state's size, if that is more."""
 _IN_MEMORY = 2**20

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.errors import DataError, PoolGradError
 from onnx_poolgrad.runtime import to_array
 from onnx_poolgrad.schemas import NEXT_SUFFIX
 from onnx_poolgrad.training import step_parts
@@ -88,7 +89,13 @@ class Updater:
         return functools.partial(self._advance, session, feeds, gradients, bounds)
 
     def _advance(self, session: Session, feeds: Arrays, gradients: Gradients, bounds: Bounds) -> None:
-        self._state.take(session.advance(self._state.buffers, feeds, gradients.buffers))
+        try:
+            self._state.take(session.advance(self._state.buffers, feeds, gradients.buffers))
+        except DataError as fault:  # such as a lack of memory
+            self._state.bounds = Bounds(math.inf, math.inf)
+            raise PoolGradError(
+                f"an update broke off, so only some weights may have moved: {fault}"
+            ) from fault
         self._state.bounds = bounds
 
     def _session(self, make: Callable[..., ir.Model], *form: bool) -> Session:

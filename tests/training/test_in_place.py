@@ -191,6 +191,18 @@ def test_frozen_weights_outlive_their_file(is_external, tmp_path):
     np.testing.assert_allclose(trainer.predict(WIDE_BATCH)["h8"], shipped["h8"], atol=1e-4)
 
 
+def test_a_trainer_does_not_follow_the_proto_that_it_was_made_from():
+    forward = wide_forward()
+    forward.graph.node.append(onnx.helper.make_node("Add", ["h8", "bias"], ["y"]))
+    forward.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((2, WIDTH), np.float32), "bias"))
+    forward.graph.output[0].name = "y"
+    step = pg.export_training_graph(forward, "mse", "sgd", train="w3")
+    trainer, before = pg.Trainer(step), stored(step)
+    for tensor in step.graph.initializer:
+        tensor.raw_data = bytes(len(tensor.raw_data))
+    assert_same_bits(stored(trainer.step_graph()), before)
+
+
 def test_a_data_file_that_is_written_over_is_not_trained_on(tmp_path):
     step = pg.export_training_graph(wide_forward(2), optimizer="sgd", train="w1")
     trainer = pg.Trainer(save_external(step, tmp_path / "step.onnx"))

@@ -8,6 +8,7 @@ import pytest
 from torch import nn
 
 import onnx_poolgrad as pg
+from tests.support.graphs import parse
 from tests.support.mpi import mpiexec
 from tests.support.training import assert_same_bits, classifier, forward_of, labelled, rows, segmenter, stored
 
@@ -15,6 +16,7 @@ TRAIN = [sys.executable, "-m", "onnx_poolgrad", "train", "step.onnx", "-o", "out
 
 # Rank 0's part of each batch of 7; rank 1 gets the rest.
 CUTS = [4, 1, 0, 7, 5]
+RECIPE = {"accumulate": 2, "max_grad_norm": 0.3, "schedule": "cosine", "warmup": 2}
 STEPS_ON_SHARDS = f"""
 import numpy as np
 from mpi4py import MPI
@@ -26,6 +28,24 @@ for name in ("weighted", "mse", "sum", "norm"):
     shards = [slice(cut, None) if world.rank else slice(cut) for cut in {CUTS}]
     losses = [trainer.step({{key: data[key][shard] for key in data}}) for shard in shards]
     np.savez(f"{{name}}-{{world.rank}}.npz", losses=losses, **trainer.state())
+
+for name in ("weighted", "half"):
+    data = np.load(f"{{name}}.npz")
+    straight, first = (pg.Trainer(f"{{name}}.onnx", communicator=world, **{RECIPE}) for _ in range(2))
+    straight.fit(data, 4, 3)
+    first.fit(data, 4, 3, on_step=lambda progress: progress.epoch == 2 and progress.batch == 2)
+    first.save("saved.onnx")
+    world.Barrier()
+    second = pg.Trainer("saved.onnx", communicator=world)
+    second.fit(data, 3)
+    assert second.step_graph() == straight.step_graph()
+    np.savez(f"{{name}}-recipe-{{world.rank}}.npz", **second.state())
+
+trainer, seen = pg.Trainer("growing.onnx", communicator=world), []
+try:
+    trainer.fit(np.load("growing.npz"), 100, on_step=lambda _: seen.append(trainer.state()["w"]))
+except pg.PoolGradError:
+    np.savez(f"growing-{{world.rank}}.npz", seen=seen, w=trainer.state()["w"])
 """
 
 
@@ -60,15 +80,39 @@ def sharded(tmp_path_factory):
             labelled(7),
         ),
     }
+    scaling = "g ({0}[n] x) => ({0}[n] y) <float[1] w = {{1}}> {{ v = CastLike(w, x) y = Mul(x, v) }}"
+    # Only one of the ranks gets a sample whose gradient overflows at first.
+    line = {"x": [1, 2, 1, 40, 2, 1, 2], "target": np.zeros(7)}
+    for name, kind, loss, rate in (("half", "float16", "l1", 0.1), ("growing", "float", "mse", 1)):
+        forward = parse(scaling.format(kind), 17, domains=())
+        cases[name] = pg.export_training_graph(forward, loss, "sgd", learning_rate=rate), line
     for name, (step, data) in cases.items():
         onnx.save(step, folder / f"{name}.onnx")
         np.savez(folder / f"{name}.npz", **data)
     done = mpiexec(folder, "-n", "2", sys.executable, "-m", "mpi4py", "-c", STEPS_ON_SHARDS)
     assert done.returncode == 0, done.stderr
+    runs = {name: case for name, case in cases.items() if name != "half"}
+    runs |= {f"{name}-recipe": cases[name] for name in ("weighted", "half")}
     return {
         name: (*case, [dict(np.load(folder / f"{name}-{rank}.npz")) for rank in (0, 1)])
-        for name, case in cases.items()
+        for name, case in runs.items()
     }
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("weighted-recipe", 1e-5), ("half-recipe", 1e-3)])
+def test_a_resumed_recipe_gives_the_weights_of_one_process(sharded, name, tolerance):
+    step, data, (first, second) = sharded[name]
+    alone = pg.Trainer(step, **RECIPE)
+    alone.fit(data, 4, 3)
+    assert_same_bits(first, second)
+    for key, value in alone.state().items():
+        np.testing.assert_allclose(first[key], value, atol=tolerance, rtol=0)
+
+
+def test_all_ranks_go_back_when_training_diverges(sharded):
+    _, _, (first, second) = sharded["growing"]
+    assert_same_bits(first, second)
+    assert first["w"] == first["seen"][-2] != first["seen"][-1]
 
 
 @pytest.mark.parametrize("name", ["weighted", "mse", "sum"])
