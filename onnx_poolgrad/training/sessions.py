@@ -221,6 +221,8 @@ def _options(placement: Placement) -> onnxruntime.SessionOptions:
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # A pattern's one large block comes on top of all that the first run took, and gains no time.
     options.enable_mem_pattern = False
+    # This would keep a dead tensor's buffer until another of its shape comes. The arena reuses it at once.
+    options.enable_mem_reuse = False
     # The sessions take turns, and the threads of a resting one would go on spinning.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not placement.is_cpu:
