@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role, find_roles
+from onnx_poolgrad.autodiff.reach import is_differentiable
 from onnx_poolgrad.errors import UsageError, some_names, warn
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, SIGNATURE_KEY
@@ -77,7 +78,9 @@ def warn_of_unreached(
 ) -> None:
     """Tells of the weights that bear on the loss, but only through a step that passes no gradient."""
     bearing = find_roles(model, predictions, through_flat_steps=True)
-    cut_off = {value: role for value, role in bearing.items() if value.is_initializer()}
+    cut_off = {
+        value: role for value, role in bearing.items() if value.is_initializer() and is_differentiable(value)
+    }
     for value in find_roles(model, predictions):
         cut_off.pop(value, None)
     names = [name_of(weight) for weight in find_weights(model, cut_off, literals)] if cut_off else []

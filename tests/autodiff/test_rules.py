@@ -166,6 +166,8 @@ def test_every_rule_has_a_case():
     apart |= {(node.domain, node.op_type) for example in FUSED_CASES for node in parse_nodes(example.text)}
     apart |= {("", "DFT"), ("", "STFT"), ("", "DeformConv")}  # in test_signals_and_sampling.py
     apart |= {(node.domain, node.op_type) for example in BY_KERNEL for node in parse_nodes(example.text)}
+    # in test_recurrent.py and test_control_flow.py
+    apart |= {key for key in RULES if re.search("RNN|GRU|LSTM|Recurrence|^If|Scan|Loop|^Sequence", key[1])}
     quantized = re.compile("[Qq]uantize|Integer|^Q[ALE]|NBits|Bnb4")  # in test_quantized.py
     assert {key for key in RULES.keys() - covered - apart if not quantized.search(key[1])} == set()
 

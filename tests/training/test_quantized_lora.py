@@ -1,7 +1,10 @@
 """LoRA on weights that are quantised, or that one of onnxruntime's fused nodes reads."""
 
+import types
+
 import numpy as np
 import pytest
+from onnxruntime import quantization
 
 import onnx_poolgrad as pg
 from tests.autodiff.cases import case
@@ -33,7 +36,6 @@ def test_the_adapter_trains_and_ships_beside_the_quantized_weight(name):
     trainer, a, b = trainer_with_adapter(model)
     assert (a.shape, b.shape) == ((2, DEPTH), (WIDTH, 2))
     expected, inference = run_model(model, {"x": X})["y"] + 3 * X @ a.T @ b.T, trainer.inference_model()
-    # onnxruntime rounds the input of a DequantizeLinear and MatMul that it fuses, on both sides alike.
     np.testing.assert_allclose(run_model(inference, {"x": X}, library=False)["y"], expected, atol=1e-4)
     before, after = ({t.name: t for t in m.graph.initializer}["w"] for m in (model, inference))
     assert (after.data_type, after.raw_data) == (before.data_type, before.raw_data)
@@ -76,3 +78,36 @@ def test_a_dynamically_quantized_convolution_takes_an_adapter():
     change = 3 * np.einsum("nctk,rck,or->not", X.reshape(2, 3, -1, 2), a, b[..., 0])
     got, base = (run_model(m, {"x": X})["y"] for m in (trainer.inference_model(), model))
     np.testing.assert_allclose(got, base + change, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_cnn_from_onnxruntimes_static_quantizer_learns(form, tmp_path):
+    text = "c = Conv(x, w, bias) r = Relu(c) p = MaxPool<kernel_shape = [2, 2]>(r) f = Flatten(p) y = MatMul(f, head)"
+    plain = stored_as_weights(
+        case(text, 17, -0.5, 0.5, x=(8, 8, 5, 5), w=(8, 8, 3, 3), bias=(8,), head=(32, 3))
+    )
+    plain.graph.output[0].CopyFrom(
+        onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["batch", 3])
+    )
+    batch = {
+        "x": np.random.default_rng(1).standard_normal((8, 8, 5, 5), np.float32),
+        "labels": np.arange(8) % 3,
+    }
+    reader = types.SimpleNamespace(get_next=iter([{"x": batch["x"]}, None]).__next__)
+    quantization.quantize_static(
+        plain, tmp_path / "q.onnx", reader, quantization.QuantFormat[form], per_channel=True
+    )
+    options = {"lora": "w"} if form == "QDQ" else {"wrt": "x"}
+    step = pg.export_training_graph(tmp_path / "q.onnx", **options)
+    got = run_model(step, batch)
+    float_step = run_model(pg.export_training_graph(plain, **options), batch)
+    assert got["loss"] == pytest.approx(float_step["loss"], rel=0.05)
+    if form == "QOperator":
+        a, b = got["x_grad"].ravel(), float_step["x_grad"].ravel()
+        assert a @ b > 0.9 * np.linalg.norm(a) * np.linalg.norm(b)
+        return
+    trainer = pg.Trainer(
+        pg.export_training_graph(tmp_path / "q.onnx", optimizer="adamw", **options), threads=1
+    )
+    losses = [trainer.step(batch, 0.01) for _ in range(20)]
+    assert losses[-1] < 0.5 * losses[0]

@@ -6,9 +6,11 @@ import functools
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import onnx_poolgrad as pg
 from tests.support.sessions import run_model
+from tests.support.torch_graphs import run_showing, torch_twin
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +35,9 @@ def downloaded(name):
 def optimised():
     from onnxruntime.transformers.optimizer import optimize_model
 
-    return optimize_model(downloaded("model"), "bert", num_heads=12, hidden_size=384, opt_level=0).model
+    model = optimize_model(downloaded("model"), "bert", num_heads=12, hidden_size=384, opt_level=0).model
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))  # Its other levels add this.
+    return model
 
 
 def optimised_and_quantised(folder):
@@ -84,15 +88,15 @@ def test_it_fine_tunes(form, tmp_path):
         assert tuned.ByteSize() < model.ByteSize() + 1e6
 
 
-def test_every_form_has_nearly_the_same_gradient(tmp_path):
-    """That of the first norm's scale, which has passed through all the layers."""
+@pytest.mark.parametrize(
+    ("form", "source"), [("as it is", "model"), ("optimised", "model"), ("8 bits", "model_quantized")]
+)
+def test_a_gradient_through_all_layers_matches_pytorch(form, source, tmp_path):
     name = "embeddings.LayerNorm.weight"
-
-    def gradient(model):
-        return run_model(pg.export_training_graph(model, "mse", train=name), BATCH)[f"{name}_grad"]
-
-    expected = gradient(downloaded("model"))
-    for form, tolerance in (("optimised", 1e-3), ("8 bits", 0.3)):
-        error = np.linalg.norm(gradient(FORMS[form][0](tmp_path)) - expected) / np.linalg.norm(expected)
-        print(f"\n{form}: the gradient differs by {error:.1e}")
-        assert error < tolerance
+    step = pg.export_training_graph(FORMS[form][0](tmp_path), "mse", train=name)
+    got = run_showing(step, BATCH, "DynamicQuantizeLinear")
+    weight, y = torch_twin(downloaded(source), TOKENS, name, got)
+    torch.nn.functional.mse_loss(y, torch.tensor(BATCH["target"])).backward()
+    error = np.linalg.norm(got[f"{name}_grad"] - weight.grad.numpy()) / weight.grad.norm().item()
+    print(f"\n{form}: the gradient differs by {error:.1e}")
+    assert error < 1e-4
