@@ -11,13 +11,29 @@ import onnx_ir as ir
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import model_nodes, op_key, op_name
 from onnx_poolgrad.graph.shape_inference import find_schema
-from onnx_poolgrad.rewrites.dialects import YIELD, is_foreign
+from onnx_poolgrad.rewrites.dialects import YIELD, deeploy_rule, is_foreign
 from onnx_poolgrad.rewrites.lowering import LOWERINGS
+from onnx_poolgrad.rewrites.lowering.aten import ATEN, aten_rule
 from onnx_poolgrad.rewrites.state import ACCUMULATOR
 from onnx_poolgrad.runtime_probe import load_error
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 _EXPANDED = (("ai.onnx.preview.training", "Gradient"), (MICROSOFT, ACCUMULATOR), YIELD)
+NEVER_CONVERTED = {
+    "it calls Python or Triton code that the file does not hold": ("PythonOp", "PythonOpGrad", "TritonOp"),
+    "it talks to other processes; convert one process's graph, and let Trainer run it under MPI": (
+        *("AdasumAllReduce", "MegatronF", "MegatronG", "NcclAllGather", "NcclAllReduce", "NcclReduceScatter"),
+        *("RecordEvent", "Recv", "Send", "WaitEvent"),
+    ),
+    "a GPU session fused it; convert the graph as it was before that": (
+        *("BiasSoftmaxDropout", "BitmaskDropoutGrad", "SoftmaxDropoutGrad"),
+    ),
+    "it is part of ORTTrainer's update; convert the graph without its optimizer": (
+        *("AdamOptimizer", "Group", "InPlaceAccumulator", "LambOptimizer", "MixedPrecisionScale"),
+        *("SGDOptimizer", "View", "ZeroGradient"),
+    ),
+}
+"""onnxruntime-training's other operators, by the reason."""
 
 
 def blockers(model: ir.Model) -> list[tuple[ir.Node, bool]]:
@@ -43,7 +59,8 @@ def count_operators(model: ir.Model) -> collections.Counter[str]:
 
 def is_convertible(node: ir.Node) -> bool:
     """Whether one of the passes knows the node's operator."""
-    return is_foreign(node) or op_key(node) in _EXPANDED or op_key(node) in LOWERINGS
+    is_lowered = aten_rule(node) is not None if op_key(node) == ATEN else op_key(node) in LOWERINGS
+    return is_lowered or is_foreign(node) or op_key(node) in _EXPANDED or deeploy_rule(node, 1) is not None
 
 
 def needs_reading(model: ir.Model) -> bool:
@@ -56,9 +73,16 @@ def refuse_unknown_nodes(model: ir.Model, is_standard: bool, refusals: Refusals)
         if node.domain == DOMAIN or _is_standard(node, model) or is_convertible(node):
             continue
         if not _runs_on_onnxruntime(node, model):
-            refusals.add(node)
+            refusals.add(node, _reason(node))
         elif is_standard:
             refusals.add(node, "it is not in ONNX's default domain")
+
+
+def _reason(node: ir.Node) -> str:
+    if op_key(node) == ATEN:
+        return "this PyTorch function has no conversion; export the module's forward pass instead"
+    known = NEVER_CONVERTED if node.domain in ("", MICROSOFT) else {}
+    return next((reason for reason, names in known.items() if node.op_type in names), "")
 
 
 def _is_half_in_training(node: ir.Node, model: ir.Model) -> bool:

@@ -8,9 +8,13 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.editing import Refusals, without_collection
+from onnx_poolgrad.graph.editing import Refusals, expand, without_collection
+from onnx_poolgrad.graph.nodes import op_key, output_is_used
+from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
 from onnx_poolgrad.rewrites.compiling import compile_model, finish
+from onnx_poolgrad.rewrites.lowering.normalization import rms_norm
+from onnx_poolgrad.rewrites.lowering.recurrent import lower_recurrent_pairs
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.reading import read_model
 
@@ -44,10 +48,31 @@ def rewrite(
 @without_collection()
 def rewrite_in_place(model: ir.Model, options: RewriteOptions) -> None:
     refusals = Refusals()
-    compile_model(model, options, refusals, read_model(model, options, refusals))
+    spared = read_model(model, options, refusals)
+    if not options.only_pooling:
+        _lower_layers(model, options, refusals)
+    compile_model(model, options, refusals, spared)
 
 
 def read_in_place(model: ir.Model, options: RewriteOptions) -> None:
     """Gives a model the rewritten one's inputs and outputs, but keeps its gradient nodes: for a judge."""
     refusals = Refusals()
     finish(model, options, refusals, read_model(model, options, refusals))
+
+
+def _lower_layers(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> None:
+    """The layers that a table of single nodes cannot serve. Leaves the model sorted and inferred."""
+    must_be_standard = options.target == "standard" and not options.is_users_net
+    norms = {
+        node
+        for node in model.graph.all_nodes()
+        if op_key(node) == ("", "SimplifiedLayerNormalization")
+        and (must_be_standard or output_is_used(node, 1))
+    }
+    if norms:
+        expand(
+            model.graph, model.opset_imports[""], lambda node: rms_norm if node in norms else None, refusals
+        )
+    if lower_recurrent_pairs(model, refusals) or norms:
+        model.graph.sort()
+        infer_model(model)

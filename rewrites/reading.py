@@ -11,7 +11,7 @@ from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import Unused, find_unused
 from onnx_poolgrad.rewrites.blockers import is_convertible
 from onnx_poolgrad.rewrites.checkpoint import store_weights
-from onnx_poolgrad.rewrites.dialects import is_foreign, open_yields, read_dialects
+from onnx_poolgrad.rewrites.dialects import is_foreign, open_yields, read_deeploy, read_dialects
 from onnx_poolgrad.rewrites.forward_record import record_generated_forward
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.repairs import repair_label_shapes, repair_split_gradients
@@ -41,6 +41,7 @@ def _read_all(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> U
 
     prepare(model, options.opset, inline=must_change)
     spared = find_unused(model.graph)
+    read_deeploy(model, refusals)
     repair_label_shapes(model)
     repair_split_gradients(model, refusals)
     open_yields(model, refusals)

@@ -57,6 +57,8 @@ def _is_stored(value: ir.Value) -> bool:
 def _follow_statistics(node: ir.Node, updates: dict[ir.Value, ir.Value]) -> None:
     node.resize_outputs(max(len(node.outputs), 3))
     inputs = required_inputs(node, 5)
+    if inputs[3] is inputs[4] and _is_stored(inputs[3]):
+        raise UnsupportedError("its running mean and variance are one tensor")
     for index, result in _STATISTICS:
         state, new = inputs[index], node.outputs[result]
         if not _is_stored(state) or _is_exposed(new):

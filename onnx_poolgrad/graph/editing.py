@@ -31,7 +31,8 @@ class Refusals:
         self._nodes: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
 
     def add(self, node: ir.Node, reason: str = "") -> None:
-        self._nodes[op_name(node)].append((stem(node) or label(node), reason))
+        function = f" {node.attributes.get_string('operator')}" if node.op_type == "ATen" else ""
+        self._nodes[op_name(node) + function].append((stem(node) or label(node), reason))
 
     @contextlib.contextmanager
     def about(self, node: ir.Node) -> Iterator[None]:

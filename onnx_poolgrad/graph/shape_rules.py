@@ -214,6 +214,7 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     (MICROSOFT, "GatherElementsGrad"): shaped_by(1),
     (MICROSOFT, "GatherGrad"): _gather_grad,
     (MICROSOFT, "LayerNormalizationGrad"): like(1, 2, 2),
+    (MICROSOFT, "SimplifiedLayerNormalizationGrad"): like(1, 2),
     (MICROSOFT, "SliceGrad"): shaped_by(1),
     **{(MICROSOFT, op): like(0) for op in _SHAPED_AS_FIRST_INPUT},
     **{(MICROSOFT, op): like(1) for op in _SHAPED_AS_SECOND_INPUT},

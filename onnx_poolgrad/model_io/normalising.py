@@ -11,9 +11,11 @@ from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.model_io.map_types import hide_map_types
 from onnx_poolgrad.model_io.protos import all_bodies
 from onnx_poolgrad.model_io.validation import check_tensor
+from onnx_poolgrad.schemas import MICROSOFT
 
 MOST_DENSIFIED_BYTES = 2**30
 _DEFAULT_DOMAIN_ALIAS = "ai.onnx"
+_SQUEEZES = ("Squeeze", "Unsqueeze")
 
 
 def normalise(model: onnx.ModelProto) -> None:
@@ -34,6 +36,7 @@ def normalise(model: onnx.ModelProto) -> None:
             _repair_description(node)
             if node.domain == _DEFAULT_DOMAIN_ALIAS:
                 node.domain = ""
+            _respell_deeploys_attributes(node)
             for attribute in node.attribute if node.op_type == "Constant" and not node.domain else ():
                 if attribute.name == "sparse_value" and not attribute.ref_attr_name:
                     dense = densifier.dense(attribute.sparse_tensor)
@@ -50,6 +53,16 @@ def _respell_imports(owner: onnx.ModelProto | onnx.FunctionProto) -> None:
         entry.version = versions[entry.domain]
     if not 1 <= versions.get("", 1) < 2**31:
         raise ModelError(f"there is no opset {versions['']}")
+
+
+def _respell_deeploys_attributes(node: onnx.NodeProto) -> None:
+    """Deeploy writes a node's description as an attribute, and a single axis as a bare number."""
+    for attribute in list(node.attribute) if node.domain in ("", MICROSOFT) else ():
+        if (attribute.name, attribute.type, attribute.ref_attr_name) == ("description", attribute.STRING, ""):
+            node.doc_string = node.doc_string or attribute.s.decode(errors="backslashreplace")
+            node.attribute.remove(attribute)
+        elif (attribute.name, attribute.type) == ("axes", attribute.INT) and node.op_type in _SQUEEZES:
+            attribute.CopyFrom(onnx.helper.make_attribute("axes", [attribute.i]))
 
 
 def _repair_description(

@@ -21,13 +21,13 @@ from onnx_poolgrad.graph.nodes import (
 )
 from onnx_poolgrad.rewrites.dialects import common
 from onnx_poolgrad.rewrites.dialects.input_shapes import InputShapes
+from onnx_poolgrad.rewrites.lowering.aten import ATEN
 from onnx_poolgrad.schemas import DOMAIN
 from onnx_poolgrad.window import Window
 
 if TYPE_CHECKING:
     from onnx_poolgrad.rewrites.dialects.reading import Reader
 
-ATEN = ("org.pytorch.aten", "ATen")
 _WINNERS_OF = "onnx_poolgrad.winners_of"
 
 

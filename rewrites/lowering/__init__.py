@@ -7,14 +7,20 @@ from onnx_poolgrad.graph.nodes import OpKey
 from onnx_poolgrad.rewrites.lowering import (
     activations,
     arithmetic,
+    aten,
     convolution,
     indexing,
     losses,
     normalization,
     optimizers,
+    quantization,
+    recurrent,
     relu,
     resize,
 )
 
-_FAMILIES = (activations, arithmetic, convolution, indexing, losses, normalization, optimizers, relu, resize)
+_FAMILIES = (
+    *(activations, arithmetic, aten, convolution, indexing, losses, normalization, optimizers),
+    *(quantization, recurrent, relu, resize),
+)
 LOWERINGS: dict[OpKey, Rule] = {key: rule for family in _FAMILIES for key, rule in family.RULES.items()}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.editing import Replacement, Rule
-from onnx_poolgrad.graph.nodes import OpKey, attributes, output_is_used, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import OpKey, attributes, dtype_of, output_is_used, rank_of, required_inputs
 from onnx_poolgrad.schemas import MICROSOFT
 
 
@@ -67,10 +68,34 @@ def div_grad(b: Builder, node: ir.Node) -> Replacement:
     return summed_to(quotient, numerator), summed_to(slope, denominator)
 
 
+def _times_its_scale(b: Builder, node: ir.Node, x: ir.Value, index: int) -> ir.Value:
+    if (factor := attributes(node).get(f"scale_{index}")) is None:
+        raise ModelError(f"it has no scale_{index}")
+    return b.Mul(x, factor)
+
+
+def scaled_sum(b: Builder, node: ir.Node) -> ir.Value:
+    return b.Sum(*(_times_its_scale(b, node, x, index) for index, x in enumerate(node.inputs) if x))
+
+
+def batch_scale(b: Builder, node: ir.Node) -> Replacement:
+    (x,) = required_inputs(node, 1)
+    return [_times_its_scale(b, node, x, index) if y.name else None for index, y in enumerate(node.outputs)]
+
+
+def reduce_all_l2(b: Builder, node: ir.Node) -> ir.Value:
+    parts = required_inputs(node, max(len(node.inputs), 1))
+    squares = [b.ReduceSumSquare(b.cast(x, b.accumulator_type(x)), keepdims=0) for x in parts]
+    return b.cast(b.Sqrt(b.Sum(*squares)), node.outputs[0].dtype or dtype_of(parts[0]))
+
+
 RULES: dict[OpKey, Rule] = {
+    (MICROSOFT, "BatchScale"): batch_scale,
     (MICROSOFT, "BroadcastGradientArgs"): broadcast_gradient_args,
     (MICROSOFT, "DivGrad"): div_grad,
     (MICROSOFT, "FusedMatMul"): fused_matmul,
+    (MICROSOFT, "ReduceAllL2"): reduce_all_l2,
     (MICROSOFT, "ReduceSumTraining"): reduce_sum_training,
     (MICROSOFT, "Scale"): scale,
+    (MICROSOFT, "ScaledSum"): scaled_sum,
 }

@@ -11,6 +11,7 @@ from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.facts import listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.rewrites.lowering.derived import transposed
 from onnx_poolgrad.schemas import MICROSOFT
 
 
@@ -112,10 +113,43 @@ def gather_elements_grad(b: Builder, node: ir.Node) -> ir.Value:
     return scatter_add(b, b.unpack(x_shape, rank_of(dy)), indices, dy, attributes(node).get("axis", 0))
 
 
+def gather_nd_grad(b: Builder, node: ir.Node) -> ir.Value:
+    x_shape, indices, dy = required_inputs(node, 3)
+    indices = b.cast(indices, ir.DataType.INT64)
+    return transposed(b, lambda x: b.GatherND(x, indices, **attributes(node)), x_shape, dy)
+
+
+def shrunken_gather(b: Builder, node: ir.Node) -> ir.Value:
+    return b.Gather(*required_inputs(node, 2), axis=attributes(node).get("axis"))
+
+
+def triangle(b: Builder, node: ir.Node) -> ir.Value:
+    return b.Trilu(*node.inputs, **attributes(node))
+
+
+def flatten_and_unpad(b: Builder, node: ir.Node) -> Replacement:
+    """The rows that are no padding, counted through the first two axes, and the sizes of those."""
+    x, rows = required_inputs(node, 2)
+    sizes = b.sizes(x)
+    return b.Gather(b.reshape(x, [product(sizes[:2]), *sizes[2:]]), rows), b.vector(sizes[:2])
+
+
+def pad_and_unflatten(b: Builder, node: ir.Node) -> Replacement:
+    x, rows, listed = required_inputs(node, 3)
+    outer, inner = b.unpack(listed, 2), b.sizes(x)[1:]
+    flat = b.vector([product(outer), *inner])
+    return b.reshape(b.op("GatherGrad", flat, rows, x, domain=MICROSOFT, axis=0), [*outer, *inner]), flat
+
+
 RULES: dict[OpKey, Rule] = {
     (MICROSOFT, "ConcatTraining"): concat_training,
+    (MICROSOFT, "FlattenAndUnpad"): flatten_and_unpad,
     (MICROSOFT, "GatherElementsGrad"): gather_elements_grad,
     (MICROSOFT, "GatherGrad"): gather_grad,
+    (MICROSOFT, "GatherNDGrad"): gather_nd_grad,
+    (MICROSOFT, "PadAndUnflatten"): pad_and_unflatten,
+    (MICROSOFT, "ShrunkenGather"): shrunken_gather,
     (MICROSOFT, "SliceGrad"): slice_grad,
     (MICROSOFT, "SplitTraining"): split_training,
+    (MICROSOFT, "Trilu"): triangle,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -31,13 +32,31 @@ def batch_norm_training(b: Builder, node: ir.Node) -> Replacement:
 
 def norm_grad(b: Builder, node: ir.Node) -> Replacement:
     """BatchNormalizationGrad or LayerNormalizationGrad."""
-    stored = required_inputs(node, 5)
+    return _norm_gradients(b, node, required_inputs(node, 5))
+
+
+def rms_norm_grad(b: Builder, node: ir.Node) -> Replacement:
+    dy, x, scale, inverse = required_inputs(node, 4)
+    return _norm_gradients(b, node, [dy, x, scale, b.zeros(b.shape(inverse), inverse), inverse], "rms")
+
+
+def invertible_norm_grad(b: Builder, node: ir.Node) -> Replacement:
+    """It has Y in X's place, from which X follows but for its mean."""
+    dy, y, scale, bias, inverse = required_inputs(node, 5)
+    sizes, axis = b.sizes(y), attributes(node).get("axis", -1)
+    spread = b.cast_like(b.reshape(inverse, [*sizes[:axis], *[1] * len(sizes[axis:])]), y)
+    x = b.shaped_like(b.Div(b.Div(b.Sub(y, bias), scale), spread), y)
+    return _norm_gradients(b, node, [dy, x, scale, b.zeros(b.shape(inverse), inverse), inverse])
+
+
+def _norm_gradients(b: Builder, node: ir.Node, stored: Sequence[ir.Value], over: str = "last") -> Replacement:
+    """`stored` are dY, X, the scale, the mean and the inverse deviation."""
     dy, x, scale, *statistics = (b.cast(value, b.accumulator_type(stored[1])) for value in stored)
     if node.op_type == "BatchNormalizationGrad":
         x = b.Unsqueeze(x, [1]) if rank_of(x) == 1 else x
         settings: dict[str, Any] = channels_first(x)
     else:
-        sizes, axis, settings = b.sizes(x), attributes(node).get("axis", -1) % rank_of(x), {"over": "last"}
+        sizes, axis, settings = b.sizes(x), attributes(node).get("axis", -1) % rank_of(x), {"over": over}
         if axis < len(sizes) - 1:
             x, scale = b.reshape(x, [*sizes[:axis], product(sizes[axis:])]), b.Reshape(scale, [-1])
         statistics = [b.Reshape(value, [-1]) for value in statistics]
@@ -58,7 +77,13 @@ def early_layer_norm(b: Builder, node: ir.Node) -> Replacement | None:
     return layer_norm(b, node) if b.opset < _FIRST_OPSET_WITH_LAYER_NORM else None
 
 
-def layer_norm(b: Builder, node: ir.Node) -> Replacement:
+def rms_norm(b: Builder, node: ir.Node) -> Replacement:
+    """SimplifiedLayerNormalization, whose result has the scale's type."""
+    y, _, inverse = layer_norm(b, node)
+    return b.cast_like(y, required_inputs(node, 2)[1]), inverse
+
+
+def layer_norm(b: Builder, node: ir.Node) -> list[ir.Value]:
     (x, scale), bias, norm = required_inputs(node, 2), optional_input(node, 2), Norm.of(b, node)
     y, mean, inverse, _ = norm.forward(b)
     y = like(b, y, x)
@@ -73,5 +98,7 @@ RULES: dict[OpKey, Rule] = {
     ("", "LayerNormalization"): early_layer_norm,
     (MICROSOFT, "BatchNormInternal"): batch_norm_training,
     (MICROSOFT, "BatchNormalizationGrad"): norm_grad,
+    (MICROSOFT, "InvertibleLayerNormalizationGrad"): invertible_norm_grad,
     (MICROSOFT, "LayerNormalizationGrad"): norm_grad,
+    (MICROSOFT, "SimplifiedLayerNormalizationGrad"): rms_norm_grad,
 }

@@ -67,7 +67,7 @@ class LinearLRScheduler:
     """The rate rises from 0 to `initial_lr` during the warm-up, and then falls to 0 at the last step.
 
     onnxruntime-training 1.19 takes each of the two counts for the other. So does this, or no script would
-    keep its results. It goes by the optimizer's count of steps, which a checkpoint with the optimizer's state keeps.
+    keep its results. It goes by the optimizer's count of steps, which is part of the optimizer's state.
     """
 
     def __init__(

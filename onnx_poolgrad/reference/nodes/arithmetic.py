@@ -84,3 +84,28 @@ def _reduce(reduction: Callable[..., Any], x: Array, axes: Any, keepdims: int, n
 def _exact(x: Array) -> Array:
     """Floats as float64; integers stay, as float64 cannot hold them all."""
     return wide(x) if x.dtype in FLOAT_TYPES else x
+
+
+def scaled_sum(*terms: Array, **scales: float) -> Array:
+    return like(sum(wide(x) * float(scales[f"scale_{index}"]) for index, x in enumerate(terms)), terms[0])
+
+
+def batch_scale(x: Array, **scales: float) -> tuple[Array, ...]:
+    return tuple(like(wide(x) * float(scales[name]), x) for name in sorted(scales))
+
+
+def reduce_all_l2(*parts: Array) -> Array:
+    return like(np.sqrt(sum((wide(x) ** 2).sum() for x in parts)), parts[0])
+
+
+def fake_quant(
+    x: Array, scale: Array, zero: Array, quant_min: int = 0, quant_max: int = 255
+) -> tuple[Array, Array]:
+    """Y, and where X is inside the range. The division is in X's type, as it decides the rounding."""
+    level = wide(np.rint(x / scale.reshape(()))) + zero.item()
+    y = (level.clip(quant_min, quant_max) - zero.item()) * scale.item()
+    return like(y, x), (quant_min <= level) & (level <= quant_max)
+
+
+def fake_quant_grad(dy: Array, is_inside: Array) -> Array:
+    return like(np.where(is_inside, dy, 0), dy)

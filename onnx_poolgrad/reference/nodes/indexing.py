@@ -36,6 +36,24 @@ def gather_nd_grad(shape: Array, indices: Array, dy: Array, batch_dims: int = 0)
     return _scatter(np.zeros(shape.tolist(), dy.dtype), (*batches, *np.moveaxis(indices, -1, 0)), dy, "add")
 
 
+def shrunken_gather(x: Array, indices: Array, axis: int = 0) -> Array:
+    return np.asarray(np.take(x, indices, axis))
+
+
+def triangle(x: Array, offset: Array | None = None, upper: int = 1) -> Array:
+    return (np.triu if upper else np.tril)(x, 0 if offset is None else offset.item())
+
+
+def flatten_and_unpad(x: Array, rows: Array) -> tuple[Array, Array]:
+    return x[np.unravel_index(rows, x.shape[:2])], np.array(x.shape[:2], np.int64)
+
+
+def pad_and_unflatten(x: Array, rows: Array, sizes: Array) -> tuple[Array, Array]:
+    y = np.zeros([*sizes, *x.shape[1:]], x.dtype)
+    y[np.unravel_index(rows, y.shape[:2])] = x
+    return y, np.array([sizes.prod(), *x.shape[1:]], np.int64)
+
+
 def scatter_elements(
     x: Array, indices: Array, updates: Array, axis: int = 0, reduction: str = "none"
 ) -> Array:

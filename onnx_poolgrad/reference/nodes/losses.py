@@ -52,6 +52,25 @@ def softmax_cross_entropy_loss_grad(
     return like(gradient if bias is None else gradient + wide(bias), log_prob)
 
 
+def older_cross_entropy(scores: Array, *answers: Array, reduction: str = "mean") -> tuple[Array, Array]:
+    """SoftmaxCrossEntropy and its Sparse form, which have the classes on the last axis."""
+    log_prob, shares = log_probabilities(scores, (-1,)), _shares(scores, reduction, *answers)
+    return like(-np.where(shares != 0, shares * log_prob, 0).sum(), scores), like(log_prob, scores)
+
+
+def older_cross_entropy_grad(
+    d_loss: Array, log_prob: Array, *answers: Array, reduction: str = "mean"
+) -> Array:
+    shares = _shares(log_prob, reduction, *answers)
+    return like(d_loss.item() * (np.exp(wide(log_prob)) * shares.sum(-1, keepdims=True) - shares), log_prob)
+
+
+def _shares(scores: Array, reduction: str, labels: Array, weights: Array | None = None) -> Array:
+    each = np.ones(scores.shape[:-1]) if weights is None else wide(weights)
+    chances = np.eye(scores.shape[-1])[labels] if labels.dtype.kind == "i" else wide(labels)
+    return wide(chances * each[..., None] / _divisor(each, reduction))
+
+
 def _targets(scores: Array, labels: Array, weights: Array | None, ignore_index: Any) -> tuple[Array, Array]:
     """The labels as a one-hot mask along the class axis, and each label's weight."""
     classes, expected = scores.shape[1], (len(scores), *scores.shape[2:])

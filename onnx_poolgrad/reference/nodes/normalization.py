@@ -73,6 +73,30 @@ def layer_normalization_grad(
     return _normalization_grad(tuple(range(axis % x.ndim, x.ndim)), dy, x, scale, mean, inv_std)
 
 
+def invertible_layer_normalization_grad(
+    dy: Array, y: Array, scale: Array, b: Array, inv_std: Array, **given: Any
+) -> tuple[Array, ...]:
+    centred = (wide(y) - wide(b)) / wide(scale) / wide(inv_std)
+    dx, *others = layer_normalization_grad(dy, centred, scale, np.zeros(()), inv_std, **given)
+    return like(dx, y), *others
+
+
+def simplified_layer_normalization(
+    x: Array, scale: Array, axis: int = -1, epsilon: float = 1e-5, **_: Any
+) -> tuple[Array, Array]:
+    """Y, and the inverse of the root mean square."""
+    inverse = ((wide(x) ** 2).mean(tuple(range(axis % x.ndim, x.ndim)), keepdims=True) + epsilon) ** -0.5
+    return like(wide(x) * inverse * wide(scale), scale), inverse.astype(np.result_type(x.dtype, np.float32))
+
+
+def simplified_layer_normalization_grad(
+    dy: Array, x: Array, scale: Array, inverse: Array, axis: int = -1, **_: Any
+) -> tuple[Array, Array]:
+    unit, scaled = wide(x) * wide(inverse), wide(dy) * wide(scale)
+    overlap = (scaled * unit).mean(tuple(range(axis % x.ndim, x.ndim)), keepdims=True)
+    return like((scaled - unit * overlap) * wide(inverse), x), unbroadcast(wide(dy) * unit, scale)
+
+
 def lrn(x: Array, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Array:
     squares = np.pad(wide(x) ** 2, [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (x.ndim - 2))
     sums = wide(sum(squares[:, first : first + x.shape[1]] for first in range(size)))

@@ -15,6 +15,11 @@ def accumulate(buffer: Array, gradient: Array, overwrite: Array | None = None) -
     return np.array([True]), like(wide(gradient) + (0 if replaces else wide(buffer)), buffer)
 
 
+def clip_gradient_norm(gradients: list[Array], max_norm: float = 1.0, **_: Any) -> list[Array]:
+    norm = np.sqrt(sum((wide(gradient) ** 2).sum() for gradient in gradients))
+    return [like(wide(gradient) * min(1, max_norm / (norm + 1e-6)), gradient) for gradient in gradients]
+
+
 def sgd(
     rate: Array, weights: list[Array], gradients: list[Array], signal: Array | None = None
 ) -> tuple[Array, list[Array]]:
