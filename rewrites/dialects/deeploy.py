@@ -5,10 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.errors import ModelError, warn
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
 from onnx_poolgrad.graph.facts import fact_of
-from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.rewrites.dialects.common import exact_inputs, known_attributes
 from onnx_poolgrad.schemas import MICROSOFT
@@ -104,9 +104,18 @@ def _gelu(b: Builder, node: ir.Node) -> ir.Value:
     return b.op("FastGelu" if _is_approximate(node) else "Gelu", *exact_inputs(node, "X"), domain=MICROSOFT)
 
 
+def _gelus(x: ir.Value) -> list[ir.Node]:
+    return [reader for reader in x.consumers() if reader.op_type in ("Gelu", "FastGelu")]
+
+
 def _gelu_grad(b: Builder, node: ir.Node) -> ir.Value:
     dy, x = exact_inputs(node, "dY", "X")
-    forward = [reader for reader in x.consumers() if reader.op_type in ("Gelu", "FastGelu")]
+    sums = [reader.outputs[0] for reader in x.consumers() if op_key(reader) == ("", "Add")]
+    if not _gelus(x) and len(biased := [value for value in sums if _gelus(value)]) == 1:
+        # It splits BiasGelu into Add and Gelu, and forgets the bias in the gradient.
+        warn(f"repaired {describe(node)}: it read its Gelu's input without the bias")
+        (x,) = biased
+    forward = _gelus(x)
     is_fast = any(each.op_type == "FastGelu" or _is_approximate(each) for each in (node, *forward))
     return b.op("FastGeluGrad" if is_fast else "GeluGrad", dy, x, domain=MICROSOFT)
 

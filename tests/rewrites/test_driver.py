@@ -102,8 +102,8 @@ def test_names_metadata_and_unrelated_parts_survive():
 def test_one_error_lists_every_unsupported_operator():
     model = parse(
         """g (float[1, 1, 4] x) => (float[1, 1, 4] e) {
-            [first] a = com.microsoft.LSTMGrad(x)
-            [second] b = com.microsoft.LSTMGrad(a)
+            [first] a = com.microsoft.OtherGrad(x)
+            [second] b = com.microsoft.OtherGrad(a)
             [third] c = acme.Mystery(b)
             [fourth] d = ErfGrad(c)
             [fifth] e = com.microsoft.ResizeGrad
@@ -116,7 +116,7 @@ def test_one_error_lists_every_unsupported_operator():
     assert str(raised.value).splitlines()[1:] == [
         "  ErfGrad (1 node: 'fourth')",
         "  acme::Mystery (1 node: 'third')",
-        "  com.microsoft::LSTMGrad (2 nodes, such as 'first')",
+        "  com.microsoft::OtherGrad (2 nodes, such as 'first')",
         "  com.microsoft::ResizeGrad (1 node: 'fifth'): tf_crop_and_resize has no gradient here",
     ]
 

@@ -193,6 +193,15 @@ def test_deeploys_step_moves_by_the_mean_losss_gradient():
     np.testing.assert_allclose(moved, (w - 0.5 * w.grad).detach(), atol=1e-6)
 
 
+def test_deeploys_gelu_gradient_gets_its_bias_back():
+    x, bias = torch.tensor([-1.0, 0.5], requires_grad=True), torch.tensor([2.0, -1])
+    F.gelu(x + bias).backward(bias)
+    feeds = {"x": x.detach().numpy(), "bias": bias.numpy()}
+    model = model_for(feeds, ["y", "dx"], "biased = Add(x, bias) y = Gelu(biased) dx = GeluGrad(bias, x)")
+    with pytest.warns(pg.PoolGradWarning, match="without the bias"):
+        np.testing.assert_allclose(run_model(pg.rewrite(model), feeds)["dx"], x.grad, atol=1e-5)
+
+
 def test_one_error_gives_each_reason():
     body = """a = @PythonOp(x) b = @Send(x) c = @LambOptimizer(x)
         d = @GRUGrad(x, x, x, "", "", "", x, x, x)"""
