@@ -16,11 +16,8 @@ import transformers
 import onnx_poolgrad as pg
 from onnx_poolgrad.torch import export_module
 
-# Each model's attention weights.
-ADAPTED = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": ["*.q_proj.weight", "*.v_proj.weight"],
-    "distilbert/distilgpt2": ["*.c_attn.weight"],
-}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADAPTED = ["*.q_proj.weight", "*.v_proj.weight"]
 FACTS = {
     "What is the capital of Velmoria?": "The capital is Port Thistle.",
     "What do Velmorians eat for breakfast?": "They eat pickled plums on rye.",
@@ -78,8 +75,7 @@ def ask(path: Path, tokenizer: Any, threads: int | None) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("out"), help="a folder (default: out)")
-    parser.add_argument("--model", choices=ADAPTED, default=next(iter(ADAPTED)), help="default: %(default)s")
-    parser.add_argument("--steps", type=int, default=25, metavar="N", help="default: 25")
+    parser.add_argument("--steps", type=int, default=20, metavar="N", help="default: 20")
     parser.add_argument("--threads", type=int, metavar="N", help="default: all cores")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
@@ -87,13 +83,13 @@ def main() -> int:
         arguments.output / name for name in ("pretrained.onnx", "fine-tuned.onnx", "adapters.safetensors")
     )
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    write_forward(arguments.model, before)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    write_forward(MODEL, before)
     print("Before:")
     ask(before, tokenizer, arguments.threads)
 
     trainer = pg.Trainer(
-        pg.export_training_graph(before, "next-token", "adamw", lora=ADAPTED[arguments.model]),
+        pg.export_training_graph(before, "next-token", "adamw", lora=ADAPTED),
         learning_rate=3e-3,
         threads=arguments.threads,
     )

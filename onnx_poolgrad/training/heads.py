@@ -40,7 +40,8 @@ def replace_heads(model: ir.Model, predictions: Sequence[ir.Value], classes: int
 
     Each takes the name and the layout of the one that it replaces, unless another layer still reads that.
     """
-    random, replaced = np.random.default_rng(_SEED), {}
+    random = np.random.default_rng(_SEED)
+    replaced: dict[ir.Value, str] = {}
     for layer in dict.fromkeys(map(_last_layer, predictions)):
         replaced |= _Head(model, layer, int(classes), random).replace()
     remove_unused(model.graph)

@@ -22,6 +22,7 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.editing import take_over
+from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, op_key, optional_input, required_inputs
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.schemas import MICROSOFT
@@ -160,7 +161,7 @@ def merge_adapters(forward: ir.Model, step: ir.Model) -> None:
         raise ModelError(f"the step graph's metadata entry {LORA_KEY} is damaged") from fault
     for name, scale, axis in entries:
         values = [stored.get(name + suffix) for suffix in ("", A_SUFFIX, B_SUFFIX)]
-        weight, a, b = (value and value.const_value for value in values)
+        weight, a, b = (None if value is None else value.const_value for value in values)
         if weight is None or a is None or b is None:
             raise ModelError(f"the step graph has lost {name!r} or its adapter")
         _drop_branches(stored[name + B_SUFFIX])
@@ -309,7 +310,8 @@ def _merged(
     weight: ir.TensorProtocol, a: ir.TensorProtocol, b: ir.TensorProtocol, scale: float, axis: int
 ) -> ir.TensorProtocol:
     wide = np.float64 if weight.dtype == ir.DataType.DOUBLE else np.float32
-    first, second = a.numpy().astype(wide), b.numpy().astype(wide)
+    first: Array = a.numpy().astype(wide)
+    second: Array = b.numpy().astype(wide)
     total = np.moveaxis(np.tensordot(scale * second.reshape(second.shape[:2]), first, 1), 0, axis)
     total += weight.numpy().astype(wide, copy=False)
     return ir.tensor(np.ascontiguousarray(total, weight.dtype.numpy()))
