@@ -16,6 +16,7 @@ from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import (
     attributes,
+    is_absent,
     optional_input,
     output_is_used,
     rank_of,
@@ -101,6 +102,38 @@ def _webgpu_power(b: Builder, node: ir.Node) -> Replacement | None:
     return b.Pow(x, b.Expand(exponent, [b.size(x, -1)]))
 
 
+def _webgpu_concat(b: Builder, node: ir.Node) -> Replacement | None:
+    """onnxruntime would turn four slices of an image into a SpaceToDepth, which runs on the CPU."""
+    parts, axis = required_inputs(node, len(node.inputs)), attributes(node)["axis"]
+    sources = [part.producer() for part in parts]
+    if len(parts) != 4 or not all(source is not None and source.op_type == "Slice" for source in sources):
+        return None
+    return b.Concat(b.Concat(*parts[:2], axis=axis), *parts[2:], axis=axis)
+
+
+def _webgpu_resize(b: Builder, node: ir.Node) -> Replacement | None:
+    """It interpolates along the last axes only, whichever are resized, and says nothing."""
+    (x,), given = required_inputs(node, 1), attributes(node)
+    if given.get("mode", "nearest") == "nearest":
+        return None
+    rank, before, after = rank_of(x), fact_of(x).dims or (), fact_of(node.outputs[0]).dims or ()
+    listed = [axis % rank for axis in given.get("axes", range(rank))]
+    scales = dict(zip(listed, known_values.constant_list(optional_input(node, 2)) or (), strict=False))
+    is_resized = [
+        axis in listed and (scales[axis] != 1 if scales else not after or before[axis] != after[axis])
+        for axis in range(rank)
+    ]
+    if is_resized[-1] or not any(is_resized):
+        return None
+    order, settings = sorted(range(rank), key=is_resized.__getitem__), list(node.inputs[1:])
+    if "axes" in given:
+        given["axes"] = list(map(order.index, listed))
+    else:
+        picks = ([*order, *(rank + axis for axis in order)], order, order)
+        settings = [v if v is None or is_absent(v) else b.Gather(v, pick) for v, pick in zip(settings, picks, strict=False)]
+    return b.transpose(b.Resize(b.transpose(x, order), *settings, **given), list(map(order.index, range(rank))))
+
+
 def _dropout(b: Builder, node: ir.Node) -> Replacement | None:
     """OpenVINO has Dropout for inference only."""
     (x,), ratio, is_training = required_inputs(node, 1), optional_input(node, 1), optional_input(node, 2)
@@ -163,7 +196,9 @@ _RULES: dict[str, dict[str, Rule]] = {
         "Dropout": _dropout_with_unused_mask,
         "Conv": _webgpu_conv,
         "ConvTranspose": _webgpu_conv_transpose,
+        "Concat": _webgpu_concat,
         "Einsum": _webgpu_einsum,
         "Pow": _webgpu_power,
+        "Resize": _webgpu_resize,
     },
 }

@@ -5,13 +5,17 @@ A node that is not in the table moves to a type that is, or gives way to other o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
+from onnx_poolgrad.graph.nodes import subgraphs
 from onnx_poolgrad.graph.opsets import convert_opset
+from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.graph.tidying import find_unused, merge_equal_nodes, remove_unused
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.targets.devices import hashes, placement, ranges, retyping, substitutes
@@ -27,6 +31,10 @@ def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refu
     unused = find_unused(graph)
 
     def rule_for(node: ir.Node) -> Rule | None:
+        # A node that was folded or unrolled may have settled sizes.
+        if _is_static(node.inputs) and not _is_static(node.outputs) and not node.domain and not subgraphs(node):
+            refresh(node, model)
+        known_values.track(node)
         placement.track(node)
         ranges.track(node)
         if node.domain or node.op_type == "Constant":
@@ -40,6 +48,10 @@ def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refu
     remove_unused(graph, unused)
     if options.opset is None and opset > (engine.newest_opset or opset):
         convert_opset(model, engine.newest_opset or opset)
+
+
+def _is_static(values: Sequence[ir.Value | None]) -> bool:
+    return all(x is None or (x.shape is not None and x.shape.is_static()) for x in values)
 
 
 def _as_constant(b: Builder, node: ir.Node) -> Replacement:

@@ -14,6 +14,7 @@ from onnx_poolgrad.graph.nodes import attributes, dtype_of, optional_input, rank
 from onnx_poolgrad.graph.opsets import spell_out
 from onnx_poolgrad.rewrites.targets.devices import images
 from onnx_poolgrad.rewrites.targets.devices.placement import data_type, takes
+from onnx_poolgrad.rewrites.targets.devices.unrolling import unrolled_scan
 
 _DEFINED_BY_ONNX = (
     *(
@@ -101,12 +102,12 @@ def _sign(b: Builder, node: ir.Node) -> Replacement:
 
 def _round(b: Builder, node: ir.Node) -> Replacement:
     """Halves go to the even neighbour."""
-    floor = b.Floor(x := _first(node))
+    floor = b.Floor(x := b.Abs(_first(node)))
     rest, half = b.Sub(x, floor), b.Mul(floor, 0.5)
     goes_up = b.Where(
         b.Equal(rest, 0.5), b.cast_like(b.Less(b.Floor(half), half), x), b.cast_like(b.Greater(rest, 0.5), x)
     )
-    return b.Add(floor, goes_up)
+    return b.Mul(b.Add(floor, goes_up), b.Sign(_first(node)))
 
 
 def _is_inf(b: Builder, node: ir.Node) -> Replacement:
@@ -150,6 +151,7 @@ _RULES: dict[str, Rule] = {
     "OneHot": _one_hot,
     "Or": lambda b, node: b.Not(b.And(*map(b.Not, node.inputs))),
     "Round": _round,
+    "Scan": unrolled_scan,
     "Sign": _sign,
     "SoftmaxCrossEntropyLoss": _cross_entropy,
     "Sum": _sum,
