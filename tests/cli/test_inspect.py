@@ -1,4 +1,5 @@
 import json
+import re
 
 import onnx
 import pytest
@@ -76,3 +77,23 @@ def test_names_stay_text(inspect):
     text = inspect(model, as_json=False)
     assert "\x1b" not in text and "\x9b" not in text and r"[red]\x1b[2J\x9b\n:smile:" in text
     assert inspect(model)["gradient_nodes"][0]["name"] == name
+
+
+def test_the_nodes_that_an_engine_leaves_to_the_cpu(tmp_path, capsys):
+    model = parse(
+        """g (float[N, 3, 3] x, int64[N] labels) => (float loss) <int64[2] shape = {0, 1}> {
+            [volume] v = Det (x)  row = Reshape (v, shape)  loss = SoftmaxCrossEntropyLoss (row, labels)
+        }"""
+    )
+    onnx.save(model, path := tmp_path / "model.onnx")
+
+    def printed(*flags):
+        assert main(["inspect", str(path), *flags]) == 0
+        return capsys.readouterr().out
+
+    for engine in ("webgpu", "cuda"):
+        placement = json.loads(printed("--engine", engine, "--json"))["placement"]
+        assert placement["on_cpu"] == [{"name": "volume", "op_type": "Det", "dtype": "float32"}]
+    assert re.search(r"webgpu leaves to the CPU: 1\n.*\n\s*volume +Det", printed("--engine", "webgpu"))
+    assert "no table" in printed("--engine", "openvino")
+    assert "CPU" not in printed()

@@ -79,6 +79,25 @@ def test_nets_on_tokens(name):
     assert_gradients_match(got, run_model(step, feeds))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": "ctc"},
+        {"loss": "next-token"},
+        {"label_smoothing": 0.1, "class_axis": 2, "optimizer": "adamw"},
+    ],
+    ids=str,
+)
+def test_losses_on_sequences(options):
+    ids = torch.tensor([[3, 1, 3, 4, 1], [2, 3, 2, 0, 0]])
+    net = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 5))
+    step = pg.export_training_graph(export_from_torch(net, ids, False, (0, 1)), **options)
+    feeds = {"input": ids.numpy(), "labels": np.array([[1, 1, 4, -100, -100], [2, 3, -100, -100, -100]])}
+    got, on_cpu = on_gpu(step, feeds)
+    assert not on_cpu
+    assert_gradients_match(got, run_model(step, feeds))
+
+
 @pytest.mark.parametrize("name", ["resnet", "text"])
 def test_an_exported_file_needs_no_help_with_its_labels_and_ids(name):
     if name == "text":

@@ -36,7 +36,8 @@ def _hash():
 
 def _integers():
     model = parse(
-        """g (int64[2, 4] ids, float[2, 4] x) => (int64[2, 3] y, float[2, 4, 9] hot, int64[2] best, bool[4, 2] flags)
+        """g (int64[2, 4] ids, float[2, 4] x)
+        => (int64[2, 3] y, float[2, 4, 9] hot, int64[2] best, bool[4, 2] flags)
         <int64 three = {3}, int64 minus = {-3}, int64 one = {1}, int64[1] start = {1}, int64[1] stop = {9},
          int64 depth = {9}, float[2] values = {-1, 2}> {
             up = Mod (ids, three)  down = Mod (ids, minus)  rest = Mod <fmod = 1> (ids, three)
@@ -55,7 +56,8 @@ def _integers():
 def _large_integers():
     """Float32 cannot carry these."""
     model = parse(
-        """g (int32[2, 3] x) => (bool[2, 2] y) <int64[1] start = {1}, int64[1] stop = {3}, int32 odd = {1073741825}> {
+        """g (int32[2, 3] x) => (bool[2, 2] y)
+        <int64[1] start = {1}, int64[1] stop = {3}, int32 odd = {1073741825}> {
             part = Slice (x, start, stop, start)  y = Equal (part, odd)
         }"""
     )
@@ -64,7 +66,8 @@ def _large_integers():
 
 def _floats():
     model = parse(
-        """g (float[12] x) => (float[12] rounded, float[12] sign, float[12] mean, bool[12] inf, bool[12] nan) {
+        """g (float[12] x)
+        => (float[12] rounded, float[12] sign, float[12] mean, bool[12] inf, bool[12] nan) {
             rounded = Round (x)  sign = Sign (x)  mean = Mean (x, sign, rounded)
             ratio = Div (x, rounded)  inf = IsInf <detect_negative = 0> (ratio)  nan = IsNaN (ratio)
         }"""
@@ -108,7 +111,8 @@ def _scan():
     model = parse(
         """g (float[3] first, float[3, 4] x, float[3] w) => (float[3] last, float[3, 4] y) {
             last, y = Scan <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
-                scan_output_axes = [-1], body = turn (float[3] h, float[3] item) => (float[3] next, float[3] piece) {
+                scan_output_axes = [-1],
+                body = turn (float[3] h, float[3] item) => (float[3] next, float[3] piece) {
                     scaled = Mul (h, w)  next = Add (scaled, item)  piece = Sign (next)
                 }> (first, x)
         }"""
@@ -117,14 +121,15 @@ def _scan():
 
 
 GRAPHS = {
-    make.__name__[1:]: make for make in (_hash, _integers, _large_integers, _floats, _losses, _sampling, _scan)
+    make.__name__[1:]: make
+    for make in (_hash, _integers, _large_integers, _floats, _losses, _sampling, _scan)
 } | {
     "resize_channels_last": _resizing((2, 4, 5, 3), (1, 2, 1.5, 1)),
     "resize_cubic": _resizing((2, 4, 5, 3), (1, 2, 1.5, 1), 'mode = "cubic"'),
     "resize_listed_axes": _resizing((2, 4, 5, 3), (1.5, 2), 'mode = "linear", axes = [2, 1]', 18),
     "resize_rows": _resizing((2, 3, 4, 5), (1, 1, 2, 1)),
     "resize_signal": _resizing((2, 4, 3), (1, 2, 1)),
-    "resize_volume": _resizing((2, 3, 4, 5, 2), (1, 2, 1.5, 2, 1)),
+    "resize_volume": _resizing((2, 2, 3, 4, 5), (1, 1, 2, 1.5, 2)),
     "resize_antialiased": _resizing((2, 3, 8, 10), (1, 1, 0.5, 0.5), 'mode = "linear", antialias = 1', 18),
 }
 

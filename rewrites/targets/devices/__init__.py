@@ -32,7 +32,12 @@ def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refu
 
     def rule_for(node: ir.Node) -> Rule | None:
         # A node that was folded or unrolled may have settled sizes.
-        if _is_static(node.inputs) and not _is_static(node.outputs) and not node.domain and not subgraphs(node):
+        if (
+            _is_static(node.inputs)
+            and not _is_static(node.outputs)
+            and not node.domain
+            and not subgraphs(node)
+        ):
             refresh(node, model)
         known_values.track(node)
         placement.track(node)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import attributes, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.pooling.sweeps import count_to
 
 
@@ -105,10 +105,33 @@ def _grid_sample(b: Builder, node: ir.Node) -> Replacement | None:
     return b.reshape(functools.reduce(b.Add, terms), [batch, channels, *outputs])
 
 
+def _antialiased_resize(b: Builder, node: ir.Node) -> Replacement | None:
+    """Each axis gets the matrix that resizing makes of the identity, which onnxruntime folds."""
+    (x,), shape, given = required_inputs(node, 1), node.outputs[0].shape, attributes(node)
+    is_plain = given.get("keep_aspect_ratio_policy", "stretch") == "stretch" and given.get("antialias")
+    if not is_plain or given.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    last, scales = rank_of(x) - 1, constant_list(optional_input(node, 2))
+    if shape is None or not shape.is_static():
+        return None
+    for index, axis in enumerate(axis % (last + 1) for axis in given.get("axes", range(last + 1))):
+        size = b.size(x, axis)
+        if scales[index] == 1 if scales else size == shape[axis]:
+            continue
+        cells = count_to(b, size)
+        identity = b.cast(b.Equal(b.Reshape(cells, [1, 1, -1, 1]), cells), ir.DataType.FLOAT)
+        target = [b.constant([1.0, 1, 1, scales[index]])] if scales else [None, [1, 1, size, shape[axis]]]
+        matrix = b.Squeeze(b.Resize(identity, None, *target, **given | {"axes": None}), [0, 1])
+        order = [{axis: last, last: axis}.get(place, place) for place in range(last + 1)]
+        x = b.transpose(b.MatMul(b.transpose(x, order), b.cast_like(matrix, x)), order)
+    return x
+
+
 RULES: dict[str, Rule] = {
     "Col2Im": _columns_to_image,
     "GridSample": _grid_sample,
     "LRN": _local_response_norm,
     "MaxUnpool": _unpool,
+    "Resize": _antialiased_resize,
     "SpaceToDepth": _space_to_depth,
 }

@@ -70,6 +70,8 @@ def takes(engine: Engine, op: str, dtype: ir.DataType | None) -> bool:
 
 
 def has_kernel(node: ir.Node, engine: Engine) -> bool:
+    if engine.kernels and node.op_type == "Resize" and attributes(node).get("antialias"):
+        return False  # WebGPU's fails.
     if node.op_type == "Cast" and (to := attributes(node)["to"]) != ir.DataType.INT64:
         return takes(engine, "Cast", data_type(node)) and takes(engine, "Cast", ir.DataType(to))
     return takes(engine, op_name(node), data_type(node))
