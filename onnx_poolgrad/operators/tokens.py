@@ -16,7 +16,12 @@ def _cross_entropy(b: Builder, node: ir.Node) -> Replacement:
     logits, labels, shares = required_inputs(node, 3)
     is_skipped, classes = b.Equal(shares, 0), b.size(logits, 1)
     labels = b.Where(is_skipped, 0, labels)
-    labels = checked(b, labels, range_faults(b, labels, classes), "labels_do_not_fit")
+    if b.engine.kernels is None:
+        labels = checked(b, labels, range_faults(b, labels, classes), "labels_do_not_fit")
+    else:  # A device cannot fail a run, so a row whose label is no class becomes NaN.
+        is_class = b.And(b.GreaterOrEqual(labels, 0), b.Less(labels, classes))
+        labels = b.Where(is_class, labels, 0)
+        logits = b.Where(b.Unsqueeze(is_class, [1]), logits, float("nan"))
     places, shares = b.Unsqueeze(labels, [1]), b.Unsqueeze(shares, [1])
     logs = b.LogSoftmax(logits, axis=1)
     losses = b.Where(is_skipped, 0, b.Neg(b.Squeeze(b.GatherElements(logs, places, axis=1), [1])))

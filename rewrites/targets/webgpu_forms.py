@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.builder import Builder, Operand
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.einsum import einsum_terms
@@ -96,18 +97,28 @@ def _resize(b: Builder, node: ir.Node) -> Replacement | None:
     ]
     if is_resized[-1] or not any(is_resized):
         return None
-    order, settings = sorted(range(rank), key=is_resized.__getitem__), list(node.inputs[1:])
-    if "axes" in given:
-        given["axes"] = list(map(order.index, listed))
-    else:
-        picks = ([*order, *(rank + axis for axis in order)], order, order)
-        settings = [
-            v if v is None or is_absent(v) else b.Gather(v, pick)
-            for v, pick in zip(settings, picks, strict=False)
-        ]
-    return b.transpose(
-        b.Resize(b.transpose(x, order), *settings, **given), list(map(order.index, range(rank)))
+    if given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise UnsupportedError("WebGPU keeps an aspect ratio only with the channels first")
+    # Every axis is listed, as onnxruntime misreads `axes` when it moves a Transpose through the node.
+    order, count = sorted(range(rank), key=is_resized.__getitem__), len(listed)
+    picks = [listed.index(axis) if axis in listed else count + axis for axis in order]
+
+    def per_axis(values: ir.Value | None, others: Operand) -> ir.Value | None:
+        return (
+            None if values is None or is_absent(values) else b.Gather(b.Concat(values, others, axis=0), picks)
+        )
+
+    roi = (
+        optional_input(node, 1)
+        if given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+        else None
     )
+    if roi is not None:
+        ends = (per_axis(b.Slice(roi, [i * count], [(i + 1) * count]), [i] * rank) for i in (0, 1))
+        roi = b.Concat(*ends, axis=0)
+    settings = per_axis(optional_input(node, 2), [1] * rank), per_axis(optional_input(node, 3), b.shape(x))
+    y = b.Resize(b.transpose(x, order), roi, *settings, **given | {"axes": None})
+    return b.transpose(y, list(map(order.index, range(rank))))
 
 
 RULES: dict[str, Rule] = {

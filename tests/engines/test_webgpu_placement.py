@@ -90,7 +90,7 @@ def test_nets_on_tokens(name):
 )
 def test_losses_on_sequences(options):
     ids = torch.tensor([[3, 1, 3, 4, 1], [2, 3, 2, 0, 0]])
-    net = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 5))
+    net = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 1100))
     step = pg.export_training_graph(export_from_torch(net, ids, False, (0, 1)), **options)
     feeds = {"input": ids.numpy(), "labels": np.array([[1, 1, 4, -100, -100], [2, 3, -100, -100, -100]])}
     got, on_cpu = on_gpu(step, feeds)

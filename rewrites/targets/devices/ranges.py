@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.graph import known_values
@@ -54,7 +55,7 @@ def promise(value: ir.Value, bounds: Range) -> None:
 
 def track(node: ir.Node) -> None:
     """Call it for the nodes in their order."""
-    if node.domain or not node.inputs:
+    if node.domain:
         return
     for index, output in enumerate(node.outputs):
         is_index = node.op_type in ("ArgMax", "ArgMin") or (node.op_type == "TopK" and index == 1)
@@ -87,8 +88,13 @@ def _of_result(node: ir.Node) -> Range:
     if op in MOVES or op in ("ReduceMax", "ReduceMin", "TopK"):
         return given[0]
     dtype = node.outputs[0].dtype
-    rule = _RULES.get(op) if op in ("Clip", "Max", "Min") or (dtype and dtype.is_integer()) else None
-    return Range() if rule is None else rule(node, *given)
+    if op in ("Clip", "Max", "Min", "RandomUniform") or (op in _RULES and dtype and dtype.is_integer()):
+        return _RULES[op](node, *given)
+    if op in ("Add", "Cast", "Mul", "Sub") and dtype == ir.DataType.FLOAT:
+        # Rounding keeps the order of numbers, so the rounded bounds hold.
+        with np.errstate(over="ignore"):
+            return Range(*np.array(_RULES[op](node, *given), float).astype(np.float32).tolist())
+    return Range()
 
 
 def _count(node: ir.Node, is_along_axis: bool = False) -> float:
@@ -153,7 +159,6 @@ def _padded(node: ir.Node, x: Range, *_: Range) -> Range:
     return _union(x, of(filler) if (filler := optional_input(node, 2)) else Range(0, 0))
 
 
-# Floats are followed only through clamps, as rounding can carry other results past their bounds.
 _RULES: dict[str, Callable[..., Range]] = {
     "Abs": lambda node, x: Range(0, x.magnitude),
     "Add": lambda node, a, b: Range(a.low + b.low, a.high + b.high),
@@ -170,6 +175,7 @@ _RULES: dict[str, Callable[..., Range]] = {
     "Mul": lambda node, a, b: _product(a, b),
     "Neg": lambda node, x: Range(-x.high, -x.low),
     "Pad": _padded,
+    "RandomUniform": lambda node: Range(attributes(node).get("low", 0.0), attributes(node).get("high", 1.0)),
     "Range": lambda node, start, limit, step: _union(start, limit),
     "ReduceSum": _sum,
     "ScatterElements": _scattered,
