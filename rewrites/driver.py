@@ -13,6 +13,7 @@ from onnx_poolgrad.graph.nodes import op_key, output_is_used
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
 from onnx_poolgrad.rewrites.compiling import compile_model, finish
+from onnx_poolgrad.rewrites.engine_record import record_engine
 from onnx_poolgrad.rewrites.lowering.normalization import rms_norm
 from onnx_poolgrad.rewrites.lowering.recurrent import lower_recurrent_pairs
 from onnx_poolgrad.rewrites.options import RewriteOptions
@@ -52,6 +53,8 @@ def rewrite_in_place(model: ir.Model, options: RewriteOptions) -> None:
     if not options.only_pooling:
         _lower_layers(model, options, refusals)
     compile_model(model, options, refusals, spared)
+    if not options.is_users_net:
+        record_engine(model, options.engine)
 
 
 def read_in_place(model: ir.Model, options: RewriteOptions) -> None:

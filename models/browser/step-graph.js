@@ -1,5 +1,7 @@
 // Trains with any step graph that `onnx-poolgrad export --target standard --optimizer ...` wrote.
 //
+// It is one file with no imports, to be copied. The package in package/ does much more.
+//
 // Such a file holds each weight as an input's default. onnxruntime-web refuses to feed an input that has
 // one, so the defaults are lifted out of the file first and fed like any other input.
 
@@ -7,7 +9,7 @@ const GRAPH = 7; // field numbers in onnx.proto
 const INITIALIZER = 5;
 const INPUT = 11;
 const VALUE_NAME = 1;
-const TENSOR = { dims: 1, type: 2, floats: 4, name: 8, raw: 9 };
+const TENSOR = { dims: 1, type: 2, floats: 4, name: 8, raw: 9, doubles: 10 };
 const TYPES = { 1: ["float32", Float32Array], 7: ["int64", BigInt64Array], 11: ["float64", Float64Array] };
 
 export class StepGraph {
@@ -55,9 +57,10 @@ function liftDefaults(ort, file) {
 
 function toTensor(ort, name, fields) {
   const [type, Items] = TYPES[valuesOf(fields, TENSOR.type)[0]] ?? [];
-  const [data] = [...valuesOf(fields, TENSOR.raw), ...valuesOf(fields, TENSOR.floats)];
-  if (!type || !data) throw new Error(`cannot read the stored value of ${name}`);
-  return new ort.Tensor(type, new Items(join([data]).buffer), valuesOf(fields, TENSOR.dims));
+  // Floats have the same bytes in their own fields as in the raw one.
+  const parts = [TENSOR.raw, TENSOR.floats, TENSOR.doubles].flatMap((number) => valuesOf(fields, number));
+  if (!type || !parts.length) throw new Error(`cannot read the stored value of ${name}`);
+  return new ort.Tensor(type, new Items(join(parts).buffer), valuesOf(fields, TENSOR.dims));
 }
 
 /** A protobuf message's fields. Each has its number, its value, and its whole encoding. */
@@ -66,7 +69,8 @@ function readFields(bytes) {
   let at = 0;
   const readBytes = (count) => {
     if (!(at + count <= bytes.length)) throw new Error("the file is not an ONNX model");
-    return bytes.subarray(at, (at += count));
+    at += count;
+    return bytes.subarray(at - count, at);
   };
   const readVarint = () => {
     for (let value = 0, scale = 1; ; scale *= 128) {

@@ -24,6 +24,7 @@ from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
 from onnx_poolgrad.rewrites.blockers import needs_reading
 from onnx_poolgrad.rewrites.compiling import compile_model
+from onnx_poolgrad.rewrites.engine_record import record_engine
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, record_forward
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.reading import read_model
@@ -201,6 +202,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
         warn_of_random_nodes(graph)
     inline_functions(model)
     compile_model(model, dataclasses.replace(options.rewrite, always_fuses=True), Refusals())
+    record_engine(model, options.rewrite.engine)
 
 
 def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:

@@ -1,0 +1,55 @@
+/** How far training has come, and what comes next. It counts and draws exactly as the Python trainer does. */
+
+import type { Model } from "./graph.js";
+import { jsonMetadata } from "./model-file.js";
+import { Generator } from "./numpy-random.js";
+import { checkedCount, checkOptions } from "./options.js";
+
+/** With the state, this is all that resuming needs. The names are those in the file. */
+export interface Position {
+  seed: number;
+  steps: number;
+  epochs: number;
+  /** Taken so far from the unfinished epoch. */
+  samples: number;
+  batch_size: number;
+}
+
+const START: Position = { seed: 0, steps: 0, epochs: 0, samples: 0, batch_size: 0 };
+// These keep the random streams of one seed apart.
+const [SHUFFLING, MASKS] = [1, 2];
+
+export function readPosition(model: Model): Position {
+  const stored = jsonMetadata(model, "position", (fields: Partial<Position>) => {
+    checkOptions(fields, Object.keys(START));
+    for (const [name, count] of Object.entries(fields)) checkedCount(name, count, 0);
+    return fields;
+  });
+  return { ...START, ...stored };
+}
+
+/** The seed of this step's masks and noise. */
+export function maskSeed({ seed, steps }: Position): number {
+  return new Generator([seed, MASKS, steps, 0]).integer(2 ** 31 - 1);
+}
+
+export interface PlannedBatch {
+  indices: number[];
+  /** The counters after the batch. */
+  reached: Partial<Position>;
+}
+
+/** What is left of the epoch. */
+export function epochBatches(begun: Position, count: number, size: number, isFixed: boolean): PlannedBatch[] {
+  const order = new Generator([begun.seed, SHUFFLING, begun.epochs]).permutation(count);
+  const batches: PlannedBatch[] = [];
+  for (let start = begun.samples < count ? begun.samples : 0; start < count; start += size) {
+    const end = start + size;
+    // A graph that takes only whole batches sees some of the epoch's first samples twice.
+    const length = isFixed ? size : Math.min(size, count - start);
+    const indices = Array.from({ length }, (_, at) => order[(start + at) % count] as number);
+    const reached = end < count ? { samples: end } : { samples: 0, epochs: begun.epochs + 1 };
+    batches.push({ indices, reached: { ...reached, batch_size: size } });
+  }
+  return batches;
+}

@@ -1,0 +1,56 @@
+"""The package as a user gets it: packed, and installed in an empty project."""
+
+import contextlib
+import shutil
+import subprocess
+
+import onnx
+import pytest
+
+import onnx_poolgrad as pg
+from tests.javascript.hosts import HERE, WORKSPACE, Host, served
+
+PAGE = """<!doctype html><link rel="icon" href="data:,"><script type="module">
+import * as pg from "onnx-poolgrad";
+import { runSnippet } from "./bridge.mjs";
+window.runSnippet = (code, args) => runSnippet({ ...pg }, code, args);
+</script>"""
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    subprocess.run(["npm", "pack", "--silent", WORKSPACE / "package"], cwd=folder, check=True)
+    (folder / "package.json").write_text('{"type": "module"}')
+    install = ["npm", "install", "--silent", "--ignore-scripts", "--prefer-offline", "--no-audit"]
+    subprocess.run([*install, *folder.glob("*.tgz")], cwd=folder, check=True)
+    for name in ("bridge.mjs", "in_node.mjs"):
+        shutil.copy(HERE / name, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def node(project):
+    with contextlib.closing(Host(project / "in_node.mjs", folder=project)) as host:
+        yield host
+
+
+@pytest.fixture(scope="session")
+def page(project):
+    (project / "index.html").write_text(PAGE)
+    subprocess.run(
+        [WORKSPACE / "node_modules/.bin/vite", "build", "--logLevel=error"], cwd=project, check=True
+    )
+    site = project / "dist"
+    with served(site) as url, contextlib.closing(Host(HERE / "in_chromium.mjs", url, folder=site)) as host:
+        yield host
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def export(forward, **options):
+        options = {"optimizer": "adamw", "learning_rate": 0.01, "target": "standard"} | options
+        onnx.save(pg.export_training_graph(forward, **options), tmp_path / "step.onnx")
+        return tmp_path / "step.onnx"
+
+    return export
