@@ -82,6 +82,6 @@ def _adamw_state(checkpoint: Checkpoint, path: AnyPath) -> Tensors:
 def _carry(graph: ir.Graph, state: Tensors) -> None:
     take_carried(graph)  # An earlier checkpoint's state belongs to other weights.
     for name, tensor in state.items():
-        value = ir.val(_CARRIED + name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(_CARRIED + name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         graph.register_initializer(value)
         graph.inputs.append(value)

@@ -121,7 +121,7 @@ class Module:
     def copy_buffer_to_parameters(self, buffer: Any, trainable_only: bool = True) -> None:
         """Takes what `get_contiguous_parameters` gives, another OrtValue or an array."""
         vector, size = _array(buffer), self.get_parameters_size(trainable_only)
-        if (vector.dtype, vector.size) != (np.float32, size):
+        if vector.dtype != np.float32 or vector.size != size:
             raise ApiError(
                 f"the buffer has {vector.size} {vector.dtype} numbers, "
                 f"expected {size} of float32 with trainable_only={trainable_only}"

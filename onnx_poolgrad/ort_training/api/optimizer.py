@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from onnx_poolgrad.errors import warn
@@ -36,9 +38,8 @@ class Optimizer:
             }
         for parameter in self._parameters:
             for moment in self._moments.values():
-                if np.shape(progress.moments.get(parameter.name, {}).get(moment, [[]])) != np.shape(
-                    parameter.grad
-                ):
+                stored = progress.moments.get(parameter.name, {}).get(moment)
+                if stored is None or stored.shape != module._shape(parameter):
                     raise ApiError(
                         f"the checkpoint's optimizer state has no {moment} that fits {parameter.name!r}; "
                         "to change the optimizer, save the checkpoint without that state"
@@ -46,7 +47,10 @@ class Optimizer:
 
     def step(self) -> None:
         progress = self._progress
-        lists = {WEIGHTS: [p.data for p in self._parameters], GRADIENTS: [p.grad for p in self._parameters]}
+        lists: dict[str, list[Any]] = {
+            WEIGHTS: [p.data for p in self._parameters],
+            GRADIENTS: [p.grad for p in self._parameters],
+        }
         for name, moment in self._moments.items():
             lists[name] = [progress.moments[p.name][moment] for p in self._parameters]
         numbers = {RATE: np.array([progress.rate], np.float32), STEP: np.array([progress.step + 1], np.int64)}

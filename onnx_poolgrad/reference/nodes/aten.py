@@ -53,7 +53,8 @@ def _view_backward(view: Callable[..., Array], dy: Array, shape: Array, *setting
 
 
 def _argmax(x: Array, axis: Array | None = None, keeps: Array | None = None) -> Array:
-    return np.asarray(x.argmax(None if axis is None else axis.item(), keepdims=bool(keeps)), np.int64)
+    places = np.argmax(x, keepdims=bool(keeps), axis=None if axis is None else int(axis))
+    return np.asarray(places, np.int64)
 
 
 def _extreme(
@@ -79,15 +80,17 @@ def _group_norm(x: Array, scale: Array, bias: Array, *settings: Array) -> tuple[
 
 def _group_norm_backward(dy: Array, x: Array, mean: Array, inverse: Array, scale: Array, *_: Any) -> Any:
     shape = (*mean.shape, len(scale) // mean.shape[1], math.prod(x.shape[2:]))
-    statistics = (value[..., None, None] for value in (mean, inverse))
+    mean, inverse = mean[..., None, None], inverse[..., None, None]
     dx, d_scale, d_bias = normalization.layer_normalization_grad(
-        dy.reshape(shape), x.reshape(shape), scale.reshape(*shape[1:3], 1), *statistics, axis=2
+        dy.reshape(shape), x.reshape(shape), scale.reshape(*shape[1:3], 1), mean, inverse, axis=2
     )
     return dx.reshape(x.shape), d_scale.ravel(), d_bias.ravel()
 
 
 def _output_sizes(x: Array, sizes: Array | None, factors: Array | None) -> list[int]:
-    return [int(size) for size in (np.multiply(x.shape[2:], wide(factors)) if sizes is None else sizes)]  # type: ignore[arg-type]
+    if sizes is None and factors is not None:
+        sizes = x.shape[2:] * wide(factors)
+    return [int(size) for size in np.asarray(sizes)]
 
 
 def _nearest(x: Array, sizes: Array | None, factors: Array | None = None) -> Array:
