@@ -60,8 +60,14 @@ class State:
             assert tensor is not None
             self.put(name, tensor.numpy())
             stored[name].const_value = self.tensor(name)
+        self.show_accumulators(graph)
+
+    def show_accumulators(self, graph: ir.Graph) -> None:
+        """Between two updates a checkpoint holds them, as initializers that no node reads."""
         for name in self._accumulators:
-            stored.pop(name, None)
+            graph.initializers.pop(name, None)
+            if self.tally.gathered:
+                graph.register_initializer(ir.val(name, const_value=self.tensor(name)))
 
     def saved_names(self) -> list[str]:
         return self.names + self._accumulators * bool(self.tally.gathered)

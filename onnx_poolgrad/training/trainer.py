@@ -241,12 +241,11 @@ class Trainer:
             )
 
     def _current_model(self) -> ir.Model:
-        """Its defaults are views of the state, so it is of use only until the next step."""
-        model = self._model.clone()
+        """Its defaults are views of the state."""
+        model, state = self._model, self._state
         rate = ir.tensor(np.array(self._learning_rate, np.float32), name=LEARNING_RATE)
         model.graph.initializers[LEARNING_RATE].const_value = rate
-        for name in self._state.saved_names()[len(self._state.names) :]:
-            model.graph.register_initializer(ir.val(name, const_value=self._state.tensor(name)))
+        state.show_accumulators(model.graph)
         self._write_counters(model.metadata_props)
         return model
 
