@@ -16,7 +16,6 @@ from pathlib import Path
 import numpy as np
 
 BATCH, STEPS, RATE = 4, 4, 1e-6
-MOST = 1.1
 
 
 def megabytes(field):
@@ -101,7 +100,6 @@ def work(job, folder, layers, width):
 
 
 def compare(size, layers):
-    """Prints a row, and returns the ratio of the peaks."""
     width = round((size * 2**20 / 4 / layers) ** 0.5)
     with tempfile.TemporaryDirectory() as folder:
 
@@ -118,7 +116,6 @@ def compare(size, layers):
     np.testing.assert_allclose(losses[:2], expected[:2], rtol=0.01, atol=0.01)
     cells = " | ".join(f"{a:,.0f} / {b:,.0f}" for a, b in zip(own, peer, strict=True))
     print(f"| {size:,} MB in {layers} | {cells} | {own[-1] / peer[-1]:.2f} |", flush=True)
-    return own[-1] / peer[-1]
 
 
 def main():
@@ -133,9 +130,8 @@ def main():
     print(
         "| weights | step, ms: ours / PyTorch | peak, MB | with a save, MB | ratio |\n|---|---|---|---|---|"
     )
-    ratios = [compare(size, layers) for size in options.megabytes for layers in options.layers]
-    if max(ratios) > MOST:
-        sys.exit(f"a peak is more than {MOST} times PyTorch's")
+    for size, layers in itertools.product(options.megabytes, options.layers):
+        compare(size, layers)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ def test_a_trainer_on_webgpu_follows_the_cpu(settings, tmp_path):
     np.testing.assert_allclose(gpu.predict(data)["output"], cpu.predict(data)["output"], atol=1e-3)
     gpu.save(tmp_path / "step.onnx")
     assert_same_state(pg.Trainer(tmp_path / "step.onnx"), cpu)
+    saved, expected = gpu.step_graph().graph, cpu.step_graph().graph
+    assert (saved.input, saved.node) == (expected.input, expected.node)
 
     with pytest.raises(pg.PoolGradError, match="holds NaN"):
         gpu.step(labelled(6) | {"input": labelled(6)["input"] * np.nan})

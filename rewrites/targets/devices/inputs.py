@@ -54,7 +54,7 @@ def bound_inputs(graph: ir.Graph, opset: int, engine: Engine, are_checked: bool)
 
 def _take_as_int32(graph: ir.Graph, opset: int, value: ir.Value) -> None:
     uses, b = list(value.uses()), Builder(opset, value.name or "")
-    value.dtype = INT32
+    value.type = ir.TensorType(INT32)  # Copies of a graph share their type objects.
     declare(value, Fact(INT32, fact_of(value).dims))
     wide = b.cast(value, INT64)
     for node, index in uses:
