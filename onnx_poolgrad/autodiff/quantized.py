@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.nodes import optional_input
@@ -9,6 +11,7 @@ from onnx_poolgrad.graph.nodes import optional_input
 _QUANTIZERS = ("DynamicQuantizeLinear", "QuantizeLinear")
 
 
+@functools.cache
 def is_level_type(dtype: ir.DataType | None) -> bool:
     """Whether quantised numbers, or their sums, can have this type. Sizes and indices are int64."""
     if dtype is None or not (dtype.is_integer() or dtype.is_floating_point()):

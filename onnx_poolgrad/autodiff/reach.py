@@ -26,7 +26,8 @@ class Role(enum.Flag):
 
 def is_differentiable(value: ir.Value) -> bool:
     """An unknown type counts, so that no gradient is lost unseen."""
-    dtype = value.dtype
+    if (dtype := value.dtype) is ir.DataType.FLOAT:
+        return True
     if is_level_type(dtype) and value.is_initializer():
         return False
     return (

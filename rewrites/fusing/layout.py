@@ -36,36 +36,11 @@ _Moved = Callable[[Builder, ir.Node], Sequence[ir.Value] | None]
 
 _MOVED_ALREADY = "onnx_poolgrad.moved"
 _ELEMENTWISE = {
-    *(
-        "Abs",
-        "Add",
-        "And",
-        "Cast",
-        "Ceil",
-        "Celu",
-        "Clip",
-        "Cos",
-        "Div",
-        "Dropout",
-        "Elu",
-        "Equal",
-        "Erf",
-        "Exp",
-    ),
-    *(
-        "Floor",
-        "Greater",
-        "GreaterOrEqual",
-        "HardSigmoid",
-        "Identity",
-        "IsNaN",
-        "LeakyRelu",
-        "Less",
-        "LessOrEqual",
-    ),
-    *("Log", "Max", "Min", "Mish", "Mul", "Neg", "Not", "Or", "PRelu", "Pow", "Reciprocal", "Round", "Selu"),
-    *("Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Tanh", "ThresholdedRelu", "Where"),
-    *("Activation", "ActivationGrad", "DropoutGrad", "Scale", "SigmoidGrad", "TanhGrad"),
+    *("Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Cos", "Div", "Dropout", "Elu", "Equal", "Erf"),
+    *("Exp", "Floor", "Greater", "GreaterOrEqual", "HardSigmoid", "Identity", "IsNaN", "LeakyRelu", "Less"),
+    *("LessOrEqual", "Log", "Max", "Min", "Mish", "Mul", "Neg", "Not", "Or", "PRelu", "Pow", "Reciprocal"),
+    *("Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Tanh", "Where"),
+    *("Activation", "ActivationGrad", "DropoutGrad", "Scale", "SigmoidGrad", "TanhGrad", "ThresholdedRelu"),
 }
 _POOLS = {
     *("AdaptiveAveragePool", "AdaptiveAveragePoolGrad", "AveragePoolGrad", "MaxPoolGrad"),
@@ -95,20 +70,12 @@ class Layout:
             return functools.partial(_handed_on, _flagged) if is_first else None
         if op == "Expand" and tuple(fact_of(node.outputs[0]).dims or ()) in self._shapes:
             return functools.partial(_handed_on, _expand)
-        if not any(
-            _is_handed_on(x)
-            for x in (node.inputs if op in _ELEMENTWISE or op == "Concat" else node.inputs[:1])
-        ):
+        images = node.inputs if op in _ELEMENTWISE or op == "Concat" else node.inputs[:1]
+        if not any(map(_is_handed_on, images)):
             return None
         if op == "Shape" or op.startswith("Reduce"):
             return _shape if op == "Shape" else _reduction
-        moved = (
-            _elementwise
-            if op in _ELEMENTWISE
-            else _flagged
-            if op in _POOLS and node.domain == DOMAIN
-            else _MOVED.get(op)
-        )
+        moved = _flagged if op in _POOLS and node.domain == DOMAIN else _MOVED.get(op)
         return None if moved is None else functools.partial(_handed_on, moved)
 
 
@@ -117,20 +84,13 @@ def simplify_transposes(graph: ir.Graph, opset: int, refusals: Refusals) -> None
 
     def as_reshape(b: Builder, node: ir.Node) -> Replacement | None:
         found, dims = transposition(node.outputs[0]), fact_of(node.inputs[0]).dims
-        if (
-            found is None
-            or dims is None
-            or (order := [axis for axis in found[1] if dims[axis] != 1]) != sorted(order)
-        ):
+        if found is None or dims is None:
+            return None
+        if (order := [axis for axis in found[1] if dims[axis] != 1]) != sorted(order):
             return None
         sizes = [b.size(found[0], axis) for axis in found[1]]
-        unknown = [size for size in sizes if not isinstance(size, int)]
-        return b.reshape(
-            found[0],
-            [size if isinstance(size, int) else -1 for size in sizes]
-            if len(unknown) == 1 and 0 not in sizes
-            else sizes,
-        )
+        known = [size if isinstance(size, int) else -1 for size in sizes]
+        return b.reshape(found[0], known if known.count(-1) == 1 and 0 not in known else sizes)
 
     expand(graph, opset, lambda node: as_reshape if op_key(node) == ("", "Transpose") else None, refusals)
 
@@ -199,18 +159,13 @@ def _flagged(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     """One of our operators that has both layouts."""
     if attributes(node).get("channels_last"):
         return None
-    rank, named = (
-        rank_of(*required_inputs(node, 1)),
-        zip(SCHEMAS[node.op_type].inputs, required_inputs(node, len(node.inputs)), strict=True),
-    )
-    inputs = [
-        b.Gather(x, _to_last(rank))
-        if name == "x_shape"
-        else b.channels_last(x)
-        if rank_of(x) == rank > 2
-        else x
-        for name, x in named
-    ]
+    inputs = list(required_inputs(node, len(node.inputs)))
+    rank = rank_of(inputs[0])
+    for index, (name, x) in enumerate(zip(SCHEMAS[node.op_type].inputs, inputs, strict=True)):
+        if name == "x_shape":
+            inputs[index] = b.Gather(x, _to_last(rank))
+        elif rank_of(x) == rank > 2:
+            inputs[index] = b.channels_last(x)
     return _again(b, node, *inputs, channels_last=1)
 
 
@@ -218,29 +173,16 @@ def _max_pool(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     (x,), window = required_inputs(node, 1), window_of(node)
     if window is None or window.taps > NO_POSITION or output_is_used(node, 1) or x.dtype != ir.DataType.FLOAT:
         return None
-    return b.multi(
-        "MaxPoolWithPositions",
-        b.channels_last(x),
-        outputs=2,
-        domain=DOMAIN,
-        channels_last=1,
-        **window.attributes(),
-    )[:1]
+    settings = window.attributes() | {"channels_last": 1}
+    return b.multi("MaxPoolWithPositions", b.channels_last(x), outputs=2, domain=DOMAIN, **settings)[:1]
 
 
 def _global_average(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     (x,) = required_inputs(node, 1)
     if rank_of(x) > 5:
         return None
-    return [
-        b.op(
-            "AdaptiveAveragePool",
-            b.channels_last(x),
-            domain=DOMAIN,
-            output_size=[1] * (rank_of(x) - 2),
-            channels_last=1,
-        )
-    ]
+    ones = [1] * (rank_of(x) - 2)
+    return [b.op("AdaptiveAveragePool", b.channels_last(x), domain=DOMAIN, output_size=ones, channels_last=1)]
 
 
 def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
@@ -260,10 +202,8 @@ def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
 
 
 def _joined_or_split(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
-    inputs, count = (
-        required_inputs(node, len(list(filter(None, node.inputs)))),
-        len(node.inputs) if node.op_type == "Concat" else 1,
-    )
+    inputs = list(filter(None, node.inputs))
+    count = len(inputs) if node.op_type == "Concat" else 1
     axis = _moved_axis(attributes(node).get("axis", 0), rank_of(inputs[0]))
     return _again(b, node, *map(b.channels_last, inputs[:count]), *inputs[count:], axis=axis)
 
@@ -306,13 +246,8 @@ def _pad(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     if optional_input(node, 3) is not None:
         return None
     order = _to_last(rank_of(x))
-    return _again(
-        b,
-        node,
-        b.channels_last(x),
-        b.Gather(pads, order + [axis + len(order) for axis in order]),
-        optional_input(node, 2),
-    )
+    moved = b.Gather(pads, order + [axis + len(order) for axis in order])
+    return _again(b, node, b.channels_last(x), moved, optional_input(node, 2))
 
 
 def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
@@ -335,6 +270,7 @@ def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
 
 
 _MOVED: dict[str, _Moved] = {
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
     "Concat": _joined_or_split,
     "GlobalAveragePool": _global_average,
     "MaxPool": _max_pool,

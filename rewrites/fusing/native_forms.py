@@ -73,23 +73,17 @@ def _conv_grad(b: Builder, node: ir.Node) -> Replacement | None:
     dy, x, w = required_inputs(node, 3)
     if (window := _window(node, w)) is None:
         return None
-    conv = Convolution.of_conv(b, node, x, w)
-    shape_faults(b, "dY", dy, [conv.batch, conv.narrow_channels, *conv.narrow])  # The kernel checks the rest.
+    if dy.is_graph_input():  # Static sizes that do not fit are refused at once. The kernel checks the rest.
+        conv = Convolution.of_conv(b, node, x, w)
+        shape_faults(b, "dY", dy, [conv.batch, conv.narrow_channels, *conv.narrow])
     dy, x = b.channels_last(dy), b.channels_last(x)
     # The weights' gradient goes first: the input's may then take over dY's memory.
-    dw, db = b.multi(
-        "ConvolutionWeightGrad",
-        dy,
-        x,
-        outputs=2,
-        domain=DOMAIN,
-        with_bias=output_is_used(node, 2) or None,
-        **window,
-    )
-    if not output_is_used(node, 1):
+    with_bias = output_is_used(node, 2) or None
+    dw, db = b.multi("ConvolutionWeightGrad", dy, x, outputs=2, domain=DOMAIN, with_bias=with_bias, **window)
+    if with_bias and not output_is_used(node, 1):
         db = b.reduce("ReduceSum", b.Flatten(dy, axis=-1), [0])
     dx = b.op("ConvolutionInputGrad", dy, w, b.shape(x), b.absent(x), domain=DOMAIN, **window)
-    return b.channels_first(dx), dw, db if output_is_used(node, 2) else None
+    return b.channels_first(dx), dw, db if with_bias else None
 
 
 def _transposed_window(node: ir.Node, w: ir.Value) -> dict[str, Any] | None:
