@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.detaching import warn_of_doubts
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
+from onnx_poolgrad.autodiff.held_draws import hold_draws
 from onnx_poolgrad.autodiff.quantized import gradient_type
 from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
 from onnx_poolgrad.autodiff.recurrent_layers import open_recurrent_layers
@@ -39,6 +40,7 @@ def differentiate(
     for seed in seeds.values():
         declare(seed, declared(seed))
     open_recurrent_layers(model, seeds, wrt)
+    hold_draws(model.graph, model.opset_imports[""])
     mark_shared_sizes(model.graph, seeds.values())
     b, refusals = WeightKeepingBuilder(model.opset_imports[""]), Refusals()
     try:

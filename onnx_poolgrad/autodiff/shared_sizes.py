@@ -11,6 +11,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.nodes import subgraphs
 
 _TRUSTED = "onnx_poolgrad.trusted_sizes"
 _DOUBTFUL = "onnx_poolgrad.doubtful_sizes"
@@ -23,9 +24,19 @@ def mark_shared_sizes(graph: ir.Graph, seeds: Collection[ir.Value]) -> None:
     origins: dict[ir.Value | None, _Origins] = collections.defaultdict(dict)
     for value in graph.inputs:
         origins[value] = {} if value in seeds else dict.fromkeys(_symbols(value), frozenset([value]))
+    _mark(graph, origins)
+
+
+def _mark(graph: ir.Graph, origins: dict[ir.Value | None, _Origins]) -> None:
     for node in graph:
+        bodies = subgraphs(node)
+        for body in bodies:
+            origins.update(
+                (inner, origins[outer]) for inner, outer in zip(body.inputs, node.inputs, strict=False)
+            )
+            _mark(body, origins)
         joined: _Origins = {}
-        for source in node.inputs:
+        for source in (*node.inputs, *(y for body in bodies for y in body.outputs)):
             for symbol, inputs in origins[source].items():
                 joined[symbol] = joined.get(symbol, inputs) | inputs
         for operand in filter(None, node.inputs):

@@ -23,8 +23,7 @@ def stacked(b: Builder, loop: Loop, value: ir.Value) -> ir.Value:
     inner = inner_builder(b)
     loop.body.outputs.extend(inner.multi("Identity", value, outputs=1))
     loop.body.extend(inner.nodes)
-    for name in {"scan_output_axes", "scan_output_directions"} & loop.node.attributes.keys():
-        loop.node.attributes[name] = ir.AttrInt64s(name, [*loop.node.attributes[name].as_ints(), 0])
+    loop.lengthen("scan_output_axes", "scan_output_directions")
     return demand_output(loop.node, len(loop.node.outputs), stack_of(value, None))
 
 

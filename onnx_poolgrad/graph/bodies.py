@@ -20,6 +20,8 @@ def inner_builder(b: Builder) -> Builder:
 
 def body_input(b: Builder, like: ir.Value | Fact) -> ir.Value:
     value = ir.Value()
+    if isinstance(like, ir.Value) and like.is_graph_input():
+        value.meta.update(like.meta)  # such as which of its sizes may be broadcast
     give_provisional_name(value, f"{b.scope}/input")
     return _described(value, like)
 

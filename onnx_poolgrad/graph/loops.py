@@ -35,6 +35,11 @@ class Loop:
         """A Scan's axes or directions."""
         return [*attributes(self.node).get(attribute, ()), *[0] * count][:count]
 
+    def lengthen(self, *lists: str) -> None:
+        """Has a Scan take one more input or output forwards along its first axis."""
+        for name in self.node.attributes.keys() & lists:
+            self.node.attributes.add(ir.AttrInt64s(name, [*attributes(self.node)[name], 0]))
+
     def entering(self) -> list[Fact]:
         """The states and the items in the first turn."""
         axes = self.listed("scan_input_axes", len(self.scanned))

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import bodies, known_values
+from onnx_poolgrad.graph.early_scans import batched_scan
 from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
 from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.loops import common
@@ -63,7 +64,7 @@ def _must_change(node: ir.Node, source: int, target: int) -> bool:
     for name, value in attributes(node).items():
         if isinstance(value, str) and target < _LATER_CHOICES.get((node.op_type, name, value), 0) <= source:
             raise UnsupportedError(f"opset {target} does not have the {name} {value}")
-    if new is None or _special_case(node, source, target) or (node.op_type == "Scan" and source < 9):
+    if new is None or _special_case(node, source, target):
         return True
     if old.since_version == new.since_version:
         return False
@@ -231,6 +232,8 @@ def _special_case(
         return _early_clip if op == "Clip" else _early_pad
     if op == "Pad" and target < 18 and len(node.inputs) > 3:
         return _pad_of_all_axes
+    if op == "Scan" and source < 9:
+        return batched_scan
     if op == "Dropout" and source < 12:
         return _early_dropout
     if op == "Reshape" and target < 14 and "allowzero" in node.attributes:

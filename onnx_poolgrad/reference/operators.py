@@ -23,6 +23,7 @@ from onnx_poolgrad.reference.nodes import (
     pool_gradients,
     recurrent,
     resize,
+    stock_recurrent,
     updates,
 )
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT, import_all
@@ -100,6 +101,7 @@ _STANDARD: Mapping[str, Function] = {
     "Squeeze": indexing.squeeze,
     "Unsqueeze": indexing.unsqueeze,
     "Upsample": resize.upsample,
+    **{op_type: partial(stock_recurrent.layer, op_type.lower()) for op_type in ("GRU", "LSTM", "RNN")},
 }
 
 _POOL_GRADIENTS: Mapping[str, Function] = {

@@ -17,6 +17,7 @@ from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, STACK_KEY
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.model_io import load_model
+from onnx_poolgrad.torch.recurrent import WholeRecurrentLayers
 from onnx_poolgrad.torch.translations import build_table
 
 _BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
@@ -75,7 +76,7 @@ def _traced(
 ) -> torch.export.ExportedProgram:
     """With a `detach()` on each result of a `torch.no_grad()` block, which the file can then show."""
     shapes = torch.utils._pytree.tree_map_only(str, lambda name: torch.export.Dim.AUTO, shapes)
-    with _DataAsDetach():
+    with _DataAsDetach(), WholeRecurrentLayers():
         program = torch.export.export(module, arguments, keywords, dynamic_shapes=shapes, strict=False)
     for part in program.graph_module.modules():
         if not isinstance(part, torch.fx.GraphModule):

@@ -107,7 +107,7 @@ def test_against_finite_differences(name):
                 np.testing.assert_allclose(gradient, expected[x], rtol=tolerance, atol=tolerance, err_msg=x)
 
 
-IN_A_LOOP = """empty = SequenceConstruct(h) half = Constant<value_float = 0.5>()
+IN_A_LOOP = """empty = SequenceConstruct(h)
     y, all = Loop<body = b (int64 i, bool c, real[] p, seq(real[]) l)
         => (bool d, real[] p2, seq(real[]) l2) {{
         d = Identity(c) l2 = SequenceInsert(l, p) {} }}>(n, yes, h, empty)"""
@@ -117,13 +117,65 @@ IN_A_LOOP = """empty = SequenceConstruct(h) half = Constant<value_float = 0.5>()
     ("step", "reason"),
     [
         ("t = my.Thing(p) p2 = Add(t, p)", "Loop .*its body cannot be differentiated: my::Thing"),
-        ("p2 = Dropout(p, half, yes)", "Dropout node 'p2' would draw other numbers"),
+        (
+            "k = Multinomial(p) t = Cast<to = 1>(k) p2 = Mul(p, t)",
+            "Multinomial node 'k' would draw other numbers",
+        ),
         ("t = SequenceAt(l, zero) p2 = Mul(t, p)", "reads 'l', a sequence that it carries"),
     ],
 )
 def test_what_cannot_be_done_is_named(step, reason):
     with pytest.raises(UnsupportedError, match=reason):
         pg.export_training_graph(parse(IN_A_LOOP.format(step), kind="float"), "none", wrt="h")
+
+
+def test_masks_differ_between_turns_and_are_the_same_in_the_gradient():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        net (float[2, 3, 400] x, int64 n) => (float[2, 3, 400] y) <float ratio = {0.25}, bool yes = {1}> {
+        y = Loop<body = l (int64 i, bool c) => (bool d, float[3, 400] z) { d = Identity(c) rows = Gather(x, i)
+            z = Scan<num_scan_inputs = 1, scan_input_axes = [0], body = s (float[400] a) => (float[400] o) {
+                o = If<then_branch = t () => (float[400] p) {
+                           q = Dropout(a, ratio, yes) p = Dropout(q, ratio, yes) },
+                       else_branch = e () => (float[400] p) { p = Identity(a) }>(c) }>(rows) }>(n, yes) }""")
+    session = open_session(pg.export_training_graph(model, "none", wrt="x", seed_input=True))
+    ones, runs = np.ones((2, 3, 400), np.float32), []
+    for seed in (1, 2, 1):
+        feeds = {"x": ones, "n": np.array(2), "y_grad": ones, "random_seed": np.array(seed)}
+        y, dx = session.run(["y", "x_grad"], feeds)
+        np.testing.assert_allclose(dx, y, rtol=1e-6)
+        runs.append(y.reshape(6, 400) != 0)
+    np.testing.assert_array_equal(runs[0], runs[2])
+    masks = np.concatenate(runs[:2])
+    assert masks.mean() == pytest.approx(0.75**2, abs=0.03)
+    assert np.abs(np.corrcoef(masks) - np.eye(12)).max() < 0.2
+
+
+def test_a_size_that_two_inputs_name_alike_may_be_broadcast_in_a_body():
+    model = parse("""y = Scan<num_scan_inputs = 1,
+        body = b (real[?, 2] p, real[?, 2] a) => (real[?, 2] q) { q = Add(p, a) }>(h, x)""")
+    feeds = feeds_with(0) | {"x": np.ones((3, 1, 2)), "y_grad": np.ones((2, 2))}
+    got = run_model(pg.export_training_graph(model, "none", wrt="x"), feeds)
+    np.testing.assert_array_equal(got["x_grad"], np.full((3, 1, 2), 2.0), strict=True)
+
+
+def test_the_batched_scan_of_opset_8():
+    model = onnx.parser.parse_model("""<ir_version: 4, opset_import: ["": 8]>
+        net (double[2, 2] h, double[2, 3, 2] x) => (double[2, 2] last, double[2, 3, 2] y) {
+        last, y = Scan<num_scan_inputs = 1, directions = [1],
+            body = b (double[2] p, double[2] a) => (double[2] q, double[2] z) {
+                q = Mul(p, a) z = Add(q, a) }>("", h, x) }""")
+    random = np.random.default_rng(0)
+    feeds, seeds = (
+        dict(zip(names, (random.random((2, 2)), random.random((2, 3, 2))), strict=True))
+        for names in (("h", "x"), ("last", "y"))
+    )
+    step, forward = pg.export_training_graph(model, "none", wrt=list(feeds)), open_session(model)
+    got = run_model(step, feeds | {f"{name}_grad": seed for name, seed in seeds.items()})
+    for x in feeds:
+        expected = finite_differences(
+            lambda at: dict(zip(seeds, forward.run(None, at), strict=True)), feeds, seeds, x
+        )
+        np.testing.assert_allclose(got[f"{x}_grad"], expected, rtol=1e-6)
 
 
 def test_weights_in_a_branch_train_and_statistics_do_not():

@@ -97,8 +97,8 @@ def test_options(op, optional, attributes):
     seeds, step = seeds_for(stock), step_of(model, feeds)
     assert op not in {node.op_type for node in step.graph.node}
     got = run_model(step, feeds | seeds)
-    for name, y in stock.items():
-        np.testing.assert_allclose(got[name], y, atol=1e-5, rtol=1e-5)
+    for (name, y), judged in zip(stock.items(), evaluator(model).run(None, feeds), strict=True):
+        np.testing.assert_allclose([got[name], judged], [y, y], atol=1e-5, rtol=1e-5)
 
     # The same layer in float64, whose forward pass is thus onnxruntime's, along a direction for each input.
     model, exact = layer(op, optional, np.float64, **attributes)
@@ -140,6 +140,7 @@ def test_batch_first_is_the_same_layer_transposed(op):
         step_of(model, feeds), feeds | {name: turned(name, x).copy() for name, x in seeds.items()}
     )
     assert_gradients_match(got, {name: turned(name, x) for name, x in expected.items()}, 1e-6)
+    np.testing.assert_allclose(evaluator(model).run(None, feeds)[0], got["Y"], atol=1e-5)
 
 
 def test_a_layer_inside_a_branch():
@@ -238,11 +239,44 @@ def test_the_older_exporter_with_any_batch_and_length(name):
     assert_trains_as_in_pytorch(model, net, torch.randn(3, 1, 4, 9))
 
 
-@pytest.mark.parametrize("name", NETS)
-def test_export_module(name):
+class AllKinds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 4, num_layers=2, bidirectional=True, batch_first=True, dropout=0.5)
+        self.gru = nn.GRU(8, 3, bias=False)
+        self.rnn = nn.RNN(3, 2, nonlinearity="relu", bidirectional=True)
+
+    def forward(self, x):
+        steps, (last_h, last_c) = self.lstm(x)
+        steps, last = self.rnn(self.gru(steps.transpose(0, 1))[0])
+        return steps.transpose(0, 1) + (last_h[1] + last_c[2] * last[1].sum(1, keepdim=True))[:, None]
+
+
+def test_export_module_has_dropout_between_layers_in_training():
+    model = export_module(nn.GRU(2, 2, num_layers=3, dropout=0.5), (torch.randn(4, 3, 2),))
+    assert [node.op_type for node in model.graph.node].count("Dropout") == 2
+
+
+def test_export_module_keeps_layers_whole_for_any_length():
     torch.manual_seed(0)
-    net = NETS[name]()
-    assert_trains_as_in_pytorch(export_module(net, (torch.randn(2, 1, 4, 6),)), net, torch.randn(3, 1, 4, 6))
+    net = AllKinds().eval()
+    model = export_module(net, (torch.randn(2, 5, 3),), dynamic_shapes=({0: "batch", 1: "time"},))
+    assert [node.op_type for node in model.graph.node if node.op_type in GATES] == [
+        "LSTM",
+        "LSTM",
+        "GRU",
+        "RNN",
+    ]
+    x = torch.randn(3, 7, 3)
+    np.testing.assert_allclose(*run_model(model, {"x": x.numpy()}).values(), net(x).detach(), atol=1e-5)
+    assert_trains_as_in_pytorch(model, net, x)
+
+
+def test_the_dynamo_exporter():
+    torch.manual_seed(0)
+    net = Crnn()
+    model = export_from_torch(net, torch.randn(2, 1, 4, 2), dynamo=True, optimize=False)
+    assert_trains_as_in_pytorch(model, net, torch.randn(3, 1, 4, 2))
 
 
 class Packed(nn.Module):
