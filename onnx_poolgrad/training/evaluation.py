@@ -43,11 +43,16 @@ class Evaluator:
     ) -> None:
         self._objective, self._layout, self._metadata = objective, layout, metadata
         self._terms = objective.averaging.terms if objective.averaging.has_all_terms else []
-        wanted = [value for term in self._terms for value in (term.value, term.divisor) if value is not None]
+        scores = [term.value for term in self._terms]
+        counts = [term.divisor for term in self._terms if term.divisor is not None]
         if objective.class_loss is not None:
-            wanted += required_inputs(objective.class_loss, 2)
-        names = dict.fromkeys([objective.loss, *map(name_of, wanted)])
+            logits, labels = required_inputs(objective.class_loss, 2)
+            scores, counts = [*scores, logits], [*counts, labels]
+        # Counts are in 64 bits, which a GPU may lack, and mostly need only the labels.
+        on_host = [] if placement.is_cpu else list(dict.fromkeys(map(name_of, counts)))
+        names = dict.fromkeys([objective.loss, *map(name_of, scores if on_host else scores + counts)])
         self._batches = Session.of_forward(objective.model, list(names), state, placement)
+        self._counts = Session.of_forward(objective.model, on_host, state, 1) if on_host else None
         given = [name_of(term.value) for term in self._terms]
         self._finish = None
         if self._terms and objective.loss not in given:
@@ -107,7 +112,7 @@ class Evaluator:
     def _totals(self, state: Buffers, batch: Arrays, factor: float = 1) -> _Totals:
         """All that adds up over batches."""
         count = self._layout.count(batch)
-        outputs = self._batches.run(state, batch)
+        outputs = self._batches.run(state, batch) | (self._counts.run(state, batch) if self._counts else {})
         results = {name: to_array(value) for name, value in outputs.items()}
         totals = {"loss": results[self._objective.loss].item() * count, "samples": count}
         for index, term in enumerate(self._terms):
