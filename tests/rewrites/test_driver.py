@@ -107,7 +107,7 @@ def test_one_error_lists_every_unsupported_operator():
             [third] c = acme.Mystery(b)
             [fourth] d = ErfGrad(c)
             [fifth] e = com.microsoft.ResizeGrad
-                <coordinate_transformation_mode = "tf_crop_and_resize">(d, x)
+                <keep_aspect_ratio_policy = "not_larger">(d, x)
         }""",
         domains=(MICROSOFT, "acme"),
     )
@@ -117,7 +117,7 @@ def test_one_error_lists_every_unsupported_operator():
         "  ErfGrad (1 node: 'fourth')",
         "  acme::Mystery (1 node: 'third')",
         "  com.microsoft::OtherGrad (2 nodes, such as 'first')",
-        "  com.microsoft::ResizeGrad (1 node: 'fifth'): tf_crop_and_resize has no gradient here",
+        "  com.microsoft::ResizeGrad (1 node: 'fifth'): keep_aspect_ratio_policy must be stretch",
     ]
 
 
