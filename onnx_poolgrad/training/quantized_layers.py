@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -23,7 +23,7 @@ class QuantizedLayer:
     node: ir.Node
     weight: ir.Value
     """As stored."""
-    sizes: tuple[int, ...]
+    sizes: Sequence[int]
     """Of the weight that the stored one stands for."""
     axis: int
     """The axis of `sizes` that holds the outputs."""

@@ -13,10 +13,10 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.quantized import is_level_type
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import needed_for
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import attributes, label, subgraphs
-from onnx_poolgrad.training.randomness import is_random
 
 
 def dequantize_late(model: ir.Model, trained: Collection[ir.Value]) -> None:

@@ -3,6 +3,7 @@
 import types
 
 import numpy as np
+import onnx
 import pytest
 from onnxruntime import quantization
 
@@ -82,7 +83,8 @@ def test_a_dynamically_quantized_convolution_takes_an_adapter():
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 def test_a_cnn_from_onnxruntimes_static_quantizer_learns(form, tmp_path):
-    text = "c = Conv(x, w, bias) r = Relu(c) p = MaxPool<kernel_shape = [2, 2]>(r) f = Flatten(p) y = MatMul(f, head)"
+    text = "c = Conv(x, w, bias) r = Relu(c) p = MaxPool<kernel_shape = [2, 2]>(r)"
+    text += " f = Flatten(p) y = MatMul(f, head)"
     plain = stored_as_weights(
         case(text, 17, -0.5, 0.5, x=(8, 8, 5, 5), w=(8, 8, 3, 3), bias=(8,), head=(32, 3))
     )
@@ -94,8 +96,9 @@ def test_a_cnn_from_onnxruntimes_static_quantizer_learns(form, tmp_path):
         "labels": np.arange(8) % 3,
     }
     reader = types.SimpleNamespace(get_next=iter([{"x": batch["x"]}, None]).__next__)
+    onnx.save(plain, tmp_path / "plain.onnx")
     quantization.quantize_static(
-        plain, tmp_path / "q.onnx", reader, quantization.QuantFormat[form], per_channel=True
+        tmp_path / "plain.onnx", tmp_path / "q.onnx", reader, quantization.QuantFormat[form], per_channel=True
     )
     options = {"lora": "w"} if form == "QDQ" else {"wrt": "x"}
     step = pg.export_training_graph(tmp_path / "q.onnx", **options)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-import ml_dtypes
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Forward
@@ -36,7 +35,7 @@ def _scores(b: Builder, n: Forward, query: ir.Value, key: ir.Value) -> ir.Value:
 
 
 def _lowest(b: Builder, like: ir.Value) -> ir.Value:
-    return b.constant_like(ml_dtypes.finfo(dtype_of(like).numpy()).min, like)
+    return b.constant_like(dtype_of(like).min, like)
 
 
 def _unpadded(b: Builder, mask: ir.Value, batch: Size, length: Size) -> ir.Value:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Forward
@@ -143,7 +145,7 @@ def _arranged(b: Builder, n: Forward, side: int) -> ir.Value:
     return n.input(side) if order == sorted(order) else b.Transpose(n.input(side), perm=order)
 
 
-def _activated(b: Builder, n: Forward, x: ir.Value, settings: list[float | None]) -> list[ir.Value]:
+def _activated(b: Builder, n: Forward, x: ir.Value, settings: list[Any]) -> list[ir.Value]:
     name = n.attributes.get("activation")
     if name == "Clip":
         return [b.Clip(x, *settings)]
