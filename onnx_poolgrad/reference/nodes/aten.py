@@ -89,7 +89,7 @@ def _group_norm_backward(dy: Array, x: Array, mean: Array, inverse: Array, scale
 
 def _output_sizes(x: Array, sizes: Array | None, factors: Array | None) -> list[int]:
     if sizes is None and factors is not None:
-        sizes = x.shape[2:] * wide(factors)
+        sizes = wide(x.shape[2:]) * wide(factors)
     return [int(size) for size in np.asarray(sizes)]
 
 
