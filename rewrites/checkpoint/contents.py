@@ -19,7 +19,7 @@ MOMENTS = ("momentum0", "momentum1")
 
 # The fields of each table, in the order of the format's schema.
 Root = IntEnum("Root", ["VERSION", "MODULE", "OPTIMIZERS", "PROPERTIES"], start=0)
-Module = IntEnum("Module", ["TRAINED", "FROZEN", "IS_NOMINAL"], start=0)
+Module = IntEnum("Module", ["TRAINED", "FROZEN", "IS_NOMINAL", "HAS_EXTERNAL_DATA"], start=0)
 Group = IntEnum("Group", ["NAME", "STEP", "RATE", "STATES"], start=0)
 Bag = IntEnum("Bag", ["INTEGERS", "FLOATS", "STRINGS"], start=0)
 Pair = IntEnum("Pair", ["NAME", "VALUE"], start=0)

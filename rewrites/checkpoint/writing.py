@@ -58,6 +58,7 @@ class _Writer:
             (Module.TRAINED, _OFFSET, self._tensors(checkpoint.trained)),
             (Module.FROZEN, _OFFSET, self._tensors(checkpoint.frozen)),
             (Module.IS_NOMINAL, "Bool", checkpoint.is_nominal),
+            (Module.HAS_EXTERNAL_DATA, "Bool", self._external is not None),
         )
         groups = [self._optimizer(checkpoint.optimizer)] if checkpoint.optimizer else []
         root = self._table(

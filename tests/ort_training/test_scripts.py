@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from onnx_poolgrad.rewrites.checkpoint import read_checkpoint, write_checkpoint, writing
+
 pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -49,3 +51,13 @@ def test_each_library_resumes_from_the_others_checkpoint(tmp_path):
     assert expected["properties"][0] == 16
     assert_same(run("resume", old_files, True), expected)
     assert_same(run("resume", returned, False), expected)
+
+
+def test_onnxruntime_training_reads_a_checkpoint_with_a_data_file(tmp_path, monkeypatch):
+    whole, parted = tmp_path / "whole", tmp_path / "parted"
+    run("resume", whole, False)
+    shutil.copytree(whole, parted)
+    monkeypatch.setattr(writing, "MOST_INLINE_BYTES", 0)
+    write_checkpoint(read_checkpoint(whole / "latest"), parted / "latest")
+    assert (parted / "latest.data").exists()
+    assert run("resume", parted, False) == run("resume", whole, False)
