@@ -63,7 +63,7 @@ def command_digest(options: argparse.Namespace) -> str:
     settings |= {name: os.path.normpath(settings[name]) for name in settings.keys() & {"data", "held_out"}}
     if os.path.realpath(as_path(options.model)) != os.path.realpath(options.output):
         with reading(Path(options.model)) as file:
-            settings["model"] = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            settings["model"] = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
 

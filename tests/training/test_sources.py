@@ -177,7 +177,8 @@ def test_bad_arrays_in_a_folder_are_refused_before_the_first_step(trainer, tmp_p
         trainer.fit(tmp_path)
 
 
-def test_a_folder_of_arrays_is_neither_copied_nor_kept_mapped(trainer, tmp_path):
+def test_a_folder_of_arrays_is_neither_copied_nor_kept_mapped(trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr("onnx_poolgrad.training.journal._IN_MEMORY", 1)  # Its fixed megabyte is not the data.
     data = labelled(10_000)
     save_folder(tmp_path, data)
     trainer.fit(DATA)

@@ -79,7 +79,7 @@ def read_image(path: Path, mode: str, least_side: int) -> Image:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     Image.init()
     too_large = f"it has more than the limit of {MOST_PIXELS:,} pixels"
@@ -93,7 +93,7 @@ def _opened(path: Path) -> Iterator[Image]:
             raise FileError(f"cannot read {path}: {fault}") from fault
         except Image.DecompressionBombError as fault:
             raise FileError(f"cannot read {path}: {too_large}") from fault
-        except Image.UnidentifiedImageError as fault:
+        except UnidentifiedImageError as fault:
             raise FileError(f"cannot read {path}: it is damaged, or none of {', '.join(_FORMATS)}") from fault
         except MemoryError:
             raise

@@ -59,7 +59,7 @@ class ImageSamples(Samples):
             readers.shutdown(cancel_futures=True)
 
     def mixed(self) -> Array:
-        scrambled = [zlib.crc32(os.fsencode(self._files[index])) for index in self.members]
+        scrambled = np.array([zlib.crc32(os.fsencode(self._files[index])) for index in self.members])
         return self.members[np.lexsort((scrambled, self._labels[self.members]))]
 
     def description(self) -> dict[str, str]:
