@@ -18,7 +18,7 @@ from onnx_poolgrad.graph import bodies, known_values
 from onnx_poolgrad.graph.early_scans import batched_scan
 from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
 from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
-from onnx_poolgrad.graph.loops import common
+from onnx_poolgrad.graph.loops import common, item_of, stack_of
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
@@ -211,11 +211,9 @@ def _splice_control_flow(
         any(value) for name, value in settings.items() if name.endswith(("axes", "directions"))
     ):
         raise UnsupportedError(f"its definition has a kind of {proto.op_type} that cannot be spelt out")
-    states, scanned = ([fact_of(x) for x in part] for part in (operands[:-count], operands[-count:]))
-    body = built("body", [*states, *(Fact(dtype, dims and dims[1:]) for dtype, dims in scanned)])
-    length = (scanned[0].dims or [None])[0]
-    pieces = map(fact_of, body.outputs[len(states) :])
-    stacked = [Fact(dtype, None if dims is None else [length, *dims]) for dtype, dims in pieces]
+    states, length = list(map(fact_of, operands[:-count])), (fact_of(operands[-1]).dims or [None])[0]
+    body = built("body", [*states, *map(item_of, operands[-count:])])
+    stacked = [stack_of(piece, length) for piece in body.outputs[len(states) :]]
     return bodies.control_flow(b, "Scan", operands, [*states, *stacked], body=body, num_scan_inputs=count)
 
 
