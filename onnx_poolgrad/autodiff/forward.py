@@ -16,7 +16,15 @@ from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import discard
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.names import give_provisional_name, stem
-from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, optional_input, subgraphs
+from onnx_poolgrad.graph.nodes import (
+    all_graphs,
+    attributes,
+    is_used,
+    label,
+    op_key,
+    optional_input,
+    subgraphs,
+)
 from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_inference import assume, declare, infer_model
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
@@ -28,7 +36,8 @@ def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
     """Makes a freshly read model fit to differentiate. A function with a rule of its own is not inlined."""
     prepare(model, opset, keep=[key for key, entry in RULES.items() if entry.is_users])
     LiftSubgraphInitializersToMainGraphPass()(model)  # Weights are looked for there.
-    restore_detaches(model.graph)
+    for graph in all_graphs(model.graph):
+        restore_detaches(graph)
     restore_training_modes(model)
     simplify_forward(model)
     _keep_open_sizes_in_squeezes(model)

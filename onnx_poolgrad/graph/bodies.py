@@ -104,6 +104,7 @@ def _copied_nodes(graph: ir.Graph, copies: dict[ir.Value, ir.Value]) -> list[ir.
             outputs=[_copy_of(output, copies) for output in node.outputs],
             metadata_props=dict(node.metadata_props),
         )
+        copy.meta.update(node.meta)
         give_provisional_name(copy, stem(node) or node.op_type)
         nodes.append(copy)
     return nodes

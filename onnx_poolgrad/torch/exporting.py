@@ -21,6 +21,7 @@ from onnx_poolgrad.torch.recurrent import WholeRecurrentLayers
 from onnx_poolgrad.torch.translations import build_table
 
 _BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+_TRUE_TO_THE_FORWARD = {"CheckpointFunctionBackward", "CondAutogradOpBackward"}
 
 
 def export_model(module: torch.nn.Module, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> ir.Model:
@@ -172,7 +173,7 @@ def _warn_of_own_backwards(
     custom = {
         type(step).__name__ for step in seen if isinstance(step, torch.autograd.function.BackwardCFunction)
     }
-    if names := sorted(name.removesuffix("Backward") for name in custom - {"CheckpointFunctionBackward"}):
+    if names := sorted(name.removesuffix("Backward") for name in custom - _TRUE_TO_THE_FORWARD):
         warn(
             f"ONNX cannot hold the own backward of {some_names(names)}; the gradient will be that of the "
             "forward code"

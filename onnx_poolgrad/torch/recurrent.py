@@ -49,7 +49,7 @@ def _stack(
     attributes |= {"hidden_size": hidden, "direction": "bidirectional" if is_bidirectional else "forward"}
 
     def in_onnx_order(weight: torch.Tensor) -> torch.Tensor:
-        gates = weight.split([hidden] * len(order))
+        gates = torch.split(weight, [hidden] * len(order))
         return torch.cat([gates[place] for place in order])
 
     x, last = x.transpose(0, 1) if is_batch_first else x, []

@@ -240,6 +240,20 @@ def test_scripted_modules(kind, shapes):
         assert_gradients_match({name: got[f"{name}_grad"] for name in expected}, expected)
 
 
+class Cond(nn.Module):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x.exp() * x.detach(), lambda x: x * x, (x,))
+
+
+def test_torch_cond_with_a_detach_that_the_exporter_drops():
+    step = pg.export_training_graph(
+        export_from_torch(Cond(), torch.ones(2), dynamo=True), "none", wrt="input"
+    )
+    for x, expected in (([1, 2], np.exp([1, 2]) * [1, 2]), ([-1, -2], [-2, -4])):
+        got = run_model(step, {"input": np.float32(x), "output_grad": np.ones(2, np.float32)})
+        np.testing.assert_allclose(got["input_grad"], expected, rtol=1e-6)
+
+
 def test_a_trainer_learns_through_a_loop():
     torch.manual_seed(0)
     x = torch.randn(16, 5, 3)

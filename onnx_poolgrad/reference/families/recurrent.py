@@ -145,7 +145,8 @@ def recurrence_grad(
             at = t, entry
             dh, dc, dx[at], terms[at] = cell.backward(dh + dy[at], dc, sums[at], previous[at], kept[at])
             first[:, entry] = dh, dc
-    results = dx.reshape(saved[0].shape), terms.reshape(time, batch, len(v)) if cell.has_v else [], first[0]
+    v_terms = terms.reshape(time, batch, len(v)) if cell.has_v else v
+    results = dx.reshape(saved[0].shape), v_terms, first[0]
     return tuple(like(result, r) for result in (*results, first[1] if cell.kind == "lstm" else []))
 
 

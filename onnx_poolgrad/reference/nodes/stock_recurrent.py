@@ -47,7 +47,7 @@ def layer(cell: str, x: Array, /, *operands: Array | None, **given: Any) -> tupl
         w_bias, r_bias = np.zeros((2, w.shape[1])) if bias is None else wide(bias[way]).reshape(2, -1)
         v, *first = (_ABSENT if each is None else each[way] for each in (peepholes, h, c))
         if given.get("linear_before_reset"):
-            v, r_bias = r_bias, 0
+            v, r_bias = r_bias, np.zeros_like(r_bias)
         settings = {**given, **_curves(cell, way, given), "cell": cell}
         settings["reverse"] = way == 1 or given.get("direction") == "reverse"
         projected = steps @ wide(w[way]).T + w_bias + r_bias
