@@ -60,7 +60,7 @@ class _Passes:
     def _activations(self, graph: ir.Graph) -> dict[ir.Value, int]:
         """The bytes of each forward tensor that follows from the data, and is no mere statistic."""
         from_data = {value for value in graph.inputs if not value.is_initializer()}
-        sizes = {}
+        sizes: dict[ir.Value, int] = {}
         for node in self.forward:
             if not from_data.isdisjoint(_contents_read(node)):
                 from_data.update(node.outputs)

@@ -99,7 +99,7 @@ class _Finder:
             operands = tuple(b.transpose(x, SWAP_TIME_AND_HEADS) for x in split)
         if not isinstance(width := b.size(operands[0], 3), int):
             return None
-        found = _Attention(*operands[:3], is_causal=bool(given.get("is_causal")))
+        found = _Attention(operands[0], operands[1], operands[2], is_causal=bool(given.get("is_causal")))
         found.scale = given.get("scale") or width**-0.5
         if mask is not None:
             # This operator pads a mask that is too short, where ours would broadcast it.

@@ -123,7 +123,7 @@ def _as_one_split(b: Builder, node: ir.Node) -> _Replacements | None:
     if len(spans) < 2 or not is_whole or any(a[1] != c[0] for a, c in itertools.pairwise(spans)):
         return None
     parts = b.multi("Split", x, [end - start for start, end in spans], outputs=len(spans), axis=axis)
-    found = {}
+    found: _Replacements = {}
     for span, part in zip(spans, parts, strict=True):
         for reader in takers[span]:
             is_first = reader.op_type == "Slice" and part not in found.values()

@@ -34,7 +34,7 @@ class _Attention:
         self.k, self.v = (np.repeat(x, self.q.shape[1] // self.groups, 1) for x in (k, v))
         scores = plus(self.scale * np.einsum("bhqd,bhkd->bhqk", self.q, self.k), bias)
         if given.get("causal"):
-            scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(scores.shape[2], scores.shape[3]) > 0, scores, -np.inf)
         largest = scores.max(-1, keepdims=True, initial=-np.inf)
         self.largest = np.where(largest == -np.inf, 0, largest)
         powers = np.exp(scores - self.largest)
@@ -80,7 +80,7 @@ def cross_entropy(logits: Array, labels: Array, shares: Array, **_: Any) -> tupl
 
 def embedding_grad(dy: Array, indices: Array, x_shape: Array, **_: Any) -> Array:
     table = np.zeros(x_shape)
-    np.add.at(table, indices.reshape(-1), wide(dy).reshape(indices.size, table.shape[1]))
+    np.add.at(table, indices.reshape(-1), wide(dy).reshape(indices.size, x_shape[1]))
     return like(table, dy)
 
 
