@@ -122,8 +122,8 @@ def test_quantized_attention_has_the_gradient_of_the_float_one():
 
 
 def test_an_unknown_operator_on_levels_does_not_cut_the_path_in_silence():
-    text = """q = QuantizeLinear(x, s) p = com.microsoft.QLinearSigmoid(q, s, "", s) r = DequantizeLinear(p, s)
-        y = Add(r, x)"""
+    text = """q = QuantizeLinear(x, s) p = com.microsoft.QLinearSigmoid(q, s, "", s)
+        r = DequantizeLinear(p, s) y = Add(r, x)"""
     with pytest.raises(UnsupportedError, match="QLinearSigmoid"):
         backward_model(case(text, x=(2, 3), s=np.array(0.1)).model(), ["x"])
 
