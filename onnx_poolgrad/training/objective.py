@@ -62,7 +62,8 @@ class Objective:
         The net runs for this only if that `is_needed`, and else the number of samples stands in.
         """
         names = [name_of(value) for value in self.averaging.divisors]
-        if not samples or self.averaging.kind != Kind.MEAN or (self._weighing.reads_state and not is_needed):
+        is_counted = samples and self.averaging.kind == Kind.MEAN
+        if not is_counted or (not is_needed and (self._has_a_label(batch) or self._weighing.reads_state)):
             return [float(samples if self.is_mean else samples > 0)] * max(len(names), 1)
         results = self._weighing.run(state, batch)
         return [to_array(results[name]).item() for name in names]
@@ -83,6 +84,13 @@ class Objective:
                 expected = f"from 0 to {classes - 1}" if classes else "of at least 0"
                 others = "" if ignored is None else f", or {ignored} to ignore one"
                 raise DataError(f"{name!r} holds {wrong[0]}; the graph expects labels {expected}{others}")
+
+    def _has_a_label(self, batch: Mapping[str, Array]) -> bool:
+        """Tells the usual batch without a session: one label counts, and no class has a weight."""
+        if self.class_loss is None or optional_input(self.class_loss, 2) is not None:
+            return False
+        labels = batch.get(required_inputs(self.class_loss, 2)[1].name or "")
+        return labels is not None and bool((labels != attributes(self.class_loss).get("ignore_index")).any())
 
     @functools.cached_property
     def _weighing(self) -> Session:

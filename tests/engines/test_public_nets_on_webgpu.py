@@ -99,7 +99,9 @@ class Watch:
 
     def kernels(self):
         profiles = (json.loads(Path(session.end_profiling()).read_text()) for session in self.sessions)
-        return [event["args"] for events in profiles for event in events if "provider" in event.get("args", {})]
+        return [
+            event["args"] for events in profiles for event in events if "provider" in event.get("args", {})
+        ]
 
 
 def on_host(value):
@@ -127,7 +129,9 @@ def test_a_net_follows_the_cpus_losses(name, monkeypatch, tmp_path):
         assert 0 <= watch.crossed - sum(array.nbytes for array in batch.values()) + SCALARS <= 2 * SCALARS
 
     error = np.abs(np.divide(losses, expected) - 1).max()
-    print(f"\n{name}: the loss goes from {losses[0]:.3f} to {losses[-1]:.3f}, within {error:.1e} of the CPU's")
+    print(
+        f"\n{name}: the loss goes from {losses[0]:.3f} to {losses[-1]:.3f}, within {error:.1e} of the CPU's"
+    )
     np.testing.assert_allclose(losses, expected, rtol=2e-3)
     assert np.mean(losses[-4:]) < 0.9 * np.mean(losses[:4])
     kernels = watch.kernels()
