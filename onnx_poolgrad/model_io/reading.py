@@ -70,7 +70,7 @@ def _copy(source: onnx.ModelProto) -> tuple[onnx.ModelProto, _LeftOut]:
     def borrow(original: onnx.TensorProto, like: Tensor) -> Tensor:
         return lazy_like(like, lambda: ir.serde.deserialize_tensor(original))
 
-    initializers, left_out = list(source.graph.initializer), {}
+    initializers, left_out = list(source.graph.initializer), _LeftOut()
     if sum(math.prod(tensor.dims) for tensor in initializers) * 4 >= SMALLEST_STREAMED_MODEL:
         with contextlib.suppress(ValueError):  # Text that is not UTF-8 can be copied, but not assigned.
             for index, tensor in enumerate(initializers):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import mmap
 import os
 import re
 import tempfile
@@ -37,6 +36,7 @@ MOST_ABSORBED_BYTES = 2**26
 
 _SMALLEST_EXTERNAL = 4096  # Runtimes want shapes and other small constants inline.
 _TOO_LARGE = "even without its weights, the model is past protobuf's limit of 2 GB"
+_SEARCHED_AT_ONCE = 2**22
 _MAPPABLE, _MAPPING_ALIGNMENT, _ALIGNMENT = 2**20, 2**16, 64
 
 
@@ -251,5 +251,8 @@ def _mentions(path: Path, name: str) -> bool:
     with path.open("rb") as file:
         if file.read(1) != FIRST_BYTE:
             return False
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-            return contents.find(os.fsencode(name)) >= 0
+        # In pieces: the pages of a mapping would count as memory in use.
+        wanted, seen = os.fsencode(name), b""
+        while wanted not in seen and (piece := file.read(_SEARCHED_AT_ONCE)):
+            seen = seen[-len(wanted) :] + piece
+        return wanted in seen

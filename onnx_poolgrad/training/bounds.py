@@ -45,7 +45,8 @@ class Bounds:
             return Bounds(math.inf, math.inf)
         # Each moment, and each bias correction, is a weighted mean of its old value and one of these.
         moments = max(self.moments, norm * norm, 1)
-        change = max(rate, 1e-8) * moments / (1 - optimizer.betas[0]) / min(optimizer.eps, 1e-8)
+        least_divisor = min(optimizer.eps, 1) * (1 - optimizer.betas[0]) * math.sqrt(1 - optimizer.betas[1])
+        change = max(rate, 1) * moments / least_divisor
         return Bounds(self.weights * max(1, abs(1 - rate * optimizer.weight_decay)) + change, moments)
 
     def are_within(self, weight_limit: float) -> bool:

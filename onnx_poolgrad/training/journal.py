@@ -6,6 +6,7 @@ Steps are deterministic, so an earlier state on the disk and the steps since the
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import tempfile
 from collections.abc import Callable
@@ -54,8 +55,8 @@ class Journal:
     def step(self, step: Step) -> float | None:
         if self._is_kept and self._ranks.any(self._chapter is None or self._chapter.is_full()):
             self._writing(self._begin_chapter)
-        if (chapter := self._chapter) is not None:
-            self._writing(lambda: chapter.write(step))
+        if self._chapter is not None:
+            self._writing(functools.partial(self._chapter.write, step))
         loss = self._take(step)
         if (chapter := self._chapter) is not None:
             if loss is not None:

@@ -76,19 +76,22 @@ class Placement:
 
 
 def _resolved(provider: Provider) -> tuple[str, dict[str, Any]]:
-    """A name may be short and in any case, as `cuda` is."""
     match provider:
         case str():
-            name, options = provider, {}
-        case (str(), dict()):
-            name, options = provider
-        case _:
-            raise UsageError(f"the provider {provider!r} is neither a name nor a name with options")
-    for look_further in (lambda: None, _register_plug_ins):
-        look_further()
-        for known in onnxruntime.get_available_providers():
+            return _full_name(provider), {}
+        case (str(name), dict(options)):
+            return _full_name(name), options
+    raise UsageError(f"the provider {provider!r} is neither a name nor a name with options")
+
+
+def _full_name(name: str) -> str:
+    """A name may be short and in any case, as `cuda` is."""
+    for needs_plug_in in (False, True):
+        if needs_plug_in:
+            _register_plug_ins()
+        for known in map(str, onnxruntime.get_available_providers()):
             if known.lower() in (name.lower(), (name + _SUFFIX).lower()):
-                return known, options
+                return known
     available = ", ".join(onnxruntime.get_available_providers())
     raise UsageError(f"onnxruntime has no provider {name!r} here, or no device for it; it has {available}")
 

@@ -70,7 +70,9 @@ class Session:
         self._kept = set(kept)
         # On the CPU one session serves all batches, and the graph is no longer needed.
         self._part = None if self._placement.is_cpu else part
-        self._opened = {} if self._part else {(): _Opened(part, self._placement, self._kept, {})}
+        self._opened: dict[tuple[object, ...], _Opened] = {}
+        if self._placement.is_cpu:
+            self._opened[()] = _Opened(part, self._placement, self._kept, {})
 
     @classmethod
     def of_forward(

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -22,5 +22,9 @@ def uninterrupted() -> Iterator[None]:
         for number in _SIGNALS:
             if callable(handler := signal.getsignal(number)):
                 restoring.callback(signal.signal, number, handler)
-                signal.signal(number, functools.partial(postponed.callback, handler))
+                signal.signal(number, functools.partial(_postpone, postponed, handler))
         yield
+
+
+def _postpone(later: contextlib.ExitStack, handler: Callable[..., object], *arguments: object) -> None:
+    later.callback(handler, *arguments)

@@ -138,7 +138,7 @@ class State:
 
 def _kind_of(value: ir.Value) -> _Kind:
     assert value.const_value is not None
-    return dtype_of(value), value.const_value.shape.numpy()
+    return dtype_of(value), tuple(value.const_value.shape.numpy())
 
 
 def _aligned(like: Array) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import safetensors
 import safetensors.numpy
@@ -63,7 +64,7 @@ class StateFile(Mapping[str, Array]):
         return len(self._names)
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[safetensors.safe_open]:
+    def _opened(self) -> Iterator[Any]:
         with files.reading(self._path):
             try:
                 with safetensors.safe_open(self._path, "numpy") as file:

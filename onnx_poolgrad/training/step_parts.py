@@ -140,7 +140,7 @@ class _Editor:
 
     def constant(self, data: Any, dtype: ir.DataType) -> ir.Value:
         if (key := (repr(data), dtype)) not in self._shared:
-            tensor = ir.tensor(np.array(data, dtype.numpy()))
+            tensor = ir.Tensor(np.array(data, dtype.numpy()))
             value = ir.Value(
                 name=self._name(), type=ir.TensorType(dtype), shape=tensor.shape, const_value=tensor
             )

@@ -89,10 +89,10 @@ class Trainer:
         }
         stored_rate = model.graph.initializers[LEARNING_RATE].const_value
         assert stored_rate is not None
-        self._learning_rate, self._recipe, *counters = self._resumed(
+        self._learning_rate, self._recipe, position, tally = self._resumed(
             model.metadata_props, stored_rate.numpy()
         )
-        self._state = State(model.graph, self._placement, *counters)
+        self._state = State(model.graph, self._placement, position, tally)
         # Saving may replace the very files that hold the other weights.
         map_weights(
             [value for name, value in model.graph.initializers.items() if name not in self._state.buffers]

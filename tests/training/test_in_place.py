@@ -191,6 +191,13 @@ def test_frozen_weights_outlive_their_file(is_external, tmp_path):
     np.testing.assert_allclose(trainer.predict(WIDE_BATCH)["h8"], shipped["h8"], atol=1e-4)
 
 
+def test_a_lora_state_is_the_size_of_the_adapters_and_their_moments(tmp_path):
+    trainer = pg.Trainer(pg.export_training_graph(wide_forward(2), lora="w*", lora_rank=8))
+    trainer.save_state(path := tmp_path / "state")
+    layers, factors, with_moments = 2, 2, 3
+    assert 1 < path.stat().st_size / (layers * factors * with_moments * WIDTH * 8 * 4) < 1.02
+
+
 def test_a_trainer_does_not_follow_the_proto_that_it_was_made_from():
     forward = wide_forward()
     forward.graph.node.append(onnx.helper.make_node("Add", ["h8", "bias"], ["y"]))
