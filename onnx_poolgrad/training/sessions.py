@@ -186,7 +186,7 @@ class _Opened:
             binding.synchronize_inputs()
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
-            outputs = binding.get_outputs() if fresh else []
+            outputs = self._outputs(len(fresh))
             if as_python:
                 are_tensors = all(output.is_tensor() for output in outputs)
                 outputs = (
@@ -203,6 +203,13 @@ class _Opened:
             else:  # Binding copies a tensor that lies elsewhere than its reader, and the copy would go stale.
                 bound.clear()
                 binding.clear_binding_inputs()
+
+    def _outputs(self, count: int) -> list[OrtValue]:
+        if self._placement.engine == WEBGPU.name:  # Its values must keep their session alive.
+            return list(self._binding.get_outputs()) if count else []
+        # In older releases `get_outputs` gives mere references, which clearing the binding leaves dangling.
+        vector = self._binding.get_outputs_as_ortvaluevector()
+        return [OrtValue(vector[index]) for index in range(count)]
 
 
 def number_in(buffer: OrtValue) -> float:

@@ -6,10 +6,14 @@ OLD_PYTHON names an interpreter that has it; `.ci/slow old-onnxruntime` makes on
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+from torch import nn
 
 import onnx_poolgrad as pg
 from tests.support import corpus
@@ -17,6 +21,7 @@ from tests.support.forward_pools import random_forward_cases
 from tests.support.masked import masked_cases
 from tests.support.pooling import OPS, Case, assert_close, random_cases
 from tests.support.several_nodes import side_by_side
+from tests.support.training import classifier, forward_of, labelled
 
 pytestmark = pytest.mark.slow
 
@@ -100,3 +105,30 @@ def test_corpus(target, library, tmp_path):
     results = run_all(jobs, tmp_path, pg.get_library_path() if library else None)
     for case, model, (outputs, _) in zip(cases, models, results, strict=True):
         case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))
+
+
+TRAINING = """
+import numpy as np, onnxruntime, onnx_poolgrad as pg
+trainer = pg.Trainer("step.onnx", accumulate=2, max_grad_norm=0.5)
+trainer.fit(np.load("data.npz"), 2, 4)
+np.savez(f"{onnxruntime.__version__}.npz", loss=trainer.evaluate(np.load("data.npz")).loss, **trainer.state())
+"""
+
+
+def test_a_trainer_gives_the_same_state(tmp_path):
+    ask = [os.environ["OLD_PYTHON"], "-c", "import onnxruntime; print(onnxruntime.__path__[0])"]
+    (old := tmp_path / "old").mkdir()
+    (old / "onnxruntime").symlink_to(subprocess.check_output(ask, text=True).strip())
+    step = pg.export_training_graph(
+        forward_of(classifier(nn.BatchNorm2d(4))), optimizer="sgd", learning_rate=0.1
+    )
+    onnx.save(step, tmp_path / "step.onnx")
+    np.savez(tmp_path / "data.npz", **labelled(12))
+    for first in ([], [str(old)]):
+        paths = os.pathsep.join([*first, *sys.path])
+        subprocess.run(
+            [sys.executable, "-c", TRAINING], cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths}, check=True
+        )
+    before, now = (np.load(tmp_path / f"{version}.npz") for version in ("1.19.2", onnxruntime.__version__))
+    for name, value in now.items():
+        np.testing.assert_allclose(before[name], value, atol=1e-5)
