@@ -42,6 +42,7 @@ RUNS = {
     "fixed batch": ((), 5, {"freeze": "0.*"}),
     "dropout by seed": ((nn.BatchNorm2d(4), nn.Dropout(0.3)), None, {"seed_input": True}),
     "dropout": ((nn.Dropout(0.3), nn.Dropout(0.1)), None, {}),
+    "dropout, custom target": ((nn.Dropout(0.3),), None, {"target": "custom"}),
 }
 
 

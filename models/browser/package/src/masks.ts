@@ -4,19 +4,29 @@ import type { GraphProto, NodeProto } from "onnx-buf";
 import { mersenne } from "pure-rand/generator/mersenne";
 import { Builder } from "./builder.js";
 import { show, warn } from "./errors.js";
-import { allNodes, constantOf, type Model } from "./graph.js";
+import { allNodes, attribute, constantOf, type Model } from "./graph.js";
 import { SEED } from "./roles.js";
+import { typeCode } from "./tensors.js";
 
 const PRIME = 2 ** 31 - 1;
 const KEY_LENGTH = 4;
 const CAST_LIKE_OPSET = 15;
+
+/** From a shape to float32 numbers in [0, 1). */
+type Uniform = (shape: string) => string;
+
+/** The custom target's Dropout draws only a key, with RandomUniform. */
+const DRAWS = new Map([
+  ["Dropout", addDropout],
+  ["RandomUniform", addRandomUniform],
+]);
 
 export function withSeededMasks(model: Model): Model {
   const { graph } = model;
   const drawing = allNodes(graph.node).filter((node) => isRandom(graph, node));
   const opset = model.opsetImport.find(({ domain }) => !domain)?.version ?? 0;
   const other = drawing.find(
-    (node) => node.opType !== "Dropout" || !graph.node.includes(node) || opset < CAST_LIKE_OPSET,
+    (node) => !DRAWS.has(node.opType) || !graph.node.includes(node) || opset < CAST_LIKE_OPSET,
   );
   if (other) {
     warn(`${show(other.opType)} draws other numbers here than in Python, whatever the seed; export with --seed-input`);
@@ -42,7 +52,7 @@ export function withSeededMasks(model: Model): Model {
         places.map((row) => b.constant("int64", salt(row, place))),
       ),
     );
-    addDropout(b, node, (cells) => hashed(cells, key));
+    DRAWS.get(node.opType)?.(b, node, (shape) => uniform(b, shape, (cells) => hashed(cells, key)));
   }
   return b.model;
 }
@@ -62,19 +72,26 @@ function salts(count: number): number[] {
   return found;
 }
 
-function addDropout(b: Builder, node: NodeProto, hash: (cells: string) => string): void {
-  const [[x = "", given, isTraining = ""], [y, maskName]] = [node.input, node.output];
-  const [int, float] = [(n: number) => b.constant("int64", n), (n: number) => b.constant("float32", n)];
-  const cells = b.op("Range", [int(0), b.op("Size", [x]), int(1)]);
+function uniform(b: Builder, shape: string, hash: (cells: string) => string): string {
+  const int = (value: number) => b.constant("int64", value);
+  const cells = b.op("Range", [int(0), b.op("ReduceProd", [shape], { keepdims: 0 }), int(1)]);
   // 24 bits, so that none rounds up to 1.
-  const uniform = b.op("Mul", [b.cast(b.op("Div", [hash(cells), int(2 ** 7)]), "float32"), float(2 ** -24)]);
+  const bits = b.cast(b.op("Div", [hash(cells), int(2 ** 7)]), "float32");
+  return b.op("Reshape", [b.op("Mul", [bits, b.constant("float32", 2 ** -24)]), shape]);
+}
+
+function addDropout(b: Builder, node: NodeProto, draw: Uniform): void {
+  const [[x = "", given, isTraining = ""], [y, maskName]] = [node.input, node.output];
+  const float = (value: number) => b.constant("float32", value);
   const ratio = b.op("Mul", [given ? b.cast(given, "float32") : float(0.5), b.cast(isTraining, "float32")]);
-  const mask = b.op(
-    "GreaterOrEqual",
-    [b.op("Reshape", [uniform, b.op("Shape", [x])]), ratio],
-    {},
-    maskName || undefined,
-  );
+  const mask = b.op("GreaterOrEqual", [draw(b.op("Shape", [x])), ratio], {}, maskName || undefined);
   const scale = b.op("Reciprocal", [b.op("Sub", [float(1), ratio])]);
   b.op("Mul", [b.op("Mul", [x, b.op("CastLike", [mask, x])]), b.op("CastLike", [scale, x])], {}, y);
+}
+
+function addRandomUniform(b: Builder, node: NodeProto, draw: Uniform): void {
+  const [low, high] = [attribute(node, "low")?.f ?? 0, attribute(node, "high")?.f ?? 1];
+  const drawn = draw(b.constant("int64", attribute(node, "shape")?.ints.map(Number) ?? []));
+  const spread = b.op("Add", [b.op("Mul", [drawn, b.constant("float32", high - low)]), b.constant("float32", low)]);
+  b.op("Cast", [spread], { to: Number(attribute(node, "dtype")?.i ?? typeCode("float32")) }, node.output[0]);
 }
