@@ -50,9 +50,9 @@ def engine_for(provider: str) -> str:
 def retarget(model: ir.Model, engine: str, shapes: Mapping[str, Sequence[int]] | None = None) -> InputLimits:
     """Leaves the model in standard operators, with these shapes for its inputs. The result feeds it."""
     for value in model.graph.inputs:
-        if shapes and value.name in shapes:
-            value.shape = ir.Shape(list(shapes[value.name]))
-            declare(value, Fact(value.dtype, list(shapes[value.name])))
+        if (shape := (shapes or {}).get(value.name or "")) is not None:
+            value.shape = ir.Shape(list(shape))
+            declare(value, Fact(value.dtype, list(shape)))
     with warnings.catch_warnings(
         action="ignore", category=PoolGradWarning
     ):  # Its first compilation gave them.

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import onnx_poolgrad as pg
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.model_io import load_model, to_proto
 from onnx_poolgrad.rewrites.retargeting import nodes_on_cpu, retarget
 from tests.autodiff.cases import CASES
@@ -121,7 +122,7 @@ def test_each_gradient_rule_gives_the_cpus_results(example):
         if y.dtype.kind == "f":
             feeds[f"d/{name}"] = np.array(rng.standard_normal(y.shape), y.dtype)
     if "to = 11" in example.text:
-        with pytest.raises(pg.UnsupportedError, match="float64"):
+        with pytest.raises(UnsupportedError, match="float64"):
             on_gpu(model, feeds)
         return
     got, _ = on_gpu(model, feeds)

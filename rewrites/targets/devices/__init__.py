@@ -5,12 +5,14 @@ A node that is not in the table moves to a type that is, or gives way to other o
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.engines import Engine
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
 from onnx_poolgrad.graph.nodes import subgraphs
@@ -51,8 +53,10 @@ def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refu
     expand(graph, opset, rule_for, refusals, engine)
     merge_equal_nodes(graph, unused)
     remove_unused(graph, unused)
-    if options.opset is None and opset > (engine.newest_opset or opset):
-        convert_opset(model, engine.newest_opset or opset)
+    if options.opset is None and engine.newest_opset is not None and opset > engine.newest_opset:
+        with contextlib.suppress(UnsupportedError):  # Then a few more nodes run on the CPU.
+            convert_opset(model.clone(), engine.newest_opset)
+            convert_opset(model, engine.newest_opset)
 
 
 def _is_static(values: Sequence[ir.Value | None]) -> bool:

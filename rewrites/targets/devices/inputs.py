@@ -41,7 +41,7 @@ def bound_inputs(graph: ir.Graph, opset: int, engine: Engine, are_checked: bool)
         limit = Range(-count, count - 1)
         if not are_checked:
             # With room to spare, so that the loss can tell a label that is a little too large.
-            ranges.promise(value, Range(-2 * count, 2 * count))
+            ranges.promise(value, Range() if _is_guarded(value) else Range(-2 * count, 2 * count))
             continue
         if value.dtype == INT64 and not takes(engine, "Cast", INT64) and not value.is_graph_output():
             if not limit.within(ranges.INT32):
@@ -78,6 +78,14 @@ def _count(value: ir.Value) -> float:
         whole += [count] if node.graph is value.graph else []
         parts.append(count)
     return min(*whole, max(parts, default=math.inf))
+
+
+def _is_guarded(value: ir.Value) -> bool:
+    """Whether the graph itself looks for items out of range, and so must see them as they are."""
+    return any(
+        node.op_type == "ReduceMin" or (_hands_on(node, index) and _is_guarded(node.outputs[0]))
+        for node, index in value.uses()
+    )
 
 
 def _hands_on(node: ir.Node, index: int) -> bool:

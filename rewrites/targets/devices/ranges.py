@@ -68,7 +68,7 @@ def track(node: ir.Node) -> None:
 def _of_type(dtype: ir.DataType | None) -> Range:
     if dtype == ir.DataType.BOOL:
         return Range(0, 1)
-    return Range(dtype.min, dtype.max) if dtype is not None and dtype.is_integer() else Range()
+    return Range(int(dtype.min), int(dtype.max)) if dtype is not None and dtype.is_integer() else Range()
 
 
 def _of_constant(value: ir.Value) -> Range | None:

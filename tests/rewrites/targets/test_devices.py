@@ -105,6 +105,11 @@ def test_the_opset_is_one_that_the_kernels_serve(engine, newest):
     assert pg.rewrite(model, engine=engine, opset=22).opset_import[0].version == 22
 
 
+def test_a_node_that_needs_a_later_opset_keeps_it():
+    text = 'g (float[3] x) => (float[5] y) <int64[2] p = {1, 1}> { y = Pad <mode = "wrap"> (x, p) }'
+    assert pg.rewrite(parse(text, opset=19), engine="cuda").opset_import[0].version == 19
+
+
 def test_each_provider_has_an_engine():
     names = ("WebGpu", "CUDA", "CoreML")
     assert [engine_for(f"{name}ExecutionProvider") for name in names] == ["webgpu", "cuda", "onnxruntime"]
