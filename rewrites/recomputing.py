@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 
@@ -13,6 +14,7 @@ from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import builder_for, needed_for
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
+from onnx_poolgrad.graph.waiting import delayed, nothing_of
 from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX, SCHEMAS
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -21,7 +23,8 @@ _CHEAP_AFTER_THOSE = ("Mul", "Transpose", *_VIEWS)
 _USUAL_SIZE = 32
 """Stands for a size that is known only at run time."""
 _MOST_CUTS = 150
-_SLACK = 1.2
+_GRADIENTS_ALIVE = 3
+_SLACK = 1.1
 """How far above the least possible peak to aim: that little room spares much of the repeated work."""
 
 
@@ -29,12 +32,10 @@ def recompute(graph: ir.Graph, opset: int, in_segments: bool) -> None:
     """Drops what one pass over memory restores; `in_segments`, all but a few tensors along the depth."""
     sort(graph)
     passes = _Passes(graph)
-    if not passes.backward:
+    if not passes.backward or not passes.sizes:
         return
-    dropped = passes.cheap_values()
-    if in_segments:
-        dropped = passes.between_cuts(dropped)
-    _Copier(graph, opset, passes, dropped).redirect()
+    cheap = passes.cheap_values()
+    _Copier(graph, opset, passes, passes.between_cuts(cheap) if in_segments else cheap, cheap).redirect()
 
 
 def measure_early(graph: ir.Graph) -> None:
@@ -91,12 +92,13 @@ class _Passes:
         """Cuts the forward pass into segments, and drops all that passes no cut. The last runs only once."""
         count = len(self.forward)
         spans = {x: (self.places[_maker(x)], self._last_reader(x)) for x in self.sizes}
-        crossing, stored = np.zeros(count + 2), np.zeros(count + 1)
+        crossing, stored, largest = np.zeros((3, count + 1))
         for x, (born, last) in spans.items():
-            crossing[[born + 1, last + 1]] += [self.sizes[x], -self.sizes[x]] if last > born else 0
+            crossing[born + 1 : last + 1] += self.sizes[x]
+            largest[born] = max(largest[born], self.sizes[x])
         for x in {_buffer(x) for x in self.saved - cheap} & spans.keys():
             stored[spans[x][0] + 1] += self.sizes[x]
-        cuts = _best_cuts(crossing.cumsum()[:count], stored.cumsum())
+        cuts = _best_cuts(crossing[:count], stored.cumsum(), largest)
         return {x for x in cheap if spans[x][0] >= cuts[-1]} | {
             x
             for x, (born, last) in spans.items()
@@ -108,28 +110,31 @@ class _Passes:
         return max(self.places[node] for node in (*readers, _maker(x)))
 
 
-def _best_cuts(crossing: np.ndarray, stored: np.ndarray) -> list[int]:
-    """Places before which to cut, from the bytes that pass each place and those saved before it.
+def _best_cuts(crossing: np.ndarray, stored: np.ndarray, largest: np.ndarray) -> list[int]:
+    """Places before which to cut, from the bytes that pass each place, are saved before it, and made at it.
 
-    While a segment is worked on, its own tensors are in memory, and those that pass the cuts before it.
+    While a segment is worked on, memory holds its saved tensors, a few gradients, and what passes earlier cuts.
     """
-    stretches = np.array_split(np.arange(1, len(crossing)), min(_MOST_CUTS, max(len(crossing) - 1, 1)))
+    end = len(crossing)
+    stretches = np.array_split(np.arange(1, end), min(_MOST_CUTS, max(end - 1, 1)))
     places = [0, *(int(part[crossing[part].argmin()]) for part in stretches if len(part))]
+
+    @functools.cache
+    def need(start: int, stop: int) -> float:
+        return float(stored[stop] - stored[start] + _GRADIENTS_ALIVE * largest[start:stop].max())
 
     def within(budget: float) -> list[int] | None:
         cheapest: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}
         for place in places:
-            fitting = [
-                way for start, way in cheapest.items() if way[0] + stored[place] - stored[start] <= budget
-            ]
-            if place and fitting:
-                held, cuts = min(fitting)
+            ways = [way for start, way in cheapest.items() if place and way[0] + need(start, place) <= budget]
+            if ways:
+                held, cuts = min(ways)
                 cheapest[place] = held + crossing[place], [*cuts, place]
-            if place in cheapest and cheapest[place][0] + stored[-1] - stored[place] <= budget:
+            if place in cheapest and cheapest[place][0] + need(place, end) <= budget:
                 return cheapest[place][1]
         return None
 
-    low, high = 0.0, float(stored[-1])
+    low, high = 0.0, need(0, end)
     for _ in range(10):
         low, high = (low, (low + high) / 2) if within((low + high) / 2) else ((low + high) / 2, high)
     return within(_SLACK * high) or [0]
@@ -138,8 +143,11 @@ def _best_cuts(crossing: np.ndarray, stored: np.ndarray) -> list[int]:
 class _Copier:
     """Makes the backward pass read copies, which cannot run before the gradient has come near them."""
 
-    def __init__(self, graph: ir.Graph, opset: int, passes: _Passes, dropped: Collection[ir.Value]) -> None:
-        self._graph, self._opset, self._passes, self._dropped = graph, opset, passes, dropped
+    def __init__(
+        self, graph: ir.Graph, opset: int, passes: _Passes, dropped: set[ir.Value], cheap: set[ir.Value]
+    ) -> None:
+        self._graph, self._opset, self._passes = graph, opset, passes
+        self._dropped, self._cheap = dropped, cheap
         self._copies: dict[ir.Value, ir.Value] = {}
 
     def redirect(self) -> None:
@@ -165,32 +173,35 @@ class _Copier:
                 pending += _contents_read(maker)
         b = builder_for(before, self._opset)
         b.scope += "/again"
+        fresh: dict[ir.Value, ir.Value] = {}
         for node in sorted(makers, key=self._passes.places.__getitem__):
-            inputs = [x and self._copies.get(x, x) for x in node.inputs]
-            if not any(x in self._copies for x in node.inputs):
-                inputs = self._held_back(b, node, inputs, signal)
+            inputs = [x and (fresh.get(x) or self._copies.get(x, x)) for x in node.inputs]
             if node.op_type == "Normalization" and is_absent(required_inputs(node, 6)[5]):
                 inputs[4:] = node.outputs[1:3]
+            if fresh.keys().isdisjoint(node.inputs):
+                inputs = self._held_back(b, node, inputs, nothing_of(b, signal))
             made = b.multi(
                 node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **attributes(node)
             )
             pairs = zip(node.outputs, made, strict=True)
-            self._copies |= {old: b.shaped_like(new, old) for old, new in pairs if old in self._dropped}
+            fresh |= {old: b.shaped_like(new, old) for old, new in pairs if old in self._dropped}
+        # What is cheap is made once more when its own turn comes.
+        is_segment = not self._cheap.issuperset(fresh)
+        passing = self._cheap.difference(wanted) if is_segment else set()
+        self._copies |= {old: new for old, new in fresh.items() if old not in passing}
         self._graph.insert_before(before, b.nodes)
 
     def _held_back(
-        self, b: Builder, node: ir.Node, inputs: list[ir.Value | None], signal: ir.Value
+        self, b: Builder, node: ir.Node, inputs: list[ir.Value | None], nothing: ir.Value
     ) -> list[ir.Value | None]:
-        """Ties the inputs to an empty slice of the signal, or onnxruntime would run the copy early."""
-        nothing = b.Reshape(b.Slice(signal, [0], [0], [0]), [-1])
+        """An absent input of ours can do the waiting, and then a standard form has no trace of it."""
         if node.domain == DOMAIN and self._opset >= 14:
             for index, x in enumerate(inputs):
-                if x is not None and is_absent(x) and x.dtype == signal.dtype:
+                if x is not None and is_absent(x) and x.dtype == nothing.dtype:
                     return [*inputs[:index], b.Reshape(nothing, [0], allowzero=1), *inputs[index + 1 :]]
-        first = next(x for x in inputs if x is not None and x.shape is not None and len(x.shape) > 0)
-        same_sizes = b.Concat([0] * len(first.shape or ()), b.cast(nothing, ir.DataType.INT64), axis=0)
-        tied = b.shaped_like(b.Reshape(first, same_sizes), first)
-        return [tied if x is first else x for x in inputs]
+        first = next(x for x in inputs if x is not None and x.shape)
+        late = delayed(b, first, nothing)
+        return [late if x is first else x for x in inputs]
 
 
 def _can_signal(value: ir.Value) -> bool:

@@ -104,7 +104,7 @@ _SMALL, _LARGE = (16, 3, 160, 160), (16, 3, 224, 224)
 
 NETS = {
     "ResNet-18": Net(CNN, _torchvision("resnet18"), _LARGE),
-    "ResNet-50": Net(CNN, _torchvision("resnet50"), _SMALL),
+    "ResNet-50": Net(CNN, _torchvision("resnet50"), _LARGE),
     "DenseNet-121": Net(CNN, _torchvision("densenet121"), _SMALL),
     "MobileNetV2": Net(CNN, _torchvision("mobilenet_v2"), _LARGE),
     "EfficientNet-B0": Net(CNN, _torchvision("efficientnet_b0"), _SMALL),

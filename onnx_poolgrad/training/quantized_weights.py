@@ -17,6 +17,7 @@ from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import needed_for
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import attributes, label, subgraphs
+from onnx_poolgrad.graph.waiting import delayed, nothing_of
 
 
 def dequantize_late(model: ir.Model, trained: Collection[ir.Value]) -> None:
@@ -58,12 +59,7 @@ def _is_packed(value: ir.Value) -> bool:
 def _copy(
     b: Builder, nodes: list[ir.Node], packed: Collection[ir.Value], awaited: ir.Value
 ) -> dict[ir.Value | None, ir.Value]:
-    # An empty slice costs nothing, and no runtime knows its contents before it has the tensor.
-    nothing = b.Reshape(b.cast(b.Slice(awaited, [0], [0], [0]), ir.DataType.INT64), [-1])
-
-    def delayed(x: ir.Value) -> ir.Value:
-        return b.shaped_like(b.multi("Reshape", x, b.Concat(b.shape(x), nothing, axis=0), outputs=1)[0], x)
-
+    nothing = nothing_of(b, awaited)
     copies: dict[ir.Value | None, ir.Value] = {}
     for node in nodes:
         inputs = [copies.get(x, x) for x in node.inputs]
@@ -71,7 +67,7 @@ def _copy(
         stored = (
             [1] if node.op_type == "DequantizeLinear" else [i for i, x in enumerate(inputs) if x in packed]
         )
-        inputs = [delayed(x) if x and index in stored else x for index, x in enumerate(inputs)]
+        inputs = [delayed(b, x, nothing) if x and index in stored else x for index, x in enumerate(inputs)]
         made = b.multi(
             node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **attributes(node)
         )
