@@ -97,3 +97,16 @@ def test_the_nodes_that_an_engine_leaves_to_the_cpu(tmp_path, capsys):
     assert re.search(r"webgpu leaves to the CPU: 1\n.*\n\s*volume +Det", printed("--engine", "webgpu"))
     assert "no table" in printed("--engine", "openvino")
     assert "CPU" not in printed()
+
+
+def test_dropout_stays_on_the_gpu_whatever_the_batch(tmp_path, capsys):
+    forward = parse(
+        """g (float[N, 3] x) => (float[N, 3] y) <float[3] w = {1, 2, 3}, float ratio = {0.5}, bool on = {1}> {
+            scaled = Mul (x, w)  y = Dropout (scaled, ratio, on)
+        }"""
+    )
+    onnx.save(pg.export_training_graph(forward, optimizer="adamw"), path := tmp_path / "step.onnx")
+    assert main(["inspect", str(path), "--engine", "webgpu", "--json"]) == 0
+    placement = json.loads(capsys.readouterr().out)["placement"]
+    assert (placement["problem"], placement["on_cpu"]) == (None, [])
+    assert placement["size_nodes"] > 0

@@ -37,6 +37,8 @@ class Range(NamedTuple):
 
 INT32 = Range(-(2**31), 2**31 - 1)
 EXACT_IN_FLOAT32 = Range(-(2**24), 2**24)
+_SIZES = Range(0, 2**31 - 2)
+"""No tensor on a device without int64 has more items."""
 
 
 def of(value: ir.Value | None) -> Range:
@@ -144,6 +146,14 @@ def _sum(node: ir.Node, x: Range, *_: Range) -> Range:
     return _product(x, Range(0, _count(node)))
 
 
+def _item_count(node: ir.Node, *_: Range) -> Range:
+    """The product of a shape, or of some of its sizes."""
+    source = node.inputs[0] and node.inputs[0].producer()
+    if source and source.op_type == "Gather":
+        source = source.inputs[0] and source.inputs[0].producer()
+    return _SIZES if source and source.op_type == "Shape" else Range()
+
+
 def _scattered(node: ir.Node, x: Range, indices: Range, updates: Range) -> Range:
     return (
         _union(x, updates) if attributes(node).get("reduction") in (None, "none", "max", "min") else Range()
@@ -177,10 +187,13 @@ _RULES: dict[str, Callable[..., Range]] = {
     "Pad": _padded,
     "RandomUniform": lambda node: Range(attributes(node).get("low", 0.0), attributes(node).get("high", 1.0)),
     "Range": lambda node, start, limit, step: _union(start, limit),
+    "ReduceProd": _item_count,
     "ReduceSum": _sum,
     "ScatterElements": _scattered,
     "ScatterND": _scattered,
+    "Shape": lambda node, x: _SIZES,
     "Sign": lambda node, x: Range(-1, 1),
+    "Size": lambda node, x: _SIZES,
     "Sub": lambda node, a, b: Range(a.low - b.high, a.high - b.low),
     "Trilu": lambda node, x, *_: _union(x, Range(0, 0)),
     "Where": lambda node, condition, a, b: _union(a, b),
