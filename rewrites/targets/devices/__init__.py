@@ -48,6 +48,8 @@ def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refu
             return None
         if node.op_type != "Identity" and known_values.constant(node.outputs[0]) is not None:
             return _as_constant
+        if node.op_type == "Cast" and node.outputs[0].shape == [0]:
+            return _as_nothing
         return _other_form if placement.reads_data(node) and not placement.has_kernel(node, engine) else None
 
     expand(graph, opset, rule_for, refusals, engine)
@@ -66,6 +68,11 @@ def _is_static(values: Sequence[ir.Value | None]) -> bool:
 def _as_constant(b: Builder, node: ir.Node) -> Replacement:
     """onnxruntime folds only nodes whose results' sizes it can tell, and its inference tells fewer."""
     return b.constant(known_values.constant(node.outputs[0]))
+
+
+def _as_nothing(b: Builder, node: ir.Node) -> Replacement:
+    """Such a node makes a shape wait for a tensor, which would take the CPU and a read from the device."""
+    return b.absent(node.outputs[0])
 
 
 def _other_form(b: Builder, node: ir.Node) -> Replacement | None:

@@ -43,6 +43,13 @@ def test_a_step_keeps_its_masks_and_gradients(name, engine):
     assert_gradients_match(got, run_model(step, feeds))
 
 
+def test_a_step_that_computes_tensors_again_stays_on_the_device():
+    step, feeds = sequence_step("encoder", recompute=True)
+    got, on_cpu = retargeted(step, feeds)
+    assert not on_cpu
+    assert_gradients_match(got, run_model(step, feeds))
+
+
 def test_a_product_that_may_outgrow_32_bits_stays_on_the_cpu():
     model = parse(
         """g (int64[3] x) => (int64[3] y) <int64 large = {2654435761}, int64 buckets = {1000}> {
