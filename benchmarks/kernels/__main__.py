@@ -15,17 +15,11 @@ from unittest import mock
 import onnxruntime
 import torch
 
+from benchmarks.environments import ALLOCATOR, AVX2_CAP
 from benchmarks.kernels import names, report, workloads
 from benchmarks.kernels.suites import Row, applies, measure
 from benchmarks.kernels.timing import WrongResultError
 from benchmarks.kernels.workloads import Workload
-
-# Peers that allocate their outputs get freed memory back, in huge pages as NumPy's arrays are, so that their
-# times hold no page faults.
-ALLOCATOR = {
-    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736:glibc.malloc.hugetlb=1"
-}
-AVX2_CAP = {"ONNX_POOLGRAD_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:

@@ -18,27 +18,23 @@ import onnx
 import onnxruntime
 import torch
 
+from benchmarks.environments import ALLOCATOR, AVX2_CAP
 from benchmarks.step import files, report
 from benchmarks.step.nets import NETS
 from benchmarks.step.workers import CHANNELS_FIRST, CHANNELS_LAST, OURS, RECOMPUTING
 
 ROOT = Path(__file__).resolve().parents[2]
 SPIN_DOWN_SECONDS = 0.1
-AVX2 = {
-    "ONNX_POOLGRAD_ISA": "avx2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
 
 
 class Worker:
     def __init__(self, contender: str, folder: Path, threads: int, options: argparse.Namespace) -> None:
         arguments = [contender, str(folder), str(threads), options.provider]
+        settings = (AVX2_CAP if options.avx2 else {}) | (ALLOCATOR if options.tuned_malloc else {})
         self.process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.step.workers", *arguments],
             cwd=ROOT,
-            env=os.environ | {"OMP_NUM_THREADS": str(threads)} | (AVX2 if options.avx2 else {}),
+            env=os.environ | settings | {"OMP_NUM_THREADS": str(threads)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -123,6 +119,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender (default: 5)")
     parser.add_argument("--batch", type=int, metavar="N", help="a batch size in place of each net's own")
     parser.add_argument("--avx2", action="store_true", help="cap both sides to AVX2")
+    parser.add_argument("--tuned-malloc", action="store_true", help="spare both sides their page faults")
     parser.add_argument("--recompute", action="store_true", help="also time the step with recompute=True")
     parser.add_argument("--provider", default="", help="an execution provider; PyTorch then uses CUDA")
     parser.add_argument("--profile", action="store_true", help="print our time by operator")
