@@ -58,7 +58,7 @@ class Layout:
         if node.domain not in ("", DOMAIN, MICROSOFT) or not node.inputs:
             return None
         if op == "Transpose":
-            if _is_handed_on(node.outputs[0]):
+            if is_handed_on(node.outputs[0]):
                 self._shapes.add(tuple(fact_of(node.outputs[0]).dims or ()))
             return _merged_transposes
         if _MOVED_ALREADY in node.meta and op != "Shape":
@@ -70,8 +70,10 @@ class Layout:
             return functools.partial(_handed_on, _flagged) if is_first else None
         if op == "Expand" and tuple(fact_of(node.outputs[0]).dims or ()) in self._shapes:
             return functools.partial(_handed_on, _expand)
+        if op == "Reshape" and _before_shuffle(node) is not None:
+            return functools.partial(_handed_on, _shuffle)
         images = node.inputs if op in _ELEMENTWISE or op == "Concat" else node.inputs[:1]
-        if not any(map(_is_handed_on, images)):
+        if not any(map(is_handed_on, images)):
             return None
         if op == "Shape" or op.startswith("Reduce"):
             return _shape if op == "Shape" else _reduction
@@ -99,7 +101,7 @@ def _to_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def _is_handed_on(value: ir.Value | None) -> bool:
+def is_handed_on(value: ir.Value | None) -> bool:
     """With three axes the same Transpose also swaps time and features, so there it must be one of ours."""
     if value is None or (found := transposition(value)) is None:
         return False
@@ -143,7 +145,7 @@ def _shape(b: Builder, node: ir.Node) -> Replacement:
 
 def _elementwise(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     rank = max(rank_of(x) for x in node.inputs if x is not None)
-    if any(_is_handed_on(x) and x is not None and rank_of(x) != rank for x in node.inputs):
+    if any(is_handed_on(x) and x is not None and rank_of(x) != rank for x in node.inputs):
         return None
 
     def aligned(x: ir.Value | None) -> ir.Value | None:
@@ -225,6 +227,27 @@ def _reshape(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     if list(before) == list(after) and not attributes(node).get("allowzero"):
         return [b.Identity(b.channels_last(x))]
     return _again(b, node, b.channels_last(x), b.Gather(shape, _to_last(len(after))))
+
+
+def _before_shuffle(end: ir.Node) -> tuple[ir.Value, int, int] | None:
+    """The image whose channels a Reshape, a Transpose and this Reshape interleave, and the two counts."""
+    grouped, order = transposition(*required_inputs(end, 1)) or (None, [])
+    start = grouped and grouped.producer()
+    if not start or op_key(start) != ("", "Reshape") or order != [0, 2, 1, *range(3, len(order))]:
+        return None
+    (x,), inner = required_inputs(start, 1), list(fact_of(grouped).dims or [None] * 3)
+    dims, (first, second) = list(fact_of(x).dims or ()), inner[1:3]
+    if not isinstance(first, int) or not isinstance(second, int) or not is_handed_on(x):
+        return None
+    fits = dims == [inner[0], first * second, *inner[3:]] == fact_of(end.outputs[0]).dims
+    return (x, first, second) if fits else None
+
+
+def _shuffle(b: Builder, end: ir.Node) -> Sequence[ir.Value] | None:
+    found = _before_shuffle(end)
+    assert found is not None
+    x = b.channels_last(found[0])
+    return [b.reshape(b.Transpose(b.reshape(x, [-1, *found[1:]]), perm=[0, 2, 1]), b.shape(x))]
 
 
 def _slice(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:

@@ -23,6 +23,7 @@ from onnx_poolgrad.graph.nodes import (
 from onnx_poolgrad.operators.convolution.geometry import Convolution, static, window_of
 from onnx_poolgrad.operators.guards import shape_faults
 from onnx_poolgrad.operators.stock_norms import Norm, like
+from onnx_poolgrad.rewrites.fusing.layout import is_handed_on
 from onnx_poolgrad.rewrites.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.lowering.normalization import layer_norm
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
@@ -130,13 +131,8 @@ def _average_pool(b: Builder, node: ir.Node) -> Replacement | None:
         if axes
         else window.ceil_mode
     )
-    is_plain = not overhangs and "auto_pad" not in given and max(window.pads) < min(window.kernel_shape)
-    if (
-        not is_plain
-        or max(window.dilations) > 1
-        or not isinstance(sizes[1], int)
-        or b.channels_last(x).producer() in b.nodes
-    ):
+    is_plain = not overhangs and not window.is_same and max(window.pads) < min(window.kernel_shape)
+    if not is_plain or max(window.dilations) > 1 or not isinstance(sizes[1], int) or not is_handed_on(x):
         return None
     x = b.channels_last(x)
     if (
@@ -151,7 +147,7 @@ def _average_pool(b: Builder, node: ir.Node) -> Replacement | None:
 
     def means(images: ir.Value, channels: int) -> ir.Value:
         weights = b.Expand(b.constant_like(1 / window.taps, x), [channels, 1, *window.kernel_shape])
-        settings = window.attributes() | {"ceil_mode": None, "group": channels}
+        settings = window.attributes() | {"auto_pad": None, "ceil_mode": None, "group": channels}
         return b.op("Convolution", images, weights, b.absent(x), domain=DOMAIN, **settings)
 
     y = means(x, sizes[1])
