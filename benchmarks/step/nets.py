@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import peft
-import timm
 import torch
-import torchvision
-import transformers
-from monai.networks import nets as monai
 from torch import Tensor, nn
 
 CLASSES = 10
@@ -40,12 +37,17 @@ class Recurrent(nn.Module):
         return self.head(self.layers(x)[0].mean(1))
 
 
+# Each library takes seconds to import, so a process imports only its own net's.
 def _distilbert() -> nn.Module:
+    import transformers
+
     settings = transformers.DistilBertConfig(num_labels=CLASSES)
     return Logits(transformers.DistilBertForSequenceClassification(settings))
 
 
 def _smollm2() -> nn.Module:
+    import transformers
+
     settings = transformers.LlamaConfig(
         vocab_size=49152,
         hidden_size=576,
@@ -58,8 +60,13 @@ def _smollm2() -> nn.Module:
     return Logits(transformers.LlamaForCausalLM(settings), use_cache=False)
 
 
-def _torchvision(name: str) -> Callable[[], nn.Module]:
-    return lambda: torchvision.models.get_model(name, num_classes=CLASSES)
+def _from(library: str, function: str, *arguments: Any, **options: Any) -> Callable[[], nn.Module]:
+    return lambda: getattr(importlib.import_module(library), function)(*arguments, **options)
+
+
+_torchvision = functools.partial(_from, "torchvision.models", num_classes=CLASSES)
+_timm = functools.partial(_from, "timm", "create_model", num_classes=CLASSES)
+_monai = functools.partial(_from, "monai.networks.nets")
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,8 @@ class Net:
         net = self.seeded()
         if not self.is_adapted:
             return net
+        import peft
+
         return peft.get_peft_model(net, peft.LoraConfig(r=8, lora_alpha=16, target_modules=list(_ADAPTED)))
 
     def batch(self) -> dict[str, np.ndarray]:
@@ -95,7 +104,9 @@ class Net:
 
     def loss(self, scores: Tensor, labels: Tensor) -> Tensor:
         if self.is_adapted:
-            return transformers.loss.loss_utils.ForCausalLMLoss(scores, labels, scores.shape[-1])
+            from transformers.loss.loss_utils import ForCausalLMLoss
+
+            return ForCausalLMLoss(scores, labels, scores.shape[-1])
         return nn.functional.cross_entropy(scores, labels)
 
 
@@ -109,17 +120,13 @@ NETS = {
     "MobileNetV2": Net(CNN, _torchvision("mobilenet_v2"), _LARGE),
     "EfficientNet-B0": Net(CNN, _torchvision("efficientnet_b0"), _SMALL),
     "RegNetY-400MF": Net(CNN, _torchvision("regnet_y_400mf"), _LARGE),
-    "ConvNeXt-Pico": Net(CNN, lambda: timm.create_model("convnext_pico", num_classes=CLASSES), _SMALL),
-    "U-Net": Net(CNN, lambda: monai.BasicUNet(2, 3, CLASSES, (16, 16, 32, 64, 128, 16)), _SMALL, True),
+    "ConvNeXt-Pico": Net(CNN, _timm("convnext_pico"), _SMALL),
+    "U-Net": Net(CNN, _monai("BasicUNet", 2, 3, CLASSES, (16, 16, 32, 64, 128, 16)), _SMALL, True),
     "ResNet-18-1D": Net(
-        CNN, lambda: monai.resnet18(spatial_dims=1, n_input_channels=12, num_classes=CLASSES), (16, 12, 1000)
+        CNN, _monai("resnet18", spatial_dims=1, n_input_channels=12, num_classes=CLASSES), (16, 12, 1000)
     ),
     "R3D-18": Net(CNN, _torchvision("r3d_18"), (4, 3, 8, 80, 80)),
-    "ViT-S": Net(
-        TRANSFORMER,
-        lambda: timm.create_model("vit_small_patch16_224", img_size=160, num_classes=CLASSES),
-        _SMALL,
-    ),
+    "ViT-S": Net(TRANSFORMER, _timm("vit_small_patch16_224", img_size=160), _SMALL),
     "DistilBERT": Net(TRANSFORMER, _distilbert, (8, 128)),
     "SmolLM2-135M-LoRA": Net(
         TRANSFORMER,

@@ -6,6 +6,7 @@ of input prints its peak memory in MB beyond what the imports took.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import time
@@ -41,8 +42,8 @@ def pytorch(folder: Path, threads: int, provider: str, layout: str) -> Start:
     from benchmarks.step.nets import NETS
 
     net, device = NETS[folder.name], "cuda" if provider else "cpu"
-    with torch.device("meta"):
-        net.make()  # Libraries import a model's code at its first use.
+    with torch.device("meta"), contextlib.suppress(NotImplementedError):
+        net.for_pytorch()  # Only for its imports, so it may fail for want of values.
     torch.set_num_threads(threads)
 
     def start(batch: dict[str, Any]) -> Step:
