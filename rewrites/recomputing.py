@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -15,13 +15,14 @@ from onnx_poolgrad.graph.editing import builder_for, needed_for
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
 from onnx_poolgrad.graph.waiting import delayed, nothing_of
-from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX, SCHEMAS
+from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _CHEAP = ("Activation", "Normalization", "SeededDropout")
 _CHEAP_AFTER_THOSE = ("Mul", "Transpose", *_VIEWS)
 _USUAL_SIZE = 32
 """Stands for a size that is known only at run time."""
+_MOST_STEPS = 2
 _MOST_CUTS = 150
 _GRADIENTS_ALIVE = 3
 _SLACK = 1.1
@@ -77,16 +78,18 @@ class _Passes:
 
     def cheap_values(self) -> set[ir.Value]:
         """Those that a cheap node makes of tensors which are kept anyway."""
-        kept, dropped = {_buffer(x) for x in self.saved}, set[ir.Value]()
+        kept, steps = {_buffer(x) for x in self.saved}, dict[ir.Value, int]()
         for node in self.forward:
             y, read = node.outputs[0], [x for x in _contents_read(node) if x in self.sizes]
             if node.domain == DOMAIN:
-                is_cheap = node.op_type in _CHEAP and not _has_addend(node)
+                is_cheap = node.op_type in _CHEAP
             else:
-                is_cheap = node.op_type in _CHEAP_AFTER_THOSE and not dropped.isdisjoint(read)
-            if is_cheap and y not in self.fixed and all(x in dropped or _buffer(x) in kept for x in read):
-                dropped.add(y)
-        return dropped & self.sizes.keys()
+                is_cheap = node.op_type in _CHEAP_AFTER_THOSE and not steps.keys().isdisjoint(read)
+            if is_cheap and y not in self.fixed and all(x in steps or _buffer(x) in kept for x in read):
+                # Along a chain of residual sums, each would otherwise be made from the start.
+                count = sum(steps.get(x, 0) for x in read) + (node.op_type not in _VIEWS)
+                steps |= {y: count} if count <= _MOST_STEPS else {}
+        return steps.keys() & self.sizes.keys()
 
     def between_cuts(self, cheap: set[ir.Value]) -> set[ir.Value]:
         """Cuts the forward pass into segments, and drops all that passes no cut. The last runs only once."""
@@ -113,7 +116,7 @@ class _Passes:
 def _best_cuts(crossing: np.ndarray, stored: np.ndarray, largest: np.ndarray) -> list[int]:
     """Places before which to cut, from the bytes that pass each place, are saved before it, and made at it.
 
-    While a segment is worked on, memory holds its saved tensors, a few gradients, and what passes earlier cuts.
+    During a segment, memory holds its saved tensors, a few gradients, and what passes earlier cuts.
     """
     end = len(crossing)
     stretches = np.array_split(np.arange(1, end), min(_MOST_CUTS, max(end - 1, 1)))
@@ -234,13 +237,6 @@ def _bytes(x: ir.Value) -> int:
     return math.prod(sizes) * (
         4 if x.dtype is None or x.dtype.name == "STRING" else math.ceil(x.dtype.itemsize)
     )
-
-
-def _has_addend(node: ir.Node) -> bool:
-    named: Iterable[tuple[str, ir.Value | None]] = zip(
-        SCHEMAS[node.op_type].inputs, node.inputs, strict=False
-    )
-    return any(name == "Addend" and x is not None and not is_absent(x) for name, x in named)
 
 
 def _is_captured(x: ir.Value) -> bool:
