@@ -64,7 +64,7 @@ def _from(library: str, function: str, *arguments: Any, **options: Any) -> Calla
     return lambda: getattr(importlib.import_module(library), function)(*arguments, **options)
 
 
-_torchvision = functools.partial(_from, "torchvision.models", num_classes=CLASSES)
+_torchvision = functools.partial(_from, "torchvision.models", "get_model", num_classes=CLASSES)
 _timm = functools.partial(_from, "timm", "create_model", num_classes=CLASSES)
 _monai = functools.partial(_from, "monai.networks.nets")
 
