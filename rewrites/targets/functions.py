@@ -17,7 +17,7 @@ from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError, warn
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import Fact
-from onnx_poolgrad.graph.nodes import all_graphs, attributes, dtype_of, is_absent, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import all_graphs, attributes, dtype_of, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.rewrites.targets.overloads import told_apart
@@ -84,14 +84,16 @@ def _signature(node: ir.Node) -> _Signature:
     listed = tuple(sorted(given.items()))
     facts = (SCHEMAS[node.op_type].assumed or _ranks)(node)
     inputs = tuple(
-        Fact(dtype, tuple(n if isinstance(n, int) else None for n in dims or ())) for dtype, dims in facts
+        Fact(dtype, None if dims is None else tuple(n if isinstance(n, int) else None for n in dims))
+        for dtype, dims in facts
     )
     return _Signature(node.op_type, listed, inputs, len(node.outputs))
 
 
 def _ranks(node: ir.Node) -> list[Fact]:
     inputs = required_inputs(node, len(node.inputs))
-    return [Fact(dtype_of(x), [0] if is_absent(x) else [None] * rank_of(x)) for x in inputs]
+    ranks = [None if x.shape is None else [0] if is_absent(x) else [None] * len(x.shape) for x in inputs]
+    return list(map(Fact, map(dtype_of, inputs), ranks))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,9 +101,9 @@ def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset:
     schema, given, b = SCHEMAS[signature.op_type], dict(signature.attributes), Builder(opset)
     inputs, operands = [], []
     for name, (dtype, dims) in zip(schema.inputs, signature.inputs, strict=True):
-        assert dims is not None
-        inputs.append(operand := ir.val(name, dtype, [len(dims)] if name == "x_shape" else list(dims)))
-        if name == "x_shape" and any(dims):
+        shape = None if dims is None else [len(dims)] if name == "x_shape" else list(dims)
+        inputs.append(operand := ir.val(name, dtype, shape))
+        if name == "x_shape" and dims and any(dims):
             operand = b.vector(
                 [
                     size if isinstance(size, int) else b.unpack(operand, len(dims))[axis]

@@ -236,8 +236,9 @@ def test_scripted_modules(kind, shapes):
     step = pg.export_training_graph(model, "none", wrt="input")
     for shape in shapes:
         dy, expected = torch_gradients(net, x := torch.randn(shape))
-        got = run_model(step, {"input": x.numpy(), "output_grad": dy})
-        assert_gradients_match({name: got[f"{name}_grad"] for name in expected}, expected)
+        for library in (True, False):
+            got = run_model(step, {"input": x.numpy(), "output_grad": dy}, library=library)
+            assert_gradients_match({name: got[f"{name}_grad"] for name in expected}, expected)
 
 
 class Cond(nn.Module):
