@@ -32,6 +32,15 @@ def find_weights(
     model: ir.Model, roles: Mapping[ir.Value, Role], literals: Collection[ir.Value]
 ) -> list[ir.Value]:
     """The tensors that are trained by default. `literals` are those that were Constant nodes."""
+    weights = _weights(model, roles, literals)
+    if _kinds(model.graph):
+        _warn_if_merged(weights)
+    return weights
+
+
+def _weights(
+    model: ir.Model, roles: Mapping[ir.Value, Role], literals: Collection[ir.Value]
+) -> list[ir.Value]:
     stored = [value for value in model.graph.initializers.values() if value in roles]
     operands = [value for value in stored if Role.OPERAND in roles[value]]
     kinds, is_from_dynamo = _kinds(model.graph), SIGNATURE_KEY in model.graph.metadata_props
@@ -63,10 +72,7 @@ def find_weights(
         is_named = stores_no_constants and _MODULE_PATH.fullmatch(name_of(value))
         return bool(is_named) and value not in literals and _reaches_an_exponent(value)
 
-    weights = [v for v in stored if (is_weight(v) if Role.OPERAND in roles[v] else is_learnt_setting(v))]
-    if kinds:
-        _warn_if_merged(weights)
-    return weights
+    return [v for v in stored if (is_weight(v) if Role.OPERAND in roles[v] else is_learnt_setting(v))]
 
 
 def warn_of_unreached(
@@ -78,20 +84,17 @@ def warn_of_unreached(
 ) -> None:
     """Tells of the weights that bear on the loss, but only through a step that passes no gradient."""
     bearing = find_roles(model, predictions, through_flat_steps=True)
-    cut_off = {
-        value: role for value, role in bearing.items() if value.is_initializer() and is_differentiable(value)
-    }
-    for value in find_roles(model, predictions):
-        cut_off.pop(value, None)
-    names = [name_of(weight) for weight in find_weights(model, cut_off, literals)] if cut_off else []
+    stored = {x: role for x, role in bearing.items() if x.is_initializer() and is_differentiable(x)}
+    reached = find_roles(model, predictions)
+    names = [name_of(weight) for weight in _weights(model, stored, literals) if weight not in reached]
     names = [
         name for name in names if (not train or matches_any(name, train)) and not matches_any(name, freeze)
     ]
     if names:
         warn(
             f"no gradient reaches {some_names(names)}: each path to the loss has a step such as Round, "
-            "ArgMax, a "
-            "comparison or detach(). They are not trained; --freeze them, or give that step a gradient rule"
+            "ArgMax, a comparison or detach(). They are not trained; --freeze them, or give that step a "
+            "gradient rule"
         )
 
 

@@ -100,6 +100,14 @@ def test_weights_that_no_gradient_reaches_are_named(step):
     pg.export_training_graph(forward, "mse", train="late")
 
 
+def test_the_constants_of_a_mask_are_not_named_as_weights():
+    forward = parse(
+        "g (float[n] x) => (float[n] y) <float[1] w = {2}> "
+        "{ limit = Constant<value = float[1] {0}>() keeps = Greater(x, limit) y = Where(keeps, w, x) }"
+    )
+    pg.export_training_graph(forward, "mse")
+
+
 @pytest.mark.parametrize(
     "window", ['auto_pad = "SAME_UPPER", dilations = [2]', 'auto_pad = "VALID", strides = [2], ceil_mode = 1']
 )
