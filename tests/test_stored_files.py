@@ -6,6 +6,14 @@ Each folder of tests/stored is one format version. Its files all come from the c
     exported.onnx            export --optimizer adamw
     trained.onnx             exported.onnx after two epochs on the case's batch, in batches of 2, at --lr 0.01
     inference.onnx           the inference model of trained.onnx
+
+format-1/native-layers has the kinds of file that came with the operators for layers:
+
+    exported.onnx            export --optimizer adamw
+    recipe.onnx              exported.onnx after five steps, with accumulation, clipping and a schedule
+    lora.onnx                export --optimizer adamw --lora '*'
+    adapters.safetensors     the state of lora.onnx after three steps
+    tokens.onnx              export --loss next-token of tokens-forward.onnx, which has attention and a GRU
 """
 
 import numpy as np
@@ -14,10 +22,12 @@ import pytest
 
 import onnx_poolgrad as pg
 from tests.support.corpus import ROOT, Case
+from tests.support.gradients import assert_gradients_match
 from tests.support.sessions import run_model
 
 CASE = Case("resnet_bn")
 DATA = {name: CASE.inputs[name] for name in ("input", "labels")}
+LAYERS = ROOT / "tests" / "stored" / "format-1" / "native-layers"
 
 
 @pytest.fixture(params=sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda folder: folder.name)
@@ -53,3 +63,34 @@ def test_the_inference_model_is_the_trained_one(folder):
     stored = run_model(onnx.load(folder / "inference.onnx"), feeds, library=False)
     derived = run_model(pg.Trainer(folder / "trained.onnx").inference_model(), feeds, library=False)
     np.testing.assert_allclose(derived["output"], stored["output"], atol=1e-5)
+
+
+def test_a_step_of_native_layers_gives_the_truth():
+    CASE.assert_matches(outputs_of(LAYERS / "exported.onnx"))
+    CASE.assert_matches(run_model(onnx.load(LAYERS / "exported.onnx"), DATA, library=False))
+
+
+def assert_goes_on_alike(resumed, unbroken, steps_taken):
+    losses = [unbroken.step(DATA) for _ in range(steps_taken + 4)]
+    assert [resumed.step(DATA) for _ in range(4)] == pytest.approx(losses[steps_taken:], rel=1e-3)
+
+
+def test_a_recipe_resumes_between_two_updates():
+    recipe = {"accumulate": 2, "max_grad_norm": 1, "schedule": "cosine", "warmup": 2, "total_updates": 8}
+    unbroken = pg.Trainer(LAYERS / "exported.onnx", learning_rate=0.01, **recipe)
+    assert_goes_on_alike(pg.Trainer(LAYERS / "recipe.onnx"), unbroken, steps_taken=5)
+
+
+def test_adapters_resume_from_their_state_file():
+    resumed, unbroken = (pg.Trainer(LAYERS / "lora.onnx", learning_rate=0.01) for _ in range(2))
+    resumed.load_state(LAYERS / "adapters.safetensors")
+    assert_goes_on_alike(resumed, unbroken, steps_taken=3)
+
+
+@pytest.mark.parametrize("library", [True, False])
+def test_a_step_over_tokens_agrees_with_a_new_export(library):
+    tokens = np.random.default_rng(0).integers(300, size=(2, 5))
+    feeds = {"input": tokens, "labels": tokens, "random_seed": np.array(1)}
+    new = pg.export_training_graph(LAYERS / "tokens-forward.onnx", "next-token", seed_input=True)
+    expected, stored = run_model(new, feeds), run_model(onnx.load(LAYERS / "tokens.onnx"), feeds, library)
+    assert_gradients_match({name: stored[name] for name in expected}, expected)
