@@ -52,8 +52,7 @@ class Operator:
     integers: Mapping[str, ir.DataType] = field(default_factory=dict)
     """The types of the inputs and outputs that do not have the node's floating-point type."""
     has_kernel: Callable[[ir.Node], bool] = in_any_type
-    """Whether the native library takes this node. The extensions target decomposes the operators that set it.
-    """
+    """Whether the native library takes this node. If it is set, the extensions target decomposes it."""
     assumed: Callable[[ir.Node], Sequence[Fact]] | None = None
     """What the fallback may count on in each input; by default its type and rank, and whether it is absent.
 

@@ -13,9 +13,7 @@ from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_inp
 
 
 class Loop:
-    """A Scan or a Loop. Each turn of its body takes the states and gives them anew; its other outputs are
-    stacked.
-    """
+    """A Scan or a Loop. Each turn of its body gives the states anew, and items that are stacked."""
 
     def __init__(self, node: ir.Node) -> None:
         self.node, self.is_scan = node, node.op_type == "Scan"

@@ -58,9 +58,7 @@ def remove_unused(root: ir.Graph, spared: Unused = ()) -> None:
 
 
 def merge_equal_nodes(graph: ir.Graph, spared: Unused = ()) -> None:
-    """Has the readers of a repeated node, or of an Identity, read the first one's results. Takes a sorted
-    graph.
-    """
+    """In a sorted graph, has the readers of a repeated node or an Identity read the first results."""
     seen: dict[Hashable, ir.Node] = {}
     for node in graph:
         if node in spared or any(output.is_graph_output() for output in node.outputs):

@@ -74,8 +74,7 @@ def before_activation(b: Builder, dy: ir.Value, x: ir.Value, given: Mapping[str,
             gate, between = b.Clip(b.Add(b.Div(x, 6), 0.5), 0, 1), b.cast_like(b.Less(b.Abs(x), 3), x)
             return b.Mul(dy, b.Add(gate, b.Mul(between, b.Sub(gate, 0.5))))
         case "gelu":
-            # Scaled by Mul, not Div: shared with the forward pass, it would stop onnxruntime from fusing
-            # that.
+            # A Div would be shared with the forward pass, which onnxruntime could then not fuse.
             scaled = b.Mul(x, math.sqrt(0.5))
             bell = b.Exp(b.Sub(math.log(2 / math.sqrt(math.pi)), b.Mul(scaled, scaled)))
             return b.Mul(dy, b.Mul(b.Add(b.Add(b.Erf(scaled), b.Mul(scaled, bell)), 1), 0.5))

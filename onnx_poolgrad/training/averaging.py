@@ -62,8 +62,7 @@ class Averaging:
             self._follow(node)
 
         self.terms: list[Term] = []
-        """With these summed or averaged over the parts, the rest of the graph gives the whole batch's loss.
-        """
+        """With these summed or averaged over the parts, the graph gives the whole batch's loss."""
         self.has_all_terms = True
         self._known: dict[ir.Value, tuple[Kind, tuple[ir.Value, ...]]] = {}
         self.kind, self.divisors = self._classify(loss)

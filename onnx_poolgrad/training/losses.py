@@ -190,8 +190,7 @@ def _class_axis(graph: ir.Graph, options: LossOptions, output: ir.Value, dims: S
     if is_time and _ends_in_a_dense_layer(output):
         warn(
             f"{output.name!r} looks like [batch, time, classes], but its sizes are fixed, so axis 1 is "
-            "taken for "
-            "the classes; say which it is with --class-axis"
+            "taken for the classes; say which it is with --class-axis"
         )
     return 1
 
