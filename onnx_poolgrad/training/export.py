@@ -76,6 +76,7 @@ class ExportOptions:
             check_classes(self.classes)
 
 
+@without_collection()
 def export_training_graph(
     forward: ModelSource,
     loss: Loss | Sequence[Loss] | None = "cross-entropy",
