@@ -24,21 +24,28 @@ class Logits(torch.nn.Module):
         super().__init__()
         self.net = net
 
-    def forward(self, input_ids, attention_mask):
-        return self.net(input_ids=input_ids, attention_mask=attention_mask).logits
+    def forward(self, *inputs):
+        return self.net(*inputs).logits
 
 
 def image_net(name):
-    import torchvision
+    import transformers
 
-    net = torchvision.models.get_model(name, num_classes=4)
+    if name == "resnet18":
+        sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+        config = transformers.ResNetConfig(num_labels=4, **sizes)
+    else:
+        config = transformers.MobileNetV2Config(num_labels=4, tf_padding=False, classifier_dropout_prob=0.2)
+    net = transformers.AutoModelForImageClassification.from_config(config)
     # With their usual first weights, or at 32 pixels, these nets blow rounding errors up within a few steps.
     for module in net.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             torch.nn.init.ones_(module.bias)
-        elif getattr(module, "use_res_connect", False):
-            torch.nn.init.constant_(module.conv[-1].weight, 0.1)
-    return net, [{"input": torch.randn(2, 3, 64, 64)} for _ in range(2)]
+        elif isinstance(module, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(module.weight, mode="fan_out")
+        elif getattr(module, "use_residual", False):
+            torch.nn.init.constant_(module.reduce_1x1.normalization.weight, 0.1)
+    return Logits(net), [{"input": torch.randn(2, 3, 64, 64)} for _ in range(2)]
 
 
 def bert(_):
