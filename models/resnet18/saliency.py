@@ -33,7 +33,7 @@ def read_image(path: Path | None) -> Array:
 def explain(forward: Path, image: Array, label: int | None) -> tuple[int, Array, Array]:
     """Returns the class explained, its score's gradient at the image, and its Grad-CAM map."""
     model = onnx.load(forward)
-    features = next(node.input[0] for node in model.graph.node if node.op_type == "GlobalAveragePool")
+    features = next(node.input[0] for node in model.graph.node if node.op_type == "ReduceMean")  # the pool
     step = pg.export_training_graph(model, loss="none", freeze="*", wrt=["input", features])
     session = pg.create_session(step)
 
