@@ -23,6 +23,7 @@ from onnx_poolgrad.operators.pooling.stock_pools import explicit_pool, warn_of_c
 from onnx_poolgrad.operators.pooling.winners import share_winners
 from onnx_poolgrad.rewrites.blockers import refuse_unknown_nodes
 from onnx_poolgrad.rewrites.fusing import fuse
+from onnx_poolgrad.rewrites.fusing.epilogues import part_residual_masks
 from onnx_poolgrad.rewrites.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.lowering.relu import mark_finite_gradients
 from onnx_poolgrad.rewrites.options import RewriteOptions
@@ -59,6 +60,8 @@ def compile_model(model: ir.Model, options: RewriteOptions, refusals: Refusals, 
         mark_finite_gradients(graph)
     if fuses := options.target == "custom" and (options.always_fuses or _has_layers_to_train(model, options)):
         fuse(model, refusals, spared)
+    if fuses and options.recompute:
+        part_residual_masks(graph, model.opset_imports[""])
     if fuses or options.recompute:
         recompute(graph, model.opset_imports[""], in_segments=options.recompute)
     _apply_forms(model, options, refusals)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from onnx_poolgrad.graph.editing import builder_for, needed_for
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
 from onnx_poolgrad.graph.waiting import delayed, nothing_of
+from onnx_poolgrad.rewrites.segments import best_cuts
 from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -23,10 +24,6 @@ _CHEAP_AFTER_THOSE = ("Mul", "Transpose", *_VIEWS)
 _USUAL_SIZE = 32
 """Stands for a size that is known only at run time."""
 _MOST_STEPS = 2
-_MOST_CUTS = 150
-_GRADIENTS_ALIVE = 3
-_SLACK = 1.1
-"""How far above the least possible peak to aim: that little room spares much of the repeated work."""
 
 
 def recompute(graph: ir.Graph, opset: int, in_segments: bool) -> None:
@@ -36,7 +33,8 @@ def recompute(graph: ir.Graph, opset: int, in_segments: bool) -> None:
     if not passes.backward or not passes.sizes:
         return
     cheap = passes.cheap_values()
-    _Copier(graph, opset, passes, passes.between_cuts(cheap) if in_segments else cheap, cheap).redirect()
+    plan = passes.between_cuts(cheap) if in_segments else _Plan(cheap, cheap, [0])
+    _Copier(graph, opset, passes, plan).redirect()
 
 
 def measure_early(graph: ir.Graph) -> None:
@@ -44,6 +42,15 @@ def measure_early(graph: ir.Graph) -> None:
     for node in [node for node in graph if node.op_type in ("Shape", "Size") and not node.domain]:
         if (maker := required_inputs(node, 1)[0].producer()) is not None:
             graph.insert_after(maker, node)
+
+
+class _Plan(NamedTuple):
+    dropped: set[ir.Value]
+    fleeting: set[ir.Value]
+    """Those that a segment's copy does not keep either: each is made once more when its own turn comes."""
+    cuts: list[int]
+    late: frozenset[ir.Value] = frozenset()
+    """Those that pass a cut, but are kept only from when the backward pass first needs one of them."""
 
 
 class _Passes:
@@ -91,7 +98,7 @@ class _Passes:
                 steps |= {y: count} if count <= _MOST_STEPS else {}
         return steps.keys() & self.sizes.keys()
 
-    def between_cuts(self, cheap: set[ir.Value]) -> set[ir.Value]:
+    def between_cuts(self, cheap: set[ir.Value]) -> _Plan:
         """Cuts the forward pass into segments, and drops all that passes no cut. The last runs only once."""
         count = len(self.forward)
         spans = {x: (self.places[_maker(x)], self._last_reader(x)) for x in self.sizes}
@@ -101,56 +108,27 @@ class _Passes:
             largest[born] = max(largest[born], self.sizes[x])
         for x in {_buffer(x) for x in self.saved - cheap} & spans.keys():
             stored[spans[x][0] + 1] += self.sizes[x]
-        cuts = _best_cuts(crossing[:count], stored.cumsum(), largest)
-        return {x for x in cheap if spans[x][0] >= cuts[-1]} | {
-            x
-            for x, (born, last) in spans.items()
-            if born < cuts[-1] and x not in self.fixed and not any(born < cut <= last for cut in cuts)
-        }
+        cuts, first_kept = best_cuts(crossing[:count], stored.cumsum(), largest)
+
+        def passing(some: list[int]) -> set[ir.Value]:
+            return {x for x, (born, last) in spans.items() if any(born < cut <= last for cut in some)}
+
+        dropped = {x for x, (born, _) in spans.items() if born < cuts[-1] or x in cheap}
+        dropped -= self.fixed | passing(cuts[first_kept:])
+        late = dropped & passing(cuts[:first_kept])
+        return _Plan(dropped, cheap - late, cuts, frozenset(late))
 
     def _last_reader(self, x: ir.Value) -> int:
         readers = [node for node in x.consumers() if node in self.places and node.op_type != "Shape"]
         return max(self.places[node] for node in (*readers, _maker(x)))
 
 
-def _best_cuts(crossing: np.ndarray, stored: np.ndarray, largest: np.ndarray) -> list[int]:
-    """Places before which to cut, from the bytes that pass each place, are saved before it, and made at it.
-
-    During a segment, memory holds its saved tensors, a few gradients, and what passes earlier cuts.
-    """
-    end = len(crossing)
-    stretches = np.array_split(np.arange(1, end), min(_MOST_CUTS, max(end - 1, 1)))
-    places = [0, *(int(part[crossing[part].argmin()]) for part in stretches if len(part))]
-
-    @functools.cache
-    def need(start: int, stop: int) -> float:
-        return float(stored[stop] - stored[start] + _GRADIENTS_ALIVE * largest[start:stop].max())
-
-    def within(budget: float) -> list[int] | None:
-        cheapest: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}
-        for place in places:
-            ways = [way for start, way in cheapest.items() if place and way[0] + need(start, place) <= budget]
-            if ways:
-                held, cuts = min(ways)
-                cheapest[place] = held + crossing[place], [*cuts, place]
-            if place in cheapest and cheapest[place][0] + need(place, end) <= budget:
-                return cheapest[place][1]
-        return None
-
-    low, high = 0.0, need(0, end)
-    for _ in range(10):
-        low, high = (low, (low + high) / 2) if within((low + high) / 2) else ((low + high) / 2, high)
-    return within(_SLACK * high) or [0]
-
-
 class _Copier:
     """Makes the backward pass read copies, which cannot run before the gradient has come near them."""
 
-    def __init__(
-        self, graph: ir.Graph, opset: int, passes: _Passes, dropped: set[ir.Value], cheap: set[ir.Value]
-    ) -> None:
-        self._graph, self._opset, self._passes = graph, opset, passes
-        self._dropped, self._cheap = dropped, cheap
+    def __init__(self, graph: ir.Graph, opset: int, passes: _Passes, plan: _Plan) -> None:
+        self._graph, self._opset, self._passes, self._plan = graph, opset, passes, plan
+        self._dropped = plan.dropped
         self._copies: dict[ir.Value, ir.Value] = {}
 
     def redirect(self) -> None:
@@ -188,11 +166,20 @@ class _Copier:
             )
             pairs = zip(node.outputs, made, strict=True)
             fresh |= {old: b.shaped_like(new, old) for old, new in pairs if old in self._dropped}
-        # What is cheap is made once more when its own turn comes.
-        is_segment = not self._cheap.issuperset(fresh)
-        passing = self._cheap.difference(wanted) if is_segment else set()
-        self._copies |= {old: new for old, new in fresh.items() if old not in passing}
+        self._copies |= {old: fresh[old] for old in self._worth_keeping(list(fresh), wanted)}
         self._graph.insert_before(before, b.nodes)
+
+    def _worth_keeping(self, made: list[ir.Value], wanted: Sequence[ir.Value]) -> list[ir.Value]:
+        plan, births = self._plan, {x: self._passes.places[_maker(x)] for x in made}
+        if plan.fleeting.issuperset(made):
+            return made
+        newest = max(births.values())
+        start = max(cut for cut in plan.cuts if cut <= newest)
+        return [
+            x
+            for x in made
+            if x in wanted or x in plan.late or (births[x] >= start and x not in plan.fleeting)
+        ]
 
     def _held_back(
         self, b: Builder, node: ir.Node, inputs: list[ir.Value | None], nothing: ir.Value

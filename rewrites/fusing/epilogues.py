@@ -5,11 +5,17 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.shared_sizes import have_one_shape
-from onnx_poolgrad.graph.editing import take_over
+from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.editing import Refusals, Replacement, expand, take_over
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import attributes, detach, is_absent, op_key, required_inputs, sort
 from onnx_poolgrad.graph.shape_inference import assume
-from onnx_poolgrad.operators.activations import ACTIVATION_ATTRIBUTES, JUDGED_BY_RESULT
+from onnx_poolgrad.operators.activations import (
+    ACTIVATION_ATTRIBUTES,
+    BY_PRODUCT,
+    JUDGED_BY_RESULT,
+    activation_gradient,
+)
 from onnx_poolgrad.schemas import DOMAIN, SCHEMAS
 
 _TAKING_A_BIAS = ("Convolution", "ConvolutionInputGrad", "MatrixProduct")
@@ -25,6 +31,26 @@ def fuse_epilogues(graph: ir.Graph) -> None:
             detach(node)
         graph.remove(fused)
         sort(graph)
+
+
+def part_residual_masks(graph: ir.Graph, opset: int) -> None:
+    """Takes the activation's gradient out of a norm's again where it also serves a residual sum.
+
+    That costs a pass over memory, but the node no longer holds five tensors of the layer's size at once.
+    """
+
+    def parted(b: Builder, node: ir.Node) -> Replacement:
+        dy, x, scale, bias, y, *rest = required_inputs(node, len(node.inputs))
+        kept = attributes(node) | {"with_sum": None}
+        masking = {name: kept.pop(name, None) for name in (*ACTIVATION_ATTRIBUTES, BY_PRODUCT)}
+        masked = activation_gradient(b, dy, y, **masking)
+        inputs = masked, x, scale, bias, b.absent(x), *rest
+        return *b.multi(node.op_type, *inputs, outputs=4, domain=DOMAIN, **kept)[:3], masked
+
+    def is_fused(node: ir.Node) -> bool:
+        return _is_native(node, "NormalizationGrad") and bool(attributes(node).get("with_sum"))
+
+    expand(graph, opset, lambda node: parted if is_fused(node) else None, Refusals())
 
 
 def _fuse_sum(add: ir.Node, places: dict[ir.Node, int]) -> list[ir.Node]:

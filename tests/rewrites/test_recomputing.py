@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import onnx_poolgrad as pg
-from tests.autodiff.nets import NETS, build
+from tests.autodiff.nets import NETS, build, head, residual, unit
 from tests.support.gradients import export_from_torch
 from tests.support.sessions import run_model
 from tests.support.training import assert_same_bits
@@ -36,6 +36,22 @@ def test_the_results_are_the_same(name, target):
     _, plain = results(forward, x, target=target)
     step, again = results(forward, x, target=target, recompute=True)
     assert any("/again/" in node.name for node in step.graph.node)
+    assert_same_bits(plain, again)
+
+
+def test_large_first_layers_run_a_third_time_to_the_same_results():
+    torch.manual_seed(0)
+    layers, x = [], torch.randn(2, 3, 16, 16)
+    for before, width, blocks in ((3, 8, 4), (8, 16, 8), (16, 32, 8)):
+        layers.append(unit(before, width, 1, 2))
+        for _ in range(blocks):
+            inner = unit(width, width // 4, 1), unit(width // 4, width, 1, activation=nn.Identity)
+            layers += [residual(*inner), nn.ReLU()]
+    forward = export_from_torch(nn.Sequential(*layers, head(32)), x, False, opset_version=17)
+    _, plain = results(forward, x)
+    step, again = results(forward, x, recompute=True)
+    runs = collections.Counter(node.input[1] for node in step.graph.node if node.op_type == "Convolution")
+    assert runs["0.0.weight"] == 3
     assert_same_bits(plain, again)
 
 
