@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from onnx_poolgrad.errors import FileError
 from onnx_poolgrad.files import reading
-from onnx_poolgrad.rewrites.checkpoint.contents import (
+from onnx_poolgrad.rewrites.checkpoint.schema import (
     GROUP,
     MOMENTS,
     Checkpoint,

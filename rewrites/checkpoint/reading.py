@@ -18,7 +18,7 @@ from onnx_poolgrad.errors import FileError
 from onnx_poolgrad.file_kinds import HEAD_BYTES, recognise
 from onnx_poolgrad.files import AnyPath, as_path, reading
 from onnx_poolgrad.rewrites.checkpoint import folder
-from onnx_poolgrad.rewrites.checkpoint.contents import (
+from onnx_poolgrad.rewrites.checkpoint.schema import (
     IDENTIFIER,
     VERSION,
     Bag,

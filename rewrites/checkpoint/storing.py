@@ -8,8 +8,8 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import FileError, warn
 from onnx_poolgrad.files import AnyPath
 from onnx_poolgrad.graph.nodes import is_used
-from onnx_poolgrad.rewrites.checkpoint.contents import MOMENTS, Checkpoint, Tensors
 from onnx_poolgrad.rewrites.checkpoint.reading import read_checkpoint
+from onnx_poolgrad.rewrites.checkpoint.schema import MOMENTS, Checkpoint, Tensors
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 _CARRIED = "checkpoint/"

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.files import AnyPath, as_path
-from onnx_poolgrad.rewrites.checkpoint.contents import (
+from onnx_poolgrad.rewrites.checkpoint.schema import (
     GROUP,
     IDENTIFIER,
     VERSION,
