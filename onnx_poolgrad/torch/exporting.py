@@ -20,6 +20,8 @@ from onnx_poolgrad.model_io import load_model
 from onnx_poolgrad.torch.recurrent import WholeRecurrentLayers
 from onnx_poolgrad.torch.translations import build_table
 
+_ATEN = torch.ops.aten
+_TRANSPOSES = (_ATEN.transpose.int, _ATEN.permute.default)
 _BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _TRUE_TO_THE_FORWARD = {"CheckpointFunctionBackward", "CondAutogradOpBackward"}
 
@@ -41,7 +43,10 @@ def export_model(module: torch.nn.Module, arguments: tuple[Any, ...], options: M
         assert exported is not None
         model = load_model(exported.model_proto)
     except Exception as fault:  # tracing runs the user's code, and PyTorch's errors share no narrower base
-        raise UnsupportedError("PyTorch cannot export the module:", *str(fault).splitlines()[:20]) from fault
+        cause: BaseException = fault
+        while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
+            cause = cause.__cause__  # The outer ones only say how to report it.
+        raise UnsupportedError("PyTorch cannot export the module:", *str(cause).splitlines()[:20]) from fault
 
     _name_parameters(model.graph, module)
     if wants_any_batch:
@@ -86,6 +91,10 @@ def _traced(
             if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
                 for result in [user for user in node.users if isinstance(user.meta.get("val"), torch.Tensor)]:
                     _detach_after(part.graph, result)
+            elif node.target is _ATEN.contiguous.default and node.all_input_nodes[0].target in _TRANSPOSES:
+                # After attention with a trained bias, the exporter would drop the copy and then miss it.
+                node.target = _ATEN.clone.default
+                node.kwargs = {"memory_format": torch.contiguous_format, **node.kwargs}
         part.recompile()
     for spec, result in zip(
         program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
@@ -97,7 +106,7 @@ def _traced(
 
 def _detach_after(graph: torch.fx.Graph, result: torch.fx.Node) -> None:
     with graph.inserting_after(result):
-        detached = graph.call_function(torch.ops.aten.detach.default, (result,))
+        detached = graph.call_function(_ATEN.detach.default, (result,))
     detached.meta.update(result.meta)
     result.replace_all_uses_with(detached, lambda user: user is not detached)
 

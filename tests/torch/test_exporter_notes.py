@@ -219,3 +219,22 @@ def test_export_module_tells_what_it_cannot_keep():
         word for word in ("'Reversal'", "'spare.weight'", "'count'", "batch size at 3") if word not in text
     ] == []
     assert net.count == 0
+
+
+def test_export_module_takes_attention_with_a_trained_bias():
+    def attend(net, x):
+        heads = net.layer(x).view(x.shape[0], -1, 2, 4).transpose(1, 2)
+        y = functional.scaled_dot_product_attention(heads, heads, heads, net.bias * 2)
+        return y.transpose(1, 2).contiguous().reshape(x.shape[0], -1, 8)
+
+    torch.manual_seed(0)
+    net, x = (
+        Net(attend, layer=nn.Linear(4, 8), bias=nn.Parameter(torch.randn(1, 2, 3, 3))),
+        torch.randn(2, 3, 4),
+    )
+    assert_matches(export_module(net, x, input_names=["input"], output_names=["output"]), net, x)
+
+
+def test_export_module_names_the_call_that_it_cannot_export():
+    with pytest.raises(pg.PoolGradError, match=r"module:\s+No ONNX function found for .*zeta"):
+        export_module(Net(lambda net, x: torch.special.zeta(x, x)), X)
