@@ -1,6 +1,8 @@
 """Fine-tunes all of a pretrained ResNet-18 on digits, here and in PyTorch, on the same batches.
 
-Our time includes both exports. Fails if our losses or accuracy part from PyTorch's.
+Our time includes both exports. This training blows rounding errors up within a few steps, so the first
+losses of both sides are compared with a run in float64. Fails if ours stray twice as far as PyTorch's,
+or if our accuracy is a point lower.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ EPOCHS, BATCH_SIZE, PIXELS, HELD_OUT = 3, 32, 128, 453
 LEARNING_RATE = 5e-4
 COMPARED_STEPS = 10
 
+Batch = tuple[Tensor, Tensor, float]
 Step = Callable[[Tensor, Tensor, float], float]
 Predict = Callable[[Tensor], np.ndarray]
 
@@ -63,20 +66,33 @@ def pytorch(net: nn.Module, threads: int) -> tuple[Step, Predict]:
     return step, torch.no_grad()(lambda x: net.eval()(x).numpy())
 
 
-def run(start: Callable[[nn.Module, int], tuple[Step, Predict]], net: nn.Module, threads: int) -> Run:
-    digits, labels = map(torch.tensor, load_digits(return_X_y=True))
-    images = nn.functional.interpolate(digits.float().view(-1, 1, 8, 8) / 8 - 1, PIXELS, mode="bilinear")
+def digits() -> tuple[list[Batch], Tensor, Tensor]:
+    """The batches with their learning rates, and the held-out images and labels."""
+    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+    images = nn.functional.interpolate(pixels.float().view(-1, 1, 8, 8) / 8 - 1, PIXELS, mode="bilinear")
     images, shuffler = images.repeat(1, 3, 1, 1), np.random.default_rng(0)
     held, rest = np.split(shuffler.permutation(len(labels)), [HELD_OUT])
-    batches = np.concatenate([shuffler.permutation(rest) for _ in range(EPOCHS)]).reshape(-1, BATCH_SIZE)
-    rates = np.linspace(LEARNING_RATE, 0, len(batches), endpoint=False).tolist()
+    order = np.concatenate([shuffler.permutation(rest) for _ in range(EPOCHS)]).reshape(-1, BATCH_SIZE)
+    rates = np.linspace(LEARNING_RATE, 0, len(order), endpoint=False).tolist()
+    batches = [(images[rows], labels[rows], rate) for rows, rate in zip(order, rates, strict=True)]
+    return batches, images[held], labels[held]
+
+
+def run(start: Callable[[nn.Module, int], tuple[Step, Predict]], net: nn.Module, threads: int) -> Run:
+    batches, images, labels = digits()
     began = time.perf_counter()
     step, predict = start(copy.deepcopy(net), threads)
     setup = time.perf_counter() - began
-    losses = [step(images[rows], labels[rows], rate) for rows, rate in zip(batches, rates, strict=True)]
-    guesses = np.concatenate([predict(images[rows]).argmax(1) for rows in np.array_split(held, 15)])
-    accuracy = float(np.mean(guesses == labels[held].numpy()))
-    return Run(np.array(losses), accuracy, setup, time.perf_counter() - began)
+    losses = [step(*batch) for batch in batches]
+    guesses = np.concatenate([predict(part).argmax(1) for part in images.split(BATCH_SIZE)])
+    return Run(
+        np.array(losses), float(np.mean(guesses == labels.numpy())), setup, time.perf_counter() - began
+    )
+
+
+def exact_losses(net: nn.Module, threads: int) -> np.ndarray:
+    step, _ = pytorch(copy.deepcopy(net).double(), threads)
+    return np.array([step(x.double(), labels, rate) for x, labels, rate in digits()[0][:COMPARED_STEPS]])
 
 
 def main() -> int:
@@ -86,16 +102,15 @@ def main() -> int:
     torch.manual_seed(0)
     net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10).train()
     runs = {"ours": run(ours, net, threads), "PyTorch": run(pytorch, net, threads)}
-    print("| | seconds | of which set-up | last epoch's loss | held-out accuracy |\n|---|---|---|---|---|")
+    exact = exact_losses(net, threads)
+    gaps = {name: np.abs(each.losses[:COMPARED_STEPS] - exact) for name, each in runs.items()}
+    print("| | seconds | of which set-up | loss against float64 | last epoch's loss | held-out accuracy |")
+    print("|---" * 6 + "|")
     for name, (losses, accuracy, setup, seconds) in runs.items():
-        last = losses[-len(losses) // EPOCHS :].mean()
-        print(f"| {name} | {seconds:.1f} | {setup:.1f} | {last:.4f} | {accuracy:.2%} |")
-    gaps = np.abs(runs["ours"].losses - runs["PyTorch"].losses)
-    early = gaps[:COMPARED_STEPS].max()
-    print(
-        f"\nThe losses differ by {early:.1e} at most in {COMPARED_STEPS} steps, and {gaps.max():.1e} in all."
-    )
-    return int(early > 1e-2 or runs["ours"].accuracy < runs["PyTorch"].accuracy - 0.01)
+        gap, last = gaps[name].mean(), losses[-len(losses) // EPOCHS :].mean()
+        print(f"| {name} | {seconds:.0f} | {setup:.0f} | {gap:.3f} | {last:.2f} | {accuracy:.1%} |")
+    strays = gaps["ours"][0] > 1e-4 or gaps["ours"].mean() > 2 * gaps["PyTorch"].mean()
+    return int(strays or runs["ours"].accuracy < runs["PyTorch"].accuracy - 0.01)
 
 
 if __name__ == "__main__":
