@@ -19,6 +19,7 @@ from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import (
     attributes,
     is_absent,
+    is_used,
     op_key,
     optional_input,
     output_is_used,
@@ -119,6 +120,8 @@ def _handed_on(moved: _Moved, b: Builder, node: ir.Node) -> Replacement | None:
         dims = fact_of(old).dims
         if dims is not None and len(dims) > 2:
             assume(new, Fact(old.dtype, [dims[axis] for axis in _to_last(len(dims))]))
+        if new.shape is None and is_used(old):
+            return None  # Without its rank it could not be turned back. An older onnx infers fewer.
         outputs.append(b.channels_first(new) if new.shape is not None and len(new.shape) > 2 else new)
     return outputs
 
