@@ -30,16 +30,21 @@ class DataFormat:
 
     def __init__(self, inputs: Sequence[ir.Value], objective: Objective) -> None:
         self._objective = objective
-        self.types = {name_of(value): dtype_of(value).numpy() for value in inputs}
+        self._all_types = {name_of(value): dtype_of(value).numpy() for value in inputs}
+        self.optional = [name_of(value) for value in inputs if value.is_initializer()]
+        """The inputs that have a default, which data may leave out."""
+        self.types = {name: dtype for name, dtype in self._all_types.items() if name not in self.optional}
+        """Of the inputs that all data must have."""
         self.dims = {name_of(value): _open_dims(value) for value in inputs}
         firsts = {name: dims[0] if dims else None for name, dims in self.dims.items() if dims != []}
-        telling = (firsts.get(name) for name in (*list(firsts)[:1], *filter(is_answer, firsts)))
+        needed = [name for name in firsts if name in self.types]
+        telling = (firsts.get(name) for name in (*needed[:1], *filter(is_answer, needed)))
         self.fixed_batch_size = next((size for size in telling if isinstance(size, int)), None)
         self._batched = [
             name
-            for name, size in firsts.items()
-            if not isinstance(size, int) or size == self.fixed_batch_size
-        ]
+            for name in needed
+            if not isinstance(firsts[name], int) or firsts[name] == self.fixed_batch_size
+        ] + self.optional
 
     @property
     def classes(self) -> int | None:
@@ -57,7 +62,7 @@ class DataFormat:
         """Checks names, types and shapes. It reads no values: a file's arrays may take long to inflate."""
         if not isinstance(data, Mapping):
             raise self.misfit(f"the data is a {type(data).__name__}, not a mapping from names to arrays")
-        missing, unknown = self.types.keys() - data.keys(), data.keys() - self.types.keys()
+        missing, unknown = self.types.keys() - data.keys(), data.keys() - self._all_types.keys()
         if missing:
             raise self.misfit(
                 f"the data lacks {_names(missing)}" + f" and has {_names(unknown)}" * bool(unknown)
@@ -65,18 +70,23 @@ class DataFormat:
         if unknown and not whole_set:
             raise self.misfit(f"the batch also has {_names(unknown)}")
         _warn_of_unknown(unknown)
-        outlines = {name: self._array(name, outline_of(data, name)) for name in self.types}
+        outlines = {name: self._array(name, outline_of(data, name)) for name in self._given(data)}
         for name, array in outlines.items():
             self._check_shape(name, array, any_length=whole_set and name in self._batched)
-        self._check_lengths({name: len(outlines[name]) for name in self._batched}, whole_set)
+        self._check_lengths({name: len(outlines[name]) for name in self._batched if name in data}, whole_set)
         if whole_set and not self.count(outlines):
             raise DataError("the data holds no samples")
         return outlines
 
     def arrays(self, data: Data) -> Arrays:
-        return {name: self._array(name, data[name]) for name in self.types}
+        return {name: self._array(name, data[name]) for name in self._given(data)}
 
     def check_values(self, arrays: Arrays) -> Arrays:
+        if (encode := getattr(self._objective, "encode_labels", None)) is not None:
+            arrays = encode(arrays)
+        for name, array in arrays.items():
+            if array.dtype != self._all_types[name] and array.dtype.kind not in "biuf":
+                raise self.misfit(f"{name!r} holds {array.dtype}, not numbers")
         arrays = {name: self._whole_numbers(name, array) for name, array in arrays.items()}
         self._objective.check_labels(arrays)
         return arrays
@@ -85,8 +95,8 @@ class DataFormat:
         """Data that lacks something is left as it is, for `check` to tell what it has instead."""
         if self.types.keys() - data.keys():
             return data
-        _warn_of_unknown(data.keys() - self.types.keys())
-        return {name: data[name] for name in self.types}
+        _warn_of_unknown(data.keys() - self._all_types.keys())
+        return {name: data[name] for name in self._given(data)}
 
     def empty_batch(self) -> Arrays:
         return {name: np.zeros(0, dtype) for name, dtype in self.types.items()}
@@ -96,7 +106,7 @@ class DataFormat:
 
     def convert(self, arrays: Arrays) -> Arrays:
         with np.errstate(over="ignore"):
-            return {name: np.asarray(array, self.types[name], order="C") for name, array in arrays.items()}
+            return {name: np.asarray(x, self._all_types[name], order="C") for name, x in arrays.items()}
 
     def rows(self, arrays: Arrays, indices: Array | slice) -> Arrays:
         return {name: array[indices] if name in self._batched else array for name, array in arrays.items()}
@@ -118,23 +128,26 @@ class DataFormat:
             )
         return size
 
+    def _given(self, data: Data) -> list[str]:
+        return [*self.types, *(name for name in self.optional if name in data)]
+
     def _array(self, name: str, given: npt.ArrayLike) -> Array:
         try:
             array = np.asarray(given)
         except (ValueError, TypeError, RuntimeError) as fault:
             raise self.misfit(f"{name!r} is no array: {fault}") from fault
-        wanted, dims = self.types[name], self.dims[name] or []
+        wanted, dims = self._all_types[name], self.dims[name] or []
         if is_answer(name) and array.ndim and all(size == 1 for size in dims[array.ndim :]):
             # One answer for each sample, where the net keeps axes of size 1 after it.
             array = array.reshape(*array.shape, *[1] * len(dims[array.ndim :]))
         if array.dtype == np.dtype("V2") and wanted == ml_dtypes.bfloat16:  # as numpy.savez stores it
             return array.view(wanted)
-        if array.dtype != wanted and array.dtype.kind not in "biuf":
+        if array.dtype != wanted and array.dtype.kind not in "biuf" and not is_answer(name):
             raise self.misfit(f"{name!r} holds {array.dtype}, not numbers")
         return array
 
     def _whole_numbers(self, name: str, array: Array) -> Array:
-        wanted = self.types[name]
+        wanted = self._all_types[name]
         if array.dtype == wanted or wanted.kind not in "biu":
             return array
         with np.errstate(invalid="ignore"):
@@ -164,6 +177,8 @@ class DataFormat:
 
     def _check_shape(self, name: str, array: Array, any_length: bool) -> None:
         dims = self.dims[name]
+        if name in self.optional and dims:
+            dims = [None, *dims[1:]]  # A file may give the input its default's length.
         if dims is None:
             fits = array.ndim > 0
         else:

@@ -25,7 +25,7 @@ class Predictor:
         graph = record.model.graph
         self._outputs = dict(zip(record.outputs, map(name_of, graph.outputs), strict=False))
         self._layout = DataFormat([value for value in graph.inputs if value.name in record.inputs], objective)
-        self._ignored = set(roles.data) - set(record.inputs)
+        self._ignored = {*roles.data, *roles.optional} - set(record.inputs)
         results = list(dict.fromkeys(self._outputs.values()))
         self._session = Session.of_forward(record.model, results, roles.state, placement)
 

@@ -27,6 +27,9 @@ from onnx_poolgrad.training.placement import HOST, Placement
 
 Buffers = dict[str, OrtValue]
 
+OPTIONAL_SUFFIX = "_lengths"
+"""A stored input with such a name, unless it is state, is data that a batch may leave out."""
+
 _FATAL_ONLY = 4
 _MOST_SHAPES = 8
 _NOTHING = to_buffer(np.zeros(0, np.float32))
@@ -50,6 +53,15 @@ class Session:
         """
         self._placement = placement if isinstance(placement, Placement) else Placement(placement)
         graph, fed = part.graph, set(fed)
+        self._defaults = {
+            name: np.array(value.const_value.numpy())
+            for value in graph.inputs
+            if (name := name_of(value)).endswith(OPTIONAL_SUFFIX)
+            and name not in fed
+            and value.const_value is not None
+        }
+        for name in self._defaults:
+            graph.initializers.pop(name).const_value = None
         mapped = {
             value: tensor
             for name, value in graph.initializers.items()
@@ -113,6 +125,7 @@ class Session:
     ) -> Buffers:
         for file in self._files:
             file.check()
+        data = {**self._defaults, **data}
         if self._placement.is_cpu and state and next(iter(state.values())).device_name() != HOST:
             state = {name: to_buffer(to_array(state[name])) for name in self._inputs & state.keys()}
         opened = self._opened_for({name: array for name, array in data.items() if name in self._inputs})

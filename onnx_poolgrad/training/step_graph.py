@@ -24,6 +24,7 @@ from onnx_poolgrad.training.optimizers import (
     describe_optimizer,
     make_optimizer,
 )
+from onnx_poolgrad.training.sessions import OPTIONAL_SUFFIX
 
 
 class Roles:
@@ -39,12 +40,16 @@ class Roles:
         self.moments: list[str] = []
         self.statistics: list[str] = []
         self.frozen: list[str] = []
+        self.optional: list[str] = []
+        """Data that has a default."""
         for name in stored:
             is_carried = name + NEXT_SUFFIX in outputs
             if name + GRAD_SUFFIX in outputs and (is_carried or not self.has_optimizer):
                 self.trained.append(name)
             elif is_carried:
                 (self.moments if name.startswith(STATE_PREFIX) else self.statistics).append(name)
+            elif name.endswith(OPTIONAL_SUFFIX):
+                self.optional.append(name)
             elif name not in (LEARNING_RATE, self.loss + GRAD_SUFFIX):
                 self.frozen.append(name)
         self.state = [*self.trained, *self.moments, *self.statistics]

@@ -100,7 +100,7 @@ class Trainer:
         load_weights(model)
 
         self._objective = Objective(model, roles.state)
-        data = set(roles.data) - {roles.loss + GRAD_SUFFIX, SEED}
+        data = {*roles.data, *roles.optional} - {roles.loss + GRAD_SUFFIX, SEED}
         self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
         self._journal: Journal | None = None
         self._check_ranks_agree()

@@ -48,6 +48,7 @@ class Stream:
             return self._layout.without_unknown(item)
         is_sequence = isinstance(item, tuple | list)
         values = list(item) if is_sequence else [item]
+        names += self._layout.optional[: max(0, len(values) - len(names))]
         if len(values) != len(names):
             found = f"a {type(item).__name__}" + (f" of {len(values)}" if is_sequence else "")
             raise DataError(
