@@ -56,4 +56,6 @@ class MappedSamples(Samples):
         self.members = np.arange(count)
 
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
-        return (self._layout.take(self._layout.arrays(self._folder), indices) for indices in selections)
+        layout = self._layout
+        for indices in selections:
+            yield layout.convert(layout.check_values(layout.rows(layout.arrays(self._folder), indices)))
