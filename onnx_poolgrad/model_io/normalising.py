@@ -11,7 +11,7 @@ from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.model_io.map_types import hide_map_types
 from onnx_poolgrad.model_io.protos import all_bodies
 from onnx_poolgrad.model_io.validation import check_tensor
-from onnx_poolgrad.schemas import MICROSOFT
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 MOST_DENSIFIED_BYTES = 2**30
 _DEFAULT_DOMAIN_ALIAS = "ai.onnx"
@@ -21,6 +21,7 @@ _SQUEEZES = ("Squeeze", "Unsqueeze")
 def normalise(model: onnx.ModelProto) -> None:
     densifier = _Densifier()
     _respell_imports(model)
+    _drop_idle_import(model)
     _repair_description(model)
     hide_map_types(model.graph)
     for body in all_bodies(model):
@@ -53,6 +54,13 @@ def _respell_imports(owner: onnx.ModelProto | onnx.FunctionProto) -> None:
         entry.version = versions[entry.domain]
     if not 1 <= versions.get("", 1) < 2**31:
         raise ModelError(f"there is no opset {versions['']}")
+
+
+def _drop_idle_import(model: onnx.ModelProto) -> None:
+    """Once our library is loaded, onnxruntime gives every model that it saves our domain, at version 1000."""
+    if not any(node.domain == DOMAIN for body in all_bodies(model) for node in body.node):
+        for entry in [entry for entry in model.opset_import if entry.domain == DOMAIN]:
+            model.opset_import.remove(entry)
 
 
 def _respell_deeploys_attributes(node: onnx.NodeProto) -> None:

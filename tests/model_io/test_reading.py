@@ -5,6 +5,7 @@ import random
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
@@ -140,3 +141,17 @@ def test_damaged_files_give_only_our_errors(tmp_path):
         except pg.PoolGradError:
             refused += 1
     assert 0 < refused < 200
+
+
+def test_a_model_that_onnxruntime_saved_after_our_library_was_loaded(tmp_path):
+    onnxruntime.SessionOptions().register_custom_ops_library(pg.get_library_path())
+    net = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[N, 2] x) => (float[N, 2] y) <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }""")
+    batch = {"x": np.float32([[1, 0]]), "target": np.float32([[0, 0]])}
+    pg.Trainer(pg.export_training_graph(net, "mse")).step(batch)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path := tmp_path / "optimised.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    onnxruntime.InferenceSession(net.SerializeToString(), options)
+    assert "onnx_poolgrad" in {entry.domain for entry in onnx.load(path).opset_import}
+    assert pg.Trainer(pg.export_training_graph(path, "mse")).step(batch) == 2.5
