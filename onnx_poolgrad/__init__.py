@@ -6,6 +6,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+from onnx_poolgrad.telemetry import disable_telemetry
+
+disable_telemetry()
 
 if TYPE_CHECKING:
     from onnx_poolgrad import reference

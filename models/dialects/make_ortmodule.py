@@ -11,10 +11,11 @@ from pathlib import Path
 import onnx
 import torch
 import torch.onnx._internal
-from onnxruntime.capi import _pybind_state as native
-from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 from torch.nn import functional
 from torch.onnx._internal.torchscript_exporter import jit_utils
+
+from onnxruntime.capi import _pybind_state as native
+from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 
 OPSET = 17
 

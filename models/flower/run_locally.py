@@ -14,10 +14,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy_fedavg import Arrays, fedavg
 
 import onnx_poolgrad as pg
+
+import onnxruntime
 
 HERE = Path(__file__).resolve().parent
 HOST = "127.0.0.1"

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import onnxruntime
 import torch
 import transformers
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.torch import export_module
+
+import onnxruntime
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTED = ["*.q_proj.weight", "*.v_proj.weight"]

@@ -21,12 +21,13 @@ import nets
 import numpy as np
 import numpy.typing as npt
 import onnx
-import onnxruntime
 import torch
 from layers import CLASSES, Case
-from onnxruntime.training import api, artifacts, onnxblock
 from torch import Tensor, nn
 from torch.nn import functional
+
+import onnxruntime
+from onnxruntime.training import api, artifacts, onnxblock
 
 Arrays = dict[str, npt.NDArray[Any]]
 

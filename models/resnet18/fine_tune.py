@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import onnxruntime
 import resnet
 import torch
 from matplotlib.figure import Figure
@@ -17,6 +16,8 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import onnx_poolgrad as pg
+
+import onnxruntime
 
 Arrays = dict[str, npt.NDArray[Any]]
 
