@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.detaching import warn_of_doubts
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
+from onnx_poolgrad.autodiff.fused_nodes import expand_defined_nodes
 from onnx_poolgrad.autodiff.held_draws import hold_draws
 from onnx_poolgrad.autodiff.quantized import gradient_type
 from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
@@ -36,6 +37,7 @@ def differentiate(
     its own, free to be named. Forward nodes may change their form or gain outputs, but their values stay.
     """
     simplify_forward(model)
+    expand_defined_nodes(model, {*seeds, *wrt})
     forget_unproven_sizes(model.graph, seeds.values())
     for seed in seeds.values():
         declare(seed, declared(seed))

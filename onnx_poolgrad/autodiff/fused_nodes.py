@@ -1,26 +1,69 @@
-"""Spells out onnxruntime's fused operators, so that the backward pass can read what they compute inside."""
+"""Puts an op's definition in its place, so that both passes compute one function."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import hand_over_outputs
+from onnx_poolgrad.autodiff.reach import sources
 from onnx_poolgrad.autodiff.registry import RULES, Definition, Forward
-from onnx_poolgrad.builder import WeightKeepingBuilder
+from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
 from onnx_poolgrad.graph.names import stem
-from onnx_poolgrad.graph.nodes import is_used, label, op_key
+from onnx_poolgrad.graph.nodes import is_used, label, op_key, subgraphs
+from onnx_poolgrad.graph.opsets import OWN_DEFINITIONS, has_definition, spell_out
+from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.schemas import MICROSOFT
+
+_MAY_DIFFER_FROM_KERNEL = {(MICROSOFT, "GroupQueryAttention"), *(("", op) for op in OWN_DEFINITIONS)}
+
+
+def as_onnx_defines(b: Builder, n: Forward) -> Sequence[ir.Value | None]:
+    return spell_out(b, n.node, b.opset)
 
 
 def expand_fused_nodes(model: ir.Model, kept: set[ir.Value], only_standard: bool = False) -> None:
     """Takes an inferred model. The values in `kept` stay, as do all that are read.
 
     A node in a form that has no definition stays too: its rule refuses it if it is on the gradient's path.
+    ONNX's Attention is left for recognition, which may give it the native kernel.
     """
     for node in list(model.graph):
         entry = RULES.get(op_key(node))
-        if entry is not None and entry.expansion is not None and (only_standard or not entry.runs_whole):
+        if entry is None or entry.expansion is None or op_key(node) == ("", "Attention"):
+            continue
+        if only_standard or not entry.runs_whole:
             put_definition_in_place(model, node, entry.expansion, kept)
+
+
+def expand_defined_nodes(model: ir.Model, kept: set[ir.Value]) -> None:
+    """The same for all that is left, in control flow too, and for the ops that only a function body defines.
+
+    onnxruntime would run such an op by a kernel or a body of its own, which need not be the installed onnx's.
+    """
+    for node in list(model.graph.all_nodes()):
+        if (entry := RULES.get(op_key(node))) is not None:
+            if entry.expansion is not None and not entry.runs_whole:
+                put_definition_in_place(model, node, entry.expansion, kept)
+        elif not node.domain and _passes_gradients(node) and has_definition(node.op_type):
+            put_definition_in_place(model, node, as_onnx_defines, kept)
+
+
+def compute_as_in_training(forward: ir.Model) -> None:
+    """Makes a recorded net agree with its step graph where onnxruntime's kernels may not."""
+    nodes = [node for node in forward.graph.all_nodes() if op_key(node) in _MAY_DIFFER_FROM_KERNEL]
+    if nodes:
+        infer_model(forward)
+    for node in nodes:
+        if (definition := RULES[op_key(node)].expansion) is not None:
+            put_definition_in_place(forward, node, definition, set())
+
+
+def _passes_gradients(node: ir.Node) -> bool:
+    gives_floats = any(y.dtype is not None and y.dtype.is_floating_point() for y in node.outputs)
+    return gives_floats and not subgraphs(node) and any(sources(node))
 
 
 def put_definition_in_place(
@@ -33,6 +76,7 @@ def put_definition_in_place(
         needed = {i for i, output in enumerate(node.outputs) if is_used(output) or output in kept}
         results = [built.get(i) if i in needed else None for i in range(len(node.outputs))]
         if all(results[i] is not None for i in needed):
-            model.graph.insert_before(node, needed_for(b.nodes, results))
+            assert node.graph is not None
+            node.graph.insert_before(node, needed_for(b.nodes, results))
             hand_over_outputs(node, results)
     discard(b)

@@ -12,9 +12,10 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.builder import Builder, WeightKeepingBuilder, product
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import bodies, known_values
+from onnx_poolgrad.graph.attention import attention, changes_with_opset, rotary_embedding
 from onnx_poolgrad.graph.early_scans import batched_scan
 from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
 from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
@@ -122,8 +123,27 @@ def has_definition(op_type: str) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def spell_out(b: Builder, node: ir.Node, source: int) -> list[ir.Value | None]:
+def _standardised(b: Builder, node: ir.Node, opset: int) -> list[ir.Value]:
+    """MeanVarianceNormalization. ONNX's older body subtracts two mean squares, which loses small spreads."""
+    (x,), given = required_inputs(node, 1), attributes(node)
+    wide, axes = b.cast(x, b.accumulator_type(x)), given.get("axes", (0, 2, 3)) or range(rank_of(x))
+    centred = b.Sub(wide, b.reduce("ReduceMean", wide, axes, keepdims=True))
+    cells = b.scalar(product([b.size(x, axis) for axis in axes]), wide)
+    deviation = b.Div(b.reduce("ReduceL2", centred, axes, keepdims=True), b.Sqrt(cells))
+    return [b.cast_like(b.Div(centred, b.Add(deviation, given.get("epsilon", 1e-9))), x)]
+
+
+OWN_DEFINITIONS = {
+    "Attention": attention,
+    "MeanVarianceNormalization": _standardised,
+    "RotaryEmbedding": rotary_embedding,
+}
+
+
+def spell_out(b: Builder, node: ir.Node, source: int) -> Sequence[ir.Value | None]:
     """A node of opset `source`, as the simpler ops by which ONNX defines it."""
+    if own := OWN_DEFINITIONS.get(node.op_type):
+        return own(b, node, source)
     proto, schema = node_proto(node), find_schema(node.op_type, source)
     assert schema is not None
     versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
@@ -242,7 +262,9 @@ def _special_case(
         return _batch_norm_to_lower
     if op == "GroupNormalization" and source < 21 <= target:
         return _per_group_norm
-    if op == "GroupNormalization" and target < 21 <= source:
+    if (op == "GroupNormalization" and target < 21 <= source) or (
+        op == "Attention" and changes_with_opset(node) and min(source, target) < 25
+    ):
         return lambda b, node: spell_out(b, node, source)
     if op == "Split" and (source < 18) != (target < 18) and optional_input(node, 1) is None:
         return None if "split" in node.attributes else _even_split

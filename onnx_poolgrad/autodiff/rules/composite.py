@@ -9,14 +9,23 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.driver import gradient_stand_in, sweep
+from onnx_poolgrad.autodiff.fused_nodes import as_onnx_defines
 from onnx_poolgrad.autodiff.quantized import is_quantized
 from onnx_poolgrad.autodiff.registry import Backward, Definition, Forward, Gradients, general_rule, rule
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import detach
-from onnx_poolgrad.graph.opsets import has_definition, spell_out
+from onnx_poolgrad.graph.opsets import has_definition
 from onnx_poolgrad.schemas import MICROSOFT
+
+# Features that no definition has, with the values that leave them out.
+_SWITCHED_OFF = {
+    **dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",)),
+    **dict.fromkeys(("do_rotary", "is_packed_batching", "kv_cache_bit_width", "qk_output"), (0,)),
+    **dict.fromkeys(("past_present_share_buffer", "sliding_window_cache", "weight_prepacked"), (0,)),
+    **dict.fromkeys(("activation_gamma", "rotary_embedding_dim"), (0,)),
+}
 
 
 def through(definition: Definition, b: Builder, n: Backward) -> list[ir.Value | None]:
@@ -52,7 +61,7 @@ def through(definition: Definition, b: Builder, n: Backward) -> list[ir.Value | 
 
 
 def defines(*op_types: str, **traits: Any) -> Callable[[Definition], Definition]:
-    """Enters a function that has an op's derivatives. The op itself still gives the forward pass."""
+    """Enters a function that has an op's derivatives. Without `expansion` the op gives the forward pass."""
 
     def enter(definition: Definition) -> Definition:
         rule(*op_types, all_outputs=True, **traits)(functools.partial(through, definition))
@@ -72,7 +81,7 @@ def fused(
     def enter(definition: Definition) -> Definition:
         def checked(b: Builder, n: Forward) -> Sequence[ir.Value | None]:
             for name, value in n.attributes.items():
-                if name not in attributes and value not in (0, "NONE"):
+                if name not in attributes and value not in _SWITCHED_OFF.get(name, ()):
                     raise UnsupportedError(f"its attribute {name} has no rule")
             for extra in filter(None, n.inputs[inputs:]):
                 raise UnsupportedError(f"its optional input {extra.name!r} has no rule")
@@ -84,12 +93,10 @@ def fused(
     return enter
 
 
-@defines("Attention", "CenterCropPad", "MeanVarianceNormalization")
-@defines("RotaryEmbedding", settings=[1, 2])
-def _as_onnx_defines(b: Builder, n: Forward) -> Sequence[ir.Value | None]:
-    return spell_out(b, n.node, b.opset)
+defines("Attention", "CenterCropPad", "MeanVarianceNormalization", expansion=as_onnx_defines)(as_onnx_defines)
+defines("RotaryEmbedding", expansion=as_onnx_defines, settings=[1, 2])(as_onnx_defines)
 
 
 @general_rule(lambda node, entry: entry is None and not node.domain and has_definition(node.op_type))
 def _any_function(b: Builder, n: Backward) -> Gradients:
-    return through(_as_onnx_defines, b, n)
+    return through(as_onnx_defines, b, n)

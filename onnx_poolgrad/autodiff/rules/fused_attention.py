@@ -10,18 +10,23 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.registry import Forward
 from onnx_poolgrad.autodiff.rules.common import plus
 from onnx_poolgrad.autodiff.rules.composite import fused
-from onnx_poolgrad.autodiff.rules.fused_layers import by_heads, heads_joined, rotated
 from onnx_poolgrad.autodiff.rules.quantized_products import scaled_product
 from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.attention import (
+    after_past,
+    by_heads,
+    count_to,
+    for_each_head,
+    heads_joined,
+    rotated,
+    scaled_scores,
+    soft_capped,
+)
 from onnx_poolgrad.graph.nodes import dtype_of, rank_of
 
 _INT64 = ir.DataType.INT64
 _SHARED = ("num_heads", "scale", "unidirectional", "mask_filter_value")
-
-
-def _count(b: Builder, size: Size) -> ir.Value:
-    return b.Range(0, b.scalar(size), 1)
 
 
 def _parts(b: Builder, x: ir.Value, widths: Sequence[Size]) -> tuple[ir.Value, ...]:
@@ -29,9 +34,7 @@ def _parts(b: Builder, x: ir.Value, widths: Sequence[Size]) -> tuple[ir.Value, .
 
 
 def _scores(b: Builder, n: Forward, query: ir.Value, key: ir.Value) -> ir.Value:
-    size = b.size(query, 3)
-    default = size**-0.5 if isinstance(size, int) else b.Div(1, b.Sqrt(b.scalar(size, query)))
-    return b.Mul(b.MatMul(query, b.Transpose(key, perm=[0, 1, 3, 2])), n.attributes.get("scale") or default)
+    return scaled_scores(b, query, key, n.attributes.get("scale") or None)
 
 
 def _lowest(b: Builder, like: ir.Value) -> ir.Value:
@@ -47,7 +50,7 @@ def _unpadded(b: Builder, mask: ir.Value, batch: Size, length: Size) -> ir.Value
     # The rows' ends, and then perhaps their starts.
     bounds = b.Pad(b.cast(mask, _INT64), [0, batch])
     ends, starts = (b.reshape(b.Slice(bounds, [i * batch], [(i + 1) * batch]), [-1, 1, 1, 1]) for i in (0, 1))
-    return b.And(b.Less(_count(b, length), ends), b.GreaterOrEqual(_count(b, length), starts))
+    return b.And(b.Less(count_to(b, length), ends), b.GreaterOrEqual(count_to(b, length), starts))
 
 
 def _attend(
@@ -60,8 +63,7 @@ def _attend(
 ) -> list[ir.Value]:
     """The result, and all keys and values. The operands are [batch, heads, time, size]."""
     query, key, value = operands
-    if past:
-        key, value = (b.Concat(old, new, axis=2) for old, new in zip(past, (key, value), strict=True))
+    key, value = after_past(b, past, key, value)
     scores, length = _scores(b, n, query, key), b.size(key, 2)
     zero, penalty = b.constant_like(0, scores), None
     if mask is not None:
@@ -69,9 +71,9 @@ def _attend(
         penalty = b.Where(_unpadded(b, mask, b.size(query, 0), length), zero, filler)
     if n.attributes.get("unidirectional"):
         steps, before = b.size(query, 2), b.size(past[0], 2) if past else 0
-        rows = b.Unsqueeze(_count(b, steps), [1])
+        rows = b.Unsqueeze(count_to(b, steps), [1])
         # The last query sees every key, even where there are more keys than queries.
-        is_earlier = b.Or(b.LessOrEqual(_count(b, length), b.Add(rows, before)), b.Equal(rows, steps - 1))
+        is_earlier = b.Or(b.LessOrEqual(count_to(b, length), b.Add(rows, before)), b.Equal(rows, steps - 1))
         penalty = b.Where(is_earlier, penalty or zero, _lowest(b, scores))
     weights = b.Softmax(plus(b, plus(b, scores, bias), penalty), axis=-1)
     return [heads_joined(b, b.MatMul(weights, value)), key, value]
@@ -118,21 +120,13 @@ def _multi_head(b: Builder, n: Forward) -> list[ir.Value]:
 
 def _cached(b: Builder, past: ir.Value, new: ir.Value, before: ir.Value, length: Size) -> ir.Value:
     """The first `before` steps of each row's past, then the new ones, then zeros."""
-    stored, steps, places = b.size(past, 2), b.size(new, 2), _count(b, length)
+    stored, steps, places = b.size(past, 2), b.size(new, 2), count_to(b, length)
     joined = b.Pad(b.Concat(past, new, axis=2), [0, 0, 0, 0, 0, 0, 1, 0])
     later = b.Add(b.Min(b.Sub(places, before), steps), stored)
     sources = b.Unsqueeze(b.Where(b.Less(places, before), places, later), [2])
     rows = b.GatherND(b.Transpose(joined, perm=[0, 2, 1, 3]), sources, batch_dims=1)
     batch, heads, _, size = b.sizes(new)
     return b.Transpose(b.reshape(rows, [batch, length, heads, size]), perm=[0, 2, 1, 3])
-
-
-def _for_each_head(b: Builder, x: ir.Value, copies: int) -> ir.Value:
-    if copies == 1:
-        return x
-    batch, heads, length, size = b.sizes(x)
-    repeated = b.Expand(b.Unsqueeze(x, [2]), [batch, heads, copies, length, size])
-    return b.reshape(repeated, [batch, heads * copies, length, size])
 
 
 @fused(
@@ -154,31 +148,32 @@ def _grouped(b: Builder, n: Forward) -> list[ir.Value]:
     totals = b.Reshape(b.Add(b.cast(n.input(5), _INT64), 1), [-1, 1])
     is_prompt = b.Equal(b.scalar(longest), b.scalar(steps))
     before = b.Where(is_prompt, 0, b.Sub(totals, steps))
-    places = b.Add(before, _count(b, steps))
+    places = b.Add(before, count_to(b, steps))
     if n.attributes.get("do_rotary"):
         turns = places
         if (listed := n.optional(9)) is not None:
             first = b.Gather(b.Reshape(listed, [-1]), 0)
             turns = b.Where(is_prompt, b.Add(places, first), listed)
-        tables, interleaved = [n.input(7), n.input(8)], bool(n.attributes.get("rotary_interleaved"))
-        query, key = (rotated(b, x, turns, tables, interleaved) for x in (query, key))
+        angles = [b.Gather(n.input(index), turns) for index in (7, 8)]
+        query, key = (
+            rotated(b, x, angles, n.attributes.get("rotary_interleaved") == 1) for x in (query, key)
+        )
     if (past := n.optional(3)) is not None:
         length = b.maximum(longest, b.size(past, 2))
         key, value = _cached(b, past, key, before, length), _cached(b, n.input(4), value, before, length)
-    scores = _scores(b, n, query, _for_each_head(b, key, heads // shared))
+    scores = _scores(b, n, query, for_each_head(b, key, heads // shared))
     weights = _grouped_weights(b, n, scores, b.Unsqueeze(places, [1, 3]), b.Unsqueeze(totals, [2, 3]))
-    return [heads_joined(b, b.MatMul(weights, _for_each_head(b, value, heads // shared))), key, value]
+    return [heads_joined(b, b.MatMul(weights, for_each_head(b, value, heads // shared))), key, value]
 
 
 def _grouped_weights(
     b: Builder, n: Forward, scores: ir.Value, places: ir.Value, totals: ir.Value
 ) -> ir.Value:
     batch, heads, steps, length = b.sizes(scores)
-    if cap := n.attributes.get("softcap"):
-        scores = b.Mul(b.Tanh(b.Div(scores, cap)), cap)
+    scores = soft_capped(b, scores, n.attributes.get("softcap", 0))
     if (bias := n.optional(10)) is not None:
         scores = plus(b, scores, b.Pad(bias, [0] * 7 + [length - b.size(bias, 3)]))
-    keys = _count(b, length)
+    keys = count_to(b, length)
     seen = b.Less(keys, totals)
     if n.attributes.get("causal", 1):
         seen = b.And(seen, b.LessOrEqual(keys, places))

@@ -10,7 +10,8 @@ from onnx_poolgrad.autodiff.registry import Forward
 from onnx_poolgrad.autodiff.rules.common import plus, scaled
 from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.attention import by_heads, count_to, heads_joined, rotated
 from onnx_poolgrad.graph.nodes import rank_of
 
 _BERT_EPSILON = 1e-12
@@ -77,34 +78,6 @@ def _gated_swish(b: Builder, n: Forward) -> list[ir.Value]:
     return [b.Mul(b.Mul(n.x, b.Sigmoid(scaled(b, n.x, n.attributes.get("alpha", 1)))), n.input(1))]
 
 
-def by_heads(b: Builder, x: ir.Value, heads: int) -> ir.Value:
-    """From [batch, time, heads * size] to [batch, heads, time, size]."""
-    return b.Transpose(b.Reshape(x, [0, 0, heads, b.size(x, 2) // heads]), perm=[0, 2, 1, 3])
-
-
-def heads_joined(b: Builder, x: ir.Value) -> ir.Value:
-    return b.Reshape(b.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, b.size(x, 1) * b.size(x, 3)])
-
-
-def rotated(b: Builder, x: ir.Value, places: ir.Value, tables: list[ir.Value], interleaved: bool) -> ir.Value:
-    """Turns pairs in each head of [batch, heads, time, size], by the cosines and sines of their places."""
-    half, size = b.size(tables[0], 1), b.size(x, 3)
-    cos, sin = (b.Unsqueeze(b.Gather(table, places), [-3]) for table in tables)
-    cuts = ((0, 2 * half, 2), (1, 2 * half, 2)) if interleaved else ((0, half, 1), (half, 2 * half, 1))
-    first, second = (b.Slice(x, [start], [end], [3], [step]) for start, end, step in cuts)
-
-    def times(part: ir.Value, factor: ir.Value) -> ir.Value:
-        return b.shaped_like(b.Mul(part, factor), b.shaped_like(part, first))
-
-    turned = [b.Sub(times(first, cos), times(second, sin)), b.Add(times(second, cos), times(first, sin))]
-    if interleaved:
-        pairs = b.Concat(*(b.Unsqueeze(part, [4]) for part in turned), axis=4)
-        turned = [b.Reshape(pairs, [0, 0, 0, 2 * half])]
-    if not isinstance(size, int) or size != 2 * half:
-        turned.append(b.Slice(x, [2 * half], [size], [3]))
-    return b.shaped_like(b.Concat(*turned, axis=3), x)
-
-
 @fused(
     "RotaryEmbedding",
     inputs=4,
@@ -116,14 +89,24 @@ def _rotary(b: Builder, n: Forward) -> list[ir.Value]:
         raise UnsupportedError("it has a rule only with the scale 1")
     x, places, tables = n.x, n.input(1), [n.input(2), n.input(3)]
     if turned := n.attributes.get("rotary_embedding_dim"):
-        tables = [b.Slice(table, [0], [turned // 2], [1]) for table in tables]
+        tables = [_in_rows_of(b, table, turned // 2) for table in tables]
     if rank_of(x) == 3:
-        size = b.size(x, 2) // n.attributes["num_heads"] if turned else 2 * b.size(tables[0], 1)
-        x = b.Transpose(b.Reshape(x, [0, 0, b.size(x, 2) // size, size]), perm=[0, 2, 1, 3])
+        heads = n.attributes.get("num_heads") if turned else b.size(x, 2) // (2 * b.size(tables[0], 1))
+        if heads in (None, 0):
+            raise ModelError("it has rotary_embedding_dim, so it needs num_heads")
+        x = by_heads(b, x, heads)
     if rank_of(places) < 2:
-        places = b.Add(places, b.Range(0, b.scalar(b.size(x, 2)), 1))
-    y = rotated(b, x, places, tables, bool(n.attributes.get("interleaved")))
+        places = b.Add(places, count_to(b, b.size(x, 2)))
+    y = rotated(b, x, [b.Gather(table, places) for table in tables], n.attributes.get("interleaved") == 1)
     return [y if x is n.x else heads_joined(b, y)]
+
+
+def _in_rows_of(b: Builder, table: ir.Value, width: int) -> ir.Value:
+    """onnxruntime steps through a table by the number of pairs that it turns, even if the rows are wider."""
+    rows, columns = b.sizes(table, 2)
+    if columns == width:
+        return table
+    return b.reshape(b.Slice(b.Reshape(table, [-1]), [0], [rows * width]), [rows, width])
 
 
 @fused(
