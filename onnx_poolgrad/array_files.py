@@ -103,6 +103,8 @@ class ArrayFolder(Mapping[str, Array]):
     def __init__(self, path: AnyPath) -> None:
         entries = visible_entries(as_path(path))
         self.files = {entry.stem: entry for entry in entries if entry.suffix.lower() == ".npy"}
+        self.derived: dict[object, Array] = {}
+        """What readers have computed from the files, kept for their next visit."""
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.files)

@@ -228,13 +228,6 @@ def test_a_folder_that_lacks_a_class_keeps_the_numbers_of_the_others(step, folde
     assert recorded(again.inference_model())["class_names"] == ["PRÜNES", "pear"]
 
 
-def test_each_class_gives_its_share_of_a_held_out_fraction(folder):
-    model = image_classifier()
-    model.graph.initializer[2].CopyFrom(onnx.numpy_helper.from_array(np.float32([99, 0, 0]), "b"))
-    always_apple = pg.Trainer(pg.export_training_graph(model))
-    assert [always_apple.evaluate(part).accuracy for part in pg.hold_out(folder, 0.2)] == [1 / 3, 1 / 3]
-
-
 def test_folders_and_graphs_that_do_not_fit_are_refused(step, folder, tmp_path, monkeypatch):
     def assert_refused(message, path=folder, step=step, **options):
         with pytest.raises(pg.PoolGradError, match=message):

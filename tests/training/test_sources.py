@@ -201,9 +201,11 @@ def test_a_held_out_fraction_and_the_rest_make_the_whole(step):
     trainer, (rest, held) = pg.Trainer(step, seed=5, threads=1), pg.hold_out(DATA, 0.25)
     scores = [trainer.evaluate(data).loss for data in (rest, held, DATA)]
     assert scores[0] != scores[1]
-    assert 16 * scores[0] + 6 * scores[1] == pytest.approx(22 * scores[2], rel=1e-6)
+    seen = []
     assert pg.Trainer(step, threads=1).evaluate(pg.hold_out(DATA, 0.25)[1]).loss == scores[1]
-    assert trainer.fit(rest, batch_size=22) == pytest.approx(scores[:1], rel=1e-5)
+    assert trainer.fit(rest, batch_size=22, on_step=seen.append) == pytest.approx(scores[:1], rel=1e-5)
+    count = seen[0].samples
+    assert count * scores[0] + (22 - count) * scores[1] == pytest.approx(22 * scores[2], rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from onnx_poolgrad.errors import DataError, FileError, some_names, warn
 from onnx_poolgrad.files import AnyPath, as_path, visible_entries
-from onnx_poolgrad.training.sources.image_files import check_header, is_image_name, require_pillow
+from onnx_poolgrad.training.sources.image_files import (
+    check_header,
+    image_fingerprints,
+    is_image_name,
+    require_pillow,
+)
 from onnx_poolgrad.training.sources.preprocessing import checked_options
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
@@ -37,6 +43,12 @@ class ImageFolder:
         self.options = checked_options(size=size, mean=mean, deviation=deviation, flip=flip, crop=crop)
         self.files = _scan(self.path)
         """Each class's images, relative to `path`."""
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, int]:
+        """A hash of each file's picture."""
+        files = [file for files in self.files.values() for file in files]
+        return dict(zip(files, image_fingerprints(self.path / file for file in files), strict=True))
 
 
 def has_class_folders(root: Path) -> bool:

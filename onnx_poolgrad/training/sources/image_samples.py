@@ -7,20 +7,20 @@ import json
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 
 from onnx_poolgrad.errors import DataError, FileError, some_names, warn
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.training.data import Arrays, DataFormat
+from onnx_poolgrad.training.sources.image_files import reader_threads
 from onnx_poolgrad.training.sources.image_folder import ImageFolder
 from onnx_poolgrad.training.sources.preprocessing import PREPROCESSING_KEY, Preprocessing
 from onnx_poolgrad.training.sources.samples import Batches, Samples
 
 CLASS_NAMES_KEY = "class_names"
 
-_MOST_READERS = 8
 _STAND_IN_OFFSETS = np.arange(1, 41) ** 3
 """They reach past the long run of damaged files that a broken copy leaves."""
 
@@ -31,7 +31,7 @@ class ImageSamples(Samples):
     def __init__(
         self, layout: DataFormat, folder: ImageFolder, metadata: Mapping[str, str], is_first_training: bool
     ) -> None:
-        self._layout, self._root = layout, folder.path
+        self._layout, self._folder, self._root = layout, folder, folder.path
         self._input = _image_input(layout)
         dims, dtype = layout.dims[self._input] or [], layout.types[self._input]
         self._preprocessing = Preprocessing.settle(dims, dtype, folder.options, metadata)
@@ -44,9 +44,13 @@ class ImageSamples(Samples):
         )
         self._reported: set[int] = set()
         self.members = np.arange(len(self._files))
+        self.notes = {
+            CLASS_NAMES_KEY: json.dumps(self._classes),
+            PREPROCESSING_KEY: self._preprocessing.to_json(),
+        }
 
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
-        readers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS))
+        readers = reader_threads()
         ahead: collections.deque[_Reading] = collections.deque()
         try:
             for indices in selections:
@@ -58,12 +62,12 @@ class ImageSamples(Samples):
         finally:
             readers.shutdown(cancel_futures=True)
 
+    def fingerprints(self) -> Array:
+        return np.array([self._folder.fingerprints[file] for file in self._files], np.uint64)
+
     def mixed(self) -> Array:
         scrambled = np.array([zlib.crc32(os.fsencode(self._files[index])) for index in self.members])
         return self.members[np.lexsort((scrambled, self._labels[self.members]))]
-
-    def description(self) -> dict[str, str]:
-        return {CLASS_NAMES_KEY: json.dumps(self._classes), PREPROCESSING_KEY: self._preprocessing.to_json()}
 
     def _read(self, index: int, entropy: Sequence[int] | None) -> Array:
         # Seeded by the image, so that neither threads, ranks nor a resume change what it looks like.

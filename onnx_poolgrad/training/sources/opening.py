@@ -2,53 +2,28 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from onnx_poolgrad.array_files import ArrayFile, ArrayFolder
-from onnx_poolgrad.errors import DataError, UsageError
+from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.files import AnyPath, as_path
 from onnx_poolgrad.training.data import Data, DataFormat
 from onnx_poolgrad.training.sources.image_folder import ImageFolder, has_class_folders
 from onnx_poolgrad.training.sources.image_samples import ImageSamples
 from onnx_poolgrad.training.sources.samples import ArraySamples, MappedSamples, Samples
+from onnx_poolgrad.training.sources.splitting import Part
 from onnx_poolgrad.training.sources.streams import Stream
-
-
-@dataclass(frozen=True, eq=False)
-class Part:
-    """One side of `hold_out`. Which samples it has is settled once a graph says what a sample is."""
-
-    whole: Data | ImageFolder | Part
-    fraction: float
-    is_held_out: bool
-
-    def select(self, samples: Samples) -> Samples:
-        order = samples.mixed()
-        is_held = np.diff(np.floor(np.arange(len(order) + 1) * self.fraction + 0.5)) > 0
-        if is_held.all() or not is_held.any():
-            raise DataError(
-                f"holding out {self.fraction:g} of {len(order)} samples leaves none to "
-                + ("train on" if is_held.all() else "score")
-            )
-        part = copy.copy(samples)
-        part.members = np.sort(order[is_held == self.is_held_out])
-        return part
-
 
 Source: TypeAlias = Data | AnyPath | ImageFolder | Part | Iterable[Any]
 
 
 def hold_out(data: Data | AnyPath | ImageFolder | Part, fraction: float) -> tuple[Part, Part]:
-    """Splits data into a part for `Trainer.fit` and one, of this fraction, for `Trainer.evaluate`.
+    """Splits data into a part for `Trainer.fit` and one, of about this fraction, for `Trainer.evaluate`.
 
-    The same data always splits the same way. Each class of a folder of images gives its share.
+    A sample's side depends on its inputs alone: not on its label, its name or the other samples.
     """
     if not isinstance(fraction, Real) or not 0 < fraction < 1:
         raise UsageError(f"the held-out fraction is {fraction!r}, expected a number between 0 and 1")
@@ -78,9 +53,9 @@ def open_source(
     if isinstance(data, str | os.PathLike):
         data = locate(data)
     if isinstance(data, Part):
-        whole = open_source(data.whole, layout, metadata, batch_size, is_first_training)
+        whole = open_source(data.root, layout, metadata, batch_size, is_first_training)
         assert isinstance(whole, Samples)
-        return data.select(whole)
+        return data.select(whole, metadata)
     if isinstance(data, ImageFolder):
         return ImageSamples(layout, data, metadata, is_first_training)
     if isinstance(data, ArrayFolder):
