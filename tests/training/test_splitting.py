@@ -97,6 +97,16 @@ def test_padding_does_not_move_a_text():
     assert sides[0] == sides[1] == sides[2] != set()
 
 
+def test_the_target_of_a_models_own_loss_does_not_move_a_row():
+    model = parse(
+        "g (float[n, 48] x, float[n, 1] y_true) => (float loss) "
+        "{ y = MatMul(x, w) d = Sub(y, y_true) s = Mul(d, d) loss = ReduceMean<keepdims = 0>(s) }"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros((48, 1), "f"), "w"))
+    step = pg.export_training_graph(model, loss_output="loss", optimizer="sgd")
+    assert held_out(step, {"x": np.eye(48), "y_true": np.arange(1, 49)[:, None]}) == HELD_ROWS
+
+
 def test_the_share_is_near_the_fraction_on_regular_data(for_rows):
     grid = np.float32(np.arange(4096)[:, None] >> np.arange(48) & 1)
     trainer, counts = pg.Trainer(for_rows, threads=1), []

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import re
 
 import numpy as np
 
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.training.data import Arrays, DataFormat
-from onnx_poolgrad.training.interface import is_answer
 
 _MASK = "attention_mask"
+_ANSWER = re.compile(r"(^|[\W_])(labels?|targets?|y|gt|(start|end)_positions)($|[\W_\d])", re.IGNORECASE)
+"""Our losses' names, and the usual ones in models that bring their own."""
 
 
 def hash_bytes(data: bytes) -> int:
@@ -35,7 +37,7 @@ def row_fingerprints(layout: DataFormat, batch: Arrays) -> Array:
         if empty[name].shape != array.shape
     }
     total = np.zeros(layout.count(batch), np.uint64)
-    for name in [name for name in rows if name in layout.types and not is_answer(name)] or list(rows):
+    for name in [name for name in rows if name in layout.types and not _ANSWER.search(name)] or list(rows):
         words = _words(rows[name])
         if _MASK in rows and rows[_MASK].shape == words.shape[:2]:
             words = _left_aligned(words, rows[_MASK] != 0)
