@@ -14,10 +14,10 @@ from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import is_used, label, op_key, subgraphs
 from onnx_poolgrad.graph.opsets import OWN_DEFINITIONS, has_definition, spell_out
+from onnx_poolgrad.graph.padding_masks import GROUPED_ATTENTION
 from onnx_poolgrad.graph.shape_inference import infer_model
-from onnx_poolgrad.schemas import MICROSOFT
 
-_MAY_DIFFER_FROM_KERNEL = {(MICROSOFT, "GroupQueryAttention"), *(("", op) for op in OWN_DEFINITIONS)}
+_MAY_DIFFER_FROM_KERNEL = {GROUPED_ATTENTION, *(("", op) for op in OWN_DEFINITIONS)}
 
 
 def as_onnx_defines(b: Builder, n: Forward) -> Sequence[ir.Value | None]:

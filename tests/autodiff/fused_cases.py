@@ -63,6 +63,8 @@ FUSED_CASES = [
         for settings, mask in (
             (", scale = 0.7", [3, 2]),
             (", mask_filter_value = -1.0", [3, 2, 1, 0]),
+            ("", [3, 2, 1, 3, 5, 1, 3, 6]),
+            (", unidirectional = 2", [3, 3]),
             (", unidirectional = 1", [[1, 1, 1], [0, 1, 1]]),
             (", qkv_hidden_sizes = [12, 12, 24]", np.arange(18).reshape(2, 3, 3) % 2),
         )
@@ -119,6 +121,32 @@ FUSED_CASES = [
         "q, k, v, pk, pv, last, total, cos, sin",
         **LATER,
         **dict.fromkeys(("pk", "pv"), (2, 2, 3, 16)),
+        **TABLES,
+    ),
+    *(
+        grouped(
+            ", do_rotary = 1, softcap = -1.0",
+            "q, k, v, pk, pv, last, total, cos, sin",
+            q=(2, steps, 64),
+            **dict.fromkeys("kv", np.zeros((2, 0, 32))),
+            **dict.fromkeys(("pk", "pv"), (2, 2, 3, 16)),
+            **PROMPT,
+            **TABLES,
+        )
+        for steps in (1, 3)
+    ),
+    grouped(
+        ", do_rotary = 1",
+        "q, k, v, pk, pv, last, total, cos, sin, at",
+        **LATER,
+        **dict.fromkeys(("pk", "pv"), (2, 2, 3, 16)),
+        **TABLES,
+        at=PLACES,
+    ),
+    fused(
+        "y = @RotaryEmbedding<num_heads = 1, rotary_embedding_dim = 8>(x, at, cos, sin)",
+        x=TOKENS,
+        at=PLACES,
         **TABLES,
     ),
     fused("y = @RotaryEmbedding(x, at, cos, sin)", x=TOKENS, at=PLACES, **NARROW_TABLES),

@@ -5,7 +5,7 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import UnsupportedError
-from tests.autodiff.fused_cases import FUSED_CASES, GROUPED, PROMPT, WEIGHTS, fused, grouped
+from tests.autodiff.fused_cases import FUSED_CASES, GROUPED, HEADS, PROMPT, THREE, WEIGHTS, fused, grouped
 from tests.support.gradients import assert_gradients_match, assert_slopes_match, gradients, with_open_batch
 from tests.support.sessions import run_model
 
@@ -21,7 +21,7 @@ def test_fused_node_matches_its_kernel(example):
         np.testing.assert_allclose(results[name], y, rtol=1e-4, atol=1e-5, err_msg=name)
     got = {name: results[f"{name}_grad"] for name in example.wrt}
     assert_slopes_match(model, feeds, seeds, got)
-    # Without export the node stays, and its rule does the work.
+    # As for a Gradient node.
     assert_gradients_match(gradients(model, feeds, seeds, example.wrt), got)
 
 
@@ -29,6 +29,16 @@ def test_fused_node_matches_its_kernel(example):
     ("example", "reason"),
     [
         (fused("y = @Attention<num_heads = 2, do_rotary = 1>(x, w, c)", **WEIGHTS), "attribute do_rotary"),
+        (fused("y = @Attention<num_heads = 2, novel = 0>(x, w, c)", **WEIGHTS), "attribute novel"),
+        (
+            fused(
+                'y = @MultiHeadAttention<num_heads = 2>(q, k, v, "", "", "", pk, pv)',
+                **THREE,
+                pk=HEADS,
+                pv=HEADS,
+            ),
+            "only with present outputs",
+        ),
         (
             grouped("", 'q, k, v, "", "", last, total, "", "", "", "", "", s', **GROUPED, **PROMPT, s=(1,)),
             "optional input 's'",

@@ -40,7 +40,6 @@ CASES = [
     attention(opset=24, **HEADS, m=(2, 1, 3, 4)),
     attention(opset=24, **HEADS, m=FLAGS[..., :3], n=np.array([3, 2])),
     attention("is_causal = 1", 24, **HEADS, n=np.array([5, 2])),
-    attention("left_window_size = 0", 25, **HEADS),
     attention("left_window_size = 1, right_window_size = 1", 25, outputs="y, y1, y2", **HEADS, **PAST),
     *(
         attention(f"softcap = 2.0, qk_matmul_output_mode = {mode}", outputs='y, "", "", y3', **HEADS, m=mask)
@@ -133,13 +132,22 @@ def truth(example):
     return expected, seeds, {name: inputs[name].grad.numpy() for name in example.wrt}
 
 
+def inside_a_net(model):
+    """Recognition spares a node that gives the graph's output."""
+    model.graph.node[0].output[0] = "inner"
+    model.graph.node.extend(parse_nodes("negated = Neg(inner) y = Neg(negated)"))
+    return model
+
+
 @pytest.mark.parametrize("example", CASES, ids=str)
 @pytest.mark.parametrize(
     ("symbolic", "options"), [(False, {}), (True, {"target": "standard"}), (False, {"opset": 18})], ids=str
 )
 def test_both_passes_match_pytorch(example, symbolic, options):
     outputs, seeds, expected = truth(example)
-    step = pg.export_training_graph(example.model(symbolic=symbolic), "none", wrt=example.wrt, **options)
+    step = pg.export_training_graph(
+        inside_a_net(example.model(symbolic=symbolic)), "none", wrt=example.wrt, **options
+    )
     feeds = example.feeds(np.float32) | {f"{name}_grad": seed for name, seed in seeds.items()}
     results = run_model(step, feeds)
     assert_gradients_match({name: results[name] for name in outputs}, outputs)

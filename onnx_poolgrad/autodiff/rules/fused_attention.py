@@ -1,4 +1,4 @@
-"""onnxruntime's attention operators, as its CPU provider computes them."""
+"""onnxruntime's Attention and MultiHeadAttention, as its CPU provider computes them."""
 
 from __future__ import annotations
 
@@ -17,27 +17,30 @@ from onnx_poolgrad.graph.attention import (
     after_past,
     by_heads,
     count_to,
-    for_each_head,
     heads_joined,
-    rotated,
     scaled_scores,
-    soft_capped,
 )
 from onnx_poolgrad.graph.nodes import dtype_of, rank_of
+from onnx_poolgrad.operators.guards import checked
 
 _INT64 = ir.DataType.INT64
 _SHARED = ("num_heads", "scale", "unidirectional", "mask_filter_value")
 
 
-def _parts(b: Builder, x: ir.Value, widths: Sequence[Size]) -> tuple[ir.Value, ...]:
+def parts(b: Builder, x: ir.Value, widths: Sequence[Size]) -> tuple[ir.Value, ...]:
     return b.multi("Split", x, list(widths), outputs=len(widths), axis=-1)
 
 
-def _scores(b: Builder, n: Forward, query: ir.Value, key: ir.Value) -> ir.Value:
+def scores_of(b: Builder, n: Forward, query: ir.Value, key: ir.Value) -> ir.Value:
     return scaled_scores(b, query, key, n.attributes.get("scale") or None)
 
 
-def _lowest(b: Builder, like: ir.Value) -> ir.Value:
+def has_present(n: Forward) -> bool:
+    """Without that output the kernels have nowhere to join a past to the new keys, and read stray memory."""
+    return len(n.outputs) > 1 and bool(n.outputs[1].name)
+
+
+def lowest(b: Builder, like: ir.Value) -> ir.Value:
     return b.constant_like(dtype_of(like).min, like)
 
 
@@ -47,10 +50,12 @@ def _unpadded(b: Builder, mask: ir.Value, batch: Size, length: Size) -> ir.Value
         return b.Unsqueeze(b.Greater(mask, 0), [1, 2][: 4 - rank_of(mask)])
     if rank_of(mask) != 1:
         raise UnsupportedError("its mask must have one to three axes")
-    # The rows' ends, and then perhaps their starts.
+    # The rows' ends, and then perhaps their starts. Of a longer mask, meant for CUDA, only the ends are read.
+    has_starts = b.Equal(b.scalar(b.size(mask, 0)), b.scalar(2 * batch))
     bounds = b.Pad(b.cast(mask, _INT64), [0, batch])
     ends, starts = (b.reshape(b.Slice(bounds, [i * batch], [(i + 1) * batch]), [-1, 1, 1, 1]) for i in (0, 1))
-    return b.And(b.Less(count_to(b, length), ends), b.GreaterOrEqual(count_to(b, length), starts))
+    keys = count_to(b, length)
+    return b.And(b.Less(keys, ends), b.Not(b.Less(keys, b.Where(has_starts, starts, 0))))
 
 
 def _attend(
@@ -64,17 +69,17 @@ def _attend(
     """The result, and all keys and values. The operands are [batch, heads, time, size]."""
     query, key, value = operands
     key, value = after_past(b, past, key, value)
-    scores, length = _scores(b, n, query, key), b.size(key, 2)
+    scores, length = scores_of(b, n, query, key), b.size(key, 2)
     zero, penalty = b.constant_like(0, scores), None
     if mask is not None:
         filler = b.constant_like(n.attributes.get("mask_filter_value", -10000.0), scores)
         penalty = b.Where(_unpadded(b, mask, b.size(query, 0), length), zero, filler)
-    if n.attributes.get("unidirectional"):
+    if n.attributes.get("unidirectional") == 1:
         steps, before = b.size(query, 2), b.size(past[0], 2) if past else 0
         rows = b.Unsqueeze(count_to(b, steps), [1])
         # The last query sees every key, even where there are more keys than queries.
-        is_earlier = b.Or(b.LessOrEqual(count_to(b, length), b.Add(rows, before)), b.Equal(rows, steps - 1))
-        penalty = b.Where(is_earlier, penalty or zero, _lowest(b, scores))
+        is_earlier = b.Or(b.Less(count_to(b, length), b.Add(rows, before + 1)), b.Equal(rows, steps - 1))
+        penalty = b.Where(is_earlier, penalty or zero, lowest(b, scores))
     weights = b.Softmax(plus(b, plus(b, scores, bias), penalty), axis=-1)
     return [heads_joined(b, b.MatMul(weights, value)), key, value]
 
@@ -83,9 +88,9 @@ def _attend_to_itself(
     b: Builder, n: Forward, projected: ir.Value, past: ir.Value | None, *masks: ir.Value | None
 ) -> list[ir.Value]:
     widths = n.attributes.get("qkv_hidden_sizes") or [b.size(projected, 2) // 3] * 3
-    operands = [by_heads(b, part, n.attributes["num_heads"]) for part in _parts(b, projected, widths)]
+    operands = [by_heads(b, part, n.attributes["num_heads"]) for part in parts(b, projected, widths)]
     y, *present = _attend(b, n, operands, [b.Gather(past, index) for index in (0, 1)] if past else [], *masks)
-    if len(n.outputs) == 1 or not n.outputs[1].name:
+    if not has_present(n) or len(set(n.attributes.get("qkv_hidden_sizes", ()))) > 1:
         return [y]
     return [y, b.Concat(*(b.Unsqueeze(part, [0]) for part in present), axis=0)]
 
@@ -115,74 +120,13 @@ def _multi_head(b: Builder, n: Forward) -> list[ir.Value]:
         x if rank_of(x) == 4 else by_heads(b, plus(b, x, bias and b.Slice(bias, [start], [end])), heads)
         for x, (start, end) in zip(given, cuts, strict=True)
     ]
-    return _attend(b, n, operands, [x for x in n.inputs[6:8] if x], n.optional(4), n.optional(5))
-
-
-def _cached(b: Builder, past: ir.Value, new: ir.Value, before: ir.Value, length: Size) -> ir.Value:
-    """The first `before` steps of each row's past, then the new ones, then zeros."""
-    stored, steps, places = b.size(past, 2), b.size(new, 2), count_to(b, length)
-    joined = b.Pad(b.Concat(past, new, axis=2), [0, 0, 0, 0, 0, 0, 1, 0])
-    later = b.Add(b.Min(b.Sub(places, before), steps), stored)
-    sources = b.Unsqueeze(b.Where(b.Less(places, before), places, later), [2])
-    rows = b.GatherND(b.Transpose(joined, perm=[0, 2, 1, 3]), sources, batch_dims=1)
-    batch, heads, _, size = b.sizes(new)
-    return b.Transpose(b.reshape(rows, [batch, length, heads, size]), perm=[0, 2, 1, 3])
-
-
-@fused(
-    "GroupQueryAttention",
-    inputs=12,
-    attributes=(
-        *("num_heads", "kv_num_heads", "scale", "causal", "local_window_size", "softcap", "smooth_softmax"),
-        *("do_rotary", "rotary_interleaved", "qk_norm_epsilon"),
-    ),
-    settings=[7, 8],
-)
-def _grouped(b: Builder, n: Forward) -> list[ir.Value]:
-    heads, shared = n.attributes["num_heads"], n.attributes["kv_num_heads"]
-    counts, given = (heads, shared, shared), [x for x in n.inputs[:3] if x]
-    if len(given) == 1:
-        given = list(_parts(b, n.x, [b.size(n.x, 2) // sum(counts) * count for count in counts]))
-    query, key, value = (by_heads(b, x, count) for x, count in zip(given, counts, strict=True))
-    steps, (longest,) = b.size(query, 2), b.unpack(b.Reshape(b.cast(n.input(6), _INT64), [1]), 1)
-    totals = b.Reshape(b.Add(b.cast(n.input(5), _INT64), 1), [-1, 1])
-    is_prompt = b.Equal(b.scalar(longest), b.scalar(steps))
-    before = b.Where(is_prompt, 0, b.Sub(totals, steps))
-    places = b.Add(before, count_to(b, steps))
-    if n.attributes.get("do_rotary"):
-        turns = places
-        if (listed := n.optional(9)) is not None:
-            first = b.Gather(b.Reshape(listed, [-1]), 0)
-            turns = b.Where(is_prompt, b.Add(places, first), listed)
-        angles = [b.Gather(n.input(index), turns) for index in (7, 8)]
-        query, key = (
-            rotated(b, x, angles, n.attributes.get("rotary_interleaved") == 1) for x in (query, key)
+    past = [x for x in n.inputs[6:8] if x]
+    if past and (rank_of(given[1]) == 4 or not has_present(n)) and (stored := b.size(past[0], 2)) != 0:
+        if isinstance(stored, int):
+            raise UnsupportedError(
+                "onnxruntime reads its past only with present outputs, and keys of three axes"
+            )
+        operands[0] = b.shaped_like(
+            checked(b, operands[0], [b.vector([stored])], "past_must_be_empty"), operands[0]
         )
-    if (past := n.optional(3)) is not None:
-        length = b.maximum(longest, b.size(past, 2))
-        key, value = _cached(b, past, key, before, length), _cached(b, n.input(4), value, before, length)
-    scores = _scores(b, n, query, for_each_head(b, key, heads // shared))
-    weights = _grouped_weights(b, n, scores, b.Unsqueeze(places, [1, 3]), b.Unsqueeze(totals, [2, 3]))
-    return [heads_joined(b, b.MatMul(weights, for_each_head(b, value, heads // shared))), key, value]
-
-
-def _grouped_weights(
-    b: Builder, n: Forward, scores: ir.Value, places: ir.Value, totals: ir.Value
-) -> ir.Value:
-    batch, heads, steps, length = b.sizes(scores)
-    scores = soft_capped(b, scores, n.attributes.get("softcap", 0))
-    if (bias := n.optional(10)) is not None:
-        scores = plus(b, scores, b.Pad(bias, [0] * 7 + [length - b.size(bias, 3)]))
-    keys = count_to(b, length)
-    seen = b.Less(keys, totals)
-    if n.attributes.get("causal", 1):
-        seen = b.And(seen, b.LessOrEqual(keys, places))
-    if (window := n.attributes.get("local_window_size", -1)) >= 0:
-        seen = b.And(seen, b.Greater(keys, b.Sub(b.Min(places, b.Sub(totals, 1)), window)))
-    scores = plus(b, scores, b.Where(seen, 0, _lowest(b, scores)))
-    sink = n.optional(11)
-    if sink is None and n.attributes.get("smooth_softmax") != 1:
-        return b.Softmax(scores, axis=-1)
-    extra = b.constant_like(0, scores) if sink is None else b.Reshape(sink, [-1, 1, 1])
-    widened = b.Softmax(b.Concat(scores, b.Expand(extra, [batch, heads, steps, 1]), axis=3), axis=-1)
-    return b.shaped_like(b.Slice(widened, [0], [-1], [3]), scores)
+    return _attend(b, n, operands, past, n.optional(4), n.optional(5))

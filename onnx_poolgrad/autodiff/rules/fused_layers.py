@@ -89,6 +89,8 @@ def _rotary(b: Builder, n: Forward) -> list[ir.Value]:
         raise UnsupportedError("it has a rule only with the scale 1")
     x, places, tables = n.x, n.input(1), [n.input(2), n.input(3)]
     if turned := n.attributes.get("rotary_embedding_dim"):
+        if turned % 2:
+            raise UnsupportedError("its rotary_embedding_dim is odd")
         tables = [_in_rows_of(b, table, turned // 2) for table in tables]
     if rank_of(x) == 3:
         heads = n.attributes.get("num_heads") if turned else b.size(x, 2) // (2 * b.size(tables[0], 1))
