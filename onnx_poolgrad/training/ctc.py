@@ -8,28 +8,30 @@ nothing is differentiated through the Scans.
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import DataError, ModelError
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.pytorch_calls import detach_note
+from onnx_poolgrad.training.loss_notes import add_note
 
 BLANK = 0
-CTC_KEY = "onnx_poolgrad.ctc"
+ALL_FRAMES = -1
+"""The default of the lengths."""
 
 # Stands for log(0). Differences of infinities would be NaN.
 _NEVER = -1e30
 
 
-def ctc_loss(b: Builder, logits: ir.Value, labels: ir.Value, ignored: int) -> ir.Value:
+def ctc_loss(b: Builder, logits: ir.Value, labels: ir.Value, frames: ir.Value, ignored: int) -> ir.Value:
     """PyTorch's mean, for logits [batch, time, classes]. Labels too long for the time give infinity."""
     is_label = b.Not(b.Equal(labels, ignored))
     lengths = b.reduce("ReduceSum", b.cast(is_label, ir.DataType.INT64), [1], keepdims=True)
@@ -37,6 +39,7 @@ def ctc_loss(b: Builder, logits: ir.Value, labels: ir.Value, ignored: int) -> ir
     batch, time, _ = b.sizes(logits)
     each_time = b.Expand(b.Unsqueeze(states, [1]), [batch, time, b.size(states, 1)])
     emitted = b.Max(b.GatherElements(b.LogSoftmax(logits, axis=2), each_time, axis=2), _NEVER)
+    emitted = _without_padding(b, emitted, states, frames)
     known = _detached(b, emitted)
 
     before = _other_times(b, known, states, b.Mul(lengths, 0), is_reversed=False)
@@ -52,13 +55,15 @@ def ctc_loss(b: Builder, logits: ir.Value, labels: ir.Value, ignored: int) -> ir
 
 @dataclass(frozen=True)
 class CtcLabels:
-    """What a step graph notes of such an input, since its nodes cannot say what is wrong with one."""
+    KEY: ClassVar[str] = "onnx_poolgrad.ctc"
 
     name: str
     ignored: int
     classes: int | None
     time: int | tuple[str, int] | None
     """A number, or the name and axis of the input that has the same size."""
+    lengths: str | None = None
+    """The optional input that tells how many frames of each row count."""
 
     def check(self, data: Mapping[str, Array]) -> None:
         if (labels := data.get(self.name)) is None:
@@ -73,30 +78,49 @@ class CtcLabels:
         if isinstance(time, Sequence):
             time = data[time[0]].shape[time[1]] if time[0] in data else None
         needed = is_label.sum(1) + (is_label[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(1)
-        if time is not None and (needed > time).any():
+        frames, giver = np.full(len(labels), np.inf if time is None else time), "the net"
+        if (lengths := data.get(self.lengths or "")) is not None:
+            self._check_lengths(lengths, len(labels), time)
+            frames, giver = lengths, repr(self.lengths)
+        if (rows := np.flatnonzero(needed > frames)).size:
             raise DataError(
-                f"row {needed.argmax()} of {self.name!r} needs {needed.max()} steps of time, with a blank "
-                f"between equal labels, and the net gives {time}"
+                f"row {rows[0]} of {self.name!r} needs {needed[rows[0]]} steps of time, with a blank "
+                f"between equal labels, and {giver} gives {frames[rows[0]]}"
+            )
+
+    def _check_lengths(self, lengths: Array, rows: int, time: int | None) -> None:
+        if len(lengths) != rows:
+            raise DataError(f"{self.lengths!r} has {len(lengths)} lengths for {rows} rows of {self.name!r}")
+        if (wrong := lengths[(lengths < 0) | (lengths > (np.inf if time is None else time))]).size:
+            most = "" if time is None else f", from 0 to {time}"
+            raise DataError(
+                f"{self.lengths!r} holds {wrong[0]}; it counts the frames of the net's result{most}"
             )
 
 
-def note_labels(model: ir.Model, name: str, logits: ir.Value, ignored: int) -> None:
-    _, time, classes = fact_of(logits).dims or ()
+def note_labels(model: ir.Model, name: str, lengths: str, dims: Sequence[Dim], ignored: int) -> None:
+    _, time, classes = dims
     places = {
         size: (x.name or "", axis)
         for x in model.graph.inputs
         for axis, size in enumerate(fact_of(x).dims or ())
     }
     known = classes if isinstance(classes, int) else None
-    new = CtcLabels(name, ignored, known, time if isinstance(time, int) else places.get(time))
-    model.metadata_props[CTC_KEY] = json.dumps([asdict(each) for each in (*noted_labels(model), new)])
+    add_note(
+        model, CtcLabels(name, ignored, known, time if isinstance(time, int) else places.get(time), lengths)
+    )
 
 
-def noted_labels(step: ir.Model) -> list[CtcLabels]:
-    try:
-        return [CtcLabels(**fields) for fields in json.loads(step.metadata_props.get(CTC_KEY, "[]"))]
-    except (TypeError, ValueError) as fault:
-        raise ModelError(f"the step graph's metadata entry {CTC_KEY} is damaged") from fault
+def _without_padding(b: Builder, emitted: ir.Value, states: ir.Value, frames: ir.Value) -> ir.Value:
+    """Padding is surely a blank, which changes no path's probability."""
+    time, scope = b.size(emitted, 1), b.scope
+    # The Gather turns ALL_FRAMES into the time, and fails on more than that. Engines quote its name.
+    b.scope = f"{scope}/lengths_exceed_the_frames_that_the_net_gives"
+    frames = b.Gather(b.Range(0, time + 1, 1), frames)
+    b.scope = scope
+    counts = b.Unsqueeze(b.Less(b.Range(0, time, 1), b.Unsqueeze(frames, [1])), [2])
+    blanks = b.Where(b.Equal(states, BLANK), b.constant_like(0, emitted), b.constant_like(_NEVER, emitted))
+    return b.Where(counts, emitted, b.Unsqueeze(blanks, [1]))
 
 
 def _with_blanks(b: Builder, labels: ir.Value, is_label: ir.Value) -> ir.Value:

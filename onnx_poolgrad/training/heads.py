@@ -11,12 +11,15 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import WeightKeepingBuilder
 from onnx_poolgrad.errors import UnsupportedError, UsageError
-from onnx_poolgrad.graph.facts import Dim, fact_of, listed_dims
+from onnx_poolgrad.graph.facts import listed_dims
 from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of, label, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.training.class_axes import axis_after, dims_of
+from onnx_poolgrad.training.class_labels import renumber_classes
 from onnx_poolgrad.training.interface import Interface, name_of
 from onnx_poolgrad.training.layers import LAYERS, is_flipped, output_axis, stored_source
+from onnx_poolgrad.training.squashing import find_squashing
 
 _MOST_VALUES = 2**31
 _SEED = 0
@@ -27,6 +30,8 @@ _AFTER_A_LAST_LAYER = (
     *("LogSoftmax", "MaxPool", "ReduceMean", "Relu", "Reshape", "Resize", "Sigmoid", "Softmax", "Softplus"),
     *("Squeeze", "Tanh", "Transpose", "Unsqueeze"),
 )
+_IN_A_SQUASHING = ("Exp", "Log", "Neg", "Reciprocal")
+_NOT_WIDENED = ("Concat", "Gather", "Slice", "Split")
 _SHAPE_INPUTS = {"Reshape": 1, "Resize": 3}
 
 
@@ -57,7 +62,15 @@ def _last_layer(prediction: ir.Value) -> ir.Node:
         computed = [x for x in node.inputs if x is not None and not _is_constant(x)]
         if node.op_type in LAYERS and _has_plain_weight(node):
             return node
-        if node.op_type in _AFTER_A_LAST_LAYER:
+        found = find_squashing(node.outputs[0])
+        if (
+            found
+            and len(found.sources) == 1
+            and found.sources[0].producer() is not node
+            and node.op_type not in _NOT_WIDENED
+        ):
+            node = found.sources[0].producer()
+        elif node.op_type in (*_AFTER_A_LAST_LAYER, "Neg"):
             node = required_inputs(node, 1)[0].producer()
         elif node.op_type in _WITH_A_CONSTANT and len(computed) == 1:
             node = computed[0].producer()
@@ -100,48 +113,40 @@ class _Head:
     def replace(self) -> dict[ir.Value, str]:
         """The new tensors, each with the name of the one that it stands for."""
         layer, (result,) = self._layer, self._layer.outputs
-        axes = self._class_axes({result: 1 if "Conv" in layer.op_type else len(_dims(result)) - 1})
+        relabelled = renumber_classes(self._interface, result, self._old, self._classes)
+        axes = self._class_axes({result: 1 if "Conv" in layer.op_type else len(dims_of(result)) - 1})
         self._renew(layer, 1, output_axis(layer, 1))
-        if (bias := optional_input(layer, 2)) is not None and _dims(bias)[-1:] == [self._old]:
-            self._renew(layer, 2, len(_dims(bias)) - 1)
+        if (bias := optional_input(layer, 2)) is not None and dims_of(bias)[-1:] == [self._old]:
+            self._renew(layer, 2, len(dims_of(bias)) - 1)
         changed = {layer}
         for node in list(self._model.graph):
             if node is layer or any(x is not None and x.producer() in changed for x in node.inputs):
                 changed.add(node)
-                self._refit(node, axes)
+                if node not in relabelled:
+                    self._refit(node, axes)
         return self._replaced
 
     def _class_axes(self, axes: dict[ir.Value, int]) -> dict[ir.Value, int]:
         """Where the classes lie in each tensor after the layer, as far as that can be told."""
         for node in self._model.graph:
-            source = next((x for x in node.inputs if x is not None and x in axes), None)
-            if source is None or node.op_type not in (*_AFTER_A_LAST_LAYER, *_WITH_A_CONSTANT):
-                continue
-            before, after, axis = _dims(source), _dims(node.outputs[0]), axes[source]
-            found = [index for index, size in enumerate(after) if size == self._old]
-            if node.op_type == "Transpose":
-                found = [list(attributes(node).get("perm", range(len(before))[::-1])).index(axis)]
-            elif len(before) == len(after) and axis in found and node.op_type != "Reshape":
-                found = [axis]
-            elif len(found) > 1:
-                found = [i for i in found if _long_axes(after[i + 1 :]) == _long_axes(before[axis + 1 :])]
-            if found:
-                axes[node.outputs[0]] = found[-1]
+            is_followed = node.op_type in (*_AFTER_A_LAST_LAYER, *_WITH_A_CONSTANT, *_IN_A_SQUASHING)
+            if is_followed and (axis := axis_after(node, node.outputs[0], axes)) is not None:
+                axes[node.outputs[0]] = axis
         return axes
 
     def _refit(self, node: ir.Node, axes: dict[ir.Value, int]) -> None:
         """Renews a bias, corrects a shape that names the old number, and makes sure of the result."""
         output, axis = node.outputs[0], axes.get(node.outputs[0])
-        before = _dims(output)
+        before = dims_of(output)
         if axis is not None and node.op_type == "Add":
             for index, operand in enumerate(required_inputs(node, 2)):
-                place = axis - len(before) + len(_dims(operand))
-                if stored_source(operand, _QUANTIZED) and place >= 0 and _dims(operand)[place] == self._old:
+                place = axis - len(before) + len(dims_of(operand))
+                if stored_source(operand, _QUANTIZED) and place >= 0 and dims_of(operand)[place] == self._old:
                     self._renew(node, index, place)
         elif axis is not None and node.op_type in _SHAPE_INPUTS:
             self._correct_shape(node, _SHAPE_INPUTS[node.op_type], axis)
         refresh(node, self._model)
-        after = _dims(output)
+        after = dims_of(output)
         is_lost = any(
             isinstance(a, int) and not isinstance(b, int) for a, b in zip(before, after, strict=False)
         )
@@ -183,13 +188,5 @@ class _Head:
         self._model.graph.insert_before(node, b.nodes)
 
 
-def _dims(value: ir.Value) -> list[Dim]:
-    return list(fact_of(value).dims or ())
-
-
 def _static_sizes(value: ir.Value) -> list[int]:
-    return [size for size in _dims(value) if isinstance(size, int)]
-
-
-def _long_axes(dims: Sequence[Dim]) -> int:
-    return sum(size != 1 for size in dims)
+    return [size for size in dims_of(value) if isinstance(size, int)]

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.errors import DataError, ModelError
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import Array
@@ -20,8 +20,10 @@ from onnx_poolgrad.operators.guards import is_guard
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, forward_with_weights
 from onnx_poolgrad.runtime import to_array
 from onnx_poolgrad.training.averaging import CLASS_LOSSES, Averaging, Kind
-from onnx_poolgrad.training.ctc import noted_labels
+from onnx_poolgrad.training.class_labels import ClassLabels, Label
+from onnx_poolgrad.training.ctc import CtcLabels
 from onnx_poolgrad.training.interface import name_of
+from onnx_poolgrad.training.loss_notes import UNPADDED, Probabilities, read_notes
 from onnx_poolgrad.training.sessions import Buffers, Session
 
 _KEEPING_VALUES = (
@@ -47,7 +49,9 @@ class Objective:
         self.class_loss = _unsmoothed(self.model, node) if node and node in self._class_losses else None
         """The loss's node, if the loss is a cross-entropy and nothing more."""
         settle_names(self.model.graph)
-        self._ctc_labels = noted_labels(step)
+        self._ctc_labels = read_notes(step, CtcLabels)
+        self._class_labels = read_notes(step, ClassLabels)
+        self._probabilities = read_notes(step, Probabilities)
 
     @property
     def is_mean(self) -> bool:
@@ -68,16 +72,33 @@ class Objective:
         results = self._weighing.run(state, batch)
         return [to_array(results[name]).item() for name in names]
 
+    def own_labels(self, name: str) -> list[Label] | None:
+        """The model's own names for the classes that this input picks from, in order."""
+        return next((noted.classes for noted in self._class_labels if noted.name == name), None)
+
+    def encode_labels(self, data: Mapping[str, Array]) -> dict[str, Array]:
+        """Turns the names of classes into their places."""
+        named = (noted for noted in self._class_labels if noted.name in data)
+        return {**data, **{noted.name: noted.encode(data[noted.name]) for noted in named}}
+
     def check_labels(self, data: Mapping[str, Array]) -> None:
         """The graph itself would take -1 for the last class."""
         for noted in self._ctc_labels:
             noted.check(data)
+        notes: list[ClassLabels | Probabilities] = [*self._class_labels, *self._probabilities]
+        for note in notes:
+            if note.name in data:
+                note.check(data[note.name])
         for node in self._class_losses:
             scores, labels = required_inputs(node, 2)
             if (name := name_of(_source(labels))) not in data:
                 continue
             counts = [*(fact_of(scores).dims or ())[1:2], *(fact_of(optional_input(node, 2)).dims or ())]
             classes = next((count for count in counts if isinstance(count, int)), None)
+            if classes == 1:
+                raise ModelError(
+                    "the graph has one class, so its loss is always 0; export it with --loss bce"
+                )
             given, ignored = data[name], attributes(node).get("ignore_index")
             wrong = given[(given != ignored) & ((given < 0) | (given >= (classes or np.inf)))]
             if wrong.size:
@@ -111,10 +132,9 @@ def _unsmoothed(model: ir.Model, loss: ir.Node) -> ir.Node:
 
 
 def _source(value: ir.Value) -> ir.Value:
-    while (
-        (node := value.producer())
-        and (node.op_type in _KEEPING_VALUES or is_guard(node))
-        and (source := node.inputs[0])
-    ):
-        value = source
+    while node := value.producer():
+        is_masked = node.op_type == "Where" and UNPADDED in (node.name or "")
+        if not (is_masked or node.op_type in _KEEPING_VALUES or is_guard(node)):
+            break
+        value = required_inputs(node, 1 + is_masked)[-1]
     return value

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError, some_names, warn
 from onnx_poolgrad.graph.extraction import named_values
-from onnx_poolgrad.graph.nodes import attributes, is_used, required_inputs, subgraphs
+from onnx_poolgrad.graph.nodes import is_used, required_inputs, subgraphs
 from onnx_poolgrad.model_io.map_types import holds_maps
+from onnx_poolgrad.training.class_axes import RESHAPING, is_layer
 from onnx_poolgrad.training.interface import name_of
-from onnx_poolgrad.training.loss_options import WITH_LABELS, LossOptions
+from onnx_poolgrad.training.loss_options import WITH_LABELS, WITH_LOGITS, Loss, LossOptions
 from onnx_poolgrad.training.patterns import near_names
+from onnx_poolgrad.training.spelt_out import bare, operand, operands
+from onnx_poolgrad.training.squashing import find_squashing
+
+_SCORES_NAME = re.compile(r"logit|(?<![a-z])prob(?!e|lem)", re.IGNORECASE)
 
 
 def find_predictions(model: ir.Model, options: LossOptions) -> list[ir.Value]:
@@ -23,24 +28,29 @@ def find_predictions(model: ir.Model, options: LossOptions) -> list[ir.Value]:
         return [_named(graph, options.output, "--loss-output")]
     if options.predictions:
         return [_named(graph, name, "--prediction") for name in options.predictions]
-    candidates = [value for value in dict.fromkeys(graph.outputs) if is_float(value)]
+    scores = map(_scores_in, graph.outputs) if count else filter(is_float, graph.outputs)
+    candidates = [value for value in dict.fromkeys(scores) if value is not None]
     if not candidates:
-        if options.losses == ["cross-entropy"] and (logits := _classifier_logits(model)) is not None:
-            return [logits]
         raise ModelError("the model has no float output; name an inner tensor with --prediction")
     if not count:
         return list(dict.fromkeys(graph.outputs))
-    if count > 1 and len(candidates) != count:
+    if count == 1:
+        return [_choose(graph, options.losses[0], candidates)]
+    if len(candidates) != count:
         raise UsageError(
             f"there are {count} losses, and the model's float outputs are "
             f"{some_names([value.name for value in candidates])}; give a --prediction for each loss"
         )
-    if len(candidates) > count:
-        warn(
-            f"the model has {len(candidates)} float outputs, and the loss judges only the first, "
-            f"{candidates[0].name!r}; choose one with --prediction"
-        )
-    return candidates[:count]
+    return candidates
+
+
+def judged_values(options: LossOptions, predictions: list[ir.Value]) -> list[ir.Value]:
+    """What the losses read of the net: for those that take logits, what lies before a final squashing."""
+    if not options.losses:
+        return predictions
+    pairs = zip(options.losses, predictions, strict=True)
+    found = [(value, find_squashing(value) if loss in WITH_LOGITS else None) for loss, value in pairs]
+    return [x for value, squashing in found for x in (squashing.sources if squashing else [value])]
 
 
 def plain_net(graph: ir.Graph, options: LossOptions) -> tuple[list[str], dict[str, ir.Value]]:
@@ -104,26 +114,73 @@ def _read_for(graph: ir.Graph, results: Iterable[ir.Value]) -> set[ir.Value | No
     return read
 
 
-def _classifier_logits(model: ir.Model) -> ir.Value | None:
-    """What a classifier from skl2onnx makes its probabilities from, which it gives only as maps."""
-    zipping = next((node for node in model.graph if node.op_type == "ZipMap"), None)
-    if zipping is None:
-        return None
-    given = attributes(zipping)
-    classes = list(given.get("classlabels_int64s") or given.get("classlabels_strings") or ())
-    if classes != list(range(len(classes))):
-        warn(f"each label in the data must be the place of its class in {classes[:20]}, counted from 0")
-    node = required_inputs(zipping, 1)[0].producer()
-    while node is not None and node.op_type in ("Cast", "Identity"):
+def _scores_in(output: ir.Value) -> ir.Value | None:
+    """A float output itself, or the tensor whose rows a classifier from skl2onnx gives as maps."""
+    node = output.producer()
+    while node is not None and node.op_type == "Identity":
         node = required_inputs(node, 1)[0].producer()
-    if node is not None and node.op_type == "Softmax":
+    if node is not None and node.op_type == "ZipMap":
         return node.inputs[0]
-    # Two classes are [1 - sigmoid(x), sigmoid(x)], which is the softmax of [0, x].
-    if node is not None and node.op_type == "Concat" and len(node.inputs) == 2:
-        sigmoid = required_inputs(node, 2)[1].producer()
-        if sigmoid is not None and sigmoid.op_type == "Sigmoid":
-            b = Builder(model.opset_imports[""], "logits")
-            logits = b.Pad(sigmoid.inputs[0], [0, 1, 0, 0])
-            model.graph.extend(b.nodes)
-            return logits
-    return None
+    return output if is_float(output) else None
+
+
+def _choose(graph: ir.Graph, loss: Loss, candidates: list[ir.Value]) -> ir.Value:
+    """The first float output, unless the graph shows that it is not what the loss takes."""
+    candidates = [value for value in candidates if value.shape != []] or candidates
+    chosen = candidates[0]
+    if len(candidates) == 1:
+        return chosen
+    origins = {value: _origin(value) for value in candidates}
+    inner = _feeding_layers(graph, origins)
+    if loss in WITH_LOGITS and not _is_called_scores(chosen):
+        last = [value for value in candidates if value not in inner and "aux" not in name_of(value).lower()]
+        shown = [value for value in last if _is_called_scores(value) or _is_squashed_for(loss, value)]
+        if chosen in inner and not shown and not _comes_from_a_layer(origins[chosen]):
+            shown = [value for value in last if _comes_from_a_layer(origins[value])]
+        rivals = {origins[value] for value in shown}
+        if chosen in inner and len(rivals) == 1 and not _is_squashed_for(loss, chosen):
+            chosen = shown[0]
+        elif chosen in inner or (rivals and origins[chosen] not in rivals):
+            raise UsageError(
+                f"the model's float outputs are {some_names([value.name for value in candidates])}, and the "
+                f"first may not hold its logits; name the one for {loss} with --prediction"
+            )
+    if any(origins[value] is not origins[chosen] and value not in inner for value in candidates):
+        which = "the first, " * (chosen is candidates[0]) + repr(chosen.name)
+        warn(
+            f"the model has {len(candidates)} float outputs, and the loss judges only {which}; "
+            "choose another with --prediction"
+        )
+    return chosen
+
+
+def _origin(value: ir.Value) -> ir.Value:
+    """The same for logits, their probabilities, and any view of these."""
+    value = found.sources[0] if (found := find_squashing(value)) else value
+    while (source := operand(value, *RESHAPING, "Transpose")) is not None:
+        value = source
+    return bare(value)
+
+
+def _feeding_layers(graph: ir.Graph, origins: dict[ir.Value, ir.Value]) -> set[ir.Value]:
+    """The outputs, such as embeddings or attention weights, from which a further layer makes another."""
+    read: set[ir.Value | None] = set(origins)
+    ahead_of_a_layer: set[ir.Value | None] = set()
+    for node in reversed(graph):
+        if node.op_type != "Shape" and not read.isdisjoint(node.outputs):
+            read.update(node.inputs)
+            if is_layer(node) or not ahead_of_a_layer.isdisjoint(node.outputs):
+                ahead_of_a_layer.update(node.inputs)
+    return {value for value, origin in origins.items() if origin in ahead_of_a_layer}
+
+
+def _is_called_scores(value: ir.Value) -> bool:
+    return bool(_SCORES_NAME.search(name_of(value)))
+
+
+def _is_squashed_for(loss: Loss, value: ir.Value) -> bool:
+    return (found := find_squashing(value)) is not None and found.is_softmax == (loss in WITH_LABELS)
+
+
+def _comes_from_a_layer(value: ir.Value) -> bool:
+    return any((node := x.producer()) and is_layer(node) for x in (value, *operands(value, "Add")))

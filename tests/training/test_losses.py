@@ -61,12 +61,6 @@ def test_elementwise_loss_at_zero_and_far_out(loss, dtype):
     np.testing.assert_allclose(outputs["x_grad"], leaf.grad, atol=1e-6)
 
 
-@pytest.mark.parametrize(("loss", "layer"), [("cross-entropy", nn.Softmax(1)), ("bce", nn.Sigmoid())])
-def test_a_squashed_output_is_warned_of(loss, layer):
-    with pytest.warns(pg.PoolGradWarning, match=f"ends in {type(layer).__name__}"):
-        pg.export_training_graph(forward_of(classifier().append(layer).append(nn.Flatten())), loss)
-
-
 def test_the_loss_can_be_put_before_a_softmax():
     net, batch = classifier().append(nn.Softmax(1)), labelled(5)
     forward = forward_of(net)

@@ -80,14 +80,6 @@ def test_the_class_axis(dynamic, axis, judged):
             pg.Trainer(step).step(batch | {"labels": labels * 0 - 1})
 
 
-def test_fixed_sizes_that_look_like_time_are_told():
-    forward = parse(
-        "g (float[n, 2, 1] x) => (float[n, 2, 2] y) <float[1, 2] w = {1, 2}> { y = MatMul(x, w) }"
-    )
-    with pytest.warns(PoolGradWarning, match="--class-axis"):
-        pg.export_training_graph(forward)
-
-
 @pytest.mark.parametrize("step", ["c = Round(h)", "c = Sign(h)", "b = Greater(h, x) c = Cast<to = 1>(b)"])
 def test_weights_that_no_gradient_reaches_are_named(step):
     forward = parse(

@@ -1,0 +1,49 @@
+"""What a step graph notes of its losses' inputs, since its nodes cannot say what is wrong with one."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import DataError, ModelError
+from onnx_poolgrad.graph.known_values import Array
+
+UNPADDED = "labels_without_padding"
+"""In the name of the Where that hands labels on, unless an attention mask hides them."""
+
+
+class Note(Protocol):
+    KEY: ClassVar[str]
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+_Note = TypeVar("_Note", bound=Note)
+
+
+@dataclass(frozen=True)
+class Probabilities:
+    """The target of a binary cross-entropy, which has no lower bound on other numbers."""
+
+    KEY: ClassVar[str] = "onnx_poolgrad.probabilities"
+
+    name: str
+
+    def check(self, target: Array) -> None:
+        if (wrong := target[(target < 0) | (target > 1)]).size:
+            raise DataError(f"{self.name!r} holds {wrong[0]}; bce expects numbers from 0 to 1")
+
+
+def add_note(model: ir.Model, note: Note) -> None:
+    notes = [*read_notes(model, type(note)), note]
+    model.metadata_props[note.KEY] = json.dumps([dataclasses.asdict(each) for each in notes])
+
+
+def read_notes(step: ir.Model, kind: type[_Note]) -> list[_Note]:
+    try:
+        return [kind(**fields) for fields in json.loads(step.metadata_props.get(kind.KEY, "[]"))]
+    except (TypeError, ValueError) as fault:
+        raise ModelError(f"the step graph's metadata entry {kind.KEY} is damaged") from fault
