@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -38,12 +39,12 @@ class Probabilities:
 
 
 def add_note(model: ir.Model, note: Note) -> None:
-    notes = [*read_notes(model, type(note)), note]
+    notes = [*read_notes(model.metadata_props, type(note)), note]
     model.metadata_props[note.KEY] = json.dumps([dataclasses.asdict(each) for each in notes])
 
 
-def read_notes(step: ir.Model, kind: type[_Note]) -> list[_Note]:
+def read_notes(metadata: Mapping[str, str], kind: type[_Note]) -> list[_Note]:
     try:
-        return [kind(**fields) for fields in json.loads(step.metadata_props.get(kind.KEY, "[]"))]
+        return [kind(**fields) for fields in json.loads(metadata.get(kind.KEY, "[]"))]
     except (TypeError, ValueError) as fault:
         raise ModelError(f"the step graph's metadata entry {kind.KEY} is damaged") from fault

@@ -20,7 +20,7 @@ from onnx_poolgrad.operators.guards import is_guard
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, forward_with_weights
 from onnx_poolgrad.runtime import to_array
 from onnx_poolgrad.training.averaging import CLASS_LOSSES, Averaging, Kind
-from onnx_poolgrad.training.class_labels import ClassLabels, Label
+from onnx_poolgrad.training.class_labels import ClassLabels
 from onnx_poolgrad.training.ctc import CtcLabels
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.loss_notes import UNPADDED, Probabilities, read_notes
@@ -49,9 +49,9 @@ class Objective:
         self.class_loss = _unsmoothed(self.model, node) if node and node in self._class_losses else None
         """The loss's node, if the loss is a cross-entropy and nothing more."""
         settle_names(self.model.graph)
-        self._ctc_labels = read_notes(step, CtcLabels)
-        self._class_labels = read_notes(step, ClassLabels)
-        self._probabilities = read_notes(step, Probabilities)
+        self._ctc_labels = read_notes(step.metadata_props, CtcLabels)
+        self._class_labels = read_notes(step.metadata_props, ClassLabels)
+        self._probabilities = read_notes(step.metadata_props, Probabilities)
 
     @property
     def is_mean(self) -> bool:
@@ -71,10 +71,6 @@ class Objective:
             return [float(samples if self.is_mean else samples > 0)] * max(len(names), 1)
         results = self._weighing.run(state, batch)
         return [to_array(results[name]).item() for name in names]
-
-    def own_labels(self, name: str) -> list[Label] | None:
-        """The model's own names for the classes that this input picks from, in order."""
-        return next((noted.classes for noted in self._class_labels if noted.name == name), None)
 
     def encode_labels(self, data: Mapping[str, Array]) -> dict[str, Array]:
         """Turns the names of classes into their places."""
