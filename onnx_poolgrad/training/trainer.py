@@ -33,7 +33,7 @@ from onnx_poolgrad.training.predicting import Predictor
 from onnx_poolgrad.training.randomness import SEED
 from onnx_poolgrad.training.recipe import Recipe, Schedule, Tally, read_recipe, write_recipe
 from onnx_poolgrad.training.signals import uninterrupted
-from onnx_poolgrad.training.sources import Source
+from onnx_poolgrad.training.sources import Source, carry_split
 from onnx_poolgrad.training.state import State
 from onnx_poolgrad.training.state_files import StateFile, write_state
 from onnx_poolgrad.training.step_graph import Roles, open_step_graph
@@ -99,6 +99,7 @@ class Trainer:
         )
         load_weights(model)
 
+        carry_split(self.metadata, self.metadata)
         self._objective = Objective(model, roles.state)
         data = {*roles.data, *roles.optional} - {roles.loss + GRAD_SUFFIX, SEED}
         self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
@@ -176,12 +177,15 @@ class Trainer:
             state.load(values)
             if resumed:
                 self._learning_rate, self._recipe, state.position, state.tally = resumed
+                assert isinstance(values, StateFile)
+                carry_split(values.metadata, self.metadata)
         self._check_ranks_agree()
 
     def save_state(self, path: str | os.PathLike[str]) -> None:
         """Writes `state()` and the counters as a safetensors file. Under MPI, only rank 0 does."""
         if self._ranks.rank == 0:
             self._write_counters(metadata := {_RATE_KEY: repr(self._learning_rate)})
+            carry_split(self.metadata, metadata)
             write_state(path, {name: self._state.array(name) for name in self._state.saved_names()}, metadata)
 
     def predict(self, batch: Data) -> dict[str, Any]:
