@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import onnx
+import onnx_ir as ir
 from onnx import helper
 
-from onnx_poolgrad.schemas import BODY_ATTRIBUTE
+from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN
 
 _COMPLAINT = "this_runtime_ignores_overloads__register_the_library_or_upgrade"
 
@@ -34,6 +35,18 @@ def told_apart(bodies: Sequence[onnx.FunctionProto], with_chooser: bool) -> list
             _like(bodies[0], nodes, sorted({name for body in bodies for name in body.attribute}))
         )
     return functions
+
+
+def renew_choosers(model: ir.Model) -> None:
+    """Earlier releases hid values beside their Flatten, which fails for a scalar and hides no matrix."""
+    for function in model.functions.values():
+        for node in list(function) if function.domain == DOMAIN and not function.overload else ():
+            if node.op_type == "Flatten" and (name := node.outputs[0].name or "").endswith("/matrix"):
+                axis = ir.node("Constant", [], {"value_ints": [0]}, outputs=[ir.val(f"{name}/axis")])
+                function.insert_before(node, axis)
+                node.op_type = "Unsqueeze"
+                node.resize_inputs(2)
+                node.replace_input_with(1, axis.outputs[0])
 
 
 def _own_name(body: onnx.FunctionProto) -> str:
@@ -82,8 +95,9 @@ def _checked_call(body: onnx.FunctionProto, number: int) -> list[onnx.NodeProto]
 def _hidden(name: str) -> list[onnx.NodeProto]:
     """The value again, out of a sequence of mixed ranks, through which nothing is inferred or folded."""
     return [
-        helper.make_node("Flatten", [name], [f"{name}/matrix"]),
-        helper.make_node("SequenceConstruct", [name, f"{name}/matrix"], [f"{name}/both"]),
+        helper.make_node("Constant", [], [f"{name}/axis"], value_ints=[0]),
+        helper.make_node("Unsqueeze", [name, f"{name}/axis"], [f"{name}/deeper"]),
+        helper.make_node("SequenceConstruct", [name, f"{name}/deeper"], [f"{name}/both"]),
         helper.make_node("Constant", [], [f"{name}/first"], value_int=0),
         helper.make_node("SequenceAt", [f"{name}/both", f"{name}/first"], [f"{name}/any"]),
     ]
