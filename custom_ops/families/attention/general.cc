@@ -34,14 +34,18 @@ void add_multiple(double* to, double factor, const float* from, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to[i] += factor * from[i];
 }
 
+float bias_of(const Problem& problem, const Operands& in, Place at, int64_t key) {
+  return in.bias ? in.bias[problem.bias.at(at.entry, at.head, at.time) + key * problem.bias_key_step] : 0;
+}
+
 // Of the keys that the query sees. They are rounded to float32, in which a huge bias swallows the product.
 Numbers scores_of(const Problem& problem, const Operands& in, Place at) {
   Numbers scores(problem.causal ? min(problem.keys, at.time + 1) : problem.keys);
   for (int64_t key = 0; key < static_cast<int64_t>(scores.size()); ++key) {
     const double product = dot(in.q + problem.q.at(at.entry, at.head, at.time),
                                in.k + problem.k.at(at.entry, at.group, key), problem.key_width);
-    const int64_t offset = problem.bias.at(at.entry, at.head, at.time) + key * problem.bias_key_step;
-    scores[key] = static_cast<float>(problem.scale * product + (in.bias ? in.bias[offset] : 0));
+    const float bias = bias_of(problem, in, at, key);
+    scores[key] = problem.overwrites && bias != 0 ? bias : static_cast<float>(problem.scale * product + bias);
   }
   return scores;
 }
@@ -90,7 +94,8 @@ void pass_back(const Problem& problem, const Operands& in, const Call& call, int
       const double weight = std::exp(scores[key] - largest) / sum,
                    kept = dropout_factor(problem, in, at, key);
       const double d_weight = kept * dot(dy, in.v + problem.v.at(at.entry, at.group, key), value_width);
-      const double d_product = problem.scale * weight * (d_weight - average);
+      const bool is_overwritten = problem.overwrites && bias_of(problem, in, at, key) != 0;
+      const double d_product = is_overwritten ? 0 : problem.scale * weight * (d_weight - average);
       add_multiple(&dv[key * value_width], weight * kept, dy, value_width);
       add_multiple(&dk[key * key_width], d_product, in.q + q, key_width);
       add_multiple(dq.data(), d_product, in.k + problem.k.at(at.entry, at.group, key), key_width);

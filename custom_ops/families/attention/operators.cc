@@ -16,6 +16,7 @@ class Attention {
       : first_(is_gradient ? 1 : 0), time_(attributes.flag("time_first") ? 1 : 2), head_(3 - time_) {
     fixed_.scale = attributes.real("scale");
     fixed_.causal = attributes.flag("causal");
+    fixed_.overwrites = attributes.flag("overwrites");
     fixed_.ratio = dropout::read_ratio(attributes);
   }
 
@@ -79,6 +80,7 @@ class Attention {
     const Shape scores = {problem.batch, problem.heads, problem.queries, problem.keys};
     checked_count("the scores' shape", scores);
     problem.has_bias = bias != absent();
+    problem.overwrites &= problem.has_bias;
     if (!problem.has_bias) return;
     int64_t steps[4] = {}, step = 1;
     for (int axis = 3; axis >= 0; --axis) {
@@ -98,7 +100,8 @@ class Attention {
 };
 
 bool define_attention() {
-  const Attributes attributes = {{"scale", 1.0F}, {"causal", 0}, {"ratio", 0.0F}, {"time_first", 0}};
+  const Attributes attributes = {
+      {"scale", 1.0F}, {"causal", 0}, {"ratio", 0.0F}, {"time_first", 0}, {"overwrites", 0}};
   const Port q{"Q"}, k{"K"}, v{"V"}, bias{"Bias"}, key{"key", ElementType::Int64}, y{"Y"},
       statistics{"Statistics"};
   define<Attention, Problem>(

@@ -22,6 +22,7 @@ struct Problem {
   int64_t bias_key_step;
   float scale, ratio;
   bool causal, has_bias;
+  bool overwrites;  // a bias other than 0 takes its score's place
 };
 
 // The inputs that both directions have. Q is the call's input `first`.

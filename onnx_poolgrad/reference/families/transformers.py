@@ -33,6 +33,8 @@ class _Attention:
         self.groups = k.shape[1]
         self.k, self.v = (np.repeat(x, self.q.shape[1] // self.groups, 1) for x in (k, v))
         scores = plus(self.scale * np.einsum("bhqd,bhkd->bhqk", self.q, self.k), bias)
+        self.is_overwritten = bias != 0 if given.get("overwrites") and bias.size else np.False_
+        scores = np.where(self.is_overwritten, bias, scores) if self.is_overwritten.any() else scores
         if given.get("causal"):
             scores = np.where(np.tri(scores.shape[2], scores.shape[3]) > 0, scores, -np.inf)
         largest = scores.max(-1, keepdims=True, initial=-np.inf)
@@ -61,6 +63,7 @@ def attention_grad(
     d_mixed = np.where(a.sums == 0, 0, a.turned(wide(dy)))
     d_weights = np.einsum("bhqd,bhkd->bhqk", d_mixed, a.v) * a.factors
     d_scores = a.scale * a.weights * (d_weights - (a.weights * d_weights).sum(-1, keepdims=True))
+    d_scores = np.where(a.is_overwritten, 0, d_scores)
     dk = a.by_group(np.einsum("bhqk,bhqd->bhkd", d_scores, a.q))
     dv = a.by_group(np.einsum("bhqk,bhqd->bhkd", a.weights * a.factors, d_mixed))
     return tuple(like(a.turned(gradient), q) for gradient in (d_scores @ a.k, dk, dv))

@@ -100,6 +100,7 @@ void pass_back(const Problem& problem, const Operands& operands, const Call& cal
       for (int64_t query = first; query < first + kPanel; query += kLanes<float>) {
         weigh(problem, scores, queries, query, live, gradients.from(0, query));
       }
+      scores.clear_overwritten(panel, gradients.from(0, first));
       multiply(turned(keys.from(first_key)), gradients.from(0, first), problem.key_width, live,
                dq.from(0, first), true);
     }

@@ -8,6 +8,16 @@ int64_t work_of(const Problem& problem) {
   return 32 * problem.batch * problem.heads * problem.queries * problem.keys;
 }
 
+template <class Replacement>
+POOLGRAD_INLINE void replace_where_filled(Rows fills, int64_t keys, Rows panel, Replacement replacement) {
+  for (int64_t key = 0; key < keys; ++key) {
+    for (int64_t query = 0; query < kPanel; query += kLanes<float>) {
+      const Floats fill = load(fills[key] + query);
+      store(panel[key] + query, fill == 0.0F ? load(panel[key] + query) : replacement(fill));
+    }
+  }
+}
+
 }  // namespace
 
 GroupRows::GroupRows(const float* tensor, const Steps& steps, Place at, int64_t keys, int64_t width)
@@ -31,7 +41,8 @@ Scores::Scores(const Problem& problem, const Operands& operands, Place place)
       place_(place),
       queries_(min(kQueryBlock, problem.queries - place.time)),
       scaled_queries_(problem.key_width),
-      scores_(kKeyBlock) {
+      scores_(kKeyBlock),
+      fills_(problem.overwrites ? kKeyBlock : 0) {
   const ConstRows q = {operands.q + problem.q.at(place.entry, place.head, place.time), problem.q.time};
   transpose(q, queries_, problem.key_width, problem.scale, scaled_queries_.all(), panels() * kPanel);
 }
@@ -41,14 +52,15 @@ void Scores::load_bias(int64_t keys) const {
   const ConstRows bias = {
       operands_.bias + problem_.bias.at(place_.entry, place_.head, place_.time) + first_key_ * key_step,
       problem_.bias.time};
-  if (bias.pitch != 0 && key_step != 0) return transpose(bias, queries_, keys, 1, all(), columns, kNoScore);
+  const Rows to = biases();
+  if (bias.pitch != 0 && key_step != 0) return transpose(bias, queries_, keys, 1, to, columns, kNoScore);
   for (int64_t key = 0; key < keys; ++key) {
     if (bias.pitch != 0) {
-      copy_row(bias.data, queries_, 1, scores_[key], columns);
+      copy_row(bias.data, queries_, 1, to[key], columns);
       continue;
     }
     const Floats value = splat(bias.data[key * key_step]);
-    for (int64_t query = 0; query < columns; query += kLanes<float>) store(scores_[key] + query, value);
+    for (int64_t query = 0; query < columns; query += kLanes<float>) store(to[key] + query, value);
   }
 }
 
@@ -57,7 +69,7 @@ bool Scores::is_ruled_out(int64_t key, int64_t panel, const float* largest) cons
   constexpr float kBeyondAnyProduct = 1e35F;
   Floats alive{};
   for (int64_t query = panel * kPanel; query < (panel + 1) * kPanel; query += kLanes<float>) {
-    alive = load(scores_[key] + query) <= load(largest + query) - kBeyondAnyProduct ? alive : splat(1.0F);
+    alive = load(biases()[key] + query) <= load(largest + query) - kBeyondAnyProduct ? alive : splat(1.0F);
   }
   return largest_lane(alive) == 0;
 }
@@ -76,7 +88,11 @@ void Scores::begin(int64_t first_key, const float* largest) {
 Rows Scores::compute(int64_t panel, ConstRows keys) const {
   const Rows scores = scores_.from(0, panel * kPanel);
   multiply(upright(keys), scaled_queries_.from(0, panel * kPanel), live(panel), problem_.key_width, scores,
-           operands_.bias != nullptr);
+           operands_.bias != nullptr && !problem_.overwrites);
+  if (problem_.overwrites) {
+    replace_where_filled(fills_.from(0, panel * kPanel), live(panel), scores,
+                         [](Floats fill) { return fill; });
+  }
   if (!problem_.causal) return scores;
   const int64_t diagonal = place_.time + panel * kPanel - first_key_;  // the first query's last key
   for (int64_t key = max(0, diagonal + 1); key < live(panel); ++key) {
@@ -86,6 +102,12 @@ Rows Scores::compute(int64_t panel, ConstRows keys) const {
     }
   }
   return scores;
+}
+
+void Scores::clear_overwritten(int64_t panel, Rows gradients) const {
+  if (!problem_.overwrites) return;
+  replace_where_filled(fills_.from(0, panel * kPanel), live(panel), gradients,
+                       [](Floats) { return Floats{}; });
 }
 
 }  // namespace poolgrad::attention::POOLGRAD_ISA

@@ -83,6 +83,9 @@ class Scores {
   // Works out a panel's live rows, given the block's keys.
   Rows compute(int64_t panel, ConstRows keys) const;
 
+  // Zeroes a panel's gradients where the bias took the score's place.
+  void clear_overwritten(int64_t panel, Rows gradients) const;
+
   Rows all() const { return scores_.all(); }
 
   // The dropout mask of a vector of queries, key after key.
@@ -91,6 +94,7 @@ class Scores {
   }
 
  private:
+  Rows biases() const { return problem_.overwrites ? fills_.all() : scores_.all(); }
   void load_bias(int64_t keys) const;
   bool is_ruled_out(int64_t key, int64_t panel, const float* largest) const;
 
@@ -99,6 +103,7 @@ class Scores {
   Place place_;
   int64_t queries_, first_key_ = 0, live_[kPanels] = {};
   Matrix scaled_queries_, scores_;
+  Matrix fills_;  // a bias that overwrites; one that is added starts out in `scores_`
 };
 
 }  // namespace poolgrad::attention::POOLGRAD_ISA

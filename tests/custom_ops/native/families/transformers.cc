@@ -36,7 +36,7 @@ void draw_dropout(Choices& choices, Trial& trial) {
 }
 
 // Rules out the later keys, the earlier ones, a triangle or a scattering.
-void fill_bias(Tensor& bias, Random& random) {
+void fill_bias(Tensor& bias, bool overwrites, Random& random) {
   if (bias.size() == 0) return;
   const int64_t keys = bias.shape()[3], edge = static_cast<int64_t>(random()) % keys,
                 pattern = static_cast<int64_t>(random() % 4);
@@ -44,6 +44,7 @@ void fill_bias(Tensor& bias, Random& random) {
   for (int64_t i = 0; i < bias.size(); ++i) {
     const int64_t key = i % keys, query = i / keys % bias.shape()[2];
     const bool hidden[] = {key > edge, key < edge, key >= query, random() % 3 == 0};
+    if (overwrites && random() % 8 != 0) bias.set(i, 0);
     if (hidden[pattern]) bias.set(i, nothing);
   }
 }
@@ -51,7 +52,7 @@ void fill_bias(Tensor& bias, Random& random) {
 // The gradient gets the forward pass's true results, but for a Y that keeps the gradients from cancelling.
 void fill_attention(const Trial& trial, Tensors& inputs, Random& random) {
   const int first = trial.is("FusedAttention") ? 0 : 1;
-  fill_bias(inputs[first + 3], random);
+  fill_bias(inputs[first + 3], trial.attributes.flag("overwrites"), random);
   fill_key(inputs[first + 4], false, random);
   if (first == 1) {
     Trial forward(operator_named("FusedAttention"), ElementType::Float32);
@@ -70,6 +71,7 @@ void draw_attention(Choices& choices, Trial& trial) {
   const bool time_first = choices.one_in(2), is_long = choices.one_in(3);
   trial.set({"time_first", time_first ? 1 : 0});
   trial.set({"causal", choices.one_in(2) ? 1 : 0});
+  trial.set({"overwrites", choices.one_in(3) ? 1 : 0});
   const int64_t longest = is_long ? 210 : 40, widest = is_long ? 9 : 36;
   Shape sizes = {choices.between(1, is_long ? 1 : 2), choices.between(1, 2),      choices.between(0, longest),
                  choices.between(0, longest),         choices.between(2, widest), choices.between(2, widest)};
