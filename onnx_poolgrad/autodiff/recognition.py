@@ -1,6 +1,6 @@
 """Finds the layers that exporters spell out in small nodes, so that each is differentiated as one operator.
 
-An activation or a norm is known by what its nodes compute on a probe, however they are arranged.
+An activation or a norm is known by the formula that its nodes multiply out to, however they are arranged.
 """
 
 from __future__ import annotations
@@ -9,59 +9,63 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff import formulas
 from onnx_poolgrad.autodiff.attention_recognition import recognise_attention
+from onnx_poolgrad.autodiff.formulas import Formula, Unsupported, X, clip, mean, odd, sigmoid
 from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.shared_sizes import have_one_shape, mark_shared_sizes
 from onnx_poolgrad.autodiff.simplifying import filled_with, simplify_layers
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import stand_in_for
 from onnx_poolgrad.graph.facts import fact_of, listed_dims
-from onnx_poolgrad.graph.known_values import Array, constant, constant_list
-from onnx_poolgrad.graph.nodes import attributes, label, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.known_values import constant, constant_list
+from onnx_poolgrad.graph.nodes import attributes, is_absent, label, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.operators.normalization import channels_first, normalized
 from onnx_poolgrad.schemas import DOMAIN
 
 _MOST_NODES = 14
-_erf = np.vectorize(math.erf)
-_LINE = np.concatenate(
-    [np.linspace(-8, 8, 49) + 0.01, [sign * 10.0**n for n in range(-3, 13) for sign in (1, -1)]]
-)
-_ROWS = (np.cos(np.arange(160) ** 2).reshape(10, 16) + 0.3) * 10.0 ** np.arange(-7, 3)[:, None]
 
-_STEPS: dict[str, Callable[..., Array]] = {
-    "Add": np.add,
+
+def _number(formula: Formula | None, default: float = 0) -> float:
+    if (number := default if formula is None else formula.number) is None:
+        raise Unsupported
+    return number
+
+
+def _bounded(first: Formula, second: Formula, bound: str) -> Formula:
+    x, number = (second, first) if second.number is None else (first, second)
+    return clip(x, **{bound: _number(number)})
+
+
+_STEPS: dict[str, Callable[..., Formula]] = {
+    "Add": lambda x, y: x + y,
     "Cast": lambda x, **_: x,
-    "Clip": np.clip,
-    "Div": np.divide,
-    "Erf": _erf,
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: np.clip(alpha * x + beta, 0, 1),
-    "Max": np.maximum,
-    "Min": np.minimum,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Pow": np.power,
-    "Reciprocal": np.reciprocal,
-    "ReduceMean": lambda x, *_, **__: np.mean(x, -1, keepdims=True),
-    "Sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2),
-    "Sqrt": np.sqrt,
-    "Sub": np.subtract,
-    "Tanh": np.tanh,
+    "Clip": lambda x, low=None, high=None: clip(x, _number(low, -math.inf), _number(high, math.inf)),
+    "Div": lambda x, y: x * y**-1,
+    "Erf": lambda x: odd("erf", x),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: clip(x * alpha + beta, 0, 1),
+    "Max": lambda x, y: _bounded(x, y, "low"),
+    "Min": lambda x, y: _bounded(x, y, "high"),
+    "Mul": lambda x, y: x * y,
+    "Neg": lambda x: x * -1,
+    "Pow": lambda x, y: x ** _number(y),
+    "Reciprocal": lambda x: x**-1,
+    "ReduceMean": lambda x, **_: mean(x),
+    "Sigmoid": sigmoid,
+    "Sqrt": lambda x: x**0.5,
+    "Sub": lambda x, y: x - y,
+    "Tanh": lambda x: odd("tanh", x),
 }
-_ACTIVATIONS: list[tuple[dict[str, Any], Array]] = [
-    ({"activation": "silu"}, _STEPS["Sigmoid"](_LINE)),
-    ({"activation": "silu", "alpha": 1.702}, _STEPS["Sigmoid"](1.702 * _LINE)),
-    ({"activation": "hard_swish"}, np.clip(_LINE / 6 + 0.5, 0, 1)),
-    ({"activation": "gelu"}, 0.5 + 0.5 * _erf(_LINE / math.sqrt(2))),
-    (
-        {"activation": "gelu_tanh"},
-        0.5 + 0.5 * np.tanh(math.sqrt(2 / math.pi) * (_LINE + 0.044715 * _LINE**3)),
-    ),
+_ACTIVATIONS: list[tuple[dict[str, Any], Formula]] = [
+    ({"activation": "silu"}, X * sigmoid(X)),
+    ({"activation": "silu", "alpha": 1.702}, X * sigmoid(X * 1.702)),
+    ({"activation": "hard_swish"}, X * clip(X + 3, 0, 6) * (1 / 6)),
+    ({"activation": "gelu"}, X * 0.5 * (odd("erf", X * math.sqrt(0.5)) + 1)),
+    ({"activation": "gelu_tanh"}, X * sigmoid((X + X**3 * 0.044715) * math.sqrt(8 / math.pi))),
 ]
-"""Each is X times this factor."""
 _ABSORBED = {
     *_STEPS,
     "Attention",
@@ -88,9 +92,9 @@ def recognise_layers(
         return
     simplify_layers(model, kept)
     if has_kernels:
+        mark_shared_sizes(graph, ())
         recognise_attention(model, kept, wrt)
     recogniser = _Recogniser(graph, {*kept, *graph.outputs})
-    mark_shared_sizes(graph, ())
     # From the end, the whole of a layer comes before its parts.
     for find, ends, order in (
         (recogniser.spelt_out, ("Div", "Mul"), reversed),
@@ -99,6 +103,8 @@ def recognise_layers(
         (recogniser.longer_concat, ("Concat",), iter),
     ):
         has_found = False
+        if find == recogniser.weights_or_gate:
+            mark_shared_sizes(graph, ())
         for node in [node for node in order(graph) if not node.domain and node.op_type in ends]:
             if not node.outputs[0].uses() or node.outputs[0] in recogniser.kept:
                 continue
@@ -124,7 +130,11 @@ class _Recogniser:
             means = {_mean_axis(node) for node in nodes if node.op_type == "ReduceMean"}
             if len(means) > 1:
                 continue
-            result = _as_norm(b, x, nodes, means.pop()) if means else _as_activation(b, x, nodes)
+            try:
+                formula = _formula_of(x, nodes)
+                result = _as_norm(b, x, formula, means.pop()) if means else _as_activation(b, x, formula)
+            except ArithmeticError:
+                continue
             if result is not None:
                 self._absorbed.update(nodes)
                 return result
@@ -173,11 +183,12 @@ class _Recogniser:
                 )
             turn = self._only_source(node, index, "Transpose") or self._only_source(node, index, "Cast")
             norm = self._only_source(turn or node, 0 if turn else index, "Normalization")
-            if norm is None or (turn and turn.outputs[0].dtype != ir.DataType.FLOAT):
+            if norm is None or not _is_plain(norm) or (turn and turn.outputs[0].dtype != ir.DataType.FLOAT):
                 continue
             (x, scale, bias), given = required_inputs(norm, 3), attributes(norm)
             axis = rank_of(x) - 1 if given.get("channels_last", 1) else 1
-            axis = list(attributes(turn).get("perm", range(len(dims)))).index(axis) if turn else axis
+            if turn and turn.op_type == "Transpose":
+                axis = list(attributes(turn).get("perm", range(rank_of(x))[::-1])).index(axis)
             wanted, shape = (
                 [size if place == axis else 1 for place, size in enumerate(dims)],
                 fact_of(other).dims,
@@ -256,45 +267,40 @@ def _mean_axis(node: ir.Node) -> int | None:
     )
 
 
-def _result_on(probe: Array, x: ir.Value, nodes: Sequence[ir.Node]) -> Array:
-    values: dict[ir.Value | None, Any] = {x: probe, None: None}
-    with np.errstate(all="ignore"):
-        for node in nodes:
-            inputs = [
-                values[value] if value in values else float((constant_list(value) or [0])[0])
-                for value in node.inputs
-            ]
-            inputs += [None] * (3 - len(inputs)) if node.op_type == "Clip" else []
-            values[node.outputs[0]] = _STEPS[node.op_type](*inputs, **attributes(node))
-    return np.asarray(values[nodes[-1].outputs[0]])
+def _is_plain(norm: ir.Node) -> bool:
+    """Whether a Normalization has nothing but a scale and a bias, and gives float32."""
+    has_extras = "activation" in norm.attributes or not all(map(is_absent, required_inputs(norm, 6)[3:]))
+    return not has_extras and norm.outputs[0].dtype == ir.DataType.FLOAT
 
 
-def _as_activation(b: Builder, x: ir.Value, nodes: Sequence[ir.Node]) -> ir.Value | None:
-    if any(len(node.inputs) > 2 and node.op_type != "Clip" for node in nodes):
-        return None
-    factors = _result_on(_LINE, x, nodes) / _LINE
+def _formula_of(x: ir.Value, nodes: Sequence[ir.Node]) -> Formula:
+    found: dict[ir.Value | None, Formula | None] = {x: X, None: None}
+    for node in nodes:
+        operands = node.inputs[:1] if node.op_type == "ReduceMean" else node.inputs
+        if len(operands) != 2 and node.op_type in ("Max", "Min"):
+            raise Unsupported
+        for value in operands:
+            if value not in found:
+                if len(known := constant_list(value) or []) != 1:
+                    raise Unsupported
+                found[value] = formulas.constant(float(known[0]))
+        found[node.outputs[0]] = result = _STEPS[node.op_type](*map(found.get, operands), **attributes(node))
+    return result
+
+
+def _as_activation(b: Builder, x: ir.Value, formula: Formula) -> ir.Value | None:
     for settings, expected in _ACTIVATIONS:
-        if np.allclose(factors, expected, rtol=0, atol=1e-6):
+        if formulas.matches(formula, expected):
             return b.op("Activation", x, b.absent(x), domain=DOMAIN, **settings)
     return None
 
 
-def _as_norm(b: Builder, x: ir.Value, nodes: Sequence[ir.Node], axis: int | None) -> ir.Value | None:
-    if axis is None or any(len(node.inputs) > 2 for node in nodes):
+def _as_norm(b: Builder, x: ir.Value, formula: Formula, axis: int | None) -> ir.Value | None:
+    if axis is None:
         return None
-    result, order = _result_on(_ROWS, x, nodes), [*range(axis), *range(axis + 1, rank_of(x)), axis]
-    added = [
-        known[0]
-        for node in nodes
-        if node.op_type == "Add"
-        for value in node.inputs
-        if (known := constant_list(value))
-    ]
-    for over, rows in (("last", _ROWS - _ROWS.mean(1, keepdims=True)), ("rms", _ROWS)):
-        for epsilon in (number for number in added if number > 0):
-            if np.allclose(
-                result, rows / np.sqrt((rows**2).mean(1, keepdims=True) + epsilon), rtol=1e-6, atol=0
-            ):
-                y = normalized(b, b.transpose(x, order), None, None, over=over, epsilon=float(epsilon))[0]
-                return b.transpose(y, [order.index(place) for place in range(len(order))])
+    order = [*range(axis), *range(axis + 1, rank_of(x)), axis]
+    for over, centred in (("last", X - mean(X)), ("rms", X)):
+        if (epsilon := formulas.norm_epsilon(formula, centred)) is not None:
+            y = normalized(b, b.transpose(x, order), None, None, over=over, epsilon=epsilon)[0]
+            return b.transpose(y, [order.index(place) for place in range(len(order))])
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff.shared_sizes import have_one_shape
+from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes, have_one_shape
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand, take_over
 from onnx_poolgrad.graph.facts import Fact, fact_of
@@ -60,7 +60,8 @@ def _fuse_sum(add: ir.Node, places: dict[ir.Node, int]) -> list[ir.Node]:
     maker, addend = found
     is_bias = (
         maker.op_type in _TAKING_A_BIAS
-        and fact_of(addend).dims == list(fact_of(add.outputs[0]).dims or ())[-1:]
+        and fact_of(addend).dims == list(fact_of(maker.outputs[0]).dims or ())[-1:]
+        and not doubtful_sizes(addend)
     )
     if "activation" in attributes(maker) and maker.op_type == "Normalization":
         return []
