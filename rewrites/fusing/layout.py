@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import TO_CHANNELS_FIRST, Builder
-from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import (
@@ -29,6 +29,7 @@ from onnx_poolgrad.graph.nodes import (
 )
 from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.operators.pooling.pairs import window_of
+from onnx_poolgrad.rewrites.fusing.long_sums import is_long, reduce_in_stages
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT, SCHEMAS
 from onnx_poolgrad.window import NO_POSITION
 
@@ -73,10 +74,13 @@ class Layout:
             return functools.partial(_handed_on, _expand)
         if op == "Reshape" and _before_shuffle(node) is not None:
             return functools.partial(_handed_on, _shuffle)
+        if op == "Resize":
+            moving = functools.partial(_handed_on, _resize) if is_handed_on(node.inputs[0]) else None
+            return first_of(moving, _fenced_resize)
         images = node.inputs if op in _ELEMENTWISE or op == "Concat" else node.inputs[:1]
         if not any(map(is_handed_on, images)):
             return None
-        if op == "Shape" or op.startswith("Reduce"):
+        if op == "Shape" or (op.startswith("Reduce") and not node.domain):
             return _shape if op == "Shape" else _reduction
         moved = _flagged if op in _POOLS and node.domain == DOMAIN else _MOVED.get(op)
         return None if moved is None else functools.partial(_handed_on, moved)
@@ -113,8 +117,7 @@ def is_handed_on(value: ir.Value | None) -> bool:
 def _handed_on(moved: _Moved, b: Builder, node: ir.Node) -> Replacement | None:
     if any(x is not None and x.shape is None for x in node.inputs) or (results := moved(b, node)) is None:
         return None
-    for made in b.nodes:
-        made.meta[_MOVED_ALREADY] = True
+    _mark_as_moved(b)
     outputs = []
     for old, new in zip(node.outputs, results, strict=False):
         dims = fact_of(old).dims
@@ -124,6 +127,11 @@ def _handed_on(moved: _Moved, b: Builder, node: ir.Node) -> Replacement | None:
             return None  # Without its rank it could not be turned back. An older onnx infers fewer.
         outputs.append(b.channels_first(new) if new.shape is not None and len(new.shape) > 2 else new)
     return outputs
+
+
+def _mark_as_moved(b: Builder) -> None:
+    for made in b.nodes:
+        made.meta[_MOVED_ALREADY] = True
 
 
 def _again(b: Builder, node: ir.Node, *inputs: Any, **changes: Any) -> Sequence[ir.Value]:
@@ -186,8 +194,10 @@ def _global_average(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     (x,) = required_inputs(node, 1)
     if rank_of(x) > 5:
         return None
-    ones = [1] * (rank_of(x) - 2)
-    return [b.op("AdaptiveAveragePool", b.channels_last(x), domain=DOMAIN, output_size=ones, channels_last=1)]
+    x, cells = b.channels_last(x), range(1, rank_of(x) - 1)
+    if any(is_long(x, axis) for axis in cells):
+        return [reduce_in_stages(b, "ReduceMean", x, cells)]
+    return [b.op("AdaptiveAveragePool", x, domain=DOMAIN, output_size=[1] * len(cells), channels_last=1)]
 
 
 def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
@@ -198,10 +208,11 @@ def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
     if not axes and given.get("noop_with_empty_axes"):
         return x if node.op_type in ("ReduceSum", "ReduceMean") else None
     moved = sorted({_moved_axis(axis, rank) for axis in axes or range(rank)})
-    y = b.reduce(node.op_type, b.channels_last(x), moved, keepdims=bool(keeps := given.get("keepdims", 1)))
-    b.nodes[-1].meta[_MOVED_ALREADY] = True
-    if keeps:
+    y = reduce_in_stages(b, node.op_type, b.channels_last(x), moved)
+    _mark_as_moved(b)
+    if given.get("keepdims", 1):
         return b.channels_first(y)
+    y = b.Squeeze(y, moved)
     kept = [axis for place, axis in enumerate(_to_last(rank)) if place not in moved]
     return b.transpose(y, [kept.index(axis) for axis in sorted(kept)])
 
@@ -286,13 +297,28 @@ def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
         or given.get("antialias")
         or given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     )
-    if is_special or not keeps_channels or not (mode == "nearest" or (mode == "linear" and len(order) == 4)):
+    is_bilinear = mode == "linear" and len(order) == 4 and x.dtype is not None and x.dtype.is_floating_point()
+    if is_special or not keeps_channels or not (mode == "nearest" or is_bilinear):
         return None
     factors = [
         value if value is None or is_absent(value) else b.Gather(value, order)
         for value in node.inputs[count + 1 :]
     ]
     return _again(b, node, *map(b.channels_last, required_inputs(node, count)), None, *factors)
+
+
+def _fenced_resize(b: Builder, node: ir.Node) -> Replacement | None:
+    """onnxruntime moves a Transpose past any Resize of an image, even into a form that it cannot run.
+
+    It does not look through a Flatten, which copies nothing.
+    """
+    (x,) = required_inputs(node, 1)
+    if x.producer() is None or len(fact_of(x).dims or ()) != 4:
+        return None
+    fenced = b.shaped_like(b.reshape(b.Flatten(x, axis=2), b.shape(x)), x)
+    outputs = _again(b, node, fenced, *node.inputs[1:])
+    _mark_as_moved(b)
+    return outputs
 
 
 _MOVED: dict[str, _Moved] = {
@@ -302,7 +328,6 @@ _MOVED: dict[str, _Moved] = {
     "MaxPool": _max_pool,
     "Pad": _pad,
     "Reshape": _reshape,
-    "Resize": _resize,
     "ResizeGrad": _resize,
     "Slice": _slice,
     "SliceGrad": _slice,

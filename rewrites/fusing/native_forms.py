@@ -18,12 +18,14 @@ from onnx_poolgrad.graph.nodes import (
     op_key,
     optional_input,
     output_is_used,
+    rank_of,
     required_inputs,
 )
 from onnx_poolgrad.operators.convolution.geometry import Convolution, static, window_of
 from onnx_poolgrad.operators.guards import shape_faults
 from onnx_poolgrad.operators.stock_norms import Norm, like
 from onnx_poolgrad.rewrites.fusing.layout import is_handed_on
+from onnx_poolgrad.rewrites.fusing.long_sums import reduce_in_stages
 from onnx_poolgrad.rewrites.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.lowering.normalization import layer_norm
 from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
@@ -82,9 +84,14 @@ def _conv_grad(b: Builder, node: ir.Node) -> Replacement | None:
     with_bias = output_is_used(node, 2) or None
     dw, db = b.multi("ConvolutionWeightGrad", dy, x, outputs=2, domain=DOMAIN, with_bias=with_bias, **window)
     if with_bias and not output_is_used(node, 1):
-        db = b.reduce("ReduceSum", b.Flatten(dy, axis=-1), [0])
+        db = _bias_gradient(b, dy)
     dx = b.op("ConvolutionInputGrad", dy, w, b.shape(x), b.absent(x), domain=DOMAIN, **window)
     return b.channels_first(dx), dw, db if with_bias else None
+
+
+def _bias_gradient(b: Builder, dy: ir.Value) -> ir.Value:
+    cells = range(rank_of(dy) - 1)
+    return b.Squeeze(reduce_in_stages(b, "ReduceSum", dy, cells), list(cells))
 
 
 def _transposed_window(node: ir.Node, w: ir.Value) -> dict[str, Any] | None:
@@ -114,7 +121,7 @@ def _conv_transpose_grad(b: Builder, node: ir.Node) -> Replacement | None:
         return None  # The lowering checks a dY that the caller feeds.
     dy, x = b.channels_last(dy), b.channels_last(x)
     dw, _ = b.multi("ConvolutionWeightGrad", x, dy, outputs=2, domain=DOMAIN, **window)
-    db = b.reduce("ReduceSum", b.Flatten(dy, axis=-1), [0])
+    db = _bias_gradient(b, dy)
     return b.channels_first(b.op("Convolution", dy, w, b.absent(x), domain=DOMAIN, **window)), dw, db
 
 
