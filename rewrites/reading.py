@@ -8,6 +8,7 @@ from onnx_poolgrad.autodiff import expand_gradient_nodes
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.size_names import part_repeated_names
 from onnx_poolgrad.graph.tidying import Unused, find_unused
 from onnx_poolgrad.rewrites.blockers import is_convertible
 from onnx_poolgrad.rewrites.checkpoint import store_weights
@@ -57,6 +58,7 @@ def _read_all(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> U
 def _read_dialects(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> None:
     read_dialects(model, options.x_shapes, refusals)
     model.graph.sort()
+    part_repeated_names(model.graph)
     infer_model(model)
 
 
