@@ -18,8 +18,9 @@ from onnx_poolgrad.graph.tidying import (
     remove_unused,
     tidy,
 )
+from onnx_poolgrad.operators.pooling.disputed import warn_of_changed_pools
 from onnx_poolgrad.operators.pooling.pairs import join_max_pools
-from onnx_poolgrad.operators.pooling.stock_pools import explicit_pool, warn_of_changed_pools
+from onnx_poolgrad.operators.pooling.stock_pools import explicit_pool
 from onnx_poolgrad.operators.pooling.winners import share_winners
 from onnx_poolgrad.rewrites.blockers import refuse_unknown_nodes
 from onnx_poolgrad.rewrites.fusing import fuse

@@ -6,7 +6,6 @@ it does not. Both leave nothing for a second rewrite to change.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +14,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.engines import Engine
-from onnx_poolgrad.errors import GeometryError, warn
+from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.editing import Replacement, Rule
-from onnx_poolgrad.graph.facts import Dim, fact_of
-from onnx_poolgrad.graph.nodes import attributes, describe, output_is_used, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, output_is_used, rank_of, required_inputs
 from onnx_poolgrad.operators.pooling import maxima, sums
 from onnx_poolgrad.operators.pooling.operands import FLOAT_TYPES
 from onnx_poolgrad.operators.pooling.sweeps import WindowSweep, window_sweeps
@@ -120,31 +118,6 @@ def _departs(sweep: WindowSweep, given: dict[str, Any], opset: int, engine: Engi
     else:
         drops_window = ceil_div(axis.size + begin + end - axis.extent, axis.stride) + 1 > axis.output
     return drops_window or (sweep.may_overhang and bool(given.get("count_include_pad")))
-
-
-def warn_of_changed_pools(root: ir.Graph) -> None:
-    """In these corners onnxruntime runs a pool, but with other windows than ONNX describes."""
-    for node in root.all_nodes():
-        if node.op_type in WINDOWED_POOLS and not node.domain and "auto_pad" in node.attributes:
-            with contextlib.suppress(GeometryError):
-                window, sizes = Window.from_attributes(attributes(node)), fact_of(node.inputs[0]).dims or ()
-                axes = zip(range(window.rank), [*sizes[2:], *[None] * window.rank], strict=False)
-                if corner := next(filter(None, (_corner(node, window, *axis) for axis in axes)), None):
-                    warn(
-                        f"{describe(node)} has {corner}. It now pools as ONNX describes, which onnxruntime "
-                        "does not"
-                    )
-
-
-def _corner(node: ir.Node, window: Window, index: int, size: Dim) -> str | None:
-    stride, extent = window.strides[index], window.extents[index]
-    left_over = size - window.axis(index, size).reach if isinstance(size, int) else None
-    if window.is_same and extent > window.kernel_shape[index]:
-        return "SAME padding with dilation"
-    if window.is_same and (stride - extent if left_over is None else left_over) > 1:
-        return "SAME padding with a stride beyond its window"
-    is_rounded_up = window.auto_pad == "VALID" and attributes(node).get("ceil_mode")
-    return "VALID padding with ceil_mode" if is_rounded_up and stride > 1 and left_over != 0 else None
 
 
 def _floor_mode_pads(sweep: WindowSweep) -> tuple[int, int] | None:
