@@ -135,15 +135,19 @@ export class Objective {
   #relays(name: string): NodeProto[] {
     const node = this.#makers.get(name);
     const isGuard = node?.opType === "Mul" && this.#makers.get(node.input[1] ?? "")?.name.includes("_not_fit");
-    return node && (isGuard || KEEPING_VALUES.includes(node.opType))
-      ? [node, ...this.#relays(node.input[0] ?? "")]
+    const isMasked = node?.opType === "Where" && node.name.includes("labels_without_padding");
+    return node && (isGuard || isMasked || KEEPING_VALUES.includes(node.opType))
+      ? [node, ...this.#relays(relayed(node))]
       : [];
   }
 
   #source(name: string): string {
-    return this.#relays(name).at(-1)?.input[0] ?? name;
+    const first = this.#relays(name).at(-1);
+    return first ? relayed(first) : name;
   }
 }
+
+const relayed = (node: NodeProto) => node.input[node.opType === "Where" ? 1 : 0] ?? "";
 
 export const numbers = (items: ArrayLike<Item>) => Array.from(items, Number);
 
