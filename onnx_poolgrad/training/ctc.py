@@ -21,6 +21,8 @@ from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.pytorch_calls import detach_note
+from onnx_poolgrad.graph.shape_inference import declare
+from onnx_poolgrad.training.interface import Interface
 from onnx_poolgrad.training.loss_notes import add_note
 
 BLANK = 0
@@ -98,6 +100,14 @@ class CtcLabels:
             )
 
 
+def add_lengths(interface: Interface, name: str) -> ir.Value:
+    """An input with a default. Its size has no name, which would make a runtime expect one for each row."""
+    value = interface.add_stored_input(name, ir.tensor(np.array([ALL_FRAMES], np.int64)))
+    value.shape = ir.Shape([None])
+    declare(value, fact_of(value))
+    return value
+
+
 def note_labels(model: ir.Model, name: str, lengths: str, dims: Sequence[Dim], ignored: int) -> None:
     _, time, classes = dims
     places = {
@@ -113,7 +123,8 @@ def note_labels(model: ir.Model, name: str, lengths: str, dims: Sequence[Dim], i
 
 def _without_padding(b: Builder, emitted: ir.Value, states: ir.Value, frames: ir.Value) -> ir.Value:
     """Padding is surely a blank, which changes no path's probability."""
-    time, scope = b.size(emitted, 1), b.scope
+    (batch, time, _), scope = b.sizes(emitted), b.scope
+    frames = b.Reshape(b.Expand(frames, [batch]), [batch])
     # The Gather turns ALL_FRAMES into the time, and fails on more than that. Engines quote its name.
     b.scope = f"{scope}/lengths_exceed_the_frames_that_the_net_gives"
     frames = b.Gather(b.Range(0, time + 1, 1), frames)

@@ -6,7 +6,6 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.reach import find_dependents
@@ -20,7 +19,7 @@ from onnx_poolgrad.operators.guards import checked, shape_faults
 from onnx_poolgrad.training.averaging import label_shares
 from onnx_poolgrad.training.class_axes import dims_of
 from onnx_poolgrad.training.class_labels import IGNORED_PLACE, ClassLabels, Label, find_class_labels
-from onnx_poolgrad.training.ctc import ALL_FRAMES, ctc_loss, note_labels
+from onnx_poolgrad.training.ctc import ALL_FRAMES, add_lengths, ctc_loss, note_labels
 from onnx_poolgrad.training.interface import LABELS, TARGET, Interface, name_of, public_dims
 from onnx_poolgrad.training.loss_axes import batch_axis, class_axis
 from onnx_poolgrad.training.loss_notes import UNPADDED, Probabilities, add_note
@@ -139,15 +138,10 @@ class _LossWriter:
     def _ctc(self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim]) -> ir.Value:
         b, ignored, model = self._b, self._options.ignored, self._interface.model
         labels = self._input(output, LABELS, [dims[0], None])
-        frames = self._input(output, _LENGTHS, dims[:1])
-        frames.const_value = ir.tensor(
-            np.full(dims[0] if isinstance(dims[0], int) else 1, ALL_FRAMES, np.int64)
-        )
-        model.graph.register_initializer(frames)
-        # Data comes before the inputs that have a default.
-        model.graph.inputs.remove(frames)
-        model.graph.inputs.append(frames)
-        note_labels(model, name_of(labels), name_of(frames), dims_of(scores), ignored)
+        if (name := self._name(output, _LENGTHS)) not in self._inputs:
+            self._inputs[name] = add_lengths(self._interface, name)
+        frames = self._inputs[name]
+        note_labels(model, name_of(labels), name, dims_of(scores), ignored)
         if (own := _own_lengths(self._outputs)) is not None:
             frames = b.Where(b.Equal(frames, ALL_FRAMES), b.cast(own, ir.DataType.INT64), frames)
         faults = shape_faults(b, name_of(labels), labels, [b.size(scores, 0), b.size(labels, 1)])

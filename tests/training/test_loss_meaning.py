@@ -119,6 +119,11 @@ def test_ctc_refuses_lengths_that_cannot_be_right(ending, frames, complaint):
         trainer.step({"x": normal(4, 7, 3), "labels": SPOKEN, "logit_lengths": frames})
 
 
+def test_the_default_lengths_serve_any_batch_in_the_form_for_webgpu():
+    step = export(net("y = Identity(z)", 3, "n, t, 3"), "ctc", engine="webgpu", target="standard")
+    assert_loss(step, {"x": normal(4, 7, 3), "labels": SPOKEN}, lambda z: ctc(z, [7] * 4))
+
+
 @pytest.mark.parametrize("padding", [-100, 0])
 def test_the_next_token_loss_is_the_same_for_padding_on_either_side(padding):
     step = export(net("y = Identity(z)", 3, "n, t, 3", inputs=", int64[n, s] attention_mask"), "next-token")
