@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import os
 import sys
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            code: int = options.run(options)
+            code = _run(options)
             sys.stdout.flush()
             return code
     except PoolGradError as error:
@@ -46,6 +47,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             "error", f"unexpected {type(error).__name__}: {plain(error)} (ONNX_POOLGRAD_DEBUG=1 shows where)"
         )
     return BAD_INPUT
+
+
+def _run(options: argparse.Namespace) -> int:
+    with contextlib.ExitStack() as stack:
+        if options.run in (export.run, rewrite.run):
+            from onnx_poolgrad.cli.replacing import converting
+
+            stack.enter_context(converting(options.model, options.output, options.run is rewrite.run))
+        code: int = options.run(options)
+        return code
 
 
 def build_parser() -> argparse.ArgumentParser:

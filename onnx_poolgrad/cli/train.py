@@ -75,6 +75,9 @@ def add_parser(commands: Commands) -> None:
         metavar="N",
         help="write OUT every N batches; if the run is killed, the same command goes on from there",
     )
+    group.add_argument(
+        "--overwrite", action="store_true", help="discard another run's training that the outputs hold"
+    )
     group.add_argument("--log", metavar="FILE", help="a line of JSON for each epoch")
     group.add_argument("--plot", metavar="FILE", help="the curves, as .png, .svg or .pdf")
     add_optimizer_arguments(parser, default="the graph's own, or adamw")
@@ -86,32 +89,33 @@ def run(options: argparse.Namespace) -> int:
     from onnx_poolgrad.training.parallel import Ranks, launched_communicator
 
     ranks = Ranks(launched_communicator())
-    with ranks.ending_together():
-        return _train(options, ranks)
+    with ranks.ending_together(), contextlib.ExitStack() as claims:
+        return _train(options, ranks, claims)
 
 
-def _train(options: argparse.Namespace, ranks: Ranks) -> int:
+def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitStack) -> int:
+    from onnx_poolgrad.cli.train_claims import claim_outputs, output_paths
     from onnx_poolgrad.cli.train_display import Display, scores_text
-    from onnx_poolgrad.cli.train_outputs import Outputs, check_outputs, output_paths
+    from onnx_poolgrad.cli.train_outputs import Outputs
     from onnx_poolgrad.training.history import Unfinished
 
     if options.keep_best and not options.held_out:
         raise UsageError("--keep-best needs --held-out, which may be a fraction such as 0.1")
     if options.save_every is not None and options.save_every < 1:
         raise UsageError(f"--save-every is {options.save_every}, expected at least 1")
-    if ranks.rank == 0:
-        check_outputs(options)
+    with ranks.failing_together():
+        found = claim_outputs(options, claims) if ranks.rank == 0 else Unfinished()
     display = Display(is_shown=ranks.rank == 0)
     data = TrainingData.open(options, output_paths(options))
-    trainer, epochs, unfinished = _begin(options, ranks, display.say)
-    if options.inference_output or options.keep_best:
-        trainer.inference_model()  # A refusal must come before the training, not after it.
+    trainer, epochs, unfinished = _begin(options, ranks, ranks.gather(found)[0], display.say)
     if data.is_images:
         trainer.fit(data.training, 0, options.batch_size)  # Settles the classes for the held-out images.
     outputs, has_stepped = Outputs(trainer, options, ranks), False
     history = outputs.history
     history.unfinished = unfinished
-    if scores := _score(trainer, data):
+    scores = _score(trainer, data)
+    outputs.claim_plain_models(data, claims)
+    if scores:
         display.say(f"at the start  {scores_text(scores)}")
 
     kept = f"{options.output} holds the last good state"
@@ -136,6 +140,8 @@ def _train(options: argparse.Namespace, ranks: Ranks) -> int:
         except BaseException as fault:
             if not has_stepped and not isinstance(fault, DivergenceError):
                 raise
+            if isinstance(fault, DivergenceError) and not options.save_every:
+                history.unfinished = Unfinished()  # The same command could only fail again.
             outputs.finish(is_shared=isinstance(fault, PoolGradError))
             if isinstance(fault, PoolGradError):
                 raise type(fault)(f"{fault}. {kept}") from fault
@@ -145,33 +151,29 @@ def _train(options: argparse.Namespace, ranks: Ranks) -> int:
             history.unfinished = Unfinished()
         outputs.finish()
     if received:
-        advice = "run the same command" if options.save_every else f"train with {options.output}"
+        advice = "run the same command" if unfinished.command else f"train with {options.output}"
         display.say(f"Stopped. To go on from here, {advice}")
         return _SIGNALLED + received[0]
     if display.fault:
         raise FileError(f"cannot write the log: {display.fault.strerror}. {kept}")
-    if options.keep_best and history.best.epoch:
-        display.say(
-            f"{options.keep_best} is epoch {history.best.epoch}, held-out loss {history.best.loss:.4g}"
-        )
+    if options.keep_best and (best := history.best).contest:
+        which = f"is epoch {best.epoch}" if best.epoch else "stays as it was, since no epoch did better"
+        display.say(f"{options.keep_best} {which}, held-out loss {best.loss:.4g}")
     *first, last = [path for path in output_paths(options) if path != options.keep_best]
     display.say("Wrote " + " and ".join(filter(None, [", ".join(first), last])))
     return 0
 
 
 def _begin(
-    options: argparse.Namespace, ranks: Ranks, say: Callable[[str], None]
+    options: argparse.Namespace, ranks: Ranks, found: Unfinished, say: Callable[[str], None]
 ) -> tuple[Trainer, int, Unfinished]:
     """The trainer, the epochs that it has to go, and the note by which this command finds its own saves."""
-    from onnx_poolgrad.cli.train_outputs import command_digest, find_unfinished
     from onnx_poolgrad.training.history import Unfinished
     from onnx_poolgrad.training.position import Position
     from onnx_poolgrad.training.trainer import Trainer
 
-    command = command_digest(options) if options.save_every else ""
-    found = find_unfinished(options, command) if command else None
     trainer = Trainer(
-        options.output if found else options.model,
+        options.output if found.last_epoch else options.model,
         options.optimizer,
         learning_rate=options.lr,
         seed=options.seed,
@@ -182,8 +184,12 @@ def _begin(
         **recipe_settings(options),
     )
     ended = Position.read(trainer.metadata).epochs
-    if found is None:
-        return trainer, options.epochs, Unfinished(command, ended + options.epochs if command else 0)
+    if not found.last_epoch:
+        return (
+            trainer,
+            options.epochs,
+            Unfinished(found.command, ended + options.epochs if found.command else 0),
+        )
     say(f"Going on from {options.output}, with {ended} of {found.last_epoch} epochs done")
     return trainer, max(0, found.last_epoch - ended), found
 

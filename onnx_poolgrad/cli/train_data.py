@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from onnx_poolgrad.cli.arguments import numbers
 from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.files import reading
 
 if TYPE_CHECKING:
     from onnx_poolgrad.array_files import ArrayFile, ArrayFolder
@@ -46,6 +48,9 @@ class TrainingData:
     training: Source
     held_out: Source | None
     is_images: bool
+    scored_from: ArrayFile | ArrayFolder | ImageFolder
+    scored_path: Path
+    fraction: float | None
 
     @classmethod
     def open(cls, options: argparse.Namespace, outputs: list[str]) -> TrainingData:
@@ -67,9 +72,35 @@ class TrainingData:
                 f"{options.data} holds arrays, and --image-size, --mean, --deviation, --flip and --crop "
                 "are for a folder of images"
             )
-        if fraction is not None:
-            return cls(*hold_out(data, fraction), has_images[0])
-        return cls(data, others[0] if others else None, has_images[0])
+        training, held_out = (
+            (data, next(iter(others), None)) if fraction is None else hold_out(data, fraction)
+        )
+        return cls(training, held_out, has_images[0], sources[-1], Path([*paths.values()][-1]), fraction)
+
+    def held_out_digest(self, feeding: str) -> str:
+        """Of its content, wherever that lies."""
+        from onnx_poolgrad.array_files import ArrayFolder
+        from onnx_poolgrad.training.sources import ImageFolder
+
+        source = self.scored_from
+        content: object
+        if isinstance(source, ImageFolder):
+            content = sorted(
+                (name, source.fingerprints[x]) for name, files in source.files.items() for x in files
+            )
+        else:
+            content = digest_of(
+                source.files.values() if isinstance(source, ArrayFolder) else [self.scored_path]
+            )
+        return hashlib.sha256(repr((content, self.fraction, feeding)).encode()).hexdigest()
+
+
+def digest_of(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with reading(path) as file:
+            hashlib.file_digest(file, lambda: digest)  # type: ignore[call-overload]
+    return digest.hexdigest()
 
 
 def _fraction(text: str | None) -> float | None:

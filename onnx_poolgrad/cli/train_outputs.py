@@ -1,84 +1,28 @@
-"""The files that `train` writes, and the run that it finds unfinished in them."""
+"""The files that `train` writes."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import hashlib
 import json
-import math
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
 
-from onnx_poolgrad.errors import FileError, PoolGradError, UsageError, warn
-from onnx_poolgrad.files import as_path, reading
-from onnx_poolgrad.model_io import data_files_of, load_model
-from onnx_poolgrad.safe_writing import (
-    check_writable,
-    is_stream,
-    refuse_overwriting,
-)
+from onnx_poolgrad.cli.replacing import holds_weights, keeping_earlier
+from onnx_poolgrad.cli.train_best import BestFile, holds_net, is_beaten
+from onnx_poolgrad.cli.train_data import TrainingData
+from onnx_poolgrad.errors import FileError
+from onnx_poolgrad.model_io import load_model
 from onnx_poolgrad.training import plotting
 from onnx_poolgrad.training.evaluation import Scores
-from onnx_poolgrad.training.history import HISTORY_KEY, Best, History, Line, Unfinished
+from onnx_poolgrad.training.history import HISTORY_KEY, Best, History, Line
 from onnx_poolgrad.training.parallel import Ranks
 from onnx_poolgrad.training.trainer import Trainer
 
-_OUTPUTS = {
-    "output": "-o",
-    "inference_output": "--inference-output",
-    "keep_best": "--keep-best",
-    "log": "--log",
-    "plot": "--plot",
-}
-_NOT_SETTINGS = {*_OUTPUTS, "run", "model", "save_every", "threads", "provider"}
 _SECONDS_BETWEEN_PLOTS = 30
-
-
-def output_paths(options: argparse.Namespace) -> list[str]:
-    return [path for name in _OUTPUTS if (path := getattr(options, name))]
-
-
-def check_outputs(options: argparse.Namespace) -> None:
-    flags: dict[Path, str] = {}
-    for name, flag in _OUTPUTS.items():
-        path = getattr(options, name)
-        if path is not None and (other := flags.setdefault(check_writable(path), flag)) != flag:
-            raise UsageError(f"{other} and {flag} name the same file")
-    if options.save_every is not None and is_stream(Path(options.output)):
-        raise UsageError(f"--save-every replaces {options.output} each time, so it must be a regular file")
-    outputs = output_paths(options)
-    refuse_overwriting(outputs[1:], {"the step graph": options.model})
-    for path in data_files_of(options.model):
-        refuse_overwriting(outputs, {"the step graph's weights": path})
-    if options.plot:
-        plotting.check_drawable(options.plot)
-
-
-def command_digest(options: argparse.Namespace) -> str:
-    """Of all that decides the result. A flag that was not given does not count, so flags can be added."""
-    settings = {k: v for k, v in vars(options).items() if k not in _NOT_SETTINGS and v is not None}
-    settings |= {name: os.path.normpath(settings[name]) for name in settings.keys() & {"data", "held_out"}}
-    if os.path.realpath(as_path(options.model)) != os.path.realpath(options.output):
-        with reading(Path(options.model)) as file:
-            settings["model"] = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-
-
-def find_unfinished(options: argparse.Namespace, command: str) -> Unfinished | None:
-    """What an earlier run of the same command left in the output."""
-    found = Unfinished()
-    with contextlib.suppress(PoolGradError):
-        found = History.read(load_model(options.output).metadata_props).unfinished
-    if found.command == command:
-        return found
-    if found.command and not Path(options.output).samefile(options.model):
-        warn(
-            f"{options.output} holds an unfinished run of another command or step graph, and will be replaced"
-        )
-    return None
 
 
 class Outputs:
@@ -86,26 +30,41 @@ class Outputs:
 
     def __init__(self, trainer: Trainer, options: argparse.Namespace, ranks: Ranks) -> None:
         self._trainer, self._options, self._ranks = trainer, options, ranks
-        self.history = history = History.read(trainer.metadata)
+        self.history = History.read(trainer.metadata)
         self._keeps_history = HISTORY_KEY in trainer.metadata or any(
             (options.save_every, options.keep_best, options.log, options.plot)
         )
-        self._contest = " ".join(Path(path or "").name for path in (options.held_out, options.keep_best))
-        if options.keep_best and history.best.epoch:
-            has_file = ranks.gather(Path(options.keep_best).is_file())[0]
-            if history.best.contest != self._contest or not has_file:
-                history.best = Best()
+        self._best_file: BestFile | None = None
         self._steps, self._is_save_due = 0, False
         self._has_logged, self._drawn_at = False, time.monotonic()
 
-    def after_epoch(self, held_out: Scores | None) -> None:
-        history, options = self.history, self._options
-        line, least = history.end_epoch(held_out), history.best.loss if history.best.epoch else math.inf
+    def claim_plain_models(self, data: TrainingData, claims: contextlib.ExitStack) -> None:
+        """Keeps those that are there now, unless this run goes on from them or can be measured by them."""
+        options, history, earlier = self._options, self.history, []
         with self._ranks.failing_together():
-            if options.keep_best and held_out and held_out.loss < least:
-                self._trainer.save(options.keep_best, inference=True)
-                history.best = Best(history.tally.epoch, held_out.loss, self._contest)
+            if self._ranks.rank == 0 and (options.inference_output or options.keep_best):
+                start = load_model(
+                    self._trainer.inference_model()
+                )  # A refusal must come before the training.
+                if options.inference_output and not holds_net(options.inference_output, start):
+                    earlier.append(options.inference_output)
+                del start
+                if options.keep_best:
+                    self._best_file = BestFile(options, self._trainer, data)
+                    standing = self._best_file.standing(history.best)
+                    history.best = standing or Best()
+                    earlier += [] if standing else [options.keep_best]
+            for path in filter(holds_weights, [] if options.overwrite else earlier):
+                claims.enter_context(keeping_earlier(path))
+
+    def after_epoch(self, held_out: Scores | None) -> None:
+        history, line = self.history, self.history.end_epoch(held_out)
+        with self._ranks.failing_together():
+            if self._best_file and held_out and is_beaten(history.best, held_out.loss):
+                self._trainer.save(self._options.keep_best, inference=True)
+                history.best = self._best_file.written(history.tally.epoch, held_out.loss)
                 self._is_save_due = True  # Or a resumed run would not know what it has to beat.
+        self._is_save_due = self._ranks.any(self._is_save_due)
         with self._ranks.failing_together():
             self._log([line])
             if time.monotonic() > self._drawn_at + _SECONDS_BETWEEN_PLOTS:
@@ -124,9 +83,7 @@ class Outputs:
         try:
             self._save(options.output)
         except FileError as fault:
-            rescued = Path(tempfile.mkdtemp(prefix="onnx-poolgrad-"), Path(options.output).name)
-            self._save(rescued)
-            raise FileError(f"{fault}. The trained state is in {rescued} instead") from fault
+            raise FileError(f"{fault}. {self._rescue()}") from fault
         try:
             if options.inference_output:
                 self._trainer.save(options.inference_output, inference=True)
@@ -137,8 +94,21 @@ class Outputs:
         if is_shared:
             self._ranks.wait_for_all()
 
+    def _rescue(self) -> str:
+        """Tries the temporary directory, and tells how that went."""
+        output, folder = self._options.output, None
+        try:
+            folder = tempfile.mkdtemp(prefix="onnx-poolgrad-")
+            self._save(rescued := Path(folder, Path(output).name))
+        except (FileError, OSError):
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+            unchanged = f"; {output} is as it was before this save" if Path(output).is_file() else ""
+            return f"The temporary directory (TMPDIR) could not take the trained state either{unchanged}"
+        return f"The trained state is in {rescued} instead"
+
     def _save(self, path: str | Path) -> None:
-        if self._keeps_history:
+        if self._keeps_history or self.history.unfinished.command:
             self.history.write(self._trainer.metadata)
         self._trainer.save(path)
 
@@ -150,10 +120,15 @@ class Outputs:
         text = "".join(
             json.dumps(line) + "\n" for line in (lines if self._has_logged else self.history.lines)
         )
+        whole = None
         try:
             with Path(path).open("a" if self._has_logged else "w", encoding="utf-8") as file:
+                whole = os.fstat(file.fileno()).st_size
                 file.write(text)
         except OSError as fault:
+            if whole is not None:
+                with contextlib.suppress(OSError):  # A full disk leaves half a line.
+                    os.truncate(path, whole)
             raise FileError(f"cannot write {path}: {fault.strerror or fault}") from fault
         self._has_logged = True
 

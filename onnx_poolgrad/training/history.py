@@ -36,9 +36,10 @@ class Tally:
 @dataclass(frozen=True)
 class Best:
     epoch: int = 0
+    """0 for none, or for another run's."""
     loss: float = 0.0
     contest: str = ""
-    """Tells which held-out data gave the loss, and which file has the model."""
+    """Digests of the held-out data that gave the loss, and of the file that has the model."""
 
 
 @dataclass(frozen=True)

@@ -104,10 +104,10 @@ def test_the_same_command_after_a_kill_ends_with_the_same_files(capsys):
     assert_same_bits(stored(onnx.load("out.onnx")), stored(onnx.load_from_string(straight["out.onnx"])))
 
     shutil.copy("killed.onnx", "out.onnx")
-    assert main(words(f"{RECIPE} --seed 1")) == 0
-    captured = capsys.readouterr()
-    assert "unfinished run of another command" in captured.err
-    assert "epoch 1 " in captured.out
+    assert main(words(f"{RECIPE} --seed 1")) == 2
+    assert "unfinished run of another command" in capsys.readouterr().err
+    assert main(words(f"{RECIPE} --seed 1 --overwrite")) == 0
+    assert "epoch 1 " in capsys.readouterr().out
 
 
 def test_the_best_epoch_is_kept_across_runs_and_the_log_and_plot_show_all():

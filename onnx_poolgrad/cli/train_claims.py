@@ -1,0 +1,88 @@
+"""What `train` may do to the files that it is to write, and the run that it finds unfinished in them."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from onnx_poolgrad.cli.locking import locked
+from onnx_poolgrad.cli.replacing import holds_weights, is_same_file, keeping_earlier, stored_metadata
+from onnx_poolgrad.cli.train_data import digest_of
+from onnx_poolgrad.errors import PoolGradError, UsageError
+from onnx_poolgrad.files import as_path
+from onnx_poolgrad.model_io import data_files_of
+from onnx_poolgrad.safe_writing import check_writable, is_stream, refuse_overwriting
+from onnx_poolgrad.training import plotting
+from onnx_poolgrad.training.history import History, Unfinished
+from onnx_poolgrad.training.position import Position
+
+_OUTPUTS = {
+    "output": "-o",
+    "inference_output": "--inference-output",
+    "keep_best": "--keep-best",
+    "log": "--log",
+    "plot": "--plot",
+}
+_NOT_SETTINGS = {*_OUTPUTS, "run", "model", "save_every", "threads", "provider", "overwrite"}
+
+
+def output_paths(options: argparse.Namespace) -> list[str]:
+    return [path for name in _OUTPUTS if (path := getattr(options, name))]
+
+
+def claim_outputs(options: argparse.Namespace, claims: contextlib.ExitStack) -> Unfinished:
+    """Makes the outputs this run's while `claims` lasts. Returns the note by which it finds its own saves.
+
+    The note has a last epoch only if such a save is there to go on from.
+    """
+    _check_outputs(options)
+    for path in output_paths(options):
+        claims.enter_context(locked(path))
+    for path in filter(None, (options.log, options.plot)):
+        if holds_weights(path):
+            raise UsageError(f"cannot write {path}: it holds a model or a checkpoint")
+    command, metadata, found = _command_digest(options), stored_metadata(options.output), Unfinished()
+    with contextlib.suppress(PoolGradError):
+        found = History.read(metadata).unfinished
+    if found.command == command:
+        return found
+    if is_same_file(options.output, options.model):
+        return Unfinished(command if options.save_every else "")  # Else --epochs means so many more.
+    if holds_weights(options.output) and not options.overwrite:
+        if found.command and metadata != stored_metadata(options.model):
+            raise UsageError(
+                f"{options.output} holds an unfinished run of another command or step graph, stopped after "
+                f"{Position.read(metadata).steps} steps. To go on from it with these flags, give it as the "
+                "step graph; to start again, name another -o, or add --overwrite"
+            )
+        claims.enter_context(keeping_earlier(options.output))
+    return Unfinished(command)
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    flags: dict[Path, str] = {}
+    for name, flag in _OUTPUTS.items():
+        path = getattr(options, name)
+        if path is not None and (other := flags.setdefault(check_writable(path), flag)) != flag:
+            raise UsageError(f"{other} and {flag} name the same file")
+    if options.save_every is not None and is_stream(Path(options.output)):
+        raise UsageError(f"--save-every replaces {options.output} each time, so it must be a regular file")
+    outputs = output_paths(options)
+    refuse_overwriting(outputs[1:], {"the step graph": options.model})
+    for path in data_files_of(options.model):
+        refuse_overwriting(outputs, {"the step graph's weights": path})
+    if options.plot:
+        plotting.check_drawable(options.plot)
+
+
+def _command_digest(options: argparse.Namespace) -> str:
+    """Of all that decides the result. A flag that was not given does not count, so flags can be added."""
+    settings = {k: v for k, v in vars(options).items() if k not in _NOT_SETTINGS and v is not None}
+    settings |= {name: os.path.normpath(settings[name]) for name in settings.keys() & {"data", "held_out"}}
+    if os.path.realpath(as_path(options.model)) != os.path.realpath(options.output):
+        settings["model"] = digest_of([Path(options.model)])
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
