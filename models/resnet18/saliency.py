@@ -12,6 +12,7 @@ import numpy.typing as npt
 import onnx
 import resnet
 import torch
+from kinks import SameSides
 from matplotlib import cbook
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
@@ -21,7 +22,9 @@ import onnx_poolgrad as pg
 Array = npt.NDArray[Any]
 
 SIZE = 224
-TOLERANCE = 1e-3
+TOLERANCE = 1e-4
+ROUNDING = 1e-5
+"""How far from a kink float32 may take the other side, as a share of the layer's largest value."""
 
 
 def read_image(path: Path | None) -> Array:
@@ -44,6 +47,14 @@ def explain(forward: Path, image: Array, label: int | None) -> tuple[int, Array,
     gradient, maps, map_gradients = session.run(["input_grad", features, f"{features}_grad"], feeds)
     grad_cam = (maps * map_gradients.mean((2, 3), keepdims=True)).sum(1).clip(min=0)
     return label, gradient[0], grad_cam[0]
+
+
+def relu_results(forward: Path, image: Array) -> list[Array]:
+    model = onnx.load(forward)
+    names = [node.output[0] for node in model.graph.node if node.op_type == "Relu"]
+    step = pg.export_training_graph(model, loss="none", freeze="*", wrt=["input", *names])
+    feeds = {"input": image, "scores_grad": np.zeros((1, 1000), np.float32)}
+    return list(pg.create_session(step).run(names, feeds))
 
 
 def difference_from_pytorch(net: torch.nn.Module, image: Array, label: int, gradient: Array) -> float:
@@ -79,11 +90,15 @@ def main() -> int:
     resnet.write_forward(net, (3, SIZE, SIZE), forward)
     label, gradient, grad_cam = explain(forward, image, arguments.label)
     draw(image, label, gradient, grad_cam, picture)
-    difference = difference_from_pytorch(net, image, label, gradient)
+    with SameSides([torch.tensor(y) for y in relu_results(forward, image)]) as sides:
+        difference = difference_from_pytorch(net, image, label, gradient)
     print(
         f"{picture} shows class {label}; its gradient differs from PyTorch's by {difference:.1e} of its norm"
     )
-    return 0 if difference < TOLERANCE else 1
+    print(
+        f"cells on the other side of a kink than in float64: {sides.flips}, within {sides.margin:.1e} of it"
+    )
+    return 0 if difference < TOLERANCE and sides.margin < ROUNDING else 1
 
 
 if __name__ == "__main__":
