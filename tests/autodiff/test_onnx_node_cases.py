@@ -35,7 +35,8 @@ def forward_of(case):
         return None
     try:
         # onnxruntime's own pools depart from the standard, and from these cases' results, in this corner.
-        session = open_session(pg.rewrite(model) if "pool_1d_dilations_same" in case.name else model)
+        model = pg.rewrite(model) if "pool_1d_dilations_same" in case.name else model
+        session = open_session(model)
         outputs = dict(zip((y.name for y in model.graph.output), session.run(None, feeds), strict=True))
     except Exception:
         return None
