@@ -1,7 +1,7 @@
 """PyTorch's float64 gradient, taken on the same side of each kink as a float32 run.
 
 Among millions of cells, a few ReLU inputs lie within rounding of 0, and a few pool windows have two maxima
-within rounding of each other. Either side is right, yet each choice moves the gradient far more than rounding.
+within rounding of each other. Either side is right, yet the choice moves the gradient by far more.
 """
 
 from __future__ import annotations

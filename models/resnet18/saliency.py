@@ -96,7 +96,7 @@ def main() -> int:
         f"{picture} shows class {label}; its gradient differs from PyTorch's by {difference:.1e} of its norm"
     )
     print(
-        f"cells on the other side of a kink than in float64: {sides.flips}, within {sides.margin:.1e} of it"
+        f"kinks passed on the other side than in float64: {sides.flips}, within {sides.margin:.1e} of it"
     )
     return 0 if difference < TOLERANCE and sides.margin < ROUNDING else 1
 
