@@ -11,6 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime import OrtValue
 
+from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training
 from onnx_poolgrad.engines import WEBGPU
 from onnx_poolgrad.errors import DataError, PoolGradWarning, some_names, warn
 from onnx_poolgrad.graph.extraction import extract
@@ -97,6 +98,7 @@ class Session:
     ) -> Session:
         """A session on the part of a recorded net that computes `outputs` from the `given` inner values."""
         part = extract(forward, outputs, given)
+        compute_as_in_training(part)
         if not isinstance(placement, Placement) or placement.is_cpu:
             with warnings.catch_warnings(action="ignore", category=PoolGradWarning):  # Export gave them.
                 rewrite_in_place(part, RewriteOptions(always_fuses=True))
