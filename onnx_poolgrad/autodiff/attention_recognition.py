@@ -86,7 +86,7 @@ class _Finder:
         given, operands, mask = attributes(node), required_inputs(node, 3), optional_input(node, 3)
         known = {"is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode", "scale"}
         if (
-            any(value for name, value in given.items() if name not in known)
+            any(given[name] != (-1 if "window" in name else 0) for name in given.keys() - known)
             or any(node.inputs[4:])
             or any(map(is_used, node.outputs[1:]))
             or (ranks := {len(fact_of(x).dims or ()) for x in operands}) not in ({3}, {4})

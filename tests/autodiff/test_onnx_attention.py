@@ -40,6 +40,8 @@ CASES = [
     attention(opset=24, **HEADS, m=(2, 1, 3, 4)),
     attention(opset=24, **HEADS, m=FLAGS[..., :3], n=np.array([3, 2])),
     attention("is_causal = 1", 24, **HEADS, n=np.array([5, 2])),
+    attention("left_window_size = 0", 25, **HEADS),
+    attention("right_window_size = 0", 25, **HEADS),
     attention("left_window_size = 1, right_window_size = 1", 25, outputs="y, y1, y2", **HEADS, **PAST),
     *(
         attention(f"softcap = 2.0, qk_matmul_output_mode = {mode}", outputs='y, "", "", y3', **HEADS, m=mask)
