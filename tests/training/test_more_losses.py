@@ -251,12 +251,6 @@ def test_uneven_parts_add_up_to_the_whole_batch(forward, loss, batch):
         np.testing.assert_allclose(parted[name], whole[name], atol=1e-5)
 
 
-def test_heads_whose_counts_are_out_of_proportion_are_warned_of():
-    step = pg.export_training_graph(two_heads(), ["cross-entropy"] * 2)
-    with pytest.warns(pg.PoolGradWarning, match="several means"):
-        accumulated(step, HEADS | {"b_labels": PADDED[:, 2]}, [slice(2), slice(2, 5)])
-
-
 def with_own_loss(outputs="float[n, 5] y, float loss"):
     body = "y = MatMul(x, w) loss = SoftmaxCrossEntropyLoss<ignore_index = 9>(y, truth)"
     return net(f"(float[n, 3] x, int64[n] truth) => ({outputs})", body)

@@ -75,6 +75,7 @@ def test_a_loss_that_mixes_samples_is_told(name):
 
 def test_two_ranks_take_one_process_step_or_say_that_they_cannot(tmp_path):
     cases = EXACT | INEXACT_GRADIENT | MIXING
+    del cases["unlike means"]  # test_parts.py has those.
     for name, text in cases.items():
         onnx.save(step_with(text), tmp_path / f"{name}.onnx")
     np.savez(tmp_path / "data.npz", **DATA)
