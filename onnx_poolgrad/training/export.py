@@ -46,6 +46,7 @@ from onnx_poolgrad.training.predictions import (
     find_predictions,
     float_values,
     is_float,
+    judged_values,
     plain_net,
 )
 from onnx_poolgrad.training.quantized_weights import dequantize_late
@@ -161,13 +162,14 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     extras = _find_wrt(graph, options.wrt, roles, seeded)
 
     weights = list(dict.fromkeys([*find_weights(model, roles, literals), *adapted, *added]))
-    reachable = find_roles(model, predictions).keys() - statistics
+    judged = judged_values(options.loss, predictions)
+    reachable = find_roles(model, judged).keys() - statistics
     candidates = [weight for weight in weights if weight in reachable]
     trained = choose_trained(
         graph, candidates, reachable, options.train, options.freeze, added, not options.lora.patterns
     )
     if options.train or not options.lora.patterns:
-        warn_of_unreached(model, predictions, literals, options.train, options.freeze)
+        warn_of_unreached(model, judged, literals, options.train, options.freeze)
     if not trained and (options.optimizer or not extras):
         cause = "all weights are frozen" if weights else "no stored weight bears on the model's output"
         raise UsageError(f"there is nothing to train: {cause}" + "; name a tensor with --wrt" * (not extras))
@@ -179,7 +181,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     warn_if_unshippable(model)
     interface = Interface(model)
     graph.outputs[:] = seeded
-    loss, seeds = _add_objective(interface, options.loss, predictions)
+    loss, seeds = _add_objective(interface, options.loss, predictions, list(outputs.values()))
     record_forward(model, inputs, outputs, loss)
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
 
@@ -259,11 +261,11 @@ def _find_wrt(
 
 
 def _add_objective(
-    interface: Interface, loss: LossOptions, predictions: Sequence[ir.Value]
+    interface: Interface, loss: LossOptions, predictions: Sequence[ir.Value], outputs: Sequence[ir.Value]
 ) -> tuple[ir.Value | None, dict[ir.Value, ir.Value]]:
     """The loss, if any, and the gradients that start the backward pass."""
     if loss.has_loss:
-        value = interface.add_output(LOSS, add_loss(interface, loss, predictions))
+        value = interface.add_output(LOSS, add_loss(interface, loss, predictions, outputs))
         if computes_in_float16(interface.graph):
             return value, {value: add_scale_input(interface, value)}
         b = Builder(interface.opset, "loss_grad")
