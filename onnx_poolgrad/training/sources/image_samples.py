@@ -13,7 +13,9 @@ import numpy as np
 
 from onnx_poolgrad.errors import DataError, FileError, some_names, warn
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.training.class_labels import ClassLabels
 from onnx_poolgrad.training.data import Arrays, DataFormat
+from onnx_poolgrad.training.loss_notes import read_notes
 from onnx_poolgrad.training.sources.image_files import reader_threads
 from onnx_poolgrad.training.sources.image_folder import ImageFolder
 from onnx_poolgrad.training.sources.preprocessing import PREPROCESSING_KEY, Preprocessing
@@ -35,7 +37,11 @@ class ImageSamples(Samples):
         self._input = _image_input(layout)
         dims, dtype = layout.dims[self._input] or [], layout.types[self._input]
         self._preprocessing = Preprocessing.settle(dims, dtype, folder.options, metadata)
-        self._classes = _class_names(folder, _recorded_names(metadata), layout.classes, is_first_training)
+        # A model that names its classes answers with those names, so the folders must bear them.
+        own = next((note.classes for note in read_notes(metadata, ClassLabels)), [])
+        recorded = list(map(str, own)) or _recorded_names(metadata)
+        self._classes = _class_names(folder, recorded, layout.classes, is_first_training and not own)
+        self._answers = np.array(own or range(len(self._classes)))
         numbers = _numbers(folder.files, self._classes)
         names = sorted(numbers, key=numbers.__getitem__)
         self._files = [file for name in names for file in folder.files[name]]
@@ -86,7 +92,7 @@ class ImageSamples(Samples):
         if not samples:
             return self._layout.empty_batch()
         indices, images = zip(*samples, strict=True)
-        batch = dict.fromkeys(self._layout.types, self._labels[list(indices)]) | {
+        batch = dict.fromkeys(self._layout.types, self._answers[self._labels[list(indices)]]) | {
             self._input: np.stack(images)
         }
         return self._layout.convert(self._layout.check(batch, whole_set=True))
