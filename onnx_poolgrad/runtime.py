@@ -22,6 +22,7 @@ from onnx_poolgrad.rewrites.blockers import blockers
 from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.targets import extensions
+from onnx_poolgrad.rewrites.targets.overloads import renew_choosers
 from onnx_poolgrad.schemas import DOMAIN
 
 CPU = "CPUExecutionProvider"
@@ -62,7 +63,7 @@ def open_session(
         extensions.register(options)
         options.add_session_config_entry(_HAS_EXTENSIONS, "1")
     if any(node.domain == DOMAIN for node in model_nodes(model)):
-        _register_library(options)
+        _register_library(options, model)
     chosen_level = options.log_severity_level
     if chosen_level < 0:
         # Otherwise onnxruntime warns once for each weight that is an input with a default.
@@ -113,7 +114,9 @@ def _is_marked(options: onnxruntime.SessionOptions) -> bool:
         return False
 
 
-def _register_library(options: onnxruntime.SessionOptions) -> None:
+def _register_library(options: onnxruntime.SessionOptions, model: ir.Model) -> None:
     """Without the library our nodes still run, as the functions that they carry."""
     if (library := find_library()) is not None:
         options.register_custom_ops_library(str(library))
+    else:
+        renew_choosers(model)

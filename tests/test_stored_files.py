@@ -35,9 +35,15 @@ def folder(request):
     return request.param
 
 
-def outputs_of(model):
+@pytest.fixture(params=[True, False], ids=["kernels", "fallbacks"])
+def with_or_without_library(request, monkeypatch):
+    if not request.param:
+        monkeypatch.setattr("onnx_poolgrad.runtime.find_library", lambda: None)
+
+
+def outputs_of(model, feeds=DATA):
     session = pg.create_session(model)
-    return dict(zip((output.name for output in session.get_outputs()), session.run(None, DATA), strict=True))
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -65,9 +71,9 @@ def test_the_inference_model_is_the_trained_one(folder):
     np.testing.assert_allclose(derived["output"], stored["output"], atol=1e-5)
 
 
-def test_a_step_of_native_layers_gives_the_truth():
+def test_a_step_of_native_layers_gives_the_truth(with_or_without_library):
     CASE.assert_matches(outputs_of(LAYERS / "exported.onnx"))
-    CASE.assert_matches(run_model(onnx.load(LAYERS / "exported.onnx"), DATA, library=False))
+    CASE.assert_matches(run_model(pg.rewrite(LAYERS / "exported.onnx"), DATA, library=False))
 
 
 def assert_goes_on_alike(resumed, unbroken, steps_taken):
@@ -87,10 +93,9 @@ def test_adapters_resume_from_their_state_file():
     assert_goes_on_alike(resumed, unbroken, steps_taken=3)
 
 
-@pytest.mark.parametrize("library", [True, False])
-def test_a_step_over_tokens_agrees_with_a_new_export(library):
+def test_a_step_over_tokens_agrees_with_a_new_export(with_or_without_library):
     tokens = np.random.default_rng(0).integers(300, size=(2, 5))
     feeds = {"input": tokens, "labels": tokens, "random_seed": np.array(1)}
     new = pg.export_training_graph(LAYERS / "tokens-forward.onnx", "next-token", seed_input=True)
-    expected, stored = run_model(new, feeds), run_model(onnx.load(LAYERS / "tokens.onnx"), feeds, library)
+    expected, stored = run_model(new, feeds), outputs_of(LAYERS / "tokens.onnx", feeds)
     assert_gradients_match({name: stored[name] for name in expected}, expected)
