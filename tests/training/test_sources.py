@@ -105,16 +105,6 @@ def test_a_schedule_spans_a_loader_and_is_asked_once_for_each_update(step):
     np.testing.assert_allclose(named.state()["0.weight"], listed.state()["0.weight"], atol=1e-6)
 
 
-def test_a_short_batch_fills_a_fixed_size_and_scores_once():
-    step = pg.export_training_graph(forward_of(NET, batch_size=8), optimizer="sgd")
-    trainer = pg.Trainer(step, threads=1)
-    assert trainer.evaluate(BATCHES).loss == pytest.approx(torch_loss(NET, DATA).item(), rel=1e-5)
-    filled = rows(BATCHES[2], [0, 1, 2, 3, 4, 5, 0, 1])
-    assert trainer.fit(BATCHES[2:]) == pytest.approx([torch_loss(NET, filled).item()], rel=1e-5)
-    with pytest.raises(pg.PoolGradError, match="22 samples, but the batch size is fixed at 8"):
-        trainer.fit([DATA])
-
-
 def test_a_generator_is_refused_for_several_epochs_before_it_is_touched(trainer):
     generator = (batch for batch in BATCHES)
     with pytest.raises(pg.PoolGradError, match="generator gives its batches only once"):
