@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.reach import find_dependents
 from onnx_poolgrad.autodiff.rules.common import single_number
+from onnx_poolgrad.autodiff.shared_sizes import origins_of
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import discard, stand_in_for
 from onnx_poolgrad.graph.facts import Dim, fact_of
@@ -30,8 +31,8 @@ from onnx_poolgrad.operators.attention import SWAP_TIME_AND_HEADS
 from onnx_poolgrad.operators.dropout import random_key
 from onnx_poolgrad.schemas import DOMAIN
 
-_HIDING = -1e9
-"""A score this low leaves its key no weight at all."""
+_HIDING = -1e4
+"""A score that is overwritten with one this low is taken for masked."""
 
 
 @dataclass
@@ -45,8 +46,14 @@ class _Attention:
     bias: ir.Value | None = None
     is_causal: bool = False
     dropout: ir.Node | None = None
-    masks: list[bool] = field(default_factory=list)
-    """For each mask, whether it overwrites scores with a finite number."""
+    has_two_batches: bool = False
+    """Whether the operands come from several inputs, whose batches may differ though they have one name."""
+    fills: list[float | None] = field(default_factory=list)
+    """For each mask, the number that it overwrites scores with, or None if it is added."""
+
+    @property
+    def overwrites(self) -> bool:
+        return len(self.fills) == 1 and self.fills[0] is not None
 
 
 def recognise_attention(model: ir.Model, kept: Collection[ir.Value], wrt: Collection[ir.Value]) -> None:
@@ -112,7 +119,7 @@ class _Finder:
 
     def spelt_out(self, b: Builder, end: ir.Node) -> ir.Value | None:
         weights, v = required_inputs(end, 2)
-        softmax, dropout = self._softmax_before(weights)
+        softmax, dropout, is_guarded = self._softmax_before(weights)
         rank = len(fact_of(weights).dims or ())
         if softmax is None or rank not in (3, 4) or attributes(softmax).get("axis", -1) not in (-1, rank - 1):
             return None
@@ -122,11 +129,18 @@ class _Finder:
         (q, q_scale), (keys, k_scale) = map(self._unscaled, required_inputs(product, 2))
         k, inner_scale = self._unscaled(self._untransposed(b, keys))
         found = _Attention(q, k, v, q_scale * k_scale * inner_scale, dropout=dropout)
+        found.has_two_batches = len({origins_of(x, 0) for x in (*required_inputs(product, 2), v)}) > 1
         if not all(self._take_in(b, found, step, place) for step, place in reversed(steps)):
             return None
-        # Then a row may be hidden by two masks together, and its gradient would pass the overwritten scores.
-        if any(found.masks) and len(found.masks) > 1:
+        # Several masks become one that is added, and only -inf hides every score in that way.
+        if not found.overwrites and any(fill is not None and fill > -math.inf for fill in found.fills):
             return None
+        if (
+            found.bias is not None
+            and not is_guarded
+            and not (found.overwrites and found.fills != [-math.inf])
+        ):
+            found.bias = _with_nan_rows(b, found.bias)
         if rank == 4:
             return self._fused(b, found, end.outputs[0])
         found.q, found.k, found.v = (b.Unsqueeze(x, [1]) for x in (found.q, found.k, found.v))
@@ -139,6 +153,8 @@ class _Finder:
         (k, k_copies), (v, v_copies) = self._unrepeated(found.k), self._unrepeated(found.v)
         operands = [found.q, k, v] if k_copies == v_copies else [found.q, found.k, found.v]
         q_dims, k_dims, v_dims = map(_dims, operands)
+        if _may_stretch([q_dims[1]], [_dims(found.k)[1]]):
+            return None
         bias, scores = found.bias, [*q_dims[:3], k_dims[2]]
         if bias is not None and rank_of(bias) < 4:
             bias = b.Unsqueeze(bias, list(range(4 - rank_of(bias))))
@@ -146,7 +162,8 @@ class _Finder:
             bias is not None and (rank_of(bias) > 4 or _may_stretch(scores, _dims(bias)))
         ):
             return None
-        if len({q_dims[0], k_dims[0], v_dims[0]}) > 1:  # A product would broadcast a batch of one.
+        # A product would broadcast a batch of one.
+        if len({q_dims[0], k_dims[0], v_dims[0]}) > 1 or found.has_two_batches:
             batch = functools.reduce(b.maximum, [b.size(x, 0) for x in operands])
             operands = [b.Expand(x, [batch, 1, 1, 1]) for x in operands]
         turned = [(transposition(x) or (x, []))[1] == SWAP_TIME_AND_HEADS for x in operands]
@@ -167,6 +184,7 @@ class _Finder:
             causal=found.is_causal or None,
             ratio=ratio or None,
             time_first=sum(turned) > 2 or None,
+            overwrites=found.overwrites or None,
         )
         return b.transpose(y, order)
 
@@ -179,18 +197,18 @@ class _Finder:
             return None
         return node if sum(reader.op_type != "Shape" for reader, _ in value.uses()) <= readers else None
 
-    def _softmax_before(self, value: ir.Value) -> tuple[ir.Node | None, ir.Node | None]:
-        """The Softmax that gives these weights, and the Dropout after it."""
-        dropout, readers = None, 1
+    def _softmax_before(self, value: ir.Value) -> tuple[ir.Node | None, ir.Node | None, bool]:
+        """The Softmax that gives these weights, the Dropout after it, and whether zeros replace its NaN."""
+        dropout, readers, is_guarded = None, 1, False
         while (node := self._maker(value, readers)) is not None and node.op_type != "Softmax":
             value, readers = required_inputs(node, 1)[0], 1
             if node.op_type == "Dropout" and dropout is None and _ratio(node) is not None:
                 dropout = node
             elif node.op_type == "Where" and _guards_against_nan(node):
-                value, readers = required_inputs(node, 3)[2], 2
+                value, readers, is_guarded = required_inputs(node, 3)[2], 2, True
             else:
-                return None, None
-        return node, dropout
+                return None, None, False
+        return node, dropout, is_guarded
 
     def _steps_before(self, scores: ir.Value) -> tuple[ir.Node | None, list[tuple[ir.Node, int]]]:
         """The product that the scores come from, and each later node with the place where it reads them."""
@@ -213,7 +231,7 @@ class _Finder:
         inputs = required_inputs(step, len(step.inputs))
         if step.op_type == "Add":
             found.bias = inputs[1 - place] if found.bias is None else b.Add(found.bias, inputs[1 - place])
-            found.masks.append(False)
+            found.fills.append(None)
         elif step.op_type in ("Div", "Mul"):
             if not (factor := _factor(step, inputs[1 - place])) or factor < 0:
                 return False
@@ -224,11 +242,7 @@ class _Finder:
                 return False
             is_seen = inputs[0] if place == 1 else b.Not(inputs[0])
             found.bias = b.Where(is_seen, found.bias or b.constant(0.0), fill)
-            found.masks.append(fill > -math.inf)
-            if fill > -math.inf:
-                # A row that is wholly overwritten attends evenly, and passes nothing to its query.
-                sees = b.reduce("ReduceMax", b.cast_like(is_seen, found.q), [-1][: rank_of(is_seen)], True)
-                found.q = b.Mul(found.q, sees)
+            found.fills.append(fill)
         return True
 
     def _unscaled(self, x: ir.Value) -> tuple[ir.Value, float]:
@@ -277,6 +291,12 @@ class _Finder:
 
 def _dims(value: ir.Value) -> list[Dim]:
     return list(fact_of(value).dims or ())
+
+
+def _with_nan_rows(b: Builder, bias: ir.Value) -> ir.Value:
+    """A Softmax gives NaN for a row that is all -inf, where the operator would give zeros."""
+    largest = b.reduce("ReduceMax", bias, [-1][: rank_of(bias)], keepdims=True)
+    return b.shaped_like(b.Add(bias, b.Sub(largest, largest)), bias)
 
 
 def _may_stretch(sizes: Sequence[Dim], others: Sequence[Dim]) -> bool:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Fact, input_fact
-from onnx_poolgrad.graph.nodes import attributes, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.convolution.products import plus
 from onnx_poolgrad.operators.dropout import check_ratio, dropped, kept_cells
@@ -18,7 +18,7 @@ from onnx_poolgrad.schemas import Operator, in_float32
 
 SWAP_TIME_AND_HEADS = [0, 2, 1, 3]
 _OPERANDS = ("Q", "K", "V", "Bias", "key")
-_ATTRIBUTES = ("scale", "causal", "ratio", "time_first")
+_ATTRIBUTES = ("scale", "causal", "ratio", "time_first", "overwrites")
 
 
 class _Heads:
@@ -28,7 +28,9 @@ class _Heads:
         self.b, self.given = b, attributes(node)
         self.q, self.k, self.v = map(self.turned, operands[:3])
         self.ratio, self.scale = self.given.get("ratio", 0.0), self.given.get("scale", 1.0)
-        self.scores = plus(b, self.against(b.Mul(self.q, self.scale), self.k), operands[3])
+        products, bias = self.against(b.Mul(self.q, self.scale), self.k), operands[3]
+        self.stays = b.Equal(bias, 0) if self.given.get("overwrites") and not is_absent(bias) else None
+        self.scores = b.Where(self.stays, products, bias) if self.stays else plus(b, products, bias)
         if self.given.get("causal"):
             queries, keys = (b.Range(0, b.scalar(b.size(x, 2)), 1) for x in (self.q, self.k))
             later = b.Where(b.Greater(keys, b.Unsqueeze(queries, [1])), b.constant_like(-math.inf, self.q), 0)
@@ -77,6 +79,8 @@ def _backward(b: Builder, node: ir.Node) -> Replacement:
     d_weights = dropped(b, heads.against(dy, heads.v), heads.kept, heads.ratio)
     expected = b.reduce("ReduceSum", b.Mul(dy, heads.turned(y)), [3], keepdims=True)
     d_scores = b.Mul(weights, b.Sub(d_weights, expected))
+    if heads.stays:
+        d_scores = b.Where(heads.stays, d_scores, 0)
     gradients = (
         b.Mul(heads.mixed(d_scores, heads.k), heads.scale),
         b.Mul(heads.for_each_key(d_scores, heads.q), heads.scale),

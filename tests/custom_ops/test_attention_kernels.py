@@ -31,11 +31,13 @@ def operands(batch=2, heads=4, groups=2, queries=83, keys=107, key_width=20, val
     }
 
 
-def judged(feeds, dy, causal, ratio):
+def judged(feeds, dy, causal, ratio, overwrites):
     """Y, Statistics and the three gradients."""
     leaves = [leaf(feeds[name]) for name in "QKV"]
     k, v = (each.repeat_interleave(dy.shape[1] // each.shape[1], 1) for each in leaves[1:])
     scores = SCALE * leaves[0] @ k.mT + (torch.tensor(feeds["Bias"]) if feeds["Bias"].size else 0)
+    if overwrites:
+        scores = torch.where(torch.tensor(feeds["Bias"] == 0), scores, torch.tensor(feeds["Bias"]))
     if causal:
         scores = scores.masked_fill(torch.ones(scores.shape[2:]).triu(1).bool(), -np.inf)
     largest = scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
@@ -45,15 +47,16 @@ def judged(feeds, dy, causal, ratio):
     return y, torch.cat([largest, sums], -1).detach(), *torch.autograd.grad(y, leaves, leaf(dy))
 
 
-def check(feeds, causal=0, ratio=0.0, time_first=0):
+def check(feeds, causal=0, ratio=0.0, time_first=0, overwrites=0):
     dy = normal(3, *feeds["Q"].shape[:3], feeds["V"].shape[3])
-    expected_y, expected_statistics, *gradients = judged(feeds, dy, causal, ratio)
+    expected_y, expected_statistics, *gradients = judged(feeds, dy, causal, ratio, overwrites)
 
     def turned(array):
         return np.ascontiguousarray(array.swapaxes(1, 2)) if time_first else array
 
     feeds = {**feeds, **{name: turned(feeds[name]) for name in "QKV"}, "key": KEY if ratio else KEY[:0]}
     attributes = {"scale": SCALE, "causal": causal, "ratio": ratio, "time_first": time_first}
+    attributes["overwrites"] = overwrites
     for y, statistics in on_each_isa("FusedAttention", feeds, OUTPUTS, **attributes):
         assert_near(turned(y), expected_y)
         np.testing.assert_allclose(statistics, expected_statistics, rtol=5e-6, atol=5e-6)
@@ -93,6 +96,14 @@ def test_masks(mask, causal, nothing):
         [[key < 70], [key >= 130], [key < 0]] if mask == "padding" else [[(key < query) & (key > query - 30)]]
     )
     check(operands(3, 2, 2, 220, 220) | {"Bias": np.float32(np.where(seen, 0, nothing))}, causal)
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -1e9, 0.5])
+@pytest.mark.parametrize("shape", [(2, 1, 83, 107), (1, 4, 1, 107), (2, 1, 83, 1)], ids=str)
+def test_a_bias_that_overwrites(shape, fill):
+    bias = np.float32(np.where(normal(4, *shape) > 0, 0, fill))
+    bias[0, 0, 0] = fill
+    check(operands() | {"Bias": bias}, ratio=0.25, overwrites=1)
 
 
 def test_a_row_that_sees_nothing_keeps_its_gradient_to_itself():
