@@ -39,18 +39,22 @@ export class DataFormat {
   readonly fixedBatchSize: number | undefined;
   readonly #batched: Set<string>;
 
-  constructor(readonly slots: Slot[]) {
+  constructor(
+    readonly slots: Slot[],
+    private readonly optional: Slot[] = [],
+  ) {
     const arrays = slots.filter(({ dims }) => dims?.length !== 0);
     const telling = arrays.filter(({ name }, index) => index === 0 || name === "labels" || name === "target");
     this.fixedBatchSize = telling.map(({ dims }) => dims?.[0]).find((size) => typeof size === "number");
     const isBatched = ({ dims }: Slot) => typeof dims?.[0] !== "number" || dims[0] === this.fixedBatchSize;
-    this.#batched = new Set(arrays.filter(isBatched).map(({ name }) => name));
+    this.#batched = new Set([...arrays.filter(isBatched), ...optional].map(({ name }) => name));
   }
 
   /** One batch, or a whole set of any length. The `spare` names may be there too, and are left out. */
   check(data: Data, isWholeSet: boolean, spare: string[] = []): Columns {
     const given = entriesOf(data);
-    const names = this.slots.map(({ name }) => name);
+    const slots = this.#slotsFor(given);
+    const names = slots.map(({ name }) => name);
     const missing = names.filter((name) => !given.has(name));
     const unknown = [...given.keys()].filter((name) => !names.includes(name) && !spare.includes(name));
     if (missing.length) {
@@ -59,7 +63,7 @@ export class DataFormat {
     if (unknown.length && !isWholeSet) throw this.#misfit(`the batch also has ${listed(unknown)}`);
     if (unknown.length) warn(`the graph takes no data called ${listed(unknown)}, which is left out`);
     const columns: Columns = new Map();
-    for (const slot of this.slots) {
+    for (const slot of slots) {
       const isAnyLength = isWholeSet && this.#batched.has(slot.name);
       columns.set(slot.name, toColumn(slot, given.get(slot.name) as TensorLike, isAnyLength));
     }
@@ -76,7 +80,7 @@ export class DataFormat {
   /** The samples at `indices`, or all, in the graph's types and in items of their own. */
   take(columns: Columns, indices?: number[]): Tensors {
     return new Map(
-      this.slots.map((slot) => {
+      this.#slotsFor(columns).map((slot) => {
         const { name, type } = slot;
         const { dims, data } = columns.get(name) as Column;
         if (!indices || !this.#batched.has(name)) return [name, fitted({ ...slot, dims }, { dims, data })];
@@ -95,9 +99,13 @@ export class DataFormat {
     return fixed ?? wanted ?? (usual || DEFAULT_BATCH_SIZE);
   }
 
+  #slotsFor(given: Map<string, unknown>): Slot[] {
+    return [...this.slots, ...this.optional.filter(({ name }) => given.has(name))];
+  }
+
   /** Within a batch, inputs whose first axes the graph does not tie may differ, as images and boxes. */
   #checkLengths(columns: Columns, isWholeSet: boolean): void {
-    const lengths = this.slots
+    const lengths = this.#slotsFor(columns)
       .filter(({ name }) => this.#batched.has(name))
       .map(({ name, dims }) => ({ name, symbol: dims?.[0] ?? "?", length: columns.get(name)?.dims[0] }));
     const isAtOdds = lengths.some((one) =>

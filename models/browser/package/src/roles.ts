@@ -9,11 +9,15 @@ export const GRAD = "_grad";
 export const NEXT = "_next";
 export const LEARNING_RATE = "learning_rate";
 export const SEED = "random_seed";
+/** A stored input with such a name, unless it is state, is data that a batch may leave out. */
+export const OPTIONAL = "_lengths";
 
 export interface Roles {
   loss: Slot;
   /** What a batch holds. */
   data: Slot[];
+  /** What it may hold too. */
+  optional: Slot[];
   /** The weights, statistics and moments that a step changes. */
   state: Slot[];
   trained: string[];
@@ -39,7 +43,8 @@ export function findRoles({ graph }: Model): Roles {
   }
   const data = [...fed].map(slotOf).filter(({ name }) => name !== SEED && name !== loss.name + GRAD);
   const state = stored.filter(({ name }) => outputs.has(name + NEXT));
-  return { loss, data, state, trained: trained.filter((name) => outputs.has(name + NEXT)) };
+  const optional = stored.filter(({ name }) => name.endsWith(OPTIONAL) && !outputs.has(name + NEXT));
+  return { loss, data, optional, state, trained: trained.filter((name) => outputs.has(name + NEXT)) };
 }
 
 /** WebGPU gives wrong numbers for some of the nodes that are written for other engines, and says nothing. */

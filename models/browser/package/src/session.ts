@@ -6,7 +6,8 @@ import { loadRuntime } from "#platform";
 import { DataError, ModelError, messageOf, PoolGradError, show, UsageError } from "./errors.js";
 import { changed, type Model, makeNode, namesOf, renamed, slotOf, typedValue, withGraph } from "./graph.js";
 import { writeModel } from "./model-file.js";
-import { fromHalf, toHalf } from "./tensors.js";
+import { OPTIONAL } from "./roles.js";
+import { decodeTensor, fromHalf, toHalf } from "./tensors.js";
 import type { Backend, Items, Tensor } from "./types.js";
 
 /** A tensor of onnxruntime's, which may lie on the GPU. */
@@ -62,11 +63,16 @@ export class Session {
   private constructor(
     private readonly runtime: Runtime,
     private readonly session: ort.InferenceSession,
+    private readonly defaults: Tensors,
   ) {}
 
   /** Stored inputs that are not `fed` become constants. The `resident` outputs stay on the GPU, if there is one. */
   static async open(runtime: Runtime, part: Model, fed: Iterable<string>, resident: string[] = []): Promise<Session> {
     const [isFed, isStored] = [new Set(fed), new Set(namesOf(part.graph.initializer))];
+    const optional = namesOf(part.graph.input).filter((name) => name.endsWith(OPTIONAL) && !isFed.has(name));
+    const stored = part.graph.initializer.filter(({ name }) => optional.includes(name));
+    const defaults: Tensors = new Map(stored.map((tensor) => [tensor.name, decodeTensor(tensor)]));
+    for (const name of defaults.keys()) isFed.add(name);
     // onnxruntime-web refuses to feed an input that has a default.
     const model = withGraph(changed(part, { metadataProps: [] }), {
       input: part.graph.input.filter(({ name }) => isFed.has(name) || !isStored.has(name)),
@@ -81,7 +87,8 @@ export class Session {
       options.preferredOutputLocation = Object.fromEntries(kept.map(({ name }) => [name, "gpu-buffer"]));
     }
     try {
-      return new Session(runtime, await runtime.api.InferenceSession.create(writeModel(widened(model)), options));
+      const session = await runtime.api.InferenceSession.create(writeModel(widened(model)), options);
+      return new Session(runtime, session, defaults);
     } catch (cause) {
       if (cause instanceof PoolGradError) throw cause;
       throw new ModelError(`onnxruntime-web cannot open the graph: ${messageOf(cause)}`, { cause });
@@ -91,7 +98,7 @@ export class Session {
   /** Takes each input from `data`, or else from `state`. */
   async run(data: Tensors, state: Values = new Map()): Promise<Values> {
     const feeds = this.session.inputNames.map((name) => {
-      const given = data.get(name);
+      const given = data.get(name) ?? this.defaults.get(name);
       return [name, given ? this.runtime.toValue(given) : state.get(name)];
     });
     try {

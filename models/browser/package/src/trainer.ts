@@ -1,12 +1,12 @@
 /** Trains with a step graph. */
 
 import { write } from "#platform";
-import { checkCtcLabels } from "./ctc.js";
 import { type Columns, DataFormat } from "./data.js";
 import { DataError, DivergenceError, messageOf, show, UsageError } from "./errors.js";
 import { Evaluator, type Scores } from "./evaluation.js";
 import { type Forward, forwardOf, forwardPart, hasForward, inferenceModel, withResults } from "./forward.js";
 import { type Model, namesOf, withGraph } from "./graph.js";
+import { checkNotedInputs, encodeLabels } from "./loss-notes.js";
 import { readModel, withMetadata, writeModel } from "./model-file.js";
 import { Objective } from "./objective.js";
 import { checkedCount, checkedNumber, checkOptions } from "./options.js";
@@ -81,7 +81,7 @@ export class Trainer {
     [this.#runtime, this.#model, this.#roles] = [runtime, model, findRoles(model)];
     checkEngine(model, runtime.backend);
     const { learningRate, seed } = options;
-    this.#layout = new DataFormat(this.#roles.data);
+    this.#layout = new DataFormat(this.#roles.data, this.#roles.optional);
     this.#objective = hasForward(model)
       ? new Objective(this.#forward.model.graph, this.#forward.loss)
       : new Objective(model.graph, this.#roles.loss.name);
@@ -149,7 +149,7 @@ export class Trainer {
   async predict(batch: Data): Promise<Record<string, Tensor>> {
     const { inputs, outputs } = withResults(this.#forward);
     const layout = new DataFormat(this.#roles.data.filter(({ name }) => inputs.includes(name)));
-    const tensors = layout.take(layout.check(batch, false, namesOf(this.#roles.data)));
+    const tensors = layout.take(layout.check(batch, false, namesOf([...this.#roles.data, ...this.#roles.optional])));
     return this.#inTurn(async () => {
       const { state } = this.#history.now;
       this.#predictor ??= await Session.open(
@@ -218,9 +218,9 @@ export class Trainer {
   }
 
   #checked(data: Data, isWholeSet: boolean): Columns {
-    const columns = this.#layout.check(data, isWholeSet);
+    const columns = this.#layout.check(encodeLabels(this.#model, data), isWholeSet);
     this.#objective.checkLabels(columns);
-    checkCtcLabels(this.#model, columns);
+    checkNotedInputs(this.#model, columns);
     return columns;
   }
 
