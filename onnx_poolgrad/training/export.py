@@ -22,6 +22,7 @@ from onnx_poolgrad.graph.preparation import inline_functions
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
+from onnx_poolgrad.operators.pooling.disputed import pool_as_onnxruntime_does
 from onnx_poolgrad.rewrites.blockers import needs_reading
 from onnx_poolgrad.rewrites.compiling import compile_model
 from onnx_poolgrad.rewrites.engine_record import record_engine
@@ -219,6 +220,7 @@ def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:
         read_model(model, RewriteOptions(opset=opset), refusals := Refusals())
         refusals.raise_any("cannot convert the model")
     prepare_forward(model, opset)
+    pool_as_onnxruntime_does(model)
     storage.part_merged_tensors(model)
     literals = storage.lift_constants(graph)
     remove_unused(graph)

@@ -136,7 +136,7 @@ def test_a_models_own_loss_is_scored_as_one_batch_or_with_a_warning(node, export
     "pool",
     [
         "onnx_poolgrad.AdaptiveAveragePool <output_size = [3]>",
-        'MaxPool <kernel_shape = [2], strides = [3], dilations = [3], auto_pad = "SAME_UPPER">',
+        "AveragePool <kernel_shape = [2], strides = [3], pads = [2, 0]>",
     ],
 )
 def test_pools_that_python_spells_out_give_its_predictions(node, exported, pool):

@@ -108,7 +108,7 @@ def test_a_changed_forward_pool_is_named(window):
         f"g (float[n, 1, 5] x) => (float[n, 1, w] y) {{ y = MaxPool<kernel_shape = [2], {window}>(x) }}"
     )
     with pytest.warns(PoolGradWarning, match="MaxPool node 'y' has (SAME|VALID)"):
-        pg.export_training_graph(forward, "none", wrt="x")
+        pg.rewrite(forward)
 
 
 @pytest.mark.parametrize(
