@@ -40,7 +40,8 @@ def without_metadata(data: bytes) -> tuple[bytes, list[bytes]]:
         kept = (chunk for chunk in chunks if chunk[4:8] in _PNG_PIXELS)
         return b"".join([_PNG, *kept]), [_png_note(x) for x in chunks if x[4:8] not in _PNG_PIXELS]
     if data.startswith((b"II*\0", b"MM\0*")):
-        return _bare_tiff(data), [data]
+        bare = _bare_tiff(data)
+        return bare, [] if bare is data else [data]
     if data.startswith(b"ftyp", 4):
         # An AVIF file turns its image by boxes of its own. Under another type, its EXIF item is passed over.
         head = data[: data.find(b"mdat")]
@@ -111,9 +112,12 @@ def _entries(tiff: bytes) -> Iterator[tuple[str, int, bytes]]:
 
 def _bare_tiff(tiff: bytes) -> bytes:
     """Its first page alone. All else stays in its place, since entries point to it."""
-    if not (kept := [entry for _, tag, entry in _entries(tiff) if tag not in _TIFF_NOTES]):
-        return tiff
+    entries = list(_entries(tiff))
     order = _BYTE_ORDERS[tiff[:2]]
+    # A count that is too high takes in bytes which are no entries, and must not be moved.
+    if not entries or not all(0 < struct.unpack_from(order + "H", x, 2)[0] < 256 for *_, x in entries):
+        return tiff
+    kept = [entry for _, tag, entry in entries if tag not in _TIFF_NOTES]
     (start,) = struct.unpack_from(order + "I", tiff, 4)
     directory = b"".join([struct.pack(order + "H", len(kept)), *kept, bytes(4)])
     return b"".join([tiff[:start], directory, tiff[start + len(directory) :]])
