@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.reach import find_dependents
 from onnx_poolgrad.autodiff.rules.common import single_number
-from onnx_poolgrad.autodiff.shared_sizes import origins_of
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import discard, stand_in_for
 from onnx_poolgrad.graph.facts import Dim, fact_of
@@ -46,8 +45,6 @@ class _Attention:
     bias: ir.Value | None = None
     is_causal: bool = False
     dropout: ir.Node | None = None
-    has_two_batches: bool = False
-    """Whether the operands come from several inputs, whose batches may differ though they have one name."""
     fills: list[float | None] = field(default_factory=list)
     """For each mask, the number that it overwrites scores with, or None if it is added."""
 
@@ -129,7 +126,6 @@ class _Finder:
         (q, q_scale), (keys, k_scale) = map(self._unscaled, required_inputs(product, 2))
         k, inner_scale = self._unscaled(self._untransposed(b, keys))
         found = _Attention(q, k, v, q_scale * k_scale * inner_scale, dropout=dropout)
-        found.has_two_batches = len({origins_of(x, 0) for x in (*required_inputs(product, 2), v)}) > 1
         if not all(self._take_in(b, found, step, place) for step, place in reversed(steps)):
             return None
         # Several masks become one that is added, and only -inf hides every score in that way.
@@ -163,7 +159,7 @@ class _Finder:
         ):
             return None
         # A product would broadcast a batch of one.
-        if len({q_dims[0], k_dims[0], v_dims[0]}) > 1 or found.has_two_batches:
+        if len({q_dims[0], k_dims[0], v_dims[0]}) > 1:
             batch = functools.reduce(b.maximum, [b.size(x, 0) for x in operands])
             operands = [b.Expand(x, [batch, 1, 1, 1]) for x in operands]
         turned = [(transposition(x) or (x, []))[1] == SWAP_TIME_AND_HEADS for x in operands]

@@ -92,7 +92,6 @@ def recognise_layers(
         return
     simplify_layers(model, kept)
     if has_kernels:
-        mark_shared_sizes(graph, ())
         recognise_attention(model, kept, wrt)
     recogniser = _Recogniser(graph, {*kept, *graph.outputs})
     # From the end, the whole of a layer comes before its parts.

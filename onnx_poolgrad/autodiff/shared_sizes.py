@@ -10,12 +10,11 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import subgraphs
 
 _TRUSTED = "onnx_poolgrad.trusted_sizes"
 _DOUBTFUL = "onnx_poolgrad.doubtful_sizes"
-_ORIGINS = "onnx_poolgrad.origins_of_sizes"
 
 _Origins = dict[str, frozenset[ir.Value]]
 """For each symbol of a value, the inputs from which it may have that size."""
@@ -26,9 +25,6 @@ def mark_shared_sizes(graph: ir.Graph, seeds: Collection[ir.Value]) -> None:
     for value in graph.inputs:
         origins[value] = {} if value in seeds else dict.fromkeys(_symbols(value), frozenset([value]))
     _mark(graph, origins)
-    for value, found in origins.items():
-        if value is not None and found:
-            value.meta[_ORIGINS] = found
 
 
 def _mark(graph: ir.Graph, origins: dict[ir.Value | None, _Origins]) -> None:
@@ -65,12 +61,6 @@ def trusted(value: ir.Value) -> ir.Value:
 def doubtful_sizes(value: ir.Value) -> set[str]:
     """The symbols on which the value may be narrower than the result of a node that reads it."""
     return set(value.meta.get(_DOUBTFUL, ()))
-
-
-def origins_of(value: ir.Value, axis: int) -> frozenset[ir.Value]:
-    """The inputs from which the value may have its size along an axis."""
-    found: dict[Dim, frozenset[ir.Value]] = value.meta.get(_ORIGINS, {})
-    return found.get((fact_of(value).dims or ())[axis], frozenset())
 
 
 def have_one_shape(first: ir.Value, second: ir.Value) -> bool:

@@ -39,19 +39,32 @@ def part_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
         for count, (x, axis) in enumerate(axes):
             _set_size(x, axis, ties.add(name, count))
     visited = _find_ties(model, ties)
+    batch = next(iter(fact_of(inputs[0]).dims or ()), None)
     for name, axes in shared.items():
-        symbols = [ties.first(ties.symbol(name, count)) for count in range(len(axes))]
-        for count, ((x, axis), symbol) in enumerate(zip(axes, symbols, strict=True)):
-            beside = [symbols[other] for other in range(count) if axes[other][0] is x]
+        firsts = [ties.first(ties.symbol(name, count)) for count in range(len(axes))]
+        for count, ((x, axis), first) in enumerate(zip(axes, firsts, strict=True)):
             # Within one input not even a tie will do, since a size of 1 is looked out for input by input.
-            _set_size(x, axis, ties.symbol(name, count) if symbol in beside else symbol)
-            if beside and symbol not in beside:
-                _rename(x, axis, f"{name}_{count}")
+            if any(axes[other][0] is x and firsts[other] == first for other in range(count)):
+                _set_size(x, axis, ties.symbol(name, count))
+            elif first != name and name != batch:  # Training finds the batch's axes by their name.
+                leader, place = axes[firsts.index(first)]
+                _set_size(x, axis, f"{name}_of_{leader.name}_{place}")
+            else:
+                _set_size(x, axis, first)
     if before != [x.shape for x in inputs]:
         infer_model(model)
     else:
         for node in visited:
             refresh(node, model)
+
+
+def declare_parted_names(graph: ir.Graph) -> None:
+    """Writes the new names into the file too, since onnxruntime shares buffers between sizes of one name."""
+    for x in graph.inputs:
+        (dtype, stated), dims = declared(x), fact_of(x).dims
+        if stated and dims and len(stated) == len(dims):
+            pairs = zip(stated, dims, strict=True)
+            declare(x, Fact(dtype, [new if str(new).startswith(f"{old}_of_") else old for old, new in pairs]))
 
 
 def part_repeated_names(graph: ir.Graph) -> None:
@@ -132,9 +145,3 @@ def _meeting_sizes(node: ir.Node) -> Iterator[Sequence[Dim]]:
 
 def _set_size(x: ir.Value, axis: int, size: Dim) -> None:
     x.shape = ir.Shape([size if place == axis else dim for place, dim in enumerate(fact_of(x).dims or ())])
-
-
-def _rename(x: ir.Value, axis: int, name: str) -> None:
-    """In the file that is written, since onnxruntime shares buffers between sizes of one name."""
-    dtype, dims = declared(x)
-    declare(x, Fact(dtype, [name if place == axis else dim for place, dim in enumerate(dims or ())]))
