@@ -37,7 +37,7 @@ def class_axis(
     if (rank := len(dims)) < 2:
         raise ModelError(
             f"cross-entropy needs the shape [batch, classes, ...], but {name} has rank {rank}; "
-            f"{_FOR_ONE_OUTPUT}"
+            f"{_FOR_ONE_OUTPUT}, or name the logits with --prediction"
         )
     if wanted is not None and not -rank <= wanted < rank:
         raise UsageError(f"the class axis is {wanted}, but {name} has rank {rank}")

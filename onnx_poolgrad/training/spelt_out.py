@@ -44,7 +44,11 @@ def number_in(value: ir.Value | None) -> float | None:
         if (node := value.producer()) is not None and node.op_type == "ConstantOfShape":
             return float(attributes(node)["value"].numpy().item()) if "value" in node.attributes else 0.0
         source = stored_source(value, ["Expand"])
-        if source is None or source.const_value is None or source.const_value.size != 1:
+        if (
+            source is None
+            or source.const_value is None
+            or source.const_value.size > known_values.LARGEST_TRACKED
+        ):
             return None
         array = source.const_value.numpy()
     return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
@@ -129,9 +133,11 @@ def normalised(value: ir.Value) -> Reduction | None:
             ("LpNormalization", 1),
         ):
             return Reduction(x, [given.get("axis", -1) % len(dims_of(x))])
-    parts = quotient(value)
-    total = parts and _reduction(unguarded(parts[1]), "ReduceSum", "ReduceL1")
-    return total if parts and total and is_same(parts[0], total.source) else None
+    if (parts := quotient(value)) is None or (x := parts[0]) is None:
+        return None
+    divisor = _as_if_positive(unguarded(operand(parts[1], "Expand") or parts[1]))
+    total = _reduction(divisor, "ReduceSum", "ReduceL1")
+    return Reduction(x, total.axes) if total and is_same(x, _as_if_positive(total.source)) else None
 
 
 def log_normalised(value: ir.Value) -> Reduction | None:
@@ -174,6 +180,13 @@ def is_same(one: ir.Value | None, other: ir.Value | None, depth: int = 4) -> boo
     kinds = [(node.op_type, attributes(node), len(node.inputs)) for node in (first, second)]
     pairs = zip(first.inputs, second.inputs, strict=False)
     return kinds[0] == kinds[1] and all(is_same(a, b, depth - 1) for a, b in pairs)
+
+
+def _as_if_positive(value: ir.Value) -> ir.Value:
+    """Without what PyTorch's older exporter writes around the sum of a 1-norm."""
+    while (given := operands(value, "Abs", "Pow")) and all(number_in(power) == 1 for power in given[1:]):
+        value = given[0]
+    return value
 
 
 def _plus_one(value: ir.Value) -> ir.Value | None:

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of, optional_input
+from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of
 from onnx_poolgrad.training import spelt_out
 from onnx_poolgrad.training.class_axes import RESHAPING, axis_after, dims_of, reduced_axes
 from onnx_poolgrad.training.spelt_out import bare, number_in, operand, operands
@@ -219,8 +219,6 @@ def _mixed(value: ir.Value, node: ir.Node, depth: int) -> Squashing | None:
     parts: dict[ir.Value, Squashing] = {}
     for x in inputs:
         found = _find(x, depth)
-        if found is not None and found.is_log and op == "Clip" and optional_input(node, 2) is None:
-            return found
         if found is None or found.is_log or math.isnan(found.ceiling):
             return None
         parts[x] = found

@@ -29,6 +29,8 @@ SOFTMAXES = {
     "shifted": f"{SHIFT} {SUM} y = Div(e, s)",
     "reciprocal": f"{SHIFT} {SUM} r = Reciprocal(s) y = Mul(r, e)",
     "unsqueezed": "e = Exp(z) s = ReduceSum<keepdims = 0>(e, last) u = Unsqueeze(s, last) y = Div(e, u)",
+    "1-norm": "e = Exp(z) a = Abs(e) p = Pow(a, one) s = ReduceSum(p, last) r = Pow(s, one) c = Clip(r, eps) "
+    "h = Shape(e) t = Expand(c, h) y = Div(e, t)",
     "log-sum-exp": "s = ReduceLogSumExp(z, last) l = Sub(z, s) y = Exp(l)",
     "log, shifted back": f"{SHIFT} {SUM} l = Log(s) t = Add(m, l) y = Sub(z, t)",
     "renormalised": f"e = Softmax(z) {SUM} p = Div(e, s) y = Clip(p, eps, nearly)",
