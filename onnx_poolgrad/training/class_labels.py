@@ -114,8 +114,8 @@ def _tables(node: ir.Node, index: int, is_chosen: bool) -> Iterator[list[Label]]
     if node.op_type == "ZipMap":
         yield list(given.get("classlabels_int64s") or given.get("classlabels_strings") or ())
     elif is_chosen and node.op_type in ("ArrayFeatureExtractor", "Gather") and index == 1:
-        table = node.inputs[0]
-        tensor = table and ir.convenience.get_const_tensor(stored_source(table) or table)
+        (table,) = required_inputs(node, 1)
+        tensor = ir.convenience.get_const_tensor(stored_source(table) or table)
         if tensor is not None and (tensor.dtype.is_integer() or tensor.dtype == ir.DataType.STRING):
             yield [x.decode() if isinstance(x, bytes) else x for x in tensor.numpy().ravel().tolist()]
     elif is_chosen and node.op_type in _MAPPERS:
