@@ -40,13 +40,16 @@ def part_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
             _set_size(x, axis, ties.add(name, count))
     visited = _find_ties(model, ties)
     batch = next(iter(fact_of(inputs[0]).dims or ()), None)
+    floats = (y for node in visited for y in node.outputs if y.dtype and y.dtype.is_floating_point())
+    in_use = {ties.first(size) for y in floats for size in fact_of(y).dims or ()}
     for name, axes in shared.items():
         firsts = [ties.first(ties.symbol(name, count)) for count in range(len(axes))]
         for count, ((x, axis), first) in enumerate(zip(axes, firsts, strict=True)):
             # Within one input not even a tie will do, since a size of 1 is looked out for input by input.
             if any(axes[other][0] is x and firsts[other] == first for other in range(count)):
                 _set_size(x, axis, ties.symbol(name, count))
-            elif first != name and name != batch:  # Training finds the batch's axes by their name.
+            # Training finds the batch's axes by their name, and a mask that is only indexed misleads nobody.
+            elif first != name and name != batch and first in in_use:
                 leader, place = axes[firsts.index(first)]
                 _set_size(x, axis, f"{name}_of_{leader.name}_{place}")
             else:
