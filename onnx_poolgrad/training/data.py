@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -16,6 +16,8 @@ from onnx_poolgrad.errors import DataError, UsageError, warn
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.training.averaging import Kind
+from onnx_poolgrad.training.batch_axes import BatchAxes, open_dims
 from onnx_poolgrad.training.interface import is_answer, name_of
 from onnx_poolgrad.training.objective import Objective
 
@@ -26,7 +28,7 @@ DEFAULT_BATCH_SIZE = 32
 
 
 class DataFormat:
-    """The data that a graph takes. Samples lie along the first axis; other inputs are passed whole."""
+    """The data that a graph takes. Each input is cut along its own batch axis, or else passed whole."""
 
     def __init__(self, inputs: Sequence[ir.Value], objective: Objective) -> None:
         self._objective = objective
@@ -35,16 +37,11 @@ class DataFormat:
         """The inputs that have a default, which data may leave out."""
         self.types = {name: dtype for name, dtype in self._all_types.items() if name not in self.optional}
         """Of the inputs that all data must have."""
-        self.dims = {name_of(value): _open_dims(value) for value in inputs}
-        firsts = {name: dims[0] if dims else None for name, dims in self.dims.items() if dims != []}
-        needed = [name for name in firsts if name in self.types]
-        telling = (firsts.get(name) for name in (*needed[:1], *filter(is_answer, needed)))
-        self.fixed_batch_size = next((size for size in telling if isinstance(size, int)), None)
-        self._batched = [
-            name
-            for name in needed
-            if not isinstance(firsts[name], int) or firsts[name] == self.fixed_batch_size
-        ] + self.optional
+        self.dims = {name_of(value): open_dims(value) for value in inputs}
+        self.axes = BatchAxes(inputs, self.optional, objective.model)
+        self.fixed_batch_size = self.axes.fixed_size
+        self.takes_any_batch = self.fixed_batch_size is None or objective.averaging.kind != Kind.UNKNOWN
+        """A fixed batch size is run several times, if the graph shows how to add up the results."""
 
     @property
     def classes(self) -> int | None:
@@ -71,9 +68,11 @@ class DataFormat:
             raise self.misfit(f"the batch also has {_names(unknown)}")
         _warn_of_unknown(unknown)
         outlines = {name: self._array(name, outline_of(data, name)) for name in self._given(data)}
+        axes = self.axes.of(outlines)
+        is_cut = whole_set or self.fixed_batch_size not in (None, self.count(outlines))
         for name, array in outlines.items():
-            self._check_shape(name, array, any_length=whole_set and name in self._batched)
-        self._check_lengths({name: len(outlines[name]) for name in self._batched if name in data}, whole_set)
+            self._check_shape(name, array, axes.get(name) if is_cut or name in self.optional else None)
+        self._check_lengths(outlines, axes, is_cut)
         if whole_set and not self.count(outlines):
             raise DataError("the data holds no samples")
         return outlines
@@ -102,14 +101,34 @@ class DataFormat:
         return {name: np.zeros(0, dtype) for name, dtype in self.types.items()}
 
     def count(self, arrays: Arrays) -> int:
-        return len(arrays[self._batched[0]]) if self._batched else 1
+        return self.axes.count(arrays)
 
     def convert(self, arrays: Arrays) -> Arrays:
+        singles = {name: x[0] for name, x in arrays.items() if self.axes.is_stacked(name, x) and len(x) == 1}
         with np.errstate(over="ignore"):
-            return {name: np.asarray(x, self._all_types[name], order="C") for name, x in arrays.items()}
+            return {
+                name: np.asarray(x, self._all_types[name], order="C")
+                for name, x in (arrays | singles).items()
+            }
 
     def rows(self, arrays: Arrays, indices: Array | slice) -> Arrays:
-        return {name: array[indices] if name in self._batched else array for name, array in arrays.items()}
+        if (doubt := self.axes.doubt(arrays)) is not None:
+            everything = np.arange(self.count(arrays))
+            if np.array_equal(np.sort(everything[indices]), everything):
+                return arrays  # Within a batch the order does not matter.
+            raise DataError(
+                f"the data cannot be cut into batches, as {doubt}; give a batch axis one name in all the "
+                "model's inputs, or pass a list of batches that the graph takes as they are"
+            )
+        axes = self.axes.of(arrays)
+        return arrays | {name: arrays[name][(*[slice(None)] * axis, indices)] for name, axis in axes.items()}
+
+    def cut(self, batch: Arrays) -> Iterator[Arrays]:
+        """Pieces of at most the graph's batch size."""
+        count = self.count(batch)
+        if count <= (size := self.fixed_batch_size or count):
+            return iter([batch])
+        return (self.convert(self.rows(batch, slice(at, at + size))) for at in range(0, count, size))
 
     def take(self, arrays: Arrays, indices: Array) -> Arrays:
         return self.convert(self.rows(arrays, indices))
@@ -118,15 +137,19 @@ class DataFormat:
         """The number of samples in a step, over all ranks."""
         if wanted is not None and wanted < 1:
             raise UsageError(f"the batch size is {wanted}, expected at least 1")
-        if self.fixed_batch_size is None:
+        if self.takes_any_batch:
             return wanted or usual or DEFAULT_BATCH_SIZE
-        size = self.fixed_batch_size * ranks
-        if wanted not in (None, size):
-            raise UsageError(
-                f"the batch size is fixed at {self.fixed_batch_size}, so a step takes {size} samples, "
-                f"not {wanted}; a model with a symbolic batch size takes any number"
-            )
+        size = (self.fixed_batch_size or 0) * ranks
+        if wanted is not None and wanted != size:
+            raise self.size_refusal(wanted, ranks)
         return size
+
+    def size_refusal(self, wanted: int, ranks: int = 1) -> UsageError:
+        size = self.fixed_batch_size or 0
+        return UsageError(
+            f"the batch size is fixed at {size}, and the graph does not show how its loss combines samples, "
+            f"so a step takes {size * ranks}, not {wanted}; --accumulate averages several such steps"
+        )
 
     def _given(self, data: Data) -> list[str]:
         return [*self.types, *(name for name in self.optional if name in data)]
@@ -156,16 +179,17 @@ class DataFormat:
             raise self.misfit(f"{name!r} holds {changed[0]}, which is no {wanted}")
         return whole
 
-    def _check_lengths(self, lengths: Mapping[str, int], whole_set: bool) -> None:
-        """Within a batch, inputs whose first axes the graph does not tie may differ, as images and boxes."""
+    def _check_lengths(self, arrays: Arrays, axes: Mapping[str, int], is_cut: bool) -> None:
+        """Within a batch, inputs whose batch axes the graph does not tie may differ, as images and boxes."""
+        lengths = {name: arrays[name].shape[axis] for name, axis in axes.items()}
+        symbols = {name: (self.dims[name] or [None])[axis] for name, axis in axes.items()}
 
         def fits(name: str) -> bool:
-            first = (self.dims[name] or [None])[0]
             others = {other: length for other, length in lengths.items() if other != name}
             tied = [
                 n
                 for other, n in others.items()
-                if whole_set or (first and (self.dims[other] or [0])[0] == first)
+                if is_cut or (symbols[name] and symbols[other] == symbols[name])
             ]
             if is_answer(name) and others and not tied:
                 return lengths[name] in others.values() or lengths[name] > 1
@@ -175,14 +199,15 @@ class DataFormat:
             counts = ", ".join(f"{count} in {name!r}" for name, count in lengths.items())
             raise self.misfit(f"the numbers of samples differ: {counts}")
 
-    def _check_shape(self, name: str, array: Array, any_length: bool) -> None:
+    def _check_shape(self, name: str, array: Array, free_axis: int | None) -> None:
         dims = self.dims[name]
-        if name in self.optional and dims:
-            dims = [None, *dims[1:]]  # A file may give the input its default's length.
         if dims is None:
             fits = array.ndim > 0
         else:
-            sizes = list(zip(dims, array.shape, strict=False))[int(any_length) :]
+            dims = [1, *dims] if self.axes.is_stacked(name, array) else dims
+            sizes = [
+                pair for axis, pair in enumerate(zip(dims, array.shape, strict=False)) if axis != free_axis
+            ]
             fits = len(dims) == array.ndim and all(a == b for a, b in sizes if isinstance(a, int))
         if not fits:
             raise self.misfit(f"{name!r} has the shape {list(array.shape)}")
@@ -190,12 +215,6 @@ class DataFormat:
     def misfit(self, fault: str) -> DataError:
         expected = (f"{name!r}: {dtype} {shape_text(self.dims[name])}" for name, dtype in self.types.items())
         return DataError(f"{fault}; the graph expects {', '.join(expected)}")
-
-
-def _open_dims(value: ir.Value) -> list[Dim] | None:
-    """Some exporters write -1 for a size that may be anything."""
-    dims = fact_of(value).dims
-    return None if dims is None else [None if isinstance(dim, int) and dim < 0 else dim for dim in dims]
 
 
 def checked_count(name: str, value: int, least: int) -> int:

@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Generator, MutableMapping
+import zlib
+from collections.abc import Callable, Generator, Iterator, MutableMapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +47,8 @@ class _Batch:
 OnStep = Callable[[Progress], bool | None]
 TakeBatch = Callable[[Arrays, Position], float | None]
 """Trains on this rank's shard and moves to the position. Gives the loss, or None if no label counts."""
+Plan = Callable[[int | None], None]
+"""Is told how many batches lie ahead, or None if the data does not tell."""
 
 _Epoch = Generator[_Batch, None, None]
 
@@ -83,24 +86,19 @@ class Fitting:
             ranks.check_same("their data or settings", (count, self._size, epochs, *notes.values()))
             metadata.update(notes)
             self._batches = math.ceil(count / self._size)
-            left = count - (begun.samples if begun.samples < count else 0)
+            left = count - begun.taken_from(count)
             self._done = self._batches - math.ceil(left / self._size)
         else:
             ranks.check_same("their data or settings", epochs)
             lengths = ranks.gather(source.length)
             self._batches = None if None in lengths else max(length or 0 for length in lengths)
-            self._done = 0 if source.is_one_shot else begun.samples // (begun.batch_size or 1)
-
-    @property
-    def batches_ahead(self) -> int | None:
-        """How many batches `run` will take, or None if the data does not tell."""
-        return None if self._batches is None else max(0, self._batches * self._epochs - self._done)
 
     def run(
-        self, take_batch: TakeBatch, move: Callable[[Position], None], on_step: OnStep | None
+        self, take_batch: TakeBatch, move: Callable[[Position], None], plan: Plan, on_step: OnStep | None
     ) -> list[float]:
         """Each epoch's mean loss. `move` goes to a position without a step."""
         reached, losses, source = self._begun, [], self._source
+        is_planned = False
         for _ in range(self._epochs):
             begun, total, seen = reached, 0.0, 0
             losses.append(math.nan)
@@ -113,6 +111,9 @@ class Fitting:
                     if not batch.samples:
                         move(reached)
                         continue
+                    if not is_planned:  # Only now is it known how much of a broken-off epoch is left.
+                        is_planned, left = True, self._epochs - len(losses) + 1
+                        plan(None if self._batches is None else self._batches * left - batch.number + 1)
                     loss = take_batch(batch.shard, reached)
                     if loss is not None:
                         total, seen = total + loss * batch.samples, seen + batch.samples
@@ -129,10 +130,10 @@ class Fitting:
         return losses
 
     def _shuffled(self, samples: Samples, begun: Position) -> _Epoch:
-        members, is_fixed = samples.members, bool(self._layout.fixed_batch_size)
+        members, is_fixed = samples.members, not self._layout.takes_any_batch
         plan, ahead = itertools.tee(epoch_batches(begun, len(members), self._size, is_fixed))
         selections = (members[self._ranks.shard(indices)] for indices, _ in ahead)
-        first = 1 + (self._done if begun.samples else 0)
+        first = 1 + (self._done if begun is self._begun else 0)
         with contextlib.closing(samples.batches(selections, begun.image_entropy())) as shards:
             for number, (indices, reached) in enumerate(plan, first):
                 with self._ranks.failing_together():
@@ -140,29 +141,56 @@ class Fitting:
                 yield _Batch(number, shard, len(indices), reached)
 
     def _given(self, stream: Stream, begun: Position) -> _Epoch:
+        """Passes over what a broken-off epoch has taken only if the very same batches come again."""
+        batches = self._read(stream, begun)
+        if begun.digest and not stream.is_one_shot:
+            first = next(batches)
+            batches = itertools.chain([first], batches)
+            if first.reached.first_digest == begun.first_digest:
+                last = next((batch for batch in batches if batch.reached.samples >= begun.samples), first)
+                if last.reached.digest != begun.digest:
+                    batches = self._read(stream, begun)
+        ended, is_marked = begun.at_epoch(begun.epochs + 1), False
+        for batch in batches:
+            ended = dataclasses.replace(ended, batch_size=batch.reached.batch_size)
+            is_marked = batch.number == self._batches
+            yield dataclasses.replace(batch, reached=ended) if is_marked else batch
+        if not is_marked:
+            yield _Batch(0, {}, 0, ended)
+
+    def _read(self, stream: Stream, begun: Position) -> Iterator[_Batch]:
         """Each rank's stream is its own share. One that ends early goes on with empty shards."""
-        ended = dataclasses.replace(begun, epochs=begun.epochs + 1, samples=0)
-        skipped, taken, largest = 0 if stream.is_one_shot else begun.samples, 0, 0
-        shards, empty = stream.batches(), self._layout.empty_batch()
+        reached, shards = begun.at_epoch(begun.epochs), stream.whole_batches()
         for number in itertools.count(1):
             with self._ranks.failing_together():
                 shard = next(shards, None)
-            counts = self._ranks.gather(None if shard is None else self._layout.count(shard))
-            if all(count is None for count in counts):
+            parts = self._ranks.gather(None if shard is None else (self._layout.count(shard), _digest(shard)))
+            if not any(parts):
                 break
-            samples = sum(filter(None, counts))
-            taken, largest = taken + samples, max(largest, samples)
-            if taken > skipped:
-                reached = ended if number == self._batches else dataclasses.replace(begun, samples=taken)
-                shard = self._filled(shard or empty)
-                yield _Batch(number, shard, samples, dataclasses.replace(reached, batch_size=largest))
-        if not taken:
+            if samples := sum(part[0] for part in parts if part):
+                digest = 1 + zlib.crc32(repr((reached.digest, parts)).encode())
+                reached = dataclasses.replace(
+                    reached,
+                    samples=reached.samples + samples,
+                    batch_size=max(reached.batch_size if reached.samples else 0, samples),
+                    first_digest=reached.first_digest or digest,
+                    digest=digest,
+                )
+                yield _Batch(number, self._filled(shard or self._layout.empty_batch()), samples, reached)
+        if not reached.samples:
             hint = "" if begun is self._begun else " this time; it must start again for each epoch"
             raise DataError(f"the data gave no samples{hint}")
-        if number - 1 != self._batches or taken <= skipped:
-            yield _Batch(number, empty, 0, dataclasses.replace(ended, batch_size=largest))
 
     def _filled(self, shard: Arrays) -> Arrays:
         """A graph that takes only whole batches sees some samples of a short one twice."""
         count, size = self._layout.count(shard), self._layout.fixed_batch_size or 0
-        return self._layout.take(shard, np.arange(size) % count) if 0 < count < size else shard
+        is_short = 0 < count < size and not self._layout.takes_any_batch
+        return self._layout.take(shard, np.arange(size) % count) if is_short else shard
+
+
+def _digest(shard: Arrays) -> list[int]:
+    """An array of strings holds only their addresses."""
+    return [
+        zlib.crc32(repr(x.tolist()).encode() if x.dtype.hasobject else x.reshape(-1).view(np.uint8).data)
+        for x in shard.values()
+    ]

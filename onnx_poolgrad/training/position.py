@@ -16,6 +16,7 @@ POSITION_KEY = "onnx_poolgrad.position"
 
 # Keep the random streams of one seed apart.
 _SHUFFLING, _MASKS, _IMAGES = 1, 2, 3
+_OPTIONAL = ("total", "first_digest", "digest")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Position:
     """Taken so far from the unfinished epoch."""
     batch_size: int = 0
     """As last used; 0 before the first epoch."""
+    total: int = 0
+    """How many samples the unfinished epoch has, if the trainer shuffles them."""
+    first_digest: int = 0
+    digest: int = 0
+    """If an iterable gives them, checksums of the epoch's first batch and of all those taken."""
 
     @classmethod
     def read(cls, metadata: Mapping[str, str]) -> Position:
@@ -41,21 +47,36 @@ class Position:
         raise ModelError(f"the metadata entry {POSITION_KEY} is damaged")
 
     def write(self, metadata: MutableMapping[str, str]) -> None:
-        metadata[POSITION_KEY] = json.dumps(dataclasses.asdict(self))
+        metadata[POSITION_KEY] = json.dumps(
+            {
+                name: count
+                for name, count in dataclasses.asdict(self).items()
+                if count or name not in _OPTIONAL
+            }
+        )
+
+    def at_epoch(self, epochs: int) -> Position:
+        """The start of the epoch that follows so many."""
+        return Position(self.seed, self.steps, epochs, 0, self.batch_size)
+
+    def taken_from(self, count: int) -> int:
+        """How many of `count` shuffled samples are done: none, if the epoch began on other data."""
+        return self.samples if self.samples < count and self.total in (0, count) and not self.digest else 0
 
     def image_entropy(self) -> list[int]:
         return [self.seed, _IMAGES, self.epochs]
 
-    def mask_entropy(self, rank: int) -> list[int]:
-        return [self.seed, _MASKS, self.steps, rank]
+    def mask_entropy(self, rank: int, part: int) -> list[int]:
+        return [self.seed, _MASKS, self.steps, rank, *[part] * (part > 0)]
 
 
 def epoch_batches(begun: Position, count: int, size: int, is_fixed: bool) -> Iterator[tuple[Array, Position]]:
     """The samples of each batch that is left of the epoch, and the position after it."""
     order = np.random.default_rng([begun.seed, _SHUFFLING, begun.epochs]).permutation(count)
-    for start in range(begun.samples if begun.samples < count else 0, count, size):
+    for start in range(begun.taken_from(count), count, size):
         end = start + size
         # A graph that takes only whole batches sees some of the epoch's first samples twice.
         indices = order[np.arange(start, end if is_fixed else min(end, count)) % count]
-        epochs, samples = (begun.epochs, end) if end < count else (begun.epochs + 1, 0)
-        yield indices, dataclasses.replace(begun, epochs=epochs, samples=samples, batch_size=size)
+        within = dataclasses.replace(begun.at_epoch(begun.epochs), samples=end, total=count)
+        reached = within if end < count else begun.at_epoch(begun.epochs + 1)
+        yield indices, dataclasses.replace(reached, batch_size=size)

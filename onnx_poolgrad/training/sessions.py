@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -33,6 +34,8 @@ OPTIONAL_SUFFIX = "_lengths"
 
 _FATAL_ONLY = 4
 _MOST_SHAPES = 8
+_FILTERING = threading.RLock()
+"""Two threads that catch warnings at once would leave their filter in place for good."""
 _NOTHING = to_buffer(np.zeros(0, np.float32))
 
 
@@ -100,7 +103,8 @@ class Session:
         part = extract(forward, outputs, given)
         compute_as_in_training(part)
         if not isinstance(placement, Placement) or placement.is_cpu:
-            with warnings.catch_warnings(action="ignore", category=PoolGradWarning):  # Export gave them.
+            # Export gave these warnings.
+            with _FILTERING, warnings.catch_warnings(action="ignore", category=PoolGradWarning):
                 rewrite_in_place(part, RewriteOptions(always_fuses=True))
         return cls(part, fed, placement)
 

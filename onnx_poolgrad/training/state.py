@@ -7,7 +7,7 @@ import functools
 import math
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import numpy.typing as npt
@@ -19,7 +19,6 @@ from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.runtime import to_array
 from onnx_poolgrad.schemas import NEXT_SUFFIX
 from onnx_poolgrad.training.bounds import Bounds
-from onnx_poolgrad.training.data import non_finite
 from onnx_poolgrad.training.optimizers import MASTER_SUFFIX, STATE_PREFIX, accumulator_name
 from onnx_poolgrad.training.patterns import near_names
 from onnx_poolgrad.training.placement import HOST, Placement
@@ -27,11 +26,10 @@ from onnx_poolgrad.training.position import Position
 from onnx_poolgrad.training.recipe import Tally
 from onnx_poolgrad.training.sessions import Buffers
 from onnx_poolgrad.training.signals import uninterrupted
+from onnx_poolgrad.training.state_values import Kind, check_range, fitted, rounds_to
 from onnx_poolgrad.training.step_graph import Roles
 
 _CACHE_LINE = 64
-
-_Kind = tuple[ir.DataType, tuple[int, ...]]
 
 
 class State:
@@ -101,13 +99,19 @@ class State:
             else:
                 self.buffers[name] = buffer
 
+    def move(self, reached: Position) -> None:
+        """Goes on through the data without a step."""
+        self.position = dataclasses.replace(reached, steps=self.position.steps)
+
     def add_accumulators(self) -> None:
         for name in self._accumulators:
             if name not in self.buffers:
                 dtype, dims = self._kinds[name]
                 self.put(name, np.zeros(dims, dtype.numpy()))
 
-    def check(self, values: Mapping[str, npt.ArrayLike], tally: Tally | None) -> None:
+    def check(
+        self, values: Mapping[str, npt.ArrayLike], tally: Tally | None, variances: Collection[str]
+    ) -> None:
         """Raises unless `load` can take these. A `tally` comes with a saved state."""
         known = self.names + self._accumulators * bool(tally and tally.gathered)
         if unknown := sorted(set(values) - set(known), key=str):
@@ -115,28 +119,37 @@ class State:
             raise DataError(f"training changes no tensor called {some_names(unknown)}; {nearest}")
         if tally is not None and (lacking := [name for name in known if name not in values]):
             raise DataError(f"the state lacks {some_names(lacking)}, so it is that of another step graph")
-        for _ in self._fitted(values):
-            pass
+        for name, array in self._fitted(values, is_saved=tally is not None):
+            check_range(name, array, is_variance=name in variances and name not in self._bounded)
 
-    def load(self, values: Mapping[str, npt.ArrayLike]) -> None:
+    def load(self, values: Mapping[str, npt.ArrayLike], is_saved: bool) -> None:
         with uninterrupted():
-            for name, array in self._fitted(values):
+            for name, array in self._fitted(values, is_saved):
                 self.put(name, array)
 
     def checksum(self) -> int:
         arrays = (self.array(name).reshape(-1).view(np.uint8) for name in self.saved_names())
         return functools.reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
 
-    def _fitted(self, values: Mapping[str, npt.ArrayLike]) -> Iterator[tuple[str, Array]]:
-        """Each of the values in the type of the state's tensor, and the float32 copy of a half weight."""
+    def _fitted(self, values: Mapping[str, npt.ArrayLike], is_saved: bool) -> Iterator[tuple[str, Array]]:
+        """Each of the values in the type of the state's tensor. A half weight and its float32 copy agree."""
+        halves = {STATE_PREFIX + name + MASTER_SUFFIX: name for name in self.names}
         for name in values:
+            if name in halves and halves[name] in values:
+                continue
             given = values[name]
-            yield name, _fitted(name, given, self._kinds[name])
-            if (master := STATE_PREFIX + name + MASTER_SUFFIX) in self._kinds and master not in values:
-                yield master, _fitted(name, given, self._kinds[master])
+            yield name, (array := fitted(name, given, self._kinds[name], is_saved))
+            if name in halves:
+                yield halves[name], fitted(halves[name], given, self._kinds[halves[name]], False)
+            elif (master := STATE_PREFIX + name + MASTER_SUFFIX) in self._kinds:
+                precise = fitted(name, given, self._kinds[master], False)
+                if master in values:
+                    stated = fitted(master, values[master], self._kinds[master], is_saved)
+                    precise = stated if is_saved else np.where(rounds_to(stated, array), stated, precise)
+                yield master, precise
 
 
-def _kind_of(value: ir.Value) -> _Kind:
+def _kind_of(value: ir.Value) -> Kind:
     assert value.const_value is not None
     return dtype_of(value), tuple(value.const_value.shape.numpy())
 
@@ -145,20 +158,3 @@ def _aligned(like: Array) -> Array:
     memory = np.empty(like.nbytes + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
     return memory[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
-
-
-def _fitted(name: str, given: npt.ArrayLike, kind: _Kind) -> Array:
-    dtype, shape = kind[0].numpy(), kind[1]
-    try:
-        with np.errstate(over="ignore"):
-            array = np.asarray(given)
-            if not np.can_cast(array.dtype, np.float64, "same_kind"):
-                raise TypeError(f"it holds {array.dtype}")
-            array = np.asarray(array, dtype, order="C")
-    except (ValueError, TypeError, RuntimeError) as fault:
-        raise DataError(f"{name!r} is no array of numbers: {fault}") from fault
-    if array.shape != shape:
-        raise DataError(f"{name!r} has the shape {list(array.shape)}, expected {list(shape)}")
-    if non_finite({name: array}):
-        raise DataError(f"{name!r} holds NaN, infinity or a number too large for {dtype}")
-    return array

@@ -24,6 +24,7 @@ from onnx_poolgrad.training.optimizers import (
     describe_optimizer,
     make_optimizer,
 )
+from onnx_poolgrad.training.randomness import SEED
 from onnx_poolgrad.training.sessions import OPTIONAL_SUFFIX
 
 
@@ -50,7 +51,7 @@ class Roles:
                 (self.moments if name.startswith(STATE_PREFIX) else self.statistics).append(name)
             elif name.endswith(OPTIONAL_SUFFIX):
                 self.optional.append(name)
-            elif name not in (LEARNING_RATE, self.loss + GRAD_SUFFIX):
+            elif name not in (LEARNING_RATE, SEED, self.loss + GRAD_SUFFIX):
                 self.frozen.append(name)
         self.state = [*self.trained, *self.moments, *self.statistics]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import DataError, DivergenceError
+from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.model_io import ModelSource, load_weights, save_model, to_proto
 from onnx_poolgrad.model_io.mapping import map_weights
@@ -24,6 +25,7 @@ from onnx_poolgrad.training.fitting import Fitting, OnStep
 from onnx_poolgrad.training.inference_model import inference_model
 from onnx_poolgrad.training.interface import LEARNING_RATE
 from onnx_poolgrad.training.journal import Journal
+from onnx_poolgrad.training.locking import Lock, locked
 from onnx_poolgrad.training.objective import Objective
 from onnx_poolgrad.training.optimizers import checked_number
 from onnx_poolgrad.training.parallel import Communicator, Ranks
@@ -36,6 +38,8 @@ from onnx_poolgrad.training.signals import uninterrupted
 from onnx_poolgrad.training.sources import Source, carry_split
 from onnx_poolgrad.training.state import State
 from onnx_poolgrad.training.state_files import StateFile, write_state
+from onnx_poolgrad.training.state_meaning import Meaning, notes_in
+from onnx_poolgrad.training.state_values import variances_of
 from onnx_poolgrad.training.step_graph import Roles, open_step_graph
 from onnx_poolgrad.training.stepping import Step, Stepper
 
@@ -51,6 +55,8 @@ class Trainer:
     The weights move at every `accumulate`th step, by gradients clipped to `max_grad_norm`. `schedule` is
     "cosine", "linear", "constant" or a function from the number of updates to the rate; `warmup` and
     `total_updates` count updates. Those that are None are as last saved. `providers` are onnxruntime's.
+
+    Threads may share it. Their calls take turns, and come between the steps of a `fit`.
     """
 
     def __init__(
@@ -73,6 +79,7 @@ class Trainer:
         total_updates: int | None = None,
         providers: Sequence[Provider] | None = None,
     ) -> None:
+        self._lock, self._fit_lock, self._is_fitting = Lock(), Lock(), False
         self._ranks = Ranks(communicator)
         threads = self._ranks.threads_each() if threads is None else checked_count("threads", threads, 1)
         self._placement = Placement(threads, providers)
@@ -103,13 +110,17 @@ class Trainer:
         self._objective = Objective(model, roles.state)
         data = {*roles.data, *roles.optional} - {roles.loss + GRAD_SUFFIX, SEED}
         self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
+        chosen = [name for name, value in (settings | {"name": optimizer}).items() if value is not None]
+        self._meaning = Meaning(model, self._objective.model, chosen)
         self._journal: Journal | None = None
         self._check_ranks_agree()
 
+    @locked
     def step(self, batch: Data, learning_rate: float | None = None) -> float:
         """Takes one step and returns the loss before it. Under MPI, `batch` is this rank's shard.
 
         Raises a PoolGradError, and keeps the state, if the loss or the new state is not finite.
+        Under accumulation a batch whose labels are all ignored adds nothing to its update, and gives NaN.
         """
         with self._ranks.failing_together():
             if isinstance(batch, Mapping) and LEARNING_RATE in batch:
@@ -120,10 +131,11 @@ class Trainer:
                 learning_rate = checked_number("the learning rate", learning_rate)
             arrays = self._layout.convert(self._layout.check(batch))
         self._close_journal()
-        loss = self._take(self._step_for(arrays, self._state.position, learning_rate))
-        if loss is None:
-            raise DataError("the batch has no loss: it is empty, or none of its labels counts")
-        return loss
+        begun = self._state.position
+        loss = self._take(self._step_for(arrays, begun, learning_rate))
+        if self._state.position.steps == begun.steps:
+            raise DataError("the batch has no loss: none of its labels counts")
+        return math.nan if loss is None else loss
 
     def fit(
         self,
@@ -141,14 +153,22 @@ class Trainer:
         only an iterable is the rank's own share.
         If training diverges, the error leaves the last state whose loss was finite.
         """
-        state = self._state
-        fitting = Fitting(self._layout, self._ranks, state.position, data, epochs, batch_size, self.metadata)
-        state.tally = self._recipe.planned(state.tally, self._updates, fitting.batches_ahead)
-        try:
-            return fitting.run(self._take_batch, self._move, on_step)
-        finally:
-            self._close_journal()
+        with self._fit_lock.inner:
+            if self._is_fitting:
+                raise UsageError("fit is running already; call it again after it has returned")
+            try:
+                self._is_fitting = True
+                with self._lock.inner:
+                    begun = self._state.position
+                    fitting = Fitting(
+                        self._layout, self._ranks, begun, data, epochs, batch_size, self.metadata
+                    )
+                return fitting.run(self._take_batch, self._move, self._plan, on_step)
+            finally:
+                self._is_fitting = False
+                self._close_journal()
 
+    @locked
     def evaluate(self, data: Source, batch_size: int | None = None) -> Scores:
         """The `loss` and `accuracy` of the inference model on the data, as if it were one batch."""
         usual = self._state.position.batch_size
@@ -159,47 +179,58 @@ class Trainer:
         """The step graph's. Keys that do not begin with `onnx_poolgrad` go into the inference model too."""
         return self._model.metadata_props
 
+    @locked
     def state(self) -> dict[str, Array]:
         """A copy of all that training changes: weights, statistics and the optimizer's moments."""
         return {name: self._state.array(name).copy() for name in self._state.names}
 
+    @locked
     def load_state(self, values: Data | str | os.PathLike[str]) -> None:
         """Takes a mapping with any of `state()`'s names, or a file from `save_state`. The rest stays."""
         state, resumed = self._state, None
         with self._ranks.failing_together():
             if not isinstance(values, Mapping):
                 values = StateFile(values)
+                self._meaning.check(values.metadata)
                 if POSITION_KEY in values.metadata:
                     resumed = self._resumed(values.metadata, values.number(_RATE_KEY, self._learning_rate))
-            state.check(values, resumed and resumed[-1])
+            state.check(values, resumed and resumed[-1], variances_of(self._objective.model))
         self._close_journal()
         with uninterrupted():
-            state.load(values)
+            state.load(values, is_saved=bool(resumed))
+            if isinstance(values, StateFile):
+                self.metadata.update(notes_in(values.metadata))
             if resumed:
                 self._learning_rate, self._recipe, state.position, state.tally = resumed
                 assert isinstance(values, StateFile)
                 carry_split(values.metadata, self.metadata)
         self._check_ranks_agree()
 
+    @locked
     def save_state(self, path: str | os.PathLike[str]) -> None:
         """Writes `state()` and the counters as a safetensors file. Under MPI, only rank 0 does."""
         if self._ranks.rank == 0:
             self._write_counters(metadata := {_RATE_KEY: repr(self._learning_rate)})
+            self._meaning.write(metadata)
             carry_split(self.metadata, metadata)
             write_state(path, {name: self._state.array(name) for name in self._state.saved_names()}, metadata)
 
+    @locked
     def predict(self, batch: Data) -> dict[str, Any]:
         """The inference model's outputs, by name. Labels or targets in the batch are ignored."""
         return self._predictor.predict(self._state.buffers, batch)
 
+    @locked
     def step_graph(self) -> onnx.ModelProto:
         """The step graph with the present state as its defaults. A Trainer made from it resumes exactly."""
         return to_proto(self._current_model())
 
+    @locked
     def inference_model(self) -> onnx.ModelProto:
         """The forward model with the present weights and statistics, for any ONNX runtime."""
         return to_proto(inference_model(self._current_model()))
 
+    @locked
     def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
         """Writes the step graph or the inference model, whatever its size. Under MPI, only rank 0 does."""
         if self._ranks.rank == 0:
@@ -208,7 +239,7 @@ class Trainer:
 
     @functools.cached_property
     def _stepper(self) -> Stepper:
-        return Stepper(self._model, self._state, self._objective, self._ranks, self._placement)
+        return Stepper(self._model, self._state, self._objective, self._layout, self._ranks, self._placement)
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
@@ -257,17 +288,20 @@ class Trainer:
         if rate is None and self._recipe.is_update_due(tally := self._state.tally):
             with self._ranks.failing_together():
                 rate = self._recipe.rate(self._learning_rate, self._updates, tally)
-        return Step(batch, self._layout.count(batch), rate or 0.0, reached)
+        return Step(batch, rate or 0.0, reached)
 
     def _take(self, step: Step) -> float | None:
-        loss = self._stepper.step(step, self._recipe)
-        if loss is None:
-            self._move(step.reached)
-        return loss
+        return self._stepper.step(step, self._recipe)
 
+    @locked
+    def _plan(self, batches: int | None) -> None:
+        self._state.tally = self._recipe.planned(self._state.tally, self._updates, batches)
+
+    @locked
     def _move(self, reached: Position) -> None:
-        self._state.position = dataclasses.replace(reached, steps=self._state.position.steps)
+        self._state.move(reached)
 
+    @locked
     def _take_batch(self, shard: Arrays, reached: Position) -> float | None:
         """A step of `fit`."""
         self._journal = self._journal or Journal(self._state, self._take, self._ranks)
@@ -278,6 +312,7 @@ class Trainer:
                 self._journal.go_back()  # The data is sound, so the last step spoilt the weights.
             raise
 
+    @locked
     def _close_journal(self) -> None:
         if self._journal is not None:
             self._journal.close()

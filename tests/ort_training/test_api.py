@@ -89,9 +89,9 @@ def test_accumulation_clipping_and_a_schedule_follow_pytorch():
     artifacts.generate_artifacts(net, TRAINED[1:], ["w1"], Loss.CrossEntropyLoss, sgd)
     (state, module), w = start(), weights_of(net)
     optimizer = api.Optimizer("optimizer_model.onnx", module)
-    with pytest.warns(pg.PoolGradWarning, match="mixes up its two counts: the rate rises for 6 steps"):
-        api.LinearLRScheduler(optimizer, 2, 6, 0.4)
-    scheduler = api.LinearLRScheduler(optimizer, 6, 2, 0.4)
+    with pytest.raises(RuntimeError, match="warmup_step_count is 6, expected 0 to total_step_count"):
+        api.LinearLRScheduler(optimizer, 6, 2, 0.4)
+    scheduler = api.LinearLRScheduler(optimizer, 2, 6, 0.4)
     trained, data = [w[name] for name in TRAINED[1:]], nets.batches(14, 5)
     for rate in (0, 0.2, 0.4, 0.3, 0.2, 0.1, 0):
         judge = torch.optim.SGD(trained, rate)

@@ -84,12 +84,9 @@ def test_each_epoch_is_a_new_order_of_all_samples():
     assert steps == visits("n", 10, batch_size=4, seed=0) != visits("n", 10, batch_size=4, seed=1)
 
 
-def test_a_fixed_batch_is_filled_from_the_epochs_start():
-    steps = visits(4, 10)
-    assert [len(step) for step in steps] == [4] * 6
-    assert set(np.concatenate(steps[:3])) == set(range(10))
-    with pytest.raises(pg.PoolGradError, match="fixed at 4"):
-        visits(4, 10, batch_size=5)
+def test_a_fixed_batch_takes_the_samples_that_an_open_one_would():
+    assert visits(4, 10, batch_size=3) == visits("n", 10, batch_size=3)
+    assert [len(step) for step in visits(4, 40)] == [32, 8] * 2
 
 
 @pytest.mark.parametrize("fixed", [None, 4])

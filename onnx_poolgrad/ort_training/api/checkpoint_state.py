@@ -20,6 +20,7 @@ from onnx_poolgrad.rewrites.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
+from onnx_poolgrad.training.locking import Lock, locked
 
 DEFAULT_RATE = float(np.float32(1e-3))
 Item = TypeVar("Item")
@@ -29,6 +30,7 @@ class Parameter:
     """One tensor of a checkpoint. `data` and `grad` are the arrays that training updates, not copies."""
 
     def __init__(self, name: str, data: Array | None, requires_grad: bool) -> None:
+        self._lock = Lock()
         self.name = name
         self.requires_grad = requires_grad
         self.grad: Array | None = None
@@ -45,6 +47,7 @@ class Parameter:
         return self._data
 
     @data.setter
+    @locked
     def data(self, value: Array) -> None:
         new, old = np.asarray(value), self.data
         if (new.dtype, new.shape) != (old.dtype, old.shape):
@@ -113,6 +116,8 @@ class CheckpointState:
     def __init__(self, state: Checkpoint) -> None:
         if not isinstance(state, Checkpoint):
             raise TypeError("a CheckpointState comes from CheckpointState.load_checkpoint(path)")
+        self._lock = Lock()
+        """Is held by all that reads or changes several of its tensors."""
         self.parameters = Parameters(
             {
                 name: Parameter(
@@ -121,6 +126,8 @@ class CheckpointState:
                 for name, t in (state.trained | state.frozen).items()
             }
         )
+        for _, parameter in self.parameters:
+            parameter._lock = self._lock
         self.properties = Properties(state.properties)
         self._progress = Progress()
         if (stored := state.optimizer) is not None:
@@ -138,15 +145,19 @@ class CheckpointState:
     def save_checkpoint(
         cls, state: CheckpointState, checkpoint_uri: AnyPath, include_optimizer_state: bool = False
     ) -> None:
+        state._save(checkpoint_uri, include_optimizer_state)
+
+    @locked
+    def _save(self, checkpoint_uri: AnyPath, include_optimizer_state: bool) -> None:
         trained, frozen = (
-            _tensors({name: p.data for name, p in state.parameters if p.requires_grad == kind})
+            _tensors({name: p.data for name, p in self.parameters if p.requires_grad == kind})
             for kind in (True, False)
         )
-        progress, optimizer = state._progress, None
+        progress, optimizer = self._progress, None
         if include_optimizer_state and progress.moments:
             moments = {name: _tensors(each) for name, each in progress.moments.items()}
             optimizer = OptimizerState(progress.step, progress.initial_rate, moments)
-        properties = dict(iter(state.properties))
+        properties = dict(iter(self.properties))
         write_checkpoint(Checkpoint(trained, frozen, optimizer, properties), checkpoint_uri)
 
 

@@ -24,6 +24,8 @@ from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.training.interface import name_of
+from onnx_poolgrad.training.locking import locked
+from onnx_poolgrad.training.randomness import SEED, draw_seed
 
 
 class _Net:
@@ -65,7 +67,7 @@ class Module:
         if device.partition(":")[0] != "cpu":
             raise ApiError(f"the device {device!r} is not supported; onnx_poolgrad.Trainer takes providers")
         self.training = True
-        self._state = state
+        self._state, self._lock = state, state._lock
         self._options = session_options
         self._is_reset = False
         self._step = _Net(train_model_uri, state, session_options)
@@ -75,12 +77,15 @@ class Module:
             slot = self._step.slots[parameter.name]
             parameter.grad = np.zeros(self._shape(parameter), dtype_of(slot).numpy())
 
+    @locked
     def __call__(self, *user_inputs: Any) -> Any:
         """The model's output, or a tuple of several: OrtValues if all the inputs are, and else arrays."""
         net = self._net()
         if len(user_inputs) != len(net.inputs):
             raise ApiError(f"the model takes {some_names(net.inputs)}, and got {len(user_inputs)} inputs")
         values = {name: parameter.data for name, parameter in self._state.parameters}
+        if SEED in net.runner.inputs:
+            values[SEED] = draw_seed(None)
         for name, fixed in self._step.built_in.items():
             if not np.allclose(values[name], fixed, atol=0, equal_nan=True):
                 raise ApiError(f"{name!r} was changed, but it is a constant of the graph, and not a weight")
@@ -92,6 +97,7 @@ class Module:
             outputs = list(map(_ort_value, outputs))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    @locked
     def train(self, mode: bool = True) -> Module:
         self.training = mode
         return self
@@ -99,6 +105,7 @@ class Module:
     def eval(self) -> Module:
         return self.train(False)
 
+    @locked
     def lazy_reset_grad(self) -> None:
         """The next call in training mode replaces the gradients. Until then they can still be read."""
         self._is_reset = True
@@ -113,11 +120,13 @@ class Module:
         """The number of their elements."""
         return sum(math.prod(self._shape(parameter)) for parameter in self._parameters(trainable_only))
 
+    @locked
     def get_contiguous_parameters(self, trainable_only: bool = False) -> Any:
         """One float32 vector of the parameters, in the model's order. Its `numpy()` gives an array."""
         parts = [parameter.data.ravel() for parameter in self._floats(trainable_only)]
         return _ort_value(np.concatenate(parts))._ortvalue
 
+    @locked
     def copy_buffer_to_parameters(self, buffer: Any, trainable_only: bool = True) -> None:
         """Takes what `get_contiguous_parameters` gives, another OrtValue or an array."""
         vector, size = _array(buffer), self.get_parameters_size(trainable_only)
@@ -133,6 +142,7 @@ class Module:
                 parameter._data = np.empty(self._shape(parameter), np.float32)
             parameter.data = part.reshape(self._shape(parameter))
 
+    @locked
     def export_model_for_inferencing(
         self, inference_model_uri: AnyPath, graph_output_names: list[str]
     ) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from onnx_poolgrad.errors import warn
 from onnx_poolgrad.files import AnyPath
 from onnx_poolgrad.model_io import load_model
 from onnx_poolgrad.ort_training.api.module import Module
@@ -17,20 +16,26 @@ from onnx_poolgrad.rewrites.checkpoint import MOMENTS
 from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.schemas import NEXT_SUFFIX
+from onnx_poolgrad.training.locking import locked
 
 
 class Optimizer:
     """Runs an optimizer model on a Module's parameters. Its moments live in the CheckpointState."""
 
     def __init__(self, optimizer_uri: AnyPath, module: Module) -> None:
-        self._runner = _open(optimizer_uri, module)
+        self._runner, self._lock = _open(optimizer_uri, module), module._lock
         self._parameters = module._parameters(trainable_only=True)
-        self._progress = progress = module._state._progress
+        self._progress = module._state._progress
         self._moments = {
             name: moment
             for name, moment in zip(MOMENT_INPUTS, MOMENTS, strict=True)
             if name in self._runner.inputs
         }
+        self._fit_moments(module)
+
+    @locked
+    def _fit_moments(self, module: Module) -> None:
+        progress = self._progress
         if not progress.moments:
             progress.moments = {
                 p.name: {moment: np.zeros_like(p.grad) for moment in self._moments.values()}
@@ -45,6 +50,7 @@ class Optimizer:
                         "to change the optimizer, save the checkpoint without that state"
                     )
 
+    @locked
     def step(self) -> None:
         progress = self._progress
         lists: dict[str, list[Any]] = {
@@ -60,6 +66,7 @@ class Optimizer:
                 np.copyto(old, new)
         progress.step += 1
 
+    @locked
     def set_learning_rate(self, learning_rate: float) -> None:
         self._progress.rate = float(np.float32(learning_rate))
 
@@ -70,23 +77,24 @@ class Optimizer:
 class LinearLRScheduler:
     """The rate rises from 0 to `initial_lr` during the warm-up, and then falls to 0 at the last step.
 
-    onnxruntime-training 1.19 takes each of the two counts for the other. So does this, or no script would
-    keep its results. It goes by the optimizer's count of steps, which is part of the optimizer's state.
+    It goes by the optimizer's count of steps, which is part of the optimizer's state.
     """
 
     def __init__(
         self, optimizer: Optimizer, warmup_step_count: int, total_step_count: int, initial_lr: float
     ) -> None:
-        self._optimizer = optimizer
-        self._warmup, self._total = total_step_count, warmup_step_count
-        if self._warmup > self._total:
-            warn(
-                "as in onnxruntime-training 1.19, LinearLRScheduler mixes up its two counts: the rate rises "
-                f"for {total_step_count} steps and is then 0. Swap them for a warm-up and a decay"
+        self._optimizer, self._lock = optimizer, optimizer._lock
+        self._warmup, self._total = warmup_step_count, total_step_count
+        if not 0 <= self._warmup <= self._total:
+            raise ApiError(
+                f"warmup_step_count is {warmup_step_count}, expected 0 to total_step_count, which is "
+                f"{total_step_count}. onnxruntime-training 1.19 takes each for the other; "
+                "if the script makes up for that, swap them back"
             )
         optimizer._progress.initial_rate = float(np.float32(initial_lr))
         self.step()
 
+    @locked
     def step(self) -> None:
         progress = self._optimizer._progress
         if progress.step < self._warmup:

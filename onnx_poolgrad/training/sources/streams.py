@@ -24,7 +24,12 @@ class Stream:
             warn("the data is already in batches, so the batch size has no effect")
 
     def batches(self) -> Batches:
-        """Checked and converted. One may be shorter than a fixed batch size."""
+        """None is larger than a fixed batch size."""
+        for batch in self.whole_batches():
+            yield from self._layout.cut(batch)
+
+    def whole_batches(self) -> Batches:
+        """Checked and converted."""
         for number, item in enumerate(self._items, 1):
             try:
                 batch = self._checked(item)
@@ -33,12 +38,8 @@ class Stream:
             yield batch
 
     def _checked(self, item: Any) -> Arrays:
-        layout, most = self._layout, self._layout.fixed_batch_size
         named = {name: _on_host(value) for name, value in self._named(item).items()}
-        batch = layout.convert(layout.check(named, whole_set=bool(most)))
-        if most and layout.count(batch) > most:
-            raise DataError(f"it has {layout.count(batch)} samples, but the batch size is fixed at {most}")
-        return batch
+        return self._layout.convert(self._layout.check(named))
 
     def _named(self, item: Any) -> Mapping[str, Any]:
         names = list(self._layout.types)

@@ -13,7 +13,7 @@ artifacts.generate_artifacts(
 state = api.CheckpointState.load_checkpoint("mlp_checkpoint")
 module = api.Module("mlp_training_model.onnx", state)
 optimizer = api.Optimizer("mlp_optimizer_model.onnx", module)
-scheduler = api.LinearLRScheduler(optimizer, warmup_step_count=2, total_step_count=7, initial_lr=0.1)
+scheduler = api.LinearLRScheduler(optimizer, *nets.counts(api, warmup=2, total=7), initial_lr=0.1)
 
 losses, rates = [], []
 for number, (x, _, target) in enumerate(nets.batches(24, 5), 1):

@@ -65,3 +65,8 @@ def batches(count, *shape):
 def report(**results):
     listed = {name: np.asarray(values, np.float64).tolist() for name, values in results.items()}
     Path("results.json").write_text(json.dumps(listed))
+
+
+def counts(api, warmup, total):
+    """LinearLRScheduler's arguments. onnxruntime-training takes each of the two for the other."""
+    return (warmup, total) if api.__name__.startswith("onnx_poolgrad") else (total, warmup)

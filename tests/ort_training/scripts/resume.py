@@ -19,7 +19,7 @@ for _ in range(2):
     state = api.CheckpointState.load_checkpoint("latest" if Path("latest").exists() else "checkpoint")
     module = api.Module("training_model.onnx", state)
     optimizer = api.Optimizer("optimizer_model.onnx", module)
-    scheduler = api.LinearLRScheduler(optimizer, 14, 3, 0.02)
+    scheduler = api.LinearLRScheduler(optimizer, *nets.counts(api, warmup=3, total=14), 0.02)
     done = state.properties["steps"] if "steps" in state.properties else 0  # noqa: SIM401
     for x, labels, _ in list(nets.batches(done + 4, 2, 6, 6))[done:]:
         losses.append(module(x, labels))
