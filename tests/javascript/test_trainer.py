@@ -49,7 +49,7 @@ RUNS = {
 @pytest.mark.parametrize("case", RUNS)
 def test_a_run_through_javascript_matches_an_unbroken_one(node, exported, case):
     middle, fixed, options = RUNS[case]
-    path, data = exported(forward_of(classifier(*middle), fixed), **options), labelled(23)
+    path, data = exported(forward_of(classifier(*middle), fixed), **options), labelled(25 if fixed else 23)
     unbroken = pg.Trainer(path, seed=2**40 + 7)
     losses = unbroken.fit(data, 4, 5)
 

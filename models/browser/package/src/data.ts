@@ -1,5 +1,6 @@
 /** Checks data against a graph's inputs, and cuts it into batches. */
 
+import type { BatchAxes } from "./batch-axes.js";
 import { DataError, listed, show, UsageError, warn } from "./errors.js";
 import type { Slot } from "./graph.js";
 import { checkedCount } from "./options.js";
@@ -29,25 +30,24 @@ export function entriesOf(data: Data, what = "the data"): Map<string, TensorLike
 
 /** One array as a tensor for `slot`, in items of its own. */
 export function fitted(slot: Slot, given: TensorLike): Tensor {
-  const { dims, data } = toColumn(slot, given, false);
+  const { dims, data } = toColumn(slot, given);
   const items = convert(slot.type, data);
   return { type: slot.type, dims, data: items === data ? items.slice() : items };
 }
 
-/** The data that a graph takes. Samples lie along the first axis; other inputs are passed whole. */
+/** The data that a graph takes. Each input is cut along its own batch axis, or else passed whole. */
 export class DataFormat {
   readonly fixedBatchSize: number | undefined;
-  readonly #batched: Set<string>;
+  readonly #batched: Map<string, number>;
 
   constructor(
     readonly slots: Slot[],
+    readonly axes: BatchAxes,
     private readonly optional: Slot[] = [],
   ) {
-    const arrays = slots.filter(({ dims }) => dims?.length !== 0);
-    const telling = arrays.filter(({ name }, index) => index === 0 || name === "labels" || name === "target");
-    this.fixedBatchSize = telling.map(({ dims }) => dims?.[0]).find((size) => typeof size === "number");
-    const isBatched = ({ dims }: Slot) => typeof dims?.[0] !== "number" || dims[0] === this.fixedBatchSize;
-    this.#batched = new Set([...arrays.filter(isBatched), ...optional].map(({ name }) => name));
+    this.fixedBatchSize = axes.fixedSize;
+    const own = [...axes.axes].filter(([name]) => slots.some((slot) => slot.name === name));
+    this.#batched = new Map([...own, ...optional.map(({ name }): [string, number] => [name, 0])]);
   }
 
   /** One batch, or a whole set of any length. The `spare` names may be there too, and are left out. */
@@ -64,17 +64,23 @@ export class DataFormat {
     if (unknown.length) warn(`the graph takes no data called ${listed(unknown)}, which is left out`);
     const columns: Columns = new Map();
     for (const slot of slots) {
-      const isAnyLength = isWholeSet && this.#batched.has(slot.name);
-      columns.set(slot.name, toColumn(slot, given.get(slot.name) as TensorLike, isAnyLength));
+      const freeAxis = isWholeSet ? this.#batched.get(slot.name) : undefined;
+      columns.set(slot.name, toColumn(slot, given.get(slot.name) as TensorLike, freeAxis));
     }
     this.#checkLengths(columns, isWholeSet);
     if (!this.count(columns)) throw new DataError("the data holds no samples");
+    const doubt = isWholeSet && this.axes.doubt(columns, this.count(columns));
+    if (doubt) {
+      throw new DataError(
+        `the data cannot be cut into batches, as ${doubt}; give that axis one name in all the inputs`,
+      );
+    }
     return columns;
   }
 
   count(columns: Columns): number {
     const [first] = this.#batched;
-    return first === undefined ? 1 : (columns.get(first)?.dims[0] ?? 0);
+    return first === undefined ? 1 : (columns.get(first[0])?.dims[first[1]] ?? 0);
   }
 
   /** The samples at `indices`, or all, in the graph's types and in items of their own. */
@@ -83,9 +89,10 @@ export class DataFormat {
       this.#slotsFor(columns).map((slot) => {
         const { name, type } = slot;
         const { dims, data } = columns.get(name) as Column;
-        if (!indices || !this.#batched.has(name)) return [name, fitted({ ...slot, dims }, { dims, data })];
-        const rest = dims.slice(1);
-        return [name, { type, dims: [indices.length, ...rest], data: rows(type, data, sizeOf(rest), indices) }];
+        const axis = this.#batched.get(name);
+        if (!indices || axis === undefined) return [name, fitted({ ...slot, dims }, { dims, data })];
+        const taken = dims.map((size, at) => (at === axis ? indices.length : size));
+        return [name, { type, dims: taken, data: rows(type, { dims, data }, axis, indices) }];
       }),
     );
   }
@@ -93,8 +100,12 @@ export class DataFormat {
   batchSize(wanted: number | undefined, usual = 0): number {
     if (wanted !== undefined) checkedCount("the batch size", wanted, 1);
     const fixed = this.fixedBatchSize;
-    if (fixed !== undefined && wanted !== undefined && wanted !== fixed) {
-      throw new UsageError(`the graph's batch size is fixed at ${fixed}, so a step cannot take ${wanted} samples`);
+    const size = wanted ?? (usual || (fixed === 1 ? DEFAULT_BATCH_SIZE : fixed));
+    if (fixed !== undefined && size !== fixed) {
+      throw new UsageError(
+        `the graph's batch size is fixed at ${fixed}, and only Python takes a step of ${size} samples in parts; ` +
+          `pass batchSize: ${fixed}, or export a model whose batch size is open`,
+      );
     }
     return fixed ?? wanted ?? (usual || DEFAULT_BATCH_SIZE);
   }
@@ -107,7 +118,10 @@ export class DataFormat {
   #checkLengths(columns: Columns, isWholeSet: boolean): void {
     const lengths = this.#slotsFor(columns)
       .filter(({ name }) => this.#batched.has(name))
-      .map(({ name, dims }) => ({ name, symbol: dims?.[0] ?? "?", length: columns.get(name)?.dims[0] }));
+      .map(({ name, dims }) => {
+        const axis = this.#batched.get(name) ?? 0;
+        return { name, symbol: dims?.[axis] ?? "?", length: columns.get(name)?.dims[axis] };
+      });
     const isAtOdds = lengths.some((one) =>
       lengths.some(
         (other) => one.length !== other.length && (isWholeSet || (one.symbol === other.symbol && one.symbol !== "?")),
@@ -128,17 +142,21 @@ function describe({ name, type, dims }: Slot): string {
   return `${show(name)}: ${type} ${dims ? `[${dims.join(", ")}]` : "of any shape"}`;
 }
 
-function rows(type: string, data: ArrayLike<Item>, width: number, indices: number[]): Items {
-  const items = new Array<Item>(indices.length * width);
-  indices.forEach((index, row) => {
-    for (let at = 0; at < width; at++) items[row * width + at] = data[index * width + at] as Item;
-  });
+function rows(type: string, { dims, data }: Column, axis: number, indices: number[]): Items {
+  const [blocks, length = 0, width] = [sizeOf(dims.slice(0, axis)), dims[axis], sizeOf(dims.slice(axis + 1))];
+  const items = new Array<Item>(blocks * indices.length * width);
+  let place = 0;
+  for (let block = 0; block < blocks; block++) {
+    for (const index of indices) {
+      for (let at = 0; at < width; at++) items[place++] = data[(block * length + index) * width + at] as Item;
+    }
+  }
   return convert(type, items);
 }
 
-function toColumn(slot: Slot, given: TensorLike, isAnyLength: boolean): Column {
+function toColumn(slot: Slot, given: TensorLike, freeAxis?: number): Column {
   const misfit = (fault: string) => new DataError(`${show(slot.name)} ${fault}; the graph expects ${describe(slot)}`);
-  const wanted = slot.dims?.map((size, axis) => (isAnyLength && axis === 0 ? "?" : size));
+  const wanted = slot.dims?.map((size, axis) => (axis === freeAxis ? "?" : size));
   const { data, dims: stated } = unpack(given, misfit);
   const dims = stated ?? (wanted ? shapeFor(data.length, wanted, misfit) : [data.length]);
   if (sizeOf(dims) !== data.length) throw misfit(`has ${data.length} items, and the shape [${dims.join(", ")}]`);

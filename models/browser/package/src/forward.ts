@@ -15,6 +15,7 @@ import {
   withGraph,
 } from "./graph.js";
 import { DOMAIN, jsonMetadata, metadata, parseModel } from "./model-file.js";
+import { withSignature } from "./signature.js";
 import type { Backend } from "./types.js";
 
 export interface Forward {
@@ -97,7 +98,7 @@ export function inferenceModel(step: Model): Model {
   for (const [name, inner] of moved) names.set(inner, name);
   const metadataProps = step.metadataProps.filter(({ key }) => !key.startsWith(DOMAIN));
   const input = dataInputs(forward.model.graph).filter(({ name }) => forward.inputs.includes(name));
-  const graph = changed(renamed(part.graph, names), { input });
+  const graph = withSignature(changed(renamed(part.graph, names), { input }), step);
   return changed(part, { graph, metadataProps, docString: step.docString });
 }
 

@@ -13,9 +13,15 @@ export interface Position {
   /** Taken so far from the unfinished epoch. */
   samples: number;
   batch_size: number;
+  /** How many samples the unfinished epoch has. */
+  total: number;
+  /** Python's checksums of the batches that an iterable has given. */
+  first_digest: number;
+  digest: number;
 }
 
-const START: Position = { seed: 0, steps: 0, epochs: 0, samples: 0, batch_size: 0 };
+const OPTIONAL = { total: 0, first_digest: 0, digest: 0 };
+const START: Position = { seed: 0, steps: 0, epochs: 0, samples: 0, batch_size: 0, ...OPTIONAL };
 // These keep the random streams of one seed apart.
 const [SHUFFLING, MASKS] = [1, 2];
 
@@ -26,6 +32,11 @@ export function readPosition(model: Model): Position {
     return fields;
   });
   return { ...START, ...stored };
+}
+
+/** The fields that a file holds. */
+export function stated(position: Position): object {
+  return Object.fromEntries(Object.entries(position).filter(([name, count]) => count || !(name in OPTIONAL)));
 }
 
 /** The seed of this step's masks and noise. */
@@ -43,13 +54,15 @@ export interface PlannedBatch {
 export function epochBatches(begun: Position, count: number, size: number, isFixed: boolean): PlannedBatch[] {
   const order = new Generator([begun.seed, SHUFFLING, begun.epochs]).permutation(count);
   const batches: PlannedBatch[] = [];
-  for (let start = begun.samples < count ? begun.samples : 0; start < count; start += size) {
+  // An epoch that began on other data starts again.
+  const goesOn = begun.samples < count && [0, count].includes(begun.total) && !begun.digest;
+  for (let start = goesOn ? begun.samples : 0; start < count; start += size) {
     const end = start + size;
     // A graph that takes only whole batches sees some of the epoch's first samples twice.
     const length = isFixed ? size : Math.min(size, count - start);
     const indices = Array.from({ length }, (_, at) => order[(start + at) % count] as number);
-    const reached = end < count ? { samples: end } : { samples: 0, epochs: begun.epochs + 1 };
-    batches.push({ indices, reached: { ...reached, batch_size: size } });
+    const reached = end < count ? { samples: end, total: count } : { samples: 0, epochs: begun.epochs + 1 };
+    batches.push({ indices, reached: { ...OPTIONAL, ...reached, batch_size: size } });
   }
   return batches;
 }

@@ -1,5 +1,6 @@
 /** Runs a model that does not train. */
 
+import { BatchAxes } from "./batch-axes.js";
 import { DataFormat, entriesOf, fitted } from "./data.js";
 import { UsageError } from "./errors.js";
 import { dataInputs, type Model, slotOf } from "./graph.js";
@@ -33,7 +34,8 @@ export class Predictor {
     const [given, required] = [entriesOf(batch), dataInputs(graph)];
     const stored = graph.input.filter((value) => given.has(value.name) && !required.includes(value)).map(slotOf);
     const names = stored.map(({ name }) => name);
-    const layout = new DataFormat(required.map(slotOf));
+    const slots = required.map(slotOf);
+    const layout = new DataFormat(slots, new BatchAxes(slots, graph));
     const tensors = layout.take(layout.check(given, false, names));
     for (const slot of stored) tensors.set(slot.name, fitted(slot, given.get(slot.name) ?? []));
     return inTurn(async () => {

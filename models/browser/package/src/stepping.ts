@@ -22,7 +22,7 @@ export class Stepper {
   static async open(runtime: Runtime, model: Model, roles: Roles, maxNorm: number | null): Promise<Stepper> {
     const lossGradient = model.graph.input.map(slotOf).find(({ name }) => name === roles.loss.name + GRAD);
     const largest = largestScale(model, lossGradient);
-    const fed = [...namesOf(roles.state), LEARNING_RATE, roles.loss.name + GRAD];
+    const fed = [...namesOf(roles.state), LEARNING_RATE, SEED, roles.loss.name + GRAD];
     const resident = roles.state.map(({ name }) => name + NEXT);
     const session = await Session.open(runtime, stepModel(model, roles, maxNorm, largest > 1), fed, resident);
     return new Stepper(session, roles, lossGradient, largest);

@@ -1,6 +1,7 @@
 /** Trains with a step graph. */
 
 import { write } from "#platform";
+import { BatchAxes } from "./batch-axes.js";
 import { type Columns, DataFormat } from "./data.js";
 import { DataError, DivergenceError, messageOf, show, UsageError } from "./errors.js";
 import { Evaluator, type Scores } from "./evaluation.js";
@@ -10,11 +11,11 @@ import { checkNotedInputs, encodeLabels } from "./loss-notes.js";
 import { readModel, withMetadata, writeModel } from "./model-file.js";
 import { Objective } from "./objective.js";
 import { checkedCount, checkedNumber, checkOptions } from "./options.js";
-import { epochBatches, type PlannedBatch, type Position, readPosition } from "./position.js";
+import { epochBatches, type PlannedBatch, type Position, readPosition, stated } from "./position.js";
 import { planned, type Recipe, type RecipeOptions, readRecipe, scheduledRate, withRecipe } from "./recipe.js";
 import { checkEngine, findRoles, LEARNING_RATE, type Roles } from "./roles.js";
 import { inTurn, Runtime, Session, type Tensors, toTensor, type Value } from "./session.js";
-import { fittedState, History } from "./state.js";
+import { fittedState, History, variancesOf } from "./state.js";
 import { nonFinite, Stepper } from "./stepping.js";
 import { decodeTensor, encodeTensor, scalar } from "./tensors.js";
 import type { Backend, Bytes, Data, OpenOptions, Source, Tensor } from "./types.js";
@@ -81,7 +82,8 @@ export class Trainer {
     [this.#runtime, this.#model, this.#roles] = [runtime, model, findRoles(model)];
     checkEngine(model, runtime.backend);
     const { learningRate, seed } = options;
-    this.#layout = new DataFormat(this.#roles.data, this.#roles.optional);
+    const axes = new BatchAxes(this.#roles.data, (hasForward(model) ? this.#forward.model : model).graph);
+    this.#layout = new DataFormat(this.#roles.data, axes, this.#roles.optional);
     this.#objective = hasForward(model)
       ? new Objective(this.#forward.model.graph, this.#forward.loss)
       : new Objective(model.graph, this.#roles.loss.name);
@@ -123,6 +125,12 @@ export class Trainer {
     if (typeof onStep !== "function") throw new UsageError(`onStep is ${show(onStep)}, expected a function`);
     if (this.#isFitting) throw new UsageError("fit is running already; await it first");
     checkedCount("the number of epochs", epochs, 0);
+    if (this.#layout.fixedBatchSize === 1 && this.#objective.classLoss?.input[2]) {
+      throw new UsageError(
+        "the graph's batch size is fixed at 1, where class weights cancel out; " +
+          "train it in Python, or export a model whose batch size is open",
+      );
+    }
     const columns = this.#checked(data, true);
     this.#isFitting = true;
     try {
@@ -148,7 +156,10 @@ export class Trainer {
   /** The inference model's outputs, by name. Labels or targets in the batch are ignored. */
   async predict(batch: Data): Promise<Record<string, Tensor>> {
     const { inputs, outputs } = withResults(this.#forward);
-    const layout = new DataFormat(this.#roles.data.filter(({ name }) => inputs.includes(name)));
+    const layout = new DataFormat(
+      this.#roles.data.filter(({ name }) => inputs.includes(name)),
+      this.#layout.axes,
+    );
     const tensors = layout.take(layout.check(batch, false, namesOf([...this.#roles.data, ...this.#roles.optional])));
     return this.#inTurn(async () => {
       const { state } = this.#history.now;
@@ -169,7 +180,11 @@ export class Trainer {
 
   /** Takes values for any of `state()`'s names. The rest stays, and so does all if one of them is wrong. */
   async loadState(values: Data): Promise<void> {
-    const tensors = fittedState(values, this.#roles.state);
+    const tensors = fittedState(
+      values,
+      this.#roles,
+      variancesOf(hasForward(this.#model) ? this.#forward.model : this.#model),
+    );
     return this.#inTurn(async () => {
       const state = new Map(this.#history.now.state);
       for (const [name, tensor] of tensors) state.set(name, this.#runtime.toValue(tensor));
@@ -287,6 +302,10 @@ export class Trainer {
       return value ? encodeTensor(stored, value) : stored;
     });
     const { position, tally } = this.#history.now;
-    return withRecipe(withMetadata(withGraph(this.#model, { initializer }), "position", position), this.#recipe, tally);
+    return withRecipe(
+      withMetadata(withGraph(this.#model, { initializer }), "position", stated(position)),
+      this.#recipe,
+      tally,
+    );
   }
 }
