@@ -13,11 +13,14 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
+from torch import nn
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main, train_best, train_outputs
 from onnx_poolgrad.cli.locking import locked
 from tests.support.graphs import parse
+from tests.support.images import write_images
 from tests.support.mpi import mpiexec
 from tests.support.probes import one_hot_rows
 from tests.support.training import stored
@@ -193,6 +196,24 @@ def test_the_best_model_gives_way_only_to_a_better_one(lora, capsys):
     assert not Path("best.earlier-1.onnx").exists()
     assert train(f"{worse} --overwrite") == 0
     assert best_loss(32) > loss
+
+
+def test_a_best_model_is_scored_again_when_photos_are_added(capsys):
+    torch.manual_seed(0)
+    net = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(0.1), nn.Flatten(), nn.Linear(144, 5)
+    )
+    example, mode = (torch.zeros(8, 3, 8, 8),), torch.onnx.TrainingMode.TRAINING
+    torch.onnx.export(net, example, "forward.onnx", dynamo=False, training=mode, do_constant_folding=False)
+    assert main(["export", "forward.onnx", "--classes", "3", "-o", "step.onnx"]) == 0
+    write_images(Path("photos"), 6)
+    flags = "--data photos --held-out 0.3 --keep-best best.onnx --mean 0.5 --flip"
+    assert train(f"{flags} --lr 0.01 --epochs 2") == 0
+    best = Path("best.onnx").read_bytes()
+    shutil.copytree(write_images(Path("more"), 3, seed=1, suffix="bmp"), "photos", dirs_exist_ok=True)
+    assert train(f"{flags} --lr 0") == 0
+    assert "stays as it was" in capsys.readouterr().out
+    assert Path("best.onnx").read_bytes() == best
 
 
 def test_a_best_model_that_cannot_be_scored_is_kept(monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 
@@ -43,8 +44,13 @@ def row_fingerprints(layout: DataFormat, batch: Arrays) -> Array:
             words = _left_aligned(words, rows[_MASK] != 0)
         words = words.reshape(len(total), -1)
         # A multilinear hash: it takes one pass, and zeros at the end add nothing.
-        total += words @ scramble(np.arange(words.shape[1]), hash_bytes(name.encode()))
+        total += words @ _keys(name, words.shape[1])
     return total
+
+
+@functools.lru_cache(maxsize=8)
+def _keys(name: str, count: int) -> Array:
+    return scramble(np.arange(count), hash_bytes(name.encode()))
 
 
 def _words(array: Array) -> Array:

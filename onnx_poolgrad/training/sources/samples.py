@@ -15,7 +15,7 @@ from onnx_poolgrad.training.sources.fingerprints import row_fingerprints
 
 Batches = Generator[Arrays, None, None]
 
-_BYTES_CHECKED_AT_ONCE = 2**23
+_BYTES_CHECKED_AT_ONCE = 2**21
 
 
 class Samples(abc.ABC):
