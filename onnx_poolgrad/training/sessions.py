@@ -174,6 +174,7 @@ class _Opened:
         safe = overwritable(part.graph, placement.is_cpu) if is_by_node else set()
         self._overwritten = {name + NEXT_SUFFIX: name for name in safe}
         self._session = open_session(part, _options(placement), placement.providers)
+        self._gives_strings = any(y.type == "tensor(string)" for y in self._session.get_outputs())
         self._binding = self._session.io_binding()
         self._bound: Buffers = {}
         self._is_bound_in_place = False
@@ -181,6 +182,9 @@ class _Opened:
             _warn_of_fallbacks(self._session, placement.name)
 
     def run(self, lasting: Buffers, passing: Buffers, is_in_place: bool, as_python: bool) -> Buffers:
+        if as_python and self._gives_strings:  # A binding crashes when it copies them out.
+            feeds = {name: passing[name] if name in passing else lasting[name] for name in self._inputs}
+            return dict(zip(self._devices, self._session.run(list(self._devices), feeds), strict=True))
         binding, bound = self._binding, self._bound
         passed = [name for name in self._inputs if name in passing]
         changed = [
