@@ -69,6 +69,16 @@ class Placement:
     problem: str | None = None
 
 
+@dataclass(frozen=True)
+class TensorGroup:
+    """Stored tensors that training treats alike."""
+
+    role: str
+    reason: str | None
+    tensors: dict[str, int]
+    """The number of values in each, by name."""
+
+
 @dataclass
 class Inspection:
     producer: str
@@ -80,6 +90,8 @@ class Inspection:
     problems: list[str] = field(default_factory=list)
     """What is wrong with the model as a whole."""
     placement: Placement | None = None
+    weights: list[TensorGroup] = field(default_factory=list)
+    """What a step graph trains, or what export would by default."""
 
 
 def inspect_model(source: ModelSource) -> Inspection:

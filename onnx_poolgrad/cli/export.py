@@ -9,6 +9,7 @@ from onnx_poolgrad.choices import LOSSES
 from onnx_poolgrad.cli.arguments import Commands, add_target_arguments, numbers
 from onnx_poolgrad.cli.optimizer_arguments import add_optimizer_arguments, optimizer_settings
 from onnx_poolgrad.cli.output import say
+from onnx_poolgrad.cli.weight_list import show_weights
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -75,7 +76,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("gradients", "Each may be given several times.")
     for flag, metavar, text in (
-        ("--train", "GLOB", "train only these weights (default: all)"),
+        ("--train", "GLOB", "train only these weights, nodes or modules (default: all that is learnt)"),
         ("--freeze", "GLOB", "leave these weights as they are"),
         ("--no-decay", "GLOB", "spare these weights from weight decay"),
         ("--wrt", "NAME", "give the gradient of this input or inner tensor too"),
@@ -146,27 +147,19 @@ def run(options: argparse.Namespace) -> int:
     export_in_place(model, request)
     save_model(model, options.output)
     say(f"Wrote {options.output}")
-    _summarize(model.graph)
+    _summarize(model)
     return 0
 
 
-def _summarize(graph: ir.Graph) -> None:
+def _summarize(model: ir.Model) -> None:
     from onnx_poolgrad.graph.facts import fact_of
     from onnx_poolgrad.training.data import shape_text
     from onnx_poolgrad.training.step_graph import Roles
+    from onnx_poolgrad.training.weights.listing import list_step
 
-    roles = Roles(graph)
-    for value in graph.inputs:
+    roles = Roles(model.graph)
+    for value in model.graph.inputs:
         if value.name in roles.data:
             dtype = "" if value.dtype is None else value.dtype.numpy()
             say(f"  {'takes':<11}{value.name}: {dtype} {shape_text(fact_of(value).dims)}")
-    for title, names in (
-        ("trained", roles.trained),
-        ("frozen", roles.frozen),
-        ("statistics", roles.statistics),
-    ):
-        if names:
-            size = sum(
-                tensor.size for name in names if (tensor := graph.initializers[name].const_value) is not None
-            )
-            say(f"  {title:<11}{len(names)} tensor{'s' * (len(names) > 1)}, {size:,} values")
+    show_weights(list_step(model))

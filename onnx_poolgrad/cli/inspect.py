@@ -5,21 +5,25 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnx_poolgrad.choices import ENGINES
 from onnx_poolgrad.cli.arguments import Commands
 from onnx_poolgrad.cli.output import say, show_table
+from onnx_poolgrad.cli.weight_list import show_weights
 
 if TYPE_CHECKING:
-    from onnx_poolgrad.rewrites.inspection import Blocker, GradientNode, Placement
+    from onnx_poolgrad.rewrites.inspection import Blocker, GradientNode, Inspection, Placement, TensorGroup
 
 _SHORT_NAMES = {"kernel_shape": "kernel", "strides": "stride", "dilations": "dilation"}
 
 
 def add_parser(commands: Commands) -> None:
-    summary = "list a model's pooling gradients, and what keeps stock onnxruntime from loading it"
+    summary = (
+        "list what a model trains, its pooling gradients, and what keeps stock onnxruntime from loading it"
+    )
     parser = commands.add_parser("inspect", help=summary, description=summary)
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument(
@@ -33,6 +37,7 @@ def run(options: argparse.Namespace) -> int:
     from onnx_poolgrad.rewrites.inspection import inspect_model
 
     report = inspect_model(options.model)
+    report.weights = _weights(options.model, report)
     if options.engine:
         report.placement = _placement(options.model, options.engine)
     if options.json:
@@ -42,6 +47,10 @@ def run(options: argparse.Namespace) -> int:
     say(f"{options.model}: {report.node_count} nodes, opset {report.opset}, IR {report.ir_version}{writer}")
     for problem in report.problems:
         say("Problem: " + " ".join(problem.split()))
+    if report.weights:
+        say()
+        say("Stored tensors:")
+        show_weights(report.weights)
     _show_gradients(report.gradient_nodes)
     _show_blockers(report.blockers)
     _show_reasons(
@@ -54,6 +63,41 @@ def run(options: argparse.Namespace) -> int:
     if report.placement:
         _show_placement(report.placement)
     return 0
+
+
+def _weights(path: str, report: Inspection) -> list[TensorGroup]:
+    """Of a step graph as it is, and of a forward model as export would treat it by default."""
+    from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+    from onnx_poolgrad.model_io import load_model
+    from onnx_poolgrad.schemas import GRAD_SUFFIX
+    from onnx_poolgrad.training.export import normalize
+    from onnx_poolgrad.training.loss_options import LossOptions
+    from onnx_poolgrad.training.predictions import find_predictions, judged_values
+    from onnx_poolgrad.training.step_graph import Roles
+    from onnx_poolgrad.training.storage import part_statistics
+    from onnx_poolgrad.training.weights.choosing import Weights
+    from onnx_poolgrad.training.weights.listing import UNTRAINED_KEY, list_forward, list_step
+
+    model = load_model(path)
+    if UNTRAINED_KEY in model.metadata_props or Roles(model.graph).trained:
+        return list_step(model)
+    has_gradients = any(GRAD_SUFFIX in (value.name or "") for value in model.graph.outputs)
+    if has_gradients or report.gradient_nodes or report.problems:
+        return []
+    try:
+        with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
+            normalize(model, None)
+            statistics = part_statistics(model)
+            try:
+                predictions = judged_values(LossOptions(), find_predictions(model, LossOptions()))
+            except PoolGradError:  # The user will have to name them.
+                predictions = list(model.graph.outputs)
+            weights = Weights(model, predictions, statistics)
+            trained = weights.choose((), ())
+    except PoolGradError as fault:
+        report.problems.append(f"export cannot tell its weights: {fault}")
+        return []
+    return list_forward(trained, weights.reasons(trained))
 
 
 def _placement(path: str, engine: str) -> Placement:

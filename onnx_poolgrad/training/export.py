@@ -41,7 +41,7 @@ from onnx_poolgrad.training.loss_options import Loss, LossOptions
 from onnx_poolgrad.training.loss_scaling import add_scale_input, computes_in_float16
 from onnx_poolgrad.training.losses import add_loss, matching_dims
 from onnx_poolgrad.training.optimizers import Optimizer, add_optimizer, choose_optimizer, exempt_from_decay
-from onnx_poolgrad.training.patterns import Patterns, listed, matching
+from onnx_poolgrad.training.patterns import Finder, Patterns, listed
 from onnx_poolgrad.training.predictions import (
     class_predictions,
     find_predictions,
@@ -52,7 +52,10 @@ from onnx_poolgrad.training.predictions import (
 )
 from onnx_poolgrad.training.quantized_weights import dequantize_late
 from onnx_poolgrad.training.randomness import take_seed_as_input, warn_of_random_nodes
-from onnx_poolgrad.training.weights import choose_trained, find_weights, warn_of_unreached
+from onnx_poolgrad.training.weights.aliases import Aliases
+from onnx_poolgrad.training.weights.choosing import Weights
+from onnx_poolgrad.training.weights.listing import record_reasons
+from onnx_poolgrad.training.weights.sharing import restore_parameters
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ def export_training_graph(
 ) -> onnx.ModelProto:
     """Returns the step graph of a forward model, a ModelProto or a path, which is left alone.
 
-    `train` and `freeze` are globs over the weights' names; by default all are trained. `wrt` names inputs or
+    `train` and `freeze` are globs over the names of weights, nodes and modules. `wrt` names inputs or
     inner tensors whose gradients are wanted too. `prediction` names the tensor that the loss judges, by
     default the first output. With `seed_input`, the input `random_seed` decides all masks and noise. Settings
     that are None take PyTorch's defaults. Weight decay spares what the globs of `no_decay` match.
@@ -153,30 +156,25 @@ def export_training_graph(
 @without_collection()
 def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph = model.graph
-    literals = _normalize(model, options.rewrite.opset)
+    normalize(model, options.rewrite.opset)
     statistics = storage.part_statistics(model)
     predictions = find_predictions(model, options.loss)
     inputs, outputs = plain_net(graph, options.loss)
     added, adapted = _add_weights(model, options, predictions, outputs)
     roles = find_roles(model, [*graph.outputs, *predictions])
     seeded = [] if options.loss.has_loss else predictions
-    extras = _find_wrt(graph, options.wrt, roles, seeded)
+    extras = _find_wrt(model, options.wrt, roles, seeded)
 
-    weights = list(dict.fromkeys([*find_weights(model, roles, literals), *adapted, *added]))
-    judged = judged_values(options.loss, predictions)
-    reachable = find_roles(model, judged).keys() - statistics
-    candidates = [weight for weight in weights if weight in reachable]
-    trained = choose_trained(
-        graph, candidates, reachable, options.train, options.freeze, added, not options.lora.patterns
-    )
-    if options.train or not options.lora.patterns:
-        warn_of_unreached(model, judged, literals, options.train, options.freeze)
+    weights = Weights(model, judged_values(options.loss, predictions), statistics, added, adapted)
+    trained = weights.choose(options.train, options.freeze, not options.lora.patterns)
+    exempt_from_decay(model, [v for v in weights.matching(options.no_decay, "--no-decay") if v in trained])
+    record_reasons(model, weights.reasons(trained))
     if not trained and (options.optimizer or not extras):
-        cause = "all weights are frozen" if weights else "no stored weight bears on the model's output"
+        cause = weights.why_none()
         raise UsageError(f"there is nothing to train: {cause}" + "; name a tensor with --wrt" * (not extras))
     # Large constants become inputs too, or the record of the forward model would hold a second copy.
     large = [v for v in graph.initializers.values() if _size(v) > known_values.LARGEST_TRACKED]
-    storage.make_inputs(graph, {*weights, *trained, *statistics, *large, *extras.values()})
+    storage.make_inputs(graph, {*weights.all, *trained, *statistics, *large, *extras.values()})
     infer_model(model)
 
     warn_if_unshippable(model)
@@ -194,7 +192,6 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
     dequantize_late(model, wrt)
     expose_updates(model, Refusals())
-    exempt_from_decay(model, options.no_decay, [*weights, *trained])
     if options.optimizer:
         updated = {weight: gradients[weight] for weight in trained}
         add_optimizer(model, options.optimizer, updated, options.learning_rate)
@@ -209,8 +206,8 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     record_engine(model, options.rewrite.engine)
 
 
-def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:
-    """Leaves an inferred model whose only inputs are data. Returns the initializers that were nodes."""
+def normalize(model: ir.Model, opset: int | None) -> None:
+    """Leaves an inferred model whose only inputs are data."""
     graph = model.graph
     if FORWARD_KEY in model.metadata_props or any(node.op_type == ACCUMULATOR for node in graph):
         raise ModelError("the model is a training graph already; export needs the forward model")
@@ -222,10 +219,10 @@ def _normalize(model: ir.Model, opset: int | None) -> set[ir.Value]:
     prepare_forward(model, opset)
     pool_as_onnxruntime_does(model)
     storage.part_merged_tensors(model)
-    literals = storage.lift_constants(graph)
+    storage.lift_constants(graph)
     remove_unused(graph)
+    restore_parameters(model)
     settle_names(graph)
-    return literals
 
 
 def _add_weights(
@@ -244,10 +241,12 @@ def _add_weights(
 
 
 def _find_wrt(
-    graph: ir.Graph, patterns: Sequence[str], roles: Mapping[ir.Value, Role], seeded: Sequence[ir.Value]
+    model: ir.Model, patterns: Sequence[str], roles: Mapping[ir.Value, Role], seeded: Sequence[ir.Value]
 ) -> dict[str, ir.Value]:
     """Globs pass over settings, such as Resize's scales, and over what would be refused by name."""
-    values = float_values(graph)
+    if not patterns:
+        return {}
+    values, aliases = float_values(model.graph), Aliases(model)
     for name in patterns:
         if values.get(name) in seeded:
             raise UsageError(f"--wrt {name!r} names an output, whose gradient is an input with --loss none")
@@ -259,7 +258,10 @@ def _find_wrt(
         if name in patterns
         or (value not in seeded and value.shape is not None and roles.get(value) != Role.SETTING)
     ]
-    return {name: values[name] for name in matching(patterns, candidates, "--wrt", "float tensor")}
+    finder = Finder(
+        {name: aliases.of(values[name], by_readers=False) for name in candidates}, looks_inside=False
+    )
+    return {name: values[name] for name in finder.matching(patterns, "--wrt", "float tensor")}
 
 
 def _add_objective(

@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import json
 import math
-import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,9 +27,9 @@ from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.schemas import MICROSOFT
 from onnx_poolgrad.training.interface import Interface, name_of
 from onnx_poolgrad.training.layers import LAYERS, is_flipped, output_axis, stored_source, view_flips
-from onnx_poolgrad.training.patterns import matching
+from onnx_poolgrad.training.patterns import Finder
 from onnx_poolgrad.training.quantized_layers import QuantizedLayer, opened, quantized_layers
-from onnx_poolgrad.training.weights import folded_from
+from onnx_poolgrad.training.weights.aliases import Aliases, add_names
 
 LORA_KEY = "onnx_poolgrad.lora"
 A_SUFFIX, B_SUFFIX = ".lora_A", ".lora_B"
@@ -38,9 +37,6 @@ DEFAULT_RANK, DEFAULT_ALPHA = 8, 16
 
 _HIGHEST_RANK = 4096
 _FUSED = {(MICROSOFT, op_type) for op_type in ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")}
-# What PyTorch's older exporter calls a weight that it has transposed.
-_UNNAMED = "onnx::"
-_QUANTIZERS_SUFFIX = re.compile(r"_(quantized|Q[248]|DQ_Q[248]|Bnb4)$")
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,8 @@ class Adapter:
 def add_adapters(model: ir.Model, lora: Lora, spared: Sequence[ir.Value] = ()) -> dict[ir.Value, Adapter]:
     """Takes an inferred model, and leaves it inferred. Returns each chosen weight with its adapter."""
     interface, adapters = Interface(model), {}
-    axes, quantized = _chosen_weights(model.graph, lora.patterns)
+    axes, quantized = _chosen_weights(model.graph, lora.patterns, aliases := Aliases(model))
+    names = {weight: aliases.of(weight) for weight in (*axes, *(each.weight for each in quantized))}
     for weight, axis in axes.items():
         if weight not in spared:
             assert weight.shape is not None
@@ -104,7 +101,11 @@ def add_adapters(model: ir.Model, lora: Lora, spared: Sequence[ir.Value] = ()) -
             add_to_result(*branch)
     merged = {name_of(weight): {"scale": new.scale, "axis": new.axis} for weight, new in adapters.items()}
     model.metadata_props[LORA_KEY] = json.dumps(merged)
-    return adapters | _adapt_quantized(model, quantized, lora)
+    adapters |= _adapt_quantized(model, quantized, lora)
+    for weight, adapter in adapters.items():
+        for factor, suffix in ((adapter.a, A_SUFFIX), (adapter.b, B_SUFFIX)):
+            add_names(factor, [name + suffix for name in names[weight]])
+    return adapters
 
 
 def _adapt_quantized(
@@ -173,11 +174,10 @@ def merge_adapters(forward: ir.Model, step: ir.Model) -> None:
 
 
 def _chosen_weights(
-    graph: ir.Graph, patterns: Sequence[str]
+    graph: ir.Graph, patterns: Sequence[str], aliases: Aliases
 ) -> tuple[dict[ir.Value, int], list[QuantizedLayer]]:
     """Each float weight with its axis of outputs, and the layers of the quantised ones."""
     axes: dict[ir.Value, int] = {}
-    named: dict[str, list[ir.Value]] = {}
     for layer in graph.all_nodes():
         for index in (
             (1, 0) if layer.op_type in LAYERS and not layer.domain else (1,) * (op_key(layer) in _FUSED)
@@ -189,23 +189,17 @@ def _chosen_weights(
                 continue
             flipped = is_flipped(operand)
             axes.setdefault(weight, 0 if flipped is None else output_axis(layer, index) ^ flipped)
-            for name in _names(weight, layer):
-                named.setdefault(name, []).append(weight)
     quantized = list(quantized_layers(graph))
+    names = {weight: aliases.of(weight) for weight in (*axes, *(each.weight for each in quantized))}
     for each in quantized:
-        for name in _names(each.weight, each.node):
-            named.setdefault(name, []).append(each.weight)
+        names[each.weight].append(each.node.name or "")
     # A name in full may be any stored matrix, such as an embedding.
     for name in patterns:
-        if (
-            (weight := graph.initializers.get(name)) is not None
-            and name not in named
-            and _can_be_adapted(weight, graph)
-        ):
-            axes.setdefault(weight, 1 if any(n.op_type == "Gather" for n in weight.consumers()) else 0)
-            named[name] = [weight]
-    found = matching(patterns, named, "--lora", "MatMul, Gemm or Conv, nor the weight of one")
-    chosen = {weight for name in found for weight in named[name]}
+        weight = graph.initializers.get(name)
+        if weight is not None and weight not in names and _can_be_adapted(weight, graph):
+            axes[weight] = int(any(node.op_type == "Gather" for node in weight.consumers()))
+            names[weight] = [name]
+    chosen = set(Finder(names).matching(patterns, "--lora", "MatMul, Gemm or Conv, nor the weight of one"))
     floats = {weight: axis for weight, axis in axes.items() if weight in chosen}
     return floats, [each for each in quantized if each.weight in chosen and each.weight not in floats]
 
@@ -213,15 +207,6 @@ def _chosen_weights(
 def _can_be_adapted(weight: ir.Value, graph: ir.Graph) -> bool:
     is_stored = weight.is_initializer() and weight.graph is graph
     return is_stored and dtype_of(weight).is_floating_point() and len(weight.shape or ()) >= 2
-
-
-def _names(weight: ir.Value, layer: ir.Node) -> list[str]:
-    """Exporters lose a weight's name when they transpose it, but leave it in a note or in the node's name."""
-    names = [name_of(weight), _QUANTIZERS_SUFFIX.sub("", name_of(weight))]
-    names += [*(folded_from(weight) or ()), *filter(None, [layer.name])]
-    if name_of(weight).startswith(_UNNAMED) and (path := (layer.name or "").strip("/").split("/")[:-1]):
-        names.append(".".join([*path, "weight"]))
-    return names
 
 
 def _adapt_readers(

@@ -19,7 +19,6 @@ from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.schemas import DOMAIN, NEXT_SUFFIX
 from onnx_poolgrad.training.interface import LEARNING_RATE, Interface, name_of
-from onnx_poolgrad.training.patterns import matching
 
 OPTIMIZER_KEY = "onnx_poolgrad.optimizer"
 NO_DECAY_KEY = "onnx_poolgrad.no_decay"
@@ -169,11 +168,10 @@ def accumulator_name(weight: str) -> str:
     return f"{STATE_PREFIX}{weight}/accumulated"
 
 
-def exempt_from_decay(model: ir.Model, patterns: Sequence[str], weights: Sequence[ir.Value]) -> None:
+def exempt_from_decay(model: ir.Model, weights: Sequence[ir.Value]) -> None:
     """Leaves a note for the optimizer, which a trainer may add later."""
-    if patterns:
-        names = matching(patterns, list(map(name_of, weights)), "--no-decay", "weight")
-        model.metadata_props[NO_DECAY_KEY] = json.dumps(names)
+    if weights:
+        model.metadata_props[NO_DECAY_KEY] = json.dumps(list(map(name_of, weights)))
 
 
 def _exempt_from_decay(model: ir.Model) -> set[str]:

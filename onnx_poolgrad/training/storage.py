@@ -15,20 +15,28 @@ from onnx_poolgrad.schemas import MICROSOFT
 from onnx_poolgrad.training.interface import Interface, name_of
 
 _STATISTICS = (3, 4)
+_LITERAL, _MERGED = "onnx_poolgrad.literal", "onnx_poolgrad.merged"
 # PyTorch's older exporter stores equal tensors once, and restores the other names by such nodes.
 _MERGED_BY_PYTORCH = re.compile(r"Identity_\d+")
 
 
-def lift_constants(graph: ir.Graph) -> set[ir.Value]:
-    """Turns the float Constant nodes that the file had into initializers, which it returns."""
-    lifted = set()
+def lift_constants(graph: ir.Graph) -> None:
+    """Turns the float Constant nodes that the file had into initializers."""
     for node in graph:
         if op_key(node) != ("", "Constant") or is_provisional(output := node.outputs[0]):
             continue
         tensor = ir.convenience.get_const_tensor(output)
         if tensor is not None and tensor.dtype.is_floating_point() and not output.is_graph_output():
-            lifted.add(_store_in_place_of(node, tensor))
-    return lifted
+            _store_in_place_of(node, tensor).meta[_LITERAL] = True
+
+
+def was_literal(value: ir.Value) -> bool:
+    return _LITERAL in value.meta
+
+
+def was_merged(value: ir.Value) -> bool:
+    """Whether `part_merged_tensors` made it."""
+    return _MERGED in value.meta
 
 
 def part_merged_tensors(model: ir.Model) -> None:
@@ -37,7 +45,7 @@ def part_merged_tensors(model: ir.Model) -> None:
         return
     for node in model.graph:
         if _MERGED_BY_PYTORCH.fullmatch(node.name or "") and not node.outputs[0].is_graph_output():
-            _copy_if_stored(node.outputs[0])
+            _copy_if_stored(node.outputs[0]).meta[_MERGED] = True
 
 
 def part_statistics(model: ir.Model) -> list[ir.Value]:
@@ -54,7 +62,7 @@ def part_statistics(model: ir.Model) -> list[ir.Value]:
                 continue
             if any(at != index or not _same_layer(user, node) for user, at in value.uses()):
                 name = interface.unused_name(name_of(value))
-                value = interface.add_initializer(name, _twin(value.const_value))
+                value = interface.add_initializer(name, twin(value.const_value))
                 node.replace_input_with(index, value)
             statistics.append(value)
     return statistics
@@ -90,13 +98,13 @@ def _store_in_place_of(node: ir.Node, tensor: ir.TensorProtocol) -> ir.Value:
     graph, (old,) = node.graph, node.outputs
     assert graph is not None
     shape = ir.Shape(tensor.shape.numpy())
-    new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=_twin(tensor))
+    new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=twin(tensor))
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(node, safe=True)
     graph.register_initializer(new)
     return new
 
 
-def _twin(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def twin(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """The same contents, unread, in an object that can bear another name."""
     return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))

@@ -1,0 +1,1 @@
+"""Tells a model's weights from its constants, and picks those to train."""
