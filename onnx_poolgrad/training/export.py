@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
 from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
+from onnx_poolgrad.autodiff.logarithms import stabilise_logarithms
 from onnx_poolgrad.autodiff.recognition import recognise_layers
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError, warn
@@ -20,6 +21,7 @@ from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.preparation import inline_functions
 from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.size_names import declare_parted_names, part_shared_names
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
 from onnx_poolgrad.operators.pooling.disputed import pool_as_onnxruntime_does
@@ -177,11 +179,14 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     storage.make_inputs(graph, {*weights.all, *trained, *statistics, *large, *extras.values()})
     infer_model(model)
 
+    part_shared_names(model, inputs)
     warn_if_unshippable(model)
     interface = Interface(model)
     graph.outputs[:] = seeded
     loss, seeds = _add_objective(interface, options.loss, predictions, list(outputs.values()))
+    stabilise_logarithms(model, extras.values())
     record_forward(model, inputs, outputs, loss)
+    declare_parted_names(graph)
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
 
     expand_fused_nodes(model, {*seeds, *extras.values()}, options.rewrite.target == "standard")
