@@ -22,6 +22,8 @@ from onnx_poolgrad.training.sources import Batches, Source, Stream, open_source
 
 _Totals = dict[str, Array]
 
+_UNKNOWN = "the graph does not show how its loss combines samples"
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -63,12 +65,16 @@ class Evaluator:
         totals: _Totals = {}
         with_nan: list[str] = []
         not_finite: list[str] = []
-        example = None
+        example, size = None, self._layout.fixed_batch_size or 0
         with (
             ranks.failing_together(),
             contextlib.closing(self._shares(data, wanted, usual, ranks)) as batches,
         ):
             for batch in filter(self._layout.count, batches):
+                if not self._terms and (count := self._layout.count(batch)) < size:
+                    # Copies that fill the batch up could not be taken out of such a loss again.
+                    totals = _added([totals, {"left out": np.array(count)}])
+                    continue
                 example, part = self._score(state, batch)
                 totals = _added([totals, part, {"batches": np.array(1)}])
                 if faulty := non_finite(batch):
@@ -76,10 +82,13 @@ class Evaluator:
         parts = ranks.gather(totals)
         if not (totals := _added(parts)):
             raise DataError("the data holds no samples")
-        if not self._terms and totals["batches"] > 1:
-            warn(
-                "the graph does not show how its loss combines samples, so this is the mean over the batches"
+        if "batches" not in totals:
+            raise DataError(f"{_UNKNOWN}, so it can score only whole batches of {size}")
+        if not self._terms and (totals["batches"] > 1 or "left out" in totals):
+            rest = (
+                f"; {totals['left out']} samples fill none, and are left out" if "left out" in totals else ""
             )
+            warn(f"{_UNKNOWN}, so this is the mean over the batches{rest}")
         with ranks.failing_together(), np.errstate(all="ignore"):
             own = None if example is None else self._loss(state, example, totals)
         loss = next(loss for loss in ranks.gather(own) if loss is not None)

@@ -238,6 +238,20 @@ def test_a_target_is_not_broadcast(shape):
         trainer.step({"x": normal(2, 5, 3), "target": normal(*shape)})
 
 
+def test_a_loss_that_compares_samples_is_not_scored_on_copies():
+    def shares(b, prediction, target):
+        return b.ReduceMean(b.Mul(b.Softmax(prediction, axis=0), target))
+
+    # The Softmax keeps the batch size fixed.
+    trainer = pg.Trainer(export(net("y = Softmax<axis = 0>(z)", x="4, 3"), shares))
+    x, target = normal(6, 3), normal(6, 4)
+    expected = (torch.tensor(x[:4] @ W).softmax(0).softmax(0).numpy() * target[:4]).mean()
+    with pytest.warns(pg.PoolGradWarning, match="2 samples fill none"):
+        assert trainer.evaluate({"x": x, "target": target}).loss == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(pg.PoolGradError, match="only whole batches of 4"):
+        trainer.evaluate({"x": x[:3], "target": target[:3]})
+
+
 @pytest.mark.parametrize("wrong", [-1, 255])
 def test_bce_refuses_a_target_that_is_no_probability(wrong):
     trainer = pg.Trainer(export(net("y = Identity(z)"), "bce"))
