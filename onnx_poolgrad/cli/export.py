@@ -63,7 +63,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
         "--class-axis",
         type=int,
         metavar="N",
-        help="the prediction's axis of classes (default: 1, or the last)",
+        help="the prediction's axis of classes (default: as the graph shows)",
     )
     group.add_argument(
         "--recompute", action="store_true", help="keep fewer activations, and compute the rest again"
