@@ -15,9 +15,7 @@ def test_left_padding_gives_the_loss_of_right_padding(kind):
     trainer, losses = pg.Trainer(pg.export_training_graph(net, "next-token"), threads=1), []
     for order in (RIGHT, LEFT):
         data = batch(net, order)
-        data["labels"] = np.where(
-            data["attention_mask"] * data["attention_mask"].cumsum(1) > 1, data["input_ids"], -100
-        )
+        data["labels"] = np.where(data["attention_mask"], data["input_ids"], -100)
         losses += [trainer.step(data, 0), trainer.evaluate(data).loss]
     assert losses == pytest.approx([losses[0]] * 4, rel=1e-5)
 
