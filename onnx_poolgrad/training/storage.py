@@ -13,6 +13,10 @@ from onnx_poolgrad.graph.nodes import attributes, describe, op_key
 from onnx_poolgrad.graph.shape_inference import declare
 from onnx_poolgrad.schemas import MICROSOFT
 from onnx_poolgrad.training.interface import Interface, name_of
+from onnx_poolgrad.training.weights.names import is_from_pytorch
+
+KEEP_AS_STORED = "onnx-poolgrad"
+"""The producer of a model whose user names each tensor to train, as onnxruntime-training's API has it."""
 
 _STATISTICS = (3, 4)
 _LITERAL, _MERGED = "onnx_poolgrad.literal", "onnx_poolgrad.merged"
@@ -41,7 +45,7 @@ def was_merged(value: ir.Value) -> bool:
 
 def part_merged_tensors(model: ir.Model) -> None:
     """Any other Identity of a weight ties two layers together, and stays."""
-    if model.producer_name != "pytorch":
+    if model.producer_name == KEEP_AS_STORED or not is_from_pytorch(model):
         return
     for node in model.graph:
         if _MERGED_BY_PYTORCH.fullmatch(node.name or "") and not node.outputs[0].is_graph_output():

@@ -40,11 +40,12 @@ class Sharing(nn.Module):
         self.twin.weight = self.twice.weight
         block = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh())
         self.blocks = nn.Sequential(block, copy.deepcopy(block))
+        self.gain = nn.Parameter(torch.tensor(0.5))
         self.norm, self.bare = nn.LayerNorm(4), nn.LayerNorm(4, elementwise_affine=False)
 
     def forward(self, x):
         h = torch.cat([self.token.expand(x.shape[0], -1, -1), self.embedding(x)], 1)
-        h = self.twice(self.norm(self.twice(h)).tanh())
+        h = self.twice(nn.functional.gelu(self.norm(self.twice(h * self.gain))))
         return self.out(self.bare(self.norm(self.blocks(self.twin(h))).tanh()))
 
 
@@ -72,6 +73,17 @@ def test_zeros_and_ones_that_were_stored_once_are_parted(producer):
     forward = net(text, filters | {"zeros": [0, 0], "ones": [1, 1]}, producer)
     assert_trains_as_pytorch(forward, module, torch.randn(3, 2, 5))
     assert trained_by(forward, freeze="zeros") == {"first", "second", "ones"}
+
+
+def test_a_learnt_scalar_is_parted_from_a_constant_that_it_equals():
+    text = """g (float[n, 2] x) => (y) {
+        h = MatMul(x, w) e = Erf(h) ["gelu/add"] s = Add(e, t) ["scale/mul"] y = Mul(s, t)
+    }"""
+    name, x = "scale/mul/ReadVariableOp:0", normal(3, 2)
+    step = pg.export_training_graph(net(text, {"w": normal(2, 2), "t": 1}, "tf2onnx", {"t": name}), "none")
+    assert trained_in(step) == {"w", name}
+    outputs = run_model(step, {"x": x, "y_grad": np.ones_like(x)})
+    np.testing.assert_allclose(outputs[f"{name}_grad"], outputs["y"].sum(), rtol=1e-5)
 
 
 def test_a_layer_that_runs_twice_keeps_its_one_zero_bias():

@@ -16,7 +16,7 @@ from onnx_poolgrad.training import storage
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.weights import contents
 from onnx_poolgrad.training.weights.marks import Marks, requires_gradient
-from onnx_poolgrad.training.weights.names import Naming, naming_of
+from onnx_poolgrad.training.weights.names import Naming, is_from_pytorch, naming_of
 from onnx_poolgrad.training.weights.places import (
     ARITHMETIC,
     CONVOLUTIONS,
@@ -63,7 +63,7 @@ class _Judge:
     def __init__(self, model: ir.Model, roles: Mapping[ir.Value, Role]) -> None:
         self._graph, self._roles = model.graph, roles
         self._places, self._marks = Places(model.graph), Marks(model.graph)
-        self._is_pytorch = model.producer_name == "pytorch" or self._marks.are_present
+        self._is_pytorch = is_from_pytorch(model)
         self._stored = [
             v for v in model.graph.initializers.values() if v in roles and v.const_value is not None
         ]
@@ -295,6 +295,8 @@ class _Judge:
 
     def _gives_angles(self, uses: Sequence[Use]) -> bool:
         """Frequencies, whose multiples go to both a Sin and a Cos."""
+        if any(use.place is Place.FILTER and self._places.bias_of(use.node) for use in uses):
+            return False
         found, nodes = set(), [use.node for use in uses]
         for _ in range(4):
             found |= {node.op_type for node in nodes}

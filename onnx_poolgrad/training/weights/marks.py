@@ -10,7 +10,7 @@ from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, SIGNATURE_KEY, Result,
 from onnx_poolgrad.training.interface import name_of
 
 ABSENT = ""
-"""The source of the ones or zeros that stand for what a norm does not have."""
+"""The source of what PyTorch did not pass, such as the ones of a norm without a scale."""
 
 _SOURCE = re.compile(r"(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'")
 _FOLDED_FROM = ".folded_from"
@@ -31,7 +31,7 @@ _ARGUMENTS: dict[str, dict[str, dict[int, int]]] = {
     "prelu": {"PRelu": {1: 1}},
     "embedding": {"Gather": {0: 0}},
 }
-_ARITHMETIC = ("add", "div", "mul", "sub")
+_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 
 class Marks:
@@ -59,9 +59,14 @@ class Marks:
     def source_at(self, node: ir.Node, index: int) -> str | None:
         """The tensor that PyTorch passed here, before the exporter merged equal ones."""
         call = call_of(node) if self.are_present else call_of(None)
-        if call.function in _ARITHMETIC and node.op_type.lower() == call.function:
-            stored = [self._targets[name] for name in call.results_read() if name in self._targets]
-            return stored[0] if len(stored) == 1 else None
+        stored = [self._targets[name] for name in call.results_read() if name in self._targets]
+        if len(stored) == 1 and node.op_type in _ARITHMETIC and node.op_type.lower() == call.function:
+            has_two = all(value is not None and value.is_initializer() for value in node.inputs)
+            return None if has_two else stored[0]
+        # A call that takes only data, such as gelu(x), brings its own numbers.
+        takes_only_data = len(call.results_read()) == 1 and not stored
+        if takes_only_data and node.op_type in (*_ARITHMETIC, "Clip", "Pow") and _is_lone_scalar(node, index):
+            return ABSENT
         kind = next((kind for kind in _ARGUMENTS if kind in call.function), "")
         if (place := _ARGUMENTS.get(kind, {}).get(node.op_type, {}).get(index)) is None:
             return None
@@ -69,6 +74,12 @@ class Marks:
         if isinstance(given, Result):
             return self._targets.get(given.name)
         return ABSENT if given is None and kind.endswith("_norm") else None
+
+
+def _is_lone_scalar(node: ir.Node, index: int) -> bool:
+    value = node.inputs[index]
+    is_scalar = value is not None and value.const_value is not None and value.const_value.size == 1
+    return is_scalar and any(other is not None and not other.is_initializer() for other in node.inputs)
 
 
 def note_source(value: ir.Value, source: str) -> None:

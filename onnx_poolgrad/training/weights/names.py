@@ -9,6 +9,7 @@ import re
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.names import is_provisional
+from onnx_poolgrad.graph.pytorch_calls import SIGNATURE_KEY
 from onnx_poolgrad.training.interface import name_of
 
 
@@ -29,6 +30,7 @@ class Naming(enum.Enum):
 
 # Of PyTorch's older exporter and of Paddle2ONNX. Simplifiers keep them.
 _LITERAL = re.compile(r"(.*/)?Constant(_\d+)?_output_0|Constant@\d+|(p2o\.)?helper\.constant\.\d+")
+_TRACED = re.compile(r"onnx::[A-Za-z]+_\d+|/.*_output_\d+")
 _SPECTRAL_NORM = re.compile(r".*(weight_u|\._[uv])")
 # TensorFlow reads a variable by a node, and Paddle numbers a layer's parameters.
 _VARIABLE = re.compile(
@@ -60,6 +62,14 @@ _LATER_CALL = re.compile(r"_\d+$")
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
+def is_from_pytorch(model: ir.Model) -> bool:
+    """Tools that edit a file put their own name on it, but keep those of its tensors."""
+    if model.producer_name == "pytorch" or SIGNATURE_KEY in model.graph.metadata_props:
+        return True
+    values = (value for node in model.graph for value in node.inputs if value is not None)
+    return any(_TRACED.fullmatch(name_of(value)) for value in values)
+
+
 def naming_of(name: str, is_pytorch: bool) -> Naming:
     if _LITERAL.fullmatch(name):
         return Naming.LITERAL
@@ -87,7 +97,7 @@ class Modules:
 
     def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
-        self._counts_calls = model.producer_name == "pytorch"
+        self._counts_calls = is_from_pytorch(model)
 
     def of(self, node: ir.Node) -> str:
         """PyTorch's older exporter calls a module `fc_1` when it runs for the second time."""

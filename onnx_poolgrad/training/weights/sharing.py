@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 from collections.abc import Hashable, Sequence
 
@@ -16,9 +17,9 @@ from onnx_poolgrad.graph.shape_inference import declare
 from onnx_poolgrad.training import storage
 from onnx_poolgrad.training.interface import Interface, name_of
 from onnx_poolgrad.training.weights.aliases import ATTRIBUTES, add_names
-from onnx_poolgrad.training.weights.contents import is_uniform, sample
+from onnx_poolgrad.training.weights.contents import is_uniform, is_well_known, sample
 from onnx_poolgrad.training.weights.marks import Marks, note_source, requires_gradient
-from onnx_poolgrad.training.weights.names import Modules, Naming, naming_of
+from onnx_poolgrad.training.weights.names import Modules, Naming, is_from_pytorch, naming_of
 from onnx_poolgrad.training.weights.places import Place, Places, Use
 
 PARTED = "onnx_poolgrad.parted"
@@ -30,8 +31,7 @@ _SMALLEST_TIED = 4
 
 def restore_parameters(model: ir.Model) -> None:
     """Takes a sorted, inferred model whose constants are initializers, and leaves it so."""
-    # The callers of onnxruntime-training's API name each tensor to train, as the file has it.
-    if model.producer_name == "onnx-poolgrad":
+    if model.producer_name == storage.KEEP_AS_STORED:
         return
     sharing = _Sharing(model)
     for value in _floats(model.graph):
@@ -55,8 +55,8 @@ class _Sharing:
     def __init__(self, model: ir.Model) -> None:
         self._graph, self._interface = model.graph, Interface(model)
         self._places, self._modules, self._marks = Places(model.graph), Modules(model), Marks(model.graph)
-        self._is_pytorch = model.producer_name == "pytorch"
-        self._is_converted = bool(model.producer_name)
+        self._is_pytorch = is_from_pytorch(model)
+        self._is_converted = bool(model.producer_name) or self._is_pytorch
         # Where the older exporter's Identity nodes have survived, nothing else has merged tensors.
         self._is_unmerged = any(map(storage.was_merged, model.graph.initializers.values()))
 
@@ -64,6 +64,8 @@ class _Sharing:
         """Gives each layer its own copy of what was stored once for being equal."""
         readings = [(node, index) for node, index in value.uses() if self._places.uses_through(node, index)]
         sources = {reading: self._marks.source_at(*reading) for reading in readings}
+        if not any(sources.values()) and not self._marks.is_parameter(value):
+            sources = dict.fromkeys(sources)
         by_layer = not self._is_unmerged and is_uniform(sample(value)) and self._may_be_parameter(value)
         if self._marks.are_present and not any(self._is_other(value, s) for s in sources.values()):
             # Only folded tensors lose their names, and so may be merged unseen.
@@ -74,6 +76,8 @@ class _Sharing:
         if len(groups) < 2:
             return
         kept = max(groups, key=lambda key: self._claim_to_name(value, key, groups[key][0]))
+        if isinstance(kept, str) and self._is_other(value, kept):
+            note_source(value, kept)
         for key, group in groups.items():
             if key == kept or key is None:
                 continue
@@ -90,10 +94,24 @@ class _Sharing:
         return source is not None and source not in (name_of(value), *self._marks.parameters_of(value))
 
     def _may_be_parameter(self, value: ir.Value) -> bool:
-        """Not worth parting is a scalar such as a GELU's 1."""
-        if sample(value).size > 1:
+        """Of a tensor that holds one number throughout."""
+        array = sample(value)
+        if array.size != 1 or (array.shape and any(use.layer for use in self._places.uses(value))):
             return True
-        return bool(value.shape) and any(use.layer is not None for use in self._places.uses(value))
+        # A learnt scalar that starts as a round number may have been merged with a GELU's 1.
+        is_named = self._naming(value) in (Naming.PLAIN, Naming.LIKELY, Naming.PARAMETER)
+        return is_named and self._has_merged_constants and is_well_known(float(array.flat[0]))
+
+    @functools.cached_property
+    def _has_merged_constants(self) -> bool:
+        """PyTorch's older exporter keeps its constants apart, as nodes, until a simplifier stores them."""
+        if not self._is_pytorch:
+            return self._is_converted
+        stored = (value for value in self._graph.initializers.values() if not storage.was_literal(value))
+        return any(self._naming(value) is Naming.LITERAL for value in stored)
+
+    def _naming(self, value: ir.Value) -> Naming:
+        return naming_of(name_of(value), self._is_pytorch)
 
     def _layer_at(self, reading: _Reading) -> Hashable:
         """The same for two readings only if they may be of one parameter."""
@@ -113,7 +131,7 @@ class _Sharing:
     def _claim_to_name(self, value: ir.Value, key: Hashable, reading: _Reading) -> tuple[bool, ...]:
         use, name = self._places.uses_through(*reading)[0], name_of(value).strip("/").replace("/", ".")
         module = self._modules.of(use.node)
-        is_setting = naming_of(name_of(value), self._is_pytorch) is Naming.STATISTIC
+        is_setting = self._naming(value) is Naming.STATISTIC
         return (
             isinstance(key, str) and not self._is_other(value, key),
             not isinstance(key, str),
@@ -128,7 +146,7 @@ class _Sharing:
         name = f"{module}.{attribute}" if module and attribute and self._is_pytorch else ""
         if isinstance(key, str):
             name = key
-        is_folded = naming_of(name_of(value), self._is_pytorch) is Naming.MADE_UP
+        is_folded = self._naming(value) is Naming.MADE_UP
         is_free = name and not is_folded and name not in self._graph.initializers
         return name if is_free else self._interface.unused_name(name_of(value))
 
@@ -178,14 +196,14 @@ class _Sharing:
         return dtype_of(value), *sorted(_dims(value)), items[:64].tobytes()
 
     def _is_unnamed(self, value: ir.Value) -> bool:
-        return naming_of(name_of(value), self._is_pytorch) is Naming.MADE_UP or "/" in name_of(value)
+        return self._naming(value) is Naming.MADE_UP or "/" in name_of(value)
 
     def _ties(self, group: Sequence[ir.Value], has_clones: bool) -> list[tuple[ir.Value, ir.Value, bool]]:
         ties, firsts = [], [(group[0], self._places.uses(group[0]))]
         is_flat = is_uniform(sample(group[0]))
         for copy in group[1:]:
             uses = self._places.uses(copy)
-            if not uses or (is_flat and not self._is_unnamed(copy)):
+            if not uses or self._naming(copy) is Naming.LITERAL or (is_flat and not self._is_unnamed(copy)):
                 continue
             for first, others in firsts:
                 if not others or (is_flat and not self._is_later_call(others[0], uses[0])):
