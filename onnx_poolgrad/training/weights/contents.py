@@ -122,7 +122,7 @@ def is_well_known(number: float) -> bool:
 
 def _some(rows: Array) -> Array:
     """A few rows that are not all zero, from all over the matrix."""
-    picked = rows[:: max(len(rows) // (4 * _ROWS_TESTED), 1) | 1]
+    picked: Array = rows[:: max(len(rows) // (4 * _ROWS_TESTED), 1) | 1]
     picked = picked[(picked != 0).any(axis=1)]
     picked = picked[:: max(len(picked) // _ROWS_TESTED, 1) | 1].astype(np.float64)
     return picked if np.isfinite(picked).all() else picked[:0]

@@ -152,7 +152,7 @@ class _Judge:
             is_learnt = self._is_new_parameter(value, array, naming)
         elif Place.FILTER in places and (naming is Naming.MADE_UP or self._is_pytorch):
             # A dense layer may start as the identity.
-            is_sparse = naming is Naming.MADE_UP and np.count_nonzero(array) <= len(array)
+            is_sparse = naming is Naming.MADE_UP and int(np.count_nonzero(array)) <= len(array)
             is_learnt = is_sparse or array.size > _LARGEST_TYPED_FILTER or not contents.is_typed(array)
         elif places & _IN_A_LAYER or naming is Naming.LIKELY:
             is_learnt = True

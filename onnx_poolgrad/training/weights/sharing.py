@@ -64,8 +64,9 @@ class _Sharing:
         """Gives each layer its own copy of what was stored once for being equal."""
         readings = [(node, index) for node, index in value.uses() if self._places.uses_through(node, index)]
         sources = {reading: self._marks.source_at(*reading) for reading in readings}
-        if not any(sources.values()) and not self._marks.is_parameter(value):
-            sources = dict.fromkeys(sources)
+        is_constant = self._marks.are_present and not self._marks.is_parameter(value)
+        if is_constant and not value.shape and not any(sources.values()):
+            return
         by_layer = not self._is_unmerged and is_uniform(sample(value)) and self._may_be_parameter(value)
         if self._marks.are_present and not any(self._is_other(value, s) for s in sources.values()):
             # Only folded tensors lose their names, and so may be merged unseen.
