@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+from onnx_poolgrad.errors import PoolGradError, PoolGradWarning, UnsupportedError
 from onnx_poolgrad.telemetry import disable_telemetry
 
 disable_telemetry()
@@ -23,6 +23,7 @@ __all__ = [
     "PoolGradError",
     "PoolGradWarning",
     "Trainer",
+    "UnsupportedError",
     "create_session",
     "export_training_graph",
     "get_library_path",

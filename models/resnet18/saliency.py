@@ -95,9 +95,7 @@ def main() -> int:
     print(
         f"{picture} shows class {label}; its gradient differs from PyTorch's by {difference:.1e} of its norm"
     )
-    print(
-        f"kinks passed on the other side than in float64: {sides.flips}, within {sides.margin:.1e} of it"
-    )
+    print(f"kinks passed on the other side than in float64: {sides.flips}, within {sides.margin:.1e} of it")
     return 0 if difference < TOLERANCE and sides.margin < ROUNDING else 1
 
 

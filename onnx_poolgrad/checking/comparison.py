@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from onnx_poolgrad import reference
-from onnx_poolgrad.checking.inputs import IMAGE_SIZES, complete_inputs
 from onnx_poolgrad.checking.pinning import fix_dropout_masks, pin, sensitive_values
-from onnx_poolgrad.errors import DataError, warn
+from onnx_poolgrad.errors import warn
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.model_io import to_proto
-from onnx_poolgrad.runtime import open_session, runtime_message, to_array, to_buffer
+from onnx_poolgrad.probing.runs import TOLERANCES, Arrays, Probe, by_name, nudged
 from onnx_poolgrad.schemas import GRAD_SUFFIX
-
-Arrays = Mapping[str, Any]
-
-TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1}
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ def compare(runnable: ir.Model, judged: ir.Model, given: Arrays) -> list[Differe
     """
     for model in (runnable, judged):
         fix_dropout_masks(model)
-    feeds, got = _first_run(runnable, judged, given)
+    feeds, got = Probe(runnable).first_run(judged, given)
     names = list(got)
     if blank := [name for name, x in got.items() if _tolerance(x) and x.size and np.isnan(x).all()]:
         message = (
@@ -60,77 +53,20 @@ def compare(runnable: ir.Model, judged: ir.Model, given: Arrays) -> list[Differe
     # So the reference runs again, and adopts onnxruntime's value there wherever the two agree.
     shared = sensitive_values(runnable, judged)
     runnable.graph.outputs.extend([value for value in shared.values() if not value.is_graph_output()])
-    got = _run(_session(runnable), feeds)
+    got = Probe(runnable).run(feeds)
     scales = _scales(got)
     pin(judged, {name: (got[name], _tolerance(got[name]) * scales[name]) for name in shared})
     got, expected = {name: got[name] for name in names}, _evaluate(judged, feeds, names)
     differences = _measure(got, expected)
     if all(difference.is_match for difference in differences):
         return differences
-    return _measure(got, expected, nudged=_evaluate(judged, _nudged(feeds), names))
-
-
-def _nudged(feeds: Arrays) -> Arrays:
-    """Each float array, a few roundings away."""
-    random = np.random.default_rng(0)
-    return {
-        name: np.asarray(x + np.spacing(x) * random.integers(-2, 3, x.shape), x.dtype)
-        if isinstance(x, np.ndarray) and x.dtype.kind == "f"
-        else x
-        for name, x in feeds.items()
-    }
-
-
-def _first_run(runnable: ir.Model, judged: ir.Model, given: Arrays) -> tuple[Arrays, Arrays]:
-    """Tries larger images until the net takes one."""
-    session, first_fault, tried = _session(runnable), None, None
-    for size in IMAGE_SIZES:
-        try:
-            feeds = complete_inputs(judged, given, size)
-            shapes = [np.shape(value) for value in feeds.values() if not isinstance(value, list)]
-            if shapes != tried:
-                tried = shapes
-                return feeds, _run(session, feeds)
-        except DataError as fault:
-            first_fault = first_fault or fault
-    assert first_fault is not None
-    raise first_fault
-
-
-def _session(model: ir.Model) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    return open_session(model, options)
-
-
-def _run(session: onnxruntime.InferenceSession, feeds: Arrays) -> Arrays:
-    try:
-        if any(item.type == "tensor(bfloat16)" for item in (*session.get_inputs(), *session.get_outputs())):
-            buffers = session.run_with_ort_values(None, {name: to_buffer(x) for name, x in feeds.items()})
-            results = list(map(to_array, buffers))
-        else:
-            results = session.run(None, feeds)
-    except Exception as error:  # onnxruntime's errors share no narrower base
-        raise DataError(
-            f"onnxruntime cannot run the model on these inputs: {runtime_message(error)}"
-        ) from error
-    return _by_name([output.name for output in session.get_outputs()], results)
+    return _measure(got, expected, moved=_evaluate(judged, nudged(feeds), names))
 
 
 def _evaluate(model: ir.Model, feeds: Arrays, names: list[str]) -> Arrays:
     tidy(model)
     with np.errstate(all="ignore"):
-        return _by_name(names, reference.evaluator(to_proto(model)).run(names, dict(feeds)))
-
-
-def _by_name(names: list[str], results: Any) -> Arrays:
-    """A sequence is compared as one vector of all its items."""
-    return {
-        name: np.concatenate([np.ravel(item) for item in result] or [np.zeros(0)])
-        if isinstance(result, list)
-        else np.asarray(result)
-        for name, result in zip(names, results, strict=True)
-    }
+        return by_name(names, reference.evaluator(to_proto(model)).run(names, dict(feeds)))
 
 
 def _tolerance(array: Any) -> float:
@@ -149,10 +85,10 @@ def _scales(arrays: Arrays) -> dict[str, float]:
     }
 
 
-def _measure(got: Arrays, expected: Arrays, nudged: Arrays | None = None) -> list[Difference]:
+def _measure(got: Arrays, expected: Arrays, moved: Arrays | None = None) -> list[Difference]:
     """A gradient that the least nudge changes wholly, as a bias before BatchNorm has, is truly zero."""
     scales = _scales(expected)
-    for name, array in (nudged or {}).items():
+    for name, array in (moved or {}).items():
         if name.endswith(GRAD_SUFFIX) and array.size and array.shape == expected[name].shape:
             is_noise = 4 * np.abs(array - expected[name]).max() > np.abs(expected[name]).max()
             scales[name] *= 10 if is_noise and np.abs(expected[name]).max() < scales[name] else 1

@@ -69,6 +69,9 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
         "--recompute", action="store_true", help="keep fewer activations, and compute the rest again"
     )
     group.add_argument(
+        "--no-check", action="store_true", help="do not compare the result with the model on onnxruntime"
+    )
+    group.add_argument(
         "--seed-input",
         action="store_true",
         help="add the input random_seed, which decides all masks and noise",
@@ -128,6 +131,7 @@ def export_options(options: argparse.Namespace) -> ExportOptions:
         classes=options.classes,
         lora=Lora(options.lora, options.lora_rank, options.lora_alpha),
         no_decay=options.no_decay,
+        check=not options.no_check,
     )
 
 

@@ -59,7 +59,9 @@ def _respell_imports(owner: onnx.ModelProto | onnx.FunctionProto) -> None:
 def _drop_idle_import(model: onnx.ModelProto) -> None:
     """Once our library is loaded, onnxruntime gives every model that it saves our domain, at version 1000."""
     if not any(node.domain == DOMAIN for body in all_bodies(model) for node in body.node):
-        for entry in [entry for entry in model.opset_import if entry.domain == DOMAIN]:
+        for entry in [
+            entry for entry in model.opset_import if (entry.domain, entry.version) == (DOMAIN, 1000)
+        ]:
             model.opset_import.remove(entry)
 
 

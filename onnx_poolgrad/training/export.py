@@ -14,7 +14,7 @@ from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
 from onnx_poolgrad.autodiff.logarithms import stabilise_logarithms
 from onnx_poolgrad.autodiff.recognition import recognise_layers
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import ModelError, UsageError, warn
+from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError, warn
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Refusals, without_collection
 from onnx_poolgrad.graph.names import settle_names
@@ -35,6 +35,7 @@ from onnx_poolgrad.rewrites.state import ACCUMULATOR, expose_updates
 from onnx_poolgrad.rewrites.targets.extensions import read_python_calls
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.training import storage
+from onnx_poolgrad.training.batch_opening import fixed_sizes, open_batch
 from onnx_poolgrad.training.heads import check_classes, replace_heads
 from onnx_poolgrad.training.inference_model import warn_if_unshippable
 from onnx_poolgrad.training.interface import LOSS, Interface, name_of
@@ -54,6 +55,8 @@ from onnx_poolgrad.training.predictions import (
 )
 from onnx_poolgrad.training.quantized_weights import dequantize_late
 from onnx_poolgrad.training.randomness import take_seed_as_input, warn_of_random_nodes
+from onnx_poolgrad.training.self_check import SelfCheck
+from onnx_poolgrad.training.signature import Signature, switches
 from onnx_poolgrad.training.weights.aliases import Aliases
 from onnx_poolgrad.training.weights.choosing import Weights
 from onnx_poolgrad.training.weights.listing import record_reasons
@@ -75,6 +78,7 @@ class ExportOptions:
     shown: Sequence[str] = ()
     """Outputs of the forward model that the step gives too, though no loss judges them."""
     no_decay: Sequence[str] = ()
+    check: bool = True
 
     def __post_init__(self) -> None:
         if self.optimizer is None and self.learning_rate is not None:
@@ -114,6 +118,7 @@ def export_training_graph(
     engine: str = "onnxruntime",
     opset: int | None = None,
     recompute: bool = False,
+    check: bool = True,
 ) -> onnx.ModelProto:
     """Returns the step graph of a forward model, a ModelProto or a path, which is left alone.
 
@@ -121,7 +126,8 @@ def export_training_graph(
     inner tensors whose gradients are wanted too. `prediction` names the tensor that the loss judges, by
     default the first output. With `seed_input`, the input `random_seed` decides all masks and noise. Settings
     that are None take PyTorch's defaults. Weight decay spares what the globs of `no_decay` match.
-    `recompute` saves memory, and takes up to a third more time.
+    `recompute` saves memory, and takes up to a third more time. `check` compares the result with the
+    model on plain onnxruntime, where that is cheap.
 
     `loss` is a name, a function `f(b, prediction, target)` that builds a scalar, or a list of those, with a
     `prediction` and one of `loss_weights` for each. `loss_output` names the model's own loss instead.
@@ -149,6 +155,7 @@ def export_training_graph(
         classes=classes,
         lora=Lora(listed(lora), lora_rank, lora_alpha),
         no_decay=listed(no_decay),
+        check=check,
     )
     model = load_model(forward)
     export_in_place(model, options)
@@ -158,11 +165,14 @@ def export_training_graph(
 @without_collection()
 def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph = model.graph
+    signature, check = Signature.of(model), SelfCheck(model, options.check)
     normalize(model, options.rewrite.opset)
     statistics = storage.part_statistics(model)
+    signature.fixed = _open_batch(model, options.loss)
     predictions = find_predictions(model, options.loss)
     inputs, outputs = plain_net(graph, options.loss)
     added, adapted = _add_weights(model, options, predictions, outputs)
+    check.note_forward(model, fresh=added if options.classes is not None else ())
     roles = find_roles(model, [*graph.outputs, *predictions])
     seeded = [] if options.loss.has_loss else predictions
     extras = _find_wrt(model, options.wrt, roles, seeded)
@@ -209,6 +219,8 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     inline_functions(model)
     compile_model(model, dataclasses.replace(options.rewrite, always_fuses=True), Refusals())
     record_engine(model, options.rewrite.engine)
+    signature.write(model)
+    check.compare(model, has_inference_model=bool(outputs))
 
 
 def normalize(model: ir.Model, opset: int | None) -> None:
@@ -216,18 +228,34 @@ def normalize(model: ir.Model, opset: int | None) -> None:
     graph = model.graph
     if FORWARD_KEY in model.metadata_props or any(node.op_type == ACCUMULATOR for node in graph):
         raise ModelError("the model is a training graph already; export needs the forward model")
-    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    kept = switches(graph) if model.ir_version > 3 else set()
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer() or value in kept]
     read_python_calls(model)
     if needs_reading(model):
         read_model(model, RewriteOptions(opset=opset), refusals := Refusals())
         refusals.raise_any("cannot convert the model")
     prepare_forward(model, opset)
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
     pool_as_onnxruntime_does(model)
     storage.part_merged_tensors(model)
     storage.lift_constants(graph)
     remove_unused(graph)
     restore_parameters(model)
     settle_names(graph)
+
+
+def _open_batch(model: ir.Model, loss: LossOptions) -> dict[str, int]:
+    """A user's own loss may count on the batch size, and without a loss a first axis may be no batch."""
+    sizes = fixed_sizes(model.graph)
+    is_built_in = loss.has_loss and all(isinstance(each, str) for each in loss.losses)
+    if not sizes or loss.output is not None or (sizes[0] > 1 and not is_built_in):
+        return {}
+    try:
+        return open_batch(model, loss.predictions)
+    except UnsupportedError as reason:
+        if loss.has_loss and sizes == [1]:
+            warn(f"batches will run a sample at a time, which is slower, as {reason}")
+        return {}
 
 
 def _add_weights(

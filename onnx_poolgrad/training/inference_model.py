@@ -17,6 +17,7 @@ from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.schemas import DOMAIN
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.lora import merge_adapters
+from onnx_poolgrad.training.signature import Signature
 
 
 def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | None = None) -> ir.Model:
@@ -30,6 +31,7 @@ def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | No
     model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
     for value, name in zip(model.graph.outputs, record.outputs, strict=True):
         value.name = name
+    Signature.read(step).restore(model)
     for node in model.graph.all_nodes():
         if is_random(node) or attributes(node).get("training_mode"):
             message = f"{describe(node)} acts in the inference model as it does in training"

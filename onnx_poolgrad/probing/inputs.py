@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.array_files import outline_of
-from onnx_poolgrad.checking.fixed_sizes import sizes_fixed_by_weights
 from onnx_poolgrad.errors import DataError, GeometryError
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import declared, infer_model
 from onnx_poolgrad.graph.shape_rules import pooled_fact
+from onnx_poolgrad.probing.fixed_sizes import sizes_fixed_by_weights
 from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, SCHEMAS
 from onnx_poolgrad.window import NO_POSITION, Window
 
@@ -24,10 +24,13 @@ MOST_ELEMENTS = 2**29
 _BATCH, _CHANNELS = 2, 3
 _SEQUENCE_SHAPES = ((3, 4), (5,), (2, 3, 2))
 _LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+_KEEPING_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _ELEMENTWISE = ("Add", "Div", "Mul", "Sub")
 
 
-def complete_inputs(model: ir.Model, given: Mapping[str, Any], image_size: int) -> dict[str, Any]:
+def complete_inputs(
+    model: ir.Model, given: Mapping[str, Any], image_size: int, most_elements: int = MOST_ELEMENTS
+) -> dict[str, Any]:
     """The given arrays, and seeded ones for each other input that has no default.
 
     A symbolic size follows from what the input meets in the graph, or else is 2 for a batch and
@@ -38,13 +41,16 @@ def complete_inputs(model: ir.Model, given: Mapping[str, Any], image_size: int) 
     if given and not feeds:
         raise DataError(f"none of the arrays {_listed(given)} is an input; the model has {_listed(inputs)}")
     missing = [value for name, value in inputs.items() if name not in feeds and not value.is_initializer()]
-    infer_model(model)
+    # Inference takes most of the time, and float inputs of fixed shapes need none.
+    is_open = bool(feeds) or not all(map(_is_plain, missing))
     try:
-        _choose_shapes(model, feeds, missing, image_size)
+        if is_open:
+            infer_model(model)
+            _choose_shapes(model, feeds, missing, image_size)
         tensors = [value.shape.numpy() for value in missing if value.shape is not None]
-        if (count := sum(map(math.prod, tensors))) > MOST_ELEMENTS:
+        if (count := sum(map(math.prod, tensors))) > most_elements:
             raise DataError(
-                f"made-up inputs would have {count:,} elements, over the limit of {MOST_ELEMENTS:,}; "
+                f"made-up inputs would have {count:,} elements, over the limit of {most_elements:,}; "
                 "give inputs of your own"
             )
         random = np.random.default_rng(0)
@@ -52,10 +58,35 @@ def complete_inputs(model: ir.Model, given: Mapping[str, Any], image_size: int) 
             feeds[value.name or ""] = _made_up(value, value is missing[0], feeds, random)
         return feeds
     finally:
-        for value in inputs.values():
-            dims = declared(value).dims
-            value.shape = None if dims is None else ir.Shape(dims)
-        infer_model(model)
+        if is_open:
+            for value in inputs.values():
+                dims = declared(value).dims
+                value.shape = None if dims is None else ir.Shape(dims)
+            infer_model(model)
+
+
+def other_samples(feeds: Mapping[str, Any], names: Iterable[str], seed: int) -> dict[str, Any]:
+    """The feeds, with other values of the same kind in the named arrays. A mask gains some padding."""
+    random, others = np.random.default_rng(seed), dict(feeds)
+    for name in names:
+        if not isinstance(array := feeds[name], np.ndarray):
+            continue
+        others[name] = other = random.permutation(array.ravel()).reshape(array.shape)
+        if array.dtype.kind in "fV":
+            other *= np.asarray(random.uniform(0.5, 1.5)).astype(array.dtype)
+        elif is_mask(name) and array.ndim > 1:
+            other[..., max(1, array.shape[-1] - seed) :] = 0
+    return others
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()
+
+
+def _is_plain(value: ir.Value) -> bool:
+    dims = fact_of(value).dims
+    is_fixed = dims is not None and all(isinstance(dim, int) and dim >= 0 for dim in dims)
+    return is_fixed and isinstance(value.type, ir.TensorType) and dtype_of(value).is_floating_point()
 
 
 def _listed(names: Mapping[str, Any]) -> str:
@@ -177,7 +208,23 @@ def _integers(
         scores = fact_of(reader.inputs[0]).dims
         if reader.op_type in _LOSSES and index == 1 and scores and isinstance(scores[1], int):
             return random.integers(max(1, scores[1]), size=shape)
-    return np.ones(shape) if math.prod(shape) == 1 else random.integers(2, size=shape)
+    if value.dtype == ir.DataType.UINT8 and not is_mask(value.name or ""):
+        return random.integers(256, size=shape)
+    # Ones are valid as masks, lengths and divisors alike.
+    return random.integers(rows, size=shape) if (rows := _rows_looked_up(value)) else np.ones(shape)
+
+
+def _rows_looked_up(indices: ir.Value) -> int | None:
+    """The length of the shortest table in which these are indices, as token ids are."""
+    lengths, pending = [], [indices]
+    for value in pending:
+        for reader, index in value.uses():
+            table = fact_of(reader.inputs[0]).dims
+            if reader.op_type in _KEEPING_VALUES and index == 0:
+                pending.append(reader.outputs[0])
+            elif reader.op_type == "Gather" and index == 1 and table:
+                lengths.append(table[attributes(reader).get("axis", 0)])
+    return min((length for length in lengths if isinstance(length, int)), default=None)
 
 
 def _spatial_axes(node: ir.Node, rank: int) -> range:

@@ -1,0 +1,1 @@
+"""Runs models on made-up inputs."""
