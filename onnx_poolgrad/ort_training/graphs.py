@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import UsageError, some_names, warn
+from onnx_poolgrad.errors import UsageError, warn
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.nodes import is_used, required_inputs
 from onnx_poolgrad.graph.tidying import tidy
@@ -55,7 +55,15 @@ def make_graphs(
         export_in_place(model, options)
     except UsageError as fault:
         raise ApiError(str(fault).replace("--train", "requires_grad")) from fault
-    _warn_of_statistics(graph, means, tensors)
+    # Left out of the checkpoint, running statistics would never reach the eval or the inference model.
+    results = set(map(name_of, graph.outputs))
+    moving = {name: value for name, value in graph.initializers.items() if name + NEXT_SUFFIX in results}
+    tensors |= {name: _copy_of(value) for name, value in moving.items() if name not in tensors}
+    if set(means) - moving.keys():
+        warn(
+            "the model's BatchNormalization is not in training mode, and keeps using its stored statistics; "
+            "onnxruntime-training would use each batch's. For that, export the net in training mode"
+        )
     evaluation = _eval_model(model, len(set(outputs)), tensors)
     _seed_with_ones(model, outputs)
     _take_out(model, tensors, read)
@@ -92,21 +100,6 @@ def _check_trained(graph: ir.Graph, trained: Collection[str]) -> None:
 def _copy_of(value: ir.Value) -> onnx.TensorProto:
     assert value.const_value is not None
     return onnx.numpy_helper.from_array(value.const_value.numpy(), value.name)
-
-
-def _warn_of_statistics(step: ir.Graph, means: Sequence[str], parameters: Collection[str]) -> None:
-    outputs = {name_of(value) for value in step.outputs}
-    moving = [name_of(value) for value in step.inputs if name_of(value) + NEXT_SUFFIX in outputs]
-    if unlisted := [name for name in moving if name not in parameters]:
-        warn(
-            f"frozen_params leaves out the running statistics {some_names(unlisted)}, "
-            "so they keep their first values for evaluation and inference"
-        )
-    if set(means) - set(moving):
-        warn(
-            "the model's BatchNormalization is not in training mode, and keeps using its stored statistics; "
-            "onnxruntime-training would use each batch's. For that, export the net in training mode"
-        )
 
 
 def _eval_model(step: ir.Model, count: int, parameters: Collection[str]) -> ir.Model:

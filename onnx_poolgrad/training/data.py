@@ -66,7 +66,7 @@ class DataFormat:
             )
         if unknown and not whole_set:
             raise self.misfit(f"the batch also has {_names(unknown)}")
-        _warn_of_unknown(unknown)
+        self._leave_out(data)
         outlines = {name: self._array(name, outline_of(data, name)) for name in self._given(data)}
         axes = self.axes.of(outlines)
         is_cut = whole_set or self.fixed_batch_size not in (None, self.count(outlines))
@@ -81,8 +81,7 @@ class DataFormat:
         return {name: self._array(name, data[name]) for name in self._given(data)}
 
     def check_values(self, arrays: Arrays) -> Arrays:
-        if (encode := getattr(self._objective, "encode_labels", None)) is not None:
-            arrays = encode(arrays)
+        arrays = self._objective.encode_labels(arrays)
         for name, array in arrays.items():
             if array.dtype != self._all_types[name] and array.dtype.kind not in "biuf":
                 raise self.misfit(f"{name!r} holds {array.dtype}, not numbers")
@@ -94,7 +93,7 @@ class DataFormat:
         """Data that lacks something is left as it is, for `check` to tell what it has instead."""
         if self.types.keys() - data.keys():
             return data
-        _warn_of_unknown(data.keys() - self._all_types.keys())
+        self._leave_out(data)
         return {name: data[name] for name in self._given(data)}
 
     def empty_batch(self) -> Arrays:
@@ -150,6 +149,22 @@ class DataFormat:
             f"the batch size is fixed at {size}, and the graph does not show how its loss combines samples, "
             f"so a step takes {size * ranks}, not {wanted}; --accumulate averages several such steps"
         )
+
+    def _leave_out(self, data: Data) -> None:
+        """Other arrays are harmless, unless the graph would go on with a default in their place."""
+        unknown = data.keys() - self._all_types.keys()
+        absent = {name for name in self.optional if name not in data}
+        if absent and (lengths := {name for name in unknown if "len" in str(name).lower()}):
+            raise DataError(
+                f"the graph takes no data called {_names(lengths)}; its lengths are {_names(absent)}"
+            )
+        if stored := unknown & self._objective.model.graph.initializers.keys():
+            raise DataError(
+                f"{_names(stored)} is stored in the graph, so data cannot set it; "
+                "leave it out, or export a model in which that input has no default"
+            )
+        if unknown:
+            warn(f"the graph takes no data called {_names(unknown)}, which is left out")
 
     def _given(self, data: Data) -> list[str]:
         return [*self.types, *(name for name in self.optional if name in data)]
@@ -234,11 +249,6 @@ def non_finite(arrays: Arrays, only_nan: bool = False) -> list[str]:
 
 def shape_text(dims: Sequence[Dim] | None) -> str:
     return "of any shape" if dims is None else f"[{', '.join('?' if d is None else str(d) for d in dims)}]"
-
-
-def _warn_of_unknown(names: set[Any]) -> None:
-    if names:
-        warn(f"the graph takes no data called {_names(names)}, which is left out")
 
 
 def _names(names: set[Any]) -> str:

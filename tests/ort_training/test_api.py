@@ -227,10 +227,14 @@ def test_the_artifacts_also_serve_a_trainer():
     close(trainer.step({"x": X, "labels": LABELS}), start()[1](X, LABELS))
 
 
-def test_statistics_that_will_not_move_are_told_of():
-    net = nets.convolutional()
-    with pytest.warns(pg.PoolGradWarning, match="leaves out the running statistics 'mean', 'variance'"):
-        artifacts.generate_artifacts(net, ["w"], loss=Loss.MSELoss)
+def test_running_statistics_move_though_no_list_names_them():
+    net, (x, _, target), losses = nets.convolutional(), next(nets.batches(1, 2, 6, 6)), []
+    for frozen in ([], ["mean", "variance"]):
+        artifacts.generate_artifacts(net, ["w"], frozen, Loss.MSELoss)
+        module = start()[1]
+        before, _ = module.eval()(x, target), module.train()(x, target)
+        losses.append(module.eval()(x, target))
+    assert losses[0] == losses[1] != before
     del net.graph.node[1].attribute[:], net.graph.node[1].output[1:]
     with pytest.warns(pg.PoolGradWarning, match="not in training mode"):
         artifacts.generate_artifacts(net, ["w"], loss=Loss.MSELoss)

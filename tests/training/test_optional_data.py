@@ -26,3 +26,13 @@ def test_optional_data_is_batched_when_given_and_else_has_its_default():
     for data in ({"x": x, "x_lengths": lengths}, [(x[:2], lengths[:2]), (x[2:], lengths[2:])]):
         size = 2 if isinstance(data, dict) else None
         assert trainer.fit(data, batch_size=size) == pytest.approx([2 * (x * lengths).mean()])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("input_lengths", "its lengths are 'x_lengths'"), ("w", "is stored")]
+)
+def test_data_that_a_default_would_replace_is_refused(name, message):
+    trainer, data = pg.Trainer(onnx.parser.parse_model(_STEP), "sgd", threads=1), {"x": [1, 2], name: [3, 4]}
+    for source in (data, [data]):
+        with pytest.raises(pg.PoolGradError, match=message):
+            trainer.fit(source)
