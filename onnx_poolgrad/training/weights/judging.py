@@ -107,6 +107,8 @@ class _Judge:
             return Reason.SETTING
         if is_marked is False:
             return Reason.MARKED
+        if _size(value) == 0:
+            return Reason.LITERAL
         if requires_gradient(value):
             return None
         if naming is Naming.LITERAL:
