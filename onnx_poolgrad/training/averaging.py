@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.reach import find_dependents
 from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.graph import known_values
-from onnx_poolgrad.graph.facts import fact_of, listed_dims
+from onnx_poolgrad.graph.facts import Dim, fact_of, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import is_own_symbol
 from onnx_poolgrad.operators.guards import is_guard
@@ -50,11 +50,11 @@ class Term:
 class Averaging:
     """Reads an inferred model whose data are its inputs without a default, and adds the divisors' nodes."""
 
-    def __init__(self, model: ir.Model, loss: ir.Value) -> None:
+    def __init__(self, model: ir.Model, loss: ir.Value, axis: int, batch: Dim) -> None:
         graph = model.graph
         self._b = Builder(model.opset_imports[""], "divisor")
         self._data = [value for value in graph.inputs if not value.is_initializer()]
-        self._batch = next((dims[0] for value in self._data if (dims := fact_of(value).dims)), None)
+        self._axis, self._batch = axis, batch
         self._trainable = find_dependents(graph, [value for value in graph.inputs if value.is_initializer()])
         self._reads_data, self._per_sample = set(self._data), set(self._data)
         self._mixed: set[ir.Value] = set()
@@ -68,7 +68,8 @@ class Averaging:
         self.kind, self.divisors = self._classify(loss)
         """A mean's gradient is its parts' mean, weighted by the divisors, if those agree in their ratios."""
         sources = [maker.inputs[0] for term in self.terms if (maker := term.value.producer())]
-        if not self.has_all_terms or not self._mixed.isdisjoint(sources):
+        # A graph for one sample has no others to mix it with.
+        if not self.has_all_terms or (batch != 1 and not self._mixed.isdisjoint(sources)):
             self.has_all_terms, self.kind = False, Kind.UNKNOWN
         graph.extend(self._b.nodes)
 
@@ -110,9 +111,9 @@ class Averaging:
         dims, axes = fact_of(node.inputs[0]).dims, _reduced_axes(node)
         if dims is None or axes is None:
             return axes is None or 0 in axes
-        return (
-            dims.index(self._batch) if isinstance(self._batch, str) and self._batch in dims else 0
-        ) in axes
+        if isinstance(self._batch, str) and self._batch in dims:
+            return dims.index(self._batch) in axes
+        return (self._axis if list(dims[self._axis : self._axis + 1]) == [self._batch] else 0) in axes
 
     def _classify(self, value: ir.Value) -> tuple[Kind, tuple[ir.Value, ...]]:
         if value not in self._known:

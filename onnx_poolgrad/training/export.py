@@ -54,7 +54,7 @@ from onnx_poolgrad.training.predictions import (
     plain_net,
 )
 from onnx_poolgrad.training.quantized_weights import dequantize_late
-from onnx_poolgrad.training.randomness import take_seed_as_input, warn_of_random_nodes
+from onnx_poolgrad.training.randomness import repeat_draws, take_seed_as_input
 from onnx_poolgrad.training.self_check import SelfCheck
 from onnx_poolgrad.training.signature import Signature, switches
 from onnx_poolgrad.training.weights.aliases import Aliases
@@ -214,8 +214,8 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     remove_unused(graph)
     if options.seed_input:
         take_seed_as_input(model, is_required=True)
-    if loss is None and any(output.shape is None or len(output.shape) for output in predictions):
-        warn_of_random_nodes(graph)
+    elif loss is None:
+        repeat_draws(model, inputs, trained)
     inline_functions(model)
     compile_model(model, dataclasses.replace(options.rewrite, always_fuses=True), Refusals())
     record_engine(model, options.rewrite.engine)

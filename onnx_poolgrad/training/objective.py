@@ -20,6 +20,7 @@ from onnx_poolgrad.operators.guards import is_guard
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, forward_with_weights
 from onnx_poolgrad.runtime import to_array
 from onnx_poolgrad.training.averaging import CLASS_LOSSES, Averaging, Kind
+from onnx_poolgrad.training.batch_axes import batch_of
 from onnx_poolgrad.training.class_labels import ClassLabels
 from onnx_poolgrad.training.ctc import CtcLabels
 from onnx_poolgrad.training.interface import name_of
@@ -43,7 +44,7 @@ class Objective:
             loss = self.model.graph.outputs[0]
         infer_model(self.model)
         self.loss = name_of(loss)
-        self.averaging = Averaging(self.model, loss)
+        self.averaging = Averaging(self.model, loss, *batch_of(self.model))
         self._class_losses = [node for node in self.model.graph if node.op_type in CLASS_LOSSES]
         node = _source(loss).producer()
         self.class_loss = _unsmoothed(self.model, node) if node and node in self._class_losses else None

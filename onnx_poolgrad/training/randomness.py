@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder
-from onnx_poolgrad.errors import UnsupportedError, warn
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import Replacement, builder_for, replace
@@ -96,15 +96,3 @@ def _multinomial(b: Builder, node: ir.Node, uniform: Uniform) -> Replacement:
     bounds = b.Unsqueeze(b.Div(sums, b.Gather(sums, [-1], axis=1)), [1])
     is_passed = b.LessOrEqual(bounds, uniform(b.vector([b.size(scores, 0), count, 1])))
     return b.cast_like(b.reduce("ReduceSum", b.cast(is_passed, ir.DataType.INT64), [2]), node.outputs[0])
-
-
-def warn_of_random_nodes(graph: ir.Graph) -> None:
-    """For a graph that is run once for its outputs, and again for the gradients."""
-    if (node := next(filter(is_random, graph.all_nodes()), None)) is not None:
-        is_held = node.op_type in DRAWS and node.graph is graph
-        warn(
-            f"{describe(node)} draws anew at each run, so the gradients of a second run do not belong to the "
-            "outputs of the first"
-            + "; export with --seed-input, and give both runs the same random_seed"
-            * is_held
-        )

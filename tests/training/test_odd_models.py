@@ -120,8 +120,6 @@ def test_a_changed_forward_pool_is_named(window):
 )
 def test_a_seed_holds_the_masks(noise, mean, deviation):
     forward = parse(f"g (float[n] x) => (float[n] y) <float ratio = {{0.5}}, bool on = {{1}}> {{ {noise} }}")
-    with pytest.warns(PoolGradWarning, match="--seed-input"):
-        pg.export_training_graph(forward, "none", wrt="x")
     session, ones = (
         open_session(pg.export_training_graph(forward, "none", wrt="x", seed_input=True)),
         np.ones(20_000, "f"),
