@@ -133,8 +133,6 @@ class FrozenBatchNorm(nn.Module):
 
 
 class Detector(nn.Module):
-    """Its parameters differ in size from all else, or come in known numbers."""
-
     def __init__(self):
         super().__init__()
         self.register_buffer("mean", torch.rand(3, 1, 1))

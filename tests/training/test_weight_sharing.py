@@ -4,6 +4,7 @@ import copy
 import json
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -131,3 +132,13 @@ def test_wrt_takes_a_node_for_its_result(blocks):
     assert trained_in(step) == {"/0/0.1/Tanh_output_0"}
     step = pg.export_training_graph(blocks[0], "mse", freeze="*", wrt="0")
     assert trained_in(step) == {"/0/0.1/Tanh_output_0"}
+
+
+def test_a_large_tied_embedding_is_found_in_a_file(tmp_path):
+    text, table = "g (int64[n] x) => (y) { h = Gather(table, x) y = MatMul(h, out) }", normal(3000, 96)
+    onnx.save(net(text, {"table": table, "out": table.T}), tmp_path / "tied.onnx", save_as_external_data=True)
+    assert trained_by(tmp_path / "tied.onnx") == {"table"}
+    out = table.T.copy()
+    out[-1, -1] += 1
+    onnx.save(net(text, {"table": table, "out": out}), tmp_path / "apart.onnx")
+    assert trained_by(tmp_path / "apart.onnx") == {"table", "out"}

@@ -125,7 +125,7 @@ def _some(rows: Array) -> Array:
     picked: Array = rows[:: max(len(rows) // (4 * _ROWS_TESTED), 1) | 1]
     picked = picked[(picked != 0).any(axis=1)]
     picked = picked[:: max(len(picked) // _ROWS_TESTED, 1) | 1].astype(np.float64)
-    return picked if np.isfinite(picked).all() else picked[:0]
+    return np.asarray(picked if np.isfinite(picked).all() else picked[:0])
 
 
 def _tolerance(array: Array) -> float:
