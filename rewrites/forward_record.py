@@ -19,6 +19,7 @@ from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.graph.tidying import import_used_domains, tidy
+from onnx_poolgrad.rewrites.eval_patch import drop_eval_patch, read_by_eval_patch
 from onnx_poolgrad.rewrites.inference_mode import set_inference_mode
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 
@@ -45,12 +46,20 @@ class ForwardRecord:
 
 
 def record_forward(
-    model: ir.Model, inputs: Sequence[str], outputs: Mapping[str, ir.Value], loss: ir.Value | None
+    model: ir.Model,
+    inputs: Sequence[str],
+    outputs: Mapping[str, ir.Value],
+    loss: ir.Value | None,
+    noise: str | None = "keep",
 ) -> None:
     """Notes the forward part of an inferred model whose weights are inputs with defaults."""
     results = [*outputs.values(), *([] if loss is None else [loss])]
-    forward = extract(model, [value.name or "" for value in results], kept=inputs)
-    set_inference_mode(forward)
+    forward = extract(
+        model, [*(value.name or "" for value in results), *read_by_eval_patch(model)], kept=inputs
+    )
+    forward.graph.outputs[:] = forward.graph.outputs[: len(results)]
+    set_inference_mode(forward, noise)
+    drop_eval_patch(model)
     tidy(forward)
     import_used_domains(forward)
     for value in forward.graph.inputs:

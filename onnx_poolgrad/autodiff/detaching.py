@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import warn
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.names import name_provisionally
 from onnx_poolgrad.graph.nodes import describe
 from onnx_poolgrad.graph.pytorch_calls import SIGNATURE_KEY, STACK_KEY, Call, call_of, detach_note
@@ -21,7 +21,6 @@ _Use = tuple[ir.Node, int]
 
 _DETACHED = re.compile(r"detach_*\d*")
 _DOUBT = "onnx_poolgrad.doubt"
-_ADVICE = "onnx_poolgrad.torch.export_module keeps what can be kept"
 # The exporter marks both kinds of block alike.
 _IN_A_BLOCK = re.compile(r'File "<eval_with_key>[^\n]*\n[^\n]*= torch\.ops\.')
 _IN_A_FUNCTION = re.compile(r"\.apply\(.*\n(?:.*\n)*? *File .*, in forward\n")
@@ -53,8 +52,8 @@ def restore_detaches(graph: ir.Graph) -> None:
             output.name, value.name = value.name, output.name
 
 
-def warn_of_doubts(differentiated: Iterable[ir.Node]) -> None:
-    """Tells of the nodes on the gradient's path whose backward pass PyTorch may have done otherwise."""
+def refuse_doubts(differentiated: Iterable[ir.Node]) -> None:
+    """Refuses the nodes on the gradient's path whose backward pass PyTorch may have done otherwise."""
     doubts: dict[str, ir.Node] = {}
     for node in differentiated:
         stack = node.metadata_props.get(STACK_KEY, "")
@@ -66,8 +65,19 @@ def warn_of_doubts(differentiated: Iterable[ir.Node]) -> None:
             )
         elif _IN_A_FUNCTION.search(stack):
             doubts.setdefault("was in a torch.autograd.Function, whose own backward the file lacks", node)
-    for doubt, node in doubts.items():
-        warn(f"{describe(node)} {doubt}. It gets its ordinary gradient; {_ADVICE}")
+    if doubts:
+        raise UnsupportedError(
+            "the file does not show PyTorch's gradient:",
+            *(f"  {describe(node)} {doubt}" for doubt, node in doubts.items()),
+            "Export the net with onnx_poolgrad.torch.export_module, or pass --plain-gradients to "
+            "differentiate such nodes as they stand",
+        )
+
+
+def forget_doubts(graph: ir.Graph) -> None:
+    for node in graph.all_nodes():
+        node.meta.pop(_DOUBT, None)
+        node.metadata_props.pop(STACK_KEY, None)
 
 
 def _detached_uses(call: Call, nodes: Sequence[ir.Node], lost: Collection[str]) -> list[_Use] | None:

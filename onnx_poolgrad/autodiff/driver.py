@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
-from onnx_poolgrad.autodiff.detaching import warn_of_doubts
+from onnx_poolgrad.autodiff.detaching import refuse_doubts
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
 from onnx_poolgrad.autodiff.fused_nodes import expand_defined_nodes
 from onnx_poolgrad.autodiff.held_draws import hold_draws
@@ -87,7 +87,7 @@ def sweep(
             if value in totals and not isinstance(value.type, ir.OptionalType):
                 gradient = b.shaped_like(added(b, totals[value], gradient), value)
             totals[value] = gradient
-    warn_of_doubts(passed)
+    refuse_doubts(passed)
     return [totals.get(value) for value in wrt]
 
 

@@ -8,7 +8,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 
 from onnx_poolgrad.autodiff.detaching import restore_detaches
+from onnx_poolgrad.autodiff.exporter_faults import mend_exporter_faults
 from onnx_poolgrad.autodiff.registry import RULES
+from onnx_poolgrad.autodiff.running_statistics import part_instance_norm, restore_running_statistics
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.autodiff.training_modes import restore_training_modes
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
@@ -38,7 +40,9 @@ def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
     LiftSubgraphInitializersToMainGraphPass()(model)  # Weights are looked for there.
     for graph in all_graphs(model.graph):
         restore_detaches(graph)
+    mend_exporter_faults(model)
     restore_training_modes(model)
+    restore_running_statistics(model)
     simplify_forward(model)
     _keep_open_sizes_in_squeezes(model)
 
@@ -99,6 +103,8 @@ def expose_batch_statistics(node: ir.Node) -> bool:
 
     Its outputs are Y, the next running mean and variance, and the batch's mean and inverse deviation.
     """
+    if part_instance_norm(node):
+        return False
     if op_key(node) == ("", "BatchNormalization") and attributes(node).get("training_mode"):
         node.domain, node.op_type, node.version = MICROSOFT, "BatchNormInternal", None
         if node.graph is not None:

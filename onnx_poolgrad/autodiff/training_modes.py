@@ -1,14 +1,25 @@
-"""Puts back the training behaviour that PyTorch's dynamo exporter notes in a node but does not write."""
+"""Puts back the training behaviour that PyTorch's exporters show but do not write."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.errors import warn
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.editing import Replacement, replace
-from onnx_poolgrad.graph.nodes import attributes, describe, label, optional_input, required_inputs
+from onnx_poolgrad.graph.nodes import (
+    attributes,
+    describe,
+    label,
+    optional_input,
+    output_is_used,
+    required_inputs,
+)
 from onnx_poolgrad.graph.pytorch_calls import CALL_KEY, Call, call_of
+from onnx_poolgrad.schemas import MICROSOFT
 
 _IN_TRAINING = ("_native_batch_norm_legit_functional", "_native_batch_norm_legit")
 
@@ -26,8 +37,11 @@ def restore_training_modes(model: ir.Model) -> None:
             outputs = _smoothed(b, node, call)
         elif call.function == "scaled_dot_product_attention" and call.argument(4, "dropout_p"):
             outputs = _attention_dropout(b, node, call, is_written=call in with_dropout)
+        elif node.op_type == "Dropout" and _is_traced_attention_dropout(model, node):
+            outputs = b.Dropout(*node.inputs, b.constant(True))
         if outputs is not None:
-            del node.metadata_props[CALL_KEY]  # so that it is restored once
+            if node.op_type != "BatchNormalization":  # Its note also names its statistics.
+                node.metadata_props.pop(CALL_KEY, None)  # so that it is restored once
             replace(node, b, outputs)
 
 
@@ -55,12 +69,18 @@ def smoothed_cross_entropy(
     return b.NegativeLogLikelihoodLoss(blended, labels, weights, **settings)
 
 
+def training_batch_norm(b: Builder, inputs: Sequence[ir.Value | None], **settings: Any) -> ir.Value:
+    if b.opset < 14:  # It has no training_mode.
+        return b.multi("BatchNormInternal", *inputs, outputs=3, domain=MICROSOFT, **settings)[0]
+    return b.multi("BatchNormalization", *inputs, outputs=3, training_mode=1, **settings)[0]
+
+
 def _batch_statistics(b: Builder, node: ir.Node, call: Call) -> Replacement | None:
     is_training = call.function in _IN_TRAINING and call.argument(5, "training") is True
-    if not is_training or len(node.outputs) > 1 or b.opset < 14:
+    if not is_training or len(node.outputs) > 1:
         return None
     settings = {"epsilon": attributes(node).get("epsilon"), "momentum": 1.0 - call.argument(6, "momentum")}
-    return b.multi("BatchNormalization", *node.inputs, outputs=3, training_mode=1, **settings)[0]
+    return training_batch_norm(b, node.inputs, **settings)
 
 
 def _smoothed(b: Builder, node: ir.Node, call: Call) -> Replacement | None:
@@ -79,8 +99,22 @@ def _attention_dropout(b: Builder, node: ir.Node, call: Call, is_written: bool) 
     if node.op_type == "Softmax":
         return b.Dropout(b.Softmax(*node.inputs, **attributes(node)), ratio, b.constant(True))
     if node.op_type == "Attention":
-        warn(f"{describe(node)} had dropout in PyTorch, which Attention lacks; export at opset 22 or earlier")
+        raise UnsupportedError(
+            f"{describe(node)} had dropout in PyTorch, which Attention lacks; export at opset 22 or earlier"
+        )
     return None
+
+
+def _is_traced_attention_dropout(model: ir.Model, node: ir.Node) -> bool:
+    """The TorchScript exporter leaves out an idle Dropout, and the training mode of attention's."""
+    is_recent = model.producer_name == "pytorch" and model.producer_version not in (None, "")
+    if not is_recent or str(model.producer_version).startswith(("0.", "1.")) or call_of(node).function:
+        return False
+    source = required_inputs(node, 1)[0].producer()
+    while source is not None and source.op_type == "Where":  # It zeroes the rows that are wholly masked.
+        source = required_inputs(source, 3)[2].producer()
+    is_idle = len(node.inputs) == 2 and not output_is_used(node, 1)
+    return is_idle and source is not None and source.op_type == "Softmax"
 
 
 def _leads_to_dropout(node: ir.Node) -> bool:

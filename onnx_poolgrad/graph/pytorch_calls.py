@@ -13,9 +13,16 @@ import onnx_ir as ir
 
 CALL_KEY = "pkg.torch.onnx.fx_node"
 SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
+SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 STACK_KEY = "pkg.torch.onnx.stack_trace"
 FROZEN_KEY = "onnx_poolgrad.frozen"
 """Marks a parameter that does not require a gradient, of which the exporter says nothing."""
+UNBIASED_KEY = "onnx_poolgrad.unbiased"
+"""Marks a BatchNorm whose running variance divides by n - 1, as PyTorch's does."""
+PER_INSTANCE_KEY = "onnx_poolgrad.per_instance"
+"""Marks a BatchNorm that stands for an InstanceNorm with running statistics."""
+TRAINING_ONLY_KEY = "onnx_poolgrad.training_only"
+"""Marks an Identity that in `eval()` has another input."""
 
 _CALL = re.compile(
     r"%(\w+) : .*?target=(?:torch\.ops\.)?([\w.]+)\]\(args = (.*), kwargs = (\{.*\})\)", re.DOTALL
@@ -55,6 +62,21 @@ class Call:
 def call_of(node: ir.Node | None) -> Call:
     """An empty call for a node that PyTorch did not write."""
     return _parse("" if node is None else node.metadata_props.get(CALL_KEY, ""))
+
+
+def differs_in_eval(node: ir.Node) -> bool:
+    """Whether inference computes otherwise here than the file's nodes do, though they are not random."""
+    return PER_INSTANCE_KEY in node.metadata_props or TRAINING_ONLY_KEY in node.metadata_props
+
+
+def is_from_pytorch(model: ir.Model) -> bool:
+    return model.producer_name == "pytorch" or SIGNATURE_KEY in model.graph.metadata_props
+
+
+def signature_targets(graph: ir.Graph, *kinds: str) -> dict[str, str]:
+    """The module's name for each input or result of a kind, such as BUFFER, by the name that calls use."""
+    lines = re.findall(r"^(\w+): (\w+) target='(.*?)'", graph.metadata_props.get(SIGNATURE_KEY, ""), re.M)
+    return {name: target for name, kind, target in lines if kind in kinds}
 
 
 def detach_note(name: str) -> dict[str, str]:

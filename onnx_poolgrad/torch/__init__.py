@@ -17,19 +17,29 @@ __all__ = ["export_module", "translation_table"]
 
 
 def export_module(
-    module: torch.nn.Module, example: Any, path: str | os.PathLike[str] | None = None, **options: Any
+    module: torch.nn.Module,
+    example: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    follow_eval: bool = True,
+    plain_gradients: bool = False,
+    **options: Any,
 ) -> onnx.ModelProto:
     """Returns a module's forward model, and writes it to `path` if one is given. The module is left alone.
 
     `example` is an input, or a tuple of them. Each parameter keeps its name, and each layer its mode. The
     first axis of each input may have any size, unless `dynamic_shapes` says otherwise. That and the other
     `options`, such as `input_names`, are those of `torch.onnx.export`.
+
+    With `follow_eval`, the model notes what the module does otherwise in `eval()`, for the inference model.
+    `plain_gradients` accepts a `torch.autograd.Function` or a hook, and differentiates the forward code.
     """
     from onnx_poolgrad.model_io import save_model, to_proto
 
     with _needing_pytorch():
         from onnx_poolgrad.torch.exporting import export_model
-    model = export_model(module, example if isinstance(example, tuple) else (example,), options)
+    arguments = example if isinstance(example, tuple) else (example,)
+    model = export_model(module, arguments, options, follow_eval, plain_gradients)
     if path is not None:
         save_model(model, path)
     return to_proto(model)

@@ -2,71 +2,142 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from onnx_poolgrad.autodiff.exporter_faults import mend_exporter_faults
+from onnx_poolgrad.autodiff.running_statistics import other_changed_buffers, tracked_instance_statistics
 from onnx_poolgrad.autodiff.training_modes import restore_training_modes
 from onnx_poolgrad.errors import UnsupportedError, some_names, warn
-from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, STACK_KEY
+from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, SIGNATURE_KEY, STACK_KEY, signature_targets
 from onnx_poolgrad.graph.shape_inference import infer_model
-from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.graph.tidying import remove_unused, tidy
 from onnx_poolgrad.model_io import load_model
+from onnx_poolgrad.torch import probing
+from onnx_poolgrad.torch.eval_difference import note_eval_difference
 from onnx_poolgrad.torch.recurrent import WholeRecurrentLayers
 from onnx_poolgrad.torch.translations import build_table
 
 _ATEN = torch.ops.aten
 _TRANSPOSES = (_ATEN.transpose.int, _ATEN.permute.default)
-_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
-_TRUE_TO_THE_FORWARD = {"CheckpointFunctionBackward", "CondAutogradOpBackward"}
 
 
-def export_model(module: torch.nn.Module, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> ir.Model:
+def export_model(
+    module: torch.nn.Module,
+    arguments: tuple[Any, ...],
+    options: Mapping[str, Any],
+    follow_eval: bool,
+    plain_gradients: bool,
+) -> ir.Model:
     settings = dict(options)
     keywords = settings.pop("kwargs", None) or {}
-    table = build_table() | dict(settings.pop("custom_translation_table", None) or {})
-    _warn_of_own_backwards(module, arguments, keywords)
+    settings["custom_translation_table"] = build_table() | dict(
+        settings.get("custom_translation_table") or {}
+    )
+    probing.refuse_cumulative_averages(module)
+    backwards = [] if plain_gradients else probing.own_backwards(module, (arguments, keywords))
     wants_any_batch = "dynamic_shapes" not in settings
     if wants_any_batch:
         arguments, keywords, settings["dynamic_shapes"] = _with_open_batch(arguments, keywords)
+    example = arguments, keywords
+    with _explained("PyTorch cannot export the module:"):
+        model, program = _exported(module, example, settings)
+    if backwards:
+        probing.refuse_other_gradients(module, program.module(), example, backwards)
+    _warn_of_unused(model.graph, module)
+    if wants_any_batch:
+        _name_batch(model.graph, program)
+    _make_trainable(model)
+    statistics = _add_instance_statistics(model.graph, module)
+    read = set(model.graph.initializers)
+    if follow_eval:
+        read |= _follow_eval(model, module, example, settings)
+    _settle_changed_buffers(model.graph, read)
+    for node in model.graph.all_nodes():
+        node.metadata_props.pop(STACK_KEY, None)  # It holds the user's paths.
+    tidy(model, spared=statistics)
+    return model
+
+
+@contextlib.contextmanager
+def _explained(heading: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            program = _traced(module, arguments, keywords, settings["dynamic_shapes"])
-            exported = torch.onnx.export(
-                program, optimize=False, verbose=False, custom_translation_table=table, **settings
-            )
-        assert exported is not None
-        model = load_model(exported.model_proto)
+        yield
     except Exception as fault:  # tracing runs the user's code, and PyTorch's errors share no narrower base
         cause: BaseException = fault
         while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
             cause = cause.__cause__  # The outer ones only say how to report it.
-        raise UnsupportedError("PyTorch cannot export the module:", *str(cause).splitlines()[:20]) from fault
+        raise UnsupportedError(heading, *str(cause).splitlines()[:20]) from fault
 
+
+def _exported(
+    module: torch.nn.Module, example: probing.Example, settings: Mapping[str, Any]
+) -> tuple[ir.Model, torch.export.ExportedProgram]:
+    with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+        program = _traced(module, *example, settings["dynamic_shapes"])
+        exported = torch.onnx.export(program, optimize=False, verbose=False, **settings)
+    assert exported is not None
+    model = load_model(exported.model_proto)
     _name_parameters(model.graph, module)
-    if wants_any_batch:
-        _name_batch(model.graph, program)
-    mutated = (
-        program.run_decompositions({}).graph_signature.buffers_to_mutate.values()
-        if _has_others(module)
-        else ()
-    )
-    if lost := [name for name in mutated if not name.endswith(_BATCH_NORM_BUFFERS)]:
-        warn(
-            f"the module changes {some_names(lost)} as it runs; in training they will keep their present "
-            "values"
-        )
-    for node in model.graph.all_nodes():
-        node.metadata_props.pop(STACK_KEY, None)  # It holds the user's paths.
+    return model, program
+
+
+def _make_trainable(model: ir.Model) -> None:
     infer_model(model)
+    mend_exporter_faults(model)
     restore_training_modes(model)
-    tidy(model)
-    return model
+    remove_unused(model.graph)
+
+
+def _follow_eval(
+    model: ir.Model, module: torch.nn.Module, example: probing.Example, settings: Mapping[str, Any]
+) -> set[str]:
+    """Notes what the module does otherwise in `eval()`. Returns the stored tensors that it then reads."""
+    try:
+        with _explained("PyTorch cannot export the module in eval(); follow_eval=False does without that:"):
+            if not probing.needs_eval_trace(module, example):
+                return set()
+            with probing.in_eval(module) as evaluating:
+                other, _ = _exported(evaluating, example, {**settings, "output_names": None})
+    except UnsupportedError:
+        if all(value.shape == [] for value in model.graph.outputs):  # It gives only losses.
+            return set()
+        raise
+    _make_trainable(other)
+    read = set(other.graph.initializers)
+    note_eval_difference(model, other)
+    return read
+
+
+def _add_instance_statistics(graph: ir.Graph, module: torch.nn.Module) -> list[ir.Value]:
+    """No node reads them, but an InstanceNorm's note names them."""
+    names = signature_targets(graph, "BUFFER")
+    needed = dict.fromkeys(name for node in graph for name in tracked_instance_statistics(node, names))
+    for name in (name for name in needed if name not in graph.initializers):
+        tensor = ir.tensor(module.get_buffer(name).detach().clone(), name=name)
+        graph.register_initializer(ir.val(name, const_value=tensor))
+    return [graph.initializers[name] for name in needed]
+
+
+def _settle_changed_buffers(graph: ir.Graph, read: Collection[str]) -> None:
+    """One on which no result depends, such as a count of calls, is of no matter."""
+    changed = other_changed_buffers(graph)
+    if lost := [name for name in changed if name in read]:
+        raise UnsupportedError(
+            f"the module changes {some_names(lost)} as it runs, and ONNX would keep the present values; put "
+            "that layer in eval(), or use one of PyTorch's own norms"
+        )
+    lines = graph.metadata_props.get(SIGNATURE_KEY, "").splitlines(keepends=True)
+    kept = (line for line in lines if not any(f"BUFFER_MUTATION target={name!r}" in line for name in changed))
+    graph.metadata_props[SIGNATURE_KEY] = "".join(kept)
 
 
 class _DataAsDetach(TorchFunctionMode):
@@ -77,12 +148,26 @@ class _DataAsDetach(TorchFunctionMode):
         return args[0].detach() if is_data else function(*args, **(kwargs or {}))
 
 
+class _SpeltOutRReLU(TorchFunctionMode):
+    """The exporter has no translation for it."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._rrelu if function is functional.rrelu else function)(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _rrelu(x: torch.Tensor, lower: float, upper: float, training: bool, inplace: bool) -> torch.Tensor:
+        if not training:
+            return functional.leaky_relu(x, (lower + upper) / 2, inplace)
+        y = x * torch.where(x > 0, 1, lower + (upper - lower) * torch.rand_like(x))
+        return x.copy_(y) if inplace else y
+
+
 def _traced(
     module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], shapes: Any
 ) -> torch.export.ExportedProgram:
     """With a `detach()` on each result of a `torch.no_grad()` block, which the file can then show."""
     shapes = torch.utils._pytree.tree_map_only(str, lambda name: torch.export.Dim.AUTO, shapes)
-    with _DataAsDetach(), WholeRecurrentLayers():
+    with _DataAsDetach(), _SpeltOutRReLU(), WholeRecurrentLayers():
         program = torch.export.export(module, arguments, keywords, dynamic_shapes=shapes, strict=False)
     for part in program.graph_module.modules():
         if not isinstance(part, torch.fx.GraphModule):
@@ -158,36 +243,12 @@ def _name_parameters(graph: ir.Graph, module: torch.nn.Module) -> None:
     for parameter, name in names.items():
         if not parameter.requires_grad and name in graph.initializers:
             graph.initializers[name].metadata_props[FROZEN_KEY] = "1"
+
+
+def _warn_of_unused(graph: ir.Graph, module: torch.nn.Module) -> None:
     if unused := [
         name
-        for parameter, name in names.items()
+        for name, parameter in module.named_parameters()
         if parameter.requires_grad and name not in graph.initializers
     ]:
         warn(f"the module's outputs do not depend on {some_names(unused)}, which the model leaves out")
-
-
-def _warn_of_own_backwards(
-    module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> None:
-    """Runs the module on copies of its buffers, and looks through the backward graph that PyTorch records."""
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    with torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        results = torch.func.functional_call(module, buffers, arguments, keywords)
-    leaves = torch.utils._pytree.tree_leaves(results)
-    pending = [x.grad_fn for x in leaves if isinstance(x, torch.Tensor) and x.grad_fn is not None]
-    seen = set(pending)
-    for step in pending:
-        pending += (earlier := {other for other, _ in step.next_functions if other is not None} - seen)
-        seen |= earlier
-    custom = {
-        type(step).__name__ for step in seen if isinstance(step, torch.autograd.function.BackwardCFunction)
-    }
-    if names := sorted(name.removesuffix("Backward") for name in custom - _TRUE_TO_THE_FORWARD):
-        warn(
-            f"ONNX cannot hold the own backward of {some_names(names)}; the gradient will be that of the "
-            "forward code"
-        )
-
-
-def _has_others(module: torch.nn.Module) -> bool:
-    return any(not name.endswith(_BATCH_NORM_BUFFERS) for name, _ in module.named_buffers())

@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn import functional
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.errors import PoolGradWarning
 from onnx_poolgrad.torch import export_module
 from tests.support.gradients import assert_gradients_match, export_from_torch, torch_gradients
 from tests.support.sessions import run_model
@@ -141,7 +140,7 @@ def with_a_teacher(net, x):
     return taught * x.cos() + (2 * x).data
 
 
-def test_what_the_file_leaves_open_is_told():
+def test_what_the_file_leaves_open_is_refused():
     class Open(nn.Module):
         def forward(self, x):
             with torch.no_grad():
@@ -149,12 +148,8 @@ def test_what_the_file_leaves_open_is_told():
             return taught * Reversal.apply(x)
 
     forward = export_from_torch(Open(), X, dynamo=True)
-    with pytest.warns(PoolGradWarning) as caught:
+    with pytest.raises(pg.PoolGradError, match=r"(?s)autograd.Function.*no_grad.*--plain-gradients"):
         pg.export_training_graph(forward, "none", wrt="input")
-    assert sorted("no_grad" in str(w.message) for w in caught if w.category is PoolGradWarning) == [
-        False,
-        True,
-    ]
 
 
 def test_export_module_keeps_names_statistics_modes_and_pools(tmp_path):
@@ -209,16 +204,45 @@ def test_export_module_keeps_attention_dropout(mask):
 def test_export_module_tells_what_it_cannot_keep():
     def function(net, x):
         net.count += x.mean().detach()
-        return Reversal.apply(net.used(x + torch.ones(3, 4)))
+        return net.used(x + torch.ones(3, 4))
 
     net = Net(function, used=nn.Linear(4, 4), spare=nn.Linear(1, 1), count=nn.Buffer(torch.zeros(())))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        export_module(net, X)
+        forward = export_module(net, X)
     text = " ".join(str(warning.message) for warning in caught)
-    assert [
-        word for word in ("'Reversal'", "'spare.weight'", "'count'", "batch size at 3") if word not in text
-    ] == []
+    assert [word for word in ("'spare.weight'", "batch size at 3") if word not in text] == []
     assert net.count == 0
+    assert "used.weight_grad" in names(pg.export_training_graph(forward, "none").graph.output)
+
+
+class Doubling(Reversal):
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * 2
+
+
+class Clipping(Reversal):
+    @staticmethod
+    def backward(ctx, dy):
+        return (dy * 2).clamp(-50, 50)
+
+
+def hooked(x):
+    if x.requires_grad:
+        x.register_hook(torch.neg)
+    return x * 2
+
+
+@pytest.mark.parametrize("function", [Reversal.apply, Clipping.apply, hooked])
+def test_export_module_refuses_a_backward_that_changes_the_gradient(function):
+    net = Net(lambda net, x: function(net.layer(x)), layer=nn.Linear(4, 4))
+    with pytest.raises(pg.PoolGradError, match=r"own backward.*plain_gradients=True"):
+        export_module(net, X)
+
+
+def test_export_module_takes_a_backward_that_is_true_to_its_forward():
+    net = Net(lambda net, x: Doubling.apply(net.layer(x)), layer=nn.Linear(4, 4))
+    assert_matches(export_module(net, X, input_names=["input"], output_names=["output"]), net)
 
 
 def test_export_module_takes_attention_with_a_trained_bias():

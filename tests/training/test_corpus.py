@@ -47,7 +47,9 @@ def test_a_rewritten_checkpoint_trains_as_the_exported_model_does(name):
     case = Case(name)
     data = {key: case.inputs[key] for key in ("input", "labels")}
     rewritten = pg.Trainer(pg.rewrite(case.training, checkpoint=CORPUS / name / "checkpoint"), "sgd")
-    exported = pg.Trainer(pg.export_training_graph(case.forward, optimizer="sgd"))
+    forward = onnx.load(case.forward)
+    forward.producer_name = ""  # PyTorch's running variance is unbiased, and onnxruntime-training's is not.
+    exported = pg.Trainer(pg.export_training_graph(forward, optimizer="sgd"))
 
     losses = [[trainer.step(data, 0.05) for _ in range(5)] for trainer in (rewritten, exported)]
     assert losses[0][0] == pytest.approx(case.loss, rel=1e-4)
