@@ -158,8 +158,7 @@ class _Finder:
             bias is not None and (rank_of(bias) > 4 or _may_stretch(scores, _dims(bias)))
         ):
             return None
-        # A product would broadcast a batch of one.
-        if len({q_dims[0], k_dims[0], v_dims[0]}) > 1:
+        if len({q_dims[0], k_dims[0], v_dims[0]}) > 1:  # A product would broadcast a batch of one.
             batch = functools.reduce(b.maximum, [b.size(x, 0) for x in operands])
             operands = [b.Expand(x, [batch, 1, 1, 1]) for x in operands]
         turned = [(transposition(x) or (x, []))[1] == SWAP_TIME_AND_HEADS for x in operands]

@@ -38,6 +38,7 @@ def part_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
     for name, axes in shared.items():
         for count, (x, axis) in enumerate(axes):
             _set_size(x, axis, ties.add(name, count))
+    apart = [x.shape for x in inputs]
     visited = _find_ties(model, ties)
     batch = next(iter(fact_of(inputs[0]).dims or ()), None)
     floats = (y for node in visited for y in node.outputs if y.dtype and y.dtype.is_floating_point())
@@ -54,11 +55,11 @@ def part_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
                 _set_size(x, axis, f"{name}_of_{leader.name}_{place}")
             else:
                 _set_size(x, axis, first)
-    if before != [x.shape for x in inputs]:
-        infer_model(model)
-    else:
+    if (after := [x.shape for x in inputs]) == before:
         for node in visited:
             refresh(node, model)
+    elif after != apart or len(visited) < len(model.graph):
+        infer_model(model)
 
 
 def declare_parted_names(graph: ir.Graph) -> None:
