@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from onnx_poolgrad.choices import LOSSES
+from onnx_poolgrad.choices import INFERENCE_NOISES, LOSSES
 from onnx_poolgrad.cli.arguments import Commands, add_target_arguments, numbers
 from onnx_poolgrad.cli.optimizer_arguments import add_optimizer_arguments, optimizer_settings
 from onnx_poolgrad.cli.output import say
@@ -86,6 +86,14 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
 
+    group = parser.add_argument_group("what a file from PyTorch may leave open")
+    group.add_argument(
+        "--inference-noise", choices=INFERENCE_NOISES, help="whether the inference model has the net's noise"
+    )
+    group.add_argument(
+        "--plain-gradients", action="store_true", help="overlook no_grad() blocks and own backwards"
+    )
+
     group = parser.add_argument_group("fine-tuning")
     group.add_argument(
         "--classes", type=int, metavar="N", help="put a fresh last layer with N outputs on the net"
@@ -132,6 +140,8 @@ def export_options(options: argparse.Namespace) -> ExportOptions:
         lora=Lora(options.lora, options.lora_rank, options.lora_alpha),
         no_decay=options.no_decay,
         check=not options.no_check,
+        inference_noise=options.inference_noise,
+        plain_gradients=options.plain_gradients,
     )
 
 

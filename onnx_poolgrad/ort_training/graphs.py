@@ -50,7 +50,9 @@ def make_graphs(
     read = {name for name, value in stored.items() if is_used(value)}
     means = [name_of(required_inputs(n, 4)[3]) for n in graph if n.op_type == "BatchNormalization"]
 
-    options = ExportOptions(LossOptions(None, outputs[0]), train=sorted(trained), shown=outputs[1:])
+    options = ExportOptions(
+        LossOptions(None, outputs[0]), train=sorted(trained), shown=outputs[1:], inference_noise="keep"
+    )
     try:
         export_in_place(model, options)
     except UsageError as fault:

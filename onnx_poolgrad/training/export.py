@@ -10,9 +10,11 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
+from onnx_poolgrad.autodiff.detaching import forget_doubts
 from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
 from onnx_poolgrad.autodiff.logarithms import stabilise_logarithms
 from onnx_poolgrad.autodiff.recognition import recognise_layers
+from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError, warn
 from onnx_poolgrad.graph import known_values
@@ -28,6 +30,7 @@ from onnx_poolgrad.operators.pooling.disputed import pool_as_onnxruntime_does
 from onnx_poolgrad.rewrites.blockers import needs_reading
 from onnx_poolgrad.rewrites.compiling import compile_model
 from onnx_poolgrad.rewrites.engine_record import record_engine
+from onnx_poolgrad.rewrites.eval_patch import computes_in_eval
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, record_forward
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.reading import read_model
@@ -79,6 +82,8 @@ class ExportOptions:
     """Outputs of the forward model that the step gives too, though no loss judges them."""
     no_decay: Sequence[str] = ()
     check: bool = True
+    inference_noise: str | None = None
+    plain_gradients: bool = False
 
     def __post_init__(self) -> None:
         if self.optimizer is None and self.learning_rate is not None:
@@ -108,6 +113,8 @@ def export_training_graph(
     lora_rank: int = DEFAULT_RANK,
     lora_alpha: float = DEFAULT_ALPHA,
     seed_input: bool = False,
+    inference_noise: str | None = None,
+    plain_gradients: bool = False,
     learning_rate: float | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -133,6 +140,10 @@ def export_training_graph(
     `prediction` and one of `loss_weights` for each. `loss_output` names the model's own loss instead.
     `classes` puts a fresh last layer on the net. `lora` gives low-rank adapters to the weights that its globs
     match, and trains only those and what `train` names.
+
+    Two options settle what a file from PyTorch may leave open. `inference_noise`, "keep" or "off", says
+    whether the inference model has the net's noise. `plain_gradients` overlooks `no_grad()` blocks and own
+    backwards.
     """
     options = ExportOptions(
         LossOptions(
@@ -156,6 +167,8 @@ def export_training_graph(
         lora=Lora(listed(lora), lora_rank, lora_alpha),
         no_decay=listed(no_decay),
         check=check,
+        inference_noise=inference_noise,
+        plain_gradients=plain_gradients,
     )
     model = load_model(forward)
     export_in_place(model, options)
@@ -195,12 +208,15 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph.outputs[:] = seeded
     loss, seeds = _add_objective(interface, options.loss, predictions, list(outputs.values()))
     stabilise_logarithms(model, extras.values())
-    record_forward(model, inputs, outputs, loss)
+    record_forward(model, inputs, outputs, loss, noise=options.inference_noise)
     declare_parted_names(graph)
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
 
     expand_fused_nodes(model, {*seeds, *extras.values()}, options.rewrite.target == "standard")
     kept, wrt = [*seeds, *seeds.values(), *extras.values()], [*trained, *extras.values()]
+    kept += [y for node in filter(uses_batch_statistics, graph) for y in node.outputs[1:2]]  # They all move.
+    if options.plain_gradients:
+        forget_doubts(graph)
     recognise_layers(model, kept, wrt, has_kernels=options.rewrite.target == "custom")
     for node in graph:
         expose_batch_statistics(node)
@@ -249,6 +265,8 @@ def _open_batch(model: ir.Model, loss: LossOptions) -> dict[str, int]:
     sizes = fixed_sizes(model.graph)
     is_built_in = loss.has_loss and all(isinstance(each, str) for each in loss.losses)
     if not sizes or loss.output is not None or (sizes[0] > 1 and not is_built_in):
+        return {}
+    if computes_in_eval(model):  # Those nodes may count on the batch size too.
         return {}
     try:
         return open_batch(model, loss.predictions)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, warn
-from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.extraction import extract
-from onnx_poolgrad.graph.nodes import attributes, describe
+from onnx_poolgrad.graph.nodes import describe
 from onnx_poolgrad.rewrites.blockers import blockers
 from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.forward_record import (
@@ -32,10 +31,6 @@ def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | No
     for value, name in zip(model.graph.outputs, record.outputs, strict=True):
         value.name = name
     Signature.read(step).restore(model)
-    for node in model.graph.all_nodes():
-        if is_random(node) or attributes(node).get("training_mode"):
-            message = f"{describe(node)} acts in the inference model as it does in training"
-            warn(message)
     rewrite_in_place(model, RewriteOptions("standard", engine, opset, is_users_net=True))
     model.doc_string = step.doc_string
     model.metadata_props.clear()

@@ -17,7 +17,7 @@ from onnx_poolgrad.errors import PoolGradError, PoolGradWarning, UnsupportedErro
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.extraction import extract, named_values
 from onnx_poolgrad.graph.nodes import attributes, captured, subgraphs
-from onnx_poolgrad.graph.pytorch_calls import call_of
+from onnx_poolgrad.graph.pytorch_calls import call_of, differs_in_eval
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.library import find_library
 from onnx_poolgrad.operators.dropout import KEY_LENGTH
@@ -55,7 +55,7 @@ class SelfCheck:
             name_of(y) for node in ours for y in node.outputs if y.dtype and y.dtype.is_floating_point()
         }
         self._in_training = (same & computed) - (normalised[0] ^ normalised[1]) - {LOSS}
-        self._in_inference = same - normalised[0]
+        self._in_inference = same - normalised[0] - _reached(ours, differs_in_eval)
         self._tolerance = tolerance_of(named_values(ours).values())
 
     def compare(self, step: ir.Model, has_inference_model: bool) -> None:

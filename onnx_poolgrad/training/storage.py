@@ -6,12 +6,17 @@ import re
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import UnsupportedError, warn
+from onnx_poolgrad.autodiff.running_statistics import (
+    tracks_nothing,
+    unchain_statistics,
+    uses_batch_statistics,
+)
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import is_provisional
-from onnx_poolgrad.graph.nodes import attributes, describe, op_key
+from onnx_poolgrad.graph.nodes import describe, op_key, required_inputs
+from onnx_poolgrad.graph.pytorch_calls import UNBIASED_KEY
 from onnx_poolgrad.graph.shape_inference import declare
-from onnx_poolgrad.schemas import MICROSOFT
 from onnx_poolgrad.training.interface import Interface, name_of
 from onnx_poolgrad.training.weights.names import is_from_pytorch
 
@@ -55,14 +60,18 @@ def part_merged_tensors(model: ir.Model) -> None:
 def part_statistics(model: ir.Model) -> list[ir.Value]:
     """The running statistics of training-mode BatchNorm. Only two uses of one layer still share any."""
     interface, statistics = Interface(model), []
-    for node in list(filter(_uses_batch_statistics, model.graph.all_nodes())):
+    for node in list(filter(uses_batch_statistics, model.graph.all_nodes())):
         if node.graph is not model.graph:
             raise UnsupportedError(f"{describe(node)} is in training mode inside a subgraph")
-        for index in _STATISTICS:
-            value = node.inputs[index] if index < len(node.inputs) else None
-            if value is None or (value := _copy_if_stored(value)).const_value is None:
-                message = f"the statistics of {describe(node)} are not stored in the model, so are not kept"
-                warn(message)
+        unchain_statistics(node)
+        for index in () if tracks_nothing(node) else _STATISTICS:
+            value = _copy_if_stored(required_inputs(node, 5)[index])
+            if (maker := value.producer()) is not None:
+                raise UnsupportedError(
+                    f"the running statistics of {describe(node)} are computed by {describe(maker)}, "
+                    "so training cannot move them; store them as they are used"
+                )
+            if value.const_value is None:  # They are data, and the caller's to move.
                 continue
             if any(at != index or not _same_layer(user, node) for user, at in value.uses()):
                 name = interface.unused_name(name_of(value))
@@ -79,13 +88,9 @@ def make_inputs(graph: ir.Graph, stored: set[ir.Value]) -> None:
             graph.inputs.append(value)
 
 
-def _uses_batch_statistics(node: ir.Node) -> bool:
-    is_batch_norm = op_key(node) in (("", "BatchNormalization"), (MICROSOFT, "BatchNormInternal"))
-    return is_batch_norm and bool(attributes(node).get("training_mode", node.domain == MICROSOFT))
-
-
 def _same_layer(one: ir.Node, other: ir.Node) -> bool:
-    return _uses_batch_statistics(one) and one.inputs[1:] == other.inputs[1:]
+    first = 3 if UNBIASED_KEY in one.metadata_props else 1  # In PyTorch's files, the statistics tell.
+    return uses_batch_statistics(one) and one.inputs[first:] == other.inputs[first:]
 
 
 def _copy_if_stored(value: ir.Value) -> ir.Value:
