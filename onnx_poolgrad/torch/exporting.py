@@ -241,8 +241,8 @@ def _name_parameters(graph: ir.Graph, module: torch.nn.Module) -> None:
         ] not in graph.initializers:
             value.name = names[parameter]
     for parameter, name in names.items():
-        if not parameter.requires_grad and name in graph.initializers:
-            graph.initializers[name].metadata_props[FROZEN_KEY] = "1"
+        if name in graph.initializers:
+            graph.initializers[name].metadata_props[FROZEN_KEY] = "0" if parameter.requires_grad else "1"
 
 
 def _warn_of_unused(graph: ir.Graph, module: torch.nn.Module) -> None:
