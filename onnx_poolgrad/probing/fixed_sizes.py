@@ -28,6 +28,7 @@ def sizes_fixed_by_weights(model: ir.Model) -> dict[Dim, int]:
     if (
         flattened is not None
         and flattened.op_type in ("Gemm", "MatMul")
+        and len(fact_of(flattened.inputs[0]).dims or ()) == 2
         and (free := open_sizes - fixed.keys())
     ):
         fixed |= dict.fromkeys(free, size) if (size := _image_size(model, flattened, fixed, free)) else {}

@@ -80,7 +80,21 @@ class Repetition:
         node.replace_input_with(self.index, b.multi("Expand", row, b.vector(sizes), outputs=1)[0])
 
 
-Edit = Resizing | Repetition
+@dataclass(frozen=True)
+class Offsetting:
+    """Repeats indices into the only sample for each sample, `step` further on each time."""
+
+    step: Sequence[int]
+    rank: int
+
+    def apply(self, b: Builder, node: ir.Node, batch: Size) -> None:
+        indices = required_inputs(node, 2)[1]
+        samples = b.Range(b.constant(0), b.scalar(batch), b.constant(1))
+        offsets = b.Mul(b.Unsqueeze(samples, list(range(1, self.rank))), list(self.step))
+        node.replace_input_with(1, b.Add(indices, b.cast_like(offsets, indices)))
+
+
+Edit = Resizing | Repetition | Offsetting
 
 
 def apply_edits(model: ir.Model, axes: Axes, edits: Mapping[ir.Node, Sequence[Edit]]) -> None:
@@ -144,6 +158,8 @@ class _Tracer:
         if wanted is not None:
             if self._grown_axis(node.outputs[0]) != wanted.axis:
                 edits = [self._resizing(node, wanted.axis, dims)]
+        elif (offsetting := self._offsetting(node)) is not None:
+            edits = [offsetting]
         elif node.op_type == "Expand" and not has_samples:
             edits = self._spread_constant(node)
         elif node.op_type in _RECURRENT or (has_samples and not self._keeps_batch(node)):
@@ -212,6 +228,22 @@ class _Tracer:
         if isinstance(sizes[axis], int) or fixed[axis] == self._size:
             sizes[axis] = fixed[axis] // self._size
         return Resizing(sizes, axis)
+
+    def _offsetting(self, node: ir.Node) -> Offsetting | None:
+        """Exports of `x[:, :2] = y`, and of a look-up in an attention mask, index the batch too."""
+        if node.op_type not in ("Gather", "GatherND", "ScatterND") or node.domain or self._size > 1:
+            return None
+        x, indices = required_inputs(node, 2)
+        shape, place = self._fixed.get(indices, ()), self._places.get(x)
+        if place is None or place != Place(0, self._fixed[x][0]) or indices in self._places:
+            return None
+        if (
+            len(shape) < 2
+            or shape[0] != 1
+            or any(attributes(node).get(key) for key in ("axis", "batch_dims"))
+        ):
+            return None
+        return Offsetting([place.run, *[0] * (0 if node.op_type == "Gather" else shape[-1] - 1)], len(shape))
 
     def _spread_constant(self, node: ir.Node) -> list[Edit]:
         """An exporter may have folded a state to the old batch's size, before it is expanded to the new."""

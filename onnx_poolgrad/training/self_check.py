@@ -16,7 +16,7 @@ from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import PoolGradError, PoolGradWarning, UnsupportedError
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.extraction import extract, named_values
-from onnx_poolgrad.graph.nodes import attributes, captured, subgraphs
+from onnx_poolgrad.graph.nodes import attributes, captured, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.pytorch_calls import call_of, differs_in_eval
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.library import find_library
@@ -93,7 +93,9 @@ class SelfCheck:
                 with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
                     found = difference(inference_model(step), self._in_inference)
             except PoolGradError as fault:
-                if "terminate flag" not in str(fault):
+                # It is not our fault if onnxruntime's optimiser, or the time limit, stops the file too.
+                with contextlib.suppress(PoolGradError):
+                    Probe(file, seconds=_SECONDS / 2).run(feeds)
                     found = str(fault)
         if found:
             raise UnsupportedError(f"in the inference model, {found}{_WAY_OUT}")
@@ -140,9 +142,12 @@ def _stop_dropout(graph: ir.Graph) -> None:
 
 
 def _is_not_as_meant(node: ir.Node) -> bool:
-    """Noise, or a loss whose label smoothing PyTorch's exporter noted but did not write."""
-    call = call_of(node) if node.op_type == "SoftmaxCrossEntropyLoss" else None
-    return is_random(node) or bool(call and call.argument(5, "label_smoothing"))
+    """Whether onnxruntime's result of a node in the user's file is no yardstick."""
+    if node.op_type == "SoftmaxCrossEntropyLoss":  # PyTorch's exporter only notes its smoothing.
+        return bool(call_of(node).argument(5, "label_smoothing"))
+    if op_key(node) == ("", "Attention"):  # onnxruntime 1.24 departs from ONNX in these forms.
+        return bool(attributes(node).get("softcap")) or optional_input(node, 6) is not None
+    return is_random(node)
 
 
 def _uses_batch(node: ir.Node) -> bool:

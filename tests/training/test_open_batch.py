@@ -71,8 +71,8 @@ def check_opened(net, sample, dynamo=False, fixed=1):
     return shipped, example
 
 
-# onnxruntime cannot run the signal net's file, and the attention net assigns to baked indices.
-@pytest.mark.parametrize("name", [name for name in NETS if name not in ("signal", "attention")])
+# onnxruntime cannot run the signal net's file.
+@pytest.mark.parametrize("name", [name for name in NETS if name != "signal"])
 def test_nets_exported_at_batch_one_give_pytorchs_gradients_at_five(name):
     check_opened(build(name), NETS[name][1][1:])
 
@@ -162,3 +162,21 @@ def test_a_net_that_would_mix_its_samples_stays_fixed(name, scale):
     with pytest.warns(pg.PoolGradWarning, match="a sample at a time"):
         step = pg.export_training_graph(forward, "mse")
     assert sizes(step.graph.input[0]) == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("body", "indices"),
+    [
+        ("m = GatherND(mask, at)", [[[0, 2], [0, 0], [0, 1]]]),
+        ("f = Reshape(mask, flat)  m = Gather(f, at)", [[2, 0, 1]]),
+    ],
+    ids=["by coordinates", "flattened"],
+)
+def test_each_sample_looks_into_its_own_mask(body, indices):
+    text = "g (float[1, 3] x, int64[1, 3] mask) => (float[1, 3] y)"
+    text += f" {{ {body}  c = Cast<to=1>(m)  p = MatMul(x, w)  y = Mul(p, c) }}"
+    net = with_weights(text, w=(3, 3), at=np.int64(indices), flat=np.int64([-1]))
+    x, mask = np.float32([[1, 2, 3], [4, 5, 6]]), np.int64([[1, 1, 0], [1, 0, 0]])
+    got = run_model(pg.export_training_graph(net, "mse"), {"x": x, "mask": mask, "target": 0 * x})
+    y = x @ onnx.numpy_helper.to_array(net.graph.initializer[0]) * mask[:, [2, 0, 1]]
+    np.testing.assert_allclose(got["loss"], np.mean(y**2), rtol=1e-5)
