@@ -47,8 +47,13 @@ def record_engine(model: ir.Model, engine: str) -> None:
 
 
 def _needs_a_form(node: ir.Node) -> bool:
-    is_padded_by_rule = attributes(node).get("auto_pad", "NOTSET") != "NOTSET"
-    return node.domain == DOMAIN or (node.op_type.endswith("Pool") and is_padded_by_rule)
+    if not node.op_type.endswith("Pool"):
+        return node.domain == DOMAIN
+    given = attributes(node)
+    # onnxruntime refuses a pad that is as large as the kernel.
+    pairs = zip(given.get("pads", ()), [*given.get("kernel_shape", ())] * 2, strict=False)
+    is_overpadded = any(pad >= size for pad, size in pairs)
+    return node.domain == DOMAIN or is_overpadded or given.get("auto_pad", "NOTSET") != "NOTSET"
 
 
 def _lower(forward: ir.Model, engine: str) -> bool:

@@ -49,7 +49,7 @@ class AxisTrace:
         return self._root(_symbol(place))
 
     def is_marked(self, place: Place, *kinds: str) -> bool:
-        """`batch` is that of a recurrent layer, and `time` its time or attention's.
+        """`batch` is that of a recurrent layer, and `time` is one that it, attention or a filter runs along.
 
         A `summed` axis meets a weight's, and an `indexed` one is looked up by data.
         """
@@ -111,6 +111,8 @@ class AxisTrace:
                 marks[kind].add(dim)
         elif node.op_type == "Softmax" and len(x) > 2 and self._root(x[-1]) == self._root(x[-2]):
             marks["time"].add(x[-1])
+        elif node.op_type == "Conv":
+            marks["time"].update(dim for dim in x[2:] if self._root(dim) not in self._ones)
         elif node.op_type == "MatMul" and x and not second_reads_data:
             marks["summed"].add(x[-1])
         elif node.op_type == "Gather" and x and second_is_data:

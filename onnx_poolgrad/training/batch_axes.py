@@ -81,6 +81,16 @@ class BatchAxes:
             return None
         if self._is_mixed:
             return f"the net combines the items along axis {self.lead[1]} of {self.lead[0]!r}"
+        first, second = (self.lead[0], 0), (self.lead[0], 1)
+        is_open = any(not isinstance(dim, int) for dim in self._dims[first[0]][1:2])
+        if (
+            self.lead == first
+            and count == fixed
+            and is_open
+            and self._is_answered(second)
+            and not self._trace.is_marked(second, "time")
+        ):
+            return f"the graph does not show whether axis 0 or 1 of {first[0]!r} is the batch's"
         for name, array in arrays.items():
             options, axes = self._options.get(name, _Options()), self._matching(name, arrays)
             # Only a size that differs from the graph's shows that it is the batch's.
@@ -109,6 +119,14 @@ class BatchAxes:
             self._model.meta[key] = AxisTrace(self._ranked, self._model)
         trace: AxisTrace = self._model.meta[key]
         return trace
+
+    @functools.cached_property
+    def _attended(self) -> set[Dim]:
+        """The sizes of the square matrices that a Softmax takes."""
+        scores = [
+            fact_of(node.inputs[0]).dims or () for node in self._model.graph if node.op_type == "Softmax"
+        ]
+        return {dims[-1] for dims in scores if len(dims) > 2 and dims[-1] == dims[-2] != 1}
 
     @functools.cached_property
     def _is_mixed(self) -> bool:
@@ -145,14 +163,14 @@ class BatchAxes:
     def _likelihood(self, place: Place) -> tuple[bool, ...]:
         (name, axis), trace = place, self._trace
         dims = self._dims[name]
-        is_named_time = bool(_TIME.fullmatch(str(dims[axis]))) and not all(
-            isinstance(dim, int) for dim in dims[1:2]
-        )
+        # A Reshape to constants ends a trace, so a name or the size of attention's scores tells too.
+        is_named = _TIME.fullmatch(str(dims[axis])) and not all(isinstance(dim, int) for dim in dims[1:2])
+        is_time = bool(is_named) or (len(dims) <= 3 and dims[axis] in self._attended)
         is_answered = self._is_answered(place)
         return (
             is_answered,
             _says_batch(dims[axis]),
-            (is_answered or axis == 0) and not (is_named_time or trace.is_marked(place, "time", "summed")),
+            (is_answered or axis == 0) and not (is_time or trace.is_marked(place, "time", "summed")),
             trace.is_marked(place, "batch"),
             is_answered and trace.group(place) in self._groups(self._answers),
             axis == 1 and isinstance(dims[0], int) and str(dims[1]).lower() in _SHORT_FOR_BATCH,
@@ -173,12 +191,11 @@ class BatchAxes:
         for answer in self._answers:
             sizes = self._dims[answer]
             if is_open:
-                is_loose = trace.group((answer, 0)) not in self._groups(self._mains)
-                is_fit = (
-                    is_loose
-                    and not isinstance(sizes[0], int)
-                    and (axis == 0 or isinstance(dims[0], int) or trace.is_marked((name, 0), "time"))
-                )
+                # The answer may have an open axis there that no node ties to an input's.
+                at = axis if isinstance(sizes[0], int) and sizes[0] == dims[0] and len(sizes) > axis else 0
+                is_loose = trace.group((answer, at)) not in self._groups(self._mains)
+                is_first = axis == 0 or isinstance(dims[0], int) or trace.is_marked((name, 0), "time")
+                is_fit = is_first and is_loose and not isinstance(sizes[at], int)
             else:
                 is_alike = sizes[: axis + 1] == dims[: axis + 1] or dims[0] != sizes[0] == dims[axis]
                 is_fit = is_alike and (axis == 0 or len(dims) > 2 or dims[axis] == 1)

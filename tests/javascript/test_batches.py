@@ -16,17 +16,18 @@ pytestmark = pytest.mark.slow
 DATA = {"x": normal(6, 4), "labels": np.arange(6) % 3}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "attention"])
 def test_each_input_is_cut_along_its_own_axis(node, exported, name):
     path = exported(forward_of(*CASES[name], "s1"), loss="mse", learning_rate=0)
     code = "return [...await trainer.fit(data, { batchSize: 4 }), (await trainer.evaluate(data)).loss]"
     assert node.run(OPEN + code, path=path, data=data_of(*CASES[name])) == pytest.approx([0, 0], abs=1e-10)
 
 
-def test_an_axis_that_may_be_the_batchs_is_not_passed_whole(node, exported):
-    path = exported(forward_of(*CASES["state"], "?"), loss="mse")
-    with pytest.raises(JavaScriptError, match='whether axis 1 of "h"'):
-        node.run(OPEN + "await trainer.fit(data)", path=path, data=data_of(*CASES["state"]))
+@pytest.mark.parametrize(("name", "batch"), [("state", "?"), ("attention", "s1")])
+def test_data_is_refused_where_another_axis_may_be_the_batchs(node, exported, name, batch):
+    path = exported(forward_of(*CASES[name], batch), loss="mse")
+    with pytest.raises(JavaScriptError, match="whether axis 1 of"):
+        node.run(OPEN + "await trainer.fit(data)", path=path, data=data_of(*CASES[name]))
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def test_an_axis_that_may_be_the_batchs_is_not_passed_whole(node, exported):
 def test_a_batch_that_is_fixed_at_one_is_not_trained_in_silence(
     node, exported, monkeypatch, options, message
 ):
-    monkeypatch.setattr(export, "_open_batch", lambda *_: {}, raising=False)
+    monkeypatch.setattr(export, "_open_batch", lambda *_: {})
     with pytest.raises(JavaScriptError, match=message):
         node.run(OPEN + "await trainer.fit(data)", path=exported(dense(1), **options), data=DATA)
 

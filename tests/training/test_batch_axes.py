@@ -20,6 +20,13 @@ CASES = {
     "fixed time": ({"x": "6, B, 3", "h": "1, B, 3"}, "6, B, 3", GRU + "y = Gather<axis = 1>(all, first)"),
     "last state": ({"x": "s0, B, 3", "h": "1, B, 3"}, "B, 3", GRU + "y = Gather(last, first)"),
     "pooled time": ({"x": "6, B, 3"}, "B, 3", "a = MatMul(x, w) y = ReduceMean<axes = [0], keepdims = 0>(a)"),
+    "attention": (
+        {"x": "6, B, 3"},
+        "6, B, 3",
+        """a = MatMul(x, w) rows = Constant<value_ints = [6, -1, 3]>() r = Reshape(a, rows)
+        q = Transpose<perm = [1, 0, 2]>(r) k = Transpose<perm = [1, 2, 0]>(r) s = MatMul(q, k)
+        p = Softmax(s) o = MatMul(p, q) y = Transpose<perm = [1, 0, 2]>(o)""",
+    ),
     "positions": ({"x": "B, s0, 3", "p": "s0, 3"}, "B, s0, 3", "a = Add(x, p) y = MatMul(a, w)"),
     "positions first": (
         {"p": "s0, 3", "x": "B, s0, 3"},
@@ -32,7 +39,7 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def _batch_stays_fixed(monkeypatch):
-    monkeypatch.setattr(export, "_open_batch", lambda *_: {}, raising=False)
+    monkeypatch.setattr(export, "_open_batch", lambda *_: {})
 
 
 def forward_of(inputs, result, body, batch):
@@ -91,6 +98,7 @@ def test_names_tell_where_the_nodes_do_not(time, batch):
 CLASSES = ({"x": "B, 3", "k": "s0, 3"}, "B, s0", "a = MatMul(x, w) t = Transpose(k) y = MatMul(a, t)")
 DOUBTFUL = {
     "pairs": ({"x": "B, 3", "k": "B, B"}, "B, 3", "a = MatMul(x, w) y = MatMul(k, a)"),
+    "fixed rows": ({"x": "6, B, 3"}, "6, B, 3", "y = MatMul(x, w)"),
     "crossed": (CLASSES[0], "B, 1", CLASSES[2].replace("y =", "c =") + " y = ReduceMax<axes = [1]>(c)"),
 }
 

@@ -26,7 +26,7 @@ HEADS = {
 
 @pytest.fixture(autouse=True)
 def _batch_stays_fixed(monkeypatch):
-    monkeypatch.setattr(export, "_open_batch", lambda *_: {}, raising=False)
+    monkeypatch.setattr(export, "_open_batch", lambda *_: {})
 
 
 def three_heads(size):

@@ -30,6 +30,9 @@ export class BatchAxes {
   /** Other axes that may be the batch's too, if the data has as many items along them. */
   readonly #doubtful: [string, number][] = [];
 
+  /** An input that may be a sequence of a fixed length, with the batch on its next axis. */
+  readonly #sequence: string | undefined;
+
   /** `slots` are all the data inputs of the `net`. */
   constructor(slots: Slot[], net?: GraphProto) {
     const arrays = slots.flatMap(({ name, dims = ["?"] }) => (dims.length ? [{ name, dims }] : []));
@@ -48,6 +51,8 @@ export class BatchAxes {
     const sizes = [batch, ...(leadAxis ? [] : answers.map(({ dims }) => dims[0]))];
     this.fixedSize = sizes.find((size) => typeof size === "number");
     this.axes.set(lead.name, leadAxis);
+    const isAlike = answers.some(({ dims }) => dims[0] === first && typeof dims[1] === "string");
+    if (!leadAxis && typeof first === "number" && typeof second === "string" && isAlike) this.#sequence = lead.name;
     const others = lead.dims.filter((dim) => isSymbol(dim) && dim !== batch);
     for (const { name, dims } of arrays.filter((each) => each !== lead)) {
       const places = (test: (dim: Dim) => boolean) => [...dims.keys()].filter((axis) => test(dims[axis] as Dim));
@@ -63,7 +68,8 @@ export class BatchAxes {
 
   /** Why data of these shapes, with `count` samples, cannot be cut or shuffled, if so. */
   doubt(columns: Map<string, { dims: number[] }>, count: number): string | undefined {
-    const [name, axis] = this.#doubtful.find(([name, axis]) => columns.get(name)?.dims[axis] === count) ?? [];
+    const found = this.#doubtful.find(([name, axis]) => columns.get(name)?.dims[axis] === count);
+    const [name, axis] = found ?? (count === this.fixedSize ? [this.#sequence, 1] : []);
     return name && count > 1
       ? `the graph does not show whether axis ${axis} of ${show(name)} is the batch's`
       : undefined;
