@@ -67,17 +67,20 @@ class Planner:
 
     def plan(self, state: Buffers, batch: Arrays, earlier: Sequence[list[float]] | None) -> Plan:
         """`earlier` are the divisors of the steps with which this one is accumulated, if any are."""
+        count, size = self._layout.count(batch), self._layout.fixed_batch_size
+        if earlier is None and self._ranks.size == 1 and count and size in (None, count):
+            divisors = self._objective.divisors(state, batch, count, False)
+            return Plan([Run(batch, next(filter(None, divisors), 0.0), count, 0)], divisors)
+        divide = functools.partial(self._divisors, state)
         with self._ranks.failing_together():
             parts = list(self._parts(batch))
-            is_alone = earlier is None and self._ranks.size == 1 and [factor for _, factor in parts] == [1]
-            divide = functools.partial(self._divisors, state, not is_alone)
             rows = [divide(*part) for part in parts]
-        shards = self._ranks.gather((rows, self._layout.count(batch)))
-        if not any(count for _, count in shards):
+        shards = self._ranks.gather((rows, count))
+        if not any(samples for _, samples in shards):
             raise DataError("the batch has no loss: it is empty")
         all_rows = [row for each, _ in shards for row in each]
         totals = [math.fsum(column) for column in zip(*all_rows, strict=True)]
-        if self._objective.averaging.kind == Kind.UNKNOWN and not is_alone:
+        if self._objective.averaging.kind == Kind.UNKNOWN:
             warn(
                 "the graph does not show how its loss combines samples, so each rank and each accumulated "
                 "step has a loss of its own, and these are averaged by their numbers of samples"
@@ -115,8 +118,8 @@ class Planner:
             for indices, factor in _filling(layout.count(piece), size, self._can_subtract):
                 yield (piece if layout.count(piece) == size else layout.take(piece, indices)), factor
 
-    def _divisors(self, state: Buffers, is_needed: bool, part: Arrays, factor: float) -> list[float]:
-        divisors = self._objective.divisors(state, part, self._layout.count(part), is_needed)
+    def _divisors(self, state: Buffers, part: Arrays, factor: float) -> list[float]:
+        divisors = self._objective.divisors(state, part, self._layout.count(part), True)
         return [factor * divisor for divisor in divisors]
 
     def _by_heads(
