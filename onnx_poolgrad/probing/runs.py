@@ -74,7 +74,7 @@ def by_name(names: list[str], results: Any) -> Arrays:
     """A sequence is compared as one vector of all its items, and a map as its values."""
 
     def flat(item: Any) -> Any:
-        return np.float32(list(item.values())) if isinstance(item, dict) else np.ravel(item)
+        return np.array(list(item.values()), np.float32) if isinstance(item, dict) else np.ravel(item)
 
     return {
         name: np.concatenate(list(map(flat, result)) or [np.zeros(0)])

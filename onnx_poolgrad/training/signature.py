@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -98,7 +99,7 @@ def switches(graph: ir.Graph) -> set[ir.Value]:
     return {value for value in found if value.const_value is not None and value.const_value.size == 1}
 
 
-def _fits(shape: tuple[int, ...], dims: list[Dim]) -> bool:
+def _fits(shape: Sequence[int], dims: list[Dim]) -> bool:
     """A new last layer has other sizes than the file's."""
     return len(shape) == len(dims) and all(
         a == b for a, b in zip(shape, dims, strict=True) if isinstance(b, int)
