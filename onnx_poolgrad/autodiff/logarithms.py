@@ -17,7 +17,7 @@ from onnx_poolgrad.graph.editing import discard
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, is_used, label, op_key, required_inputs
 
-_PASSING = {"Add", "Cast", "Clip", "Div", "Identity", "Max", "Min", "Mul", "Neg", "Sub", "Where"}
+_PASSING = {"Add", "Cast", "CastLike", "Clip", "Div", "Identity", "Max", "Min", "Mul", "Neg", "Sub", "Where"}
 _MOVING = {"Concat", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 _MOST_STEPS = 6
 _REWRITTEN = ("Exp", "Log", "Sigmoid", "Softmax")
@@ -35,6 +35,21 @@ def stabilise_logarithms(model: ir.Model, wrt: Collection[ir.Value]) -> None:
                 if node.outputs[0].dtype is not None and form(b, node) is not None:
                     _become_last(graph, node, b)
                 discard(b)
+
+
+def may_be_inexact(node: ir.Node) -> bool:
+    """Whether a node of a file as it was read may give other numbers than its exact form does."""
+
+    def is_exponential(value: ir.Value | None, steps: int) -> bool:
+        if value is None or (maker := value.producer()) is None:
+            return False
+        goes_on = steps and maker.op_type in ("Add", "Cast", "CastLike")
+        is_power = maker.op_type in ("Exp", "Pow", "Softmax")
+        return is_power or bool(goes_on and any(is_exponential(x, steps - 1) for x in maker.inputs))
+
+    if op_key(node) == ("", "Sigmoid"):
+        return _is_magnified(node.outputs[0], _MOST_STEPS)
+    return op_key(node) == ("", "Log") and any(is_exponential(x, 2) for x in node.inputs)
 
 
 def _become_last(graph: ir.Graph, node: ir.Node, b: Builder) -> None:
