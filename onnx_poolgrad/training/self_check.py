@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.logarithms import may_be_inexact
 from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import PoolGradError, PoolGradWarning, UnsupportedError
 from onnx_poolgrad.graph.drawing import is_random
@@ -147,7 +148,7 @@ def _is_not_as_meant(node: ir.Node) -> bool:
         return bool(call_of(node).argument(5, "label_smoothing"))
     if op_key(node) == ("", "Attention"):  # onnxruntime 1.24 departs from ONNX in these forms.
         return bool(attributes(node).get("softcap")) or optional_input(node, 6) is not None
-    return is_random(node)
+    return is_random(node) or may_be_inexact(node)
 
 
 def _uses_batch(node: ir.Node) -> bool:

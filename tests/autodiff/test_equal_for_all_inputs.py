@@ -290,3 +290,13 @@ def test_a_sigmoid_whose_gradient_is_wanted_stays_on_the_path():
     x = np.float32([-30, 1])
     got = run_model(pg.export_training_graph(forward, "none", wrt="p"), {"x": x, "y_grad": np.ones_like(x)})
     np.testing.assert_allclose(got["p_grad"], 1 + np.exp(-np.float64(x)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("spelt", [F.logsigmoid, lambda x: (x.sigmoid() + 1e-12).log()])
+def test_export_does_not_hold_an_exact_logarithm_to_the_file(spelt, tmp_path):
+    net = nn.Sequential(nn.Linear(4, 64), Function(lambda x: spelt(torch.tanh(x) * 40)))
+    pg.Trainer(pg.export_training_graph(exported(net, [x := normal(3, 4)]), "mse")).save(
+        tmp_path / "model.onnx", inference=True
+    )
+    y = run_model(onnx.load(tmp_path / "model.onnx"), {"a": x.numpy()}, library=False)["y"]
+    np.testing.assert_allclose(y, net(x).detach(), atol=1e-4)
