@@ -7,6 +7,7 @@ each output takes the place of its namesake. `torch/eval_difference.py` writes i
 from __future__ import annotations
 
 import base64
+from collections.abc import Collection
 
 import onnx
 import onnx_ir as ir
@@ -14,7 +15,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.names import give_provisional_name
-from onnx_poolgrad.graph.nodes import all_graphs, subgraphs
+from onnx_poolgrad.graph.nodes import all_graphs, required_inputs, subgraphs
 from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import remove_unused
@@ -44,6 +45,19 @@ def read_by_eval_patch(model: ir.Model) -> list[str]:
 def computes_in_eval(model: ir.Model) -> bool:
     """Whether the note has nodes of its own, which no pass over the model's graph sees."""
     return (patch := _patch_of(model)) is not None and any(node.op_type != "Identity" for node in patch.graph)
+
+
+def refuse_adapters_in_eval(model: ir.Model, adapted: Collection[ir.Value]) -> None:
+    """The note's nodes would read such a weight without its adapter."""
+    values = named_values(model.graph)
+    for value in (values[name] for name in read_by_eval_patch(model)) if adapted else ():
+        while (node := value.producer()) is not None and node.op_type in ("Cast", "Identity", "Transpose"):
+            (value,) = required_inputs(node, 1)
+        if value in adapted:
+            raise UnsupportedError(
+                f"the module uses {value.name!r} in eval() where training does not, so it can have no "
+                "adapter; leave it out of --lora, or export the module with follow_eval=False"
+            )
 
 
 def apply_eval_patch(model: ir.Model) -> set[ir.Node]:

@@ -20,10 +20,11 @@ from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.graph.tidying import import_used_domains, tidy
 from onnx_poolgrad.rewrites.eval_patch import drop_eval_patch, read_by_eval_patch
-from onnx_poolgrad.rewrites.inference_mode import set_inference_mode
+from onnx_poolgrad.rewrites.inference_mode import mend_early_record, set_inference_mode
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 FORWARD_KEY = "onnx_poolgrad.forward"
+_IS_SETTLED = "noise_is_settled"
 
 # How onnxruntime-training names the values inside its loss blocks.
 _LOSS_BLOCK_VALUE = re.compile(r"onnx::.+::\d+")
@@ -69,7 +70,7 @@ def record_forward(
         described.doc_string = None
         described.metadata_props.clear()
     encoded = base64.b64encode(ir.serde.serialize_model(forward).SerializeToString()).decode()
-    record = {"inputs": list(inputs), "outputs": list(outputs), "model": encoded}
+    record = {"inputs": list(inputs), "outputs": list(outputs), "model": encoded, _IS_SETTLED: True}
     model.metadata_props[FORWARD_KEY] = json.dumps(record)
 
 
@@ -109,6 +110,8 @@ def forward_with_weights(step: ir.Model) -> ForwardRecord:
         if source.is_initializer():
             value.const_value = source.const_value
             forward.graph.register_initializer(value)
+    if not fields.get(_IS_SETTLED):
+        mend_early_record(forward)
     return record
 
 

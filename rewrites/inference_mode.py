@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.exporter_faults import mend_exporter_faults
 from onnx_poolgrad.autodiff.running_statistics import tracks_nothing, uses_batch_statistics
 from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
@@ -17,6 +18,8 @@ from onnx_poolgrad.graph.nodes import (
     rank_of,
     required_inputs,
 )
+from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.rewrites.eval_patch import apply_eval_patch
 from onnx_poolgrad.rewrites.inference_noise import settle_noise
 from onnx_poolgrad.schemas import MICROSOFT
@@ -31,6 +34,19 @@ def set_inference_mode(model: ir.Model, noise: str | None = "keep") -> None:
 
     expand(model.graph, model.opset_imports[""], rule_for, Refusals())
     settle_noise(model, noise, spared=from_eval)
+    _widen_masks(model)
+
+
+def mend_early_record(model: ir.Model) -> None:
+    """The first release left spelt-out dropouts in its record, and nodes that onnxruntime rejects."""
+    infer_model(model)
+    mend_exporter_faults(model)
+    settle_noise(model, "keep", spared=())
+    _widen_masks(model)
+    tidy(model)
+
+
+def _widen_masks(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
         if op_key(node) == ("", "Attention"):
             _widen_mask(node, model.opset_imports[""])

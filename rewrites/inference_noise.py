@@ -112,7 +112,7 @@ def _drawn(node: ir.Node) -> _Noisy | None:
     if node.op_type.startswith("RandomUniform"):
         low, high = given.get("low", 0.0), given.get("high", 1.0)
         return _Noisy(node, low + (high - low) * places)
-    if node.op_type == "Bernoulli" and (chance := fill_of(node.inputs[0])) is not None:
+    if node.op_type == "Bernoulli" and (chance := fill_of(node.inputs[0], is_fixed=True)) is not None:
         return _Noisy(node, 1.0 * (places < chance))
     return None
 
@@ -135,7 +135,7 @@ def _followed(node: ir.Node, known: dict[ir.Value | None, _Noisy]) -> _Noisy | N
     draws = {known[value].draw for value in node.inputs if value in known}
     draw, operands = draws.pop(), []
     for value in node.inputs:
-        number = fill_of(value)
+        number = fill_of(value, is_fixed=node.outputs[0].dtype == ir.DataType.BOOL)
         plain = (
             _Noisy(draw, np.zeros(1), np.ones(1), value)
             if number is None
@@ -213,8 +213,8 @@ def _mean(b: Builder, node: ir.Node) -> ir.Value:
 
 def _is_sampling(node: ir.Node) -> bool:
     """Whether the net draws from a distribution that it computes, or from the noise alone makes its data."""
-    if node.op_type == "Multinomial" or node.op_type == "Bernoulli":
-        return fill_of(node.inputs[0]) is None
+    if not node.op_type.startswith("Random"):
+        return node.op_type == "Multinomial" or _comes_from(node.inputs[0], ("Sigmoid", "Softmax"))
     return all(_samples_with(reader, node.outputs[0]) for reader in node.outputs[0].consumers())
 
 

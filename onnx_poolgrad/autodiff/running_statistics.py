@@ -59,8 +59,6 @@ def unchain_statistics(node: ir.Node) -> None:
 
 def restore_running_statistics(model: ir.Model) -> None:
     """Takes an inferred model whose layers have their modes, and leaves it inferred."""
-    if not is_from_pytorch(model):
-        return
     graph, opset = model.graph, model.opset_imports[""]
     names = signature_targets(graph, "BUFFER", "PARAMETER")
     if lost := other_changed_buffers(graph):
@@ -75,7 +73,7 @@ def restore_running_statistics(model: ir.Model) -> None:
             _from_noted_instance_norm(node, statistics, opset)
         elif op_key(node) in _BATCH_NORMS and len(node.outputs) > 1:  # This form lacks its training_mode.
             _from_tiled_instance_norm(node, opset)
-    for node in filter(uses_batch_statistics, graph):
+    for node in filter(uses_batch_statistics, graph) if is_from_pytorch(model) else ():
         if attributes(node).get("momentum") == 0 and SIGNATURE_KEY not in graph.metadata_props:
             raise UnsupportedError(
                 f"{describe(node)} keeps only the last batch's statistics, which is how the TorchScript "
@@ -178,6 +176,8 @@ def _from_noted_instance_norm(node: ir.Node, statistics: list[str], opset: int) 
 
 def _from_tiled_instance_norm(node: ir.Node, opset: int) -> None:
     """TorchScript makes each sample's planes the channels of one sample, and repeats all else for them."""
+    if len(node.inputs) < 5 or None in node.inputs:
+        return
     merging, readers = required_inputs(node, 1)[0].producer(), node.outputs[0].consumers()
     operands = [_untiled(value) for value in required_inputs(node, 5)[1:]]
     if None in operands[2:] or merging is None or merging.op_type != "Reshape":
@@ -185,6 +185,8 @@ def _from_tiled_instance_norm(node: ir.Node, opset: int) -> None:
     if [reader.op_type for reader in readers] != ["Reshape"]:
         return
     x = required_inputs(merging, 1)[0]
+    if any(output_is_used(node, index) for index in range(1, 5)):
+        return
     b = Builder(opset, label(node))
     for index, neutral in enumerate((1, 0)):
         operands[index] = operands[index] or b.Expand(b.constant_like(neutral, x), [b.size(x, 1)])

@@ -133,7 +133,7 @@ def _settle_changed_buffers(graph: ir.Graph, read: Collection[str]) -> None:
     if lost := [name for name in changed if name in read]:
         raise UnsupportedError(
             f"the module changes {some_names(lost)} as it runs, and ONNX would keep the present values; put "
-            "that layer in eval(), or use one of PyTorch's own norms"
+            "that layer in eval()"
         )
     lines = graph.metadata_props.get(SIGNATURE_KEY, "").splitlines(keepends=True)
     kept = (line for line in lines if not any(f"BUFFER_MUTATION target={name!r}" in line for name in changed))

@@ -26,7 +26,7 @@ _TRUE_TO_THE_FORWARD = {"CheckpointFunctionBackward", "CondAutogradOpBackward"}
 
 
 class _Calls(TorchFunctionMode):
-    """Lists the calls, each with its settings and the calls whose results it reads."""
+    """Lists the calls that make or change a tensor, with their settings and the calls whose results it reads."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,8 +39,9 @@ class _Calls(TorchFunctionMode):
                 return self._places.get(x)
             return x if isinstance(x, bool | int | float | str | slice) else type(x)
 
-        self.made.append((function, [repr(described(x)) for x in tree.tree_leaves((args, kwargs))]))
         results = function(*args, **(kwargs or {}))
+        if _tensors(results) or function in (torch.Tensor.__setitem__, torch.Tensor.register_hook):
+            self.made.append((function, [repr(described(x)) for x in tree.tree_leaves((args, kwargs))]))
         for result in _tensors(results):
             self._places[result] = len(self.made)
         return results

@@ -1,7 +1,5 @@
 """After the same steps, the inference model is the module in eval(), from each of PyTorch's exporters."""
 
-import copy
-
 import numpy as np
 import onnx
 import pytest
@@ -10,55 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.torch import export_module
-from tests.support.gradients import export_from_torch
+from tests.support.eval_mode import MASKS, Net, X, assert_is_eval, exported, in_training, trained_alike
 from tests.support.sessions import run_model
 
-X = torch.randn(3, 4, 3, 2, generator=torch.Generator().manual_seed(0)) * 2 + 1
 OWN_EXPORTERS = ["torchscript", "dynamo", "optimized"]
-
-
-class Net(nn.Module):
-    """A layer, and then some functions of the net and the layer's result side by side."""
-
-    def __init__(self, *functions, **parts):
-        super().__init__()
-        torch.manual_seed(0)
-        self.functions, self.first = functions, nn.Conv2d(4, 4, 1)
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        x = self.first(x).sin() + x
-        return torch.cat([function(self, x).flatten(1) for function in self.functions], 1)
-
-
-def exported(net, exporter, x=X, **options):
-    """Tracing moves the running statistics, so the net goes on from where the file is."""
-    if exporter == "module":
-        return export_module(net, x, input_names=["input"], **options)
-    if exporter == "torchscript":
-        return export_from_torch(net, x, dynamo=False, dynamic=(), **options)
-    return export_from_torch(net, x, dynamo=True, optimize=exporter == "optimized", **options)
-
-
-def assert_is_eval(trainer, net, x=X):
-    wanted, batch = copy.deepcopy(net).eval()(x).detach().numpy(), {"input": x.numpy()}
-    shipped = run_model(trainer.inference_model(), batch, library=False)
-    for results in (shipped, trainer.predict(batch)):
-        np.testing.assert_allclose(next(iter(results.values())), wanted, rtol=2e-4, atol=2e-5)
-    assert trainer.evaluate(batch | {"target": 0 * wanted}).loss == pytest.approx((wanted**2).mean(), 1e-4)
-
-
-def trained_alike(forward, net, **options):
-    trainer = pg.Trainer(pg.export_training_graph(forward, "mse", "sgd", **options), threads=1)
-    optimizer = torch.optim.SGD(net.parameters(), 0.05)
-    for x in (X, X.flip(1) * 2, X - 1):
-        optimizer.zero_grad()
-        (y := net(x)).square().mean().backward()
-        optimizer.step()
-        trainer.step({"input": x.numpy(), "target": np.zeros(y.shape)}, learning_rate=0.05)
-    return trainer
 
 
 def untrained(forward, **options):
@@ -142,23 +95,6 @@ def test_statistics_that_cannot_be_kept_are_refused(layer, exporter, message):
         pg.export_training_graph(exported(layer, exporter), "mse", wrt="input")
 
 
-def in_training(function):
-    return lambda net, x: function(x) if net.training else x
-
-
-def per_sample(x):
-    return x.shape[0], 1, 1, 1
-
-
-MASKS = [
-    in_training(lambda x: x * x.new_empty(per_sample(x)).bernoulli_(0.7).div_(0.7)),
-    in_training(lambda x: x * x.new_empty(per_sample(x)).bernoulli_(0.995) / 0.995),
-    in_training(lambda x: x.div(0.4) * (0.4 + torch.rand(per_sample(x))).floor()),
-    in_training(lambda x: torch.where(torch.rand_like(x) < 0.2, 0.0, x * 1.25)),
-    in_training(lambda x: x * torch.bernoulli(torch.full_like(x, 0.5)) * 2),
-    lambda net, x: functional.dropout(x, 0.3, net.training),
-    lambda net, x: functional.scaled_dot_product_attention(x, x, x, None, 0.3 * net.training),
-]
 FEATURE_MASKS = [
     lambda net, x: functional.dropout1d(x.flatten(2), 0.5, net.training),
     lambda net, x: functional.dropout2d(x, 0.3, net.training),
@@ -273,27 +209,6 @@ def test_an_output_that_eval_reshapes_is_refused():
         exported(Classifier(lambda y: y.argmax(1)), "module")
 
 
-def test_conv3d_without_a_bias_ships():
-    net = Net(lambda net, x: net.conv(x[..., None]), conv=nn.Conv3d(4, 3, 1, bias=False))
-    assert_is_eval(trained_alike(exported(net, "dynamo"), net), net)
-
-
-def attending(mask, rate=0.0):
-    return lambda net, x: functional.scaled_dot_product_attention(
-        x, x, x, mask(x[:, :1]), rate * net.training
-    )
-
-
-@pytest.mark.parametrize("rate", [0, 1e-9])
-def test_attention_masks_broadcast_at_opset_23(rate):
-    net = Net(
-        attending(lambda x: x.amax(3)[:, :, None] > x.amax(3).amin(2)[..., None, None], rate),
-        attending(lambda x: x[:1, 0, :, 0], rate),
-        attending(lambda x: x[..., :1], rate),
-    )
-    assert_is_eval(trained_alike(exported(net, "module", opset_version=23), net), net)
-
-
 def test_plain_gradients_overlook_a_no_grad_block():
     def taught(net, x):
         with torch.no_grad():
@@ -304,3 +219,22 @@ def test_plain_gradients_overlook_a_no_grad_block():
     net(X).sum().backward()
     got = run_model(step, {"input": X.numpy(), "output_grad": np.ones((3, 24), np.float32)})
     np.testing.assert_allclose(got["first.bias_grad"], net.first.bias.grad, 1e-4)
+
+
+def test_a_mask_with_many_stored_chances_is_a_dropout():
+    net, x = Net(MASKS[4]), X.repeat(1, 1, 10, 5)
+    assert_is_eval(untrained(exported(net, "torchscript", x)), net, x)
+
+
+def test_a_file_may_chain_the_statistics_itself():
+    forward = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 17]> net (float[N, 2] input) => (float[N, 2] y)
+        <float[2] scale = {2, 3}, float[2] bias = {1, 4}, float[2] mean = {0, 1}, float[2] var = {1, 2}> {
+            a, m1, v1 = BatchNormalization<training_mode=1, momentum=0.5>(input, scale, bias, mean, var)
+            y, m2, v2 = BatchNormalization<training_mode=1, momentum=0.5>(a, scale, bias, m1, v1)
+        }"""
+    )
+    trainer = untrained(forward)
+    trainer.step({"input": [[2.0, 0], [8, 1]], "target": np.zeros((2, 2))})
+    # In the first channel, the calls see the means 5 and 1, and the variances 9 and 4.
+    assert [trainer.state()[name][0] for name in ("mean", "var")] == pytest.approx([1.75, 4.5], 1e-4)
