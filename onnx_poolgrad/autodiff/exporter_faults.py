@@ -46,7 +46,8 @@ def _convolution(b: Builder, node: ir.Node) -> None:
         del node.attributes["auto_pad"]
 
     # PyTorch allows an output padding up to the dilation. Each stride of it is one more input, of zeros.
-    extra = [divmod(*pair) for pair in zip(given.get("output_padding", ()), strides, strict=False) if pair[1]]
+    pairs = zip(given.get("output_padding", ()), strides, strict=False)
+    extra = [divmod(padding, stride) for padding, stride in pairs if stride]
     is_explicit = "output_shape" not in given and given.get("auto_pad", "NOTSET") == "NOTSET"
     if is_explicit and any(whole > 0 for whole, _ in extra):
         ends = [whole for whole, _ in extra]

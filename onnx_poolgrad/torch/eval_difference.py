@@ -53,7 +53,8 @@ def note_eval_difference(model: ir.Model, evaluating: ir.Model) -> None:
     graph.sort()
     _cut_out(patch, pairs.values, sites)
     tidy(evaluating)
-    for described in (evaluating, patch, *model_nodes(evaluating), *named_values(patch).values()):
+    parts: list[ir.Model | ir.Graph | ir.Node | ir.Value] = [evaluating, patch, *model_nodes(evaluating)]
+    for described in (*parts, *named_values(patch).values()):
         described.metadata_props.clear()
     write_eval_patch(model, evaluating)
 
@@ -112,10 +113,10 @@ class _Pairs:
         self.values = dict(zip(evaluating.inputs, training.inputs, strict=True))
         """The value of training for a value of `eval()`."""
         self._evaluating = evaluating
-        for name, new in evaluating.initializers.items():
-            old = training.initializers.get(name)
-            if old is not None and _contents(old) == _contents(new):
-                self.values[new] = old
+        for name, stored in evaluating.initializers.items():
+            namesake = training.initializers.get(name)
+            if namesake is not None and _contents(namesake) == _contents(stored):
+                self.values[stored] = namesake
         # Nodes that may pair read the same value, or come from the same line of the same layer.
         candidates: dict[Hashable, list[ir.Node]] = collections.defaultdict(list)
         for node in filter(_can_pair, training):
@@ -182,4 +183,4 @@ def _origin(node: ir.Node) -> Hashable:
 
 
 def _contents(value: ir.Value) -> Hashable:
-    return _form(value), value.const_value and value.const_value.tobytes()
+    return _form(value), None if value.const_value is None else value.const_value.tobytes()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,12 +27,12 @@ _TRUE_TO_THE_FORWARD = {"CheckpointFunctionBackward", "CondAutogradOpBackward"}
 
 
 class _Calls(TorchFunctionMode):
-    """Lists the calls that make or change a tensor, with their settings and the calls whose results it reads."""
+    """Lists the calls that make or change a tensor, each with its settings and its operands' makers."""
 
     def __init__(self) -> None:
         super().__init__()
         self.made: list[tuple[Any, list[Any]]] = []
-        self._places = torch.utils.weak.WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._places: Any = torch.utils.weak.WeakIdKeyDictionary()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def described(x: Any) -> Any:
@@ -134,9 +135,7 @@ def own_backwards(module: nn.Module, example: Example) -> list[str]:
 def refuse_other_gradients(module: nn.Module, traced: nn.Module, example: Example, names: list[str]) -> None:
     """A backward that only saves time or memory does no harm. Large values show one that clips."""
     for scale in (1, 30):
-        scaled = tree.tree_map_only(
-            torch.Tensor, lambda x, by=scale: x * by if x.is_floating_point() else x, example
-        )
+        scaled = _copied(example, functools.partial(_scaled, by=scale))
         wanted, got = (_gradients(net, scaled, scale**2) for net in (module, traced))
         largest = max(
             (float(x.nan_to_num(0, 0, 0).abs().max()) for x in wanted.values() if x.numel()), default=0
@@ -150,6 +149,10 @@ def refuse_other_gradients(module: nn.Module, traced: nn.Module, example: Exampl
                     f"of {name!r}. Write it with detach(), as in x + (x.round() - x).detach(), or pass "
                     "plain_gradients=True to differentiate the forward code"
                 )
+
+
+def _scaled(x: torch.Tensor, by: float) -> torch.Tensor:
+    return x * by if x.is_floating_point() else x
 
 
 def _gradients(module: nn.Module, example: Example, scale: float) -> dict[str, torch.Tensor]:

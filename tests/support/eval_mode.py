@@ -16,6 +16,11 @@ from tests.support.sessions import run_model
 X = torch.randn(3, 4, 3, 2, generator=torch.Generator().manual_seed(0)) * 2 + 1
 
 
+def slow(*values):
+    """A case for `.ci/slow eval-mode`, as the dynamo exporter takes seconds."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 class Net(nn.Module):
     """A layer, and then some functions of the net and the layer's result side by side."""
 

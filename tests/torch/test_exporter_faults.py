@@ -9,10 +9,10 @@ from torch.nn import functional
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.rewrites import forward_record
-from tests.support.eval_mode import MASKS, Net, assert_is_eval, exported, trained_alike
+from tests.support.eval_mode import MASKS, Net, assert_is_eval, exported, slow, trained_alike
 
 
-@pytest.mark.parametrize("exporter", ["module", "torchscript", "dynamo"])
+@pytest.mark.parametrize("exporter", ["module", "torchscript", slow("dynamo")])
 def test_convolutions_and_their_kin(exporter):
     net = Net(
         lambda net, x: net.volume(x[..., None] * torch.arange(0.5, 2)),

@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 import onnx_poolgrad as pg
-from tests.support.eval_mode import MASKS, Net, X, assert_is_eval, exported, in_training, trained_alike
+from tests.support.eval_mode import MASKS, Net, X, assert_is_eval, exported, in_training, slow, trained_alike
 from tests.support.sessions import run_model
 
-OWN_EXPORTERS = ["torchscript", "dynamo", "optimized"]
+OWN_EXPORTERS = ["torchscript", slow("dynamo"), slow("optimized")]
 
 
 def untrained(forward, **options):
@@ -85,9 +85,9 @@ class OwnNorm(nn.Module):
     [
         (nn.BatchNorm2d(4, momentum=None), "module", "momentum=None"),
         (nn.BatchNorm2d(4, momentum=None), "torchscript", "momentum=None"),
-        (nn.InstanceNorm2d(4, track_running_stats=True), "optimized", "lacks the running statistics"),
+        slow(nn.InstanceNorm2d(4, track_running_stats=True), "optimized", "lacks the running statistics"),
         (OwnNorm(), "module", "changes 'centre'"),
-        (OwnNorm(), "optimized", "changes 'centre'"),
+        slow(OwnNorm(), "optimized", "changes 'centre'"),
     ],
 )
 def test_statistics_that_cannot_be_kept_are_refused(layer, exporter, message):
@@ -166,7 +166,7 @@ def test_export_module_follows_eval():
     assert_is_eval(trainer, net)
 
 
-@pytest.mark.parametrize("exporter", ["module", "torchscript"])
+@pytest.mark.parametrize("exporter", [slow("module"), "torchscript"])
 def test_noise_that_eval_has_too_stays(exporter):
     functions = [lambda net, x: 3 + torch.randn_like(x) * (0 * x).exp(), MASKS[0]]
     if exporter == "module":
@@ -204,11 +204,13 @@ def test_a_softmax_that_only_eval_has_is_not_applied_twice():
     )
 
 
+@pytest.mark.slow
 def test_an_output_that_eval_reshapes_is_refused():
     with pytest.raises(pg.PoolGradError, match="follow_eval=False"):
         exported(Classifier(lambda y: y.argmax(1)), "module")
 
 
+@pytest.mark.slow
 def test_plain_gradients_overlook_a_no_grad_block():
     def taught(net, x):
         with torch.no_grad():
