@@ -79,6 +79,8 @@ class _View:
             self.shape, self.cells, self.peers = [product(sizes[:-1]), channels], [0], []
         else:
             self.shape, self.cells, self.peers = [sizes[0], channels, product(spatial)], [0, 2], []
+        lines = sizes[self.over == "group" : -2]
+        self._rows = (product(lines), sizes[-2]) if self._is_last and len(sizes) > 3 else None
         self.count = product([self.shape[axis] for axis in self.cells + self.peers])
 
     def of(self, like_x: ir.Value) -> ir.Value:
@@ -98,12 +100,18 @@ class _View:
         return self.b.reshape(statistic, kept)
 
     def mean(self, items: ir.Value) -> ir.Value:
-        if not self.cells or not self.peers:
+        if not self.cells or not (self.peers or self._rows):
             return self.b.reduce("ReduceMean", items, self.cells + self.peers, keepdims=True)
         return self.share(self.sum_cells(items))
 
     def sum_cells(self, items: ir.Value) -> ir.Value:
-        return self.b.reduce("ReduceSum", items, self.cells, keepdims=True)
+        b = self.b
+        if self._rows and self.cells:
+            # onnxruntime would add all of an image's cells one after another, with a large rounding error.
+            (axis,), (count, width) = self.cells, self._rows
+            rows = b.reshape(items, [*self.shape[:axis], count, width, *self.shape[axis + 1 :]])
+            items = b.reduce("ReduceSum", rows, [axis])
+        return b.reduce("ReduceSum", items, self.cells, keepdims=True)
 
     def share(self, cell_sums: ir.Value) -> ir.Value:
         """The mean over all that share a statistic."""

@@ -79,7 +79,7 @@ class Layout:
             return first_of(moving, _fenced_resize)
         images = node.inputs if op in _ELEMENTWISE or op == "Concat" else node.inputs[:1]
         if not any(map(is_handed_on, images)):
-            return None
+            return _rows_first if op in ("ReduceMean", "ReduceSum") and self._shapes else None
         if op == "Shape" or (op.startswith("Reduce") and not node.domain):
             return _shape if op == "Shape" else _reduction
         moved = _flagged if op in _POOLS and node.domain == DOMAIN else _MOVED.get(op)
@@ -200,13 +200,31 @@ def _global_average(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     return [b.op("AdaptiveAveragePool", x, domain=DOMAIN, output_size=[1] * len(cells), channels_last=1)]
 
 
-def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
-    (x,), given, listed = required_inputs(node, 1), attributes(node), optional_input(node, 1)
-    axes, rank = given.get("axes", []) if listed is None else constant_list(listed), rank_of(x)
+def _reduced_axes(node: ir.Node) -> list[int] | None:
+    listed, rank = optional_input(node, 1), len(fact_of(node.inputs[0]).dims or ())
+    axes = attributes(node).get("axes", []) if listed is None else constant_list(listed)
     if axes is None or not all(-rank <= axis < rank for axis in axes):
+        return None
+    return sorted({axis % rank for axis in axes})
+
+
+def _rows_first(b: Builder, node: ir.Node) -> Replacement | None:
+    """onnxruntime may move this sum in front of a Transpose that we have left, so it too goes in stages."""
+    (x,), axes = required_inputs(node, 1), _reduced_axes(node) or []
+    if x.dtype != ir.DataType.FLOAT or 1 in axes or sum(axis > 1 for axis in axes) < 2:
+        return None
+    for axis in reversed(axes):
+        x = b.reduce(node.op_type, x, [axis], keepdims=bool(attributes(node).get("keepdims", 1)))
+    return x
+
+
+def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
+    (x,), given = required_inputs(node, 1), attributes(node)
+    if (axes := _reduced_axes(node)) is None:
         return None
     if not axes and given.get("noop_with_empty_axes"):
         return x if node.op_type in ("ReduceSum", "ReduceMean") else None
+    rank = rank_of(x)
     moved = sorted({_moved_axis(axis, rank) for axis in axes or range(rank)})
     y = reduce_in_stages(b, node.op_type, b.channels_last(x), moved)
     _mark_as_moved(b)

@@ -221,6 +221,15 @@ def test_a_large_image_is_summed_exactly(kind, shape, is_open):
 
 
 @pytest.mark.parametrize(
+    "after", [lambda h: h * h.atan().mean((2, 3), keepdim=True), lambda h: h + F.instance_norm(h)]
+)
+def test_a_large_image_is_summed_exactly_off_the_kernels(after):
+    x = torch.full((1, 4, 500, 600), 0.7)
+    x[:, :, :100] = -1
+    check(lambda x: after(mixed(x)), [x], tolerance=1e-4, libraries=(False,))
+
+
+@pytest.mark.parametrize(
     ("settings", "scales"),
     [
         ('mode = "cubic"', "1, 1, 0.5, 0.5"),
