@@ -30,7 +30,7 @@ from onnx_poolgrad.operators.pooling.disputed import pool_as_onnxruntime_does
 from onnx_poolgrad.rewrites.blockers import needs_reading
 from onnx_poolgrad.rewrites.compiling import compile_model
 from onnx_poolgrad.rewrites.engine_record import record_engine
-from onnx_poolgrad.rewrites.eval_patch import computes_in_eval
+from onnx_poolgrad.rewrites.eval_patch import computes_in_eval, refuse_adapters_in_eval
 from onnx_poolgrad.rewrites.forward_record import FORWARD_KEY, record_forward
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.reading import read_model
@@ -185,6 +185,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     predictions = find_predictions(model, options.loss)
     inputs, outputs = plain_net(graph, options.loss)
     added, adapted = _add_weights(model, options, predictions, outputs)
+    refuse_adapters_in_eval(model, adapted)
     check.note_forward(model, fresh=added if options.classes is not None else ())
     roles = find_roles(model, [*graph.outputs, *predictions])
     seeded = [] if options.loss.has_loss else predictions

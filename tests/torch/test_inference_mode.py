@@ -240,3 +240,12 @@ def test_a_file_may_chain_the_statistics_itself():
     trainer.step({"input": [[2.0, 0], [8, 1]], "target": np.zeros((2, 2))})
     # In the first channel, the calls see the means 5 and 1, and the variances 9 and 4.
     assert [trainer.state()[name][0] for name in ("mean", "var")] == pytest.approx([1.75, 4.5], 1e-4)
+
+
+@pytest.mark.slow
+def test_a_layer_that_eval_calls_once_more_gets_no_adapter():
+    net = Net(lambda net, x: net.last(x) + (0 if net.training else net.last(-x)), last=nn.Linear(2, 2))
+    forward = exported(net, "module")
+    assert_is_eval(trained_alike(forward, net), net)
+    with pytest.raises(pg.PoolGradError, match=r"uses 'last.weight' in eval"):
+        untrained(forward, lora="last.weight", lora_rank=1)
