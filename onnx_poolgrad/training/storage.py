@@ -18,7 +18,7 @@ from onnx_poolgrad.graph.nodes import describe, op_key, required_inputs
 from onnx_poolgrad.graph.pytorch_calls import UNBIASED_KEY
 from onnx_poolgrad.graph.shape_inference import declare
 from onnx_poolgrad.training.interface import Interface, name_of
-from onnx_poolgrad.training.weights.names import is_from_pytorch
+from onnx_poolgrad.training.weights.names import has_pytorch_names
 
 KEEP_AS_STORED = "onnx-poolgrad"
 """The producer of a model whose user names each tensor to train, as onnxruntime-training's API has it."""
@@ -50,7 +50,7 @@ def was_merged(value: ir.Value) -> bool:
 
 def part_merged_tensors(model: ir.Model) -> None:
     """Any other Identity of a weight ties two layers together, and stays."""
-    if model.producer_name == KEEP_AS_STORED or not is_from_pytorch(model):
+    if model.producer_name == KEEP_AS_STORED or not has_pytorch_names(model):
         return
     for node in model.graph:
         if _MERGED_BY_PYTORCH.fullmatch(node.name or "") and not node.outputs[0].is_graph_output():

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_poolgrad.graph.names import is_provisional
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.weights.marks import Marks
-from onnx_poolgrad.training.weights.names import Modules, Naming, is_from_pytorch, naming_of
+from onnx_poolgrad.training.weights.names import Modules, Naming, has_pytorch_names, naming_of
 from onnx_poolgrad.training.weights.places import Place, Places, Use
 
 _OTHER_NAMES = "onnx_poolgrad.other_names"
@@ -28,7 +28,7 @@ class Aliases:
 
     def __init__(self, model: ir.Model) -> None:
         self._places, self._modules, self._marks = Places(model.graph), Modules(model), Marks(model.graph)
-        self._is_pytorch = is_from_pytorch(model)
+        self._is_pytorch = has_pytorch_names(model)
 
     def of(self, value: ir.Value, by_readers: bool = True) -> list[str]:
         """Its own name comes first. `by_readers` adds those of the nodes and modules that read a weight."""

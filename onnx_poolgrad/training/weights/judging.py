@@ -16,7 +16,7 @@ from onnx_poolgrad.training import storage
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.weights import contents
 from onnx_poolgrad.training.weights.marks import Marks, requires_gradient
-from onnx_poolgrad.training.weights.names import Naming, is_from_pytorch, naming_of
+from onnx_poolgrad.training.weights.names import Naming, has_pytorch_names, naming_of
 from onnx_poolgrad.training.weights.places import (
     ARITHMETIC,
     CONVOLUTIONS,
@@ -63,7 +63,7 @@ class _Judge:
     def __init__(self, model: ir.Model, roles: Mapping[ir.Value, Role]) -> None:
         self._graph, self._roles = model.graph, roles
         self._places, self._marks = Places(model.graph), Marks(model.graph)
-        self._is_pytorch = is_from_pytorch(model)
+        self._is_pytorch = has_pytorch_names(model)
         self._stored = [
             v for v in model.graph.initializers.values() if v in roles and v.const_value is not None
         ]

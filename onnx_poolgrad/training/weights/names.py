@@ -9,7 +9,7 @@ import re
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.names import is_provisional
-from onnx_poolgrad.graph.pytorch_calls import SIGNATURE_KEY
+from onnx_poolgrad.graph.pytorch_calls import is_from_pytorch
 from onnx_poolgrad.training.interface import name_of
 
 
@@ -62,9 +62,9 @@ _LATER_CALL = re.compile(r"_\d+$")
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
-def is_from_pytorch(model: ir.Model) -> bool:
+def has_pytorch_names(model: ir.Model) -> bool:
     """Tools that edit a file put their own name on it, but keep those of its tensors."""
-    if model.producer_name == "pytorch" or SIGNATURE_KEY in model.graph.metadata_props:
+    if is_from_pytorch(model):
         return True
     values = (value for node in model.graph for value in node.inputs if value is not None)
     return any(_TRACED.fullmatch(name_of(value)) for value in values)
@@ -97,7 +97,7 @@ class Modules:
 
     def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
-        self._counts_calls = is_from_pytorch(model)
+        self._counts_calls = has_pytorch_names(model)
 
     def of(self, node: ir.Node) -> str:
         """PyTorch's older exporter calls a module `fc_1` when it runs for the second time."""

@@ -19,7 +19,7 @@ from onnx_poolgrad.training.interface import Interface, name_of
 from onnx_poolgrad.training.weights.aliases import ATTRIBUTES, add_names
 from onnx_poolgrad.training.weights.contents import is_uniform, is_well_known, sample
 from onnx_poolgrad.training.weights.marks import Marks, note_source, requires_gradient
-from onnx_poolgrad.training.weights.names import Modules, Naming, is_from_pytorch, naming_of
+from onnx_poolgrad.training.weights.names import Modules, Naming, has_pytorch_names, naming_of
 from onnx_poolgrad.training.weights.places import Place, Places, Use
 
 PARTED = "onnx_poolgrad.parted"
@@ -55,7 +55,7 @@ class _Sharing:
     def __init__(self, model: ir.Model) -> None:
         self._graph, self._interface = model.graph, Interface(model)
         self._places, self._modules, self._marks = Places(model.graph), Modules(model), Marks(model.graph)
-        self._is_pytorch = is_from_pytorch(model)
+        self._is_pytorch = has_pytorch_names(model)
         self._is_converted = bool(model.producer_name) or self._is_pytorch
         # Where the older exporter's Identity nodes have survived, nothing else has merged tensors.
         self._is_unmerged = any(map(storage.was_merged, model.graph.initializers.values()))
