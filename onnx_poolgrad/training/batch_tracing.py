@@ -19,6 +19,7 @@ from onnx_poolgrad.graph.nodes import attributes, captured, describe, optional_i
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.signature import OPENING_SCOPE
+from onnx_poolgrad.training.weights.names import Naming, is_from_pytorch, naming_of
 
 Axes = Mapping[str, int]
 """Where each batched input has its samples."""
@@ -164,6 +165,9 @@ class _Tracer:
             edits = self._spread_constant(node)
         elif node.op_type in _RECURRENT or (has_samples and not self._keeps_batch(node)):
             edits = self._repairs(node, dims)
+        for edit in edits:
+            if isinstance(edit, Repetition) and edit.shape[edit.axis] > 1:
+                self._check_rows_are_copies(node.inputs[edit.index], edit.axis - len(edit.shape))
         if edits:
             apply_edits(self._model, self._axes, {node: edits})
             refresh(node, self._model)
@@ -175,6 +179,23 @@ class _Tracer:
                 self._places[output] = wanted or self._inherited(node, output, axis)
         self._from_samples.update(node.outputs if has_samples else ())
         return edits
+
+    def _check_rows_are_copies(self, value: ir.Value | None, from_end: int) -> None:
+        """Rows that an exporter folded are. Those of a tensor with a name may be equal only until trained."""
+        pending, is_pytorch = [value], is_from_pytorch(self._model)
+        for current in pending:
+            if current is None or self._size not in self._fixed.get(current, ()):
+                continue
+            if (node := current.producer()) is None:
+                is_folded = naming_of(name_of(current), is_pytorch) in (Naming.LITERAL, Naming.MADE_UP)
+                if not is_folded and current.dtype is not None and current.dtype.is_floating_point():
+                    raise UnsupportedError(f"{current.name!r} has a row for each place in the batch")
+            elif node.op_type not in ("Expand", "Tile") or self._has_rows(node.inputs[0], from_end):
+                pending.extend(x for x in node.inputs if x not in pending)
+
+    def _has_rows(self, value: ir.Value | None, from_end: int) -> bool:
+        shape = () if value is None else self._fixed.get(value, ())
+        return len(shape) >= -from_end and shape[from_end] > 1
 
     def _grown_axis(self, value: ir.Value) -> int | None:
         before, now = self._fixed.get(value), _static(value)
