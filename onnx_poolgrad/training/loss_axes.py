@@ -76,4 +76,7 @@ def _shown_axis(graph: ir.Graph, loss: str, output: ir.Value, batch: int) -> int
         return len(dims) - 1  # These losses name their layout.
     long_axes = [axis for axis, size in enumerate(dims) if axis != batch and size != 1]
     fixed = [axis for axis in long_axes if isinstance(dims[axis], int)]
+    # PyTorch's layout is safe to assume where the labels of any other would have another shape.
+    if batch == 0 and fixed == long_axes and 1 in fixed and dims[1] not in dims[2:]:
+        return 1
     return next((axes[0] for axes in (long_axes, fixed) if len(axes) == 1), None)
