@@ -69,6 +69,7 @@ ROTARY = "a = Mul(h, t) s = Sin(a) c = Cos(a) y = Add(s, c)"
         ("pytorch", "head.anchors", normal(8), "y = Mul(h, t)", False),
         ("pytorch", "head.priors", [10, 13, 16, 30, 33, 23, 30, 61], "y = Mul(h, t)", False),
         ("pytorch", "mask_token", np.zeros(8), "y = Add(h, t)", True),
+        ("pytorch", "actor.log_std", np.zeros(8), "s = Exp(t) y = Mul(h, s)", True),
         ("pytorch", "temperature", 1, "y = Div(h, t)", True),
         ("pytorch", "rope.theta", normal(8), ROTARY, False),
         ("tf2onnx", "model/scale/mul/ReadVariableOp:0", 1, "y = Mul(h, t)", True),

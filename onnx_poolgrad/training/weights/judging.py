@@ -150,6 +150,8 @@ class _Judge:
             return Reason.STATISTIC
         if self._gives_angles(uses):
             return Reason.FORMULA
+        if any(self._has_named_bias(use) for use in uses):
+            return None
         if contents.is_uniform(array):
             is_learnt = self._is_new_parameter(value, array, naming)
         elif Place.FILTER in places and (naming is Naming.MADE_UP or self._is_pytorch):
@@ -165,6 +167,11 @@ class _Judge:
             is_learnt = not contents.is_orderly(array) and (may_be_typed or not contents.is_typed(array))
         return None if is_learnt else Reason.DOUBTFUL
 
+    def _has_named_bias(self, use: Use) -> bool:
+        """Exporters lose the name of a layer's weight, but keep that of its bias."""
+        bias = self._places.bias_of(use.node) if use.place is Place.FILTER else None
+        return bias is not None and self._naming(bias) is Naming.PARAMETER
+
     def _is_new_parameter(self, value: ir.Value, array: Array, naming: Naming) -> bool:
         """Of a tensor that holds one number throughout."""
         if naming is Naming.LIKELY or (naming is Naming.PLAIN and self._is_pytorch):
@@ -175,7 +182,20 @@ class _Judge:
         is_in_norms = all(use.node.op_type in NORMS for use in uses)
         if is_in_norms and origin in (Naming.LITERAL, Naming.MADE_UP) and self._has_trained_norms:
             return False
+        if naming is Naming.PLAIN and any(self._is_written_as_new(array, use) for use in uses):
+            return True
         return any(self._starts_as(number, use, is_per_channel(value)) for use in uses)
+
+    def _is_written_as_new(self, array: Array, use: Use) -> bool:
+        """Who names a tensor by hand would not spell out a step that does nothing, or one sum many times."""
+        node = use.node
+        if node.op_type == "InstanceNormalization":  # After a Reshape, it is a GroupNorm's first half.
+            before = use.other and use.other.producer()
+            return before is None or before.op_type != "Reshape"
+        if use.place is Place.FILTER:
+            has_copies = array.ndim > 1 and min(array.shape[:2]) > 1
+            return has_copies or self._places.bias_of(node) is not None
+        return use.place is Place.TABLE or (node.op_type in ("Add", "Sub") and not array.any())
 
     @functools.cached_property
     def _has_trained_norms(self) -> bool:

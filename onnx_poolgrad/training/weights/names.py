@@ -75,6 +75,8 @@ def naming_of(name: str, is_pytorch: bool) -> Naming:
         return Naming.LITERAL
     words = _WORD.findall(re.split(r"[./]", name.partition(";")[0])[-1])
     meaning = _MEANINGS.get(words[-1].lower()) if words else None
+    if meaning is Naming.STATISTIC and len(words) > 1 and words[-2].lower() == "log":
+        meaning = Naming.LIKELY  # A policy's `log_std` is stored as a logarithm so that it can be learnt.
     if _SPECTRAL_NORM.fullmatch(name):
         return Naming.STATISTIC
     if _MADE_UP.fullmatch(name) or (is_pytorch and _FROM_DYNAMO.fullmatch(name)):

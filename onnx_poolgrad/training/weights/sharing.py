@@ -123,6 +123,8 @@ class _Sharing:
         weight = self._places.weight_of(use.layer) if use.place is Place.BIAS else None
         if weight is not None and not is_uniform(sample(weight)):
             return use.place, self._tie_key(weight), module * self._is_pytorch
+        if weight is not None and not self._is_converted:
+            return use.place, weight
         if not self._is_converted and use.place is Place.FILTER:
             return use.place, ""
         slot = use.index if use.layer is use.node or use.place is Place.SETTING else None
@@ -235,6 +237,8 @@ class _Sharing:
             return one == other
         if self._is_later_call(*uses):
             return True
+        if len(np.unique(sample(pair[0]))) <= 2:  # Layers that start as the identity are equal by chance.
+            return False
         places = {use.place for use in uses}
         if not places <= {Place.FILTER, Place.TABLE} or np.prod(_dims(pair[0])) < _SMALLEST_TIED:
             return False
