@@ -15,8 +15,8 @@ _MOST_CUTS = 150
 _GRADIENTS_ALIVE = 2
 _SLACK = 1.1
 """How far above the least possible peak to aim: that little room spares much of the repeated work."""
-_EARLY_SHARE = 0.25
-"""Of the nodes, the most that may run a third time."""
+_EARLY_SHARES = (0.15, 0.2, 0.25)
+"""Of the nodes that make an activation, how many may run a third time. More is not always thriftier."""
 
 
 def best_cuts(crossing: np.ndarray, stored: np.ndarray, largest: np.ndarray) -> tuple[list[int], int]:
@@ -56,7 +56,9 @@ def best_cuts(crossing: np.ndarray, stored: np.ndarray, largest: np.ndarray) -> 
             low, high = (low, middle) if within(middle, early) else (middle, high)
         return high
 
-    plain, thrifty = least_budget(0), least_budget(early := _EARLY_SHARE * end)
+    makers = np.flatnonzero(largest) if largest.any() else [0]
+    tried = ((least_budget(early), early) for early in np.quantile(makers, _EARLY_SHARES).tolist())
+    plain, (thrifty, early) = least_budget(0), min(tried)
     budget, early = (thrifty, early) if _SLACK * thrifty < plain else (plain, 0)
     cuts = within(_SLACK * budget, early) or [0]
     return cuts, sum(cut <= early for cut in cuts) - 1

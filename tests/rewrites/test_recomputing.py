@@ -51,7 +51,9 @@ def test_large_first_layers_run_a_third_time_to_the_same_results():
     _, plain = results(forward, x)
     step, again = results(forward, x, recompute=True)
     runs = collections.Counter(node.input[1] for node in step.graph.node if node.op_type == "Convolution")
-    assert runs["0.0.weight"] == 3
+    thrice = [int(name.partition(".")[0]) for name, count in runs.items() if count == 3]
+    assert thrice
+    assert max(thrice) <= 8  # the layers of the first and largest stage
     assert_same_bits(plain, again)
 
 
@@ -63,10 +65,10 @@ def most_alive(step, width):
         levels.update(dict.fromkeys(node.output, level))
         last |= {name: max(level, last.get(name, 0)) for name in node.input if node.op_type != "Shape"}
     shapes = {
-        info.name: [dim.dim_value for dim in info.type.tensor_type.shape.dim]
+        info.name: [dim.dim_param or dim.dim_value for dim in info.type.tensor_type.shape.dim]
         for info in step.graph.value_info
     }
-    spans = [(levels[name], last[name]) for name in last if shapes.get(name) == [64, width]]
+    spans = [(levels[name], last[name]) for name in last if shapes.get(name) == ["batch", width]]
     return max(sum(born <= level <= end for born, end in spans) for level in set(levels.values()))
 
 
