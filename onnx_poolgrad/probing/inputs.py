@@ -185,11 +185,25 @@ def _made_up(value: ir.Value, is_first: bool, feeds: Mapping[str, Any], random: 
         return np.ones(shape, dtype)
     if dtype.kind in "iu":
         return np.asarray(_integers(value, shape, feeds, random)).astype(dtype)
-    if len(shape) < 2:  # variances and rates are among these
+    if len(shape) < 2 or _must_be_positive(value):  # Variances and rates are among the former.
         return np.asarray(random.uniform(0.5, 1.5, shape)).astype(dtype)
     is_weight = not is_first and declared(value).dims == list(shape)
     spread = 1 / math.sqrt(max(1, math.prod(shape[1:]))) if is_weight else 1
     return (random.standard_normal(shape, np.float32) * np.float32(spread)).astype(dtype, copy=False)
+
+
+def _must_be_positive(value: ir.Value) -> bool:
+    """Whether the net takes its logarithm or root, as of a spectrogram. Kernels differ in passing NaN on."""
+    pending = [value]
+    for current in pending:
+        for reader in current.consumers():
+            if reader.op_type in ("Log", "Sqrt"):
+                return True
+            keeps_sign = reader.op_type in (*_KEEPING_VALUES, "Add", "Concat", "Div", "Mul", "Pad", "Slice")
+            is_square = reader.op_type == "Mul" and reader.inputs[0] is reader.inputs[1]
+            if keeps_sign and not is_square and reader.outputs[0] not in pending:
+                pending.append(reader.outputs[0])
+    return False
 
 
 def _integers(

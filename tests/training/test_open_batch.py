@@ -160,7 +160,7 @@ def test_a_net_that_would_mix_its_samples_stays_fixed(name, scale):
     nn.init.constant_(net.parts[1].gamma, scale)
     forward = export_from_torch(net, torch.randn(1, 4), False, ())
     with pytest.warns(pg.PoolGradWarning, match="a sample at a time"):
-        step = pg.export_training_graph(forward, "mse")
+        step = pg.export_training_graph(forward, "mse", inference_noise="keep")
     assert sizes(step.graph.input[0]) == [1, 4]
 
 
@@ -180,3 +180,20 @@ def test_each_sample_looks_into_its_own_mask(body, indices):
     got = run_model(pg.export_training_graph(net, "mse"), {"x": x, "mask": mask, "target": 0 * x})
     y = x @ onnx.numpy_helper.to_array(net.graph.initializer[0]) * mask[:, [2, 0, 1]]
     np.testing.assert_allclose(got["loss"], np.mean(y**2), rtol=1e-5)
+
+
+def test_a_look_up_in_a_flattened_mask_holds_at_any_length():
+    text = "g (float[1, 3] x, float[1, T] mask) => (float[1, 3] y)"
+    text += " { f = Reshape(mask, flat)  m = Gather(f, at)  p = MatMul(x, w)  y = Mul(p, m) }"
+    net = with_weights(text, w=(3, 3), at=np.int64([[2, 0, 1]]), flat=np.int64([-1]))
+    x, mask = np.float32([[1, 2, 3], [4, 5, 6]]), np.arange(100, dtype=np.float32).reshape(2, 50)
+    got = run_model(pg.export_training_graph(net, "mse"), {"x": x, "mask": mask, "target": 0 * x})
+    y = x @ onnx.numpy_helper.to_array(net.graph.initializer[0]) * mask[:, [2, 0, 1]]
+    np.testing.assert_allclose(got["loss"], np.mean(y**2), rtol=1e-5)
+
+
+def test_a_net_that_takes_its_inputs_logarithm_is_tried_on_positive_samples():
+    text = "g (float[1, 1, 8, 8] x) => (float[1, 16, 4, 4] y)"
+    text += " { l = Log(x)  c = Conv(l, w)  y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(c) }"
+    step = pg.export_training_graph(with_weights(text, w=(16, 1, 1, 1)), "mse")
+    assert sizes(step.graph.input[0]) == ["batch", 1, 8, 8]
