@@ -48,8 +48,21 @@ def test_a_sum_that_is_written_as_a_product_stays_one():
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_a_constant_weight_that_lost_its_name_is_known_by_its_bias():
     layer = nn.Linear(3, 2)
-    nn.init.constant_(layer.weight, 0.1)
+    nn.init.constant_(layer.weight, 1)
     assert len(trained_by(traced(layer, torch.zeros(2, 5, 3)))) == 2
+
+
+def test_a_layer_that_starts_as_a_bilinear_filter_is_known_by_its_bias():
+    text = "g (float[n, 1, 5] x) => (y) { h = ConvTranspose(x, weight, bias) y = Mul(h, w) }"
+    stored = {"weight": [[[0.25, 0.75, 0.75, 0.25]]], "w": [0.3]}
+    assert trained_by(net(text, stored | {"bias": normal(1)})) == {"weight", "bias", "w"}
+    assert trained_by(net(text, stored | {"bias": [0]})) == {"w"}
+
+
+def test_a_recurrent_layers_constant_weights_are_trained():
+    text = "g (float[5, n, 3] x) => (y) { y = RNN<hidden_size = 2>(x, p, q) }"
+    stored, renamed = {"p": np.ones((1, 2, 3)), "q": np.ones((1, 2, 2))}, {"p": "11", "q": "12"}
+    assert trained_by(net(text, stored, "pytorch", renamed)) == {"11", "12"}
 
 
 @pytest.mark.parametrize(

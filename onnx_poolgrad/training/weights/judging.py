@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.nodes import optional_input
 from onnx_poolgrad.training import storage
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.weights import contents
@@ -114,7 +115,7 @@ class _Judge:
         if naming is Naming.LITERAL:
             return Reason.LITERAL
         array = contents.sample(value)
-        if _is_formula(array, uses):
+        if _is_formula(array, uses) and not any(self._has_own_bias(use) for use in uses):
             return Reason.FORMULA if array.size > 1 else Reason.LITERAL
         if is_marked:
             return None
@@ -172,11 +173,20 @@ class _Judge:
         bias = self._places.bias_of(use.node) if use.place is Place.FILTER else None
         return bias is not None and self._naming(bias) is Naming.PARAMETER
 
+    def _has_own_bias(self, use: Use) -> bool:
+        """A fixed filter has none, or zeros. A layer that only starts as one, such as bilinear, may."""
+        bias = optional_input(use.node, 2) if use.node.op_type in CONVOLUTIONS and use.index == 1 else None
+        if bias is None or bias.const_value is None or self._naming(bias) is not Naming.PARAMETER:
+            return False
+        return not contents.is_typed(contents.sample(bias))
+
     def _is_new_parameter(self, value: ir.Value, array: Array, naming: Naming) -> bool:
         """Of a tensor that holds one number throughout."""
-        if naming is Naming.LIKELY or (naming is Naming.PLAIN and self._is_pytorch):
-            return True
         uses, number = self._uses(value), float(array.flat[0])
+        if naming is Naming.LIKELY or (naming is Naming.PLAIN and self._is_pytorch):
+            return naming is Naming.LIKELY or not _may_be_stride(number)
+        if any(_is_constant_start(array, use) for use in uses):
+            return True
         origin = naming_of(name_of(value.meta.get(PARTED, value)), self._is_pytorch)
         # A norm without a scale is written with ones. In a trained net, real scales have moved from there.
         is_in_norms = all(use.node.op_type in NORMS for use in uses)
@@ -228,7 +238,7 @@ class _Judge:
         if any(self._spells_a_function(number, use) for use in uses):
             return Reason.LITERAL
         if self._is_pytorch and naming is not Naming.MADE_UP:
-            return None
+            return Reason.DOUBTFUL if naming is Naming.PLAIN and _may_be_stride(number) else None
         if array.shape and naming is Naming.LIKELY:
             return None
         if array.shape and naming is Naming.PLAIN and abs(number) < 8:
@@ -369,6 +379,20 @@ def _is_formula(array: Array, uses: Sequence[Use]) -> bool:
                 array.ndim == 2 and contents.is_mask(array)
             )
     return contents.is_mask(array) or contents.is_wave_table(array)
+
+
+def _may_be_stride(number: float) -> bool:
+    return number in (8, 16, 32, 64, 128)
+
+
+def _is_constant_start(array: Array, use: Use) -> bool:
+    """Of a filter that holds one number throughout. A fixed one would take a sum or a mean."""
+    if use.place is not Place.FILTER:
+        return False
+    if use.node.op_type in ("GRU", "LSTM", "RNN"):
+        return True
+    is_sum = any(math.isclose(float(array.flat[0]) * n, 1, rel_tol=1e-3) for n in (1, *array.shape))
+    return array.ndim == 2 and min(array.shape) > 1 and not is_sum
 
 
 def _takes_one_number(use: Use) -> bool:
