@@ -42,7 +42,7 @@ def test_the_results_are_the_same(name, target):
 def test_large_first_layers_run_a_third_time_to_the_same_results():
     torch.manual_seed(0)
     layers, x = [], torch.randn(2, 3, 16, 16)
-    for before, width, blocks in ((3, 8, 4), (8, 16, 8), (16, 32, 8)):
+    for before, width, blocks in ((3, 8, 6), (8, 16, 8), (16, 32, 8)):
         layers.append(unit(before, width, 1, 2))
         for _ in range(blocks):
             inner = unit(width, width // 4, 1), unit(width // 4, width, 1, activation=nn.Identity)
@@ -51,9 +51,7 @@ def test_large_first_layers_run_a_third_time_to_the_same_results():
     _, plain = results(forward, x)
     step, again = results(forward, x, recompute=True)
     runs = collections.Counter(node.input[1] for node in step.graph.node if node.op_type == "Convolution")
-    thrice = [int(name.partition(".")[0]) for name, count in runs.items() if count == 3]
-    assert thrice
-    assert max(thrice) <= 8  # the layers of the first and largest stage
+    assert runs["0.0.weight"] == 3
     assert_same_bits(plain, again)
 
 

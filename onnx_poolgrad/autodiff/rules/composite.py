@@ -55,9 +55,17 @@ def through(definition: Definition, b: Builder, n: Backward) -> list[ir.Value | 
     refusals.raise_any("its definition cannot be differentiated")
     results: list[ir.Value | None] = [None] * len(inputs)
     for (index, variable), gradient in zip(variables.items(), gradients, strict=True):
+        _measure_before_quantizing(variable, n.input(index))
         variable.replace_all_uses_with(x := originals[index])
         results[index] = b.zeros(b.shape(x), x) if gradient is None else gradient
     return results
+
+
+def _measure_before_quantizing(variable: ir.Value, levels: ir.Value) -> None:
+    """onnxruntime would move a Shape in front of the levels' Cast, and then lack its kernel for 4 bits."""
+    if (maker := levels.producer()) is not None and maker.op_type == "QuantizeLinear":
+        for node in [node for node in variable.consumers() if node.op_type == "Shape"]:
+            node.replace_input_with(0, maker.inputs[0])
 
 
 def defines(*op_types: str, **traits: Any) -> Callable[[Definition], Definition]:
