@@ -16,10 +16,11 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.facts import Dim, fact_of, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, captured, describe, optional_input, required_inputs
+from onnx_poolgrad.graph.pytorch_calls import is_from_pytorch
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.training.interface import name_of
 from onnx_poolgrad.training.signature import OPENING_SCOPE
-from onnx_poolgrad.training.weights.names import Naming, is_from_pytorch, naming_of
+from onnx_poolgrad.training.weights.names import Naming, naming_of
 
 Axes = Mapping[str, int]
 """Where each batched input has its samples."""

@@ -200,7 +200,7 @@ class _Judge:
         """Who names a tensor by hand would not spell out a step that does nothing, or one sum many times."""
         node = use.node
         if node.op_type == "InstanceNormalization":  # After a Reshape, it is a GroupNorm's first half.
-            before = use.other and use.other.producer()
+            before = None if use.other is None else use.other.producer()
             return before is None or before.op_type != "Reshape"
         if use.place is Place.FILTER:
             has_copies = array.ndim > 1 and min(array.shape[:2]) > 1
