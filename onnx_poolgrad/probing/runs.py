@@ -107,7 +107,7 @@ def tolerance_of(values: Iterable[ir.Value]) -> float:
     return max((TOLERANCES.get(dtype.numpy().name, most) for dtype in narrow), default=least)
 
 
-def distance(got: Any, expected: Any) -> float:
+def distance(got: Any, expected: Any, least_scale: float = 0) -> float:
     """The largest difference of two float arrays, as a share of the largest expected value that is finite."""
     if got.shape != expected.shape:
         return math.inf
@@ -115,4 +115,5 @@ def distance(got: Any, expected: Any) -> float:
     is_finite = np.isfinite(expected)
     got, expected = got.astype(np.float64)[is_finite], expected[is_finite]
     largest = float(np.abs(got - expected).max(initial=0))
-    return math.inf if math.isnan(largest) else largest / (float(np.abs(expected).max(initial=0)) or 1)
+    scale = float(np.abs(expected).max(initial=least_scale)) or 1
+    return math.inf if math.isnan(largest) else largest / scale

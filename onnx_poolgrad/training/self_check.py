@@ -33,6 +33,8 @@ _MOST_STORED_BYTES = 2**27
 _MOST_INPUT_ELEMENTS = 2**23
 _SECONDS = 10
 _NOISE_MARGIN = 30
+_LEAST_SCALE = 1e-2
+"""A saturated activation gives next to nothing, but rounds as its input does."""
 _WAY_OUT = "; this is a fault of onnx-poolgrad's. If you have made sure that it does no harm, pass --no-check"
 
 
@@ -125,9 +127,8 @@ class SelfCheck:
 
     def _distances(self, got: Arrays, expected: Arrays, names: Collection[str]) -> dict[str, float]:
         floats = [name for name in got if name in names and expected[name].dtype.kind in "fV"]
-        return {
-            name: far for name in floats if (far := distance(got[name], expected[name])) > self._tolerance
-        }
+        distances = {name: distance(got[name], expected[name], _LEAST_SCALE) for name in floats}
+        return {name: far for name, far in distances.items() if far > self._tolerance}
 
 
 def _stop_dropout(graph: ir.Graph) -> None:

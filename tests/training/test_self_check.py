@@ -66,3 +66,10 @@ def test_a_result_that_is_only_rounding_noise_is_no_fault():
     torch.manual_seed(0)
     step = ir.from_proto(pg.export_training_graph(forward_of(Cancelling())))
     assert [value.name for value in step.graph.outputs] == ["loss", "conv.weight_grad", "conv.bias_grad"]
+
+
+def test_a_saturated_activation_is_no_fault():
+    layer = nn.Linear(8, 4)
+    nn.init.constant_(layer.weight, 0.01), nn.init.constant_(layer.bias, -5.0)
+    step = pg.export_training_graph(forward_of(nn.Sequential(layer, nn.GELU())), "mse")
+    assert "Activation" in {node.op_type for node in step.graph.node}
