@@ -15,7 +15,7 @@ from tests.random_nets.layers import CURVES, IMAGE_LAYERS, SEQUENCE_LAYERS, WIDT
 EXPORTERS = ("torchscript", "dynamo", "optimised dynamo")
 # Only the dynamo exporter notes a `detach()`, and only unoptimised files are sure to keep it.
 _DETACHING = [name for name in CURVES if "detached" in name]
-_DRAWN_AGAIN = ("after a norm", "resize", "reduction", "stock attention")
+_DRAWN_AGAIN = ("after a norm", "resize", "reduction", "stock attention", "attention, filled with -1e9")
 FIRST_LAYERS = [
     (is_image, name)
     for is_image, layers in ((False, SEQUENCE_LAYERS), (True, IMAGE_LAYERS))
@@ -23,6 +23,7 @@ FIRST_LAYERS = [
     for _ in range(4 if name in _DRAWN_AGAIN else not (is_image and name in CURVES))
 ]
 """Seeds go through these in turn, so that each comes up."""
+random.Random(0).shuffle(FIRST_LAYERS)
 
 
 class Net(nn.Module):
@@ -53,7 +54,7 @@ class Case:
 def draw_case(seed, exporter):
     draws = random.Random(seed)
     torch.manual_seed(seed)
-    is_image, name = FIRST_LAYERS[seed * 37 % len(FIRST_LAYERS)]
+    is_image, name = FIRST_LAYERS[seed % len(FIRST_LAYERS)]
     makers = IMAGE_LAYERS if is_image else SEQUENCE_LAYERS
     others = [other for other in makers if other not in CURVES or draws.random() < 0.3]
     names = [name, *draws.sample(others, draws.randint(0, 2))]

@@ -132,6 +132,9 @@ def curve(name):
 
     def make(random):
         gains = [1, random.choice([15, 40])] if name in LOGARITHMS else [random.choice([1e-3, 1, 15]), 500]
+        if name == "norm along axis 1":
+            # Attention can leave that axis almost even. Any fused norm, PyTorch's too, then rounds badly.
+            gains[1] = 5
         return Layer(lambda x: sum(at(torch.tanh(x), gain) for gain in gains))
 
     return make
@@ -196,7 +199,7 @@ def attention(name):
     def make(random):
         key_heads = random.choice([1, HEADS])
         # Padding holds whatever it likes. Its keys are huge here, and count for nothing.
-        boost = random.choice([0, 1e12]) if name.startswith(("filled with -1e", "filled with the")) else 0
+        boost = 1e12 if name.startswith(("filled with -1e", "filled with the")) else 0
 
         def attend(x, mask, query, key, value):
             q, v = split_heads(query(x)), split_heads(value(x), key_heads)
@@ -240,7 +243,7 @@ def groups_with_sides_swapped(x):
 
 
 def resize(random):
-    mode = random.choice(["nearest", "bilinear", "bicubic"])
+    mode = random.choice(["nearest", "bilinear", "bicubic", "bicubic"])
     amount = random.choice(
         [{"scale_factor": s} for s in (0.5, 2.0, (1.0, 2.0), (0.5, 1.5))] + [{"size": (5, 7)}]
     )

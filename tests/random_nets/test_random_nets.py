@@ -16,7 +16,7 @@ def seeds(exporter, start, quick, count):
 @pytest.mark.parametrize(
     ("exporter", "seed"),
     [
-        *seeds("torchscript", 0, 4, 220),
+        *seeds("torchscript", 0, 4, 222),
         *seeds("dynamo", 1000, 1, 40),
         *seeds("optimised dynamo", 2000, 0, 20),
     ],
