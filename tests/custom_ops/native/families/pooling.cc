@@ -74,18 +74,23 @@ void fill_indices(const Trial& trial, Tensors& inputs, Random& random) {
 }
 
 // A tile may take in several images, so both batches are larger than any tile.
+// Streaming may choose another kernel, so either both batches stream or neither does.
 void check_scratch(const Trial& trial) {
-  const auto scratch_for = [&](int64_t batch, int isa) {
+  const auto scratch_for = [&](int64_t batch, int isa, bool streams) {
+    Tuning tuning = kTuning;
+    tuning.stream_bytes = streams ? 0 : INT64_MAX;
     Inputs inputs = trial.inputs;
     for (size_t i = 0; i < inputs.shapes.size(); ++i)
       (inputs.sizes[i].empty() ? inputs.shapes : inputs.sizes)[i][0] = batch;
-    const std::unique_ptr<Plan> plan(trial.op->instantiate(trial.attributes).plan(inputs, 0, isa, kTuning));
+    const std::unique_ptr<Plan> plan(trial.op->instantiate(trial.attributes).plan(inputs, 0, isa, tuning));
     return plan ? dynamic_cast<pooling::PoolPlan&>(*plan).work().scratch_bytes : 0;
   };
   try {
     for (int isa = 0; isa <= chosen_isa(); ++isa) {
-      if (scratch_for(1 << 20, isa) > scratch_for(1 << 16, isa))
-        disagree(trial, "scratch grows with the batch");
+      for (const bool streams : {false, true}) {
+        if (scratch_for(1 << 20, isa, streams) > scratch_for(1 << 16, isa, streams))
+          disagree(trial, "scratch grows with the batch");
+      }
     }
   } catch (const Error&) {  // so large a batch of mere padding is refused
     return;
