@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
@@ -111,9 +112,9 @@ def distance(got: Any, expected: Any, least_scale: float = 0) -> float:
     """The largest difference of two float arrays, as a share of the largest expected value that is finite."""
     if got.shape != expected.shape:
         return math.inf
-    expected = expected.astype(np.float64)
-    is_finite = np.isfinite(expected)
-    got, expected = got.astype(np.float64)[is_finite], expected[is_finite]
+    # onnxruntime writes the lowest number for a masked score's -inf.
+    is_finite = np.abs(expected) < ml_dtypes.finfo(expected.dtype).max / 2
+    got, expected = got.astype(np.float64)[is_finite], expected.astype(np.float64)[is_finite]
     largest = float(np.abs(got - expected).max(initial=0))
     scale = float(np.abs(expected).max(initial=least_scale)) or 1
     return math.inf if math.isnan(largest) else largest / scale

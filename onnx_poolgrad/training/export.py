@@ -16,6 +16,7 @@ from onnx_poolgrad.autodiff.logarithms import stabilise_logarithms
 from onnx_poolgrad.autodiff.recognition import recognise_layers
 from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
 from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.engines import ENGINES
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError, warn
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.editing import Refusals, without_collection
@@ -181,7 +182,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     signature, check = Signature.of(model), SelfCheck(model, options.check)
     normalize(model, options.rewrite.opset)
     statistics = storage.part_statistics(model)
-    signature.fixed = _open_batch(model, options.loss)
+    signature.fixed = _open_batch(model, options)
     predictions = find_predictions(model, options.loss)
     inputs, outputs = plain_net(graph, options.loss)
     added, adapted = _add_weights(model, options, predictions, outputs)
@@ -261,11 +262,13 @@ def normalize(model: ir.Model, opset: int | None) -> None:
     settle_names(graph)
 
 
-def _open_batch(model: ir.Model, loss: LossOptions) -> dict[str, int]:
-    """A user's own loss may count on the batch size, and without a loss a first axis may be no batch."""
-    sizes = fixed_sizes(model.graph)
+def _open_batch(model: ir.Model, options: ExportOptions) -> dict[str, int]:
+    sizes, loss = fixed_sizes(model.graph), options.loss
+    # A user's own loss may count on a size above 1, and without a loss a first axis may be no batch.
     is_built_in = loss.has_loss and all(isinstance(each, str) for each in loss.losses)
-    if not sizes or loss.output is not None or (sizes[0] > 1 and not is_built_in):
+    # A GPU leaves the arithmetic of open sizes to the CPU.
+    is_for_gpu = bool(ENGINES[options.rewrite.engine].kernels)
+    if not sizes or loss.output is not None or (sizes[0] > 1 and (is_for_gpu or not is_built_in)):
         return {}
     if computes_in_eval(model):  # Those nodes may count on the batch size too.
         return {}
