@@ -53,9 +53,6 @@ def retarget(model: ir.Model, engine: str, shapes: Mapping[str, Sequence[int]] |
         if (shape := (shapes or {}).get(value.name or "")) is not None:
             value.shape = ir.Shape(list(shape))
             declare(value, Fact(value.dtype, list(shape)))
-    if shapes is not None:
-        # Optional data that is not fed, such as CTC's lengths, is a constant.
-        model.graph.inputs[:] = [x for x in model.graph.inputs if not x.is_initializer() or _is_sized(x)]
     with warnings.catch_warnings(
         action="ignore", category=PoolGradWarning
     ):  # Its first compilation gave them.
@@ -64,10 +61,6 @@ def retarget(model: ir.Model, engine: str, shapes: Mapping[str, Sequence[int]] |
         )
     limited = [value for value in model.graph.inputs if LIMIT_KEY in value.meta]
     return InputLimits(engine, {str(x.name): (dtype_of(x), x.meta[LIMIT_KEY]) for x in limited})
-
-
-def _is_sized(value: ir.Value) -> bool:
-    return value.shape is None or value.shape.is_static()
 
 
 def nodes_on_cpu(model: ir.Model, engine: str) -> list[ir.Node]:

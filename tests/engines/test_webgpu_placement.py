@@ -94,6 +94,9 @@ def test_losses_on_sequences(options):
     net = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 1100))
     step = pg.export_training_graph(export_from_torch(net, ids, False, (0, 1)), **options)
     feeds = {"input": ids.numpy(), "labels": np.array([[1, 1, 4, -100, -100], [2, 3, -100, -100, -100]])}
+    for lengths in [tensor for tensor in step.graph.initializer if tensor.name == "logit_lengths"]:
+        step.graph.initializer.remove(lengths)  # The trainer always feeds them.
+        feeds[lengths.name] = np.array([5, 3])
     got, on_cpu = on_gpu(step, feeds)
     assert not on_cpu
     assert_gradients_match(got, run_model(step, feeds))
