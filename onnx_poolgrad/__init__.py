@@ -13,10 +13,12 @@ disable_telemetry()
 if TYPE_CHECKING:
     from onnx_poolgrad import reference
     from onnx_poolgrad.autodiff import register_gradient
-    from onnx_poolgrad.library import get_library_path
+    from onnx_poolgrad.data.sources import ImageFolder, hold_out
+    from onnx_poolgrad.export.pipeline import export_training_graph
     from onnx_poolgrad.rewrites import rewrite
-    from onnx_poolgrad.runtime import create_session
-    from onnx_poolgrad.training import ImageFolder, Trainer, export_training_graph, hold_out
+    from onnx_poolgrad.runtime.library import get_library_path
+    from onnx_poolgrad.runtime.opening import create_session
+    from onnx_poolgrad.trainer.trainer import Trainer
 
 __all__ = [
     "ImageFolder",
@@ -35,12 +37,12 @@ __all__ = [
 
 # Imported on first use: onnx and onnxruntime take longer to load than `--help` may.
 _HOMES = {
-    "ImageFolder": "training",
-    "Trainer": "training",
-    "create_session": "runtime",
-    "export_training_graph": "training",
-    "get_library_path": "library",
-    "hold_out": "training",
+    "ImageFolder": "data.sources",
+    "Trainer": "trainer.trainer",
+    "create_session": "runtime.opening",
+    "export_training_graph": "export.pipeline",
+    "get_library_path": "runtime.library",
+    "hold_out": "data.sources",
     "register_gradient": "autodiff",
     "rewrite": "rewrites",
 }

@@ -38,7 +38,7 @@ def folder(request):
 @pytest.fixture(params=[True, False], ids=["kernels", "fallbacks"])
 def with_or_without_library(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr("onnx_poolgrad.runtime.find_library", lambda: None)
+        monkeypatch.setattr("onnx_poolgrad.runtime.opening.find_library", lambda: None)
 
 
 def outputs_of(model, feeds=DATA):

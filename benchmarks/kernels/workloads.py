@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from onnx_poolgrad.window import Window
+from onnx_poolgrad.graph.window import Window
 
 Array = NDArray[Any]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes
-from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.facts import fact_of
 
 

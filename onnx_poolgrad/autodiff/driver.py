@@ -17,8 +17,8 @@ from onnx_poolgrad.autodiff.recurrent_layers import open_recurrent_layers
 from onnx_poolgrad.autodiff.registry import Backward, entry_for
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
 from onnx_poolgrad.autodiff.sums import added, is_sequence
-from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import stem

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.facts import input_fact
 from onnx_poolgrad.graph.fills import fill_of
 from onnx_poolgrad.graph.nodes import attributes, label, required_inputs

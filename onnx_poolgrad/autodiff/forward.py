@@ -13,8 +13,8 @@ from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.running_statistics import part_instance_norm, restore_running_statistics
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.autodiff.training_modes import restore_training_modes
-from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import discard
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.names import give_provisional_name, stem

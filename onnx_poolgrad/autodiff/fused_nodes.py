@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.forward import hand_over_outputs
 from onnx_poolgrad.autodiff.reach import sources
 from onnx_poolgrad.autodiff.registry import RULES, Definition, Forward
-from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import is_used, label, op_key, subgraphs

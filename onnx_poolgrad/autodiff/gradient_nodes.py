@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.driver import differentiate
 from onnx_poolgrad.autodiff.forward import prepare_forward, simplify_forward
 from onnx_poolgrad.autodiff.reach import find_dependents, is_differentiable
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.nodes import attributes, describe, is_used, op_key, required_inputs, subgraphs
 from onnx_poolgrad.graph.shape_inference import infer_model

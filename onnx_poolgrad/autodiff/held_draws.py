@@ -9,8 +9,8 @@ import functools
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.bodies import body_input
+from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import replace
 from onnx_poolgrad.graph.facts import Fact

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.fused_nodes import put_definition_in_place
 from onnx_poolgrad.autodiff.reach import find_dependents, find_reached
 from onnx_poolgrad.autodiff.registry import RULES, Forward
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import op_key
 from onnx_poolgrad.operators.recurrent.layers import LAYERS, recurrent_layer
 

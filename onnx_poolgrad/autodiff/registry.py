@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import OpKey, attributes, op_key, optional_input
 from onnx_poolgrad.graph.pytorch_calls import call_of
 

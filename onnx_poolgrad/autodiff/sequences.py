@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, op_key, optional_input, required_inputs

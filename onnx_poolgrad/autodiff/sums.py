@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.bodies import as_body, body_input, control_flow, inner_builder, loop_inputs
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import dtype_of, op_key
 
 

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.sums import is_sequence
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.bodies import as_body, body_input, control_flow, inner_builder, replay
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.loops import Loop, stack_of
 from onnx_poolgrad.graph.names import stem

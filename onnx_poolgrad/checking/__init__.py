@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from onnx_poolgrad.checking.comparison import Difference, compare
 from onnx_poolgrad.errors import PoolGradWarning
-from onnx_poolgrad.model_io import ModelSource, load_model
-from onnx_poolgrad.rewrites.driver import read_in_place, rewrite_in_place
+from onnx_poolgrad.io.models import ModelSource, load_model
 from onnx_poolgrad.rewrites.options import RewriteOptions
-from onnx_poolgrad.runtime import needs_rewrite
+from onnx_poolgrad.rewrites.pipeline import read_in_place, rewrite_in_place
+from onnx_poolgrad.runtime.opening import needs_rewrite
 
 __all__ = ["Difference", "check_model", "check_rewrite"]
 

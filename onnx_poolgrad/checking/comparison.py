@@ -12,7 +12,7 @@ from onnx_poolgrad import reference
 from onnx_poolgrad.checking.pinning import fix_dropout_masks, pin, sensitive_values
 from onnx_poolgrad.errors import warn
 from onnx_poolgrad.graph.tidying import tidy
-from onnx_poolgrad.model_io import to_proto
+from onnx_poolgrad.io.models import to_proto
 from onnx_poolgrad.probing.runs import TOLERANCES, Arrays, Probe, by_name, nudged
 from onnx_poolgrad.schemas import GRAD_SUFFIX
 

@@ -24,8 +24,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from onnx_poolgrad.array_files import ArrayFile
     from onnx_poolgrad.checking import check_model
+    from onnx_poolgrad.io.arrays import ArrayFile
 
     differences = check_model(options.model, ArrayFile(options.inputs) if options.inputs else {})
     show_differences(differences)

@@ -14,7 +14,7 @@ from onnx_poolgrad.cli.weight_list import show_weights
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from onnx_poolgrad.training.export import ExportOptions
+    from onnx_poolgrad.export.pipeline import ExportOptions
 
 
 def add_parser(commands: Commands) -> None:
@@ -111,11 +111,11 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
 
 def export_options(options: argparse.Namespace) -> ExportOptions:
     """What the export, target and optimizer flags ask for."""
+    from onnx_poolgrad.export.lora import Lora
+    from onnx_poolgrad.export.losses.options import DEFAULT_LOSS, LossOptions
+    from onnx_poolgrad.export.optimizers import choose_optimizer
+    from onnx_poolgrad.export.pipeline import ExportOptions
     from onnx_poolgrad.rewrites.options import RewriteOptions
-    from onnx_poolgrad.training.export import ExportOptions
-    from onnx_poolgrad.training.lora import Lora
-    from onnx_poolgrad.training.loss_options import DEFAULT_LOSS, LossOptions
-    from onnx_poolgrad.training.optimizers import choose_optimizer
 
     losses = options.loss or [DEFAULT_LOSS]
     return ExportOptions(
@@ -146,10 +146,10 @@ def export_options(options: argparse.Namespace) -> ExportOptions:
 
 
 def run(options: argparse.Namespace) -> int:
-    from onnx_poolgrad.model_io import load_model, save_model
-    from onnx_poolgrad.safe_writing import check_writable
-    from onnx_poolgrad.training.export import export_in_place
-    from onnx_poolgrad.training.inference_model import inference_model
+    from onnx_poolgrad.export.inference_model import inference_model
+    from onnx_poolgrad.export.pipeline import export_in_place
+    from onnx_poolgrad.io.models import load_model, save_model
+    from onnx_poolgrad.io.safe_writing import check_writable
 
     check_writable(options.output)
     if options.inference:
@@ -166,10 +166,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _summarize(model: ir.Model) -> None:
+    from onnx_poolgrad.data.batches import shape_text
+    from onnx_poolgrad.export.weights.listing import list_step
+    from onnx_poolgrad.format.roles import Roles
     from onnx_poolgrad.graph.facts import fact_of
-    from onnx_poolgrad.training.data import shape_text
-    from onnx_poolgrad.training.step_graph import Roles
-    from onnx_poolgrad.training.weights.listing import list_step
 
     roles = Roles(model.graph)
     for value in model.graph.inputs:

@@ -15,7 +15,7 @@ from onnx_poolgrad.cli.output import say, show_table
 from onnx_poolgrad.cli.weight_list import show_weights
 
 if TYPE_CHECKING:
-    from onnx_poolgrad.rewrites.inspection import Blocker, GradientNode, Inspection, Placement, TensorGroup
+    from onnx_poolgrad.checking.inspection import Blocker, GradientNode, Inspection, Placement, TensorGroup
 
 _SHORT_NAMES = {"kernel_shape": "kernel", "strides": "stride", "dilations": "dilation"}
 
@@ -34,7 +34,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from onnx_poolgrad.rewrites.inspection import inspect_model
+    from onnx_poolgrad.checking.inspection import inspect_model
 
     report = inspect_model(options.model)
     report.weights = _weights(options.model, report)
@@ -68,15 +68,15 @@ def run(options: argparse.Namespace) -> int:
 def _weights(path: str, report: Inspection) -> list[TensorGroup]:
     """Of a step graph as it is, and of a forward model as export would treat it by default."""
     from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
-    from onnx_poolgrad.model_io import load_model
+    from onnx_poolgrad.export.losses.options import LossOptions
+    from onnx_poolgrad.export.losses.predictions import find_predictions, judged_values
+    from onnx_poolgrad.export.pipeline import normalize
+    from onnx_poolgrad.export.storage import part_statistics
+    from onnx_poolgrad.export.weights.choosing import Weights
+    from onnx_poolgrad.export.weights.listing import UNTRAINED_KEY, list_forward, list_step
+    from onnx_poolgrad.format.roles import Roles
+    from onnx_poolgrad.io.models import load_model
     from onnx_poolgrad.schemas import GRAD_SUFFIX
-    from onnx_poolgrad.training.export import normalize
-    from onnx_poolgrad.training.loss_options import LossOptions
-    from onnx_poolgrad.training.predictions import find_predictions, judged_values
-    from onnx_poolgrad.training.step_graph import Roles
-    from onnx_poolgrad.training.storage import part_statistics
-    from onnx_poolgrad.training.weights.choosing import Weights
-    from onnx_poolgrad.training.weights.listing import UNTRAINED_KEY, list_forward, list_step
 
     model = load_model(path)
     if UNTRAINED_KEY in model.metadata_props or Roles(model.graph).trained:
@@ -102,9 +102,9 @@ def _weights(path: str, report: Inspection) -> list[TensorGroup]:
 
 def _placement(path: str, engine: str) -> Placement:
     """Of the graph as the Trainer runs it, with masks that come from a seed."""
-    from onnx_poolgrad.model_io import load_model
-    from onnx_poolgrad.rewrites.inspection import inspect_placement
-    from onnx_poolgrad.training.randomness import take_seed_as_input
+    from onnx_poolgrad.checking.inspection import inspect_placement
+    from onnx_poolgrad.export.randomness import take_seed_as_input
+    from onnx_poolgrad.io.models import load_model
 
     return inspect_placement(load_model(path), engine, take_seed_as_input)
 

@@ -13,7 +13,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from onnx_poolgrad.library import get_library_path
+    from onnx_poolgrad.runtime.library import get_library_path
 
     print(get_library_path())
     return 0

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnx_poolgrad.errors import UsageError, warn
-from onnx_poolgrad.safe_writing import check_writable, is_stream, write_errors
+from onnx_poolgrad.io.safe_writing import check_writable, is_stream, write_errors
 
 _HELD_ELSEWHERE = (errno.EAGAIN, errno.EACCES)
 _LONGEST_NAME = 48

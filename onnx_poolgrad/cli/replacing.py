@@ -16,12 +16,12 @@ from google.protobuf.message import DecodeError
 from onnx_poolgrad.cli.locking import locked
 from onnx_poolgrad.cli.output import report
 from onnx_poolgrad.errors import PoolGradError
-from onnx_poolgrad.file_kinds import HEAD_BYTES, recognise
-from onnx_poolgrad.files import reading
-from onnx_poolgrad.model_io.reading import FIRST_BYTE
-from onnx_poolgrad.model_io.wire import without_weights
-from onnx_poolgrad.safe_writing import create_durably, temporary_beside, write_errors
-from onnx_poolgrad.training.position import Position
+from onnx_poolgrad.format.position import Position
+from onnx_poolgrad.io.file_kinds import HEAD_BYTES, recognise
+from onnx_poolgrad.io.files import reading
+from onnx_poolgrad.io.models.reading import FIRST_BYTE
+from onnx_poolgrad.io.models.wire import without_weights
+from onnx_poolgrad.io.safe_writing import create_durably, temporary_beside, write_errors
 
 
 def holds_weights(path: str) -> bool:

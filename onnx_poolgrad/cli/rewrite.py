@@ -40,11 +40,11 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from onnx_poolgrad.checking import check_rewrite
-    from onnx_poolgrad.model_io import load_model, save_model
-    from onnx_poolgrad.rewrites.blockers import count_operators
-    from onnx_poolgrad.rewrites.driver import rewrite_in_place
+    from onnx_poolgrad.io.models import load_model, save_model
+    from onnx_poolgrad.io.safe_writing import check_writable, refuse_overwriting
     from onnx_poolgrad.rewrites.options import RewriteOptions
-    from onnx_poolgrad.safe_writing import check_writable, refuse_overwriting
+    from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
+    from onnx_poolgrad.rewrites.read.blockers import count_operators
 
     settings = RewriteOptions(
         target=options.target,

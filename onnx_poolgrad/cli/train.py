@@ -21,11 +21,11 @@ from onnx_poolgrad.cli.train_data import TrainingData, add_data_arguments
 from onnx_poolgrad.errors import DataError, DivergenceError, FileError, PoolGradError, UsageError
 
 if TYPE_CHECKING:
-    from onnx_poolgrad.training.evaluation import Scores
-    from onnx_poolgrad.training.fitting import Progress
-    from onnx_poolgrad.training.history import Unfinished
-    from onnx_poolgrad.training.parallel import Ranks
-    from onnx_poolgrad.training.trainer import Trainer
+    from onnx_poolgrad.trainer.evaluation import Scores
+    from onnx_poolgrad.trainer.fitting import Progress
+    from onnx_poolgrad.trainer.history import Unfinished
+    from onnx_poolgrad.trainer.parallel import Ranks
+    from onnx_poolgrad.trainer.trainer import Trainer
 
 _SIGNALLED = 128
 _STOP_SIGNALS = (
@@ -86,7 +86,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from onnx_poolgrad.training.parallel import Ranks, launched_communicator
+    from onnx_poolgrad.trainer.parallel import Ranks, launched_communicator
 
     ranks = Ranks(launched_communicator())
     with ranks.ending_together(), contextlib.ExitStack() as claims:
@@ -97,7 +97,7 @@ def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitSta
     from onnx_poolgrad.cli.train_claims import claim_outputs, output_paths
     from onnx_poolgrad.cli.train_display import Display, scores_text
     from onnx_poolgrad.cli.train_outputs import Outputs
-    from onnx_poolgrad.training.history import Unfinished
+    from onnx_poolgrad.trainer.history import Unfinished
 
     if options.keep_best and not options.held_out:
         raise UsageError("--keep-best needs --held-out, which may be a fraction such as 0.1")
@@ -168,9 +168,9 @@ def _begin(
     options: argparse.Namespace, ranks: Ranks, found: Unfinished, say: Callable[[str], None]
 ) -> tuple[Trainer, int, Unfinished]:
     """The trainer, the epochs that it has to go, and the note by which this command finds its own saves."""
-    from onnx_poolgrad.training.history import Unfinished
-    from onnx_poolgrad.training.position import Position
-    from onnx_poolgrad.training.trainer import Trainer
+    from onnx_poolgrad.format.position import Position
+    from onnx_poolgrad.trainer.history import Unfinished
+    from onnx_poolgrad.trainer.trainer import Trainer
 
     trainer = Trainer(
         options.output if found.last_epoch else options.model,

@@ -13,14 +13,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.cli.train_data import TrainingData, digest_of
+from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
+from onnx_poolgrad.data.images.samples import CLASS_NAMES_KEY
 from onnx_poolgrad.errors import PoolGradError
-from onnx_poolgrad.model_io import data_files_of, load_model, to_proto
-from onnx_poolgrad.safe_writing import is_stream
-from onnx_poolgrad.training.history import Best
-from onnx_poolgrad.training.sources.image_samples import CLASS_NAMES_KEY
-from onnx_poolgrad.training.sources.preprocessing import PREPROCESSING_KEY
-from onnx_poolgrad.training.step_graph import Roles
-from onnx_poolgrad.training.trainer import Trainer
+from onnx_poolgrad.format.roles import Roles
+from onnx_poolgrad.io.models import data_files_of, load_model, to_proto
+from onnx_poolgrad.io.safe_writing import is_stream
+from onnx_poolgrad.trainer.history import Best
+from onnx_poolgrad.trainer.trainer import Trainer
 
 _ROUNDING = 1e-6
 

@@ -13,12 +13,12 @@ from onnx_poolgrad.cli.locking import locked
 from onnx_poolgrad.cli.replacing import holds_weights, is_same_file, keeping_earlier, stored_metadata
 from onnx_poolgrad.cli.train_data import digest_of
 from onnx_poolgrad.errors import PoolGradError, UsageError
-from onnx_poolgrad.files import as_path
-from onnx_poolgrad.model_io import data_files_of
-from onnx_poolgrad.safe_writing import check_writable, is_stream, refuse_overwriting
-from onnx_poolgrad.training import plotting
-from onnx_poolgrad.training.history import History, Unfinished
-from onnx_poolgrad.training.position import Position
+from onnx_poolgrad.format.position import Position
+from onnx_poolgrad.io.files import as_path
+from onnx_poolgrad.io.models import data_files_of
+from onnx_poolgrad.io.safe_writing import check_writable, is_stream, refuse_overwriting
+from onnx_poolgrad.trainer import plotting
+from onnx_poolgrad.trainer.history import History, Unfinished
 
 _OUTPUTS = {
     "output": "-o",

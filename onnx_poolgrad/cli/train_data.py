@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from onnx_poolgrad.cli.arguments import numbers
 from onnx_poolgrad.errors import UsageError
-from onnx_poolgrad.files import reading
+from onnx_poolgrad.io.files import reading
 
 if TYPE_CHECKING:
-    from onnx_poolgrad.array_files import ArrayFile, ArrayFolder
-    from onnx_poolgrad.training.sources import ImageFolder, Source
+    from onnx_poolgrad.data.sources import ImageFolder, Source
+    from onnx_poolgrad.io.arrays import ArrayFile, ArrayFolder
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ class TrainingData:
     @classmethod
     def open(cls, options: argparse.Namespace, outputs: list[str]) -> TrainingData:
         """Refuses `outputs` that would change the data."""
-        from onnx_poolgrad.training.sources import ImageFolder, hold_out, locate
+        from onnx_poolgrad.data.sources import ImageFolder, hold_out, locate
 
         given = {name: getattr(options, name) for name in ("mean", "deviation", "flip", "crop")}
         given["size"] = options.image_size
@@ -79,8 +79,8 @@ class TrainingData:
 
     def held_out_digest(self, feeding: str) -> str:
         """Of its content, wherever that lies."""
-        from onnx_poolgrad.array_files import ArrayFolder
-        from onnx_poolgrad.training.sources import ImageFolder
+        from onnx_poolgrad.data.sources import ImageFolder
+        from onnx_poolgrad.io.arrays import ArrayFolder
 
         source = self.scored_from
         content: object
@@ -116,10 +116,10 @@ def _fraction(text: str | None) -> float | None:
 def _refuse_changing(
     outputs: list[str], what: str, path: Path, source: ArrayFile | ArrayFolder | ImageFolder
 ) -> None:
-    from onnx_poolgrad.array_files import ArrayFolder
-    from onnx_poolgrad.safe_writing import refuse_overwriting
-    from onnx_poolgrad.training.sources import ImageFolder
-    from onnx_poolgrad.training.sources.image_files import is_image_name
+    from onnx_poolgrad.data.images.files import is_image_name
+    from onnx_poolgrad.data.sources import ImageFolder
+    from onnx_poolgrad.io.arrays import ArrayFolder
+    from onnx_poolgrad.io.safe_writing import refuse_overwriting
 
     files: Iterable[Path] = source.files.values() if isinstance(source, ArrayFolder) else [path]
     if isinstance(source, ImageFolder):

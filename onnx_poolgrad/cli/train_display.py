@@ -10,8 +10,8 @@ from rich import progress
 
 from onnx_poolgrad.cli.output import abandon_stdout, console, say
 from onnx_poolgrad.errors import plain
-from onnx_poolgrad.training.evaluation import Scores
-from onnx_poolgrad.training.history import Tally
+from onnx_poolgrad.trainer.evaluation import Scores
+from onnx_poolgrad.trainer.history import Tally
 
 
 class Display:

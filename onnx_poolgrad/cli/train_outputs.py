@@ -15,12 +15,12 @@ from onnx_poolgrad.cli.replacing import holds_weights, keeping_earlier
 from onnx_poolgrad.cli.train_best import BestFile, holds_net, is_beaten
 from onnx_poolgrad.cli.train_data import TrainingData
 from onnx_poolgrad.errors import FileError
-from onnx_poolgrad.model_io import load_model
-from onnx_poolgrad.training import plotting
-from onnx_poolgrad.training.evaluation import Scores
-from onnx_poolgrad.training.history import HISTORY_KEY, Best, History, Line
-from onnx_poolgrad.training.parallel import Ranks
-from onnx_poolgrad.training.trainer import Trainer
+from onnx_poolgrad.io.models import load_model
+from onnx_poolgrad.trainer import plotting
+from onnx_poolgrad.trainer.evaluation import Scores
+from onnx_poolgrad.trainer.history import HISTORY_KEY, Best, History, Line
+from onnx_poolgrad.trainer.parallel import Ranks
+from onnx_poolgrad.trainer.trainer import Trainer
 
 _SECONDS_BETWEEN_PLOTS = 30
 

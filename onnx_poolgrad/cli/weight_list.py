@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from onnx_poolgrad.cli.output import say
 
 if TYPE_CHECKING:
-    from onnx_poolgrad.rewrites.inspection import TensorGroup
+    from onnx_poolgrad.checking.inspection import TensorGroup
 
 _MOST_NAMES = 8
 _LONGEST_LINE = 200

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import assume

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.bodies import as_body, body_input, control_flow, inner_builder
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.loops import item_of
 from onnx_poolgrad.graph.nodes import attributes, optional_input

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.engines import ONNXRUNTIME, Engine
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import is_provisional, stem
 from onnx_poolgrad.graph.nodes import captured, describe, detach, is_used, label, op_name, subgraphs

@@ -12,10 +12,10 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, WeightKeepingBuilder, product
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import bodies, known_values
 from onnx_poolgrad.graph.attention import attention, changes_with_opset, rotary_embedding
+from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder, product
 from onnx_poolgrad.graph.early_scans import batched_scan
 from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
 from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims

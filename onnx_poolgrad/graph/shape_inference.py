@@ -23,8 +23,8 @@ from onnx_poolgrad.graph.loops import Loop, common, fact_of_items, is_loop
 from onnx_poolgrad.graph.node_signatures import inferred_once
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, misjudged_sizes, symbolic_count, takes_all
+from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.schemas import DOMAIN, SCHEMAS
-from onnx_poolgrad.window import Window
 
 ONNX_FAULTS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 

@@ -13,8 +13,8 @@ from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, input_fact
 from onnx_poolgrad.graph.fused_shapes import FUSED_SHAPES
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, describe, optional_input
+from onnx_poolgrad.graph.window import Window, adaptive_output_size
 from onnx_poolgrad.schemas import MICROSOFT
-from onnx_poolgrad.window import Window, adaptive_output_size
 
 ShapeRule = Callable[[ir.Node], Sequence[Fact]]
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.facts import Dim, fact_of
 
 

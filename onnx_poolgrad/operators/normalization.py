@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Dim, Fact, input_fact
 from onnx_poolgrad.graph.nodes import attributes, is_absent, rank_of, required_inputs

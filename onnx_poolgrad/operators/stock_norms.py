@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, product
+from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import attributes, rank_of, required_inputs
 from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients, normalized

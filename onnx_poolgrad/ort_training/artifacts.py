@@ -9,11 +9,11 @@ from pathlib import Path
 
 import onnx
 
-from onnx_poolgrad.model_io import load_model, save_model, to_proto
+from onnx_poolgrad.io.models import load_model, save_model, to_proto
+from onnx_poolgrad.io.safe_writing import check_writable
 from onnx_poolgrad.ort_training import onnxblock
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.onnxblock.core import names_of
-from onnx_poolgrad.safe_writing import check_writable
 
 __all__ = ["LossType", "OptimType", "generate_artifacts"]
 

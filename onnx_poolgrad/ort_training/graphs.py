@@ -8,22 +8,22 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UsageError, warn
+from onnx_poolgrad.export import storage
+from onnx_poolgrad.export.losses.options import LossOptions
+from onnx_poolgrad.export.patterns import near_names
+from onnx_poolgrad.export.pipeline import ExportOptions, export_in_place
+from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.nodes import is_used, required_inputs
 from onnx_poolgrad.graph.tidying import tidy
-from onnx_poolgrad.model_io import load_model, to_proto
+from onnx_poolgrad.inference.forward_record import forward_with_weights
+from onnx_poolgrad.io.models import load_model, to_proto
 from onnx_poolgrad.ort_training.errors import ApiError
-from onnx_poolgrad.rewrites.driver import rewrite_in_place
-from onnx_poolgrad.rewrites.forward_record import forward_with_weights
 from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
-from onnx_poolgrad.training import storage
-from onnx_poolgrad.training.export import ExportOptions, export_in_place
-from onnx_poolgrad.training.interface import Interface, name_of
-from onnx_poolgrad.training.loss_options import LossOptions
-from onnx_poolgrad.training.patterns import near_names
 
 Parameters = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
 """The trained ones, and the frozen ones."""

@@ -13,9 +13,9 @@ import onnx_ir as ir
 import onnxruntime
 
 from onnx_poolgrad.errors import DataError
-from onnx_poolgrad.model_io.tensors import tensors
+from onnx_poolgrad.io.models.tensors import tensors
 from onnx_poolgrad.probing.inputs import IMAGE_SIZES, MOST_ELEMENTS, complete_inputs
-from onnx_poolgrad.runtime import open_session, runtime_message, to_array, to_buffer
+from onnx_poolgrad.runtime.opening import open_session, runtime_message, to_array, to_buffer
 
 Arrays = Mapping[str, Any]
 
@@ -113,7 +113,7 @@ def distance(got: Any, expected: Any, least_scale: float = 0) -> float:
     if got.shape != expected.shape:
         return math.inf
     # onnxruntime writes the lowest number for a masked score's -inf.
-    is_finite = np.abs(expected) < ml_dtypes.finfo(expected.dtype).max / 2
+    is_finite = np.abs(expected) < ml_dtypes.finfo(expected.dtype).max / 2  # type: ignore[no-untyped-call]
     got, expected = got.astype(np.float64)[is_finite], expected.astype(np.float64)[is_finite]
     largest = float(np.abs(got - expected).max(initial=0))
     scale = float(np.abs(expected).max(initial=least_scale)) or 1

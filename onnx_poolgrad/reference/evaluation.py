@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from onnx_poolgrad.errors import DataError, ModelError, PoolGradError, UnsupportedError
-from onnx_poolgrad.model_io import ModelSource, load_model, to_proto
+from onnx_poolgrad.io.models import ModelSource, load_model, to_proto
 from onnx_poolgrad.reference.operators import OPERATORS
 from onnx_poolgrad.reference.preparation import prepare
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_poolgrad.graph.window import NO_POSITION, Axis, Window
 from onnx_poolgrad.reference.arrays import (
     Array,
     Shape,
@@ -21,7 +22,6 @@ from onnx_poolgrad.reference.arrays import (
 )
 from onnx_poolgrad.reference.checks import check_inputs
 from onnx_poolgrad.reference.taps import adaptive_windows, output_shape, taps
-from onnx_poolgrad.window import NO_POSITION, Axis, Window
 
 NO_WINNER = -1
 

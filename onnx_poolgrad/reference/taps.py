@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx_poolgrad.graph.window import Axis, adaptive_bounds, ceil_div
 from onnx_poolgrad.reference.arrays import Array, Shape, along
-from onnx_poolgrad.window import Axis, adaptive_bounds, ceil_div
 
 Selection = tuple[Any, ...]
 

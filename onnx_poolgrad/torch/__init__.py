@@ -34,7 +34,7 @@ def export_module(
     With `follow_eval`, the model notes what the module does otherwise in `eval()`, for the inference model.
     `plain_gradients` accepts a `torch.autograd.Function` or a hook, and differentiates the forward code.
     """
-    from onnx_poolgrad.model_io import save_model, to_proto
+    from onnx_poolgrad.io.models import save_model, to_proto
 
     with _needing_pytorch():
         from onnx_poolgrad.torch.exporting import export_model

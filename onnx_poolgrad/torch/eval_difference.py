@@ -1,4 +1,4 @@
-"""Notes in a module's forward model how its export in `eval()` differs. `rewrites/eval_patch.py` applies it.
+"""Notes in a forward model how the module differs in `eval()`. `inference/eval_patch.py` applies that.
 
 The two graphs' nodes are paired. Where a pair's inputs differ, the note rebuilds the input from unpaired
 nodes. Any pairing thus gives the graph of `eval()`; a good one keeps the layers out of the note.
@@ -20,7 +20,7 @@ from onnx_poolgrad.graph.known_values import constant
 from onnx_poolgrad.graph.nodes import attributes, is_used, model_nodes, optional_input, subgraphs
 from onnx_poolgrad.graph.pytorch_calls import STACK_KEY, TRAINING_ONLY_KEY
 from onnx_poolgrad.graph.tidying import remove_unused, tidy
-from onnx_poolgrad.rewrites.eval_patch import write_eval_patch
+from onnx_poolgrad.inference.eval_patch import write_eval_patch
 
 
 def note_eval_difference(model: ir.Model, evaluating: ir.Model) -> None:

@@ -20,7 +20,7 @@ from onnx_poolgrad.errors import UnsupportedError, some_names, warn
 from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, SIGNATURE_KEY, STACK_KEY, signature_targets
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import remove_unused, tidy
-from onnx_poolgrad.model_io import load_model
+from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.torch import probing
 from onnx_poolgrad.torch.eval_difference import note_eval_difference
 from onnx_poolgrad.torch.recurrent import WholeRecurrentLayers

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.runtime import to_array, to_buffer
+from onnx_poolgrad.runtime.opening import to_array, to_buffer
 from tests.autodiff.cases import CASES
 from tests.support.gradients import assert_gradients_match, backward_model, export_from_torch, torch_gradients
 from tests.support.sessions import open_session

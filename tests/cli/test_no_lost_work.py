@@ -16,7 +16,7 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
-from onnx_poolgrad.training.trainer import Trainer
+from onnx_poolgrad.trainer.trainer import Trainer
 from tests.support.corpus import CORPUS
 from tests.support.graphs import parse
 from tests.support.training import stored

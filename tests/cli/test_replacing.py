@@ -127,8 +127,8 @@ def test_a_finished_run_is_kept_under_another_name(capsys):
 
 
 def test_an_earlier_run_keeps_its_data_file_even_without_hard_links(monkeypatch):
-    monkeypatch.setattr("onnx_poolgrad.model_io.writing.MOST_INLINE_BYTES", 0)
-    monkeypatch.setattr("onnx_poolgrad.model_io.writing._SMALLEST_EXTERNAL", 48)
+    monkeypatch.setattr("onnx_poolgrad.io.models.writing.MOST_INLINE_BYTES", 0)
+    monkeypatch.setattr("onnx_poolgrad.io.models.writing._SMALLEST_EXTERNAL", 48)
     monkeypatch.setattr(Path, "hardlink_to", lambda *_: os.link("nowhere", "nowhere"))
     weights = []
     for rate in (0.1, 0.2, 0.3):

@@ -7,7 +7,7 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
-from onnx_poolgrad.rewrites.lowering import LOWERINGS
+from onnx_poolgrad.rewrites.read.lowering import LOWERINGS
 from tests.support.corpus import TRAINING_CASES, Case
 from tests.support.graphs import MICROSOFT, parse
 from tests.support.sessions import run_model

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import parser
 
-from onnx_poolgrad.library import get_library_path
+from onnx_poolgrad.runtime.library import get_library_path
 from tests.support import native
 
 HEADER = '<ir_version: 8, opset_import: ["" : 18, "onnx_poolgrad" : 1]>'

@@ -6,8 +6,8 @@ import torch
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.model_io import load_model, to_proto
-from onnx_poolgrad.rewrites.retargeting import nodes_on_cpu, retarget
+from onnx_poolgrad.io.models import load_model, to_proto
+from onnx_poolgrad.rewrites.backends.retargeting import nodes_on_cpu, retarget
 from tests.autodiff.cases import CASES
 from tests.autodiff.nets import NETS, build
 from tests.autodiff.test_nets import FIXED_SIZE

@@ -1,7 +1,7 @@
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.shape_inference import infer_model, is_own_symbol
-from onnx_poolgrad.model_io import load_model
+from onnx_poolgrad.io.models import load_model
 from tests.support.graphs import parse
 
 

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.tidying import tidy
-from onnx_poolgrad.model_io import load_model, to_proto
+from onnx_poolgrad.io.models import load_model, to_proto
 from tests.autodiff.cases import CUBE, IMAGE, MATRIX, case, floats, like_x
 from tests.support.sessions import run_model
 

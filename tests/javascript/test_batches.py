@@ -5,11 +5,11 @@ import onnx
 import pytest
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.training import export
+from onnx_poolgrad.export import pipeline as export
+from tests.data.test_batch_axes import CASES, data_of, forward_of
 from tests.javascript.hosts import JavaScriptError
 from tests.javascript.support import OPEN, assert_close
 from tests.support.small_nets import dense, net, normal
-from tests.training.test_batch_axes import CASES, data_of, forward_of
 
 pytestmark = pytest.mark.slow
 

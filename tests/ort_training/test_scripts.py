@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnx_poolgrad.rewrites.checkpoint import read_checkpoint, write_checkpoint, writing
+from onnx_poolgrad.io.checkpoints import read_checkpoint, write_checkpoint, writing
 
 pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -11,7 +11,7 @@ import onnx_poolgrad as pg
 from onnx_poolgrad.autodiff import differentiate, prepare_forward
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import import_used_domains, tidy
-from onnx_poolgrad.model_io import load_model, to_proto
+from onnx_poolgrad.io.models import load_model, to_proto
 from tests.support.corpus import gradient_errors
 from tests.support.sessions import open_session, run_model
 

@@ -10,7 +10,7 @@ import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper
 
-from onnx_poolgrad.library import get_library_path
+from onnx_poolgrad.runtime.library import get_library_path
 
 
 def _distinct_isas():

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.rewrites import forward_record
+from onnx_poolgrad.inference import forward_record
 from tests.support.eval_mode import MASKS, Net, assert_is_eval, exported, slow, trained_alike
 
 

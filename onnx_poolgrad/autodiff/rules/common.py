@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.known_values import constant_list
 
 

@@ -12,8 +12,8 @@ from onnx_poolgrad.autodiff.driver import gradient_stand_in, sweep
 from onnx_poolgrad.autodiff.fused_nodes import as_onnx_defines
 from onnx_poolgrad.autodiff.quantized import is_quantized
 from onnx_poolgrad.autodiff.registry import Backward, Definition, Forward, Gradients, general_rule, rule
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import detach
 from onnx_poolgrad.graph.opsets import has_definition

@@ -14,9 +14,9 @@ from onnx_poolgrad.autodiff.reach import find_dependents, find_reached
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.sums import added, is_sequence, zeros_like
 from onnx_poolgrad.autodiff.tapes import stacked, states_in_turn
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.bodies import as_body, body_input, control_flow, inner_builder, loop_inputs, replay
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import Refusals, needed_for
 from onnx_poolgrad.graph.facts import fact_of

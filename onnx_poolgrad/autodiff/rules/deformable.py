@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Forward
 from onnx_poolgrad.autodiff.rules.composite import defines
-from onnx_poolgrad.builder import Builder, Size, product
+from onnx_poolgrad.graph.builder import Builder, Size, product
 
 
 @defines("DeformConv")

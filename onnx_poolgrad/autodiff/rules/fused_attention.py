@@ -11,7 +11,6 @@ from onnx_poolgrad.autodiff.registry import Forward
 from onnx_poolgrad.autodiff.rules.common import plus
 from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.autodiff.rules.quantized_products import scaled_product
-from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.attention import (
     after_past,
@@ -20,6 +19,7 @@ from onnx_poolgrad.graph.attention import (
     heads_joined,
     scaled_scores,
 )
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.nodes import dtype_of, rank_of
 from onnx_poolgrad.operators.guards import checked
 

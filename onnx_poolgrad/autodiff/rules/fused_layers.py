@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.registry import Forward
 from onnx_poolgrad.autodiff.rules.common import plus, scaled
 from onnx_poolgrad.autodiff.rules.composite import fused
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.attention import by_heads, count_to, heads_joined, rotated
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import rank_of
 
 _BERT_EPSILON = 1e-12

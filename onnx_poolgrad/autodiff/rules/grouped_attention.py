@@ -13,7 +13,6 @@ from onnx_poolgrad.autodiff.registry import Forward
 from onnx_poolgrad.autodiff.rules.common import plus
 from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.autodiff.rules.fused_attention import has_present, lowest, parts, scores_of
-from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.graph.attention import (
     by_heads,
     count_to,
@@ -22,6 +21,7 @@ from onnx_poolgrad.graph.attention import (
     rotated,
     soft_capped,
 )
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.padding_masks import padding_mask
 from onnx_poolgrad.operators.guards import checked
 

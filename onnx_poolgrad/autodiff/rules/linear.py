@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import is_diagonal, scaled
-from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.nodes import rank_of
 from onnx_poolgrad.schemas import MICROSOFT
 

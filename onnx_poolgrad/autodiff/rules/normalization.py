@@ -11,8 +11,8 @@ from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import from_front, mean_share, norm_slope, over_norm
-from onnx_poolgrad.builder import Builder, product
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import is_absent, rank_of
 from onnx_poolgrad.operators.normalization import normalization_gradients

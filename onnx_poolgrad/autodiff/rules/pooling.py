@@ -9,11 +9,11 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import keep, mean_share, norm_slope, over_norm
-from onnx_poolgrad.builder import Builder, product
+from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import attributes, op_key, rank_of
+from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.schemas import DOMAIN
-from onnx_poolgrad.window import Window
 
 
 def _window(n: Backward) -> dict[str, Any]:

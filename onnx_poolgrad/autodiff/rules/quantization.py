@@ -11,8 +11,8 @@ from onnx_poolgrad.autodiff.quantized import is_level_type, is_quantized
 from onnx_poolgrad.autodiff.registry import Backward, Entry, Forward, Gradients, general_rule, rule
 from onnx_poolgrad.autodiff.rules.common import keep
 from onnx_poolgrad.autodiff.rules.composite import defines, through
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import dtype_of, rank_of
 from onnx_poolgrad.schemas import MICROSOFT

@@ -8,8 +8,8 @@ from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import plus
 from onnx_poolgrad.autodiff.rules.composite import defines, fused
 from onnx_poolgrad.autodiff.rules.quantization import FLOAT, centred, real, unrounded
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import dtype_of, rank_of
 from onnx_poolgrad.schemas import MICROSOFT
 

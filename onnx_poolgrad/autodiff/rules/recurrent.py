@@ -7,8 +7,8 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.recurrent_layers import as_recurrences
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.composite import defines
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import is_absent
 from onnx_poolgrad.operators.recurrent.layers import LAYERS
 from onnx_poolgrad.schemas import DOMAIN

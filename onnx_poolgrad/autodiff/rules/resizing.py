@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.composite import through
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import rank_of
 from onnx_poolgrad.schemas import MICROSOFT
 

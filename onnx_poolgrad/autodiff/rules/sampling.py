@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.schemas import MICROSOFT
 
 # The weights of four cells, as polynomials in the fraction by which a sample is past the second one.

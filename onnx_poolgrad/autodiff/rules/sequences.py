@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.sums import zeros_like
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.graph.bodies import as_body, control_flow, inner_builder, loop_inputs
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import Fact
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.schemas import MICROSOFT
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.composite import defines
-from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.nodes import rank_of
 
 _INT64 = ir.DataType.INT64

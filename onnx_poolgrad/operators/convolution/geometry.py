@@ -9,10 +9,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.nodes import attributes, describe
-from onnx_poolgrad.window import Window
+from onnx_poolgrad.graph.window import Window
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.operators.convolution.geometry import Convolution, at_least, at_most, static
 
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Fact, fact_of, input_fact, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, describe, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import shaped_by, window_count
+from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.operators.convolution.geometry import Convolution
 from onnx_poolgrad.operators.convolution.inputs import convolve, convolve_transposed
 from onnx_poolgrad.operators.convolution.products import plus, rows_of
 from onnx_poolgrad.operators.convolution.weights import weight_gradient
 from onnx_poolgrad.schemas import SCHEMAS, Operator, in_float32
-from onnx_poolgrad.window import Window
 
 _ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "auto_pad", "group")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.pooling.sweeps import column, count_to, times
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.engines import Engine
+from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.nodes import transposition
 from onnx_poolgrad.operators.convolution.geometry import Convolution, at_least, at_most, static
 from onnx_poolgrad.operators.convolution.inputs import pad_channels_last, pad_to_reach

@@ -12,8 +12,8 @@ from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import attributes, describe
 from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.operators.pooling.stock_pools import WINDOWED_POOLS
-from onnx_poolgrad.window import Window
 
 _ROUNDED_UP = "VALID padding with ceil_mode"
 

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size, product
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.nodes import op_key, output_is_used, required_inputs
+from onnx_poolgrad.graph.window import NO_POSITION, Window
 from onnx_poolgrad.operators.guards import checked, range_faults
 from onnx_poolgrad.operators.pooling import maxima, sums
 from onnx_poolgrad.operators.pooling.operands import Operands
@@ -24,7 +25,6 @@ from onnx_poolgrad.operators.pooling.sweeps import (
     window_sweeps,
 )
 from onnx_poolgrad.schemas import DOMAIN
-from onnx_poolgrad.window import NO_POSITION, Window
 
 ADDING_SCATTER_OPSET = 16
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size, product
+from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.operators.pooling.sweeps import Sweep, WindowSweep, count_to, times
 
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64

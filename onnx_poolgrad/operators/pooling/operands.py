@@ -7,14 +7,14 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import assume
+from onnx_poolgrad.graph.window import MAX_SPATIAL_AXES
 from onnx_poolgrad.operators.guards import checked, shape_faults
 from onnx_poolgrad.schemas import SCHEMAS
-from onnx_poolgrad.window import MAX_SPATIAL_AXES
 
 Item = TypeVar("Item")
 

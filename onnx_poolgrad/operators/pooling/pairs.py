@@ -19,10 +19,10 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
     subgraphs,
 )
+from onnx_poolgrad.graph.window import NO_POSITION, Window
 from onnx_poolgrad.operators.pooling import maxima
 from onnx_poolgrad.operators.pooling.sweeps import window_sweeps
 from onnx_poolgrad.schemas import DOMAIN
-from onnx_poolgrad.window import NO_POSITION, Window
 
 Winners = dict[ir.Node, Sequence[ir.Value]]
 """By gradient node."""

@@ -12,10 +12,10 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.shape_rules import like, pooled, shaped_by
+from onnx_poolgrad.graph.window import NO_POSITION, WINDOW_ATTRIBUTES, Window, adaptive_output_size, flag
 from onnx_poolgrad.operators.pooling import forms
 from onnx_poolgrad.operators.pooling.operands import INTEGER_TYPES, element_type, tensor_rank
 from onnx_poolgrad.schemas import SCHEMAS, Operator
-from onnx_poolgrad.window import NO_POSITION, WINDOW_ATTRIBUTES, Window, adaptive_output_size, flag
 
 _WINDOWED = (*WINDOW_ATTRIBUTES, "channels_last")
 _ADAPTIVE = ("output_size", "channels_last")

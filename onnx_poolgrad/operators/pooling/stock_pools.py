@@ -12,15 +12,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import attributes, output_is_used, rank_of, required_inputs
+from onnx_poolgrad.graph.window import Window, ceil_div
 from onnx_poolgrad.operators.pooling import maxima, sums
 from onnx_poolgrad.operators.pooling.operands import FLOAT_TYPES
 from onnx_poolgrad.operators.pooling.sweeps import WindowSweep, window_sweeps
-from onnx_poolgrad.window import Window, ceil_div
 
 WINDOWED_POOLS = ("AveragePool", "LpPool", "MaxPool")
 GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size, product
+from onnx_poolgrad.graph.builder import Builder, Size, product
+from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.operators.pooling.sweeps import Sweep, Table, WindowSweep
-from onnx_poolgrad.window import Window
 
 _MOST_SEPARATE_GATHERS = 3
 _MOST_WEIGHTS_STORED = 4096

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder, Size
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.window import Axis, Window, adaptive_bounds, ceil_div
+from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.window import Axis, Window, adaptive_bounds, ceil_div
 
 _SMALL_SIZES_TRIED = 64
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import is_absent
 from onnx_poolgrad.operators.recurrent.curves import ROLES, Curve
 

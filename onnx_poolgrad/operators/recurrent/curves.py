@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.builder import Builder
 
 PARAMETERS: Mapping[str, tuple[float | None, ...]] = {
     "Sigmoid": (),

@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.shape_inference import assume

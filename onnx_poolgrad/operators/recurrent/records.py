@@ -12,9 +12,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.bodies import as_body, body_input, control_flow, inner_builder
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, input_fact
 from onnx_poolgrad.graph.loops import item_of, stack_of

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_poolgrad.builder import Builder
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import required_inputs
 from onnx_poolgrad.operators.guards import checked, range_faults, shape_faults
 

@@ -10,17 +10,17 @@ from typing import Generic, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.files import AnyPath
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.ort_training.errors import ApiError
-from onnx_poolgrad.rewrites.checkpoint import (
+from onnx_poolgrad.io.checkpoints import (
     Checkpoint,
     OptimizerState,
     Property,
     read_checkpoint,
     write_checkpoint,
 )
-from onnx_poolgrad.training.locking import Lock, locked
+from onnx_poolgrad.io.files import AnyPath
+from onnx_poolgrad.ort_training.errors import ApiError
+from onnx_poolgrad.trainer.locking import Lock, locked
 
 DEFAULT_RATE = float(np.float32(1e-3))
 Item = TypeVar("Item")

@@ -10,22 +10,23 @@ import onnx_ir as ir
 import onnxruntime
 
 from onnx_poolgrad.errors import some_names
-from onnx_poolgrad.files import AnyPath
+from onnx_poolgrad.export.randomness import draw_seed
+from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.roles import SEED
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of, is_used
-from onnx_poolgrad.model_io import save_model
+from onnx_poolgrad.io.checkpoints import fits
+from onnx_poolgrad.io.files import AnyPath
+from onnx_poolgrad.io.models import save_model
 from onnx_poolgrad.ort_training.api.checkpoint_state import CheckpointState, Parameter
 from onnx_poolgrad.ort_training.api.running import Runner, read_artifact
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.graphs import find_values
-from onnx_poolgrad.rewrites.checkpoint import fits
-from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX
-from onnx_poolgrad.training.interface import name_of
-from onnx_poolgrad.training.locking import locked
-from onnx_poolgrad.training.randomness import SEED, draw_seed
+from onnx_poolgrad.trainer.locking import locked
 
 
 class _Net:

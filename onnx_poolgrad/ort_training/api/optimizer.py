@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from onnx_poolgrad.files import AnyPath
-from onnx_poolgrad.model_io import load_model
+from onnx_poolgrad.io.checkpoints import MOMENTS
+from onnx_poolgrad.io.files import AnyPath
+from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.ort_training.api.module import Module
 from onnx_poolgrad.ort_training.api.running import Runner
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.onnxblock.optim import CLIPPER, GRADIENTS, MOMENT_INPUTS, RATE, STEP, WEIGHTS
-from onnx_poolgrad.rewrites.checkpoint import MOMENTS
-from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.schemas import NEXT_SUFFIX
-from onnx_poolgrad.training.locking import locked
+from onnx_poolgrad.trainer.locking import locked
 
 
 class Optimizer:

@@ -8,12 +8,12 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime
 
-from onnx_poolgrad.files import AnyPath
-from onnx_poolgrad.model_io import load_model, load_weights
+from onnx_poolgrad.io.files import AnyPath
+from onnx_poolgrad.io.models import load_model, load_weights
 from onnx_poolgrad.ort_training.errors import ApiError
-from onnx_poolgrad.rewrites.driver import rewrite_in_place
 from onnx_poolgrad.rewrites.options import RewriteOptions
-from onnx_poolgrad.runtime import open_session, runtime_message
+from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
+from onnx_poolgrad.runtime.opening import open_session, runtime_message
 from onnx_poolgrad.schemas import FORMAT_KEY
 
 

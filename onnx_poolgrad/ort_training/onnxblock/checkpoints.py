@@ -5,10 +5,10 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.files import AnyPath
+from onnx_poolgrad.io.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.graphs import Parameters
-from onnx_poolgrad.rewrites.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 
 
 def save_checkpoint(

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.window import Axis, Window
 from onnx_poolgrad.reference.arrays import Array, Shape, along, like, wide
 from onnx_poolgrad.reference.taps import output_shape, taps
-from onnx_poolgrad.window import Axis, Window
 
 # The batch is unfolded in parts of about this many values, which bounds the memory.
 UNFOLDED_VALUES = 1 << 23

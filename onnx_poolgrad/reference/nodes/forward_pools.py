@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.window import Axis, Window, flag
 from onnx_poolgrad.reference.arrays import Array, like, wide
 from onnx_poolgrad.reference.checks import check_indices
 from onnx_poolgrad.reference.pooling import NO_WINNER, counts, find_winners
 from onnx_poolgrad.reference.taps import cells_under, output_shape, taps
-from onnx_poolgrad.window import Axis, Window, flag
 
 
 def max_pool(x: Array, **attributes: Any) -> tuple[Array, Array]:

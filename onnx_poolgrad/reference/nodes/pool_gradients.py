@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
+from onnx_poolgrad.graph.window import WINDOW_ATTRIBUTES, Window
 from onnx_poolgrad.reference import pooling
 from onnx_poolgrad.reference.arrays import Array
-from onnx_poolgrad.window import WINDOW_ATTRIBUTES, Window
 
 
 def average_pool_grad(dy: Array, *inputs: Array, x_sizes: Sequence[int] = (), **attributes: Any) -> Array:

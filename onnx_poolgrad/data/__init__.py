@@ -1,0 +1,1 @@
+"""Where batches come from, and what a graph requires of them."""

@@ -1,0 +1,137 @@
+"""What the trainer must know of a graph's loss."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.data.batch_axes import batch_of
+from onnx_poolgrad.errors import DataError, ModelError
+from onnx_poolgrad.export.losses.averaging import CLASS_LOSSES, Averaging, Kind
+from onnx_poolgrad.export.losses.class_labels import ClassLabels
+from onnx_poolgrad.export.losses.ctc import CtcLabels
+from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.loss_notes import UNPADDED, Probabilities, read_notes
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.extraction import extract
+from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.names import settle_names
+from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
+from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.inference.forward_record import FORWARD_KEY, forward_with_weights
+from onnx_poolgrad.operators.guards import is_guard
+from onnx_poolgrad.runtime.opening import to_array
+from onnx_poolgrad.runtime.sessions import Buffers, Session
+
+_KEEPING_VALUES = (
+    *("Cast", "Flatten", "Identity", "Pad", "Reshape"),
+    *("Slice", "Squeeze", "Transpose", "Unsqueeze"),
+)
+
+
+class Objective:
+    def __init__(self, step: ir.Model, state: list[str]) -> None:
+        self._state = state
+        if FORWARD_KEY in step.metadata_props:
+            record = forward_with_weights(step)
+            self.model, loss = record.model, record.loss
+        else:
+            self.model = extract(step, [name_of(step.graph.outputs[0])])
+            loss = self.model.graph.outputs[0]
+        infer_model(self.model)
+        self.loss = name_of(loss)
+        self.averaging = Averaging(self.model, loss, *batch_of(self.model))
+        self._class_losses = [node for node in self.model.graph if node.op_type in CLASS_LOSSES]
+        node = _source(loss).producer()
+        self.class_loss = _unsmoothed(self.model, node) if node and node in self._class_losses else None
+        """The loss's node, if the loss is a cross-entropy and nothing more."""
+        settle_names(self.model.graph)
+        self._ctc_labels = read_notes(step.metadata_props, CtcLabels)
+        self._class_labels = read_notes(step.metadata_props, ClassLabels)
+        self._probabilities = read_notes(step.metadata_props, Probabilities)
+
+    @property
+    def is_mean(self) -> bool:
+        """A loss of unknown kind is taken for a mean over the samples."""
+        return self.averaging.kind != Kind.SUM
+
+    def divisors(
+        self, state: Buffers, batch: Mapping[str, Array], samples: int, is_needed: bool
+    ) -> list[float]:
+        """What the loss divided by; all are 0 for a batch that has no loss.
+
+        The net runs for this only if that `is_needed`, and else the number of samples stands in.
+        """
+        names = [name_of(value) for value in self.averaging.divisors]
+        is_counted = samples and self.averaging.kind == Kind.MEAN
+        if not is_counted or (not is_needed and (self._has_a_label(batch) or self._weighing.reads_state)):
+            return [float(samples if self.is_mean else samples > 0)] * max(len(names), 1)
+        results = self._weighing.run(state, batch)
+        return [to_array(results[name]).item() for name in names]
+
+    def encode_labels(self, data: Mapping[str, Array]) -> dict[str, Array]:
+        """Turns the names of classes into their places."""
+        named = (noted for noted in self._class_labels if noted.name in data)
+        return {**data, **{noted.name: noted.encode(data[noted.name]) for noted in named}}
+
+    def check_labels(self, data: Mapping[str, Array]) -> None:
+        """The graph itself would take -1 for the last class."""
+        for noted in self._ctc_labels:
+            noted.check(data)
+        notes: list[ClassLabels | Probabilities] = [*self._class_labels, *self._probabilities]
+        for note in notes:
+            if note.name in data:
+                note.check(data[note.name])
+        for node in self._class_losses:
+            scores, labels = required_inputs(node, 2)
+            if (name := name_of(_source(labels))) not in data:
+                continue
+            counts = [*(fact_of(scores).dims or ())[1:2], *(fact_of(optional_input(node, 2)).dims or ())]
+            classes = next((count for count in counts if isinstance(count, int)), None)
+            if classes == 1:
+                raise ModelError(
+                    "the graph has one class, so its loss is always 0; export it with --loss bce"
+                )
+            given, ignored = data[name], attributes(node).get("ignore_index")
+            wrong = given[(given != ignored) & ((given < 0) | (given >= (classes or np.inf)))]
+            if wrong.size:
+                expected = f"from 0 to {classes - 1}" if classes else "of at least 0"
+                others = "" if ignored is None else f", or {ignored} to ignore one"
+                raise DataError(f"{name!r} holds {wrong[0]}; the graph expects labels {expected}{others}")
+
+    def _has_a_label(self, batch: Mapping[str, Array]) -> bool:
+        """Tells the usual batch without a session: one label counts, and no class has a weight."""
+        if self.class_loss is None or optional_input(self.class_loss, 2) is not None:
+            return False
+        labels = batch.get(required_inputs(self.class_loss, 2)[1].name or "")
+        return labels is not None and bool((labels != attributes(self.class_loss).get("ignore_index")).any())
+
+    @functools.cached_property
+    def _weighing(self) -> Session:
+        return Session.of_forward(self.model, list(map(name_of, self.averaging.divisors)), self._state, 1)
+
+
+def _unsmoothed(model: ir.Model, loss: ir.Node) -> ir.Node:
+    """A loss whose input ranks the classes as the net does, which smoothing with class weights may not."""
+    scores, labels = required_inputs(loss, 2)
+    for op_type in ("Add", "Mul", "LogSoftmax"):
+        if (node := scores.producer()) is None or node.op_type != op_type:
+            return loss
+        (scores,) = required_inputs(node, 1)
+    b = Builder(model.opset_imports[""], "unsmoothed")
+    b.multi("SoftmaxCrossEntropyLoss", scores, labels, outputs=1, **attributes(loss))
+    model.graph.extend(b.nodes)
+    return b.nodes[-1]
+
+
+def _source(value: ir.Value) -> ir.Value:
+    while node := value.producer():
+        is_masked = node.op_type == "Where" and UNPADDED in (node.name or "")
+        if not (is_masked or node.op_type in _KEEPING_VALUES or is_guard(node)):
+            break
+        value = required_inputs(node, 1 + is_masked)[-1]
+    return value

@@ -1,0 +1,92 @@
+"""Data whose samples can be read in any order."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+
+import numpy as np
+
+from onnx_poolgrad.data.batches import Arrays, Data, DataFormat
+from onnx_poolgrad.data.fingerprints import row_fingerprints
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.io.arrays import ArrayFolder
+
+Batches = Generator[Arrays, None, None]
+
+_BYTES_CHECKED_AT_ONCE = 2**21
+
+
+class Samples(abc.ABC):
+    members: Array
+    """The numbers of the samples in use. A held-out part has only some."""
+    notes: Mapping[str, str] = MappingProxyType({})
+    """Metadata that says how the data was prepared and split."""
+
+    @abc.abstractmethod
+    def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
+        """A batch for each selection of members. Training gives `entropy`, and gets every batch whole."""
+
+    @abc.abstractmethod
+    def fingerprints(self) -> Array:
+        """A hash of each sample's inputs, by its number."""
+
+    def mixed(self) -> Array:
+        """The members in the order by which older checkpoints split them."""
+        # RandomState's stream is the same in every NumPy, so an upgrade moves no sample across a split.
+        return np.random.RandomState(0).permutation(self.members)
+
+    def description(self) -> dict[str, str]:
+        """What training adds to the graph's metadata."""
+        return dict(self.notes)
+
+
+class ArraySamples(Samples):
+    def __init__(self, layout: DataFormat, data: Data) -> None:
+        self._layout, self._arrays = layout, layout.check(data, whole_set=True)
+        self.members = np.arange(layout.count(self._arrays))
+
+    def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
+        return (self._layout.take(self._arrays, indices) for indices in selections)
+
+    def fingerprints(self) -> Array:
+        layout, arrays = self._layout, self._arrays
+        pieces = (layout.rows(arrays, rows) for rows in _slices(layout, arrays))
+        return np.concatenate([row_fingerprints(layout, piece) for piece in pieces])
+
+
+class MappedSamples(Samples):
+    """Maps its files anew for each batch, so that pages once read do not stay with the process."""
+
+    def __init__(self, layout: DataFormat, folder: ArrayFolder) -> None:
+        self._layout, self._folder = layout, folder
+        outlines = layout.outline(folder, whole_set=True)
+        self._slices = list(_slices(layout, outlines))
+        for piece in self._pieces():
+            layout.check_values(piece)
+        self.members = np.arange(layout.count(outlines))
+
+    def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
+        layout = self._layout
+        for indices in selections:
+            yield layout.convert(layout.check_values(layout.rows(layout.arrays(self._folder), indices)))
+
+    def fingerprints(self) -> Array:
+        """Reads the files again only if they have changed."""
+        layout, known = self._layout, self._folder.derived
+        stats = (path.stat() for path in self._folder.files.values())
+        version = (*layout.types, *((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats))
+        if version not in known:
+            known[version] = np.concatenate([row_fingerprints(layout, piece) for piece in self._pieces()])
+        return known[version]
+
+    def _pieces(self) -> Iterator[Arrays]:
+        return (self._layout.rows(self._layout.arrays(self._folder), rows) for rows in self._slices)
+
+
+def _slices(layout: DataFormat, arrays: Arrays) -> Iterator[slice]:
+    """All the samples, a few megabytes at a time."""
+    count, size = layout.count(arrays), sum(array.nbytes for array in arrays.values())
+    stride = max(1, _BYTES_CHECKED_AT_ONCE * count // max(1, size))
+    return (slice(start, start + stride) for start in range(0, count, stride))

@@ -1,0 +1,1 @@
+"""Makes a step graph from a forward model."""

@@ -1,0 +1,307 @@
+"""Follows a fixed batch through a net, and finds the nodes that have its size baked in.
+
+The net is inferred twice, at its own batch size and at a multiple. The axis that differs holds the batch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.export.weights.names import Naming, naming_of
+from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.signature import OPENING_SCOPE
+from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.drawing import is_random
+from onnx_poolgrad.graph.facts import Dim, fact_of, listed_dims
+from onnx_poolgrad.graph.nodes import attributes, captured, describe, optional_input, required_inputs
+from onnx_poolgrad.graph.pytorch_calls import is_from_pytorch
+from onnx_poolgrad.graph.shape_inference import infer_model, refresh
+
+Axes = Mapping[str, int]
+"""Where each batched input has its samples."""
+
+_FACTOR = 7
+_VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_SIZES_AT = {"Expand": 1, "Reshape": 1, "Resize": 3}
+_RECURRENT = ("GRU", "LSTM", "RNN")
+_READS_NO_CONTENTS = {"CastLike": 1, "Shape": 0, "Size": 0}
+
+
+@dataclass(frozen=True)
+class Place:
+    """The batch's axis in a tensor. If that merges it with others, a sample takes `run` indices in a row."""
+
+    axis: int
+    run: int = 1
+
+
+@dataclass(frozen=True)
+class Resizing:
+    """Has a node give `dims`, where `axis` has its size for one sample, and is to grow with the batch."""
+
+    dims: Sequence[Dim]
+    axis: int
+
+    def apply(self, b: Builder, node: ir.Node, batch: Size) -> None:
+        index = _SIZES_AT.get(node.op_type)
+        sizes: list[Size] = [size if isinstance(size, int) else -1 for size in self.dims]
+        own, place = sizes[self.axis], self.axis
+        if index is None:
+            node.op_type, index = "Reshape", 1
+            node.attributes.clear()
+            node.resize_inputs(2)
+        else:
+            given = optional_input(node, index)
+            assert given is not None
+            listed = attributes(node).get("axes") or range(len(sizes))
+            length = (fact_of(given).dims or [None])[0]
+            sizes = b.unpack(given, length if isinstance(length, int) else len(listed))
+            place = [axis % len(self.dims) for axis in listed][-len(sizes) :].index(self.axis)
+        sizes[place] = -1 if own == -1 else batch * own
+        node.replace_input_with(index, b.vector(sizes))
+
+
+@dataclass(frozen=True)
+class Repetition:
+    """Gives each sample the first row of an input that depends on none, such as a class token."""
+
+    index: int
+    axis: int
+    shape: Sequence[int]
+
+    def apply(self, b: Builder, node: ir.Node, batch: Size) -> None:
+        row = node.inputs[self.index]
+        if self.shape[self.axis] > 1:
+            (row,) = b.multi("Slice", row, [0], [1], [self.axis], outputs=1)
+        sizes = [batch if axis == self.axis else 1 for axis in range(len(self.shape))]
+        node.replace_input_with(self.index, b.multi("Expand", row, b.vector(sizes), outputs=1)[0])
+
+
+@dataclass(frozen=True)
+class Offsetting:
+    """Repeats indices into the only sample for each sample, `step` further on each time."""
+
+    step: Sequence[int]
+    rank: int
+
+    def apply(self, b: Builder, node: ir.Node, batch: Size) -> None:
+        x, indices = required_inputs(node, 2)
+        samples = b.Range(b.constant(0), b.scalar(batch), b.constant(1))
+        rows = b.size(x, 0)  # If it is open, a sample's share may differ from the traced one.
+        step = b.vector([self.step[0] if isinstance(rows, int) else rows // batch, *self.step[1:]])
+        offsets = b.Mul(b.Unsqueeze(samples, list(range(1, self.rank))), step)
+        node.replace_input_with(1, b.Add(indices, b.cast_like(offsets, indices)))
+
+
+Edit = Resizing | Repetition | Offsetting
+
+
+def apply_edits(model: ir.Model, axes: Axes, edits: Mapping[ir.Node, Sequence[Edit]]) -> None:
+    """Takes an inferred model whose batch axes have their new size."""
+    if not edits:
+        return
+    source = next(value for value in model.graph.inputs if value.name in axes)
+    b = Builder(model.opset_imports[""], OPENING_SCOPE)
+    batch = b.size(source, axes[name_of(source)])
+    for node, listed in edits.items():
+        for edit in listed:
+            edit.apply(b, node, batch)
+        model.graph.insert_before(node, [made for made in b.nodes if made.graph is None])
+
+
+def resize_inputs(model: ir.Model, axes: Axes, size: Dim) -> None:
+    for value in model.graph.inputs:
+        if value.name in axes:
+            dims = list(fact_of(value).dims or ())
+            dims[axes[name_of(value)]] = size
+            value.shape = ir.Shape(dims)
+
+
+def find_edits(
+    model: ir.Model, shapes: Mapping[str, Sequence[int]], axes: Axes, size: int
+) -> dict[ir.Node, list[Edit]]:
+    """What lets an inferred model take any batch. Raises UnsupportedError at a node that mixes samples.
+
+    `shapes` are inputs' shapes at which the model runs, with `size` samples.
+    """
+    traced = model.clone()
+    for value in traced.graph.inputs:
+        value.shape = ir.Shape(shapes.get(name_of(value), ()))
+    if any(fact_of(value).dims != list(shapes.get(name_of(value), ())) for value in model.graph.inputs):
+        infer_model(traced)
+    tracer, found = _Tracer(traced, axes, size), {}
+    for node, twin in zip(list(model.graph), list(traced.graph), strict=True):
+        if edits := tracer.follow(twin, fact_of(node.outputs[0]).dims if node.outputs else None):
+            found[node] = edits
+    return found
+
+
+class _Tracer:
+    def __init__(self, model: ir.Model, axes: Axes, size: int) -> None:
+        self._model, self._axes, self._size = model, axes, size
+        graph = model.graph
+        values = (*graph.inputs, *graph.initializers.values(), *(y for node in graph for y in node.outputs))
+        self._fixed = {value: shape for value in values if (shape := _static(value)) is not None}
+        self._places = {x: Place(axes[name_of(x)]) for x in graph.inputs if x.name in axes}
+        self._from_samples = set(self._places)
+        resize_inputs(model, axes, size * _FACTOR)
+
+    def follow(self, node: ir.Node, dims: Sequence[Dim] | None) -> list[Edit]:
+        """Edits the node if it needs that. `dims` are its first output's, with the net's other open sizes."""
+        refresh(node, self._model)
+        unread = _READS_NO_CONTENTS.get(node.op_type)
+        read = [value for index, value in enumerate(node.inputs) if index != unread] + captured(node)
+        has_samples = not self._from_samples.isdisjoint(read)
+        wanted = self._place_in_view(node)
+        edits: list[Edit] = []
+        if wanted is not None:
+            if self._grown_axis(node.outputs[0]) != wanted.axis:
+                edits = [self._resizing(node, wanted.axis, dims)]
+        elif (offsetting := self._offsetting(node)) is not None:
+            edits = [offsetting]
+        elif node.op_type == "Expand" and not has_samples:
+            edits = self._spread_constant(node)
+        elif node.op_type in _RECURRENT or (has_samples and not self._keeps_batch(node)):
+            edits = self._repairs(node, dims)
+        for edit in edits:
+            if isinstance(edit, Repetition) and edit.shape[edit.axis] > 1:
+                self._check_rows_are_copies(node.inputs[edit.index], edit.axis - len(edit.shape))
+        if edits:
+            apply_edits(self._model, self._axes, {node: edits})
+            refresh(node, self._model)
+        # A draw of a fixed shape would be shared by all samples.
+        if (has_samples or (is_random(node) and node.op_type != "Dropout")) and not self._keeps_batch(node):
+            raise UnsupportedError(f"{describe(node)} does not keep the samples apart")
+        for output in node.outputs:
+            if (axis := self._grown_axis(output)) is not None:
+                self._places[output] = wanted or self._inherited(node, output, axis)
+        self._from_samples.update(node.outputs if has_samples else ())
+        return edits
+
+    def _check_rows_are_copies(self, value: ir.Value | None, from_end: int) -> None:
+        """Rows that an exporter folded are. Those of a tensor with a name may be equal only until trained."""
+        pending, is_pytorch = [value], is_from_pytorch(self._model)
+        for current in pending:
+            if current is None or self._size not in self._fixed.get(current, ()):
+                continue
+            if (node := current.producer()) is None:
+                is_folded = naming_of(name_of(current), is_pytorch) in (Naming.LITERAL, Naming.MADE_UP)
+                if not is_folded and current.dtype is not None and current.dtype.is_floating_point():
+                    raise UnsupportedError(f"{current.name!r} has a row for each place in the batch")
+            elif node.op_type not in ("Expand", "Tile") or self._has_rows(node.inputs[0], from_end):
+                pending.extend(x for x in node.inputs if x not in pending)
+
+    def _has_rows(self, value: ir.Value | None, from_end: int) -> bool:
+        shape = () if value is None else self._fixed.get(value, ())
+        return len(shape) >= -from_end and shape[from_end] > 1
+
+    def _grown_axis(self, value: ir.Value) -> int | None:
+        before, now = self._fixed.get(value), _static(value)
+        if before is None or now is None or len(before) != len(now):
+            return None
+        changed = [axis for axis in range(len(now)) if now[axis] != before[axis]]
+        return changed[0] if len(changed) == 1 and now[changed[0]] == before[changed[0]] * _FACTOR else None
+
+    def _keeps_batch(self, node: ir.Node) -> bool:
+        """What inference cannot see is left to the trial. A BatchNorm's statistics are meant to mix."""
+        outputs = node.outputs[:1] if "BatchNorm" in node.op_type else node.outputs
+        seen = [y for y in outputs if y.name and 0 not in self._fixed.get(y, [0])]
+        is_blind = any(x in self._from_samples and x not in self._places for x in node.inputs)
+        return is_blind or all(self._grown_axis(y) is not None for y in seen)
+
+    def _inherited(self, node: ir.Node, output: ir.Value, axis: int) -> Place:
+        sources = [
+            (self._fixed[x], self._places[x]) for x in node.inputs if x is not None and x in self._places
+        ]
+        runs = (place.run for shape, place in sources if shape[place.axis] == self._fixed[output][axis])
+        return Place(axis, next(runs, 1))
+
+    def _place_in_view(self, node: ir.Node) -> Place | None:
+        """Where a node that only regroups its input's items is to put the batch."""
+        x = optional_input(node, 0)
+        if node.domain or x is None or x not in self._places or node.outputs[0] not in self._fixed:
+            return None
+        place, before, after = self._places[x], self._fixed[x], self._fixed[node.outputs[0]]
+        takes_the_only_sample = (
+            node.op_type == "Gather"
+            and attributes(node).get("axis", 0) % len(before) == place.axis
+            and before[place.axis] == 1
+            and math.prod(after) == math.prod(before)
+        )
+        if (node.op_type not in _VIEWS and not takes_the_only_sample) or 0 in after:
+            return None
+        stride, places = place.run * math.prod(before[place.axis + 1 :]), []
+        for axis, length in enumerate(after):
+            run, rest = divmod(stride, math.prod(after[axis + 1 :]))
+            if not rest and length % (run * self._size) == 0:
+                places.append(Place(axis, run))
+        own = [place for place in places if after[place.axis] == self._size]
+        native = [place for place in own or places if place.axis == self._grown_axis(node.outputs[0])]
+        # Between two axes it joins the later, as in [time, batch * heads, size], unless that is the last.
+        inner = [place for place in places if place.axis < len(after) - 1]
+        return next(iter([*native, *own, *inner[::-1], *places]), None)
+
+    def _resizing(self, node: ir.Node, axis: int, dims: Sequence[Dim] | None) -> Resizing:
+        fixed = self._fixed[node.outputs[0]]
+        sizes = list(dims if dims is not None and len(dims) == len(fixed) else [None] * len(fixed))
+        if isinstance(sizes[axis], int) or fixed[axis] == self._size:
+            sizes[axis] = fixed[axis] // self._size
+        return Resizing(sizes, axis)
+
+    def _offsetting(self, node: ir.Node) -> Offsetting | None:
+        """Exports of `x[:, :2] = y`, and of a look-up in an attention mask, index the batch too."""
+        if node.op_type not in ("Gather", "GatherND", "ScatterND") or node.domain or self._size > 1:
+            return None
+        x, indices = required_inputs(node, 2)
+        shape, place = self._fixed.get(indices, ()), self._places.get(x)
+        if place is None or place != Place(0, self._fixed[x][0]) or indices in self._places:
+            return None
+        if (
+            len(shape) < 2
+            or shape[0] != 1
+            or any(attributes(node).get(key) for key in ("axis", "batch_dims"))
+        ):
+            return None
+        return Offsetting([place.run, *[0] * (0 if node.op_type == "Gather" else shape[-1] - 1)], len(shape))
+
+    def _spread_constant(self, node: ir.Node) -> list[Edit]:
+        """An exporter may have folded a state to the old batch's size, before it is expanded to the new."""
+        x, target = required_inputs(node, 2)
+        shape, sizes = self._fixed.get(x, ()), listed_dims(target) or []
+        if x in self._places or self._size == 1 or len(shape) != len(sizes):
+            return []
+        grown = (self._size, self._size * _FACTOR)
+        return [
+            Repetition(0, i, shape) for i, pair in enumerate(zip(shape, sizes, strict=True)) if pair == grown
+        ]
+
+    def _repairs(self, node: ir.Node, dims: Sequence[Dim] | None) -> list[Edit]:
+        batched = [value for value in node.inputs if value is not None and value in self._places]
+        if node.domain or not batched or node.outputs[0] not in self._fixed:
+            return []
+        from_end = self._places[batched[0]].axis - len(self._fixed[batched[0]])
+        if node.op_type in _SIZES_AT:
+            has_sizes = optional_input(node, _SIZES_AT[node.op_type]) is not None
+            axis = from_end + len(self._fixed[node.outputs[0]])
+            is_resized = has_sizes and node.op_type != "Reshape" and batched[0] is required_inputs(node, 1)[0]
+            return [self._resizing(node, axis, dims)] if is_resized else []
+        edits: list[Edit] = []
+        for index, value in enumerate(node.inputs):
+            if value is None or value in self._places or (shape := self._fixed.get(value)) is None:
+                continue
+            axis = len(shape) + from_end
+            if node.op_type in _RECURRENT:
+                axis = 0 if index == 4 else axis if index in (5, 6) else -1
+            if axis >= 0 and shape[axis] == self._size:
+                edits.append(Repetition(index, axis, shape))
+        return edits
+
+
+def _static(value: ir.Value) -> tuple[int, ...] | None:
+    is_static = isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static()
+    return value.shape.numpy() if is_static and value.shape is not None else None

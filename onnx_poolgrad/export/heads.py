@@ -1,0 +1,192 @@
+"""Puts a fresh last layer, for another number of classes, on a trained net."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import UnsupportedError, UsageError
+from onnx_poolgrad.export.layers import LAYERS, is_flipped, output_axis, stored_source
+from onnx_poolgrad.export.losses.class_axes import axis_after, dims_of
+from onnx_poolgrad.export.losses.class_labels import renumber_classes
+from onnx_poolgrad.export.losses.squashing import find_squashing
+from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.graph.builder import WeightKeepingBuilder
+from onnx_poolgrad.graph.facts import listed_dims
+from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of, label, optional_input, required_inputs
+from onnx_poolgrad.graph.shape_inference import refresh
+from onnx_poolgrad.graph.tidying import remove_unused
+
+_MOST_VALUES = 2**31
+_SEED = 0
+_QUANTIZED = ("DequantizeLinear",)
+_WITH_A_CONSTANT = ("Add", "Div", "Mul", "Sub")
+_AFTER_A_LAST_LAYER = (
+    *("AveragePool", "Cast", "Clip", "Dropout", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "Identity"),
+    *("LogSoftmax", "MaxPool", "ReduceMean", "Relu", "Reshape", "Resize", "Sigmoid", "Softmax", "Softplus"),
+    *("Squeeze", "Tanh", "Transpose", "Unsqueeze"),
+)
+_IN_A_SQUASHING = ("Exp", "Log", "Neg", "Reciprocal")
+_NOT_WIDENED = ("Concat", "Gather", "Slice", "Split")
+_SHAPE_INPUTS = {"Reshape": 1, "Resize": 3}
+
+
+def check_classes(classes: object) -> None:
+    if isinstance(classes, bool) or not isinstance(classes, Integral) or int(classes) < 1:
+        raise UsageError(f"the number of classes is {classes!r}, expected an integer of at least 1")
+
+
+def replace_heads(model: ir.Model, predictions: Sequence[ir.Value], classes: int) -> list[ir.Value]:
+    """Takes an inferred model, and leaves it inferred. Returns the new tensors, the same on every run.
+
+    Each takes the name and the layout of the one that it replaces, unless another layer still reads that.
+    """
+    random = np.random.default_rng(_SEED)
+    replaced: dict[ir.Value, str] = {}
+    for layer in dict.fromkeys(map(_last_layer, predictions)):
+        replaced |= _Head(model, layer, int(classes), random).replace()
+    remove_unused(model.graph)
+    for new, old_name in replaced.items():
+        if old_name not in model.graph.initializers:
+            new.name = old_name
+    return list(replaced)
+
+
+def _last_layer(prediction: ir.Value) -> ir.Node:
+    node = prediction.producer()
+    while node is not None and not node.domain:
+        computed = [x for x in node.inputs if x is not None and not _is_constant(x)]
+        if node.op_type in LAYERS and _has_plain_weight(node):
+            return node
+        found = find_squashing(node.outputs[0])
+        if (
+            found
+            and len(found.sources) == 1
+            and found.sources[0].producer() is not node
+            and node.op_type not in _NOT_WIDENED
+        ):
+            node = found.sources[0].producer()
+        elif node.op_type in (*_AFTER_A_LAST_LAYER, "Neg"):
+            node = required_inputs(node, 1)[0].producer()
+        elif node.op_type in _WITH_A_CONSTANT and len(computed) == 1:
+            node = computed[0].producer()
+        else:
+            break
+    raise UnsupportedError(
+        f"--classes finds no last layer: {prediction.name!r} comes from "
+        f"{describe(node) if node else 'an input'}, not from a Gemm, MatMul or Conv with a stored weight; "
+        "name the last layer's result with --prediction"
+    )
+
+
+def _is_constant(value: ir.Value) -> bool:
+    node = value.producer()
+    return stored_source(value, _QUANTIZED) is not None or (node is not None and node.op_type == "Constant")
+
+
+def _has_plain_weight(layer: ir.Node) -> bool:
+    weight = optional_input(layer, 1)
+    if weight is None or stored_source(weight, _QUANTIZED) is None or layer.outputs[0].shape is None:
+        return False
+    if weight.shape is None or not weight.shape.is_static():
+        return False
+    return len(weight.shape) == 2 if layer.op_type == "MatMul" else attributes(layer).get("group", 1) == 1
+
+
+class _Head:
+    """A last layer and all that reads its result."""
+
+    def __init__(self, model: ir.Model, layer: ir.Node, classes: int, random: np.random.Generator) -> None:
+        self._model, self._layer, self._classes, self._random = model, layer, classes, random
+        self._interface = Interface(model)
+        sizes = _static_sizes(required_inputs(layer, 2)[1])
+        self._old = sizes[output_axis(layer, 1)]
+        self._fan_in = max(math.prod(sizes) // max(self._old, 1), 1)
+        self._replaced: dict[ir.Value, str] = {}
+        if self._fan_in * classes > _MOST_VALUES:
+            raise UsageError(f"a last layer for {classes} classes would have over {_MOST_VALUES:,} values")
+
+    def replace(self) -> dict[ir.Value, str]:
+        """The new tensors, each with the name of the one that it stands for."""
+        layer, (result,) = self._layer, self._layer.outputs
+        relabelled = renumber_classes(self._interface, result, self._old, self._classes)
+        axes = self._class_axes({result: 1 if "Conv" in layer.op_type else len(dims_of(result)) - 1})
+        self._renew(layer, 1, output_axis(layer, 1))
+        if (bias := optional_input(layer, 2)) is not None and dims_of(bias)[-1:] == [self._old]:
+            self._renew(layer, 2, len(dims_of(bias)) - 1)
+        changed = {layer}
+        for node in list(self._model.graph):
+            if node is layer or any(x is not None and x.producer() in changed for x in node.inputs):
+                changed.add(node)
+                if node not in relabelled:
+                    self._refit(node, axes)
+        return self._replaced
+
+    def _class_axes(self, axes: dict[ir.Value, int]) -> dict[ir.Value, int]:
+        """Where the classes lie in each tensor after the layer, as far as that can be told."""
+        for node in self._model.graph:
+            is_followed = node.op_type in (*_AFTER_A_LAST_LAYER, *_WITH_A_CONSTANT, *_IN_A_SQUASHING)
+            if is_followed and (axis := axis_after(node, node.outputs[0], axes)) is not None:
+                axes[node.outputs[0]] = axis
+        return axes
+
+    def _refit(self, node: ir.Node, axes: dict[ir.Value, int]) -> None:
+        """Renews a bias, corrects a shape that names the old number, and makes sure of the result."""
+        output, axis = node.outputs[0], axes.get(node.outputs[0])
+        before = dims_of(output)
+        if axis is not None and node.op_type == "Add":
+            for index, operand in enumerate(required_inputs(node, 2)):
+                place = axis - len(before) + len(dims_of(operand))
+                if stored_source(operand, _QUANTIZED) and place >= 0 and dims_of(operand)[place] == self._old:
+                    self._renew(node, index, place)
+        elif axis is not None and node.op_type in _SHAPE_INPUTS:
+            self._correct_shape(node, _SHAPE_INPUTS[node.op_type], axis)
+        refresh(node, self._model)
+        after = dims_of(output)
+        is_lost = any(
+            isinstance(a, int) and not isinstance(b, int) for a, b in zip(before, after, strict=False)
+        )
+        if axis is not None:
+            is_wrong = after[axis : axis + 1] != [self._classes]
+        else:
+            is_reshaped = node.op_type == "Reshape" and node.inputs[0] in axes
+            is_wrong = is_reshaped and -1 not in (listed_dims(node.inputs[1]) or [])[1:]
+        if is_lost or is_wrong or node.domain == "ai.onnx.ml":
+            raise UnsupportedError(
+                f"--classes cannot replace {describe(self._layer)}: {describe(node)} counts on its "
+                f"{self._old} outputs"
+            )
+
+    def _correct_shape(self, node: ir.Node, index: int, axis: int) -> None:
+        shape = optional_input(node, index)
+        listed = listed_dims(shape)
+        if shape is None or not listed or "axes" in node.attributes or listed[axis] in (-1, 0):
+            return
+        b = WeightKeepingBuilder(self._interface.opset, label(node))
+        sizes = b.unpack(shape, len(listed))
+        sizes[axis] = self._classes
+        node.replace_input_with(index, b.vector(sizes))
+        self._model.graph.insert_before(node, b.nodes)
+
+    def _renew(self, node: ir.Node, index: int, axis: int) -> None:
+        """Draws the node's input anew, as PyTorch does for a new layer."""
+        operand = required_inputs(node, index + 1)[index]
+        if (old := stored_source(operand, _QUANTIZED)) is None:
+            raise UnsupportedError(f"--classes cannot replace {describe(node)}: its bias is not stored")
+        sizes, flipped = _static_sizes(operand), is_flipped(operand)
+        sizes[axis] = self._classes
+        bound, dtype = 1 / math.sqrt(self._fan_in), dtype_of(operand if flipped is None else old)
+        array = self._random.uniform(-bound, bound, sizes[::-1] if flipped else sizes).astype(dtype.numpy())
+        new = self._interface.add_initializer(self._interface.unused_name(name_of(old)), ir.tensor(array))
+        self._replaced[new] = name_of(old)
+        b = WeightKeepingBuilder(self._interface.opset, label(node))
+        node.replace_input_with(index, b.cast_like(b.transpose(new, [1, 0]) if flipped else new, operand))
+        self._model.graph.insert_before(node, b.nodes)
+
+
+def _static_sizes(value: ir.Value) -> list[int]:
+    return [size for size in dims_of(value) if isinstance(size, int)]

@@ -1,0 +1,44 @@
+"""The plain model inside a step graph."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import ModelError, warn
+from onnx_poolgrad.export.lora import merge_adapters
+from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.signature import Signature
+from onnx_poolgrad.graph.extraction import extract
+from onnx_poolgrad.graph.nodes import describe
+from onnx_poolgrad.inference.forward_record import (
+    forward_with_weights,
+)
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
+from onnx_poolgrad.rewrites.read.blockers import blockers
+from onnx_poolgrad.schemas import DOMAIN
+
+
+def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | None = None) -> ir.Model:
+    """The net with the step graph's stored weights, and none of our operators."""
+    record = forward_with_weights(step)
+    if not record.outputs:
+        raise ModelError("the net gives only its loss; export it with --prediction to name its result")
+    merge_adapters(record.model, step)
+    results = [name_of(value) for value in record.model.graph.outputs[: len(record.outputs)]]
+    model = extract(record.model, results, kept=record.inputs)
+    model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+    for value, name in zip(model.graph.outputs, record.outputs, strict=True):
+        value.name = name
+    Signature.read(step).restore(model)
+    rewrite_in_place(model, RewriteOptions("standard", engine, opset, is_users_net=True))
+    model.doc_string = step.doc_string
+    model.metadata_props.clear()
+    model.metadata_props.update({k: v for k, v in step.metadata_props.items() if not k.startswith(DOMAIN)})
+    return model
+
+
+def warn_if_unshippable(forward: ir.Model) -> None:
+    """Tells at export of a node that training may do without, but the inference model cannot."""
+    if unknown := [node for node, has_conversion in blockers(forward) if not has_conversion]:
+        warn(f"onnxruntime does not know {describe(unknown[0])}, so it will not load the inference model")

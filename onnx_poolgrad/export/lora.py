@@ -1,0 +1,302 @@
+"""Low-rank adapters: a weight W acts as W + alpha / rank * B @ A, and only A and B are trained.
+
+A is [rank, inputs...] and B is [outputs, rank, 1...], as in PEFT, however the weight is stored. Each reader
+of the weight gets a branch that ends in an Add, whose first input is what there was before. The inference
+model drops those branches and adds the product to the weight, unless that is quantised.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.export.layers import LAYERS, is_flipped, output_axis, stored_source, view_flips
+from onnx_poolgrad.export.patterns import Finder
+from onnx_poolgrad.export.quantized_layers import QuantizedLayer, opened, quantized_layers
+from onnx_poolgrad.export.weights.aliases import Aliases, add_names
+from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.editing import take_over
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.nodes import attributes, dtype_of, op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.schemas import MICROSOFT
+
+LORA_KEY = "onnx_poolgrad.lora"
+A_SUFFIX, B_SUFFIX = ".lora_A", ".lora_B"
+DEFAULT_RANK, DEFAULT_ALPHA = 8, 16
+
+_HIGHEST_RANK = 4096
+_FUSED = {(MICROSOFT, op_type) for op_type in ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")}
+
+
+@dataclass(frozen=True)
+class Lora:
+    patterns: Sequence[str] = ()
+    rank: int = DEFAULT_RANK
+    alpha: float = DEFAULT_ALPHA
+
+    def __post_init__(self) -> None:
+        rank, alpha = self.rank, self.alpha
+        if isinstance(rank, bool) or not isinstance(rank, Integral) or not 1 <= int(rank) <= _HIGHEST_RANK:
+            raise UsageError(f"the LoRA rank is {rank!r}, expected an integer from 1 to {_HIGHEST_RANK}")
+        if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
+            raise UsageError(f"the LoRA alpha is {alpha!r}, expected a finite number above 0")
+        if not self.patterns and (rank, alpha) != (DEFAULT_RANK, DEFAULT_ALPHA):
+            raise UsageError("a LoRA rank or alpha needs --lora, to name the weights")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    a: ir.Value
+    b: ir.Value
+    scale: float
+    axis: int
+    """The stored weight's axis of outputs."""
+
+    @classmethod
+    def new(
+        cls, interface: Interface, name: str, sizes: Sequence[int], axis: int, dtype: ir.DataType, lora: Lora
+    ) -> Adapter:
+        """For a weight of these sizes. A is drawn as PEFT does it, from a seed that the name gives."""
+        inputs = [size for index, size in enumerate(sizes) if index != axis]
+        bound = 1 / math.sqrt(max(math.prod(inputs), 1))
+        a = np.random.default_rng(zlib.crc32(name.encode())).uniform(-bound, bound, [lora.rank, *inputs])
+        b = np.zeros([sizes[axis], lora.rank, *[1] * (len(sizes) - 2)])
+        first, second = (
+            interface.add_initializer(name + suffix, ir.tensor(array.astype(dtype.numpy())))
+            for suffix, array in ((A_SUFFIX, a), (B_SUFFIX, b))
+        )
+        return cls(first, second, float(lora.alpha / lora.rank), axis)
+
+    def factors(self, b: Builder, flipped: bool, like: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Two matrices whose product, times the scale, is the change to a matrix or to its transpose."""
+        if flipped == bool(self.axis):
+            return b.cast_like(self.b, like), b.cast_like(self.a, like)
+        return b.cast_like(b.transpose(self.a, [1, 0]), like), b.cast_like(b.transpose(self.b, [1, 0]), like)
+
+
+def add_adapters(model: ir.Model, lora: Lora, spared: Sequence[ir.Value] = ()) -> dict[ir.Value, Adapter]:
+    """Takes an inferred model, and leaves it inferred. Returns each chosen weight with its adapter."""
+    interface, adapters = Interface(model), {}
+    axes, quantized = _chosen_weights(model.graph, lora.patterns, aliases := Aliases(model))
+    names = {weight: aliases.of(weight) for weight in (*axes, *(each.weight for each in quantized))}
+    for weight, axis in axes.items():
+        if weight not in spared:
+            assert weight.shape is not None
+            sizes, dtype = weight.shape.numpy(), dtype_of(weight)
+            adapters[weight] = Adapter.new(interface, name_of(weight), sizes, axis, dtype, lora)
+    for weight, adapter in adapters.items():
+        # Only when all readers are found, since a layer may read its weight twice.
+        for branch in list(_adapt_readers(interface, weight, adapter, flipped=False)):
+            add_to_result(*branch)
+    merged = {name_of(weight): {"scale": new.scale, "axis": new.axis} for weight, new in adapters.items()}
+    model.metadata_props[LORA_KEY] = json.dumps(merged)
+    adapters |= _adapt_quantized(model, quantized, lora)
+    for weight, adapter in adapters.items():
+        for factor, suffix in ((adapter.a, A_SUFFIX), (adapter.b, B_SUFFIX)):
+            add_names(factor, [name + suffix for name in names[weight]])
+    return adapters
+
+
+def _adapt_quantized(
+    model: ir.Model, layers: Sequence[QuantizedLayer], lora: Lora
+) -> dict[ir.Value, Adapter]:
+    """These branches stay in the inference model, as rounding a merged weight would undo the training."""
+    interface, adapters = Interface(model), {}
+    for layer in {layer.weight: layer for layer in layers}.values():
+        dtype = dtype_of(layer.floats)
+        adapters[layer.weight] = Adapter.new(
+            interface, name_of(layer.weight), layer.sizes, layer.axis, dtype, lora
+        )
+    for view, weight in {layer.floats: layer.weight for layer in layers if layer.end is None}.items():
+        for branch in list(_adapt_readers(interface, view, adapters[weight], flipped=False)):
+            add_to_result(*branch)
+    for layer in layers:
+        if layer.end is None:
+            continue
+        adapter, x = adapters[layer.weight], layer.floats
+        b = WeightKeepingBuilder(interface.opset, name_of(layer.weight) + "/lora")
+        if layer.node.op_type == "ConvInteger":
+            change = b.Conv(b.Mul(b.Conv(x, adapter.a, **attributes(layer.node)), adapter.scale), adapter.b)
+        else:
+            left, right = adapter.factors(b, False, x)
+            change = b.MatMul(b.Mul(b.MatMul(x, left), adapter.scale), right)
+        add_to_result(b, opened(model, layer), change)
+    return adapters
+
+
+def add_to_result(b: Builder, node: ir.Node, change: ir.Value) -> None:
+    """The node itself becomes the Add, so that its result stays the value that callers hold."""
+    graph, (result,) = node.graph, node.outputs
+    assert graph is not None
+    (plain,) = b.multi(node.op_type, *node.inputs, outputs=1, domain=node.domain, **attributes(node))
+    copy = b.nodes[-1]
+    copy.name, node.name = node.name, node.name and f"{node.name}/lora"
+    copy.metadata_props.update(node.metadata_props)
+    node.metadata_props.clear()
+    node.attributes.clear()
+    node.domain, node.op_type, node.version = "", "Add", None
+    node.resize_inputs(2)
+    node.replace_input_with(0, b.shaped_like(plain, result))
+    node.replace_input_with(1, change)
+    graph.insert_before(node, b.nodes)
+
+
+def merge_adapters(forward: ir.Model, step: ir.Model) -> None:
+    """Moves the adapters of a step graph's recorded net into its weights, each computed when it is read."""
+    stored = forward.graph.initializers
+    try:
+        noted = json.loads(step.metadata_props.get(LORA_KEY, "{}"))
+        entries = [(name, float(entry["scale"]), int(entry["axis"])) for name, entry in noted.items()]
+    except (AttributeError, KeyError, TypeError, ValueError) as fault:
+        raise ModelError(f"the step graph's metadata entry {LORA_KEY} is damaged") from fault
+    for name, scale, axis in entries:
+        values = [stored.get(name + suffix) for suffix in ("", A_SUFFIX, B_SUFFIX)]
+        weight, a, b = (None if value is None else value.const_value for value in values)
+        if weight is None or a is None or b is None:
+            raise ModelError(f"the step graph has lost {name!r} or its adapter")
+        _drop_branches(stored[name + B_SUFFIX])
+        merged = functools.partial(_merged, weight, a, b, scale, axis)
+        stored[name].const_value = ir.LazyTensor(
+            merged, weight.dtype, ir.Shape(weight.shape.numpy()), name=name
+        )
+    remove_unused(forward.graph)
+
+
+def _chosen_weights(
+    graph: ir.Graph, patterns: Sequence[str], aliases: Aliases
+) -> tuple[dict[ir.Value, int], list[QuantizedLayer]]:
+    """Each float weight with its axis of outputs, and the layers of the quantised ones."""
+    axes: dict[ir.Value, int] = {}
+    for layer in graph.all_nodes():
+        for index in (
+            (1, 0) if layer.op_type in LAYERS and not layer.domain else (1,) * (op_key(layer) in _FUSED)
+        ):
+            operand = optional_input(layer, index)
+            weight = stored_source(operand)
+            is_data = index == 0 and "Conv" in layer.op_type
+            if operand is None or weight is None or is_data or not _can_be_adapted(weight, graph):
+                continue
+            flipped = is_flipped(operand)
+            axes.setdefault(weight, 0 if flipped is None else output_axis(layer, index) ^ flipped)
+    quantized = list(quantized_layers(graph))
+    names = {weight: aliases.of(weight) for weight in (*axes, *(each.weight for each in quantized))}
+    for each in quantized:
+        names[each.weight].append(each.node.name or "")
+    # A name in full may be any stored matrix, such as an embedding.
+    for name in patterns:
+        weight = graph.initializers.get(name)
+        if weight is not None and weight not in names and _can_be_adapted(weight, graph):
+            axes[weight] = int(any(node.op_type == "Gather" for node in weight.consumers()))
+            names[weight] = [name]
+    chosen = set(Finder(names).matching(patterns, "--lora", "MatMul, Gemm or Conv, nor the weight of one"))
+    floats = {weight: axis for weight, axis in axes.items() if weight in chosen}
+    return floats, [each for each in quantized if each.weight in chosen and each.weight not in floats]
+
+
+def _can_be_adapted(weight: ir.Value, graph: ir.Graph) -> bool:
+    is_stored = weight.is_initializer() and weight.graph is graph
+    return is_stored and dtype_of(weight).is_floating_point() and len(weight.shape or ()) >= 2
+
+
+def _adapt_readers(
+    interface: Interface, view: ir.Value, adapter: Adapter, flipped: bool
+) -> Iterator[tuple[Builder, ir.Node, ir.Value]]:
+    """Yields the change to each layer's result. Other readers get the changed weight, as after merging."""
+    whole = None
+    for node, index in list(view.uses()):
+        if node.op_type in ("Shape", "Size") or (node.op_type == "CastLike" and index == 1):
+            continue
+        is_here = node.graph is interface.graph
+        b = WeightKeepingBuilder(interface.opset, name_of(adapter.a).removesuffix(A_SUFFIX) + "/lora")
+        if is_here and (flips := view_flips(node)) is not None:
+            yield from _adapt_readers(interface, node.outputs[0], adapter, flipped != flips)
+        elif is_here and (change := _change_of_result(b, node, index, adapter, flipped)) is not None:
+            yield b, node, change
+        else:
+            if whole is None:
+                whole = b.Add(view, _change_of_weight(b, view, adapter, flipped))
+                if (maker := view.producer()) is None:
+                    interface.graph.insert_before(interface.graph[0], b.nodes)
+                else:
+                    interface.graph.insert_after(maker, b.nodes)
+            node.replace_input_with(index, whole)
+
+
+def _change_of_result(
+    b: Builder, node: ir.Node, index: int, adapter: Adapter, flipped: bool
+) -> ir.Value | None:
+    """What the adapter adds to a layer's result, by way of `rank` channels; None if there is no such way."""
+    if node.domain or node.op_type not in ("Conv", "Gather", "Gemm", "MatMul") or index > 1:
+        return None
+    weight, x = (node.inputs[place] for place in (index, 1 - index))
+    if weight is None or x is None or (stored_source(x) is not None and node.op_type != "Gather"):
+        return None
+    given, scale = attributes(node), adapter.scale
+    if node.op_type == "Conv":
+        if index != 1 or given.get("group", 1) != 1 or adapter.axis != 0:
+            return None
+        hidden = b.Conv(x, b.cast_like(adapter.a, weight), **given)
+        return b.Conv(b.Mul(hidden, scale), b.cast_like(adapter.b, weight))
+    if len(weight.shape or ()) != 2 or given.get("axis", 0) != 0:
+        return None
+    if node.op_type == "Gemm":
+        scale *= given.get("alpha", 1.0)
+        flipped ^= bool(given.get("transB" if index else "transA"))
+        x = b.transpose(x, [1, 0]) if given.get("transA" if index else "transB") else x
+    left, right = adapter.factors(b, flipped, weight)
+    if node.op_type == "Gather":
+        return b.MatMul(b.Mul(b.Gather(left, x), scale), right)
+    if index == 1:
+        return b.MatMul(b.Mul(b.MatMul(x, left), scale), right)
+    return b.MatMul(left, b.Mul(b.MatMul(right, x), scale))
+
+
+def _change_of_weight(b: Builder, view: ir.Value, adapter: Adapter, flipped: bool) -> ir.Value:
+    (rank, *inputs), outputs = b.sizes(adapter.a), b.size(adapter.b, 0)
+    change = b.MatMul(
+        b.Mul(b.reshape(adapter.b, [outputs, rank]), adapter.scale), b.reshape(adapter.a, [rank, -1])
+    )
+    order = list(range(1, len(inputs) + 1))
+    order.insert(adapter.axis, 0)
+    change = b.transpose(b.reshape(change, [outputs, *inputs]), order[::-1] if flipped else order)
+    return b.cast_like(change, view)
+
+
+def _drop_branches(start: ir.Value) -> None:
+    pending = [start]
+    for value in pending:
+        for node in value.consumers():
+            if node.op_type == "Add":
+                _pass_over(node)
+            elif node.op_type != "Shape":
+                pending.extend(node.outputs)
+
+
+def _pass_over(addition: ir.Node) -> None:
+    plain, (total,) = required_inputs(addition, 1)[0], addition.outputs
+    if stored_source(plain) is None:
+        take_over(total, plain)
+    else:
+        total.replace_all_uses_with(plain)
+
+
+def _merged(
+    weight: ir.TensorProtocol, a: ir.TensorProtocol, b: ir.TensorProtocol, scale: float, axis: int
+) -> ir.TensorProtocol:
+    wide = np.float64 if weight.dtype == ir.DataType.DOUBLE else np.float32
+    first: Array = a.numpy().astype(wide)
+    second: Array = b.numpy().astype(wide)
+    total = np.moveaxis(np.tensordot(scale * second.reshape(second.shape[:2]), first, 1), 0, axis)
+    total += weight.numpy().astype(wide, copy=False)
+    return ir.tensor(np.ascontiguousarray(total, weight.dtype.numpy()))

@@ -1,0 +1,1 @@
+"""The built-in losses, and how they read a net's outputs."""

@@ -1,0 +1,289 @@
+"""Finds the logits of a net that ends in a softmax or a sigmoid, so that no loss applies that again.
+
+Where nodes only move the probabilities, the logits are moved in the same way. Where they mix them, as a mean
+or a resize does, the logits are worked out from the probabilities.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.export.losses import spelt_out
+from onnx_poolgrad.export.losses.class_axes import RESHAPING, axis_after, dims_of, reduced_axes
+from onnx_poolgrad.export.losses.spelt_out import bare, number_in, operand, operands
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of
+
+_MOVING = (*RESHAPING, "DepthToSpace", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose")
+_AVERAGING = (
+    *("AveragePool", "Clip", "GlobalAveragePool", "GlobalMaxPool", "GridSample", "MaxPool", "Pad"),
+    *("ReduceMax", "ReduceMean", "ReduceMin", "Relu", "Resize"),
+)
+_FUSED = ("FusedConv", "FusedGemm")
+_DEEPEST = 32
+_ONE = 1.01
+"""With room for weights such as 0.334."""
+
+_Build = Callable[[Builder, bool], ir.Value]
+
+
+@dataclass(frozen=True)
+class Squashing:
+    """How a tensor of probabilities came about."""
+
+    sources: tuple[ir.Value, ...]
+    """What `build` reads of the net."""
+    build: _Build
+    """Makes logits in the tensor's shape: for a softmax over the classes, or, if told so, for a sigmoid."""
+    is_softmax: bool = False
+    axis: int | None = None
+    """The softmax's, unless it has been split or merged."""
+    is_log: bool = False
+    ceiling: float = 1.0
+    """Of the tensor's items."""
+
+
+def find_squashing(value: ir.Value) -> Squashing | None:
+    """None for a tensor that is not shown to hold probabilities or their logarithms."""
+    found = _find(value, _DEEPEST)
+    return found if found and _counts(found) else None
+
+
+def _find(value: ir.Value, depth: int) -> Squashing | None:
+    value = bare(value)
+    if (node := value.producer()) is None or not node.inputs or node.inputs[0] is None or not depth:
+        return None
+    if found := _squashed_here(value, node, node.inputs[0], depth - 1):
+        return found
+    if (inner := spelt_out.unguarded(value)) is not value and (found := _find(inner, depth - 1)):
+        return found
+    if node.op_type == "Concat":
+        return _joined(value, node, depth - 1)
+    if node.op_type in (*_MOVING, "Exp", "Log"):
+        found = _find(node.inputs[0], depth - 1)
+        return found and _moved(value, node, found)
+    return _mixed(value, node, depth - 1)
+
+
+def _squashed_here(value: ir.Value, node: ir.Node, x: ir.Value, depth: int) -> Squashing | None:
+    op, given = node.op_type, attributes(node)
+    if op in ("LogSoftmax", "Softmax"):
+        return _softmax(value, x, [given.get("axis", -1)], is_log=op == "LogSoftmax")
+    if op == "Sigmoid":
+        return _sigmoid(x, 1)
+    if op in _FUSED and given.get("activation") == "Sigmoid" and len(node.inputs) <= 3:
+        plain = {name: setting for name, setting in given.items() if not name.startswith("activation")}
+        return Squashing(
+            tuple(filter(None, node.inputs)),
+            lambda b, _: _widened(b, b.op(op.removeprefix("Fused"), *node.inputs, **plain)),
+        )
+    if "HardSigmoid" in (op, given.get("activation")) or given.get("activation") == "Sigmoid":
+        return _from_probabilities(value)
+    if spelt := spelt_out.sigmoid_of(value):
+        return _sigmoid(*spelt)
+    if total := spelt_out.log_normalised(value):
+        return _softmax(value, spelt_out.without_maximum(*total), total.axes, is_log=True)
+    if total := spelt_out.normalised(value):
+        return _normalised(value, total, depth)
+    if (p := spelt_out.complemented(value)) and (found := _find(p, depth)) and _is_probability(found):
+        return Squashing(found.sources, lambda b, _: b.Neg(found.build(b, True)))
+    return None
+
+
+def _sigmoid(x: ir.Value, factor: float) -> Squashing:
+    return Squashing((x,), lambda b, _: _widened(b, x) if factor == 1 else b.Mul(_widened(b, x), factor))
+
+
+def _softmax(value: ir.Value, x: ir.Value, axes: Sequence[int], is_log: bool = False) -> Squashing:
+    def build(b: Builder, as_odds: bool) -> ir.Value:
+        if as_odds and axis is not None and dims[axis] == 1:
+            raise UnsupportedError(
+                f"{value.name!r} is a softmax over one class, which is 1 whatever the net learns; "
+                f"to train its input, give --prediction {x.name!r}"
+            )
+        return _log_odds(b, _widened(b, x), axes) if as_odds else _widened(b, x)
+
+    dims = dims_of(x)
+    long_axes = [axis % len(dims) for axis in axes if dims and (dims[axis] != 1 or len(axes) == 1)]
+    axis = long_axes[0] if len(long_axes) == 1 else None
+    return Squashing((x,), build, is_softmax=True, axis=axis, is_log=is_log)
+
+
+def _normalised(value: ir.Value, total: spelt_out.Reduction, depth: int) -> Squashing | None:
+    """x / sum(x), which is a softmax if x is positive."""
+    if (x := operand(total.source, "Exp")) is not None:
+        return _softmax(value, spelt_out.without_maximum(x, total.axes), total.axes)
+    axis = total.axes[0] if len(total.axes) == 1 else None
+    found = _find(total.source, depth)
+    if found and found.is_softmax and not found.is_log and found.axis == axis:
+        sources = found.sources
+        if len(sources) == 1 and dims_of(sources[0]) == dims_of(value):  # It summed to 1 already.
+            return found
+    factors = operands(total.source, "Mul") or [total.source]
+    is_positive = any(operands(x, "Exp", "Sigmoid", "Softmax", "Softplus") for x in factors)
+    return _from_probabilities(value, True, axis) if is_positive or (found and not found.is_log) else None
+
+
+def _moved(value: ir.Value, node: ir.Node, found: Squashing) -> Squashing | None:
+    def build(b: Builder, as_odds: bool) -> ir.Value:
+        logits, given = found.build(b, as_odds), attributes(node)
+        if node.op_type == "Transpose" and "perm" in given:
+            return b.transpose(logits, given["perm"])
+        outputs = b.multi(node.op_type, logits, *node.inputs[1:], outputs=len(node.outputs), **given)
+        return outputs[value.index() or 0]
+
+    if node.op_type in ("Exp", "Log"):
+        is_log = node.op_type == "Log"
+        return None if found.is_log == is_log else dataclasses.replace(found, is_log=is_log)
+    return dataclasses.replace(found, build=build, axis=_axis_of(value, node, [found]))
+
+
+def _joined(value: ir.Value, node: ir.Node, depth: int) -> Squashing | None:
+    inputs, axis = [x for x in node.inputs if x is not None], attributes(node)["axis"]
+    found = [_find(x, depth) for x in inputs]
+    squashed = [part for part in found if part and _counts(part)]
+    if not squashed:
+        return None
+    if len(squashed) == 2 == len(inputs) and (pair := _two_classes(value, inputs, squashed, axis)):
+        return pair
+    # Each part that is not squashed holds logits already.
+    parts = [
+        part if part and part in squashed else _sigmoid(x, 1) for part, x in zip(found, inputs, strict=True)
+    ]
+    is_softmax, classes = any(part.is_softmax for part in parts), _axis_of(value, node, parts)
+    is_one_softmax = all(part.is_softmax for part in parts) and (
+        len(parts) == 1 or classes != axis % max(len(dims_of(value)), 1)
+    )
+
+    def build(b: Builder, as_odds: bool) -> ir.Value:
+        if is_softmax and not is_one_softmax and not as_odds:
+            raise UnsupportedError(
+                f"{describe(node)} joins a softmax to other scores, so they are not one choice among "
+                "classes; give a --loss and a --prediction for each part"
+            )
+        return b.Concat(*(part.build(b, as_odds) for part in parts), axis=axis)
+
+    sources = tuple(dict.fromkeys(source for part in parts for source in part.sources))
+    is_whole = len(squashed) == len(parts) and len({part.is_log for part in parts}) == 1
+    # Parts of different kinds have no ceiling in common, so nothing that mixes them counts as a probability.
+    ceiling = max(part.ceiling for part in parts) if is_whole else math.nan
+    return Squashing(sources, build, is_softmax, classes, parts[0].is_log, ceiling)
+
+
+def _two_classes(
+    value: ir.Value, inputs: Sequence[ir.Value], parts: Sequence[Squashing], axis: int
+) -> Squashing | None:
+    """[1 - sigmoid(x), sigmoid(x)], as skl2onnx writes it, is the softmax of [0, x]."""
+    if not dims_of(value) or dims_of(inputs[0])[axis] != 1:
+        return None
+    for place in (1, 0):
+        p, rest = inputs[place], inputs[1 - place]
+        if operands(p, *RESHAPING) and operands(rest, *RESHAPING):
+            p, rest = operands(p, *RESHAPING)[0], operands(rest, *RESHAPING)[0]
+        if spelt_out.is_same(spelt_out.complemented(rest), p):
+            break
+    else:
+        return None
+
+    def build(b: Builder, as_odds: bool) -> ir.Value:
+        logits = parts[place].build(b, True)
+        other = b.Neg(logits) if as_odds else b.zeros(b.shape(logits), logits)
+        return b.Concat(*((other, logits) if place else (logits, other)), axis=axis)
+
+    return Squashing(parts[place].sources, build, is_softmax=True, axis=axis % len(dims_of(value)))
+
+
+def _mixed(value: ir.Value, node: ir.Node, depth: int) -> Squashing | None:
+    """Means, products and the like of probabilities."""
+    op, factor = node.op_type, 1.0
+    if product := spelt_out.scaled(value):
+        inputs, factor = [product[0]], product[1]
+    elif op in (*_AVERAGING, "ReduceSum"):
+        inputs = [x for x in node.inputs[:1] if x is not None]
+        if op == "ReduceSum":
+            sizes = [dims_of(inputs[0])[axis] for axis in reduced_axes(node) or ()]
+            factor = math.prod(size if isinstance(size, int) else math.inf for size in sizes)
+    elif op in ("Add", "Max", "Mean", "Min", "Mul", "Sum", "Where"):
+        inputs = [x for x in node.inputs[op == "Where" :] if x is not None]
+        if op not in ("Add", "Sum"):
+            inputs = [x for x in inputs if not _is_mask(x)]
+    else:
+        return None
+    parts: dict[ir.Value, Squashing] = {}
+    for x in inputs:
+        found = _find(x, depth)
+        if found is None or found.is_log or math.isnan(found.ceiling):
+            return None
+        parts[x] = found
+    if not parts or factor <= 0:
+        return None
+    combine: Callable[[list[float]], float] = {"Add": sum, "Sum": sum, "Mul": math.prod}.get(op, max)  # type: ignore[assignment]
+    axes = {x: part.axis for x, part in parts.items()}
+    return _from_probabilities(
+        value,
+        any(part.is_softmax for part in parts.values()),
+        axis_after(node, value, axes),
+        factor * combine([parts[x].ceiling for x in inputs]),
+    )
+
+
+def _from_probabilities(
+    value: ir.Value, is_softmax: bool = False, axis: int | None = None, ceiling: float = 1
+) -> Squashing:
+    def build(b: Builder, as_odds: bool) -> ir.Value:
+        p = _widened(b, value)
+        least = float(np.finfo(dtype_of(p).numpy()).tiny) ** 0.5  # whose inverse is far from overflowing
+        logs = b.Log(b.Max(p, least))
+        if is_softmax and not as_odds:
+            return logs
+        if ceiling > _ONE:
+            raise UnsupportedError(
+                f"{value.name!r} comes from a softmax, but may exceed 1; name its logits with --prediction"
+            )
+        return b.Sub(logs, b.Log(b.Max(b.Sub(1, p), least)))
+
+    return Squashing((value,), build, is_softmax, axis, ceiling=ceiling)
+
+
+def _log_odds(b: Builder, logits: ir.Value, axes: Sequence[int]) -> ir.Value:
+    """log(p / (1 - p)) of a softmax. Only for the likeliest class can 1 - p cancel, so that is summed."""
+    logs = b.Sub(logits, b.reduce("ReduceLogSumExp", logits, axes, keepdims=True))
+    is_top = b.Greater(logs, math.log(0.75))
+    others = b.Where(is_top, b.constant_like(-1e30, logs), logs)
+    rest = b.Where(
+        is_top, b.reduce("ReduceLogSumExp", others, axes, keepdims=True), b.Log(b.Sub(1, b.Exp(others)))
+    )
+    return b.Sub(logs, rest)
+
+
+def _axis_of(value: ir.Value, node: ir.Node, parts: Sequence[Squashing]) -> int | None:
+    return axis_after(node, value, {x: part.axis for x, part in zip(node.inputs, parts, strict=False) if x})
+
+
+def _counts(found: Squashing) -> bool:
+    """A sigmoid that is scaled up bounds logits, or a regression's range."""
+    return found.is_softmax or not found.ceiling > _ONE
+
+
+def _is_probability(found: Squashing) -> bool:
+    return not found.is_log and found.ceiling <= _ONE
+
+
+def _is_mask(value: ir.Value) -> bool:
+    """A constant from 0 to 1, or truth values as numbers."""
+    while (source := operand(value, *RESHAPING, "Expand")) is not None:
+        value = source
+    if (source := operand(value, "Cast", "CastLike")) is not None and source.dtype == ir.DataType.BOOL:
+        return True
+    return (number := number_in(value)) is not None and 0 <= number <= 1
+
+
+def _widened(b: Builder, x: ir.Value) -> ir.Value:
+    return b.cast(x, b.accumulator_type(x))

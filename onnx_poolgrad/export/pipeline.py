@@ -1,0 +1,366 @@
+"""Makes a step graph from a forward model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
+from onnx_poolgrad.autodiff.detaching import forget_doubts
+from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
+from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
+from onnx_poolgrad.engines import ENGINES
+from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError, warn
+from onnx_poolgrad.export import storage
+from onnx_poolgrad.export.batch_opening import fixed_sizes, open_batch
+from onnx_poolgrad.export.heads import check_classes, replace_heads
+from onnx_poolgrad.export.inference_model import warn_if_unshippable
+from onnx_poolgrad.export.lora import DEFAULT_ALPHA, DEFAULT_RANK, Lora, add_adapters
+from onnx_poolgrad.export.loss_scaling import add_scale_input, computes_in_float16
+from onnx_poolgrad.export.losses.building import add_loss, matching_dims
+from onnx_poolgrad.export.losses.options import Loss, LossOptions
+from onnx_poolgrad.export.losses.predictions import (
+    class_predictions,
+    find_predictions,
+    float_values,
+    is_float,
+    judged_values,
+    plain_net,
+)
+from onnx_poolgrad.export.optimizers import Optimizer, add_optimizer, choose_optimizer, exempt_from_decay
+from onnx_poolgrad.export.patterns import Finder, Patterns, listed
+from onnx_poolgrad.export.quantized_weights import dequantize_late
+from onnx_poolgrad.export.randomness import repeat_draws, take_seed_as_input
+from onnx_poolgrad.export.self_check import SelfCheck
+from onnx_poolgrad.export.weights.aliases import Aliases
+from onnx_poolgrad.export.weights.choosing import Weights
+from onnx_poolgrad.export.weights.listing import record_reasons
+from onnx_poolgrad.export.weights.sharing import restore_parameters
+from onnx_poolgrad.format.interface import LOSS, Interface, name_of
+from onnx_poolgrad.format.signature import Signature, switches
+from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.editing import Refusals, without_collection
+from onnx_poolgrad.graph.names import settle_names
+from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.preparation import inline_functions
+from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.size_names import declare_parted_names, part_shared_names
+from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.inference.eval_patch import computes_in_eval, refuse_adapters_in_eval
+from onnx_poolgrad.inference.forward_record import FORWARD_KEY, record_forward
+from onnx_poolgrad.io.models import ModelSource, load_model, to_proto
+from onnx_poolgrad.operators.pooling.disputed import pool_as_onnxruntime_does
+from onnx_poolgrad.rewrites.backends.compiling import compile_model
+from onnx_poolgrad.rewrites.backends.engine_record import record_engine
+from onnx_poolgrad.rewrites.backends.extensions import read_python_calls
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.read.blockers import needs_reading
+from onnx_poolgrad.rewrites.read.reading import read_model
+from onnx_poolgrad.rewrites.read.state import ACCUMULATOR, expose_updates
+from onnx_poolgrad.rewrites.recognise.layers import recognise_layers
+from onnx_poolgrad.rewrites.recognise.logarithms import stabilise_logarithms
+from onnx_poolgrad.schemas import GRAD_SUFFIX
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    loss: LossOptions = field(default_factory=LossOptions)
+    optimizer: Optimizer | None = None
+    learning_rate: float | None = None
+    train: Sequence[str] = ()
+    freeze: Sequence[str] = ()
+    wrt: Sequence[str] = ()
+    seed_input: bool = False
+    rewrite: RewriteOptions = field(default_factory=RewriteOptions)
+    classes: int | None = None
+    lora: Lora = field(default_factory=Lora)
+    shown: Sequence[str] = ()
+    """Outputs of the forward model that the step gives too, though no loss judges them."""
+    no_decay: Sequence[str] = ()
+    check: bool = True
+    inference_noise: str | None = None
+    plain_gradients: bool = False
+
+    def __post_init__(self) -> None:
+        if self.optimizer is None and self.learning_rate is not None:
+            raise UsageError("a learning rate needs an optimizer")
+        if self.classes is not None:
+            check_classes(self.classes)
+
+
+@without_collection()
+def export_training_graph(
+    forward: ModelSource,
+    loss: Loss | Sequence[Loss] | None = "cross-entropy",
+    optimizer: str | None = None,
+    *,
+    train: Patterns = None,
+    freeze: Patterns = None,
+    wrt: Patterns = None,
+    prediction: str | Sequence[str] | None = None,
+    loss_weights: Sequence[float] | None = None,
+    loss_output: str | None = None,
+    class_weights: Sequence[float] | None = None,
+    ignore_index: int | None = None,
+    class_axis: int | None = None,
+    label_smoothing: float = 0.0,
+    classes: int | None = None,
+    lora: Patterns = None,
+    lora_rank: int = DEFAULT_RANK,
+    lora_alpha: float = DEFAULT_ALPHA,
+    seed_input: bool = False,
+    inference_noise: str | None = None,
+    plain_gradients: bool = False,
+    learning_rate: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    no_decay: Patterns = None,
+    betas: Sequence[float] | None = None,
+    eps: float | None = None,
+    target: str | None = None,
+    engine: str = "onnxruntime",
+    opset: int | None = None,
+    recompute: bool = False,
+    check: bool = True,
+) -> onnx.ModelProto:
+    """Returns the step graph of a forward model, a ModelProto or a path, which is left alone.
+
+    `train` and `freeze` are globs over the names of weights, nodes and modules. `wrt` names inputs or
+    inner tensors whose gradients are wanted too. `prediction` names the tensor that the loss judges, by
+    default the first output. With `seed_input`, the input `random_seed` decides all masks and noise. Settings
+    that are None take PyTorch's defaults. Weight decay spares what the globs of `no_decay` match.
+    `recompute` saves memory, and takes up to a third more time. `check` compares the result with the
+    model on plain onnxruntime, where that is cheap.
+
+    `loss` is a name, a function `f(b, prediction, target)` that builds a scalar, or a list of those, with a
+    `prediction` and one of `loss_weights` for each. `loss_output` names the model's own loss instead.
+    `classes` puts a fresh last layer on the net. `lora` gives low-rank adapters to the weights that its globs
+    match, and trains only those and what `train` names.
+
+    Two options settle what a file from PyTorch may leave open. `inference_noise`, "keep" or "off", says
+    whether the inference model has the net's noise. `plain_gradients` overlooks `no_grad()` blocks and own
+    backwards.
+    """
+    options = ExportOptions(
+        LossOptions(
+            loss,
+            prediction,
+            loss_weights,
+            loss_output,
+            class_weights,
+            ignore_index,
+            class_axis,
+            label_smoothing,
+        ),
+        choose_optimizer(optimizer, momentum=momentum, weight_decay=weight_decay, betas=betas, eps=eps),
+        learning_rate,
+        listed(train),
+        listed(freeze),
+        listed(wrt),
+        seed_input,
+        RewriteOptions(target, engine, opset, recompute=recompute),
+        classes=classes,
+        lora=Lora(listed(lora), lora_rank, lora_alpha),
+        no_decay=listed(no_decay),
+        check=check,
+        inference_noise=inference_noise,
+        plain_gradients=plain_gradients,
+    )
+    model = load_model(forward)
+    export_in_place(model, options)
+    return to_proto(model)
+
+
+@without_collection()
+def export_in_place(model: ir.Model, options: ExportOptions) -> None:
+    graph = model.graph
+    signature, check = Signature.of(model), SelfCheck(model, options.check)
+    normalize(model, options.rewrite.opset)
+    statistics = storage.part_statistics(model)
+    signature.fixed = _open_batch(model, options)
+    predictions = find_predictions(model, options.loss)
+    inputs, outputs = plain_net(graph, options.loss)
+    added, adapted = _add_weights(model, options, predictions, outputs)
+    refuse_adapters_in_eval(model, adapted)
+    check.note_forward(model, fresh=added if options.classes is not None else ())
+    roles = find_roles(model, [*graph.outputs, *predictions])
+    seeded = [] if options.loss.has_loss else predictions
+    extras = _find_wrt(model, options.wrt, roles, seeded)
+
+    weights = Weights(model, judged_values(options.loss, predictions), statistics, added, adapted)
+    trained = weights.choose(options.train, options.freeze, not options.lora.patterns)
+    exempt_from_decay(model, [v for v in weights.matching(options.no_decay, "--no-decay") if v in trained])
+    record_reasons(model, weights.reasons(trained))
+    if not trained and (options.optimizer or not extras):
+        cause = weights.why_none()
+        raise UsageError(f"there is nothing to train: {cause}" + "; name a tensor with --wrt" * (not extras))
+    # Large constants become inputs too, or the record of the forward model would hold a second copy.
+    large = [v for v in graph.initializers.values() if _size(v) > known_values.LARGEST_TRACKED]
+    storage.make_inputs(graph, {*weights.all, *trained, *statistics, *large, *extras.values()})
+    infer_model(model)
+
+    part_shared_names(model, inputs)
+    warn_if_unshippable(model)
+    interface = Interface(model)
+    graph.outputs[:] = seeded
+    loss, seeds = _add_objective(interface, options.loss, predictions, list(outputs.values()))
+    stabilise_logarithms(model, extras.values())
+    record_forward(model, inputs, outputs, loss, noise=options.inference_noise)
+    declare_parted_names(graph)
+    graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
+
+    expand_fused_nodes(model, {*seeds, *extras.values()}, options.rewrite.target == "standard")
+    kept, wrt = [*seeds, *seeds.values(), *extras.values()], [*trained, *extras.values()]
+    kept += [y for node in filter(uses_batch_statistics, graph) for y in node.outputs[1:2]]  # They all move.
+    if options.plain_gradients:
+        forget_doubts(graph)
+    recognise_layers(model, kept, wrt, has_kernels=options.rewrite.target == "custom")
+    for node in graph:
+        expose_batch_statistics(node)
+    gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
+    dequantize_late(model, wrt)
+    expose_updates(model, Refusals())
+    if options.optimizer:
+        updated = {weight: gradients[weight] for weight in trained}
+        add_optimizer(model, options.optimizer, updated, options.learning_rate)
+    _show_inner_values(model, extras)
+    remove_unused(graph)
+    if options.seed_input:
+        take_seed_as_input(model, is_required=True)
+    elif loss is None:
+        repeat_draws(model, inputs, trained)
+    inline_functions(model)
+    compile_model(model, dataclasses.replace(options.rewrite, always_fuses=True), Refusals())
+    record_engine(model, options.rewrite.engine)
+    signature.write(model)
+    check.compare(model, has_inference_model=bool(outputs))
+
+
+def normalize(model: ir.Model, opset: int | None) -> None:
+    """Leaves an inferred model whose only inputs are data."""
+    graph = model.graph
+    if FORWARD_KEY in model.metadata_props or any(node.op_type == ACCUMULATOR for node in graph):
+        raise ModelError("the model is a training graph already; export needs the forward model")
+    kept = switches(graph) if model.ir_version > 3 else set()
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer() or value in kept]
+    read_python_calls(model)
+    if needs_reading(model):
+        read_model(model, RewriteOptions(opset=opset), refusals := Refusals())
+        refusals.raise_any("cannot convert the model")
+    prepare_forward(model, opset)
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    pool_as_onnxruntime_does(model)
+    storage.part_merged_tensors(model)
+    storage.lift_constants(graph)
+    remove_unused(graph)
+    restore_parameters(model)
+    settle_names(graph)
+
+
+def _open_batch(model: ir.Model, options: ExportOptions) -> dict[str, int]:
+    sizes, loss = fixed_sizes(model.graph), options.loss
+    # A user's own loss may count on a size above 1, and without a loss a first axis may be no batch.
+    is_built_in = loss.has_loss and all(isinstance(each, str) for each in loss.losses)
+    # A GPU leaves the arithmetic of open sizes to the CPU.
+    is_for_gpu = bool(ENGINES[options.rewrite.engine].kernels)
+    if not sizes or loss.output is not None or (sizes[0] > 1 and (is_for_gpu or not is_built_in)):
+        return {}
+    if computes_in_eval(model):  # Those nodes may count on the batch size too.
+        return {}
+    try:
+        return open_batch(model, loss.predictions)
+    except UnsupportedError as reason:
+        if loss.has_loss and sizes == [1]:
+            warn(f"batches will run a sample at a time, which is slower, as {reason}")
+        return {}
+
+
+def _add_weights(
+    model: ir.Model, options: ExportOptions, predictions: list[ir.Value], outputs: Mapping[str, ir.Value]
+) -> tuple[list[ir.Value], list[ir.Value]]:
+    """Returns the tensors of new heads and adapters, and the weights that have an adapter."""
+    heads = []
+    if options.classes is not None:
+        heads = replace_heads(
+            model, class_predictions(options.loss, predictions, outputs.values()), options.classes
+        )
+    adapters = add_adapters(model, options.lora, spared=heads) if options.lora.patterns else {}
+    return [*heads, *(factor for adapter in adapters.values() for factor in (adapter.a, adapter.b))], list(
+        adapters
+    )
+
+
+def _find_wrt(
+    model: ir.Model, patterns: Sequence[str], roles: Mapping[ir.Value, Role], seeded: Sequence[ir.Value]
+) -> dict[str, ir.Value]:
+    """Globs pass over settings, such as Resize's scales, and over what would be refused by name."""
+    if not patterns:
+        return {}
+    values, aliases = float_values(model.graph), Aliases(model)
+    for name in patterns:
+        if values.get(name) in seeded:
+            raise UsageError(f"--wrt {name!r} names an output, whose gradient is an input with --loss none")
+        if name in values and values[name].shape is None:
+            raise ModelError(f"the rank of --wrt {name!r} is unknown; declare its shape in the model")
+    candidates = [
+        name
+        for name, value in values.items()
+        if name in patterns
+        or (value not in seeded and value.shape is not None and roles.get(value) != Role.SETTING)
+    ]
+    finder = Finder(
+        {name: aliases.of(values[name], by_readers=False) for name in candidates}, looks_inside=False
+    )
+    return {name: values[name] for name in finder.matching(patterns, "--wrt", "float tensor")}
+
+
+def _add_objective(
+    interface: Interface, loss: LossOptions, predictions: Sequence[ir.Value], outputs: Sequence[ir.Value]
+) -> tuple[ir.Value | None, dict[ir.Value, ir.Value]]:
+    """The loss, if any, and the gradients that start the backward pass."""
+    if loss.has_loss:
+        value = interface.add_output(LOSS, add_loss(interface, loss, predictions, outputs))
+        if computes_in_float16(interface.graph):
+            return value, {value: add_scale_input(interface, value)}
+        b = Builder(interface.opset, "loss_grad")
+        one = b.constant_like(1, value)
+        interface.add_nodes(b)
+        return value, {value: one}
+    return None, {
+        output: interface.add_input(
+            name_of(output) + GRAD_SUFFIX, dtype_of(output), matching_dims(interface, output)
+        )
+        for output in filter(is_float, predictions)
+    }
+
+
+def _add_gradients(
+    model: ir.Model, seeds: dict[ir.Value, ir.Value], wanted: dict[str, ir.Value]
+) -> dict[ir.Value, ir.Value]:
+    results = differentiate(model, seeds, list(wanted.values()))
+    interface, outputs = Interface(model), {}
+    for (name, value), gradient in zip(wanted.items(), results, strict=True):
+        if gradient is None:
+            warn(f"no gradient reaches {name!r}, so it gets zeros")
+            b = Builder(interface.opset, name)
+            gradient = b.zeros(b.shape(value), value)
+            interface.add_nodes(b)
+        outputs[value] = interface.add_output(name + GRAD_SUFFIX, gradient, like=value)
+    return outputs
+
+
+def _show_inner_values(model: ir.Model, extras: dict[str, ir.Value]) -> None:
+    """Grad-CAM and its kin need a tensor beside its gradient."""
+    interface = Interface(model)
+    for name, value in extras.items():
+        if not value.is_graph_input() and not value.is_graph_output():
+            interface.add_output(name, value)
+
+
+def _size(value: ir.Value) -> int:
+    return 0 if value.const_value is None else value.const_value.size

@@ -1,0 +1,1 @@
+"""What a step graph's names and metadata mean."""

@@ -1,0 +1,41 @@
+"""What each input and output of a step graph is for."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.format.interface import LEARNING_RATE, name_of
+from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
+
+SEED = "random_seed"
+STATE_PREFIX = "optimizer/"
+OPTIONAL_SUFFIX = "_lengths"
+"""A stored input with such a name, unless it is state, is data that a batch may leave out."""
+
+
+class Roles:
+    """The names of a step graph's inputs, by what they hold."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        outputs = {name_of(value) for value in graph.outputs}
+        stored = [name_of(value) for value in graph.inputs if value.is_initializer()]
+        self.loss = name_of(graph.outputs[0]) if graph.outputs else ""
+        self.data = [name_of(value) for value in graph.inputs if not value.is_initializer()]
+        self.has_optimizer = LEARNING_RATE in stored
+        self.trained: list[str] = []
+        self.moments: list[str] = []
+        self.statistics: list[str] = []
+        self.frozen: list[str] = []
+        self.optional: list[str] = []
+        """Data that has a default."""
+        for name in stored:
+            is_carried = name + NEXT_SUFFIX in outputs
+            if name + GRAD_SUFFIX in outputs and (is_carried or not self.has_optimizer):
+                self.trained.append(name)
+            elif is_carried:
+                (self.moments if name.startswith(STATE_PREFIX) else self.statistics).append(name)
+            elif name.endswith(OPTIONAL_SUFFIX):
+                self.optional.append(name)
+            elif name not in (LEARNING_RATE, SEED, self.loss + GRAD_SUFFIX):
+                self.frozen.append(name)
+        self.state = [*self.trained, *self.moments, *self.statistics]

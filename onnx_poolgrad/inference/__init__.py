@@ -1,0 +1,1 @@
+"""Turns a net that trains into the model that serves."""

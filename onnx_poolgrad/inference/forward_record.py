@@ -1,0 +1,131 @@
+"""The forward model that a step graph carries in its metadata, without its weights.
+
+Lowering leaves no way back from a step graph's own nodes to the net that they train. So the net is noted
+beforehand, in inference mode, and takes its weights from the step graph's inputs of the same names.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.graph.extraction import extract
+from onnx_poolgrad.graph.nodes import model_nodes
+from onnx_poolgrad.graph.tidying import import_used_domains, tidy
+from onnx_poolgrad.inference.eval_patch import drop_eval_patch, read_by_eval_patch
+from onnx_poolgrad.inference.mode import mend_early_record, set_inference_mode
+from onnx_poolgrad.schemas import GRAD_SUFFIX
+
+FORWARD_KEY = "onnx_poolgrad.forward"
+_IS_SETTLED = "noise_is_settled"
+
+# How onnxruntime-training names the values inside its loss blocks.
+_LOSS_BLOCK_VALUE = re.compile(r"onnx::.+::\d+")
+
+
+@dataclass(frozen=True)
+class ForwardRecord:
+    model: ir.Model
+    """Gives the net's outputs and then, if one was added, the loss."""
+    inputs: list[str]
+    """The net's data inputs."""
+    outputs: list[str]
+    """The names that the net's outputs had."""
+
+    @property
+    def loss(self) -> ir.Value:
+        """The loss that was added, or else the net's own, which is its first output."""
+        results = self.model.graph.outputs
+        return results[-1 if len(results) > len(self.outputs) else 0]
+
+
+def record_forward(
+    model: ir.Model,
+    inputs: Sequence[str],
+    outputs: Mapping[str, ir.Value],
+    loss: ir.Value | None,
+    noise: str | None = "keep",
+) -> None:
+    """Notes the forward part of an inferred model whose weights are inputs with defaults."""
+    results = [*outputs.values(), *([] if loss is None else [loss])]
+    forward = extract(
+        model, [*(value.name or "" for value in results), *read_by_eval_patch(model)], kept=inputs
+    )
+    forward.graph.outputs[:] = forward.graph.outputs[: len(results)]
+    set_inference_mode(forward, noise)
+    drop_eval_patch(model)
+    tidy(forward)
+    import_used_domains(forward)
+    for value in forward.graph.inputs:
+        forward.graph.initializers.pop(value.name or "", None)
+    parts: list[ir.Model | ir.Graph | ir.Node] = [forward, forward.graph, *model_nodes(forward)]
+    for described in parts:
+        described.doc_string = None
+        described.metadata_props.clear()
+    encoded = base64.b64encode(ir.serde.serialize_model(forward).SerializeToString()).decode()
+    record = {"inputs": list(inputs), "outputs": list(outputs), "model": encoded, _IS_SETTLED: True}
+    model.metadata_props[FORWARD_KEY] = json.dumps(record)
+
+
+def record_generated_forward(model: ir.Model) -> None:
+    """Notes the net inside another tool's training graph, if the graph holds the weights that it trains."""
+    graph = model.graph
+    outputs = {value.name for value in graph.outputs}
+    trained = [value for value in graph.inputs if f"{value.name}{GRAD_SUFFIX}" in outputs]
+    if FORWARD_KEY in model.metadata_props or not any(value.is_initializer() for value in trained):
+        return
+    loss = graph.outputs[0]
+    if predictions := _loss_operands(loss):
+        net = extract(model, list(predictions)).graph
+        inputs = [value.name or "" for value in net.inputs if not value.is_initializer()]
+        record_forward(model, inputs, predictions, loss)
+
+
+def forward_with_weights(step: ir.Model) -> ForwardRecord:
+    """The recorded net, which shares the step graph's stored tensors."""
+    if (text := step.metadata_props.get(FORWARD_KEY)) is None:
+        raise ModelError(
+            "the graph does not record its forward model; "
+            "those from `onnx-poolgrad export` and `onnx-poolgrad rewrite --checkpoint` do"
+        )
+    try:
+        fields = json.loads(text)
+        forward = ir.serde.deserialize_model(onnx.ModelProto.FromString(base64.b64decode(fields["model"])))
+        record = ForwardRecord(forward, list(fields["inputs"]), list(fields["outputs"]))
+    except Exception as fault:  # the three decoders share no narrower base
+        raise ModelError(f"the step graph's metadata entry {FORWARD_KEY} is damaged") from fault
+    sources = {value.name: value for value in (*step.graph.inputs, *step.graph.initializers.values())}
+    for value in forward.graph.inputs:
+        if (source := sources.get(value.name)) is None:
+            raise ModelError(
+                f"the step graph has lost its input {value.name!r}, which its forward model needs"
+            )
+        if source.is_initializer():
+            value.const_value = source.const_value
+            forward.graph.register_initializer(value)
+    if not fields.get(_IS_SETTLED):
+        mend_early_record(forward)
+    return record
+
+
+def _loss_operands(loss: ir.Value) -> dict[str, ir.Value]:
+    """The computed values that enter the loss block, in the order in which the losses are written."""
+    found: dict[str, ir.Value] = {}
+    pending, seen = [loss], set()
+    while pending:
+        node = (value := pending.pop()).producer()
+        if node is None or node.op_type == "Constant" or value in seen:
+            continue
+        seen.add(value)
+        if node.op_type == "SoftmaxCrossEntropyLoss" or _LOSS_BLOCK_VALUE.fullmatch(value.name or ""):
+            pending.extend(source for source in reversed(node.inputs) if source is not None)
+        elif value is not loss:
+            found[value.name or ""] = value
+    return found

@@ -1,0 +1,1 @@
+"""Reading and writing: models, arrays, checkpoints and state files."""

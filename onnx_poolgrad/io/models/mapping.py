@@ -1,0 +1,101 @@
+"""Weights that are mapped from a file, so that the system may share their pages or drop them."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import FileError
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.io.files import reading
+from onnx_poolgrad.io.models.external import DataFile, FileTensor, StreamedTensor, identity_of, write_tensor
+from onnx_poolgrad.io.models.tensors import Tensor
+
+SMALLEST_MAPPED = 2**16
+_ALIGNMENT = 64
+_MOST_OPEN_FILES = 32
+
+
+class MappedFile:
+    """Holds a file open, so that it outlives a rename over it or its removal."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._name, self._file = name, os.fdopen(os.dup(file.fileno()), "rb")
+        weakref.finalize(self, self._file.close)
+        self._identity = identity_of(file)
+        self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def check(self) -> None:
+        if identity_of(self._file) != self._identity:
+            raise FileError(f"the data file {self._name} has changed since its model was read")
+
+    def chunks(self, start: int, length: int, chunk: int) -> Iterator[bytes]:
+        """Past the mapping, whose pages would count as memory in use."""
+        for done in range(0, length, chunk):
+            self._file.seek(start + done)
+            data = self._file.read(min(chunk, length - done))
+            self.check()
+            yield data
+
+
+class MappedTensor(StreamedTensor[MappedFile]):
+    def view(self) -> Array:
+        return np.frombuffer(self.file.memory, self.dtype.numpy(), self.size, self.offset).reshape(
+            self.shape.numpy()
+        )
+
+
+def map_weights(values: Sequence[ir.Value]) -> None:
+    """Frees these initializers from where they came from: maps the large ones, and reads the rest.
+
+    Those in a data file are mapped from there. The others go to a nameless temporary file first: programs
+    write over a model's own file, and its weights are not aligned.
+    """
+    large = {value: tensor for value in values if (tensor := value.const_value) and _is_mappable(tensor)}
+    opened: dict[DataFile, MappedFile] = {}
+    for value, tensor in list(large.items()):
+        if (
+            not isinstance(tensor, FileTensor)
+            or tensor.file.is_model
+            or tensor.offset % tensor.dtype.itemsize
+        ):
+            continue
+        if tensor.file not in opened and len(opened) < _MOST_OPEN_FILES:
+            with reading(tensor.file.path) as file:
+                tensor.file.check(file)
+                opened[tensor.file] = MappedFile(file, str(tensor.file.path))
+        if tensor.file in opened:
+            value.const_value = MappedTensor(large.pop(value), opened[tensor.file], tensor.offset)
+    if large:
+        with contextlib.suppress(OSError):  # Without room on the disk, they are read too.
+            _map_copies(large)
+    for value in values:
+        if isinstance(tensor := value.const_value, ir.LazyTensor) and not isinstance(tensor, MappedTensor):
+            value.const_value = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
+
+
+def _is_mappable(tensor: Tensor) -> bool:
+    is_plain = tensor.dtype != ir.DataType.STRING and tensor.dtype.numpy().kind in "biuf"
+    is_fed = (is_plain and tensor.dtype.numpy().isbuiltin == 1) or tensor.dtype == ir.DataType.BFLOAT16
+    return is_fed and tensor.nbytes >= SMALLEST_MAPPED
+
+
+def _map_copies(tensors: dict[ir.Value, Tensor]) -> None:
+    offsets = {}
+    with tempfile.TemporaryFile(prefix="onnx-poolgrad-") as file:
+        for value, tensor in tensors.items():
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offsets[value] = file.tell()
+            write_tensor(tensor, file)
+        file.flush()
+        mapped = MappedFile(file, "of the frozen weights")
+    for value, tensor in tensors.items():
+        value.const_value = MappedTensor(tensor, mapped, offsets[value])

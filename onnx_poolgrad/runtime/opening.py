@@ -1,0 +1,122 @@
+"""Opens onnxruntime sessions on our models."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.nodes import model_nodes
+from onnx_poolgrad.graph.preparation import is_too_new
+from onnx_poolgrad.io.models import ModelSource, load_model, session_source
+from onnx_poolgrad.rewrites.backends import extensions
+from onnx_poolgrad.rewrites.backends.overloads import renew_choosers
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
+from onnx_poolgrad.rewrites.read.blockers import blockers
+from onnx_poolgrad.runtime.library import find_library
+from onnx_poolgrad.schemas import DOMAIN
+
+CPU = "CPUExecutionProvider"
+
+_ERRORS_ONLY = 3
+_HAS_EXTENSIONS = "onnx_poolgrad.has_extensions"
+
+
+def create_session(
+    model: ModelSource,
+    options: onnxruntime.SessionOptions | None = None,
+    *,
+    providers: Sequence[Any] | None = None,
+) -> onnxruntime.InferenceSession:
+    """A plain InferenceSession on a ModelProto or a path, with whatever library the model needs registered.
+
+    A model that stock onnxruntime could not load is first rewritten, in memory, for the custom target.
+    """
+    loaded = load_model(model)
+    if needs_rewrite(loaded):
+        rewrite_in_place(loaded, RewriteOptions())
+    return open_session(loaded, options, providers, may_fall_back=True)
+
+
+def needs_rewrite(model: ir.Model) -> bool:
+    return is_too_new(model) or (not extensions.uses_extensions(model) and bool(blockers(model)))
+
+
+def open_session(
+    model: ir.Model,
+    options: onnxruntime.SessionOptions | None = None,
+    providers: Sequence[Any] | None = None,
+    may_fall_back: bool = False,
+) -> onnxruntime.InferenceSession:
+    """A session on a model that needs no rewrite."""
+    options = onnxruntime.SessionOptions() if options is None else options
+    if extensions.uses_extensions(model) and not _is_marked(options):
+        extensions.register(options)
+        options.add_session_config_entry(_HAS_EXTENSIONS, "1")
+    if any(node.domain == DOMAIN for node in model_nodes(model)):
+        _register_library(options, model)
+    chosen_level = options.log_severity_level
+    if chosen_level < 0:
+        # Otherwise onnxruntime warns once for each weight that is an input with a default.
+        options.log_severity_level = _ERRORS_ONLY
+    with session_source(model) as source:
+        try:
+            return onnxruntime.InferenceSession(
+                source, options, list(providers or [CPU]), enable_fallback=may_fall_back
+            )
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            raise ModelError(f"onnxruntime cannot load the model: {runtime_message(error)}") from error
+        finally:
+            options.log_severity_level = chosen_level
+
+
+def to_buffer(array: Array) -> onnxruntime.OrtValue:
+    """onnxruntime's view of an array. It does not know NumPy's bfloat16."""
+    if array.dtype != ml_dtypes.bfloat16:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    if not hasattr(onnxruntime.OrtValue, "ortvalue_from_numpy_with_onnx_type"):
+        raise UsageError("feeding bfloat16 from Python needs onnxruntime 1.20 or later")
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+        array.view(np.uint16), ir.DataType.BFLOAT16
+    )
+
+
+def to_array(buffer: onnxruntime.OrtValue) -> Array:
+    if buffer.data_type() != "tensor(bfloat16)":
+        return np.asarray(buffer.numpy())
+    if buffer.device_name() != "cpu":
+        array = np.empty(buffer.shape(), ml_dtypes.bfloat16)
+        onnxruntime.copy_tensors([buffer], [to_buffer(array)])
+        return array
+    data = ctypes.string_at(buffer.data_ptr(), 2 * math.prod(buffer.shape()))
+    return np.frombuffer(data, ml_dtypes.bfloat16).reshape(buffer.shape())
+
+
+def runtime_message(error: Exception) -> str:
+    """onnxruntime's message, on one line and without its error code."""
+    return " ".join(str(error).split(" : ", 3)[-1].split())
+
+
+def _is_marked(options: onnxruntime.SessionOptions) -> bool:
+    """Options that register onnxruntime-extensions twice open no session any more."""
+    try:
+        return bool(options.get_session_config_entry(_HAS_EXTENSIONS))
+    except RuntimeError:
+        return False
+
+
+def _register_library(options: onnxruntime.SessionOptions, model: ir.Model) -> None:
+    """Without the library our nodes still run, as the functions that they carry."""
+    if (library := find_library()) is not None:
+        options.register_custom_ops_library(str(library))
+    else:
+        renew_choosers(model)

@@ -1,0 +1,1 @@
+"""Trains with a step graph."""

@@ -1,0 +1,197 @@
+"""The loop over epochs and batches."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Generator, Iterator, MutableMapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_poolgrad.arguments import checked_count
+from onnx_poolgrad.data.batches import Arrays, DataFormat
+from onnx_poolgrad.data.sources import Samples, Source, Stream, open_source
+from onnx_poolgrad.errors import DataError, UsageError
+from onnx_poolgrad.format.position import Position, epoch_batches
+from onnx_poolgrad.trainer.parallel import Ranks
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where `Trainer.fit` stands after a step. Epochs count from 1, over all resumed runs."""
+
+    epoch: int
+    batch: int
+    batches: int | None
+    """In an epoch. None for an iterable without a length."""
+    loss: float
+    """The mean over the steps that this call has taken in this epoch."""
+    batch_loss: float | None = None
+    """None if none of the batch's labels counts."""
+    samples: int = 0
+    """In this batch, over all ranks."""
+
+
+@dataclass(frozen=True)
+class _Batch:
+    number: int
+    shard: Arrays
+    samples: int
+    """Over all ranks. A batch of none only marks the end of an epoch."""
+    reached: Position
+
+
+OnStep = Callable[[Progress], bool | None]
+TakeBatch = Callable[[Arrays, Position], float | None]
+"""Trains on this rank's shard and moves to the position. Gives the loss, or None if no label counts."""
+Plan = Callable[[int | None], None]
+"""Is told how many batches lie ahead, or None if the data does not tell."""
+
+_Epoch = Generator[_Batch, None, None]
+
+
+class Fitting:
+    """One call of `Trainer.fit`, from the position `begun`.
+
+    Making it checks the data and the settings, and notes in the graph's `metadata` how the data is prepared.
+    """
+
+    def __init__(
+        self,
+        layout: DataFormat,
+        ranks: Ranks,
+        begun: Position,
+        data: Source,
+        epochs: int,
+        size: int | None,
+        metadata: MutableMapping[str, str],
+    ) -> None:
+        self._layout, self._ranks, self._begun = layout, ranks, begun
+        with ranks.failing_together():
+            self._epochs = checked_count("the number of epochs", epochs, 0)
+            self._source = source = open_source(data, layout, metadata, size, not begun.steps)
+            if isinstance(source, Samples):
+                self._size = layout.batch_size(size, begun.batch_size, ranks.size)
+            elif source.is_one_shot and epochs > 1:
+                raise UsageError(
+                    f"a {type(data).__name__} gives its batches only once, not for {epochs} epochs; "
+                    "pass a list, a DataLoader or another object that can be iterated again"
+                )
+        self._batches: int | None
+        if isinstance(source, Samples):
+            notes, count = source.description(), len(source.members)
+            ranks.check_same("their data or settings", (count, self._size, epochs, *notes.values()))
+            metadata.update(notes)
+            self._batches = math.ceil(count / self._size)
+            left = count - begun.taken_from(count)
+            self._done = self._batches - math.ceil(left / self._size)
+        else:
+            ranks.check_same("their data or settings", epochs)
+            lengths = ranks.gather(source.length)
+            self._batches = None if None in lengths else max(length or 0 for length in lengths)
+
+    def run(
+        self, take_batch: TakeBatch, move: Callable[[Position], None], plan: Plan, on_step: OnStep | None
+    ) -> list[float]:
+        """Each epoch's mean loss. `move` goes to a position without a step."""
+        reached, losses, source = self._begun, [], self._source
+        is_planned = False
+        for _ in range(self._epochs):
+            begun, total, seen = reached, 0.0, 0
+            losses.append(math.nan)
+            epoch = (
+                self._shuffled(source, begun) if isinstance(source, Samples) else self._given(source, begun)
+            )
+            with contextlib.closing(epoch):
+                for batch in epoch:
+                    reached = batch.reached
+                    if not batch.samples:
+                        move(reached)
+                        continue
+                    if not is_planned:  # Only now is it known how much of a broken-off epoch is left.
+                        is_planned, left = True, self._epochs - len(losses) + 1
+                        plan(None if self._batches is None else self._batches * left - batch.number + 1)
+                    loss = take_batch(batch.shard, reached)
+                    if loss is not None:
+                        total, seen = total + loss * batch.samples, seen + batch.samples
+                        losses[-1] = total / seen
+                    progress = Progress(
+                        begun.epochs + 1, batch.number, self._batches, losses[-1], loss, batch.samples
+                    )
+                    with self._ranks.failing_together():
+                        wants_to_stop = bool(on_step and on_step(progress))
+                    if self._ranks.any(wants_to_stop):
+                        return losses
+            if not seen and not begun.samples:
+                raise DataError("the data has no loss: none of its labels counts")
+        return losses
+
+    def _shuffled(self, samples: Samples, begun: Position) -> _Epoch:
+        members, is_fixed = samples.members, not self._layout.takes_any_batch
+        plan, ahead = itertools.tee(epoch_batches(begun, len(members), self._size, is_fixed))
+        selections = (members[self._ranks.shard(indices)] for indices, _ in ahead)
+        first = 1 + (self._done if begun is self._begun else 0)
+        with contextlib.closing(samples.batches(selections, begun.image_entropy())) as shards:
+            for number, (indices, reached) in enumerate(plan, first):
+                with self._ranks.failing_together():
+                    shard = next(shards)
+                yield _Batch(number, shard, len(indices), reached)
+
+    def _given(self, stream: Stream, begun: Position) -> _Epoch:
+        """Passes over what a broken-off epoch has taken only if the very same batches come again."""
+        batches = self._read(stream, begun)
+        if begun.digest and not stream.is_one_shot:
+            first = next(batches)
+            batches = itertools.chain([first], batches)
+            if first.reached.first_digest == begun.first_digest:
+                last = next((batch for batch in batches if batch.reached.samples >= begun.samples), first)
+                if last.reached.digest != begun.digest:
+                    batches = self._read(stream, begun)
+        ended, is_marked = begun.at_epoch(begun.epochs + 1), False
+        for batch in batches:
+            ended = dataclasses.replace(ended, batch_size=batch.reached.batch_size)
+            is_marked = batch.number == self._batches
+            yield dataclasses.replace(batch, reached=ended) if is_marked else batch
+        if not is_marked:
+            yield _Batch(0, {}, 0, ended)
+
+    def _read(self, stream: Stream, begun: Position) -> Iterator[_Batch]:
+        """Each rank's stream is its own share. One that ends early goes on with empty shards."""
+        reached, shards = begun.at_epoch(begun.epochs), stream.whole_batches()
+        for number in itertools.count(1):
+            with self._ranks.failing_together():
+                shard = next(shards, None)
+            parts = self._ranks.gather(None if shard is None else (self._layout.count(shard), _digest(shard)))
+            if not any(parts):
+                break
+            if samples := sum(part[0] for part in parts if part):
+                digest = 1 + zlib.crc32(repr((reached.digest, parts)).encode())
+                reached = dataclasses.replace(
+                    reached,
+                    samples=reached.samples + samples,
+                    batch_size=max(reached.batch_size if reached.samples else 0, samples),
+                    first_digest=reached.first_digest or digest,
+                    digest=digest,
+                )
+                yield _Batch(number, self._filled(shard or self._layout.empty_batch()), samples, reached)
+        if not reached.samples:
+            hint = "" if begun is self._begun else " this time; it must start again for each epoch"
+            raise DataError(f"the data gave no samples{hint}")
+
+    def _filled(self, shard: Arrays) -> Arrays:
+        """A graph that takes only whole batches sees some samples of a short one twice."""
+        count, size = self._layout.count(shard), self._layout.fixed_batch_size or 0
+        is_short = 0 < count < size and not self._layout.takes_any_batch
+        return self._layout.take(shard, np.arange(size) % count) if is_short else shard
+
+
+def _digest(shard: Arrays) -> list[int]:
+    """An array of strings holds only their addresses."""
+    return [
+        zlib.crc32(repr(x.tolist()).encode() if x.dtype.hasobject else x.reshape(-1).view(np.uint8).data)
+        for x in shard.values()
+    ]

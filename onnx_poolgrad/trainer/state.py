@@ -1,0 +1,160 @@
+"""The tensors that training changes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import weakref
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import DataError, some_names, warn
+from onnx_poolgrad.export.optimizers import MASTER_SUFFIX, accumulator_name
+from onnx_poolgrad.export.patterns import near_names
+from onnx_poolgrad.export.recipe import Tally
+from onnx_poolgrad.format.position import Position
+from onnx_poolgrad.format.roles import STATE_PREFIX, Roles
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.runtime.opening import to_array
+from onnx_poolgrad.runtime.placement import HOST, Placement
+from onnx_poolgrad.runtime.sessions import Buffers
+from onnx_poolgrad.schemas import NEXT_SUFFIX
+from onnx_poolgrad.trainer.bounds import Bounds
+from onnx_poolgrad.trainer.signals import uninterrupted
+from onnx_poolgrad.trainer.state_values import Kind, check_range, fitted, rounds_to
+
+_CACHE_LINE = 64
+
+
+class State:
+    """The one copy of the weights, statistics and moments, and the counters that belong to it."""
+
+    def __init__(self, graph: ir.Graph, placement: Placement, position: Position, tally: Tally) -> None:
+        """Takes the graph's defaults over, one at a time. From then on they show the present values."""
+        roles, stored = Roles(graph), graph.initializers
+        self.names, self.position, self.tally = roles.state, position, tally
+        self.buffers: Buffers = {}
+        self.bounds = Bounds()
+        self._placement = placement
+        self._on_host: dict[str, Array] = {}
+        self._bounded = {*roles.trained, *roles.moments}
+        self._kinds = {name: _kind_of(stored[name]) for name in self.names}
+        self.nbytes = sum(math.prod(dims) * dtype.bitwidth // 8 for dtype, dims in self._kinds.values())
+        self._accumulators = [accumulator_name(name) for name in roles.trained]
+        for name, weight in zip(self._accumulators, roles.trained, strict=True):
+            dtype, dims = self._kinds[weight]
+            self._kinds[name] = dtype if dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT, dims
+        if tally.gathered and not all(name in stored for name in self._accumulators):
+            warn("the graph has lost the gradients that it had accumulated, so their update starts again")
+            self.tally = dataclasses.replace(tally, gathered=0, share=0.0)
+        for name in self.saved_names():
+            tensor = stored[name].const_value
+            assert tensor is not None
+            self.put(name, tensor.numpy())
+            stored[name].const_value = self.tensor(name)
+        self.show_accumulators(graph)
+
+    def show_accumulators(self, graph: ir.Graph) -> None:
+        """Between two updates a checkpoint holds them, as initializers that no node reads."""
+        for name in self._accumulators:
+            graph.initializers.pop(name, None)
+            if self.tally.gathered:
+                graph.register_initializer(ir.val(name, const_value=self.tensor(name)))
+
+    def saved_names(self) -> list[str]:
+        return self.names + self._accumulators * bool(self.tally.gathered)
+
+    def array(self, name: str) -> Array:
+        """On the host this is no copy, so the next step changes it."""
+        return self._on_host[name] if name in self._on_host else to_array(self.buffers[name])
+
+    def tensor(self, name: str) -> ir.TensorProtocol:
+        # A graph is full of cycles, and would keep the arrays until the collector comes by.
+        state, (dtype, dims) = weakref.proxy(self), self._kinds[name]
+        return ir.LazyTensor(lambda: ir.Tensor(state.array(name)), dtype, ir.Shape(dims), name=name)
+
+    def put(self, name: str, array: Array) -> None:
+        if name in self._bounded:
+            self.bounds = self.bounds.with_tensor(name, array)
+        if self._placement.device != HOST:
+            self.buffers[name] = self._placement.put(np.array(array, order="C"))
+            return
+        if name not in self._on_host:
+            self._on_host[name] = _aligned(array)
+            self.buffers[name] = self._placement.put(self._on_host[name])
+        np.copyto(self._on_host[name], array)
+
+    def take(self, results: Buffers) -> None:
+        """Takes each `<name>_next` as `<name>`."""
+        for following, buffer in results.items():
+            name = following.removesuffix(NEXT_SUFFIX)
+            if buffer.device_name() == HOST:
+                self.put(name, to_array(buffer))
+            else:
+                self.buffers[name] = buffer
+
+    def move(self, reached: Position) -> None:
+        """Goes on through the data without a step."""
+        self.position = dataclasses.replace(reached, steps=self.position.steps)
+
+    def add_accumulators(self) -> None:
+        for name in self._accumulators:
+            if name not in self.buffers:
+                dtype, dims = self._kinds[name]
+                self.put(name, np.zeros(dims, dtype.numpy()))
+
+    def check(
+        self, values: Mapping[str, npt.ArrayLike], tally: Tally | None, variances: Collection[str]
+    ) -> None:
+        """Raises unless `load` can take these. A `tally` comes with a saved state."""
+        known = self.names + self._accumulators * bool(tally and tally.gathered)
+        if unknown := sorted(set(values) - set(known), key=str):
+            nearest = near_names(str(unknown[0]), known)
+            raise DataError(f"training changes no tensor called {some_names(unknown)}; {nearest}")
+        if tally is not None and (lacking := [name for name in known if name not in values]):
+            raise DataError(f"the state lacks {some_names(lacking)}, so it is that of another step graph")
+        for name, array in self._fitted(values, is_saved=tally is not None):
+            check_range(name, array, is_variance=name in variances and name not in self._bounded)
+
+    def load(self, values: Mapping[str, npt.ArrayLike], is_saved: bool) -> None:
+        with uninterrupted():
+            for name, array in self._fitted(values, is_saved):
+                self.put(name, array)
+
+    def checksum(self) -> int:
+        arrays = (self.array(name).reshape(-1).view(np.uint8) for name in self.saved_names())
+        return functools.reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
+
+    def _fitted(self, values: Mapping[str, npt.ArrayLike], is_saved: bool) -> Iterator[tuple[str, Array]]:
+        """Each of the values in the type of the state's tensor. A half weight and its float32 copy agree."""
+        halves = {STATE_PREFIX + name + MASTER_SUFFIX: name for name in self.names}
+        for name in values:
+            if name in halves and halves[name] in values:
+                continue
+            given = values[name]
+            yield name, (array := fitted(name, given, self._kinds[name], is_saved))
+            if name in halves:
+                yield halves[name], fitted(halves[name], given, self._kinds[halves[name]], False)
+            elif (master := STATE_PREFIX + name + MASTER_SUFFIX) in self._kinds:
+                precise = fitted(name, given, self._kinds[master], False)
+                if master in values:
+                    stated = fitted(master, values[master], self._kinds[master], is_saved)
+                    precise = stated if is_saved else np.where(rounds_to(stated, array), stated, precise)
+                yield master, precise
+
+
+def _kind_of(value: ir.Value) -> Kind:
+    assert value.const_value is not None
+    return dtype_of(value), tuple(value.const_value.shape.numpy())
+
+
+def _aligned(like: Array) -> Array:
+    memory = np.empty(like.nbytes + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + like.nbytes].view(like.dtype).reshape(like.shape)

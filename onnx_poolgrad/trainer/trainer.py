@@ -1,0 +1,319 @@
+"""Trains with a step graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_poolgrad.arguments import checked_count, checked_number
+from onnx_poolgrad.data.batches import Arrays, Data, DataFormat, non_finite
+from onnx_poolgrad.data.objective import Objective
+from onnx_poolgrad.data.sources import Source, carry_split
+from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
+from onnx_poolgrad.export.inference_model import inference_model
+from onnx_poolgrad.export.recipe import Recipe, Schedule, Tally, read_recipe, write_recipe
+from onnx_poolgrad.format.interface import LEARNING_RATE
+from onnx_poolgrad.format.position import POSITION_KEY, Position
+from onnx_poolgrad.format.roles import SEED, Roles
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.inference.forward_record import forward_with_weights
+from onnx_poolgrad.io.models import ModelSource, load_weights, save_model, to_proto
+from onnx_poolgrad.io.models.mapping import map_weights
+from onnx_poolgrad.io.state_files import StateFile, write_state
+from onnx_poolgrad.runtime.placement import Placement, Provider
+from onnx_poolgrad.schemas import GRAD_SUFFIX
+from onnx_poolgrad.trainer.evaluation import Evaluator, Scores
+from onnx_poolgrad.trainer.fitting import Fitting, OnStep
+from onnx_poolgrad.trainer.journal import Journal
+from onnx_poolgrad.trainer.locking import Lock, locked
+from onnx_poolgrad.trainer.parallel import Communicator, Ranks
+from onnx_poolgrad.trainer.predicting import Predictor
+from onnx_poolgrad.trainer.signals import uninterrupted
+from onnx_poolgrad.trainer.state import State
+from onnx_poolgrad.trainer.state_meaning import Meaning, notes_in
+from onnx_poolgrad.trainer.state_values import variances_of
+from onnx_poolgrad.trainer.step_graph import open_step_graph
+from onnx_poolgrad.trainer.stepping import Step, Stepper
+
+_RATE_KEY = "onnx_poolgrad.learning_rate"
+
+
+class Trainer:
+    """Holds the state of a step graph, a ModelProto or a path, and moves it on a batch at a time.
+
+    A graph without an optimizer gets the one described here, by default AdamW. `seed` governs shuffling
+    and Dropout. With an mpi4py `communicator`, every rank makes the same calls and holds the same state.
+
+    The weights move at every `accumulate`th step, by gradients clipped to `max_grad_norm`. `schedule` is
+    "cosine", "linear", "constant" or a function from the number of updates to the rate; `warmup` and
+    `total_updates` count updates. Those that are None are as last saved. `providers` are onnxruntime's.
+
+    Threads may share it. Their calls take turns, and come between the steps of a `fit`.
+    """
+
+    def __init__(
+        self,
+        step: ModelSource,
+        optimizer: str | None = None,
+        *,
+        learning_rate: float | None = None,
+        momentum: float | None = None,
+        weight_decay: float | None = None,
+        betas: Sequence[float] | None = None,
+        eps: float | None = None,
+        seed: int | None = None,
+        threads: int | None = None,
+        communicator: Communicator | None = None,
+        accumulate: int | None = None,
+        max_grad_norm: float | None = None,
+        schedule: Schedule | None = None,
+        warmup: int | None = None,
+        total_updates: int | None = None,
+        providers: Sequence[Provider] | None = None,
+    ) -> None:
+        self._lock, self._fit_lock, self._is_fitting = Lock(), Lock(), False
+        self._ranks = Ranks(communicator)
+        threads = self._ranks.threads_each() if threads is None else checked_count("threads", threads, 1)
+        self._placement = Placement(threads, providers)
+        settings = {"momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
+        self._model = model = open_step_graph(step, optimizer, settings)
+        self._roles = roles = Roles(model.graph)
+        self._given_rate, self._given_seed = learning_rate, seed
+        self._given_recipe = {
+            "accumulate": accumulate,
+            "max_grad_norm": max_grad_norm,
+            "schedule": schedule,
+            "warmup": warmup,
+            "total_updates": total_updates,
+        }
+        stored_rate = model.graph.initializers[LEARNING_RATE].const_value
+        assert stored_rate is not None
+        self._learning_rate, self._recipe, position, tally = self._resumed(
+            model.metadata_props, stored_rate.numpy()
+        )
+        self._state = State(model.graph, self._placement, position, tally)
+        # Saving may replace the very files that hold the other weights.
+        map_weights(
+            [value for name, value in model.graph.initializers.items() if name not in self._state.buffers]
+        )
+        load_weights(model)
+
+        carry_split(self.metadata, self.metadata)
+        self._objective = Objective(model, roles.state)
+        data = {*roles.data, *roles.optional} - {roles.loss + GRAD_SUFFIX, SEED}
+        self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
+        chosen = [name for name, value in (settings | {"name": optimizer}).items() if value is not None]
+        self._meaning = Meaning(model, self._objective.model, chosen)
+        self._journal: Journal | None = None
+        self._check_ranks_agree()
+
+    @locked
+    def step(self, batch: Data, learning_rate: float | None = None) -> float:
+        """Takes one step and returns the loss before it. Under MPI, `batch` is this rank's shard.
+
+        Raises a PoolGradError, and keeps the state, if the loss or the new state is not finite.
+        Under accumulation a batch whose labels are all ignored adds nothing to its update, and gives NaN.
+        """
+        with self._ranks.failing_together():
+            if isinstance(batch, Mapping) and LEARNING_RATE in batch:
+                batch = dict(batch)
+                fed = checked_number("the learning rate", np.asarray(batch.pop(LEARNING_RATE)))
+                learning_rate = fed if learning_rate is None else learning_rate
+            if learning_rate is not None:
+                learning_rate = checked_number("the learning rate", learning_rate)
+            arrays = self._layout.convert(self._layout.check(batch))
+        self._close_journal()
+        begun = self._state.position
+        loss = self._take(self._step_for(arrays, begun, learning_rate))
+        if self._state.position.steps == begun.steps:
+            raise DataError("the batch has no loss: none of its labels counts")
+        return math.nan if loss is None else loss
+
+    def fit(
+        self,
+        data: Source,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        *,
+        on_step: OnStep | None = None,
+    ) -> list[float]:
+        """Goes through the shuffled data `epochs` times, and returns each epoch's mean loss.
+
+        `data` is a mapping of arrays, a path, an ImageFolder, or an iterable of batches, taken as they come.
+        An epoch that was broken off is finished first, and counts as one. Training stops early if `on_step`
+        returns True. Under MPI every rank passes all the data, and `batch_size` is that of all together;
+        only an iterable is the rank's own share.
+        If training diverges, the error leaves the last state whose loss was finite.
+        """
+        with self._fit_lock.inner:
+            if self._is_fitting:
+                raise UsageError("fit is running already; call it again after it has returned")
+            try:
+                self._is_fitting = True
+                with self._lock.inner:
+                    begun = self._state.position
+                    fitting = Fitting(
+                        self._layout, self._ranks, begun, data, epochs, batch_size, self.metadata
+                    )
+                return fitting.run(self._take_batch, self._move, self._plan, on_step)
+            finally:
+                self._is_fitting = False
+                self._close_journal()
+
+    @locked
+    def evaluate(self, data: Source, batch_size: int | None = None) -> Scores:
+        """The `loss` and `accuracy` of the inference model on the data, as if it were one batch."""
+        usual = self._state.position.batch_size
+        return self._evaluator.evaluate(self._state.buffers, data, batch_size, usual, self._ranks)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The step graph's. Keys that do not begin with `onnx_poolgrad` go into the inference model too."""
+        return self._model.metadata_props
+
+    @locked
+    def state(self) -> dict[str, Array]:
+        """A copy of all that training changes: weights, statistics and the optimizer's moments."""
+        return {name: self._state.array(name).copy() for name in self._state.names}
+
+    @locked
+    def load_state(self, values: Data | str | os.PathLike[str]) -> None:
+        """Takes a mapping with any of `state()`'s names, or a file from `save_state`. The rest stays."""
+        state, resumed = self._state, None
+        with self._ranks.failing_together():
+            if not isinstance(values, Mapping):
+                values = StateFile(values)
+                self._meaning.check(values.metadata)
+                if POSITION_KEY in values.metadata:
+                    resumed = self._resumed(values.metadata, values.number(_RATE_KEY, self._learning_rate))
+            state.check(values, resumed and resumed[-1], variances_of(self._objective.model))
+        self._close_journal()
+        with uninterrupted():
+            state.load(values, is_saved=bool(resumed))
+            if isinstance(values, StateFile):
+                self.metadata.update(notes_in(values.metadata))
+            if resumed:
+                self._learning_rate, self._recipe, state.position, state.tally = resumed
+                assert isinstance(values, StateFile)
+                carry_split(values.metadata, self.metadata)
+        self._check_ranks_agree()
+
+    @locked
+    def save_state(self, path: str | os.PathLike[str]) -> None:
+        """Writes `state()` and the counters as a safetensors file. Under MPI, only rank 0 does."""
+        if self._ranks.rank == 0:
+            self._write_counters(metadata := {_RATE_KEY: repr(self._learning_rate)})
+            self._meaning.write(metadata)
+            carry_split(self.metadata, metadata)
+            write_state(path, {name: self._state.array(name) for name in self._state.saved_names()}, metadata)
+
+    @locked
+    def predict(self, batch: Data) -> dict[str, Any]:
+        """The inference model's outputs, by name. Labels or targets in the batch are ignored."""
+        return self._predictor.predict(self._state.buffers, batch)
+
+    @locked
+    def step_graph(self) -> onnx.ModelProto:
+        """The step graph with the present state as its defaults. A Trainer made from it resumes exactly."""
+        return to_proto(self._current_model())
+
+    @locked
+    def inference_model(self) -> onnx.ModelProto:
+        """The forward model with the present weights and statistics, for any ONNX runtime."""
+        return to_proto(inference_model(self._current_model()))
+
+    @locked
+    def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
+        """Writes the step graph or the inference model, whatever its size. Under MPI, only rank 0 does."""
+        if self._ranks.rank == 0:
+            model = self._current_model()
+            save_model(inference_model(model) if inference else model, path)
+
+    @functools.cached_property
+    def _stepper(self) -> Stepper:
+        return Stepper(self._model, self._state, self._objective, self._layout, self._ranks, self._placement)
+
+    @functools.cached_property
+    def _evaluator(self) -> Evaluator:
+        forward_with_weights(self._model)  # The step graph's own forward pass is in training mode.
+        return Evaluator(self._objective, self._roles.state, self._layout, self._placement, self.metadata)
+
+    @functools.cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self._model, self._objective, self._roles, self._placement)
+
+    @property
+    def _updates(self) -> int:
+        return max(0, self._state.position.steps - self._state.tally.idle_steps)
+
+    def _resumed(self, metadata: Mapping[str, str], rate: object) -> tuple[float, Recipe, Position, Tally]:
+        """What was saved, except where this trainer was told otherwise."""
+        (recipe, tally), position = read_recipe(metadata), Position.read(metadata)
+        if self._given_seed is not None:
+            position = dataclasses.replace(position, seed=checked_count("the seed", self._given_seed, 0))
+        rate = checked_number("the learning rate", rate if self._given_rate is None else self._given_rate)
+        # As the graph stores it, so that a schedule gives the same rates after resuming.
+        with np.errstate(over="ignore"):
+            return float(np.float32(rate)), recipe.with_settings(self._given_recipe), position, tally
+
+    def _write_counters(self, metadata: MutableMapping[str, str]) -> None:
+        self._state.position.write(metadata)
+        write_recipe(metadata, self._recipe, self._state.tally)
+
+    def _check_ranks_agree(self) -> None:
+        if self._ranks.size > 1:
+            self._write_counters(counters := dict[str, str]())
+            self._ranks.check_same(
+                "their step graph, seed or settings", (self._state.checksum(), str(counters))
+            )
+
+    def _current_model(self) -> ir.Model:
+        """Its defaults are views of the state."""
+        model, state = self._model, self._state
+        rate = ir.tensor(np.array(self._learning_rate, np.float32), name=LEARNING_RATE)
+        model.graph.initializers[LEARNING_RATE].const_value = rate
+        state.show_accumulators(model.graph)
+        self._write_counters(model.metadata_props)
+        return model
+
+    def _step_for(self, batch: Arrays, reached: Position, rate: float | None = None) -> Step:
+        if rate is None and self._recipe.is_update_due(tally := self._state.tally):
+            with self._ranks.failing_together():
+                rate = self._recipe.rate(self._learning_rate, self._updates, tally)
+        return Step(batch, rate or 0.0, reached)
+
+    def _take(self, step: Step) -> float | None:
+        return self._stepper.step(step, self._recipe)
+
+    @locked
+    def _plan(self, batches: int | None) -> None:
+        self._state.tally = self._recipe.planned(self._state.tally, self._updates, batches)
+
+    @locked
+    def _move(self, reached: Position) -> None:
+        self._state.move(reached)
+
+    @locked
+    def _take_batch(self, shard: Arrays, reached: Position) -> float | None:
+        """A step of `fit`."""
+        self._journal = self._journal or Journal(self._state, self._take, self._ranks)
+        try:
+            return self._journal.step(self._step_for(shard, reached))
+        except DivergenceError:
+            if not self._ranks.any(bool(non_finite(shard))):
+                self._journal.go_back()  # The data is sound, so the last step spoilt the weights.
+            raise
+
+    @locked
+    def _close_journal(self) -> None:
+        if self._journal is not None:
+            self._journal.close()
+        self._journal = None

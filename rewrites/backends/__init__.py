@@ -1,0 +1,1 @@
+"""What each runtime needs of a graph."""

@@ -1,0 +1,76 @@
+"""What a file tells a runtime that cannot compile it, such as the JavaScript package.
+
+That is the engine for which it was written and, where that engine would not run the recorded net rightly,
+the same net in forms that it does.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import warnings
+
+import onnx
+import onnx_ir as ir
+
+from onnx_poolgrad.engines import ONNXRUNTIME
+from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+from onnx_poolgrad.graph.editing import Refusals
+from onnx_poolgrad.graph.nodes import attributes, model_nodes
+from onnx_poolgrad.inference.forward_record import FORWARD_KEY
+from onnx_poolgrad.rewrites.backends.compiling import compile_model
+from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.read.reading import read_model
+from onnx_poolgrad.schemas import DOMAIN
+
+ENGINE_KEY = "onnx_poolgrad.engine"
+
+_LOSS_PARTS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "LogSoftmax")
+_SET_ASIDE = "set.aside"
+
+
+def record_engine(model: ir.Model, engine: str) -> None:
+    metadata = model.metadata_props
+    metadata.pop(ENGINE_KEY, None)
+    if engine != ONNXRUNTIME.name:
+        metadata[ENGINE_KEY] = engine
+    try:
+        fields = json.loads(metadata[FORWARD_KEY])
+        forward = ir.serde.deserialize_model(onnx.ModelProto.FromString(base64.b64decode(fields["model"])))
+    except Exception:  # There is no record, or a damaged one, which is reported to whoever needs it.
+        return
+    fields.pop("portable", None)
+    needs_forms = engine != ONNXRUNTIME.name or any(map(_needs_a_form, model_nodes(forward)))
+    if needs_forms and _lower(forward, engine):
+        fields["portable"] = base64.b64encode(ir.serde.serialize_model(forward).SerializeToString()).decode()
+    metadata[FORWARD_KEY] = json.dumps(fields)
+
+
+def _needs_a_form(node: ir.Node) -> bool:
+    if not node.op_type.endswith("Pool"):
+        return node.domain == DOMAIN
+    given = attributes(node)
+    # onnxruntime refuses a pad that is as large as the kernel.
+    pairs = zip(given.get("pads", ()), [*given.get("kernel_shape", ())] * 2, strict=False)
+    is_overpadded = any(pad >= size for pad, size in pairs)
+    return node.domain == DOMAIN or is_overpadded or given.get("auto_pad", "NOTSET") != "NOTSET"
+
+
+def _lower(forward: ir.Model, engine: str) -> bool:
+    """Whether the net has such a form; the step itself may do without the nodes that lack one."""
+    options, refusals = RewriteOptions("standard", engine, is_users_net=True), Refusals()
+    try:
+        with warnings.catch_warnings(action="ignore", category=PoolGradWarning):  # The step gave them.
+            spared = read_model(forward, options, refusals)
+            # A trainer finds its labels and its accuracy by these nodes, so they stay as they are.
+            for node in forward.graph:
+                if node.op_type in _LOSS_PARTS and not node.domain:
+                    node.domain, forward.opset_imports[_SET_ASIDE] = _SET_ASIDE, 1
+            compile_model(forward, options, refusals, spared)
+    except PoolGradError:
+        return False
+    for node in forward.graph:
+        if node.domain == _SET_ASIDE:
+            node.domain = ""
+    forward.opset_imports.pop(_SET_ASIDE, None)
+    return True

@@ -1,0 +1,78 @@
+"""Joins a cross-entropy and its gradient into one node, which writes the gradient over the logits."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.editing import builder_for, replace
+from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.nodes import attributes, detach, op_key, optional_input, rank_of, required_inputs
+from onnx_poolgrad.operators.guards import checked, shape_faults
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
+
+_MANY_CLASSES = 256
+_NO_LABEL = -(2**31)
+
+
+def join_cross_entropies(graph: ir.Graph, opset: int) -> None:
+    for backward in [node for node in graph if op_key(node) == (MICROSOFT, "SoftmaxCrossEntropyLossGrad")]:
+        forward = required_inputs(backward, 3)[1].producer()
+        if forward is not None and _is_worth_joining(forward, backward):
+            _join(forward, backward, opset)
+
+
+def _is_worth_joining(forward: ir.Node, backward: ir.Node) -> bool:
+    if op_key(forward) != ("", "SoftmaxCrossEntropyLoss") or any(backward.inputs[4:]):
+        return False
+    (scores, labels), logs = required_inputs(forward, 2), forward.outputs[-1]
+    dims = fact_of(scores).dims or ()
+    settings = [{"reduction": "mean", **attributes(node)} for node in (forward, backward)]
+    return (
+        scores.dtype == ir.DataType.FLOAT
+        and labels.shape is not None
+        and (len(dims) > 2 or (len(dims) == 2 and (not isinstance(dims[1], int) or dims[1] >= _MANY_CLASSES)))
+        and settings[0] == settings[1]
+        and settings[0]["reduction"] in ("mean", "sum")
+        and (logs, labels, optional_input(forward, 2)) == (*backward.inputs[1:3], optional_input(backward, 3))
+        and len(logs.uses()) == 1
+        and not logs.is_graph_output()
+    )
+
+
+def _join(forward: ir.Node, backward: ir.Node, opset: int) -> None:
+    (scores, labels), (d_loss,) = required_inputs(forward, 2), required_inputs(backward, 1)
+    b = builder_for(forward, opset)
+    last = b.channels_last(scores)
+    *cells, classes = b.sizes(last)
+    faults = shape_faults(b, "labels", labels, cells)
+    labels = b.Reshape(checked(b, b.cast(labels, ir.DataType.INT64), faults, "labels_do_not_fit"), [-1])
+    weights = _weights(b, forward, labels)
+    # The stock node counts a negative label from the end.
+    labels = b.Where(b.Less(labels, 0), b.Add(labels, classes), labels)
+    rows = b.reshape(last, [-1, classes]) if rank_of(scores) > 2 else scores
+    # A row whose share is 0 gets no loss either, so only a seed that is known may go into the shares.
+    seed = (constant_list(d_loss) or [0])[0] or None
+    shares = weights if seed in (None, 1) else b.Mul(weights, seed)
+    losses, gradient = b.multi("CrossEntropy", rows, labels, shares, outputs=2, domain=DOMAIN)
+    loss = b.ReduceSum(b.Mul(losses, weights), keepdims=0)
+    if rank_of(scores) > 2:
+        gradient = b.channels_first(b.reshape(gradient, b.shape(last)))
+    detach(backward)
+    replace(forward, b, [loss])
+    b = builder_for(backward, opset)
+    replace(backward, b, gradient if seed else b.Mul(gradient, d_loss))
+
+
+def _weights(b: Builder, forward: ir.Node, labels: ir.Value) -> ir.Value:
+    """What each row counts for in the loss."""
+    table, given = optional_input(forward, 2), attributes(forward)
+    counts = b.Not(b.Equal(labels, given.get("ignore_index", _NO_LABEL)))
+    weights = b.cast(counts, ir.DataType.FLOAT)
+    if table is not None:
+        weights = b.Mul(weights, b.Gather(table, b.Where(counts, labels, 0)))
+    if given.get("reduction", "mean") == "sum":
+        return weights
+    total = b.ReduceSum(weights, keepdims=0)
+    return b.Div(weights, b.Where(b.Equal(total, 0), 1, total))

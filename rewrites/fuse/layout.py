@@ -1,0 +1,353 @@
+"""Keeps the channels last from one of our operators to the next.
+
+Each of them hands its result on through a Transpose to channels first. A node that reads such a Transpose is
+rebuilt to work before it, and ends in one itself. Those that nothing reads any more are then removed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.builder import TO_CHANNELS_FIRST, Builder
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
+from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, listed_dims
+from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.nodes import (
+    attributes,
+    is_absent,
+    is_used,
+    op_key,
+    optional_input,
+    output_is_used,
+    rank_of,
+    required_inputs,
+    transposition,
+)
+from onnx_poolgrad.graph.shape_inference import assume
+from onnx_poolgrad.graph.window import NO_POSITION
+from onnx_poolgrad.operators.pooling.pairs import window_of
+from onnx_poolgrad.rewrites.fuse.long_sums import is_long, reduce_in_stages
+from onnx_poolgrad.schemas import DOMAIN, MICROSOFT, SCHEMAS
+
+_Moved = Callable[[Builder, ir.Node], Sequence[ir.Value] | None]
+"""Builds a node's outputs with channels last, or gives None."""
+
+_MOVED_ALREADY = "onnx_poolgrad.moved"
+_ELEMENTWISE = {
+    *("Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Cos", "Div", "Dropout", "Elu", "Equal", "Erf"),
+    *("Exp", "Floor", "Greater", "GreaterOrEqual", "HardSigmoid", "Identity", "IsNaN", "LeakyRelu", "Less"),
+    *("LessOrEqual", "Log", "Max", "Min", "Mish", "Mul", "Neg", "Not", "Or", "PRelu", "Pow", "Reciprocal"),
+    *("Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Tanh", "Where"),
+    *("Activation", "ActivationGrad", "DropoutGrad", "Scale", "SigmoidGrad", "TanhGrad", "ThresholdedRelu"),
+}
+_POOLS = {
+    *("AdaptiveAveragePool", "AdaptiveAveragePoolGrad", "AveragePoolGrad", "MaxPoolGrad"),
+    *("MaxPoolGradFromPositions", "MaxPoolWithPositions"),
+}
+
+
+class Layout:
+    def __init__(self) -> None:
+        self._shapes: set[tuple[Dim, ...]] = set()
+        """Of the tensors that are kept with channels last, as they would be with channels first."""
+
+    def form(self, node: ir.Node) -> Rule | None:
+        op = node.op_type
+        if node.domain not in ("", DOMAIN, MICROSOFT) or not node.inputs:
+            return None
+        if op == "Transpose":
+            if is_handed_on(node.outputs[0]):
+                self._shapes.add(tuple(fact_of(node.outputs[0]).dims or ()))
+            return _merged_transposes
+        if _MOVED_ALREADY in node.meta and op != "Shape":
+            return None
+        if op.startswith("Normalization") and node.domain == DOMAIN:
+            is_first = (
+                not attributes(node).get("channels_last", 1) and node.outputs[0].dtype == ir.DataType.FLOAT
+            )
+            return functools.partial(_handed_on, _flagged) if is_first else None
+        if op == "Expand" and tuple(fact_of(node.outputs[0]).dims or ()) in self._shapes:
+            return functools.partial(_handed_on, _expand)
+        if op == "Reshape" and _before_shuffle(node) is not None:
+            return functools.partial(_handed_on, _shuffle)
+        if op == "Resize":
+            moving = functools.partial(_handed_on, _resize) if is_handed_on(node.inputs[0]) else None
+            return first_of(moving, _fenced_resize)
+        images = node.inputs if op in _ELEMENTWISE or op == "Concat" else node.inputs[:1]
+        if not any(map(is_handed_on, images)):
+            return _rows_first if op in ("ReduceMean", "ReduceSum") and self._shapes else None
+        if op == "Shape" or (op.startswith("Reduce") and not node.domain):
+            return _shape if op == "Shape" else _reduction
+        moved = _flagged if op in _POOLS and node.domain == DOMAIN else _MOVED.get(op)
+        return None if moved is None else functools.partial(_handed_on, moved)
+
+
+def simplify_transposes(graph: ir.Graph, opset: int, refusals: Refusals) -> None:
+    """One that moves only axes of size 1, as after a global pool, is a Reshape, which copies nothing."""
+
+    def as_reshape(b: Builder, node: ir.Node) -> Replacement | None:
+        found, dims = transposition(node.outputs[0]), fact_of(node.inputs[0]).dims
+        if found is None or dims is None:
+            return None
+        if (order := [axis for axis in found[1] if dims[axis] != 1]) != sorted(order):
+            return None
+        sizes = [b.size(found[0], axis) for axis in found[1]]
+        known = [size if isinstance(size, int) else -1 for size in sizes]
+        return b.reshape(found[0], known if known.count(-1) == 1 and 0 not in known else sizes)
+
+    expand(graph, opset, lambda node: as_reshape if op_key(node) == ("", "Transpose") else None, refusals)
+
+
+def _to_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def is_handed_on(value: ir.Value | None) -> bool:
+    """With three axes the same Transpose also swaps time and features, so there it must be one of ours."""
+    if value is None or (found := transposition(value)) is None:
+        return False
+    rank = len(found[1])
+    return found[1] == [0, rank - 1, *range(1, rank - 1)] and (rank > 3 or TO_CHANNELS_FIRST in value.meta)
+
+
+def _handed_on(moved: _Moved, b: Builder, node: ir.Node) -> Replacement | None:
+    if any(x is not None and x.shape is None for x in node.inputs) or (results := moved(b, node)) is None:
+        return None
+    _mark_as_moved(b)
+    outputs = []
+    for old, new in zip(node.outputs, results, strict=False):
+        dims = fact_of(old).dims
+        if dims is not None and len(dims) > 2:
+            assume(new, Fact(old.dtype, [dims[axis] for axis in _to_last(len(dims))]))
+        if new.shape is None and is_used(old):
+            return None  # Without its rank it could not be turned back. An older onnx infers fewer.
+        outputs.append(b.channels_first(new) if new.shape is not None and len(new.shape) > 2 else new)
+    return outputs
+
+
+def _mark_as_moved(b: Builder) -> None:
+    for made in b.nodes:
+        made.meta[_MOVED_ALREADY] = True
+
+
+def _again(b: Builder, node: ir.Node, *inputs: Any, **changes: Any) -> Sequence[ir.Value]:
+    return b.multi(
+        node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **attributes(node) | changes
+    )
+
+
+def _moved_axis(axis: int, rank: int) -> int:
+    return _to_last(rank).index(axis % rank)
+
+
+def _merged_transposes(b: Builder, node: ir.Node) -> Replacement | None:
+    found = transposition(node.outputs[0])
+    return b.transpose(*found) if found and transposition(found[0]) else None
+
+
+def _shape(b: Builder, node: ir.Node) -> Replacement:
+    given, whole = attributes(node), b.shape(*required_inputs(node, 1))
+    return b.Slice(whole, [given.get("start", 0)], [given.get("end", 2**62)]) if given else whole
+
+
+def _elementwise(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    rank = max(rank_of(x) for x in node.inputs if x is not None)
+    if any(is_handed_on(x) and x is not None and rank_of(x) != rank for x in node.inputs):
+        return None
+
+    def aligned(x: ir.Value | None) -> ir.Value | None:
+        if x is None or all(size == 1 for size in x.shape or ()) or (node.domain == DOMAIN and is_absent(x)):
+            return x
+        missing = list(range(rank - rank_of(x)))
+        return b.channels_last(b.Unsqueeze(x, missing) if missing else x)
+
+    return _again(b, node, *map(aligned, node.inputs))
+
+
+def _flagged(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    """One of our operators that has both layouts."""
+    if attributes(node).get("channels_last"):
+        return None
+    inputs = list(required_inputs(node, len(node.inputs)))
+    rank = rank_of(inputs[0])
+    for index, (name, x) in enumerate(zip(SCHEMAS[node.op_type].inputs, inputs, strict=True)):
+        if name == "x_shape":
+            inputs[index] = b.Gather(x, _to_last(rank))
+        elif rank_of(x) == rank > 2:
+            inputs[index] = b.channels_last(x)
+    return _again(b, node, *inputs, channels_last=1)
+
+
+def _max_pool(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    (x,), window = required_inputs(node, 1), window_of(node)
+    if window is None or window.taps > NO_POSITION or output_is_used(node, 1) or x.dtype != ir.DataType.FLOAT:
+        return None
+    settings = window.attributes() | {"channels_last": 1}
+    return b.multi("MaxPoolWithPositions", b.channels_last(x), outputs=2, domain=DOMAIN, **settings)[:1]
+
+
+def _global_average(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    (x,) = required_inputs(node, 1)
+    if rank_of(x) > 5:
+        return None
+    x, cells = b.channels_last(x), range(1, rank_of(x) - 1)
+    if any(is_long(x, axis) for axis in cells):
+        return [reduce_in_stages(b, "ReduceMean", x, cells)]
+    return [b.op("AdaptiveAveragePool", x, domain=DOMAIN, output_size=[1] * len(cells), channels_last=1)]
+
+
+def _reduced_axes(node: ir.Node) -> list[int] | None:
+    listed, rank = optional_input(node, 1), len(fact_of(node.inputs[0]).dims or ())
+    axes = attributes(node).get("axes", []) if listed is None else constant_list(listed)
+    if axes is None or not all(-rank <= axis < rank for axis in axes):
+        return None
+    return sorted({axis % rank for axis in axes})
+
+
+def _rows_first(b: Builder, node: ir.Node) -> Replacement | None:
+    """onnxruntime may move this sum in front of a Transpose that we have left, so it too goes in stages."""
+    (x,), axes = required_inputs(node, 1), _reduced_axes(node) or []
+    if x.dtype != ir.DataType.FLOAT or 1 in axes or sum(axis > 1 for axis in axes) < 2:
+        return None
+    for axis in reversed(axes):
+        x = b.reduce(node.op_type, x, [axis], keepdims=bool(attributes(node).get("keepdims", 1)))
+    return x
+
+
+def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
+    (x,), given = required_inputs(node, 1), attributes(node)
+    if (axes := _reduced_axes(node)) is None:
+        return None
+    if not axes and given.get("noop_with_empty_axes"):
+        return x if node.op_type in ("ReduceSum", "ReduceMean") else None
+    rank = rank_of(x)
+    moved = sorted({_moved_axis(axis, rank) for axis in axes or range(rank)})
+    y = reduce_in_stages(b, node.op_type, b.channels_last(x), moved)
+    _mark_as_moved(b)
+    if given.get("keepdims", 1):
+        return b.channels_first(y)
+    y = b.Squeeze(y, moved)
+    kept = [axis for place, axis in enumerate(_to_last(rank)) if place not in moved]
+    return b.transpose(y, [kept.index(axis) for axis in sorted(kept)])
+
+
+def _joined_or_split(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    inputs = list(filter(None, node.inputs))
+    count = len(inputs) if node.op_type == "Concat" else 1
+    axis = _moved_axis(attributes(node).get("axis", 0), rank_of(inputs[0]))
+    return _again(b, node, *map(b.channels_last, inputs[:count]), *inputs[count:], axis=axis)
+
+
+def _expand(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    (x, shape), rank = required_inputs(node, 2), rank_of(node.outputs[0])
+    if len(listed_dims(shape) or ()) != rank or rank_of(x) not in (0, rank):
+        return None
+    return [b.Expand(b.channels_last(x) if x.shape else x, b.Gather(shape, _to_last(rank)))]
+
+
+def _reshape(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    """One that changes only the spatial axes."""
+    x, shape = required_inputs(node, 2)
+    before, after = fact_of(x).dims or (), fact_of(node.outputs[0]).dims or ()
+    copies_sizes = not attributes(node).get("allowzero") and 0 in (listed_dims(shape) or ())
+    if len(after) < 3 or list(before[:2]) != list(after[:2]) or copies_sizes:
+        return None
+    if list(before) == list(after) and not attributes(node).get("allowzero"):
+        return [b.Identity(b.channels_last(x))]
+    return _again(b, node, b.channels_last(x), b.Gather(shape, _to_last(len(after))))
+
+
+def _before_shuffle(end: ir.Node) -> tuple[ir.Value, int, int] | None:
+    """The image whose channels a Reshape, a Transpose and this Reshape interleave, and the two counts."""
+    grouped, order = transposition(*required_inputs(end, 1)) or (None, [])
+    start = grouped and grouped.producer()
+    if not start or op_key(start) != ("", "Reshape") or order != [0, 2, 1, *range(3, len(order))]:
+        return None
+    (x,), inner = required_inputs(start, 1), list(fact_of(grouped).dims or [None] * 3)
+    dims, (first, second) = list(fact_of(x).dims or ()), inner[1:3]
+    if not isinstance(first, int) or not isinstance(second, int) or not is_handed_on(x):
+        return None
+    fits = dims == [inner[0], first * second, *inner[3:]] == fact_of(end.outputs[0]).dims
+    return (x, first, second) if fits else None
+
+
+def _shuffle(b: Builder, end: ir.Node) -> Sequence[ir.Value] | None:
+    found = _before_shuffle(end)
+    assert found is not None
+    x = b.channels_last(found[0])
+    return [b.reshape(b.Transpose(b.reshape(x, [-1, *found[1:]]), perm=[0, 2, 1]), b.shape(x))]
+
+
+def _slice(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    """Slice, or SliceGrad, which has X's shape as one more input."""
+    inputs, first = list(node.inputs), 1 + (node.op_type == "SliceGrad")
+    (x,), listed = required_inputs(node, 1), optional_input(node, first + 2)
+    axes = constant_list(listed) if listed else range(len(listed_dims(inputs[first]) or ()))
+    if not axes:
+        return None
+    shape = [b.Gather(inputs[1], _to_last(rank_of(x)))] if first == 2 else []
+    moved = [_moved_axis(axis, rank_of(x)) for axis in axes]
+    return _again(
+        b, node, b.channels_last(x), *shape, *inputs[first : first + 2], moved, *inputs[first + 3 :]
+    )
+
+
+def _pad(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    x, pads = required_inputs(node, 2)
+    if optional_input(node, 3) is not None:
+        return None
+    order = _to_last(rank_of(x))
+    moved = b.Gather(pads, order + [axis + len(order) for axis in order])
+    return _again(b, node, b.channels_last(x), moved, optional_input(node, 2))
+
+
+def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    """Resize or ResizeGrad, in the modes that onnxruntime has for channels last."""
+    (x,), given, count = required_inputs(node, 1), attributes(node), 1 + (node.op_type == "ResizeGrad")
+    mode, order = given.get("mode", "nearest"), _to_last(rank_of(x))
+    keeps_channels = list(fact_of(x).dims or ())[1:2] == list(fact_of(node.outputs[0]).dims or ())[1:2]
+    is_special = (
+        "axes" in given
+        or given.get("antialias")
+        or given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    )
+    is_bilinear = mode == "linear" and len(order) == 4 and x.dtype is not None and x.dtype.is_floating_point()
+    if is_special or not keeps_channels or not (mode == "nearest" or is_bilinear):
+        return None
+    factors = [
+        value if value is None or is_absent(value) else b.Gather(value, order)
+        for value in node.inputs[count + 1 :]
+    ]
+    return _again(b, node, *map(b.channels_last, required_inputs(node, count)), None, *factors)
+
+
+def _fenced_resize(b: Builder, node: ir.Node) -> Replacement | None:
+    """onnxruntime moves a Transpose past any Resize of an image, even into a form that it cannot run.
+
+    It does not look through a Flatten, which copies nothing.
+    """
+    (x,) = required_inputs(node, 1)
+    if x.producer() is None or len(fact_of(x).dims or ()) != 4:
+        return None
+    fenced = b.shaped_like(b.reshape(b.Flatten(x, axis=2), b.shape(x)), x)
+    outputs = _again(b, node, fenced, *node.inputs[1:])
+    _mark_as_moved(b)
+    return outputs
+
+
+_MOVED: dict[str, _Moved] = {
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    "Concat": _joined_or_split,
+    "GlobalAveragePool": _global_average,
+    "MaxPool": _max_pool,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "ResizeGrad": _resize,
+    "Slice": _slice,
+    "SliceGrad": _slice,
+    "Split": _joined_or_split,
+}

@@ -1,0 +1,1 @@
+"""Passes that put nodes into the forms that one engine can run."""

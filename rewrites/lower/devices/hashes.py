@@ -1,0 +1,55 @@
+"""The hash behind seeded masks and noise, with the same values, on a device whose integers have 32 bits."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.editing import Replacement
+from onnx_poolgrad.graph.nodes import op_key, required_inputs
+from onnx_poolgrad.rewrites.lower.devices import ranges
+from onnx_poolgrad.rewrites.lower.devices.retyping import INT32, INT64, narrowed
+
+_PRIME = 2**31 - 1
+
+
+def in_32_bits(b: Builder, node: ir.Node) -> Replacement | None:
+    """(x * y + z) mod 2**31 - 1, where the product needs 62 bits."""
+    if node.op_type != "Mod" or known_values.constant_list(node.inputs[1]) != [_PRIME]:
+        return None
+    if not (terms := _operands(node.inputs[0], "Add")) or node.outputs[0].dtype != INT64:
+        return None
+    # A product that fits an int32 has been given that type already.
+    operands = [*(_operands(terms[0], "Mul") or terms[:1]), terms[1]]
+    if not all(ranges.of(value).within(ranges.Range(0, _PRIME - 1)) for value in operands):
+        return None
+    unsigned = {value: b.cast(narrowed(b, value), ir.DataType.UINT32) for value in dict.fromkeys(operands)}
+    *factors, addend = (unsigned[value] for value in operands)
+    product = factors[0] if len(factors) == 1 else _reduced(b, _folded_product(b, *factors))
+    result = _reduced(b, b.Add(product, addend))
+    return b.cast(b.cast(result, INT32), INT64)
+
+
+def _operands(value: ir.Value | None, op_type: str) -> tuple[ir.Value, ...]:
+    node = None if value is None else value.producer()
+    return required_inputs(node, 2) if node is not None and op_key(node) == ("", op_type) else ()
+
+
+def _folded_product(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """x * y less the prime for each 2**31 in it. That is under twice the prime, so wrapping does no harm."""
+    x_high, x_low = _halves(b, x)
+    y_high, y_low = (x_high, x_low) if y is x else _halves(b, y)
+    middle = b.Add(b.Add(b.Mul(x_high, y_low), b.Mul(x_low, y_high)), b.Div(b.Mul(x_low, y_low), 2**16))
+    count = b.Add(b.Mul(b.Mul(x_high, y_high), 2), b.Div(middle, 2**15))
+    return b.Sub(b.Mul(x, y), b.Mul(count, _PRIME))
+
+
+def _halves(b: Builder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    high = b.Div(x, 2**16)
+    return high, b.Sub(x, b.Mul(high, 2**16))
+
+
+def _reduced(b: Builder, x: ir.Value) -> ir.Value:
+    """For x under twice the prime. Where it is under the prime, the difference wraps to more than x."""
+    return b.Min(x, b.Sub(x, _PRIME))

@@ -1,0 +1,137 @@
+"""Operators on images that a device may lack, in gathers, scatters and reshapes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.builder import Builder, product
+from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.operators.pooling.sweeps import count_to
+
+
+def _space_to_depth(b: Builder, node: ir.Node) -> Replacement | None:
+    x, given = required_inputs(node, 1)[0], attributes(node)
+    (batch, channels, height, width), block = b.sizes(x), given["blocksize"]
+    blocks = b.reshape(x, [batch, channels, height // block, block, width // block, block])
+    order = [0, 1, 3, 5, 2, 4] if given.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
+    sizes = [batch, product([channels, block, block]), height // block, width // block]
+    return b.reshape(b.Transpose(blocks, perm=order), sizes)
+
+
+def _local_response_norm(b: Builder, node: ir.Node) -> Replacement:
+    x, given = required_inputs(node, 1)[0], attributes(node)
+    size, channels, rank = given["size"], b.size(x, 1), rank_of(x)
+    pads = [0] * 2 * rank
+    pads[1], pads[rank + 1] = (size - 1) // 2, size // 2
+    squares = b.Pad(b.Mul(x, x), pads)
+    total = functools.reduce(b.Add, (b.Slice(squares, [i], [channels + i], [1]) for i in range(size)))
+    base = b.Add(b.Mul(total, given.get("alpha", 1e-4) / size), given.get("bias", 1.0))
+    return b.Div(x, b.Pow(base, b.constant_like(given.get("beta", 0.75), x)))
+
+
+def _unpool(b: Builder, node: ir.Node) -> Replacement | None:
+    """Only for windows side by side. In others two values may go to one cell, and their order would count."""
+    (x, indices), given, shape = required_inputs(node, 2), attributes(node), node.outputs[0].shape
+    kernel = given["kernel_shape"]
+    overlaps = any(k > s for k, s in zip(kernel, given.get("strides", [1] * len(kernel)), strict=True))
+    if overlaps or shape is None or not shape.is_static():
+        return None
+    zeros = b.zeros([math.prod(shape.numpy())], x)
+    return b.reshape(b.ScatterElements(zeros, b.Reshape(indices, [-1]), b.Reshape(x, [-1])), shape.numpy())
+
+
+def _columns_to_image(b: Builder, node: ir.Node) -> Replacement | None:
+    (x, *shapes), given = required_inputs(node, 3), attributes(node)
+    image, kernel = map(constant_list, shapes)
+    if image is None or kernel is None:
+        return None
+    rank = len(image)
+    pads = given.get("pads", [0] * 2 * rank)
+    strides, dilations = (given.get(name, [1] * rank) for name in ("strides", "dilations"))
+    padded = [size + pads[axis] + pads[rank + axis] for axis, size in enumerate(image)]
+    taps = starts = b.constant([0])
+    for size, width, stride, dilation in zip(padded, kernel, strides, dilations, strict=True):
+        count = (size - (width - 1) * dilation - 1) // stride + 1
+        taps, starts = (
+            b.Reshape(b.Add(b.Unsqueeze(b.Mul(cells, size), [1]), b.Mul(count_to(b, n), step)), [-1])
+            for cells, n, step in ((taps, width, dilation), (starts, count, stride))
+        )
+    batch, channels = b.size(x, 0), b.size(x, 1) // math.prod(kernel)
+    cells = b.Reshape(b.Add(b.Unsqueeze(taps, [1]), starts), [-1])
+    sizes = [batch, channels, b.size(cells, 0)]
+    zeros = b.zeros([batch, channels, math.prod(padded)], x)
+    sums = b.ScatterElements(zeros, b.Expand(cells, sizes), b.reshape(x, sizes), axis=2, reduction="add")
+    ends = [begin + size for begin, size in zip(pads, image, strict=False)]
+    return b.Slice(
+        b.reshape(sums, [batch, channels, *padded]), list(pads[:rank]), ends, list(range(2, rank + 2))
+    )
+
+
+def _grid_sample(b: Builder, node: ir.Node) -> Replacement | None:
+    (x, grid), given = required_inputs(node, 2), attributes(node)
+    padding = given.get("padding_mode", "zeros")
+    is_linear = given.get("mode", "linear") in ("linear", "bilinear")
+    if not is_linear or padding == "reflection" or grid.dtype != ir.DataType.FLOAT:
+        return None
+    (batch, channels, *spatial), outputs = b.sizes(x), b.sizes(grid)[1:-1]
+    grid = b.reshape(grid, [batch, 1, product(outputs), len(spatial)])
+    pairs = []
+    for index, size in enumerate(reversed(spatial)):  # The grid lists the last axis first.
+        last, stride = b.scalar(size - 1, grid), product(spatial[len(spatial) - index :])
+        span = last if given.get("align_corners") else b.Add(last, 1)
+        place = b.Div(b.Add(b.Mul(b.Gather(grid, index, axis=3), span), last), 2)
+        place = b.Clip(place, 0, last) if padding == "border" else place
+        low, pair = b.Floor(place), []
+        for cell in (low, b.Add(low, 1)):
+            inside = b.Clip(cell, 0, last)
+            weight = b.Where(b.Equal(inside, cell), b.Sub(1, b.Abs(b.Sub(place, cell))), 0)
+            pair.append((b.Mul(b.cast(inside, ir.DataType.INT64), stride), b.cast_like(weight, x)))
+        pairs.append(pair)
+    planes, sizes, terms = (
+        b.reshape(x, [batch, channels, product(spatial)]),
+        [batch, channels, product(outputs)],
+        [],
+    )
+    for corner in itertools.product(*pairs):
+        offsets, weights = zip(*corner, strict=True)
+        items = b.GatherElements(planes, b.Expand(functools.reduce(b.Add, offsets), sizes), axis=2)
+        terms.append(functools.reduce(b.Mul, weights, items))
+    return b.reshape(functools.reduce(b.Add, terms), [batch, channels, *outputs])
+
+
+def _antialiased_resize(b: Builder, node: ir.Node) -> Replacement | None:
+    """Each axis gets the matrix that resizing makes of the identity, which onnxruntime folds."""
+    (x,), shape, given = required_inputs(node, 1), node.outputs[0].shape, attributes(node)
+    is_plain = given.get("keep_aspect_ratio_policy", "stretch") == "stretch" and given.get("antialias")
+    if not is_plain or given.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    last, scales = rank_of(x) - 1, constant_list(optional_input(node, 2))
+    if shape is None or not shape.is_static():
+        return None
+    for index, axis in enumerate(axis % (last + 1) for axis in given.get("axes", range(last + 1))):
+        size = b.size(x, axis)
+        if scales[index] == 1 if scales else size == shape[axis]:
+            continue
+        cells = count_to(b, size)
+        identity = b.cast(b.Equal(b.Reshape(cells, [1, 1, -1, 1]), cells), ir.DataType.FLOAT)
+        target = [b.constant([1.0, 1, 1, scales[index]])] if scales else [None, [1, 1, size, shape[axis]]]
+        matrix = b.Squeeze(b.Resize(identity, None, *target, **given | {"axes": None}), [0, 1])
+        order = [{axis: last, last: axis}.get(place, place) for place in range(last + 1)]
+        x = b.transpose(b.MatMul(b.transpose(x, order), b.cast_like(matrix, x)), order)
+    return x
+
+
+RULES: dict[str, Rule] = {
+    "Col2Im": _columns_to_image,
+    "GridSample": _grid_sample,
+    "LRN": _local_response_norm,
+    "MaxUnpool": _unpool,
+    "Resize": _antialiased_resize,
+    "SpaceToDepth": _space_to_depth,
+}

@@ -1,0 +1,108 @@
+"""Other forms of the standard operators that an engine takes only in part, or gets wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.engines import Engine
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule
+from onnx_poolgrad.graph.nodes import (
+    attributes,
+    optional_input,
+    output_is_used,
+    rank_of,
+    required_inputs,
+)
+from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
+from onnx_poolgrad.rewrites.lower import webgpu_forms
+from onnx_poolgrad.rewrites.lower.devices.placement import reads_data
+
+
+def engine_form(engine: Engine) -> Callable[[ir.Node], Rule | None]:
+    return lambda node: None if node.domain else _RULES[engine.name].get(node.op_type)
+
+
+def refuse_lacking_types(root: ir.Graph, engine: Engine, refusals: Refusals) -> None:
+    for node in root.all_nodes() if engine.lacking_types else ():
+        lacking = engine.lacking_types.intersection(value.dtype for value in node.inputs if value is not None)
+        if lacking and node.op_type not in ("Cast", "CastLike") and reads_data(node):
+            refusals.add(node, f"{engine.name} does not compute in {min(lacking).numpy().name}")
+
+
+def _has_static_shape(value: ir.Value) -> bool:
+    return value.shape is not None and value.shape.is_static()
+
+
+def _openvino_conv(b: Builder, node: ir.Node) -> Replacement | None:
+    """OpenVINO needs the weights' shape to be static."""
+    if _has_static_shape(required_inputs(node, 2)[1]):
+        return None
+    return conv_as_matmul(b, node) if node.op_type == "Conv" else conv_transpose_as_conv(b, node)
+
+
+def _dropout(b: Builder, node: ir.Node) -> Replacement | None:
+    """OpenVINO has Dropout for inference only."""
+    (x,), ratio, is_training = required_inputs(node, 1), optional_input(node, 1), optional_input(node, 2)
+    if is_training is None or known_values.constant_list(is_training) == [False]:
+        return None
+    if known_values.constant_list(ratio) == [0] and not output_is_used(node, 1):
+        return x
+    single = ir.DataType.FLOAT
+    share = b.Mul(b.constant(0.5) if ratio is None else b.cast(ratio, single), b.cast(is_training, single))
+    seed: Any = attributes(node).get("seed")
+    noise = b.RandomUniformLike(x, dtype=int(single), seed=None if seed is None else float(seed))
+    mask = b.GreaterOrEqual(noise, share)
+    return b.Where(mask, b.Div(x, b.cast_like(b.Sub(1, share), x)), 0), mask
+
+
+def _dropout_with_unused_mask(b: Builder, node: ir.Node) -> Replacement | None:
+    """onnxruntime's optimiser removes such a node, even in training mode."""
+    return None if output_is_used(node, 1) else _dropout(b, node)
+
+
+def _double_softplus(b: Builder, node: ir.Node) -> Replacement | None:
+    """onnxruntime has no kernel for it."""
+    (x,) = required_inputs(node, 1)
+    return (
+        b.Add(b.Relu(x), b.Log(b.Add(b.Exp(b.Neg(b.Abs(x))), 1))) if x.dtype == ir.DataType.DOUBLE else None
+    )
+
+
+def _reduce_sum(b: Builder, node: ir.Node) -> Replacement | None:
+    """Axis by axis, if even the number of axes is known only at run time, as after a symbolic broadcast."""
+    (x,), axes, given = required_inputs(node, 1), optional_input(node, 1), attributes(node)
+    if axes is None or _has_static_shape(axes):
+        return None
+    if not given.get("keepdims", 1) or not given.get("noop_with_empty_axes"):
+        raise UnsupportedError("OpenVINO needs the number of its axes to be static")
+    rank = rank_of(x)
+    # The filler, which names no axis, keeps the list from being empty.
+    listed = b.Concat(axes, [rank], axis=0)
+    for axis, size in enumerate(b.sizes(x)):
+        if size == 1:
+            continue
+        is_named = b.cast(b.Or(b.Equal(listed, axis), b.Equal(listed, axis - rank)), ir.DataType.INT64)
+        start = b.ReduceMax(is_named, keepdims=1)
+        # The axis' items are followed by their sum, and the slice takes the ones or the other.
+        both = b.Concat(x, b.reduce("ReduceSum", x, [axis], keepdims=True), axis=axis)
+        x = b.Slice(both, b.Mul(start, size), b.Add(start, size), [axis])
+    return x
+
+
+_RULES: dict[str, dict[str, Rule]] = {
+    "onnxruntime": {"Dropout": _dropout_with_unused_mask, "Softplus": _double_softplus},
+    "cuda": {"Dropout": _dropout_with_unused_mask},
+    "openvino": {
+        "Conv": _openvino_conv,
+        "ConvTranspose": _openvino_conv,
+        "Dropout": _dropout,
+        "ReduceSum": _reduce_sum,
+    },
+    "webgpu": {"Dropout": _dropout_with_unused_mask, **webgpu_forms.RULES},
+}

@@ -1,0 +1,51 @@
+"""What onnxruntime's CPU provider cannot compute in a half type: bfloat16 at all, and float16 scatters."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.nodes import attributes, subgraphs
+
+_FLOAT16, _BFLOAT16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+_RUN_AS_THEY_ARE = {
+    *(
+        "Cast",
+        "CastLike",
+        "Concat",
+        "Constant",
+        "Flatten",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Identity",
+    ),
+    *("Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+}
+
+
+def widened_form(node: ir.Node) -> Rule | None:
+    """Runs such a node in float32, and rounds its results."""
+    return _in_float32 if _needs_it(node) else None
+
+
+def _needs_it(node: ir.Node) -> bool:
+    if node.domain or node.op_type in _RUN_AS_THEY_ARE or subgraphs(node):
+        return False
+    types = {
+        value.dtype for value in node.inputs if value is not None and isinstance(value.type, ir.TensorType)
+    }
+    return _BFLOAT16 in types or (
+        _FLOAT16 in types and node.op_type.startswith("Scatter") and "reduction" in node.attributes
+    )
+
+
+def _in_float32(b: Builder, node: ir.Node) -> Replacement:
+    inputs = [
+        b.cast(x, ir.DataType.FLOAT) if x and x.dtype in (_FLOAT16, _BFLOAT16) else x for x in node.inputs
+    ]
+    results = b.multi(node.op_type, *inputs, outputs=len(node.outputs), **attributes(node))
+    return [
+        b.cast(new, old.dtype) if old.dtype else new for old, new in zip(node.outputs, results, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Passes that trade computation for memory."""

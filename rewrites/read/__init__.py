@@ -1,0 +1,1 @@
+"""Converts other tools' graphs into graphs of our operators."""

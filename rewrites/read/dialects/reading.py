@@ -1,0 +1,89 @@
+"""Walks a model and hands each foreign pooling node to its dialect's reader."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
+from onnx_poolgrad.graph.nodes import all_graphs, is_used, subgraphs
+from onnx_poolgrad.graph.shape_inference import refresh
+from onnx_poolgrad.rewrites.read.dialects import aten, given_input, ort_training, tensorflow
+from onnx_poolgrad.rewrites.read.dialects.input_shapes import InputShapes, StatedShapes
+from onnx_poolgrad.schemas import DOMAIN
+
+Reader = Callable[[Builder, ir.Node, InputShapes], Replacement]
+
+# Each has `reader_for(node) -> Reader | None`. The first to know a node reads it.
+_DIALECTS = (aten, tensorflow, given_input, ort_training)
+
+
+def is_foreign(node: ir.Node) -> bool:
+    """Whether this is another tool's pooling node, forward or backward, that a dialect reads."""
+    return _reader_for(node) is not None
+
+
+def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -> None:
+    """Replaces each foreign pooling node of a prepared model, which must then be sorted again."""
+    foreign = [node for graph in all_graphs(model.graph) for node in graph if is_foreign(node)]
+    downstream = _downstream(model.graph, set(foreign))
+    shapes = InputShapes(model.graph, foreign, downstream, x_shapes)
+    released: list[ir.Value | None] = []
+
+    def rule_for(node: ir.Node) -> Rule | None:
+        if reader := _reader_for(node):
+            released.extend(node.inputs[1:])
+            return functools.partial(_read, reader, shapes)
+        if node in downstream:
+            # Inference stopped at each foreign node, and the next one may need to know its inputs.
+            refresh(node, model)
+            shapes.passed(node)
+        return None
+
+    if foreign:
+        expand(model.graph, model.opset_imports[""], rule_for, refusals)
+    _drop_unused_indices(released)
+
+
+def _reader_for(node: ir.Node) -> Reader | None:
+    if node.domain == DOMAIN:
+        return None
+    return next(filter(None, (dialect.reader_for(node) for dialect in _DIALECTS)), None)
+
+
+def _read(reader: Reader, shapes: InputShapes, b: Builder, node: ir.Node) -> Replacement:
+    outputs = reader(b, node, shapes)
+    # Only its rank was known, and the symbols made up for that would displace the new ones.
+    for old, new in zip(node.outputs, [outputs] if isinstance(outputs, ir.Value) else outputs, strict=False):
+        if new is not None and new.shape is not None:
+            old.shape = None
+    return outputs
+
+
+def _downstream(graph: ir.Graph, reached: set[ir.Node]) -> set[ir.Node]:
+    """Adds to `reached` all nodes that depend on one in it, or hold a subgraph that does."""
+    for node in graph:
+        sources = [value.producer() for value in node.inputs if value is not None]
+        for body in subgraphs(node):
+            _downstream(body, reached)
+            sources += [*body, *(value.producer() for value in body.outputs)]
+        if not reached.isdisjoint(sources):
+            reached.add(node)
+    return reached
+
+
+def _drop_unused_indices(released: list[ir.Value | None]) -> None:
+    """A MaxPool that writes Indices is many times slower, whether or not they are read."""
+    for value in released:
+        node = None if value is None or is_used(value) else value.producer()
+        if node is None or node.graph is None or node.domain:
+            continue
+        if node.op_type == "MaxPool" and value is not node.outputs[0]:
+            node.resize_outputs(1)
+            node.attributes.pop("storage_order", None)
+        elif node.op_type in ("Identity", "Mod", "Squeeze"):
+            released.extend(node.inputs[:1])
+            node.graph.remove(node, safe=True)

@@ -1,0 +1,230 @@
+"""ORTModule's ATen nodes, pools aside. Each calls a PyTorch function, with its arguments as inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import GeometryError, UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients, normalized
+from onnx_poolgrad.rewrites.read.lowering.derived import transposed
+from onnx_poolgrad.schemas import MICROSOFT
+
+ATEN = ("org.pytorch.aten", "ATen")
+_INT64, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
+
+
+def aten_rule(node: ir.Node) -> Rule | None:
+    given = attributes(node)
+    name, overload = given.get("operator"), given.get("overload_name")
+    return _OPERATORS.get(f"{name}.{overload}" if overload else str(name))
+
+
+def _number(node: ir.Node, index: int, name: str, default: int | None = None) -> int:
+    if (value := optional_input(node, index)) is None and default is not None:
+        return default
+    if (listed := constant_list(value)) is None or len(listed) != 1:
+        raise UnsupportedError(f"its {name} is not one constant")
+    return int(listed[0])
+
+
+def _axis(node: ir.Node, index: int, name: str, rank: int) -> int:
+    if not -rank <= (axis := _number(node, index, name)) < rank:
+        raise GeometryError(f"{name} is {axis}, and the tensor has {rank} axes")
+    return axis % rank
+
+
+def _counting(b: Builder, count: Size) -> ir.Value:
+    return b.Range(b.scalar(0), b.scalar(count), b.scalar(1))
+
+
+def _embedding(b: Builder, node: ir.Node) -> ir.Value:
+    return b.Gather(*required_inputs(node, 2))
+
+
+def _embedding_backward(b: Builder, node: ir.Node) -> ir.Value:
+    """The padding row never learns, and a row may get the mean of its gradients for their sum."""
+    dy, rows, count, padding = required_inputs(node, 4)
+    rows, count = b.cast(rows, _INT64), b.Reshape(count, [1])
+
+    def summed(shape: ir.Value, terms: ir.Value) -> ir.Value:
+        return b.op("GatherGrad", shape, rows, terms, domain=MICROSOFT, axis=0)
+
+    if constant_list(padding) != [-1]:
+        dy = b.Where(b.Unsqueeze(b.Equal(rows, b.reshape(padding, [])), [-1]), 0, dy)
+    if _number(node, 4, "scale_grad_by_freq", 0):
+        uses = summed(count, b.Expand(b.constant_like(1, dy), b.shape(rows)))
+        dy = b.Div(dy, b.Unsqueeze(b.Gather(uses, rows), [-1]))
+    return summed(b.Concat(count, b.vector([b.size(dy, -1)]), axis=0), dy)
+
+
+def _diagonal(b: Builder, x: ir.Value, node: ir.Node, first: int) -> ir.Value:
+    sizes, offset = b.sizes(x), _number(node, first, "offset")
+    axes = [_axis(node, first + index, f"dim{index}", len(sizes)) for index in (1, 2)]
+    others = [axis for axis in range(len(sizes)) if axis not in axes]
+    (rows, columns), row, column = (sizes[axis] for axis in axes), max(-offset, 0), max(offset, 0)
+    count = b.maximum(b.minimum(rows - row, columns - column), 0)
+    flat = b.reshape(b.transpose(x, [*others, *axes]), [*(sizes[axis] for axis in others), rows * columns])
+    cells = b.Add(b.Mul(_counting(b, count), columns + 1), columns * row + column)
+    return b.Gather(flat, cells, axis=len(others))
+
+
+def _unfold(b: Builder, x: ir.Value, node: ir.Node, first: int) -> ir.Value:
+    rank = rank_of(x)
+    axis = _axis(node, first, "dimension", rank)
+    size, step = _number(node, first + 1, "size"), _number(node, first + 2, "step")
+    if step < 1 or size < 0:
+        raise GeometryError(f"its size is {size} and its step {step}, expected at least 0 and 1")
+    starts = b.Mul(_counting(b, (b.size(x, axis) - size) // step + 1), step)
+    windows = b.Gather(x, b.Add(b.Unsqueeze(starts, [1]), _counting(b, size)), axis=axis)
+    return b.transpose(windows, [*range(axis + 1), *range(axis + 2, rank + 1), axis + 1])
+
+
+def _and_backward(name: str, view: Callable[[Builder, ir.Value, ir.Node, int], ir.Value]) -> dict[str, Rule]:
+    """The backward call takes dY and X's shape in X's place."""
+
+    def backward(b: Builder, node: ir.Node) -> ir.Value:
+        dy, x_shape = required_inputs(node, 2)
+        return transposed(b, lambda x: view(b, x, node, 2), x_shape, dy)
+
+    return {name: lambda b, node: view(b, required_inputs(node, 1)[0], node, 1), f"{name}_backward": backward}
+
+
+def _extreme(kind: str, b: Builder, node: ir.Node) -> ir.Value:
+    return b.op(f"Reduce{kind}", *required_inputs(node, 1), keepdims=0)
+
+
+def _extreme_along(kind: str, b: Builder, node: ir.Node) -> Replacement:
+    (x,) = required_inputs(node, 1)
+    axis, keeps = _axis(node, 1, "dim", rank_of(x)), _number(node, 2, "keepdim", 0)
+    places = b.op(f"Arg{kind}", x, axis=axis, keepdims=keeps)
+    return b.reduce(f"Reduce{kind}", x, [axis], keepdims=bool(keeps)), places
+
+
+def _selected_backward(b: Builder, node: ir.Node) -> ir.Value:
+    dy, _, places, x_shape = required_inputs(node, 4)
+    axis = _number(node, 1, "dim")
+    if not _number(node, 4, "keepdim", 0):
+        dy, places = b.Unsqueeze(dy, [axis]), b.Unsqueeze(places, [axis])
+    return b.op("GatherElementsGrad", dy, x_shape, places, domain=MICROSOFT, axis=axis)
+
+
+def _argmax(b: Builder, node: ir.Node) -> ir.Value:
+    (x,), keeps = required_inputs(node, 1), _number(node, 2, "keepdim", 0)
+    if optional_input(node, 1) is not None:
+        return b.ArgMax(x, axis=_number(node, 1, "dim"), keepdims=keeps)
+    return b.reshape(b.ArgMax(b.Reshape(x, [-1]), keepdims=0), [1] * rank_of(x) if keeps else [])
+
+
+def _bitwise_or(b: Builder, node: ir.Node) -> ir.Value:
+    inputs = required_inputs(node, 2)
+    return b.op("Or" if inputs[0].dtype == ir.DataType.BOOL else "BitwiseOr", *inputs)
+
+
+def _group_norm(b: Builder, node: ir.Node) -> Replacement:
+    stored, groups = required_inputs(node, 3), _number(node, 6, "group")
+    if (epsilon := constant_list(optional_input(node, 7))) is None:
+        raise UnsupportedError("its eps is not a constant")
+    x, scale, bias = (b.cast(value, b.accumulator_type(stored[0])) for value in stored)
+    settings = {"over": "group", "groups": groups, "epsilon": float(epsilon[0]), **channels_first(x)}
+    y, mean, inverse, _ = normalized(b, x, scale, bias, **settings)
+    statistics = (b.reshape(value, [b.size(x, 0), groups]) for value in (mean, inverse))
+    return [b.cast_like(value, stored[0]) for value in (y, *statistics)]
+
+
+def _group_norm_backward(b: Builder, node: ir.Node) -> Replacement:
+    stored, groups = required_inputs(node, 5), _number(node, 8, "group")
+    dy, x, mean, inverse, scale = (b.cast(value, b.accumulator_type(stored[1])) for value in stored)
+    statistics = (b.reshape(value, [b.size(x, 0), groups]) for value in (mean, inverse))
+    gradients = normalization_gradients(
+        b, b.shaped_like(dy, x), x, scale, *statistics, over="group", groups=groups, **channels_first(x)
+    )
+    return [b.cast_like(gradient, stored[1]) for gradient in gradients]
+
+
+def _nearest(b: Builder, x: ir.Value, sizes: Sequence[Size], _: int) -> ir.Value:
+    for axis, size in enumerate(sizes, 2):
+        source = b.size(x, axis)
+        # In float32, as PyTorch rounds.
+        ratio = b.Div(b.cast(b.scalar(source), _FLOAT), b.cast(b.scalar(size), _FLOAT))
+        cells = b.cast(b.Floor(b.Mul(b.cast(_counting(b, size), _FLOAT), ratio)), _INT64)
+        x = b.Gather(x, b.Min(cells, source - 1), axis=axis)
+    return x
+
+
+def _bicubic(b: Builder, x: ir.Value, sizes: Sequence[Size], aligns: int) -> ir.Value:
+    mode = "align_corners" if aligns else "half_pixel"
+    whole = b.vector([*b.sizes(x)[:2], *sizes])
+    return b.Resize(x, None, None, whole, mode="cubic", coordinate_transformation_mode=mode)
+
+
+def _upsampling(name: str, rank: int) -> dict[str, Rule]:
+    is_cubic = "bicubic" in name
+    resample = _bicubic if is_cubic else _nearest
+
+    def forward(b: Builder, node: ir.Node) -> ir.Value:
+        (x,), listed = required_inputs(node, 1), optional_input(node, 1)
+        factors = optional_input(node, 2 + is_cubic)
+        sizes = b.unpack(listed, rank) if listed else _scaled(b.sizes(x, rank + 2)[2:], factors)
+        return resample(b, x, sizes, is_cubic and _number(node, 2, "align_corners"))
+
+    def backward(b: Builder, node: ir.Node) -> ir.Value:
+        dy, _, x_shape = required_inputs(node, 3)
+        if any(node.inputs[3 + is_cubic :]):
+            raise UnsupportedError("it is given scales, which ORTModule never does")
+        aligns = is_cubic and _number(node, 3, "align_corners")
+        return transposed(b, lambda x: resample(b, x, b.sizes(dy, rank + 2)[2:], aligns), x_shape, dy)
+
+    return {f"{name}.vec": forward, f"{name}_backward": backward}
+
+
+def _scaled(sizes: Sequence[Size], listed: ir.Value | None) -> list[Size]:
+    if (factors := constant_list(listed)) is None or len(factors) != len(sizes):
+        raise UnsupportedError("it needs an output size, or a constant scale factor for each axis")
+    scaled: list[Size] = []
+    for size, factor in zip(sizes, factors, strict=True):
+        if isinstance(size, int) and size * factor % 1 == 0:
+            scaled.append(int(size * factor))
+        elif factor % 1 == 0:
+            scaled.append(size * int(factor))
+        else:
+            raise UnsupportedError(
+                f"its scale factor {factor:g} may give no whole size, and ORTModule's gradient is then that "
+                "of another operation; give an output size"
+            )
+    return scaled
+
+
+_OPERATORS: dict[str, Rule] = {
+    "argmax": _argmax,
+    "bitwise_or.Tensor": _bitwise_or,
+    "embedding": _embedding,
+    "embedding_backward": _embedding_backward,
+    "max": functools.partial(_extreme, "Max"),
+    "max.dim": functools.partial(_extreme_along, "Max"),
+    "min": functools.partial(_extreme, "Min"),
+    "min.dim": functools.partial(_extreme_along, "Min"),
+    "native_group_norm": _group_norm,
+    "native_group_norm_backward": _group_norm_backward,
+    "numpy_T": lambda b, node: b.Transpose(*required_inputs(node, 1)),
+    "value_selecting_reduction_backward": _selected_backward,
+    **_and_backward("diagonal", _diagonal),
+    **_and_backward("unfold", _unfold),
+    **_upsampling("upsample_nearest1d", 1),
+    **_upsampling("upsample_nearest2d", 2),
+    **_upsampling("upsample_nearest3d", 3),
+    **_upsampling("upsample_bicubic2d", 2),
+}
+
+
+def _aten(b: Builder, node: ir.Node) -> Replacement | None:
+    return rule(b, node) if (rule := aten_rule(node)) else None
+
+
+RULES: dict[OpKey, Rule] = {ATEN: _aten}

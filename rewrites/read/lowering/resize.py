@@ -1,0 +1,179 @@
+"""The gradient of Resize.
+
+Resize is linear and works on each axis alone. So its weights along an axis are found by resizing a probe with
+the same attributes, and no rounding rule is written a second time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.builder import Builder, Size, product
+from onnx_poolgrad.graph.editing import Rule
+from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.shape_rules import misjudged_sizes
+from onnx_poolgrad.rewrites.read.lowering.indexing import scatter_add
+from onnx_poolgrad.schemas import MICROSOFT
+
+_LONGEST_MATRIX_AXIS = 1024
+_REPEATING_MODES = {
+    ("asymmetric", "floor"),
+    ("half_pixel", "round_prefer_ceil"),
+    ("half_pixel", "round_prefer_floor"),
+    ("pytorch_half_pixel", "round_prefer_floor"),
+}
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """One axis of a Resize. `scale` is a vector of one float, or None if the node was given sizes."""
+
+    size: Size
+    resized: Size
+    scale: ir.Value | None
+    settings: dict[str, Any]
+    anything_changes: Size
+    region: ir.Value | None = None
+    """The start and the end, for tf_crop_and_resize."""
+
+    @property
+    def mode(self) -> str:
+        return str(self.settings.get("mode", "nearest"))
+
+    def apply(self, b: Builder, rows: ir.Value, count: Size) -> ir.Value:
+        """Resizes each row of a float32 [count, size] matrix."""
+        rows = b.reshape(rows, [count, 1, 1, self.size])
+        if self.region is not None:
+            roi = b.Gather(b.Concat([0, 1], self.region, axis=0), [0, 0, 0, 2, 1, 1, 1, 3])
+            sizes = [count, 1, 1 + self.anything_changes, self.resized]
+            resized = b.Slice(b.Resize(rows, roi, None, sizes, **self.settings), [0], [1], [2])
+        elif self.scale is None:
+            resized = b.Resize(rows, None, None, [count, 1, 1, self.resized], **self.settings)
+        else:
+            # onnxruntime merely copies when no size changes, whatever the scales. The probe must do the same.
+            spare = b.cast(b.vector([1, 1, 1 + self.anything_changes]), ir.DataType.FLOAT)
+            resized = b.Resize(rows, None, b.Concat(spare, self.scale, axis=0), **self.settings)
+            resized = b.Slice(resized, [0], [1], [2])
+        return b.reshape(resized, [count, self.resized])
+
+    def repeats(self) -> int | None:
+        """The whole factor by which each cell is just repeated, if that is what happens."""
+        rounding = (
+            self.settings.get("coordinate_transformation_mode", "half_pixel"),
+            self.settings.get("nearest_mode", "round_prefer_floor"),
+        )
+        factor = (constant_list(self.scale) or [0])[0]
+        if self.scale is None and isinstance(self.size, int) and isinstance(self.resized, int):
+            factor = self.resized / self.size
+        is_whole = factor >= 1 and factor == int(factor)
+        return int(factor) if self.mode == "nearest" and rounding in _REPEATING_MODES and is_whole else None
+
+
+def resize_grad(b: Builder, node: ir.Node) -> ir.Value:
+    dy, x = required_inputs(node, 2)
+    settings, rank = attributes(node), rank_of(x)
+    settings.pop("extrapolation_value", None)
+    scales = optional_input(node, 3)
+    if scales is not None and scales.shape == [0]:
+        scales = None
+    if settings.pop("keep_aspect_ratio_policy", "stretch") != "stretch" and scales is None:
+        raise UnsupportedError("keep_aspect_ratio_policy must be stretch")
+    axes = [axis % rank for axis in settings.pop("axes", range(rank))]
+
+    old, new = b.sizes(x), b.sizes(dy, rank)
+    factors = {axis: None if scales is None else b.Gather(scales, [i]) for i, axis in enumerate(axes)}
+    regions = {}
+    if settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        roi = required_inputs(node, 3)[2]
+        regions = {axis: b.Gather(roi, [i, len(axes) + i]) for i, axis in enumerate(axes)}
+    cropped = {axis for axis, region in regions.items() if constant_list(region) != [0, 1]}
+    factors = {a: factor for a, factor in factors.items() if a in cropped or not _is_kept(a, factor, x, dy)}
+    changes = b.minimum(sum((new[a] - old[a]) * (new[a] - old[a]) for a in factors), 1)
+
+    dx = b.cast(dy, b.accumulator_type(dy))
+    for axis in sorted(factors):
+        stretch = _Stretch(old[axis], new[axis], factors[axis], settings, changes, regions.get(axis))
+        outer, inner = product(old[:axis]), product(new[axis + 1 :])
+        dx = _transpose_axis(b, stretch, dx, outer, inner, is_signal=rank == 3)
+    return b.cast_like(b.reshape(dx, b.shape(x)), dy)
+
+
+def _is_kept(axis: int, scale: ir.Value | None, x: ir.Value, dy: ir.Value) -> bool:
+    if scale is not None:
+        return constant_list(scale) == [1]
+
+    def has_same_size(y: ir.Value) -> bool:
+        return x.shape is not None and y.shape is not None and y.shape[axis] == x.shape[axis]
+
+    forward = [reader.outputs[0] for reader in x.consumers() if reader.op_type == "Resize"]
+    return has_same_size(dy) or (bool(forward) and all(map(has_same_size, forward)))
+
+
+def _transpose_axis(
+    b: Builder, stretch: _Stretch, dy: ir.Value, outer: Size, inner: Size, is_signal: bool
+) -> ir.Value:
+    """From [outer, resized, inner] to [outer, size, inner], in any shape."""
+    if factor := stretch.repeats():
+        return b.reduce("ReduceSum", b.reshape(dy, [outer * stretch.size, factor, inner]), [1])
+    is_long = stretch.size > _LONGEST_MATRIX_AXIS if isinstance(stretch.size, int) else is_signal
+    reads_two = stretch.mode != "cubic" and not stretch.settings.get("antialias") and stretch.region is None
+    if is_long and reads_two and b.opset >= 16:
+        return _scatter_to_neighbours(b, stretch, b.reshape(dy, [outer, stretch.resized, inner]))
+    cells = b.Range(0, stretch.size, 1)
+    identity = b.cast(b.Equal(b.Unsqueeze(cells, [1]), cells), ir.DataType.FLOAT)
+    weights = b.cast_like(stretch.apply(b, identity, stretch.size), dy)
+    if inner == 1:
+        return b.MatMul(b.reshape(dy, [outer, stretch.resized]), b.Transpose(weights, perm=[1, 0]))
+    return b.MatMul(weights, b.reshape(dy, [outer, stretch.resized, inner]))
+
+
+def _scatter_to_neighbours(b: Builder, stretch: _Stretch, dy: ir.Value) -> ir.Value:
+    """For long axes, where a matrix of weights would be huge. Resizing 0, 1, 2... tells each source."""
+    cells = b.Range(0, stretch.size, 1)
+    source = b.Reshape(stretch.apply(b, b.cast(cells, ir.DataType.FLOAT), 1), [1, -1, 1])
+    shape = [b.size(dy, 0), stretch.size, b.size(dy, 2)]
+
+    def spread(places: ir.Value, values: ir.Value) -> ir.Value:
+        return scatter_add(b, shape, b.Expand(places, b.shape(dy)), values, axis=1)
+
+    if stretch.mode == "nearest":
+        return spread(b.cast(source, ir.DataType.INT64), dy)
+    # Of two neighbours one is odd. Resizing 0, 1, 0, 1... gives its weight to full precision.
+    parity = b.cast(b.Mod(cells, 2), ir.DataType.FLOAT)
+    odd_share = b.Mul(dy, b.cast_like(b.Reshape(stretch.apply(b, parity, 1), [1, -1, 1]), dy))
+    last = stretch.size - 1
+    odd = b.Add(b.Mul(b.cast(b.Div(source, 2), ir.DataType.INT64), 2), 1)
+    even = b.Mul(b.cast(b.Div(b.Add(source, 1), 2), ir.DataType.INT64), 2)
+    return b.Add(spread(b.Min(odd, last), odd_share), spread(b.Min(even, last), b.Sub(dy, odd_share)))
+
+
+def resize_with_misjudged_size(b: Builder, node: ir.Node) -> ir.Value | None:
+    """onnxruntime folds Shape nodes by the size that onnx infers, so a wrong one is given outright."""
+    if not (true := misjudged_sizes(node)):
+        return None
+    (x,), settings, scales = required_inputs(node, 1), attributes(node), constant_list(node.inputs[2]) or []
+    if settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    settings.pop("keep_aspect_ratio_policy", None)
+    rank = rank_of(x)
+    listed = {
+        axis % rank: scale for axis, scale in zip(settings.pop("axes", range(rank)), scales, strict=False)
+    }
+    others = [1.0 if axis in true else listed.get(axis, 1.0) for axis in range(rank)]
+    if set(others) != {1}:
+        scaled = b.Resize(x, None, others, **settings)
+        if scaled.shape == x.shape:
+            raise UnsupportedError("its scales give other sizes than onnx infers; give it sizes instead")
+        x = scaled
+    return b.Resize(x, None, None, [true.get(axis, b.size(x, axis)) for axis in range(rank)], **settings)
+
+
+RULES: dict[OpKey, Rule] = {
+    ("", "Resize"): resize_with_misjudged_size,
+    (MICROSOFT, "ResizeGrad"): resize_grad,
+}

@@ -1,0 +1,1 @@
+"""Finds the layers that an exporter has spelt out."""

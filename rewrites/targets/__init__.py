@@ -1,1 +1,0 @@
-"""What each target and engine needs beyond the operators' own forms."""
