@@ -13,7 +13,7 @@ from onnx import helper
 from benchmarks.kernels.sessions import IR_VERSION, OPSET, BoundSession
 from benchmarks.kernels.timing import Contender, check, race
 from benchmarks.kernels.workloads import Array
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
 
 FEATURES, SCALE = (2, 256, 100, 152), 1 / 8
 LAYERS = {"box head": (1024, 7), "mask head": (256, 14)}

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli.entry import build_parser
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, SCHEMAS
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
+from onnx_poolgrad.operators.registry import SCHEMAS
 
 PINNED = Path(__file__).with_name("public_interface.json")
 

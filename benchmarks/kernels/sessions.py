@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 import onnx_poolgrad as pg
 from benchmarks.kernels.timing import Contender
 from benchmarks.kernels.workloads import Array, Workload, allocate, as_channels_first, stored, stored_shape
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
 
 OPSET, IR_VERSION = 21, 10
 

@@ -5,7 +5,7 @@ from onnx_poolgrad.autodiff.forward import expose_batch_statistics, prepare_forw
 from onnx_poolgrad.autodiff.gradient_nodes import expand_gradient_nodes
 from onnx_poolgrad.autodiff.reach import Role, find_roles
 from onnx_poolgrad.autodiff.registry import register_gradient
-from onnx_poolgrad.schemas import import_all
+from onnx_poolgrad.discovery import import_all
 
 import_all("onnx_poolgrad.autodiff.rules")
 

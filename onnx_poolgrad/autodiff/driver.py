@@ -19,13 +19,13 @@ from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
 from onnx_poolgrad.autodiff.sums import added, is_sequence
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
 from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import captured, label
 from onnx_poolgrad.graph.shape_inference import declare, declared
 from onnx_poolgrad.graph.tidying import forget_unproven_sizes
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION
 
 
 def differentiate(

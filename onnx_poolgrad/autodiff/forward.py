@@ -15,6 +15,7 @@ from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.autodiff.training_modes import restore_training_modes
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import discard
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.names import give_provisional_name, stem
@@ -27,11 +28,10 @@ from onnx_poolgrad.graph.nodes import (
     optional_input,
     subgraphs,
 )
-from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_inference import assume, declare, infer_model
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
 from onnx_poolgrad.graph.size_disagreements import settle_size_disagreements
-from onnx_poolgrad.schemas import MICROSOFT
+from onnx_poolgrad.io.preparation import prepare
 
 
 def prepare_forward(model: ir.Model, opset: int | None = None) -> None:

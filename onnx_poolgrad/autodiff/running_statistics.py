@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.training_modes import training_batch_norm
 from onnx_poolgrad.errors import UnsupportedError, some_names
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import replace
 from onnx_poolgrad.graph.nodes import (
     attributes,
@@ -30,7 +31,6 @@ from onnx_poolgrad.graph.pytorch_calls import (
     is_from_pytorch,
     signature_targets,
 )
-from onnx_poolgrad.schemas import MICROSOFT
 
 _WAY_OUT = "export the net with onnx_poolgrad.torch.export_module, or with that layer in eval()"
 _BATCH_NORMS = (("", "BatchNormalization"), (MICROSOFT, "BatchNormInternal"))

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, replace
 from onnx_poolgrad.graph.nodes import (
     attributes,
@@ -19,7 +20,6 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
 )
 from onnx_poolgrad.graph.pytorch_calls import CALL_KEY, Call, call_of
-from onnx_poolgrad.schemas import MICROSOFT
 
 _IN_TRAINING = ("_native_batch_norm_legit_functional", "_native_batch_norm_legit")
 

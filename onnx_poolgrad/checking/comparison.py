@@ -11,10 +11,10 @@ import onnx_ir as ir
 from onnx_poolgrad import reference
 from onnx_poolgrad.checking.pinning import fix_dropout_masks, pin, sensitive_values
 from onnx_poolgrad.errors import warn
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.models import to_proto
 from onnx_poolgrad.probing.runs import TOLERANCES, Arrays, Probe, by_name, nudged
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,13 @@ import onnx_ir as ir
 from onnx_poolgrad.checking.training_faults import training_faults
 from onnx_poolgrad.engines import ENGINES, ONNXRUNTIME
 from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, describe, label, op_name
-from onnx_poolgrad.graph.preparation import is_too_new, prepare
 from onnx_poolgrad.graph.shape_inference import infer_model, is_own_symbol
 from onnx_poolgrad.io.models import ModelSource, load_model
+from onnx_poolgrad.io.preparation import is_too_new, prepare
 from onnx_poolgrad.rewrites.backends.extensions import read_python_calls
 from onnx_poolgrad.rewrites.backends.retargeting import retarget
 from onnx_poolgrad.rewrites.lower.devices.placement import data_type, left_to_cpu, reads_data
@@ -26,7 +27,6 @@ from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import read_in_place
 from onnx_poolgrad.rewrites.read.blockers import blockers
 from onnx_poolgrad.rewrites.read.dialects import is_foreign, read_dialects
-from onnx_poolgrad.schemas import DOMAIN
 
 
 @dataclass

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import find_unused, tidy
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 _KINKED = {"Abs", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min", "PRelu", "ReduceMax", "Relu"}
 

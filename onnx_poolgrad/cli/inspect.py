@@ -74,9 +74,9 @@ def _weights(path: str, report: Inspection) -> list[TensorGroup]:
     from onnx_poolgrad.export.storage import part_statistics
     from onnx_poolgrad.export.weights.choosing import Weights
     from onnx_poolgrad.export.weights.listing import UNTRAINED_KEY, list_forward, list_step
+    from onnx_poolgrad.format.keys import GRAD_SUFFIX
     from onnx_poolgrad.format.roles import Roles
     from onnx_poolgrad.io.models import load_model
-    from onnx_poolgrad.schemas import GRAD_SUFFIX
 
     model = load_model(path)
     if UNTRAINED_KEY in model.metadata_props or Roles(model.graph).trained:

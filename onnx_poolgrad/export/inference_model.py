@@ -8,6 +8,7 @@ from onnx_poolgrad.errors import ModelError, warn
 from onnx_poolgrad.export.lora import merge_adapters
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.signature import Signature
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import describe
 from onnx_poolgrad.inference.forward_record import (
@@ -16,7 +17,6 @@ from onnx_poolgrad.inference.forward_record import (
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.rewrites.read.blockers import blockers
-from onnx_poolgrad.schemas import DOMAIN
 
 
 def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | None = None) -> ir.Model:

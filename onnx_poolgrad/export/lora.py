@@ -25,11 +25,11 @@ from onnx_poolgrad.export.quantized_layers import QuantizedLayer, opened, quanti
 from onnx_poolgrad.export.weights.aliases import Aliases, add_names
 from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import take_over
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, op_key, optional_input, required_inputs
 from onnx_poolgrad.graph.tidying import remove_unused
-from onnx_poolgrad.schemas import MICROSOFT
 
 LORA_KEY = "onnx_poolgrad.lora"
 A_SUFFIX, B_SUFFIX = ".lora_A", ".lora_B"

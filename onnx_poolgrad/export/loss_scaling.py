@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.export.recipe import Tally
 from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 # The first two are those of PyTorch's GradScaler.
 _FIRST_SCALE, _GROWTH_INTERVAL, _LARGEST_SCALE, _LARGEST_IN_FLOAT16 = 2.0**16, 2000, 2.0**24, 2.0**15

@@ -15,10 +15,11 @@ from onnx_poolgrad.arguments import checked_number
 from onnx_poolgrad.choices import OPTIMIZERS
 from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.format.interface import LEARNING_RATE, Interface, name_of
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.roles import STATE_PREFIX
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.schemas import DOMAIN, NEXT_SUFFIX
 
 OPTIMIZER_KEY = "onnx_poolgrad.optimizer"
 NO_DECAY_KEY = "onnx_poolgrad.no_decay"

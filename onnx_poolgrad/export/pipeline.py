@@ -41,19 +41,20 @@ from onnx_poolgrad.export.weights.choosing import Weights
 from onnx_poolgrad.export.weights.listing import record_reasons
 from onnx_poolgrad.export.weights.sharing import restore_parameters
 from onnx_poolgrad.format.interface import LOSS, Interface, name_of
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.signature import Signature, switches
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, without_collection
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.graph.preparation import inline_functions
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.size_names import declare_parted_names, part_shared_names
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.inference.eval_patch import computes_in_eval, refuse_adapters_in_eval
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY, record_forward
 from onnx_poolgrad.io.models import ModelSource, load_model, to_proto
+from onnx_poolgrad.io.preparation import inline_functions
 from onnx_poolgrad.operators.pooling.disputed import pool_as_onnxruntime_does
 from onnx_poolgrad.rewrites.backends.compiling import compile_model
 from onnx_poolgrad.rewrites.backends.engine_record import record_engine
@@ -64,7 +65,6 @@ from onnx_poolgrad.rewrites.read.reading import read_model
 from onnx_poolgrad.rewrites.read.state import ACCUMULATOR, expose_updates
 from onnx_poolgrad.rewrites.recognise.layers import recognise_layers
 from onnx_poolgrad.rewrites.recognise.logarithms import stabilise_logarithms
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 
 @dataclass(frozen=True)

@@ -15,19 +15,21 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import PoolGradError, PoolGradWarning, UnsupportedError
 from onnx_poolgrad.export.inference_model import inference_model
 from onnx_poolgrad.format.interface import LOSS, name_of
+from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.format.roles import SEED
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.extraction import extract, named_values
 from onnx_poolgrad.graph.nodes import attributes, captured, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.pytorch_calls import call_of, differs_in_eval
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.operators.dropout import KEY_LENGTH
+from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.probing.inputs import is_mask, other_samples
 from onnx_poolgrad.probing.runs import Arrays, Probe, distance, nudged, stored_bytes, tolerance_of
 from onnx_poolgrad.rewrites.recognise.logarithms import may_be_inexact
 from onnx_poolgrad.runtime.library import find_library
-from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX, SCHEMAS
 
 _MOST_STORED_BYTES = 2**27
 _MOST_INPUT_ELEMENTS = 2**23

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.format.interface import LEARNING_RATE, name_of
-from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 
 SEED = "random_seed"
 STATE_PREFIX = "optimizer/"

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import onnx
 import onnx_ir as ir
 
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.facts import Dim, Fact, input_fact
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input
-from onnx_poolgrad.schemas import MICROSOFT
 
 _FLOAT = ir.DataType.FLOAT
 

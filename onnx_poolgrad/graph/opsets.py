@@ -16,6 +16,7 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import bodies, known_values
 from onnx_poolgrad.graph.attention import attention, changes_with_opset, rotary_embedding
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder, product
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.early_scans import batched_scan
 from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
 from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
@@ -31,7 +32,6 @@ from onnx_poolgrad.graph.nodes import (
     subgraphs,
 )
 from onnx_poolgrad.graph.shape_inference import ONNX_FAULTS, find_schema, node_proto, type_proto
-from onnx_poolgrad.schemas import MICROSOFT
 
 # Attribute values that came later than their attribute, with the opset that brought each.
 _LATER_CHOICES = {

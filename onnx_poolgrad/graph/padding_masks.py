@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input
-from onnx_poolgrad.schemas import MICROSOFT
 
 GROUPED_ATTENTION = (MICROSOFT, "GroupQueryAttention")
 _KEEP_THE_NUMBERS = {("", op) for op in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")}

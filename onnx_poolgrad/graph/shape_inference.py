@@ -18,13 +18,13 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.loops import Loop, common, fact_of_items, is_loop
 from onnx_poolgrad.graph.node_signatures import inferred_once
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, misjudged_sizes, symbolic_count, takes_all
 from onnx_poolgrad.graph.window import Window
-from onnx_poolgrad.schemas import DOMAIN, SCHEMAS
 
 ONNX_FAULTS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
@@ -87,7 +87,7 @@ def infer_node(node: ir.Node, opset: int) -> None:
     if stored is not None and stored.type == ir.AttributeType.TENSOR and (tensor := stored.value) is not None:
         for output in node.outputs:
             output.type, output.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-    elif rule := SCHEMAS[node.op_type].shapes if node.domain == DOMAIN else SHAPE_RULES.get(op_key(node)):
+    elif rule := SHAPE_RULES[op_key(node)] if node.domain == DOMAIN else SHAPE_RULES.get(op_key(node)):
         for output, fact in zip(node.outputs, rule(node), strict=False):
             assume(output, fact)
     elif node.domain == "" and (schema := find_schema(node.op_type, opset)):

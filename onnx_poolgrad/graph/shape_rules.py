@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, input_fact, listed_dims
 from onnx_poolgrad.graph.fused_shapes import FUSED_SHAPES
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, describe, optional_input
 from onnx_poolgrad.graph.window import Window, adaptive_output_size
-from onnx_poolgrad.schemas import MICROSOFT
 
 ShapeRule = Callable[[ir.Node], Sequence[Fact]]
 
@@ -219,3 +219,4 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     **{(MICROSOFT, op): like(0) for op in _SHAPED_AS_FIRST_INPUT},
     **{(MICROSOFT, op): like(1) for op in _SHAPED_AS_SECOND_INPUT},
 }
+"""The `operators` package adds the rules of our own."""

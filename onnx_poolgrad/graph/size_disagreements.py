@@ -5,12 +5,12 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, describe, label, op_key, optional_input
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.window import Window
-from onnx_poolgrad.schemas import MICROSOFT
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 # Which input holds the ends. The steps come two later.

@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable
 
 import onnx_ir as ir
 
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
 from onnx_poolgrad.graph.known_values import constant
 from onnx_poolgrad.graph.names import settle_names
@@ -21,7 +22,6 @@ from onnx_poolgrad.graph.nodes import (
     subgraphs,
 )
 from onnx_poolgrad.graph.shape_inference import assume, declare, declared, is_own_symbol
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
 
 _MERGED = {
     *("Add", "Concat", "Div", "Expand", "Gather", "Mul"),

@@ -16,9 +16,9 @@ from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.names import give_provisional_name
 from onnx_poolgrad.graph.nodes import all_graphs, required_inputs, subgraphs
-from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.io.preparation import prepare
 
 _KEY = "onnx_poolgrad.eval_patch"
 _SQUASHING = ("LogSoftmax", "Sigmoid", "Softmax")

@@ -16,12 +16,12 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.graph.tidying import import_used_domains, tidy
 from onnx_poolgrad.inference.eval_patch import drop_eval_patch, read_by_eval_patch
 from onnx_poolgrad.inference.mode import mend_early_record, set_inference_mode
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 FORWARD_KEY = "onnx_poolgrad.forward"
 _IS_SETTLED = "noise_is_settled"

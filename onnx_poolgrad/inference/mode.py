@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.exporter_faults import mend_exporter_faults
 from onnx_poolgrad.autodiff.running_statistics import tracks_nothing, uses_batch_statistics
 from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import (
@@ -22,7 +23,6 @@ from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.inference.eval_patch import apply_eval_patch
 from onnx_poolgrad.inference.noise import settle_noise
-from onnx_poolgrad.schemas import MICROSOFT
 
 
 def set_inference_mode(model: ir.Model, noise: str | None = "keep") -> None:

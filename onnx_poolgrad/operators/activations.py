@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
-from onnx_poolgrad.schemas import DOMAIN, Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, in_float32
 
 ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu", "silu", "hard_swish", "gelu", "gelu_tanh")
 JUDGED_BY_RESULT = ("relu", "relu6", "leaky_relu")

@@ -14,7 +14,7 @@ from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.convolution.products import plus
 from onnx_poolgrad.operators.dropout import check_ratio, dropped, kept_cells
-from onnx_poolgrad.schemas import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, in_float32
 
 SWAP_TIME_AND_HEADS = [0, 2, 1, 3]
 _OPERANDS = ("Q", "K", "V", "Bias", "key")

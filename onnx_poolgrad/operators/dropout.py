@@ -13,7 +13,7 @@ from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.convolution.products import plus
-from onnx_poolgrad.schemas import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, in_float32
 
 PRIME = 2**31 - 1
 KEY_LENGTH = 4

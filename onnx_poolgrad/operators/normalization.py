@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.builder import Builder, Size, product
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Dim, Fact, input_fact
 from onnx_poolgrad.graph.nodes import attributes, is_absent, rank_of, required_inputs
@@ -20,7 +21,7 @@ from onnx_poolgrad.operators.activations import (
     before_activation,
     check_activation,
 )
-from onnx_poolgrad.schemas import DOMAIN, Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, in_float32
 
 _KINDS = ("batch", "group", "last", "rms")
 _SHARED = ("over", "groups", "channels_last", *ACTIVATION_ATTRIBUTES)

@@ -9,7 +9,7 @@ from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Fact, input_fact, listed_dims
 from onnx_poolgrad.graph.nodes import required_inputs
 from onnx_poolgrad.operators.guards import checked, range_faults
-from onnx_poolgrad.schemas import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, in_float32
 
 
 def _cross_entropy(b: Builder, node: ir.Node) -> Replacement:

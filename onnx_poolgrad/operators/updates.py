@@ -13,7 +13,7 @@ from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
-from onnx_poolgrad.schemas import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, in_float32
 
 
 def adamw_update(b: Builder, weight: ir.Value, gradient: ir.Value, *rest: ir.Value) -> list[ir.Value]:

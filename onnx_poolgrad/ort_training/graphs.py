@@ -14,6 +14,7 @@ from onnx_poolgrad.export.losses.options import LossOptions
 from onnx_poolgrad.export.patterns import near_names
 from onnx_poolgrad.export.pipeline import ExportOptions, export_in_place
 from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.nodes import is_used, required_inputs
@@ -23,7 +24,6 @@ from onnx_poolgrad.io.models import load_model, to_proto
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
-from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
 
 Parameters = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
 """The trained ones, and the frozen ones."""

@@ -10,14 +10,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import DataError, GeometryError
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import declared, infer_model
 from onnx_poolgrad.graph.shape_rules import pooled_fact
 from onnx_poolgrad.graph.window import NO_POSITION, Window
 from onnx_poolgrad.io.arrays import outline_of
+from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.probing.fixed_sizes import sizes_fixed_by_weights
-from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, SCHEMAS
 
 IMAGE_SIZES = (32, 64, 224)
 MOST_ELEMENTS = 2**29

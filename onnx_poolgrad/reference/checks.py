@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.window import MAX_SPATIAL_AXES, NO_POSITION, Axis, Window
+from onnx_poolgrad.operators.registry import SCHEMAS, check_attributes
 from onnx_poolgrad.reference.arrays import (
     FLOAT_TYPES,
     Array,
@@ -19,7 +20,6 @@ from onnx_poolgrad.reference.arrays import (
     stored_shape,
 )
 from onnx_poolgrad.reference.taps import cells_under, output_shape
-from onnx_poolgrad.schemas import SCHEMAS, check_attributes
 
 _INTEGER_INPUTS = {"x_shape": np.int64, "Indices": np.int64, "Positions": np.uint8}
 

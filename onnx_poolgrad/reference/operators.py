@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 
 from onnx.reference.op_run import OpRun
 
+from onnx_poolgrad.discovery import import_all
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.reference import pooling
 from onnx_poolgrad.reference.nodes import (
     activations,
@@ -26,7 +28,6 @@ from onnx_poolgrad.reference.nodes import (
     stock_recurrent,
     updates,
 )
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT, import_all
 
 Function = Callable[..., Any]
 

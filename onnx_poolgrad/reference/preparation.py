@@ -8,9 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.graph.window import WINDOW_ATTRIBUTES, Window
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN, SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS
 
 _INPUT_COUNTS = {"AveragePoolGrad": 1, "MaxPoolGrad": 2}
 

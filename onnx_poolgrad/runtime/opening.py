@@ -13,17 +13,17 @@ import onnx_ir as ir
 import onnxruntime
 
 from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import model_nodes
-from onnx_poolgrad.graph.preparation import is_too_new
 from onnx_poolgrad.io.models import ModelSource, load_model, session_source
+from onnx_poolgrad.io.preparation import is_too_new
 from onnx_poolgrad.rewrites.backends import extensions
 from onnx_poolgrad.rewrites.backends.overloads import renew_choosers
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.rewrites.read.blockers import blockers
 from onnx_poolgrad.runtime.library import find_library
-from onnx_poolgrad.schemas import DOMAIN
 
 CPU = "CPUExecutionProvider"
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import op_key
-from onnx_poolgrad.schemas import DOMAIN, NEXT_SUFFIX
 
 # onnxruntime may drop such a node, or give its result its input's buffer.
 _VIEWS = {"Cast", "CastLike", "Dropout", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}

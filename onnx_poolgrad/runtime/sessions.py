@@ -16,6 +16,7 @@ from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training
 from onnx_poolgrad.engines import WEBGPU
 from onnx_poolgrad.errors import DataError, PoolGradWarning, some_names, warn
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.roles import OPTIONAL_SUFFIX
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.known_values import Array
@@ -26,7 +27,6 @@ from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.runtime.opening import CPU, open_session, runtime_message, to_array, to_buffer
 from onnx_poolgrad.runtime.overwriting import overwritable
 from onnx_poolgrad.runtime.placement import HOST, Placement
-from onnx_poolgrad.schemas import NEXT_SUFFIX
 
 Buffers = dict[str, OrtValue]
 

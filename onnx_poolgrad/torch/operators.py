@@ -7,7 +7,8 @@ from typing import Any
 import onnxscript
 from onnx.defs import OpSchema
 
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, SCHEMAS
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
+from onnx_poolgrad.operators.registry import SCHEMAS
 
 op: Any = onnxscript.opset18
 

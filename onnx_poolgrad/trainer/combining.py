@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.sessions import Buffers, to_buffers
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.trainer.parallel import Ranks, SharedBuffer
 
 

@@ -17,6 +17,7 @@ from onnx_poolgrad.errors import DataError, some_names, warn
 from onnx_poolgrad.export.optimizers import MASTER_SUFFIX, accumulator_name
 from onnx_poolgrad.export.patterns import near_names
 from onnx_poolgrad.export.recipe import Tally
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.format.roles import STATE_PREFIX, Roles
 from onnx_poolgrad.graph.known_values import Array
@@ -24,7 +25,6 @@ from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.sessions import Buffers
-from onnx_poolgrad.schemas import NEXT_SUFFIX
 from onnx_poolgrad.trainer.bounds import Bounds
 from onnx_poolgrad.trainer.signals import uninterrupted
 from onnx_poolgrad.trainer.state_values import Kind, check_range, fitted, rounds_to

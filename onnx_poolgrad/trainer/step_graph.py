@@ -12,13 +12,14 @@ from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.export.carried_state import resume_optimizer
 from onnx_poolgrad.export.optimizers import OPTIMIZER_KEY, add_optimizer, describe_optimizer, make_optimizer
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.roles import Roles
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.models import ModelSource, load_model
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.runtime.opening import needs_rewrite
-from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX
 
 
 def open_step_graph(step: ModelSource, optimizer: str | None, settings: Mapping[str, Any]) -> ir.Model:

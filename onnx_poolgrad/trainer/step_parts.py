@@ -13,12 +13,13 @@ from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.export.optimizers import accumulator_name
 from onnx_poolgrad.export.randomness import take_seed_as_input
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.format.roles import SEED, Roles
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.runtime.library import find_library
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, GRAD_SUFFIX, NEXT_SUFFIX
 
 _PREFIX = "onnx_poolgrad/"
 GRADIENT_SQUARES, STATISTIC_SQUARES = _PREFIX + "gradient_squares", _PREFIX + "statistic_squares"

@@ -18,13 +18,13 @@ from onnx_poolgrad.errors import DivergenceError
 from onnx_poolgrad.export.loss_scaling import LossScaling
 from onnx_poolgrad.export.randomness import draw_seed
 from onnx_poolgrad.export.recipe import Recipe
+from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.format.roles import SEED, Roles
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.sessions import Buffers, Session, number_in, to_buffers
-from onnx_poolgrad.schemas import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.trainer.bounds import LIMIT
 from onnx_poolgrad.trainer.combining import Combiner
 from onnx_poolgrad.trainer.parallel import Ranks

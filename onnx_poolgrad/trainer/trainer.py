@@ -21,6 +21,7 @@ from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
 from onnx_poolgrad.export.inference_model import inference_model
 from onnx_poolgrad.export.recipe import Recipe, Schedule, Tally, read_recipe, write_recipe
 from onnx_poolgrad.format.interface import LEARNING_RATE
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.position import POSITION_KEY, Position
 from onnx_poolgrad.format.roles import SEED, Roles
 from onnx_poolgrad.graph.known_values import Array
@@ -29,7 +30,6 @@ from onnx_poolgrad.io.models import ModelSource, load_weights, save_model, to_pr
 from onnx_poolgrad.io.models.mapping import map_weights
 from onnx_poolgrad.io.state_files import StateFile, write_state
 from onnx_poolgrad.runtime.placement import Placement, Provider
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 from onnx_poolgrad.trainer.evaluation import Evaluator, Scores
 from onnx_poolgrad.trainer.fitting import Fitting, OnStep
 from onnx_poolgrad.trainer.journal import Journal

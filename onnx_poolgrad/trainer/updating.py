@@ -14,10 +14,10 @@ from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.errors import DataError, PoolGradError
 from onnx_poolgrad.export.optimizers import stored_optimizer
 from onnx_poolgrad.format.interface import LEARNING_RATE
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.sessions import Buffers, Session, number_in
-from onnx_poolgrad.schemas import NEXT_SUFFIX
 from onnx_poolgrad.trainer import step_parts
 from onnx_poolgrad.trainer.bounds import Bounds
 from onnx_poolgrad.trainer.state import State

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_poolgrad.engines import ENGINES
+from onnx_poolgrad.format.keys import FORMAT_KEY, FORMAT_VERSION, GRAD_SUFFIX
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Rule, expand, first_of
 from onnx_poolgrad.graph.nodes import op_key
 from onnx_poolgrad.graph.reuse import reusing
@@ -22,6 +24,7 @@ from onnx_poolgrad.operators.pooling.disputed import warn_of_changed_pools
 from onnx_poolgrad.operators.pooling.pairs import join_max_pools
 from onnx_poolgrad.operators.pooling.stock_pools import explicit_pool
 from onnx_poolgrad.operators.pooling.winners import share_winners
+from onnx_poolgrad.operators.registry import SCHEMAS, in_any_type
 from onnx_poolgrad.rewrites.backends.extensions import write_python_calls
 from onnx_poolgrad.rewrites.backends.functions import add_fallbacks
 from onnx_poolgrad.rewrites.fuse import fuse
@@ -34,15 +37,6 @@ from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.read.blockers import refuse_unknown_nodes
 from onnx_poolgrad.rewrites.read.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.read.lowering.relu import mark_finite_gradients
-from onnx_poolgrad.schemas import (
-    DOMAIN,
-    FORMAT_KEY,
-    FORMAT_VERSION,
-    GRAD_SUFFIX,
-    MICROSOFT,
-    SCHEMAS,
-    in_any_type,
-)
 
 Forms = Callable[[ir.Node], Rule | None]
 """Names the rule that may have another form for a node."""

@@ -15,13 +15,13 @@ import onnx_ir as ir
 
 from onnx_poolgrad.engines import ONNXRUNTIME
 from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import attributes, model_nodes
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY
 from onnx_poolgrad.rewrites.backends.compiling import compile_model
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.read.reading import read_model
-from onnx_poolgrad.schemas import DOMAIN
 
 ENGINE_KEY = "onnx_poolgrad.engine"
 

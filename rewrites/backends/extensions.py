@@ -19,11 +19,12 @@ import onnx_ir as ir
 from onnx_poolgrad import reference
 from onnx_poolgrad.errors import PoolGradError, UsageError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION, PYTHON_DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, model_nodes, required_inputs
 from onnx_poolgrad.operators.guards import checked
+from onnx_poolgrad.operators.registry import SCHEMAS, in_any_type
 from onnx_poolgrad.rewrites.backends.functions import add_functions
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, PYTHON_DOMAIN, SCHEMAS, in_any_type
 
 if TYPE_CHECKING:
     import onnxruntime

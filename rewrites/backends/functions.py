@@ -15,13 +15,14 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError, warn
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import BODY_ATTRIBUTE, DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, dtype_of, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.rewrites.backends.overloads import told_apart
-from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN, SCHEMAS
 
 _IR_WITH_OVERLOADS = 10
 

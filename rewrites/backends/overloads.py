@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN
+from onnx_poolgrad.graph.domains import BODY_ATTRIBUTE, DOMAIN
 
 _COMPLAINT = "this_runtime_ignores_overloads__register_the_library_or_upgrade"
 

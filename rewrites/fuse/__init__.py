@@ -5,13 +5,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.editing import Refusals, expand, first_of
 from onnx_poolgrad.graph.tidying import Unused, merge_equal_nodes, remove_unused
 from onnx_poolgrad.rewrites.fuse.cross_entropy import join_cross_entropies
 from onnx_poolgrad.rewrites.fuse.epilogues import fuse_epilogues
 from onnx_poolgrad.rewrites.fuse.layout import Layout, simplify_transposes
 from onnx_poolgrad.rewrites.fuse.native_forms import native_form
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 
 def fuse(model: ir.Model, refusals: Refusals, spared: Unused) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, detach, op_key, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.guards import checked, shape_faults
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 _MANY_CLASSES = 256
 _NO_LABEL = -(2**31)

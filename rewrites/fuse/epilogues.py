@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes, have_one_shape
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand, take_over
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import attributes, detach, is_absent, op_key, required_inputs, sort
@@ -16,7 +17,7 @@ from onnx_poolgrad.operators.activations import (
     JUDGED_BY_RESULT,
     activation_gradient,
 )
-from onnx_poolgrad.schemas import DOMAIN, SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS
 
 _TAKING_A_BIAS = ("Convolution", "ConvolutionInputGrad", "MatrixProduct")
 _TAKING_A_SUM = (*_TAKING_A_BIAS, "NormalizationGrad", "SeededDropout")

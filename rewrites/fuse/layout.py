@@ -13,6 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import TO_CHANNELS_FIRST, Builder
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
@@ -30,8 +31,8 @@ from onnx_poolgrad.graph.nodes import (
 from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.graph.window import NO_POSITION
 from onnx_poolgrad.operators.pooling.pairs import window_of
+from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.rewrites.fuse.long_sums import is_long, reduce_in_stages
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT, SCHEMAS
 
 _Moved = Callable[[Builder, ir.Node], Sequence[ir.Value] | None]
 """Builds a node's outputs with channels last, or gives None."""

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.facts import fact_of, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
@@ -29,7 +30,6 @@ from onnx_poolgrad.rewrites.fuse.layout import is_handed_on
 from onnx_poolgrad.rewrites.fuse.long_sums import reduce_in_stages
 from onnx_poolgrad.rewrites.read.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.read.lowering.normalization import layer_norm
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 # Their lowerings are our operators already, or what the layout pass knows.
 _LOWERED_EARLY = (

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import builder_for, needed_for
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
 from onnx_poolgrad.graph.waiting import delayed, nothing_of
 from onnx_poolgrad.rewrites.memory.segments import best_cuts
-from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _CHEAP = ("Activation", "Normalization", "SeededDropout")

@@ -8,6 +8,7 @@ import functools
 import onnx
 import onnx_ir as ir
 
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import model_nodes, op_key, op_name
 from onnx_poolgrad.graph.shape_inference import find_schema
@@ -16,7 +17,6 @@ from onnx_poolgrad.rewrites.read.lowering import LOWERINGS
 from onnx_poolgrad.rewrites.read.lowering.aten import ATEN, aten_rule
 from onnx_poolgrad.rewrites.read.state import ACCUMULATOR
 from onnx_poolgrad.runtime_probe import load_error
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 _EXPANDED = (("ai.onnx.preview.training", "Gradient"), (MICROSOFT, ACCUMULATOR), YIELD)
 NEVER_CONVERTED = {

@@ -5,20 +5,20 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import expand_gradient_nodes
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
-from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.size_names import part_repeated_names
 from onnx_poolgrad.graph.tidying import Unused, find_unused
 from onnx_poolgrad.inference.forward_record import record_generated_forward
 from onnx_poolgrad.io.checkpoints import store_weights
+from onnx_poolgrad.io.preparation import prepare
 from onnx_poolgrad.rewrites.backends.extensions import read_python_calls
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.read.blockers import is_convertible
 from onnx_poolgrad.rewrites.read.dialects import is_foreign, open_yields, read_deeploy, read_dialects
 from onnx_poolgrad.rewrites.read.repairs import repair_label_shapes, repair_split_gradients
 from onnx_poolgrad.rewrites.read.state import expose_updates
-from onnx_poolgrad.schemas import DOMAIN
 
 
 def read_model(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unused:

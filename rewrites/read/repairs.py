@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import warn
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, expand
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model, is_own_symbol
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 
 def repair_label_shapes(model: ir.Model) -> None:

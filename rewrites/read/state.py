@@ -5,13 +5,14 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import is_used, required_inputs
 from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.rewrites.read.lowering.optimizers import UPDATED_INPUTS
-from onnx_poolgrad.schemas import GRAD_SUFFIX, MICROSOFT, NEXT_SUFFIX
 
 ACCUMULATOR = "InPlaceAccumulatorV2"
 _BUFFER_SUFFIX = ".accumulation.buffer"

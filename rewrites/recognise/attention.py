@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.reach import find_dependents
 from onnx_poolgrad.autodiff.rules.common import single_number
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import discard, stand_in_for
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import (
@@ -28,7 +29,6 @@ from onnx_poolgrad.graph.nodes import (
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.operators.attention import SWAP_TIME_AND_HEADS
 from onnx_poolgrad.operators.dropout import random_key
-from onnx_poolgrad.schemas import DOMAIN
 
 _HIDING = -1e4
 """A score that is overwritten with one this low is taken for masked."""

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.shared_sizes import have_one_shape, mark_shared_sizes
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import stand_in_for
 from onnx_poolgrad.graph.facts import fact_of, listed_dims
 from onnx_poolgrad.graph.known_values import constant, constant_list
@@ -24,7 +25,6 @@ from onnx_poolgrad.rewrites.recognise import formulas
 from onnx_poolgrad.rewrites.recognise.attention import recognise_attention
 from onnx_poolgrad.rewrites.recognise.formulas import Formula, Unsupported, X, clip, mean, odd, sigmoid
 from onnx_poolgrad.rewrites.recognise.simplifying import filled_with, simplify_layers
-from onnx_poolgrad.schemas import DOMAIN
 
 _MOST_NODES = 14
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 
 
 @dataclasses.dataclass

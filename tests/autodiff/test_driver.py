@@ -10,8 +10,8 @@ import pytest
 import onnx_poolgrad as pg
 from onnx_poolgrad.autodiff import Role, find_roles, registry
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError
-from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.io.models import load_model
+from onnx_poolgrad.io.preparation import prepare
 from tests.autodiff.cases import CUBE, IMAGE, MATRIX, case
 from tests.support.gradients import backward_model, gradients, run_backward
 from tests.support.sessions import run_model

@@ -17,7 +17,8 @@ from onnx import helper
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
-from onnx_poolgrad.schemas import DOMAIN, FORMAT_KEY
+from onnx_poolgrad.format.keys import FORMAT_KEY
+from onnx_poolgrad.graph.domains import DOMAIN
 from tests.support.corpus import Case
 from tests.support.graphs import parse
 from tests.support.model_files import call_chain, contents, nested_ifs, save_external, weighted_model

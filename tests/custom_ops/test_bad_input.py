@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from onnx_poolgrad.schemas import SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS
 from tests.support import native
 from tests.support.pooling import OPS, Case, assert_close
 

@@ -12,8 +12,8 @@ import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper
 
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.runtime.library import get_library_path
-from onnx_poolgrad.schemas import DOMAIN
 from tests.support import native
 from tests.support.pooling import OPS, Case, assert_close, random_cases
 

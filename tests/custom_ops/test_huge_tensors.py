@@ -6,7 +6,7 @@ import resource
 import numpy as np
 import pytest
 
-from onnx_poolgrad.schemas import SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS
 from tests.custom_ops import one_node
 from tests.support import native
 from tests.support.pooling import OPS, Case, assert_close

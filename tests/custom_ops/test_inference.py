@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, SCHEMAS
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
+from onnx_poolgrad.operators.registry import SCHEMAS
 from tests.support import native
 from tests.support.pooling import OPS, Case, assert_close, random_cases
 

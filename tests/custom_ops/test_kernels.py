@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from onnx_poolgrad.schemas import SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS
 from tests.support import native
 from tests.support.pooling import BFLOAT16, DTYPES, OPS, Case, assert_close, random_cases
 

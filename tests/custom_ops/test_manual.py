@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from onnx_poolgrad.graph.window import WINDOW_ATTRIBUTES
-from onnx_poolgrad.schemas import SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = (DOCS / "operators.md").read_text() + (DOCS / "layer-operators.md").read_text()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from onnx_poolgrad.operators.recurrent.curves import PARAMETERS
+from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.reference.families.recurrent import recurrence, recurrence_grad
-from onnx_poolgrad.schemas import SCHEMAS
 from tests.custom_ops.judging import ABSENT, assert_near, assert_refuses, normal, on_each_isa
 
 FORWARD, BACKWARD = SCHEMAS["Recurrence"], SCHEMAS["RecurrenceGrad"]

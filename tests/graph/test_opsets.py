@@ -6,9 +6,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.models import load_model, to_proto
+from onnx_poolgrad.io.preparation import prepare
 from tests.autodiff.cases import CUBE, IMAGE, MATRIX, case, floats, like_x
 from tests.support.sessions import run_model
 

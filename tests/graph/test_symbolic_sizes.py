@@ -9,10 +9,10 @@ import pytest
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.facts import fact_of
-from onnx_poolgrad.graph.preparation import prepare
 from onnx_poolgrad.graph.shape_rules import symbolic_count
 from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.io.models import load_model
+from onnx_poolgrad.io.preparation import prepare
 
 
 def test_windows_with_one_symbol_have_one_count_at_every_size():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_poolgrad.schemas import SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS
 from tests.support.pooling import Case
 
 

@@ -14,9 +14,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnx_poolgrad import reference
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
 from onnx_poolgrad.graph.window import NO_POSITION, Window
 from onnx_poolgrad.operators.pooling.records import OPERATORS as POOLS
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS
 
 OPS = tuple(operator.name for operator in POOLS)
 BFLOAT16 = ml_dtypes.bfloat16

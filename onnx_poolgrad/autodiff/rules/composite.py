@@ -14,10 +14,10 @@ from onnx_poolgrad.autodiff.quantized import is_quantized
 from onnx_poolgrad.autodiff.registry import Backward, Definition, Forward, Gradients, general_rule, rule
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import detach
 from onnx_poolgrad.graph.opsets import has_definition
-from onnx_poolgrad.schemas import MICROSOFT
 
 # Features that no definition has, with the values that leave them out.
 _SWITCHED_OFF = {

@@ -10,9 +10,9 @@ from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep
 from onnx_poolgrad.autodiff.rules.composite import defines
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, product
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.nodes import rank_of
-from onnx_poolgrad.schemas import MICROSOFT
 
 
 @rule("Gather")

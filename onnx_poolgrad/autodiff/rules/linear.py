@@ -7,8 +7,8 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import is_diagonal, scaled
 from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.nodes import rank_of
-from onnx_poolgrad.schemas import MICROSOFT
 
 _MOST_COFACTOR_ROWS = 32  # Their work grows with the fifth power.
 

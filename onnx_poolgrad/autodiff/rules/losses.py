@@ -8,8 +8,8 @@ from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import drop
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.facts import fact_of
-from onnx_poolgrad.schemas import MICROSOFT
 
 
 @rule("SoftmaxCrossEntropyLoss", settings=[2], all_outputs=True)

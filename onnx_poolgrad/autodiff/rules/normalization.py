@@ -13,11 +13,11 @@ from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import from_front, mean_share, norm_slope, over_norm
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, product
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import is_absent, rank_of
 from onnx_poolgrad.operators.normalization import normalization_gradients
 from onnx_poolgrad.operators.stock_norms import Norm, like
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 
 @rule("BatchNormInternal", domain=MICROSOFT, settings=[3, 4], all_outputs=True)

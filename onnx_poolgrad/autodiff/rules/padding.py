@@ -7,8 +7,8 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import constant_integers, from_front
 from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.nodes import rank_of
-from onnx_poolgrad.schemas import MICROSOFT
 
 
 @rule("Pad", settings=[2])

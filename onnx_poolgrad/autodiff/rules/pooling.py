@@ -10,10 +10,10 @@ from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import keep, mean_share, norm_slope, over_norm
 from onnx_poolgrad.graph.builder import Builder, product
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import attributes, op_key, rank_of
 from onnx_poolgrad.graph.window import Window
-from onnx_poolgrad.schemas import DOMAIN
 
 
 def _window(n: Backward) -> dict[str, Any]:

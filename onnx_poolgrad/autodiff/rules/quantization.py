@@ -13,9 +13,9 @@ from onnx_poolgrad.autodiff.rules.common import keep
 from onnx_poolgrad.autodiff.rules.composite import defines, through
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import dtype_of, rank_of
-from onnx_poolgrad.schemas import MICROSOFT
 
 FLOAT = ir.DataType.FLOAT
 

@@ -10,8 +10,8 @@ from onnx_poolgrad.autodiff.rules.composite import defines, fused
 from onnx_poolgrad.autodiff.rules.quantization import FLOAT, centred, real, unrounded
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.nodes import dtype_of, rank_of
-from onnx_poolgrad.schemas import MICROSOFT
 
 # The sixteen values of bitsandbytes' two 4-bit types: FP4, and NF4.
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)

@@ -9,9 +9,9 @@ from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.composite import defines
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import is_absent
 from onnx_poolgrad.operators.recurrent.layers import LAYERS
-from onnx_poolgrad.schemas import DOMAIN
 
 defines(*LAYERS)(as_recurrences)
 

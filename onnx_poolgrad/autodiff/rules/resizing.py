@@ -8,8 +8,8 @@ from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.composite import through
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.nodes import rank_of
-from onnx_poolgrad.schemas import MICROSOFT
 
 _POLICY, _MAPPING = "keep_aspect_ratio_policy", "coordinate_transformation_mode"
 

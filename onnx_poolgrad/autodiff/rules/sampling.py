@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
-from onnx_poolgrad.schemas import MICROSOFT
+from onnx_poolgrad.graph.domains import MICROSOFT
 
 # The weights of four cells, as polynomials in the fraction by which a sample is past the second one.
 _CUBIC = ((-0.75, 1.5, -0.75, 0), (1.25, -2.25, 0, 1), (-1.25, 1.5, 0.75, 0), (0.75, -0.75, 0, 0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.schemas import MICROSOFT
+from onnx_poolgrad.graph.domains import MICROSOFT
 
 
 @rule("Identity", sequences=True)

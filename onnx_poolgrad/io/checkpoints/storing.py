@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import FileError, warn
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.nodes import is_used
 from onnx_poolgrad.io.checkpoints.reading import read_checkpoint
 from onnx_poolgrad.io.checkpoints.schema import MOMENTS, Checkpoint, Tensors
 from onnx_poolgrad.io.files import AnyPath
-from onnx_poolgrad.schemas import GRAD_SUFFIX
 
 _CARRIED = "checkpoint/"
 """Starts the inputs that no node reads, and that keep AdamW's state until a trainer adds the optimizer."""

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.io.models.map_types import hide_map_types
 from onnx_poolgrad.io.models.protos import all_bodies
 from onnx_poolgrad.io.models.validation import check_tensor
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 MOST_DENSIFIED_BYTES = 2**30
 _DEFAULT_DOMAIN_ALIAS = "ai.onnx"

@@ -14,8 +14,9 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.format.keys import FORMAT_KEY, FORMAT_VERSION
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
 from onnx_poolgrad.io.models.protos import Body, describe_proto, subgraph_protos
-from onnx_poolgrad.schemas import DOMAIN, DOMAIN_VERSION, FORMAT_KEY, FORMAT_VERSION
 
 _Scope = collections.ChainMap[str, None]
 

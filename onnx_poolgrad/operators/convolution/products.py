@@ -8,7 +8,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Fact, input_fact
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
-from onnx_poolgrad.schemas import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, in_float32
 
 
 def plus(b: Builder, result: ir.Value, addend: ir.Value) -> ir.Value:

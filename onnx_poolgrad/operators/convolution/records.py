@@ -18,7 +18,7 @@ from onnx_poolgrad.operators.convolution.geometry import Convolution
 from onnx_poolgrad.operators.convolution.inputs import convolve, convolve_transposed
 from onnx_poolgrad.operators.convolution.products import plus, rows_of
 from onnx_poolgrad.operators.convolution.weights import weight_gradient
-from onnx_poolgrad.schemas import SCHEMAS, Operator, in_float32
+from onnx_poolgrad.operators.registry import SCHEMAS, Operator, in_float32
 
 _ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "auto_pad", "group")
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.nodes import op_key, output_is_used, required_inputs
 from onnx_poolgrad.graph.window import NO_POSITION, Window
@@ -24,7 +25,6 @@ from onnx_poolgrad.operators.pooling.sweeps import (
     times,
     window_sweeps,
 )
-from onnx_poolgrad.schemas import DOMAIN
 
 ADDING_SCATTER_OPSET = 16
 

@@ -14,7 +14,7 @@ from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.graph.window import MAX_SPATIAL_AXES
 from onnx_poolgrad.operators.guards import checked, shape_faults
-from onnx_poolgrad.schemas import SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS
 
 Item = TypeVar("Item")
 

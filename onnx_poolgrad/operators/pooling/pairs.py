@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.facts import fact_of, listed_dims
 from onnx_poolgrad.graph.nodes import (
@@ -22,7 +23,6 @@ from onnx_poolgrad.graph.nodes import (
 from onnx_poolgrad.graph.window import NO_POSITION, Window
 from onnx_poolgrad.operators.pooling import maxima
 from onnx_poolgrad.operators.pooling.sweeps import window_sweeps
-from onnx_poolgrad.schemas import DOMAIN
 
 Winners = dict[ir.Node, Sequence[ir.Value]]
 """By gradient node."""

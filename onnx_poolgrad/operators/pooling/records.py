@@ -15,7 +15,7 @@ from onnx_poolgrad.graph.shape_rules import like, pooled, shaped_by
 from onnx_poolgrad.graph.window import NO_POSITION, WINDOW_ATTRIBUTES, Window, adaptive_output_size, flag
 from onnx_poolgrad.operators.pooling import forms
 from onnx_poolgrad.operators.pooling.operands import INTEGER_TYPES, element_type, tensor_rank
-from onnx_poolgrad.schemas import SCHEMAS, Operator
+from onnx_poolgrad.operators.registry import SCHEMAS, Operator
 
 _WINDOWED = (*WINDOW_ATTRIBUTES, "channels_last")
 _ADAPTIVE = ("output_size", "channels_last")

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnx_poolgrad.engines import Engine
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Rule, builder_for, discard, expand
 from onnx_poolgrad.operators.pooling import forms
 from onnx_poolgrad.operators.pooling.pairs import nodes_of, part_from_gradients, share_indices, share_stages
-from onnx_poolgrad.schemas import DOMAIN
 
 
 def share_winners(root: ir.Graph, opset: int, engine: Engine, refusals: Refusals) -> None:

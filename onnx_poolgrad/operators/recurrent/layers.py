@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.operators.recurrent.cells import Values, parts
 from onnx_poolgrad.operators.recurrent.curves import PARAMETERS, ROLES
-from onnx_poolgrad.schemas import DOMAIN
 
 LAYERS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 """With their default activations."""

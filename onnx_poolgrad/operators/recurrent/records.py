@@ -22,7 +22,7 @@ from onnx_poolgrad.graph.nodes import attributes, describe, is_absent, required_
 from onnx_poolgrad.operators.guards import checked, range_faults, shape_faults
 from onnx_poolgrad.operators.recurrent.cells import CELLS, GATES, Values
 from onnx_poolgrad.operators.recurrent.curves import PARAMETERS, ROLES
-from onnx_poolgrad.schemas import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, in_float32
 
 _ATTRIBUTES = (
     *("cell", "reverse", "clip", "input_forget"),

@@ -8,7 +8,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.regions.taps import INT64, Boxes, Taps
-from onnx_poolgrad.schemas import Operator
+from onnx_poolgrad.operators.registry import Operator
 
 
 def _standard_form(b: Builder, node: ir.Node) -> ir.Value:

@@ -12,7 +12,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.regions.taps import INT64, Boxes, Taps
-from onnx_poolgrad.schemas import Operator
+from onnx_poolgrad.operators.registry import Operator
 
 _MOST_SAMPLES = 1024
 _CHOICES = {"mode": ("avg", "max"), "coordinate_transformation_mode": ("half_pixel", "output_half_pixel")}

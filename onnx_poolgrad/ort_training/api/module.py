@@ -12,7 +12,9 @@ import onnxruntime
 from onnx_poolgrad.errors import some_names
 from onnx_poolgrad.export.randomness import draw_seed
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.format.roles import SEED
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of, is_used
@@ -25,7 +27,6 @@ from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.graphs import find_values
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
-from onnx_poolgrad.schemas import DOMAIN, GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.trainer.locking import locked
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.io.checkpoints import MOMENTS
 from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.io.models import load_model
@@ -15,7 +16,6 @@ from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.onnxblock.optim import CLIPPER, GRADIENTS, MOMENT_INPUTS, RATE, STEP, WEIGHTS
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
-from onnx_poolgrad.schemas import NEXT_SUFFIX
 from onnx_poolgrad.trainer.locking import locked
 
 

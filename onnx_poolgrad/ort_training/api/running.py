@@ -8,13 +8,13 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime
 
+from onnx_poolgrad.format.keys import FORMAT_KEY
 from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.io.models import load_model, load_weights
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.runtime.opening import open_session, runtime_message
-from onnx_poolgrad.schemas import FORMAT_KEY
 
 
 def read_artifact(path: AnyPath) -> ir.Model:

@@ -7,11 +7,11 @@ from typing import Any
 
 import onnx
 
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.graphs import Parameters
 from onnx_poolgrad.ort_training.onnxblock.core import Block, add_node
 from onnx_poolgrad.ort_training.onnxblock.models import ForwardBlock
-from onnx_poolgrad.schemas import MICROSOFT
 
 __all__ = ["SGD", "AdamW", "ClipGradNorm"]
 

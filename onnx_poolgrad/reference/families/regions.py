@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.operators.registry import check_attributes
 from onnx_poolgrad.reference.arrays import Array
-from onnx_poolgrad.schemas import check_attributes
 
 _LARGEST_COORDINATE = 2**20
 

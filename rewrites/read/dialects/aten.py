@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.nodes import (
     attributes,
@@ -23,7 +24,6 @@ from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.rewrites.read.dialects import common
 from onnx_poolgrad.rewrites.read.dialects.input_shapes import InputShapes
 from onnx_poolgrad.rewrites.read.lowering.aten import ATEN
-from onnx_poolgrad.schemas import DOMAIN
 
 if TYPE_CHECKING:
     from onnx_poolgrad.rewrites.read.dialects.reading import Reader

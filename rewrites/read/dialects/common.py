@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import Dim, fact_of, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input
 from onnx_poolgrad.graph.window import Window
-from onnx_poolgrad.schemas import DOMAIN
 
 
 def known_attributes(node: ir.Node, known: Collection[str]) -> dict[str, Any]:

@@ -6,12 +6,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, warn
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.rewrites.read.dialects.common import exact_inputs, known_attributes
-from onnx_poolgrad.schemas import MICROSOFT
 
 _FIRST_OPSET_WITH_GELU = 20
 _TAKING_AXES = ("ReduceSum", "Squeeze", "Unsqueeze")

@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key, required_inputs
 from onnx_poolgrad.graph.window import WINDOW_ATTRIBUTES, Window, flag
 from onnx_poolgrad.rewrites.read.dialects import common
 from onnx_poolgrad.rewrites.read.dialects.input_shapes import InputShapes
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 if TYPE_CHECKING:
     from onnx_poolgrad.rewrites.read.dialects.reading import Reader

@@ -8,12 +8,12 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
 from onnx_poolgrad.graph.nodes import all_graphs, is_used, subgraphs
 from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.rewrites.read.dialects import aten, given_input, ort_training, tensorflow
 from onnx_poolgrad.rewrites.read.dialects.input_shapes import InputShapes, StatedShapes
-from onnx_poolgrad.schemas import DOMAIN
 
 Reader = Callable[[Builder, ir.Node, InputShapes], Replacement]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import attributes, op_key, required_inputs
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model
-from onnx_poolgrad.schemas import MICROSOFT
 
 YIELD = (MICROSOFT, "YieldOp")
 

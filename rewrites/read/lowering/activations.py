@@ -7,11 +7,11 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.editing import Rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, required_inputs
 from onnx_poolgrad.operators.activations import activation_gradient, before_activation
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 
 def leaky_relu_grad(b: Builder, node: ir.Node) -> ir.Value:

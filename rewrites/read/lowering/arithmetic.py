@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import OpKey, attributes, dtype_of, output_is_used, rank_of, required_inputs
-from onnx_poolgrad.schemas import MICROSOFT
 
 
 def scale(b: Builder, node: ir.Node) -> ir.Value:

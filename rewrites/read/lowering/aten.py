@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients, normalized
 from onnx_poolgrad.rewrites.read.lowering.derived import transposed
-from onnx_poolgrad.schemas import MICROSOFT
 
 ATEN = ("org.pytorch.aten", "ATen")
 _INT64, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT

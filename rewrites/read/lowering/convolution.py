@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import OpKey, attributes, output_is_used, required_inputs
 from onnx_poolgrad.graph.reuse import reusing
@@ -12,7 +13,6 @@ from onnx_poolgrad.operators.convolution.geometry import Convolution
 from onnx_poolgrad.operators.convolution.inputs import convolve, convolve_transposed
 from onnx_poolgrad.operators.convolution.weights import weight_gradient
 from onnx_poolgrad.operators.guards import checked, shape_faults
-from onnx_poolgrad.schemas import MICROSOFT
 
 
 @reusing

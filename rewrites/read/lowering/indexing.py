@@ -7,12 +7,12 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder, Size, product
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.facts import listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.rewrites.read.lowering.derived import transposed
-from onnx_poolgrad.schemas import MICROSOFT
 
 
 def concat_training(b: Builder, node: ir.Node) -> Replacement:

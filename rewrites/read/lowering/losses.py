@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, product
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
-from onnx_poolgrad.schemas import MICROSOFT
 
 
 def cross_entropy_grad(b: Builder, node: ir.Node) -> ir.Value:

@@ -8,13 +8,13 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder, Operand, Size, product
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.pytorch_calls import PER_INSTANCE_KEY, UNBIASED_KEY
 from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients
 from onnx_poolgrad.operators.stock_norms import Norm, like
-from onnx_poolgrad.schemas import MICROSOFT
 
 _FIRST_OPSET_WITH_LAYER_NORM = 17
 

@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.names import name_provisionally
 from onnx_poolgrad.graph.nodes import OpKey, attributes, dtype_of, optional_input, required_inputs
 from onnx_poolgrad.operators.updates import adamw_update
-from onnx_poolgrad.schemas import MICROSOFT
 
 UPDATED_INPUTS = {"AdamWOptimizer": (2, 4, 5), "SGDOptimizerV2": (1,)}
 """The inputs that each optimizer changes in place; its outputs after the first are their new values."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import OpKey, attributes, required_inputs
-from onnx_poolgrad.schemas import MICROSOFT
 
 
 def fake_quant(b: Builder, node: ir.Node) -> Replacement:

@@ -7,10 +7,10 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.driver import sweep
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, discard, replace
 from onnx_poolgrad.graph.nodes import OpKey, attributes, label, op_key, optional_input, output_is_used
 from onnx_poolgrad.operators.recurrent.layers import recurrent_layer
-from onnx_poolgrad.schemas import MICROSOFT
 
 _LENGTHS = 4
 # The forward node's count of standard outputs, and the gradient node's first input after the gates.

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.editing import Rule
 from onnx_poolgrad.graph.known_values import constant
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, required_inputs
 from onnx_poolgrad.operators.activations import BY_PRODUCT, activation_gradient
-from onnx_poolgrad.schemas import DOMAIN, MICROSOFT
 
 _RELU_GRAD = (MICROSOFT, "ReluGrad")
 # An infinity that leaves one of these is not confined to dead units, so no selection could save the step.

@@ -13,12 +13,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.shape_rules import misjudged_sizes
 from onnx_poolgrad.rewrites.read.lowering.indexing import scatter_add
-from onnx_poolgrad.schemas import MICROSOFT
 
 _LONGEST_MATRIX_AXIS = 1024
 _REPEATING_MODES = {

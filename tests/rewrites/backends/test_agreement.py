@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.schemas import DOMAIN
+from onnx_poolgrad.graph.domains import DOMAIN
 from tests.support import native
 from tests.support.pooling import OPS, Case, assert_close, random_cases
 from tests.support.sessions import open_session

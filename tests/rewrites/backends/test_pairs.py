@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.schemas import DOMAIN
+from onnx_poolgrad.graph.domains import DOMAIN
 from tests.support.graphs import parse
 from tests.support.pooling import assert_close
 from tests.support.sessions import run_model

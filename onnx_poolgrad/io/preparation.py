@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError
+from onnx_poolgrad.graph.domains import BODY_ATTRIBUTE, DOMAIN
 from onnx_poolgrad.graph.nodes import (
     OpKey,
     all_graphs,
@@ -21,8 +22,8 @@ from onnx_poolgrad.graph.nodes import (
 from onnx_poolgrad.graph.opsets import convert_opset, has_early_batch_statistics
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.size_disagreements import settle_size_disagreements
+from onnx_poolgrad.operators.registry import SCHEMAS, check_attributes
 from onnx_poolgrad.runtime_probe import load_error
-from onnx_poolgrad.schemas import BODY_ATTRIBUTE, DOMAIN, SCHEMAS, check_attributes
 
 OLDEST_WRITTEN_OPSET = 13
 _OLDEST_KEPT_OPSET = 16  # the first with an adding scatter

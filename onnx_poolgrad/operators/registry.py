@@ -1,38 +1,28 @@
-"""The record that describes one of our operators, and the names that our files use."""
+"""The record that describes one of our operators, and the records by name."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph.domains import BODY_ATTRIBUTE, DOMAIN
+from onnx_poolgrad.graph.facts import Fact
+from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The reference reads the records, and must share no code with the builder.
     from onnx_poolgrad.graph.editing import Rule
-    from onnx_poolgrad.graph.facts import Fact
-
-DOMAIN = "onnx_poolgrad"
-DOMAIN_VERSION = 1
-PYTHON_DOMAIN = "onnx_poolgrad.python"
-"""Our operators again, as the extensions target writes them: calls to functions that run Python."""
-MICROSOFT = "com.microsoft"
-BODY_ATTRIBUTE = "fallback_body"
-"""Numbers a node's function, where a model has several for one operator. Kernels ignore it."""
-
-FORMAT_KEY = "onnx_poolgrad.format"
-FORMAT_VERSION = 1
-
-GRAD_SUFFIX = "_grad"
-NEXT_SUFFIX = "_next"
 
 
 def in_any_type(node: ir.Node) -> bool:
     return True
+
+
+def in_float32(node: ir.Node) -> bool:
+    return node.inputs[0] is not None and node.inputs[0].dtype == ir.DataType.FLOAT
 
 
 @dataclass(frozen=True)
@@ -60,39 +50,12 @@ class Operator:
     """
 
 
-class _Operators(Mapping[str, Operator]):
-    """Each module of `onnx_poolgrad.operators` lists its own in OPERATORS. They load at the first use."""
-
-    def __init__(self) -> None:
-        self._records: dict[str, Operator] = {}
-
-    def _loaded(self) -> dict[str, Operator]:
-        if not self._records:
-            modules = import_all("onnx_poolgrad.operators")
-            self._records = {op.name: op for module in modules for op in getattr(module, "OPERATORS", ())}
-        return self._records
-
-    def __getitem__(self, name: str) -> Operator:
-        return self._loaded()[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._loaded())
-
-    def __len__(self) -> int:
-        return len(self._loaded())
+SCHEMAS: dict[str, Operator] = {}
 
 
-SCHEMAS = _Operators()
-
-
-def in_float32(node: ir.Node) -> bool:
-    return node.inputs[0] is not None and node.inputs[0].dtype == ir.DataType.FLOAT
-
-
-def import_all(package: str) -> list[Any]:
-    """The modules under a package, so that adding one needs no change to any list."""
-    found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
-    return [importlib.import_module(module.name) for module in found]
+def register(operator: Operator) -> None:
+    SCHEMAS[operator.name] = operator
+    SHAPE_RULES[DOMAIN, operator.name] = operator.shapes
 
 
 def check_attributes(op_type: str, attributes: Mapping[str, Any], where: str | None = None) -> None:
