@@ -9,7 +9,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_poolgrad as pg
-from tests.javascript.hosts import WORKSPACE, JavaScriptError
+from tests.javascript.hosts import JavaScriptError
 from tests.support.training import classifier, forward_of, labelled, stored
 
 pytestmark = pytest.mark.slow
@@ -150,17 +150,3 @@ def test_a_bad_file_is_named(node, tmp_path, cause):
     (path := tmp_path / "step.onnx").write_bytes(BAD_FILES[cause]())
     with pytest.raises(JavaScriptError, match=f"ModelError: .*{cause}"):
         node.run("await Trainer.create(path)", path=path)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_the_single_file_reader_works_as_a_copy(node, tmp_path, dtype):
-    (copy := tmp_path / "step-graph.mjs").write_bytes((WORKSPACE / "step-graph.js").read_bytes())
-    onnx.save(in_typed_fields(linear_step(dtype)), path := tmp_path / "step.onnx")
-    code = """const graph = await (await import(copy)).StepGraph.create(ort, await readFile(path));
-        const tensor = ({ data, dims }) => new ort.Tensor("float32", data, dims);
-        const batch = { x: tensor(x), target: tensor(target) };
-        return [await graph.step(batch), await graph.step(batch)]"""
-    python = pg.Trainer(path)
-    assert node.run(code, copy=copy, path=path, **DATA) == pytest.approx(
-        [python.step(DATA), python.step(DATA)], 1e-6
-    )

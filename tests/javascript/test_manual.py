@@ -10,7 +10,6 @@ import onnxruntime
 import pytest
 
 import onnx_poolgrad as pg
-from tests.javascript.hosts import WORKSPACE
 from tests.support.corpus import ROOT
 
 pytestmark = pytest.mark.slow
@@ -19,11 +18,10 @@ pytestmark = pytest.mark.slow
 def test_the_snippets_run(project):
     manual = (ROOT / "docs/browser.md").read_text()
     shutil.copy(ROOT / "models/ort-training/lenet_avg/forward.onnx", project)
-    shutil.copy(WORKSPACE / "step-graph.js", project)
     export = re.search(r"^onnx-poolgrad (export .*)", manual, re.MULTILINE)[1]
     subprocess.run([sys.executable, "-m", "onnx_poolgrad", *shlex.split(export)], cwd=project, check=True)
     snippets = re.findall(r"```js\n(.*?)```", manual, re.DOTALL)
-    assert len(snippets) == 2
+    assert len(snippets) == 1
     for snippet in snippets:
         (project / "snippet.mjs").write_text(snippet)
         subprocess.run(["node", "snippet.mjs"], cwd=project, check=True)
