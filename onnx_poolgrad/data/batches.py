@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from onnx_poolgrad.data.batch_axes import BatchAxes, open_dims
 from onnx_poolgrad.data.objective import Objective
 from onnx_poolgrad.errors import DataError, UsageError, warn
+from onnx_poolgrad.export.batch_axes import BatchAxes, open_dims
 from onnx_poolgrad.export.losses.averaging import Kind
 from onnx_poolgrad.format.interface import is_answer, name_of
 from onnx_poolgrad.graph.facts import Dim, fact_of

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.data.batch_axes import batch_of
 from onnx_poolgrad.errors import DataError, ModelError
+from onnx_poolgrad.export.batch_axes import batch_of
 from onnx_poolgrad.export.losses.averaging import CLASS_LOSSES, Averaging, Kind
 from onnx_poolgrad.export.losses.class_labels import ClassLabels
 from onnx_poolgrad.export.losses.ctc import CtcLabels

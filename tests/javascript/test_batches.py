@@ -6,7 +6,7 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.export import pipeline as export
-from tests.data.test_batch_axes import CASES, data_of, forward_of
+from tests.export.test_batch_axes import CASES, data_of, forward_of
 from tests.javascript.hosts import JavaScriptError
 from tests.javascript.support import OPEN, assert_close
 from tests.support.small_nets import dense, net, normal

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_poolgrad.data.axis_tracing import RECURRENT, AxisTrace, Place
+from onnx_poolgrad.export.axis_tracing import RECURRENT, AxisTrace, Place
 from onnx_poolgrad.format.interface import is_answer, name_of
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.known_values import Array
