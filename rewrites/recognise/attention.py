@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.reach import find_dependents
-from onnx_poolgrad.autodiff.rules.common import single_number
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import discard, stand_in_for
 from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.matching import single_number
 from onnx_poolgrad.graph.nodes import (
     attributes,
     is_used,

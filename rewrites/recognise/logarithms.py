@@ -11,10 +11,10 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import RULES
-from onnx_poolgrad.autodiff.rules.common import single_number
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import discard
 from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.matching import single_number
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, is_used, label, op_key, required_inputs
 
 _PASSING = {"Add", "Cast", "CastLike", "Clip", "Div", "Identity", "Max", "Min", "Mul", "Neg", "Sub", "Where"}

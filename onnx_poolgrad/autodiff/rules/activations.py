@@ -8,10 +8,11 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled, single_number
+from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.facts import Fact, fact_of
+from onnx_poolgrad.graph.matching import single_number
 from onnx_poolgrad.operators.activations import activation_gradient
 
 

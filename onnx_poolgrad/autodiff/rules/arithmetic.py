@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled, single_number
+from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.matching import single_number
 
 # PyTorch gives these no gradient at 0, where the nodes that spell them out have an infinite one.
 _NORMS = ("linalg_vector_norm", "_cdist_forward", "_pdist_forward", "std", "std.correction")

@@ -52,12 +52,6 @@ def mean_share(b: Builder, dy: ir.Value, count: ir.Value) -> ir.Value:
     return b.cast_like(mean_share(b, b.cast(dy, ir.DataType.FLOAT), count), dy)
 
 
-def single_number(value: ir.Value | None) -> float | None:
-    """The number in a constant of one item."""
-    known = constant_list(value)
-    return float(known[0]) if known is not None and len(known) == 1 else None
-
-
 def constant_integers(value: ir.Value, what: str) -> list[int]:
     if (known := constant_list(value)) is None:
         raise UnsupportedError(f"its {what} must be constant")
