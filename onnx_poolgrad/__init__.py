@@ -13,7 +13,8 @@ disable_telemetry()
 if TYPE_CHECKING:
     from onnx_poolgrad import reference
     from onnx_poolgrad.autodiff import register_gradient
-    from onnx_poolgrad.data.sources import ImageFolder, hold_out
+    from onnx_poolgrad.data.images.folder import ImageFolder
+    from onnx_poolgrad.data.sources import hold_out
     from onnx_poolgrad.export.pipeline import export_training_graph
     from onnx_poolgrad.rewrites import rewrite
     from onnx_poolgrad.runtime.library import get_library_path
@@ -37,7 +38,7 @@ __all__ = [
 
 # Imported on first use: onnx and onnxruntime take longer to load than `--help` may.
 _HOMES = {
-    "ImageFolder": "data.sources",
+    "ImageFolder": "data.images.folder",
     "Trainer": "trainer.trainer",
     "create_session": "runtime.opening",
     "export_training_graph": "export.pipeline",

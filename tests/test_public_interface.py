@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.cli.entry import build_parser
+from onnx_poolgrad.cli.parser import build_parser
 from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
 from onnx_poolgrad.operators.registry import SCHEMAS
 

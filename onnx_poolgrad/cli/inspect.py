@@ -7,35 +7,35 @@ import dataclasses
 import json
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from onnx_poolgrad.choices import ENGINES
-from onnx_poolgrad.cli.arguments import Commands
+from onnx_poolgrad.checking.inspection import (
+    Blocker,
+    GradientNode,
+    Inspection,
+    Placement,
+    TensorGroup,
+    inspect_model,
+    inspect_placement,
+)
 from onnx_poolgrad.cli.output import say, show_table
 from onnx_poolgrad.cli.weight_list import show_weights
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.checking.inspection import Blocker, GradientNode, Inspection, Placement, TensorGroup
+from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+from onnx_poolgrad.export.losses.options import LossOptions
+from onnx_poolgrad.export.losses.predictions import find_predictions, judged_values
+from onnx_poolgrad.export.pipeline import normalize
+from onnx_poolgrad.export.randomness import take_seed_as_input
+from onnx_poolgrad.export.storage import part_statistics
+from onnx_poolgrad.export.weights.choosing import Weights
+from onnx_poolgrad.export.weights.listing import UNTRAINED_KEY, list_forward, list_step
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
+from onnx_poolgrad.format.roles import Roles
+from onnx_poolgrad.io.models import load_model
 
 _SHORT_NAMES = {"kernel_shape": "kernel", "strides": "stride", "dilations": "dilation"}
 
 
-def add_parser(commands: Commands) -> None:
-    summary = (
-        "list what a model trains, its pooling gradients, and what keeps stock onnxruntime from loading it"
-    )
-    parser = commands.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("model", metavar="MODEL")
-    parser.add_argument(
-        "--engine", choices=ENGINES, help="also name the nodes that training on this engine leaves to the CPU"
-    )
-    parser.add_argument("--json", action="store_true", help="print the same as one JSON object")
-    parser.set_defaults(run=run)
-
-
 def run(options: argparse.Namespace) -> int:
-    from onnx_poolgrad.checking.inspection import inspect_model
-
     report = inspect_model(options.model)
     report.weights = _weights(options.model, report)
     if options.engine:
@@ -67,17 +67,6 @@ def run(options: argparse.Namespace) -> int:
 
 def _weights(path: str, report: Inspection) -> list[TensorGroup]:
     """Of a step graph as it is, and of a forward model as export would treat it by default."""
-    from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
-    from onnx_poolgrad.export.losses.options import LossOptions
-    from onnx_poolgrad.export.losses.predictions import find_predictions, judged_values
-    from onnx_poolgrad.export.pipeline import normalize
-    from onnx_poolgrad.export.storage import part_statistics
-    from onnx_poolgrad.export.weights.choosing import Weights
-    from onnx_poolgrad.export.weights.listing import UNTRAINED_KEY, list_forward, list_step
-    from onnx_poolgrad.format.keys import GRAD_SUFFIX
-    from onnx_poolgrad.format.roles import Roles
-    from onnx_poolgrad.io.models import load_model
-
     model = load_model(path)
     if UNTRAINED_KEY in model.metadata_props or Roles(model.graph).trained:
         return list_step(model)
@@ -102,10 +91,6 @@ def _weights(path: str, report: Inspection) -> list[TensorGroup]:
 
 def _placement(path: str, engine: str) -> Placement:
     """Of the graph as the Trainer runs it, with masks that come from a seed."""
-    from onnx_poolgrad.checking.inspection import inspect_placement
-    from onnx_poolgrad.export.randomness import take_seed_as_input
-    from onnx_poolgrad.io.models import load_model
-
     return inspect_placement(load_model(path), engine, take_seed_as_input)
 
 

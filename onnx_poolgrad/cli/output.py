@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 _UNWRAPPED = 10_000
 
 
-def console(stderr: bool = False) -> Console:
+def console() -> Console:
     """A console without markup. Piped output is not wrapped or cut."""
     from rich.console import Console
 
-    stream = sys.stderr if stderr else sys.stdout
+    stream = sys.stdout
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
     width = None if stream.isatty() else _UNWRAPPED

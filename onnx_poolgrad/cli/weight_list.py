@@ -5,12 +5,9 @@ from __future__ import annotations
 import collections
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
+from onnx_poolgrad.checking.inspection import TensorGroup
 from onnx_poolgrad.cli.output import say
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.checking.inspection import TensorGroup
 
 _MOST_NAMES = 8
 _LONGEST_LINE = 200

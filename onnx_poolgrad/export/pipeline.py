@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -146,34 +148,41 @@ def export_training_graph(
     whether the inference model has the net's noise. `plain_gradients` overlooks `no_grad()` blocks and own
     backwards.
     """
-    options = ExportOptions(
-        LossOptions(
-            loss,
-            prediction,
-            loss_weights,
-            loss_output,
-            class_weights,
-            ignore_index,
-            class_axis,
-            label_smoothing,
-        ),
-        choose_optimizer(optimizer, momentum=momentum, weight_decay=weight_decay, betas=betas, eps=eps),
-        learning_rate,
-        listed(train),
-        listed(freeze),
-        listed(wrt),
-        seed_input,
-        RewriteOptions(target, engine, opset, recompute=recompute),
-        classes=classes,
-        lora=Lora(listed(lora), lora_rank, lora_alpha),
-        no_decay=listed(no_decay),
-        check=check,
-        inference_noise=inference_noise,
-        plain_gradients=plain_gradients,
-    )
+    options = export_options(locals())
     model = load_model(forward)
     export_in_place(model, options)
     return to_proto(model)
+
+
+def export_options(keywords: Mapping[str, Any]) -> ExportOptions:
+    """From the arguments of `export_training_graph`, or the command's flags, which have the same names."""
+    given = SimpleNamespace(**keywords)
+    settings = {name: keywords[name] for name in ("momentum", "weight_decay", "betas", "eps")}
+    return ExportOptions(
+        LossOptions(
+            given.loss,
+            given.prediction,
+            given.loss_weights,
+            given.loss_output,
+            given.class_weights,
+            given.ignore_index,
+            given.class_axis,
+            given.label_smoothing,
+        ),
+        choose_optimizer(given.optimizer, **settings),
+        given.learning_rate,
+        listed(given.train),
+        listed(given.freeze),
+        listed(given.wrt),
+        given.seed_input,
+        RewriteOptions(given.target, given.engine, given.opset, recompute=given.recompute),
+        classes=given.classes,
+        lora=Lora(listed(given.lora), given.lora_rank, given.lora_alpha),
+        no_decay=listed(given.no_decay),
+        check=given.check,
+        inference_noise=given.inference_noise,
+        plain_gradients=given.plain_gradients,
+    )
 
 
 @without_collection()

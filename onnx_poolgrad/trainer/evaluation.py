@@ -10,7 +10,9 @@ import numpy as np
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
-from onnx_poolgrad.data.sources import Batches, Source, Stream, open_source
+from onnx_poolgrad.data.samples import Batches
+from onnx_poolgrad.data.sources import Source, open_source
+from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, warn
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph.known_values import Array

@@ -14,7 +14,9 @@ import numpy as np
 
 from onnx_poolgrad.arguments import checked_count
 from onnx_poolgrad.data.batches import Arrays, DataFormat
-from onnx_poolgrad.data.sources import Samples, Source, Stream, open_source
+from onnx_poolgrad.data.samples import Samples
+from onnx_poolgrad.data.sources import Source, open_source
+from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, UsageError
 from onnx_poolgrad.format.position import Position, epoch_batches
 from onnx_poolgrad.trainer.parallel import Ranks

@@ -16,7 +16,8 @@ import onnx_ir as ir
 from onnx_poolgrad.arguments import checked_count, checked_number
 from onnx_poolgrad.data.batches import Arrays, Data, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
-from onnx_poolgrad.data.sources import Source, carry_split
+from onnx_poolgrad.data.sources import Source
+from onnx_poolgrad.data.splitting import carry_split
 from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
 from onnx_poolgrad.export.inference_model import inference_model
 from onnx_poolgrad.export.recipe import Recipe, Schedule, Tally, read_recipe, write_recipe

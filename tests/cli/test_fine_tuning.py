@@ -27,14 +27,15 @@ RECIPE = (
 )
 KILLED_AFTER_A_STEP = """
 import os, signal, sys
-from onnx_poolgrad.cli import main, train_outputs
+from onnx_poolgrad.cli import main
+from onnx_poolgrad.cli.train.outputs import Outputs
 
-def after_step(self, original=train_outputs.Outputs.after_step):
+def after_step(self, original=Outputs.after_step):
     original(self)
     if (self.history.tally.epoch, self.history.tally.batch) == (3, 3):
         os.kill(os.getpid(), signal.SIGKILL)
 
-train_outputs.Outputs.after_step = after_step
+Outputs.after_step = after_step
 main(sys.argv[1:])
 """
 

@@ -17,8 +17,9 @@ import torch
 from torch import nn
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.cli import main, train_best, train_outputs
+from onnx_poolgrad.cli import main
 from onnx_poolgrad.cli.locking import locked
+from onnx_poolgrad.cli.train.outputs import Outputs
 from tests.support.graphs import parse
 from tests.support.images import write_images
 from tests.support.mpi import mpiexec
@@ -58,13 +59,13 @@ def train(*given, **named):
 
 
 def interrupted(flags, steps=6):
-    def after_step(self, original=train_outputs.Outputs.after_step):
+    def after_step(self, original=Outputs.after_step):
         original(self)
         if self._steps == steps:
             raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train_outputs.Outputs, "after_step", after_step)
+        patch.setattr(Outputs, "after_step", after_step)
         assert train(flags) == 130
 
 
@@ -217,7 +218,7 @@ def test_a_best_model_is_scored_again_when_photos_are_added(capsys):
 
 
 def test_a_best_model_that_cannot_be_scored_is_kept(monkeypatch):
-    monkeypatch.setattr(train_best, "holds_net", lambda *_: False)
+    monkeypatch.setattr("onnx_poolgrad.cli.train.best.holds_net", lambda *_: False)
     assert train(BEST) == 0
     best = files()["best.onnx"]
     Path("held.npz").rename("renamed.npz")

@@ -7,26 +7,22 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
-from onnx_poolgrad.cli.arguments import Commands
-from onnx_poolgrad.cli.optimizer_arguments import (
-    add_optimizer_arguments,
-    add_recipe_arguments,
-    optimizer_settings,
-    recipe_settings,
-)
 from onnx_poolgrad.cli.output import report
-from onnx_poolgrad.cli.train_data import TrainingData, add_data_arguments
+from onnx_poolgrad.cli.train.claims import claim_outputs, output_paths
+from onnx_poolgrad.cli.train.data import TrainingData
+from onnx_poolgrad.cli.train.display import Display, scores_text
+from onnx_poolgrad.cli.train.outputs import Outputs
 from onnx_poolgrad.errors import DataError, DivergenceError, FileError, PoolGradError, UsageError
+from onnx_poolgrad.format.position import Position
+from onnx_poolgrad.trainer.evaluation import Scores
+from onnx_poolgrad.trainer.fitting import Progress
+from onnx_poolgrad.trainer.history import Unfinished
+from onnx_poolgrad.trainer.parallel import Ranks, launched_communicator
+from onnx_poolgrad.trainer.trainer import Trainer
 
-if TYPE_CHECKING:
-    from onnx_poolgrad.trainer.evaluation import Scores
-    from onnx_poolgrad.trainer.fitting import Progress
-    from onnx_poolgrad.trainer.history import Unfinished
-    from onnx_poolgrad.trainer.parallel import Ranks
-    from onnx_poolgrad.trainer.trainer import Trainer
-
+_OPTIMIZER_FLAGS = ("momentum", "weight_decay", "betas", "eps")
+_RECIPE_FLAGS = ("accumulate", "max_grad_norm", "schedule", "warmup", "total_updates")
 _SIGNALLED = 128
 _STOP_SIGNALS = (
     "SIGINT",
@@ -41,64 +37,13 @@ _STOP_SIGNALS = (
 )
 
 
-def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "train",
-        help="train with a step graph",
-        description="Train with a step graph. Ctrl-C saves and stops. Under mpiexec, ranks share a batch.",
-    )
-    parser.add_argument(
-        "model", metavar="STEP", help="from export, rewrite --checkpoint, or an earlier train"
-    )
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the trained step graph")
-    parser.add_argument("--epochs", type=int, default=1, metavar="N", help="how many more (default: 1)")
-    parser.add_argument("--batch-size", type=int, metavar="N", help="default: as before, or 32")
-    parser.add_argument(
-        "--seed", type=int, metavar="N", help="for all that is random (default: as before, or 0)"
-    )
-    parser.add_argument(
-        "--threads", type=int, metavar="N", help="for each process (default: its share of cores)"
-    )
-    parser.add_argument(
-        "--provider",
-        action="append",
-        metavar="NAME",
-        help="an execution provider, such as cuda; repeat it for fallbacks (default: cpu)",
-    )
-    add_data_arguments(parser)
-    group = parser.add_argument_group("more outputs")
-    group.add_argument("--inference-output", metavar="FILE", help="the plain trained model")
-    group.add_argument("--keep-best", metavar="FILE", help="the plain model with the least held-out loss")
-    group.add_argument(
-        "--save-every",
-        type=int,
-        metavar="N",
-        help="write OUT every N batches; if the run is killed, the same command goes on from there",
-    )
-    group.add_argument(
-        "--overwrite", action="store_true", help="discard another run's training that the outputs hold"
-    )
-    group.add_argument("--log", metavar="FILE", help="a line of JSON for each epoch")
-    group.add_argument("--plot", metavar="FILE", help="the curves, as .png, .svg or .pdf")
-    add_optimizer_arguments(parser, default="the graph's own, or adamw")
-    add_recipe_arguments(parser)
-    parser.set_defaults(run=run)
-
-
 def run(options: argparse.Namespace) -> int:
-    from onnx_poolgrad.trainer.parallel import Ranks, launched_communicator
-
     ranks = Ranks(launched_communicator())
     with ranks.ending_together(), contextlib.ExitStack() as claims:
         return _train(options, ranks, claims)
 
 
 def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitStack) -> int:
-    from onnx_poolgrad.cli.train_claims import claim_outputs, output_paths
-    from onnx_poolgrad.cli.train_display import Display, scores_text
-    from onnx_poolgrad.cli.train_outputs import Outputs
-    from onnx_poolgrad.trainer.history import Unfinished
-
     if options.keep_best and not options.held_out:
         raise UsageError("--keep-best needs --held-out, which may be a fraction such as 0.1")
     if options.save_every is not None and options.save_every < 1:
@@ -168,10 +113,6 @@ def _begin(
     options: argparse.Namespace, ranks: Ranks, found: Unfinished, say: Callable[[str], None]
 ) -> tuple[Trainer, int, Unfinished]:
     """The trainer, the epochs that it has to go, and the note by which this command finds its own saves."""
-    from onnx_poolgrad.format.position import Position
-    from onnx_poolgrad.trainer.history import Unfinished
-    from onnx_poolgrad.trainer.trainer import Trainer
-
     trainer = Trainer(
         options.output if found.last_epoch else options.model,
         options.optimizer,
@@ -180,8 +121,7 @@ def _begin(
         threads=options.threads,
         communicator=ranks.communicator,
         providers=options.provider,
-        **optimizer_settings(options),
-        **recipe_settings(options),
+        **{name: getattr(options, name) for name in (*_OPTIMIZER_FLAGS, *_RECIPE_FLAGS)},
     )
     ended = Position.read(trainer.metadata).epochs
     if not found.last_epoch:

@@ -8,39 +8,14 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from onnx_poolgrad.cli.arguments import numbers
+from onnx_poolgrad.data.images.files import is_image_name
+from onnx_poolgrad.data.images.folder import ImageFolder
+from onnx_poolgrad.data.sources import Source, hold_out, locate
 from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.io.arrays import ArrayFile, ArrayFolder
 from onnx_poolgrad.io.files import reading
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.data.sources import ImageFolder, Source
-    from onnx_poolgrad.io.arrays import ArrayFile, ArrayFolder
-
-
-def add_data_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("data")
-    group.add_argument(
-        "--data",
-        required=True,
-        metavar="PATH",
-        help="an .npz file, a folder of .npy files, or a folder of images with a sub-folder for each class",
-    )
-    group.add_argument(
-        "--held-out", metavar="PATH|X", help="data to score after each epoch, or a fraction of --data"
-    )
-    group = parser.add_argument_group("images", "Each is as last saved, unless given.")
-    for flag, shape, text in (
-        ("--image-size", "N|H,W", "if the graph leaves it open (default: 224)"),
-        ("--mean", "X,X,X", "subtracted from values that run from 0 to 1 (default: 0)"),
-        ("--deviation", "X,X,X", "what they are then divided by (default: 1)"),
-    ):
-        group.add_argument(flag, type=numbers, action="extend", metavar=shape, help=text)
-    group.add_argument("--flip", action=argparse.BooleanOptionalAction, help="mirror half the images")
-    group.add_argument(
-        "--crop", type=float, metavar="X", help="take random windows with at least this share of the area"
-    )
+from onnx_poolgrad.io.safe_writing import refuse_overwriting
 
 
 @dataclass(frozen=True)
@@ -55,8 +30,6 @@ class TrainingData:
     @classmethod
     def open(cls, options: argparse.Namespace, outputs: list[str]) -> TrainingData:
         """Refuses `outputs` that would change the data."""
-        from onnx_poolgrad.data.sources import ImageFolder, hold_out, locate
-
         given = {name: getattr(options, name) for name in ("mean", "deviation", "flip", "crop")}
         given["size"] = options.image_size
         fraction = _fraction(options.held_out)
@@ -79,9 +52,6 @@ class TrainingData:
 
     def held_out_digest(self, feeding: str) -> str:
         """Of its content, wherever that lies."""
-        from onnx_poolgrad.data.sources import ImageFolder
-        from onnx_poolgrad.io.arrays import ArrayFolder
-
         source = self.scored_from
         content: object
         if isinstance(source, ImageFolder):
@@ -116,11 +86,6 @@ def _fraction(text: str | None) -> float | None:
 def _refuse_changing(
     outputs: list[str], what: str, path: Path, source: ArrayFile | ArrayFolder | ImageFolder
 ) -> None:
-    from onnx_poolgrad.data.images.files import is_image_name
-    from onnx_poolgrad.data.sources import ImageFolder
-    from onnx_poolgrad.io.arrays import ArrayFolder
-    from onnx_poolgrad.io.safe_writing import refuse_overwriting
-
     files: Iterable[Path] = source.files.values() if isinstance(source, ArrayFolder) else [path]
     if isinstance(source, ImageFolder):
         names = [name for names in source.files.values() for name in names]

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.cli.train_data import TrainingData, digest_of
+from onnx_poolgrad.cli.train.data import TrainingData, digest_of
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
 from onnx_poolgrad.data.images.samples import CLASS_NAMES_KEY
 from onnx_poolgrad.errors import PoolGradError

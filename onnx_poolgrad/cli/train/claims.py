@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onnx_poolgrad.cli.locking import locked
 from onnx_poolgrad.cli.replacing import holds_weights, is_same_file, keeping_earlier, stored_metadata
-from onnx_poolgrad.cli.train_data import digest_of
+from onnx_poolgrad.cli.train.data import digest_of
 from onnx_poolgrad.errors import PoolGradError, UsageError
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.io.files import as_path
@@ -27,7 +27,7 @@ _OUTPUTS = {
     "log": "--log",
     "plot": "--plot",
 }
-_NOT_SETTINGS = {*_OUTPUTS, "run", "model", "save_every", "threads", "provider", "overwrite"}
+_NOT_SETTINGS = {*_OUTPUTS, "command", "model", "save_every", "threads", "provider", "overwrite"}
 
 
 def output_paths(options: argparse.Namespace) -> list[str]:

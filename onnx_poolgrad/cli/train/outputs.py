@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from onnx_poolgrad.cli.replacing import holds_weights, keeping_earlier
-from onnx_poolgrad.cli.train_best import BestFile, holds_net, is_beaten
-from onnx_poolgrad.cli.train_data import TrainingData
+from onnx_poolgrad.cli.train.best import BestFile, holds_net, is_beaten
+from onnx_poolgrad.cli.train.data import TrainingData
 from onnx_poolgrad.errors import FileError
 from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.trainer import plotting
