@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError, UsageError
 from onnx_poolgrad.export.layers import LAYERS, is_flipped, output_axis, stored_source
-from onnx_poolgrad.export.losses.class_axes import axis_after, dims_of
+from onnx_poolgrad.export.losses.class_axes import axis_after
 from onnx_poolgrad.export.losses.class_labels import renumber_classes
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.graph.builder import WeightKeepingBuilder
-from onnx_poolgrad.graph.facts import listed_dims
+from onnx_poolgrad.graph.facts import dims_of, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of, label, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.graph.tidying import remove_unused

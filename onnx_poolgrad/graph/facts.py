@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.known_values import contents, dims
-from onnx_poolgrad.graph.nodes import optional_input
+from onnx_poolgrad.graph.known_values import constant_list, contents, dims
+from onnx_poolgrad.graph.nodes import attributes, optional_input
 
 Dim = int | str | None
 OWN_SYMBOL = "?"
@@ -26,6 +26,22 @@ def fact_of(value: ir.Value | None) -> Fact:
     if value is None:
         return Fact()
     return Fact(value.dtype, None if (shape := value.shape) is None else dims(shape))
+
+
+def dims_of(value: ir.Value | None) -> list[Dim]:
+    """Empty also where the rank is unknown."""
+    return list(fact_of(value).dims or ())
+
+
+def reduced_axes(node: ir.Node) -> list[int] | None:
+    """Those of a ReduceSum or its kin, counted from 0. None if they are not known."""
+    rank, given = len(dims_of(node.inputs[0])), optional_input(node, 1)
+    axes = attributes(node).get("axes", []) if given is None else constant_list(given)
+    if axes is None or not rank or not all(-rank <= axis < rank for axis in axes):
+        return None
+    if not axes:
+        return [] if attributes(node).get("noop_with_empty_axes") else list(range(rank))
+    return [axis % rank for axis in axes]
 
 
 def input_fact(node: ir.Node, index: int) -> Fact:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import optional_input
+from onnx_poolgrad.graph.nodes import is_absent, optional_input
 
 _COMMUTATIVE = frozenset(("Add", "And", "Equal", "Max", "Min", "Mul", "Or", "Sum"))
 
@@ -56,11 +56,14 @@ class Matcher:
     number: Callable[[ir.Value], float | None] = single_number
     is_same: Callable[[ir.Value, ir.Value], bool] = operator.is_
 
-    def match(self, pattern: Operand, subject: ir.Value | ir.Node | None) -> Match | None:
-        """The first way in which the pattern fits. A node is taken as it is, without asking `producer`."""
+    def match(self, pattern: Pattern, subject: ir.Value | ir.Node | None) -> Match | None:
+        return None if subject is None else next(self.matches(pattern, subject), None)
+
+    def matches(self, pattern: Pattern, subject: ir.Value | ir.Node) -> Iterator[Match]:
+        """Each way in which the pattern fits. A node is taken as it is, without asking `producer`."""
         if isinstance(subject, ir.Node):
-            return next(_pattern(pattern).ways(subject.outputs[0], Match(self, subject, {})), None)
-        return None if subject is None else next(_pattern(pattern).ways(subject, Match(self, None, {})), None)
+            return pattern.ways(subject.outputs[0], Match(self, subject, {}))
+        return pattern.ways(subject, Match(self, None, {}))
 
     def strip(self, wrapper: Pattern, value: ir.Value) -> ir.Value:
         """Goes on to what the wrapper captures as "x", for as long as it fits."""
@@ -184,6 +187,11 @@ def past(wrapper: Pattern, inner: Operand) -> Pattern:
     return Pattern(lambda value, found: pattern.ways(found.matcher.strip(wrapper, value), found))
 
 
+def factor_of(found: Match) -> float:
+    """What a match of `SCALED` multiplies its "x" by."""
+    return found.number("factor") if "factor" in found else 1 / found.number("divisor")
+
+
 def _pattern(operand: Operand) -> Pattern:
     if isinstance(operand, Pattern):
         return operand
@@ -205,3 +213,8 @@ def _all_fit(patterns: Sequence[Pattern], values: Sequence[ir.Value | None], fou
     elif values[0] is not None:
         for way in patterns[0].ways(values[0], found):
             yield from _all_fit(patterns[1:], values[1:], way)
+
+
+ANY = value_that(bool)
+ABSENT = value_that(is_absent)
+SCALED = op.Mul("x", number().named("factor")) | op.Div("x", number(bool).named("divisor"))

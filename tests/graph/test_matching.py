@@ -6,7 +6,9 @@ import pytest
 
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.matching import (
+    SCALED,
     Matcher,
+    factor_of,
     look_through,
     made_by,
     match,
@@ -20,11 +22,11 @@ from onnx_poolgrad.graph.matching import (
 
 
 def values_of(body):
-    """The values, by name, of nodes that read a, b and the constants one, two and ones."""
+    """The values, by name, of nodes that read a, b and the constants zero, one, two and ones."""
     text = f"""
         <ir_version: 9, opset_import: ["": 18, "other": 1]>
         net (float[2] a, float[2] b) => (float[2] y)
-        <float one = {{1}}, float two = {{2}}, float[2] ones = {{1, 1}}>
+        <float zero = {{0}}, float one = {{1}}, float two = {{2}}, float[2] ones = {{1, 1}}>
         {{ {body.replace(";", " ")} }}
     """
     return named_values(ir.serde.deserialize_model(onnx.parser.parse_model(text)).graph)
@@ -134,3 +136,22 @@ def test_single_steps():
     assert made_by(values["e"], "Abs") is made_by(values["a"], "Abs") is made_by(None, "Abs") is None
     assert made_by(values["e"], "Abs", domain="other") is values["e"].producer()
     assert look_through(values["y"], ["Abs", "Neg"]) is values["e"]
+
+
+def test_every_way_that_fits():
+    ways = Matcher().matches(op.Add("x", "z"), values_of("y = Add(a, b)")["y"])
+    assert [way["x"].name for way in ways] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("body", "factor"),
+    [
+        ("y = Mul(two, a)", 2),
+        ("y = Div(a, two)", 0.5),
+        ("y = Div(two, a)", None),
+        ("y = Div(a, zero)", None),
+    ],
+)
+def test_a_scaled_value(body, factor):
+    found = match(SCALED, values_of(body)["y"])
+    assert (found and factor_of(found)) == factor

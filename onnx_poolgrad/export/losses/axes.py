@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UsageError
-from onnx_poolgrad.export.losses.class_axes import dims_of, last_layers_axis
+from onnx_poolgrad.export.losses.class_axes import last_layers_axis
 from onnx_poolgrad.export.losses.squashing import Squashing
 from onnx_poolgrad.format.interface import public_dims
+from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.shape_inference import declared, is_own_symbol
 
 _BATCH_NAME = re.compile(r"batch|^[bn]$", re.IGNORECASE)

@@ -14,7 +14,6 @@ from onnx_poolgrad.autodiff.training_modes import smoothed_cross_entropy
 from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.export.losses.averaging import label_shares
 from onnx_poolgrad.export.losses.axes import batch_axis, class_axis
-from onnx_poolgrad.export.losses.class_axes import dims_of
 from onnx_poolgrad.export.losses.class_labels import IGNORED_PLACE, ClassLabels, Label, find_class_labels
 from onnx_poolgrad.export.losses.ctc import ALL_FRAMES, add_lengths, ctc_loss, note_labels
 from onnx_poolgrad.export.losses.options import CROSS_ENTROPIES, WITH_LOGITS, Loss, LossFunction, LossOptions
@@ -23,7 +22,7 @@ from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.format.interface import LABELS, TARGET, Interface, name_of, public_dims
 from onnx_poolgrad.format.loss_notes import UNPADDED, Probabilities, add_note
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.operators.guards import checked, shape_faults
 

@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.facts import Dim, fact_of
-from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.facts import Dim, dims_of, reduced_axes
 from onnx_poolgrad.graph.nodes import attributes, captured, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_inference import is_own_symbol
 
@@ -19,10 +18,6 @@ _BROADCASTING = ("Add", "Div", "Expand", "Max", "Mean", "Min", "Mul", "Sub", "Su
 _CHANNELS_FIRST = ("BatchNormalization", "DepthToSpace", "GroupNormalization", "InstanceNormalization")
 
 Axes = Mapping[ir.Value, int | None]
-
-
-def dims_of(value: ir.Value | None) -> list[Dim]:
-    return list(fact_of(value).dims or ())
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -47,17 +42,6 @@ def axis_after(node: ir.Node, output: ir.Value, axes: Axes) -> int | None:
         known = [(x, axis) for x, axis in known if dims_of(x)[axis] != 1] or known
     found = {_moved(node, dims_of(x), dims_of(output), axis) for x, axis in known}
     return found.pop() if len(found) == 1 else None
-
-
-def reduced_axes(node: ir.Node) -> list[int] | None:
-    """Those of a ReduceSum or its kin, counted from 0. None if they are not known."""
-    rank, given = len(dims_of(node.inputs[0])), optional_input(node, 1)
-    axes = attributes(node).get("axes", []) if given is None else constant_list(given)
-    if axes is None or not rank:
-        return None
-    if not axes:
-        return [] if attributes(node).get("noop_with_empty_axes") else list(range(rank))
-    return [axis % rank for axis in axes]
 
 
 def _axis_of(node: ir.Node, output: ir.Value, axes: Axes) -> int | None:

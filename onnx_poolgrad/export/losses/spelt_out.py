@@ -7,8 +7,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_poolgrad.export.layers import stored_source
-from onnx_poolgrad.export.losses.class_axes import dims_of, reduced_axes
 from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.facts import dims_of, reduced_axes
 from onnx_poolgrad.graph.nodes import attributes, optional_input
 
 _GUARD = 2e-3

@@ -16,9 +16,10 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.losses import spelt_out
-from onnx_poolgrad.export.losses.class_axes import RESHAPING, axis_after, dims_of, reduced_axes
+from onnx_poolgrad.export.losses.class_axes import RESHAPING, axis_after
 from onnx_poolgrad.export.losses.spelt_out import bare, number_in, operand, operands
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.facts import dims_of, reduced_axes
 from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of
 
 _MOVING = (*RESHAPING, "DepthToSpace", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose")
