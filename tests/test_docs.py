@@ -1,5 +1,6 @@
 """Runs the manual's snippets: each page's Python blocks and onnx-poolgrad commands, in order."""
 
+import json
 import re
 import shlex
 import shutil
@@ -47,10 +48,32 @@ def test_snippets_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("models/*/README.md")], ids=lambda page: page.name)
+def anchors_of(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("models/*/README.md")], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_manual_names_every_flag():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    pinned = json.loads((ROOT / "tests/public_interface.json").read_text(encoding="utf-8"))
+    flags = {line.split()[1] for line in pinned["commands"] if " --" in line} - {"--help", "--output"}
+    assert flags - set(re.findall(r"--[\w-]+", manual)) == set()
 
 
 def test_the_quick_start_shows_the_loss_fall(tmp_path):

@@ -140,7 +140,6 @@ def test_the_manual_lists_the_ops_with_a_rule():
         {
             "onnxruntime's": "com.microsoft",
             "[our]": "onnx_poolgrad",
-            "our": "onnx_poolgrad",
             "ai.onnx.ml's": "ai.onnx.ml",
         },
     )
@@ -151,6 +150,7 @@ def test_the_manual_lists_the_ops_with_a_rule():
     # Export makes these from other nodes.
     inner = {
         ("com.microsoft", "BatchNormInternal"),
+        ("onnx_poolgrad", "Recurrence"),
         *(("onnx_poolgrad", op) for op in ("Activation", "FusedAttention", "Normalization", "SeededDropout")),
     }
     assert listed == RULES.keys() - inner

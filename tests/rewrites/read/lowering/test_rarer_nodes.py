@@ -211,5 +211,5 @@ def test_one_error_gives_each_reason():
 
 
 def test_the_manual_lists_all_that_is_never_converted():
-    manual = (ROOT / "docs" / "dialects.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "converting.md").read_text(encoding="utf-8")
     assert [name for names in NEVER_CONVERTED.values() for name in names if name not in manual] == []
