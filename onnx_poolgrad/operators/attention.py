@@ -1,4 +1,8 @@
-"""FusedAttention and its gradient, whose kernels never hold the matrix of all queries against all keys."""
+"""FusedAttention and its gradient, whose kernels never hold the matrix of all queries against all keys.
+
+Q, K and V are [batch, heads, time, width], or have the time second with `time_first`. Bias gets no gradient.
+Statistics has each row's largest score and sum, from which the gradient computes the scores again.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Normalization and its gradient: batch, group, layer and RMS norms, with the sum and activation after."""
+"""Normalization and its gradient: batch, group, layer and RMS norms, with the sum and activation after.
+
+Y is activation(norm * scale + bias + Addend). With `with_sum` the gradient also gives the Addend's.
+"""
 
 from __future__ import annotations
 

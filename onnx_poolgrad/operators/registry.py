@@ -27,7 +27,10 @@ def in_float32(node: ir.Node) -> bool:
 
 @dataclass(frozen=True)
 class Operator:
-    """All that the Python side knows of an operator, but for its NumPy reference."""
+    """All that the Python side knows of an operator, but for its NumPy reference.
+
+    No input or output is optional: a tensor of shape [0] stands for an absent one.
+    """
 
     name: str
     inputs: tuple[str, ...]

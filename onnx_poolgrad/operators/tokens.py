@@ -53,6 +53,7 @@ def _table_ranks(node: ir.Node) -> list[Fact]:
     return [*ranks, Fact(ir.DataType.INT64, [None, None])]
 
 
+# dLogits is each row's gradient times its share. A row whose share is 0 is not read, and has no loss.
 OPERATORS = [
     Operator(
         "CrossEntropy",

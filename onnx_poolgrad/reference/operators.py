@@ -66,6 +66,7 @@ def _classes(domain: str, functions: Mapping[str, Function]) -> list[type[OpRun]
     ]
 
 
+# onnx's own versions of these are slow, imprecise, or wrong at edges and in older opsets.
 _STANDARD: Mapping[str, Function] = {
     "AveragePool": forward_pools.average_pool,
     "BatchNormalization": normalization.batch_normalization,

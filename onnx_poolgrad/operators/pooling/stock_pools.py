@@ -100,6 +100,7 @@ def _departs(sweep: WindowSweep, given: dict[str, Any], opset: int, engine: Engi
     """Whether, for some size that this axis may have, the engine refuses the pool or differs from us."""
     axis, window = sweep.static, sweep.window
     begin, end = window.pads[sweep.index :: window.rank]
+    # onnxruntime refuses such a pad, and gives an empty window an index into another plane.
     if max(begin, end) >= sweep.kernel or sweep.may_be_empty:
         return True
     if window.is_same:
