@@ -121,7 +121,8 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
 
 def captured(node: ir.Node) -> list[ir.Value]:
     """The outer values that the node's subgraphs read, each once."""
-    graphs = [graph for body in subgraphs(node) for graph in all_graphs(body)]
+    if not (graphs := [graph for body in subgraphs(node) for graph in all_graphs(body)]):
+        return []
     read = [x for graph in graphs for inner in graph for x in inner.inputs if x is not None]
     read += [y for graph in graphs for y in graph.outputs]
     own = {x for graph in graphs for x in (*graph.inputs, *graph.initializers.values())}
