@@ -18,7 +18,7 @@ from onnx_poolgrad.cli.output import report
 from onnx_poolgrad.errors import PoolGradError
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.io.file_kinds import HEAD_BYTES, recognise
-from onnx_poolgrad.io.files import reading
+from onnx_poolgrad.io.files import is_same_file, reading
 from onnx_poolgrad.io.models.reading import FIRST_BYTE
 from onnx_poolgrad.io.models.wire import without_weights
 from onnx_poolgrad.io.safe_writing import create_durably, temporary_beside, write_errors
@@ -39,12 +39,6 @@ def stored_metadata(path: str) -> dict[str, str]:
     except (ValueError, DecodeError):
         return {}
     return {entry.key: entry.value for entry in model.metadata_props}
-
-
-def is_same_file(first: str, second: str) -> bool:
-    with contextlib.suppress(OSError, ValueError):
-        return Path(first).samefile(second)
-    return False
 
 
 @contextlib.contextmanager

@@ -31,9 +31,8 @@ def _rewrite(options: argparse.Namespace) -> int:
         x_shapes=dict(options.x_shape),
     )
     if checkpoint := options.checkpoint:
-        refuse_overwriting(
-            [options.output], {"the checkpoint": checkpoint, "its weights": f"{checkpoint}.data"}
-        )
+        refuse_overwriting([options.output], checkpoint, "the checkpoint")
+        refuse_overwriting([options.output], f"{checkpoint}.data", "its weights")
     model = load_model(options.model)
     before = count_operators(model)
     rewrite_in_place(model, settings)

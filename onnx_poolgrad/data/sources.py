@@ -17,6 +17,7 @@ from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.io.arrays import ArrayFile, ArrayFolder
 from onnx_poolgrad.io.files import AnyPath, as_path
 
+StoredData: TypeAlias = ArrayFile | ArrayFolder | ImageFolder
 Source: TypeAlias = Data | AnyPath | ImageFolder | Part | Iterable[Any]
 
 
@@ -35,7 +36,7 @@ def hold_out(data: Data | AnyPath | ImageFolder | Part, fraction: float) -> tupl
     return Part(whole, float(fraction), False), Part(whole, float(fraction), True)
 
 
-def locate(path: AnyPath, **image_options: Any) -> ArrayFile | ArrayFolder | ImageFolder:
+def locate(path: AnyPath, **image_options: Any) -> StoredData:
     if not as_path(path).is_dir():
         return ArrayFile(path)
     arrays = ArrayFolder(path)

@@ -5,34 +5,21 @@ from __future__ import annotations
 import contextlib
 import copy
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
-import numpy.typing as npt
 
 from onnx_poolgrad.errors import FileError
+from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.io.file_kinds import HEAD_BYTES, recognise
 from onnx_poolgrad.io.files import AnyPath, as_path, reading, visible_entries
 
-Array = npt.NDArray[Any]
 
+class LazyArrays(Mapping[str, Array]):
+    """Knows its names without reading an array, which Mapping's own `in` would do."""
 
-class ArrayFile(Mapping[str, Array]):
-    """An .npz file whose arrays are inflated one by one, when asked for. Nothing is ever unpickled."""
-
-    def __init__(self, path: AnyPath) -> None:
-        self._path = as_path(path)
-        self._kept: dict[str, Array] | None = None
-        with reading(self._path) as file:
-            kind = recognise(file.read(HEAD_BYTES))
-        if kind not in ("a NumPy .npz archive", "a zip archive"):
-            cause = f": it is {kind}" if kind else ""
-            raise FileError(f"{self._path} is not an .npz file{cause}; write one with numpy.savez")
-        with self._archive() as archive:
-            if stray := [name for name in archive.namelist() if not name.endswith(".npy")]:
-                raise FileError(f"its member {stray[0]!r} is not an array")
-            self._names = dict.fromkeys(name.removesuffix(".npy") for name in archive.namelist())
+    _names: Collection[str]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -42,6 +29,23 @@ class ArrayFile(Mapping[str, Array]):
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
+
+
+class ArrayFile(LazyArrays):
+    """An .npz file whose arrays are inflated one by one, when asked for. Nothing is ever unpickled."""
+
+    def __init__(self, path: AnyPath) -> None:
+        self.path = as_path(path)
+        self._kept: dict[str, Array] | None = None
+        with reading(self.path) as file:
+            kind = recognise(file.read(HEAD_BYTES))
+        if kind not in ("a NumPy .npz archive", "a zip archive"):
+            cause = f": it is {kind}" if kind else ""
+            raise FileError(f"{self.path} is not an .npz file{cause}; write one with numpy.savez")
+        with self._archive() as archive:
+            if stray := [name for name in archive.namelist() if not name.endswith(".npy")]:
+                raise FileError(f"its member {stray[0]!r} is not an array")
+            self._names = dict.fromkeys(name.removesuffix(".npy") for name in archive.namelist())
 
     def __getitem__(self, name: str) -> Array:
         kept = {} if self._kept is None else self._kept
@@ -69,13 +73,10 @@ class ArrayFile(Mapping[str, Array]):
         if name not in self._names:
             raise KeyError(name)
         with self._member(name) as member:
-            is_first_version = np.lib.format.read_magic(member) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0
-                if is_first_version
-                else np.lib.format.read_array_header_2_0
-            )
-            shape, _, dtype = read(member)
+            if np.lib.format.read_magic(member) == (1, 0):
+                shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+            else:
+                shape, _, dtype = np.lib.format.read_array_header_2_0(member)
             if dtype.hasobject:
                 raise FileError(f"{name!r} holds pickled Python objects, which are never loaded")
             return np.broadcast_to(np.zeros((), dtype.newbyteorder("=")), shape)
@@ -87,33 +88,25 @@ class ArrayFile(Mapping[str, Array]):
 
     @contextlib.contextmanager
     def _archive(self) -> Iterator[zipfile.ZipFile]:
-        with reading(self._path) as file:
+        with reading(self.path) as file:
             try:
                 with zipfile.ZipFile(file) as archive:
                     yield archive
             except FileError as fault:
-                raise FileError(f"cannot read {self._path}: {fault}") from fault
+                raise FileError(f"cannot read {self.path}: {fault}") from fault
             except Exception as fault:  # zipfile, its codecs and NumPy's header parser share no narrower base
-                raise FileError(f"cannot read {self._path}: it is truncated or damaged ({fault})") from fault
+                raise FileError(f"cannot read {self.path}: it is truncated or damaged ({fault})") from fault
 
 
-class ArrayFolder(Mapping[str, Array]):
+class ArrayFolder(LazyArrays):
     """A folder with an .npy file for each name. An array is mapped when asked for, and never unpickled."""
 
     def __init__(self, path: AnyPath) -> None:
         entries = visible_entries(as_path(path))
         self.files = {entry.stem: entry for entry in entries if entry.suffix.lower() == ".npy"}
+        self._names = self.files
         self.derived: dict[object, Array] = {}
         """What readers have computed from the files, kept for their next visit."""
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.files)
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.files
 
     def __getitem__(self, name: str) -> Array:
         path = self.files[name]

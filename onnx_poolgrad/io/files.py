@@ -43,6 +43,12 @@ def reading(path: Path) -> Iterator[BinaryIO]:
         raise FileError(f"cannot read {path}: {fault.strerror or fault}") from fault
 
 
+def is_same_file(first: AnyPath, second: AnyPath) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return Path(first).samefile(second)
+    return False
+
+
 def visible_entries(folder: Path) -> list[Path]:
     """In the order of their names."""
     try:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from onnx_poolgrad.errors import FileError, UsageError
-from onnx_poolgrad.io.files import AnyPath, as_path
+from onnx_poolgrad.io.files import AnyPath, as_path, is_same_file
 
 
 @contextlib.contextmanager
@@ -104,10 +104,8 @@ def rename_durably(source: Path, target: Path) -> None:
             os.close(directory)
 
 
-def refuse_overwriting(outputs: Iterable[AnyPath | None], inputs: Mapping[str, AnyPath | None]) -> None:
-    """`inputs` are by what they hold. Links and other spellings of one file count as the same."""
-    for output in filter(None, outputs):
-        for what, source in inputs.items():
-            with contextlib.suppress(OSError):
-                if source and Path(output).is_file() and Path(output).samefile(source):
-                    raise UsageError(f"cannot write {output}: it holds {what}")
+def refuse_overwriting(outputs: Iterable[AnyPath], source: AnyPath, what: str) -> None:
+    """`source` holds `what`. Links and other spellings of one file count as the same."""
+    for output in outputs:
+        if is_same_file(output, source) and Path(output).is_file():
+            raise UsageError(f"cannot write {output}: it holds {what}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import safetensors
@@ -13,6 +13,7 @@ import safetensors.numpy
 from onnx_poolgrad.errors import FileError
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.io import files, safe_writing
+from onnx_poolgrad.io.arrays import LazyArrays
 
 
 def write_state(path: files.AnyPath, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
@@ -33,13 +34,13 @@ def write_state(path: files.AnyPath, arrays: dict[str, Array], metadata: dict[st
         safe_writing.rename_durably(temporary, target)
 
 
-class StateFile(Mapping[str, Array]):
+class StateFile(LazyArrays):
     """Reads a tensor each time that it is asked for, and keeps none."""
 
     def __init__(self, path: files.AnyPath) -> None:
         self._path = files.as_path(path)
         with self._opened() as file:
-            self._names: list[str] = file.keys()
+            self._names = file.keys()
             self.metadata: dict[str, str] = file.metadata() or {}
 
     def number(self, key: str, default: float) -> float:
@@ -53,15 +54,6 @@ class StateFile(Mapping[str, Array]):
         with self._opened() as file:
             tensor: Array = file.get_tensor(name)
             return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:

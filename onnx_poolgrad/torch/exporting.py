@@ -23,7 +23,7 @@ from onnx_poolgrad.graph.tidying import remove_unused, tidy
 from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.torch import probing
 from onnx_poolgrad.torch.eval_difference import note_eval_difference
-from onnx_poolgrad.torch.recurrent import WholeRecurrentLayers
+from onnx_poolgrad.torch.recurrent import as_onnx_layers
 from onnx_poolgrad.torch.translations import build_table
 
 _ATEN = torch.ops.aten
@@ -140,26 +140,23 @@ def _settle_changed_buffers(graph: ir.Graph, read: Collection[str]) -> None:
     graph.metadata_props[SIGNATURE_KEY] = "".join(kept)
 
 
-class _DataAsDetach(TorchFunctionMode):
-    """Tracing loses a tensor that is read through `.data`."""
+class _Substitutes(TorchFunctionMode):
+    """Replaces the calls that tracing or the exporter gets wrong."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_data = function == torch.Tensor.data.__get__ and args[0].grad_fn is not None  # type: ignore[attr-defined]
-        return args[0].detach() if is_data else function(*args, **(kwargs or {}))
+        if function == torch.Tensor.data.__get__ and args[0].grad_fn is not None:  # type: ignore[attr-defined]
+            return args[0].detach()  # Tracing loses a tensor that is read through `.data`.
+        if not kwargs and (results := as_onnx_layers(function, args)) is not None:
+            return results
+        return (_rrelu if function is functional.rrelu else function)(*args, **(kwargs or {}))
 
 
-class _SpeltOutRReLU(TorchFunctionMode):
+def _rrelu(x: torch.Tensor, lower: float, upper: float, training: bool, inplace: bool) -> torch.Tensor:
     """The exporter has no translation for it."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._rrelu if function is functional.rrelu else function)(*args, **(kwargs or {}))
-
-    @staticmethod
-    def _rrelu(x: torch.Tensor, lower: float, upper: float, training: bool, inplace: bool) -> torch.Tensor:
-        if not training:
-            return functional.leaky_relu(x, (lower + upper) / 2, inplace)
-        y = x * torch.where(x > 0, 1, lower + (upper - lower) * torch.rand_like(x))
-        return x.copy_(y) if inplace else y
+    if not training:
+        return functional.leaky_relu(x, (lower + upper) / 2, inplace)
+    y = x * torch.where(x > 0, 1, lower + (upper - lower) * torch.rand_like(x))
+    return x.copy_(y) if inplace else y
 
 
 def _traced(
@@ -167,7 +164,7 @@ def _traced(
 ) -> torch.export.ExportedProgram:
     """With a `detach()` on each result of a `torch.no_grad()` block, which the file can then show."""
     shapes = torch.utils._pytree.tree_map_only(str, lambda name: torch.export.Dim.AUTO, shapes)
-    with _DataAsDetach(), _SpeltOutRReLU(), WholeRecurrentLayers():
+    with _Substitutes():
         program = torch.export.export(module, arguments, keywords, dynamic_shapes=shapes, strict=False)
     for part in program.graph_module.modules():
         if not isinstance(part, torch.fx.GraphModule):
@@ -236,10 +233,8 @@ def _name_parameters(graph: ir.Graph, module: torch.nn.Module) -> None:
     """A tied parameter gets the name that `named_parameters` gives it, and a frozen one a mark."""
     names = {parameter: name for name, parameter in module.named_parameters()}
     for alias, parameter in module.named_parameters(remove_duplicate=False):
-        if (value := graph.initializers.get(alias)) is not None and names[
-            parameter
-        ] not in graph.initializers:
-            value.name = names[parameter]
+        if alias in graph.initializers and names[parameter] not in graph.initializers:
+            graph.initializers[alias].name = names[parameter]
     for parameter, name in names.items():
         if name in graph.initializers:
             graph.initializers[name].metadata_props[FROZEN_KEY] = "0" if parameter.requires_grad else "1"

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 # ONNX's operator, and the places that its gates have in PyTorch's weights.
 _LAYERS: dict[Any, tuple[str, Sequence[int], dict[str, Any]]] = {
@@ -21,14 +20,13 @@ _LAYERS: dict[Any, tuple[str, Sequence[int], dict[str, Any]]] = {
 }
 
 
-class WholeRecurrentLayers(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Packed sequences have another signature, and an LSTM with a projection has states of two widths.
-        if function in _LAYERS and not kwargs and isinstance(args[3], bool):
-            states = list(args[1]) if function is torch.lstm else [args[1]]
-            if states[0].shape[2] == states[-1].shape[2]:
-                return _stack(function, args[0], states, *args[2:])
-        return function(*args, **(kwargs or {}))
+def as_onnx_layers(function: Any, args: Sequence[Any]) -> tuple[torch.Tensor, ...] | None:
+    """The results of a call, or None if it is no recurrent layer that ONNX has."""
+    # Packed sequences have another signature, and an LSTM with a projection has states of two widths.
+    if function not in _LAYERS or not isinstance(args[3], bool):
+        return None
+    states = list(args[1]) if function is torch.lstm else [args[1]]
+    return _stack(function, args[0], states, *args[2:]) if states[0].shape[2] == states[-1].shape[2] else None
 
 
 def _stack(

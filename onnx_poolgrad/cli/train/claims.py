@@ -10,11 +10,11 @@ import os
 from pathlib import Path
 
 from onnx_poolgrad.cli.locking import locked
-from onnx_poolgrad.cli.replacing import holds_weights, is_same_file, keeping_earlier, stored_metadata
+from onnx_poolgrad.cli.replacing import holds_weights, keeping_earlier, stored_metadata
 from onnx_poolgrad.cli.train.data import digest_of
 from onnx_poolgrad.errors import PoolGradError, UsageError
 from onnx_poolgrad.format.position import Position
-from onnx_poolgrad.io.files import as_path
+from onnx_poolgrad.io.files import as_path, is_same_file
 from onnx_poolgrad.io.models import data_files_of
 from onnx_poolgrad.io.safe_writing import check_writable, is_stream, refuse_overwriting
 from onnx_poolgrad.trainer import plotting
@@ -72,9 +72,9 @@ def _check_outputs(options: argparse.Namespace) -> None:
     if options.save_every is not None and is_stream(Path(options.output)):
         raise UsageError(f"--save-every replaces {options.output} each time, so it must be a regular file")
     outputs = output_paths(options)
-    refuse_overwriting(outputs[1:], {"the step graph": options.model})
+    refuse_overwriting(outputs[1:], options.model, "the step graph")
     for path in data_files_of(options.model):
-        refuse_overwriting(outputs, {"the step graph's weights": path})
+        refuse_overwriting(outputs, path, "the step graph's weights")
     if options.plot:
         plotting.check_drawable(options.plot)
 

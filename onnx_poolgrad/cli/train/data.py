@@ -11,9 +11,9 @@ from pathlib import Path
 
 from onnx_poolgrad.data.images.files import is_image_name
 from onnx_poolgrad.data.images.folder import ImageFolder
-from onnx_poolgrad.data.sources import Source, hold_out, locate
+from onnx_poolgrad.data.sources import Source, StoredData, hold_out, locate
 from onnx_poolgrad.errors import UsageError
-from onnx_poolgrad.io.arrays import ArrayFile, ArrayFolder
+from onnx_poolgrad.io.arrays import ArrayFolder
 from onnx_poolgrad.io.files import reading
 from onnx_poolgrad.io.safe_writing import refuse_overwriting
 
@@ -23,8 +23,7 @@ class TrainingData:
     training: Source
     held_out: Source | None
     is_images: bool
-    scored_from: ArrayFile | ArrayFolder | ImageFolder
-    scored_path: Path
+    scored_from: StoredData
     fraction: float | None
 
     @classmethod
@@ -37,8 +36,8 @@ class TrainingData:
         if options.held_out and fraction is None:
             paths["the held-out data"] = options.held_out
         data, *others = sources = [locate(path, **given) for path in paths.values()]
-        for (what, path), source in zip(paths.items(), sources, strict=True):
-            _refuse_changing(outputs, what, Path(path), source)
+        for what, source in zip(paths, sources, strict=True):
+            _refuse_changing(outputs, what, source)
         has_images = [isinstance(source, ImageFolder) for source in sources]
         if not any(has_images) and any(value is not None for value in given.values()):
             raise UsageError(
@@ -48,7 +47,7 @@ class TrainingData:
         training, held_out = (
             (data, next(iter(others), None)) if fraction is None else hold_out(data, fraction)
         )
-        return cls(training, held_out, has_images[0], sources[-1], Path([*paths.values()][-1]), fraction)
+        return cls(training, held_out, has_images[0], sources[-1], fraction)
 
     def held_out_digest(self, feeding: str) -> str:
         """Of its content, wherever that lies."""
@@ -59,9 +58,7 @@ class TrainingData:
                 (name, source.fingerprints[x]) for name, files in source.files.items() for x in files
             )
         else:
-            content = digest_of(
-                source.files.values() if isinstance(source, ArrayFolder) else [self.scored_path]
-            )
+            content = digest_of(_files_of(source))
         return hashlib.sha256(repr((content, self.fraction, feeding)).encode()).hexdigest()
 
 
@@ -83,17 +80,19 @@ def _fraction(text: str | None) -> float | None:
         return None
 
 
-def _refuse_changing(
-    outputs: list[str], what: str, path: Path, source: ArrayFile | ArrayFolder | ImageFolder
-) -> None:
-    files: Iterable[Path] = source.files.values() if isinstance(source, ArrayFolder) else [path]
+def _files_of(source: StoredData) -> Iterable[Path]:
     if isinstance(source, ImageFolder):
-        names = [name for names in source.files.values() for name in names]
-        files = (path / name for name in names)
-        folders = {(path / folder).resolve() for folder in {name.split("/")[0] for name in names}}
+        return (source.path / name for names in source.files.values() for name in names)
+    return source.files.values() if isinstance(source, ArrayFolder) else [source.path]
+
+
+def _refuse_changing(outputs: list[str], what: str, source: StoredData) -> None:
+    if isinstance(source, ImageFolder):
+        tops = {name.split("/")[0] for names in source.files.values() for name in names}
+        folders = {(source.path / top).resolve() for top in tops}
         for output in filter(is_image_name, outputs):
             if not folders.isdisjoint(Path(output).resolve().parents):
                 raise UsageError(f"cannot write {output}: it would be taken for part of {what}")
     if existing := [output for output in outputs if Path(output).is_file()]:
-        for file in files:
-            refuse_overwriting(existing, {what: file})
+        for file in _files_of(source):
+            refuse_overwriting(existing, file, what)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from onnx_poolgrad.data.fingerprints import hash_bytes
-from onnx_poolgrad.data.images.metadata import jpeg_scans, orientation_in, without_metadata
+from onnx_poolgrad.data.images.metadata import ORIENTATION, jpeg_scans, orientation_in, without_metadata
 from onnx_poolgrad.errors import FileError, UsageError
 from onnx_poolgrad.io.files import reading
 
@@ -46,21 +46,6 @@ _SUFFIXES |= {
 }
 
 _WHITE = {"I": 2**16 - 1, "F": 1}
-# From EXIF's orientation to the name of Pillow's step that undoes it.
-_TURNS = dict(
-    enumerate(
-        [
-            "FLIP_LEFT_RIGHT",
-            "ROTATE_180",
-            "FLIP_TOP_BOTTOM",
-            "TRANSPOSE",
-            "ROTATE_270",
-            "TRANSVERSE",
-            "ROTATE_90",
-        ],
-        2,
-    )
-)
 _MOST_READERS, _FILES_AT_ONCE = 8, 256
 _MOST_BYTES_AT_ONCE = 2**28
 """A larger file is left on the disk, with its metadata."""
@@ -95,7 +80,7 @@ def check_header(path: Path) -> None:
 
 def read_image(path: Path, mode: str, least_side: int = MOST_PIXELS) -> Image:
     """Upright, on white, in mode L or RGB. A JPEG may come smaller, which is faster, down to `least_side`."""
-    from PIL import Image
+    from PIL import Image, ImageOps
 
     with reading(path) as file:
         bare, blocks = _parted(file)
@@ -108,8 +93,10 @@ def read_image(path: Path, mode: str, least_side: int = MOST_PIXELS) -> Image:
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             image = image.convert(mode)
-    turn = _TURNS.get(orientation_in(blocks))
-    return image.transpose(Image.Transpose[turn]) if turn else image
+    image.info.clear()  # Pillow would parse the metadata there again.
+    image.getexif()[ORIENTATION] = orientation_in(blocks)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def image_fingerprints(paths: Iterable[Path]) -> Iterator[int]:

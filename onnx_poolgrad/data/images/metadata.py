@@ -22,8 +22,8 @@ _JPEG_NOTES = {*range(0xE1, 0xEE), 0xEF, 0xFE}
 _PNG_PIXELS = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"}
 _MOST_TEXT_BYTES = 2**22
 
-_ORIENTATION = 274
-_TIFF_NOTES = {*range(269, 273), _ORIENTATION, 282, 283, 285, 296, 305, 306, 315, 316, 700}
+ORIENTATION = 274
+_TIFF_NOTES = {*range(269, 273), ORIENTATION, 282, 283, 285, 296, 305, 306, 315, 316, 700}
 _TIFF_NOTES |= {33432, 33723, 34377, 34665, 34675, 34853, 40965}
 """Names, dates, the resolution, XMP, IPTC, ICC, and the pointers to EXIF's and GPS's tags."""
 _NUMBER_FORMATS = {1: "B", 2: "c", 3: "H", 4: "I", 6: "b", 7: "B", 8: "h", 9: "i", 11: "f"}
@@ -60,7 +60,7 @@ def orientation_in(blocks: list[bytes]) -> int:
         exif = block.removeprefix(_EXIF_PREFIX).removeprefix(_EXIF_PREFIX)
         for order, tag, entry in _entries(exif):
             (kind,) = struct.unpack_from(order + "H", entry, 2)
-            if tag == _ORIENTATION and kind in _NUMBER_FORMATS:
+            if tag == ORIENTATION and kind in _NUMBER_FORMATS:
                 with contextlib.suppress(ValueError, OverflowError):
                     return int(struct.unpack_from(order + _NUMBER_FORMATS[kind], entry, 8)[0])
     found = (re.search(rb"tiff:Orientation(?:=[\"']|>)([1-8])", block) for block in blocks)

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnx_poolgrad.errors import FileError
-from onnx_poolgrad.io.checkpoints.schema import (
-    GROUP,
-    MOMENTS,
-    Checkpoint,
-    OptimizerState,
-    Property,
-    Tensors,
-)
+from onnx_poolgrad.io.checkpoints.schema import GROUP, MOMENTS, Checkpoint, OptimizerState, Property, Tensors
 from onnx_poolgrad.io.files import reading
+from onnx_poolgrad.io.models.wire import read_varint
 
 SUFFIX = ".pbseq"
 
 _TRAINED, _FROZEN = "paramtrain_tensors", "paramfrozen_tensors"
-_VARINT_SHIFTS = range(0, 64, 7)
 
 
 def read_folder(path: Path) -> Checkpoint:
@@ -58,8 +50,8 @@ def _read_list(path: Path) -> Tensors:
     with reading(path) as file:
         size = path.stat().st_size
         try:
-            for _ in range(_varint(file)):
-                if (length := _varint(file)) > size - file.tell():
+            for _ in range(read_varint(file)):
+                if (length := read_varint(file)) > size - file.tell():
                     raise ValueError("a tensor runs past the end")
                 proto = onnx.TensorProto.FromString(file.read(length))
                 if proto.name in tensors or proto.data_location == proto.EXTERNAL:
@@ -71,16 +63,6 @@ def _read_list(path: Path) -> Tensors:
         except (DecodeError, ir.serde.SerdeError, AssertionError, KeyError, TypeError, ValueError) as fault:
             raise FileError(f"{path.name} is truncated or damaged") from fault
     return tensors
-
-
-def _varint(file: BinaryIO) -> int:
-    number = 0
-    for shift in _VARINT_SHIFTS:
-        (byte,) = file.read(1)
-        number |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return number
-    raise ValueError("a number does not end")
 
 
 def _properties(tensors: Tensors) -> dict[str, Property]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO, Generic, Protocol, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import numpy as np
 import onnx
@@ -14,9 +15,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import FileError, UsageError
 from onnx_poolgrad.io.files import reading
-from onnx_poolgrad.io.models.tensors import Tensor, map_tensors
+from onnx_poolgrad.io.models.tensors import Tensor, description_of, in_memory, map_tensors
 
 _CHUNK_BYTES = 2**23
+_MAPPABLE, _MAPPING_ALIGNMENT, _ALIGNMENT = 2**20, 2**16, 64
+
+Source = TypeVar("Source", bound="DataFile")
 
 
 class DataFile:
@@ -24,27 +28,23 @@ class DataFile:
 
     def __init__(self, path: Path, is_model: bool = False) -> None:
         self.path, self.is_model = path, is_model
-        with reading(path) as file:
-            self.size, self._identity = file.seek(0, os.SEEK_END), identity_of(file)
+        with self.open() as file:
+            self.size, self._identity = file.seek(0, os.SEEK_END), _identity_of(file)
 
-    def check(self, file: BinaryIO) -> None:
-        if identity_of(file) != self._identity:
+    def open(self) -> AbstractContextManager[BinaryIO]:
+        return reading(self.path)
+
+    def verify(self, file: BinaryIO) -> None:
+        if _identity_of(file) != self._identity:
             raise FileError(f"the data file {self.path} has changed since its model was read")
 
     def chunks(self, start: int, length: int, chunk: int) -> Iterator[bytes]:
-        with reading(self.path) as file:
-            file.seek(start)
+        with self.open() as file:
             for done in range(0, length, chunk):
+                file.seek(start + done)
                 data = file.read(min(chunk, length - done))
-                self.check(file)
+                self.verify(file)
                 yield data
-
-
-class _Source(Protocol):
-    def chunks(self, start: int, length: int, chunk: int) -> Iterator[bytes]: ...
-
-
-Source = TypeVar("Source", bound=_Source)
 
 
 class StreamedTensor(ir.LazyTensor, Generic[Source]):
@@ -55,14 +55,7 @@ class StreamedTensor(ir.LazyTensor, Generic[Source]):
     """
 
     def __init__(self, like: Tensor, file: Source, offset: int) -> None:
-        super().__init__(
-            self._load,
-            like.dtype,
-            ir.Shape(like.shape.numpy(), frozen=True),
-            name=like.name,
-            doc_string=like.doc_string,
-            metadata_props=dict(like.metadata_props),
-        )
+        super().__init__(self._load, **description_of(like))
         self.file, self.offset = file, offset
 
     def __repr__(self) -> str:
@@ -98,6 +91,14 @@ def write_tensor(tensor: Tensor, file: BinaryIO) -> None:
         file.write(np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data)
 
 
+def append_tensor(tensor: Tensor, file: BinaryIO) -> int:
+    """Returns its offset, which is aligned so that a runtime can map it."""
+    file.write(bytes(-file.tell() % (_MAPPING_ALIGNMENT if tensor.nbytes >= _MAPPABLE else _ALIGNMENT)))
+    offset = file.tell()
+    write_tensor(tensor, file)
+    return offset
+
+
 def attach_data_files(model: ir.Model, path: Path | None) -> None:
     """Checks each external tensor of the model at `path` against its file, and reads none."""
     files: dict[str, DataFile] = {}
@@ -131,7 +132,7 @@ def load_weights(model: ir.Model, only: Path | None = None) -> None:
 
     def load(tensor: Tensor) -> Tensor:
         is_chosen = isinstance(tensor, FileTensor) and only in (None, tensor.file.path)
-        return ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor)) if is_chosen else tensor
+        return in_memory(tensor) if is_chosen else tensor
 
     map_tensors(model, load)
 
@@ -150,6 +151,6 @@ def _locate(location: str, model: Path) -> Path:
     return found
 
 
-def identity_of(file: BinaryIO) -> tuple[int, ...]:
+def _identity_of(file: BinaryIO) -> tuple[int, ...]:
     status = os.fstat(file.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns

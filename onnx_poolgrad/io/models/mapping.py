@@ -7,43 +7,38 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import FileError
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.io.files import reading
-from onnx_poolgrad.io.models.external import DataFile, FileTensor, StreamedTensor, identity_of, write_tensor
-from onnx_poolgrad.io.models.tensors import Tensor
+from onnx_poolgrad.io.models.external import DataFile, FileTensor, StreamedTensor, append_tensor
+from onnx_poolgrad.io.models.tensors import Tensor, in_memory
 
 SMALLEST_MAPPED = 2**16
-_ALIGNMENT = 64
 _MOST_OPEN_FILES = 32
 
 
-class MappedFile:
-    """Holds a file open, so that it outlives a rename over it or its removal."""
+class MappedFile(DataFile):
+    """Holds a file open, so that it outlives a rename over it or its removal.
 
-    def __init__(self, file: BinaryIO, name: str) -> None:
-        self._name, self._file = name, os.fdopen(os.dup(file.fileno()), "rb")
+    `chunks` reads past the mapping, whose pages would count as memory in use.
+    """
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file = os.fdopen(os.dup(file.fileno()), "rb")
         weakref.finalize(self, self._file.close)
-        self._identity = identity_of(file)
+        super().__init__(path)
         self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
-    def check(self) -> None:
-        if identity_of(self._file) != self._identity:
-            raise FileError(f"the data file {self._name} has changed since its model was read")
+    def open(self) -> contextlib.AbstractContextManager[BinaryIO]:
+        return contextlib.nullcontext(self._file)
 
-    def chunks(self, start: int, length: int, chunk: int) -> Iterator[bytes]:
-        """Past the mapping, whose pages would count as memory in use."""
-        for done in range(0, length, chunk):
-            self._file.seek(start + done)
-            data = self._file.read(min(chunk, length - done))
-            self.check()
-            yield data
+    def check(self) -> None:
+        self.verify(self._file)
 
 
 class MappedTensor(StreamedTensor[MappedFile]):
@@ -69,9 +64,9 @@ def map_weights(values: Sequence[ir.Value]) -> None:
         ):
             continue
         if tensor.file not in opened and len(opened) < _MOST_OPEN_FILES:
-            with reading(tensor.file.path) as file:
-                tensor.file.check(file)
-                opened[tensor.file] = MappedFile(file, str(tensor.file.path))
+            with tensor.file.open() as file:
+                tensor.file.verify(file)
+                opened[tensor.file] = MappedFile(file, tensor.file.path)
         if tensor.file in opened:
             value.const_value = MappedTensor(large.pop(value), opened[tensor.file], tensor.offset)
     if large:
@@ -79,7 +74,7 @@ def map_weights(values: Sequence[ir.Value]) -> None:
             _map_copies(large)
     for value in values:
         if isinstance(tensor := value.const_value, ir.LazyTensor) and not isinstance(tensor, MappedTensor):
-            value.const_value = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
+            value.const_value = in_memory(tensor)
 
 
 def _is_mappable(tensor: Tensor) -> bool:
@@ -89,13 +84,9 @@ def _is_mappable(tensor: Tensor) -> bool:
 
 
 def _map_copies(tensors: dict[ir.Value, Tensor]) -> None:
-    offsets = {}
     with tempfile.TemporaryFile(prefix="onnx-poolgrad-") as file:
-        for value, tensor in tensors.items():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offsets[value] = file.tell()
-            write_tensor(tensor, file)
+        offsets = {value: append_tensor(tensor, file) for value, tensor in tensors.items()}
         file.flush()
-        mapped = MappedFile(file, "of the frozen weights")
+        mapped = MappedFile(file, Path("of the frozen weights"))
     for value, tensor in tensors.items():
         value.const_value = MappedTensor(tensor, mapped, offsets[value])

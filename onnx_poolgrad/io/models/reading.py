@@ -22,7 +22,7 @@ from onnx_poolgrad.io.files import as_path, reading
 from onnx_poolgrad.io.models.external import DataFile, FileTensor, attach_data_files
 from onnx_poolgrad.io.models.limits import DEEPEST_NESTING, LARGEST_PROTOBUF, check_limits
 from onnx_poolgrad.io.models.normalising import normalise
-from onnx_poolgrad.io.models.tensors import Tensor, lazy_like, tensors
+from onnx_poolgrad.io.models.tensors import Tensor, description_of, tensors
 from onnx_poolgrad.io.models.validation import validate
 from onnx_poolgrad.io.models.wire import without_weights
 
@@ -68,7 +68,7 @@ def _copy(source: onnx.ModelProto) -> tuple[onnx.ModelProto, _LeftOut]:
         return {field.name: value for field, value in message.ListFields() if field.name != but}
 
     def borrow(original: onnx.TensorProto, like: Tensor) -> Tensor:
-        return lazy_like(like, lambda: ir.serde.deserialize_tensor(original))
+        return ir.LazyTensor(lambda: ir.serde.deserialize_tensor(original), **description_of(like))
 
     initializers, left_out = list(source.graph.initializer), _LeftOut()
     if sum(math.prod(tensor.dims) for tensor in initializers) * 4 >= SMALLEST_STREAMED_MODEL:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping
+from typing import Any
 
 import onnx_ir as ir
 
@@ -11,16 +12,19 @@ from onnx_poolgrad.graph.nodes import all_graphs
 Tensor = ir.TensorProtocol
 
 
-def lazy_like(like: Tensor, read: Callable[[], Tensor]) -> Tensor:
-    """A tensor with the description of `like`, whose contents are read anew at each use."""
-    return ir.LazyTensor(
-        read,
-        like.dtype,
-        ir.Shape(like.shape.numpy(), frozen=True),
-        name=like.name,
-        doc_string=like.doc_string,
-        metadata_props=dict(like.metadata_props),
-    )
+def description_of(tensor: Tensor) -> dict[str, Any]:
+    """All but its contents, as the keywords that onnx-ir's tensor classes take."""
+    return {
+        "dtype": tensor.dtype,
+        "shape": ir.Shape(tensor.shape.numpy(), frozen=True),
+        "name": tensor.name,
+        "doc_string": tensor.doc_string,
+        "metadata_props": dict(tensor.metadata_props),
+    }
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    return ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
 
 
 def map_tensors(model: ir.Model, replace: Callable[[Tensor], Tensor]) -> None:

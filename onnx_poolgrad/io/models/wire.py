@@ -85,10 +85,10 @@ def _edited(file: BinaryIO, edit: Callable[[int, _Field], list[Piece]]) -> list[
 def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:
     while start < end:
         file.seek(start)
-        number, kind = divmod(_read_varint(file), 8)
+        number, kind = divmod(read_varint(file), 8)
         if not number or kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
             raise ValueError("a field of no known kind")
-        given = _FIXED_WIDTHS.get(kind) or _read_varint(file)
+        given = _FIXED_WIDTHS.get(kind) or read_varint(file)
         payload = file.tell()
         following = payload + (0 if kind == _VARINT else given)
         if following > end:
@@ -102,7 +102,7 @@ def _read(file: BinaryIO, start: int, end: int) -> bytes:
     return file.read(end - start)
 
 
-def _read_varint(file: BinaryIO) -> int:
+def read_varint(file: BinaryIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
         (byte,) = file.read(1)

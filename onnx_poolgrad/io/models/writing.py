@@ -23,11 +23,11 @@ from google.protobuf.message import EncodeError
 from onnx_poolgrad.errors import FileError, ModelError, PoolGradError
 from onnx_poolgrad.io import files, safe_writing
 from onnx_poolgrad.io.models import wire
-from onnx_poolgrad.io.models.external import DataFile, FileTensor, load_weights, write_tensor
+from onnx_poolgrad.io.models.external import DataFile, FileTensor, append_tensor, load_weights, write_tensor
 from onnx_poolgrad.io.models.limits import LARGEST_PROTOBUF
 from onnx_poolgrad.io.models.map_types import restore_map_types
 from onnx_poolgrad.io.models.reading import FIRST_BYTE
-from onnx_poolgrad.io.models.tensors import Tensor, lazy_like, map_tensors, tensors
+from onnx_poolgrad.io.models.tensors import Tensor, description_of, map_tensors, tensors
 
 MOST_INLINE_BYTES = LARGEST_PROTOBUF - 2**27
 """Of weights in one file, which leaves room for the graph."""
@@ -37,7 +37,6 @@ MOST_ABSORBED_BYTES = 2**26
 _SMALLEST_EXTERNAL = 4096  # Runtimes want shapes and other small constants inline.
 _TOO_LARGE = "even without its weights, the model is past protobuf's limit of 2 GB"
 _SEARCHED_AT_ONCE = 2**22
-_MAPPABLE, _MAPPING_ALIGNMENT, _ALIGNMENT = 2**20, 2**16, 64
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -110,15 +109,12 @@ def _needs_data_file(model: ir.Model) -> bool:
 
 
 def _serialize(model: ir.Model) -> bytes:
-    try:
-        serialized: bytes = to_proto(model).SerializeToString()
-        if len(serialized) > LARGEST_PROTOBUF:
-            raise ValueError("too large")
-    except (EncodeError, ValueError) as fault:
-        if isinstance(fault, PoolGradError):
-            raise
-        raise ModelError(_TOO_LARGE) from fault
-    return serialized
+    proto = to_proto(model)
+    with contextlib.suppress(EncodeError, ValueError):  # Some builds of protobuf check the limit themselves.
+        serialized: bytes = proto.SerializeToString()
+        if len(serialized) <= LARGEST_PROTOBUF:
+            return serialized
+    raise ModelError(_TOO_LARGE)
 
 
 def _save_whole(model: ir.Model, path: files.AnyPath) -> None:
@@ -127,7 +123,9 @@ def _save_whole(model: ir.Model, path: files.AnyPath) -> None:
     weights = {index: x for index, value in enumerate(stored) if (x := value.const_value) and _is_weight(x)}
     try:
         for index, tensor in weights.items():
-            stored[index].const_value = lazy_like(tensor, lambda: ir.Tensor(np.empty(0)))
+            stored[index].const_value = ir.LazyTensor(
+                lambda: ir.Tensor(np.empty(0)), **description_of(tensor)
+            )
         pieces = wire.with_weights(_serialize(model), weights)
     finally:
         for index, tensor in weights.items():
@@ -144,15 +142,8 @@ def _save_whole(model: ir.Model, path: files.AnyPath) -> None:
 
 def _write_weights(model: ir.Model, file: BinaryIO) -> dict[int, int]:
     """Returns each tensor's offset, by its id."""
-    offsets: dict[int, int] = {}
-    for tensor in _weights(model):
-        if id(tensor) not in offsets:
-            file.write(
-                bytes(-file.tell() % (_MAPPING_ALIGNMENT if tensor.nbytes >= _MAPPABLE else _ALIGNMENT))
-            )
-            offsets[id(tensor)] = file.tell()
-            write_tensor(tensor, file)
-    return offsets
+    distinct = {id(tensor): tensor for tensor in _weights(model)}
+    return {key: append_tensor(tensor, file) for key, tensor in distinct.items()}
 
 
 def _serialize_referring(model: ir.Model, location: str, offsets: Mapping[int, int]) -> bytes:
@@ -161,16 +152,7 @@ def _serialize_referring(model: ir.Model, location: str, offsets: Mapping[int, i
     def refer(tensor: Tensor) -> Tensor:
         if id(tensor) not in offsets:
             return tensor
-        reference = ir.ExternalTensor(
-            location,
-            offsets[id(tensor)],
-            tensor.nbytes,
-            tensor.dtype,
-            shape=ir.Shape(tensor.shape.numpy()),
-            name=tensor.name or "",
-            doc_string=tensor.doc_string,
-            metadata_props=dict(tensor.metadata_props),
-        )
+        reference = ir.ExternalTensor(location, offsets[id(tensor)], tensor.nbytes, **description_of(tensor))
         originals[id(reference)] = tensor
         return reference
 
@@ -203,10 +185,8 @@ def _save_with_data(model: ir.Model, target: Path) -> None:
     moved = DataFile(data)
     map_tensors(
         model,
-        lambda old: (
-            FileTensor(old, moved, offsets[id(old)])
-            if isinstance(old, FileTensor) and id(old) in offsets
-            else old
+        lambda x: (
+            FileTensor(x, moved, offsets[id(x)]) if isinstance(x, FileTensor) and id(x) in offsets else x
         ),
     )
 

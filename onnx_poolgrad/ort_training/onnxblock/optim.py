@@ -32,7 +32,7 @@ class ClipGradNorm(Block):
 
 
 class _Optimizer(ForwardBlock):
-    def __init__(self, clip_grad: Block | None) -> None:
+    def __init__(self, clip_grad: Block | None = None) -> None:
         super().__init__()
         self._clip = clip_grad
 
@@ -54,9 +54,6 @@ class _Optimizer(ForwardBlock):
 
 
 class SGD(_Optimizer):
-    def __init__(self, clip_grad: Block | None = None) -> None:
-        super().__init__(clip_grad)
-
     def build(self, parameters: Parameters) -> str:
         gradients = self._add_inputs(parameters, MOMENT_INPUTS[:1])
         return self._add_update("SGDOptimizerV2", RATE, WEIGHTS, gradients)
