@@ -121,4 +121,3 @@ OPENVINO = Engine(
     # It takes float64 tensors, and rounds them to float32 in silence.
     lacking_types=frozenset([ir.DataType.DOUBLE]),
 )
-ENGINES = {engine.name: engine for engine in (ONNXRUNTIME, WEBGPU, CUDA, OPENVINO)}

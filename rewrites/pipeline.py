@@ -8,16 +8,14 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.editing import Refusals, expand, without_collection
-from onnx_poolgrad.graph.nodes import op_key, output_is_used
-from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.format.keys import FORMAT_KEY
+from onnx_poolgrad.graph.domains import MICROSOFT
+from onnx_poolgrad.graph.editing import without_collection
 from onnx_poolgrad.io.models import ModelSource, load_model, to_proto
-from onnx_poolgrad.rewrites.backends.compiling import compile_model, finish
-from onnx_poolgrad.rewrites.backends.engine_record import record_engine
+from onnx_poolgrad.rewrites.backends import passes
+from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
+from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM, choose_backend
 from onnx_poolgrad.rewrites.options import RewriteOptions
-from onnx_poolgrad.rewrites.read.lowering.normalization import rms_norm
-from onnx_poolgrad.rewrites.read.lowering.recurrent import lower_recurrent_pairs
-from onnx_poolgrad.rewrites.read.reading import read_model
 
 
 def rewrite(
@@ -40,42 +38,30 @@ def rewrite(
         only_pooling: leave every other node to onnxruntime-training.
         x_shapes: X's shape for gradient nodes that do not tell it, by node or output name. None is dY's size.
     """
-    options = RewriteOptions(target, engine, opset, checkpoint, only_pooling, x_shapes or {})
+    backend = choose_backend(target, engine, only_pooling)
     editable = load_model(model)
-    rewrite_in_place(editable, options)
+    rewrite_in_place(
+        editable, backend, RewriteOptions(opset=opset, checkpoint=checkpoint, x_shapes=x_shapes or {})
+    )
     return to_proto(editable)
 
 
 @without_collection()
-def rewrite_in_place(model: ir.Model, options: RewriteOptions) -> None:
-    refusals = Refusals()
-    spared = read_model(model, options, refusals)
-    if not options.only_pooling:
-        _lower_layers(model, options, refusals)
-    compile_model(model, options, refusals, spared)
-    if not options.is_users_net:
-        record_engine(model, options.engine)
+def rewrite_in_place(
+    model: ir.Model, backend: Backend = CUSTOM, options: RewriteOptions | None = None
+) -> None:
+    job = Compilation(model, backend, options or RewriteOptions())
+    job.run(backend.reading)
+    job.run((backend if _has_layers_to_train(model) else backend.without(passes.fuse_layers)).passes)
 
 
-def read_in_place(model: ir.Model, options: RewriteOptions) -> None:
+def read_in_place(model: ir.Model, options: RewriteOptions | None = None) -> None:
     """Gives a model the rewritten one's inputs and outputs, but keeps its gradient nodes: for a judge."""
-    refusals = Refusals()
-    finish(model, options, refusals, read_model(model, options, refusals))
+    Compilation(model, CUSTOM, options or RewriteOptions()).run([passes.read, passes.finish])
 
 
-def _lower_layers(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> None:
-    """The layers that a table of single nodes cannot serve. Leaves the model sorted and inferred."""
-    must_be_standard = options.target == "standard" and not options.is_users_net
-    norms = {
-        node
-        for node in model.graph.all_nodes()
-        if op_key(node) == ("", "SimplifiedLayerNormalization")
-        and (must_be_standard or output_is_used(node, 1))
-    }
-    if norms:
-        expand(
-            model.graph, model.opset_imports[""], lambda node: rms_norm if node in norms else None, refusals
-        )
-    if lower_recurrent_pairs(model, refusals) or norms:
-        model.graph.sort()
-        infer_model(model)
+def _has_layers_to_train(model: ir.Model) -> bool:
+    """A file of ours is compiled already, and one with only pools or no gradients keeps its other nodes."""
+    if FORMAT_KEY in model.metadata_props:
+        return False
+    return any(node.domain == MICROSOFT and "Grad" in node.op_type for node in model.graph)

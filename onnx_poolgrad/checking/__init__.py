@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_poolgrad.checking.comparison import Difference, compare
 from onnx_poolgrad.errors import PoolGradWarning
 from onnx_poolgrad.io.models import ModelSource, load_model
+from onnx_poolgrad.rewrites.backends.backend import Backend
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import read_in_place, rewrite_in_place
 from onnx_poolgrad.runtime.opening import needs_rewrite
@@ -23,18 +24,19 @@ def check_model(source: ModelSource, given: Mapping[str, Any]) -> list[Differenc
     """Checks a model as `create_session` would run it."""
     runnable, judged = load_model(source), load_model(source)
     if needs_rewrite(runnable):
-        rewrite_in_place(runnable, RewriteOptions())
+        rewrite_in_place(runnable)
     with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
-        read_in_place(judged, RewriteOptions())
+        read_in_place(judged)
     return compare(runnable, judged, given)
 
 
-def check_rewrite(source: ModelSource, rewritten: ir.Model, options: RewriteOptions) -> list[Difference]:
+def check_rewrite(
+    source: ModelSource, rewritten: ir.Model, backend: Backend, options: RewriteOptions
+) -> list[Difference]:
     """Checks a rewrite against the original's own gradient nodes."""
     runnable, judged = rewritten.clone(), load_model(source)
-    whole = dataclasses.replace(options, only_pooling=False)
     with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
-        if options.only_pooling:
-            rewrite_in_place(runnable, dataclasses.replace(whole, x_shapes={}))
-        read_in_place(judged, dataclasses.replace(whole, opset=None))
+        if backend.whole is not None:
+            rewrite_in_place(runnable, backend.whole, dataclasses.replace(options, x_shapes={}))
+        read_in_place(judged, dataclasses.replace(options, opset=None))
     return compare(runnable, judged, {})

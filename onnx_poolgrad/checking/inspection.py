@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.checking.training_faults import training_faults
-from onnx_poolgrad.engines import ENGINES, ONNXRUNTIME
+from onnx_poolgrad.engines import ONNXRUNTIME
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
@@ -20,10 +20,9 @@ from onnx_poolgrad.graph.nodes import all_graphs, attributes, describe, label, o
 from onnx_poolgrad.graph.shape_inference import infer_model, is_own_symbol
 from onnx_poolgrad.io.models import ModelSource, load_model
 from onnx_poolgrad.io.preparation import is_too_new, prepare
-from onnx_poolgrad.rewrites.backends.extensions import read_python_calls
+from onnx_poolgrad.rewrites.backends.catalogue import choose_backend
 from onnx_poolgrad.rewrites.backends.retargeting import retarget
 from onnx_poolgrad.rewrites.lower.devices.placement import data_type, left_to_cpu, reads_data
-from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import read_in_place
 from onnx_poolgrad.rewrites.read.blockers import blockers
 from onnx_poolgrad.rewrites.read.dialects import is_foreign, read_dialects
@@ -107,7 +106,6 @@ def inspect_model(source: ModelSource) -> Inspection:
     if is_too_new(model):
         report.problems.append("its opset or IR version is newer than the installed onnxruntime loads")
     try:
-        read_python_calls(model)
         prepare(model)
     except ModelError as fault:
         report.problems.append(str(fault))
@@ -119,16 +117,17 @@ def inspect_model(source: ModelSource) -> Inspection:
 
 def inspect_placement(model: ir.Model, engine: str, edit: Callable[[ir.Model], None]) -> Placement:
     """Compiles the model for the engine. `edit` gets it once it has been read."""
-    if ENGINES[engine].kernels is None and engine != ONNXRUNTIME.name:
+    backend = choose_backend("standard", engine)
+    if backend.engine.kernels is None and backend.engine is not ONNXRUNTIME:
         return Placement(engine, problem="there is no table of its kernels")
     try:
-        read_in_place(model, RewriteOptions(is_users_net=True))
+        read_in_place(model)
         edit(model)
-        retarget(model, engine)
+        retarget(model, backend)
     except ModelError as fault:
         return Placement(engine, problem=" ".join(str(fault).split()))
     infer_model(model)
-    nodes = left_to_cpu(model.graph, ENGINES[engine])
+    nodes = left_to_cpu(model.graph, backend.engine)
     on_cpu = [CpuNode(label(node), op_name(node), _type_name(node)) for node in nodes if reads_data(node)]
     return Placement(engine, on_cpu, len(nodes) - len(on_cpu))
 

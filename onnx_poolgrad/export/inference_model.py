@@ -14,6 +14,7 @@ from onnx_poolgrad.graph.nodes import describe
 from onnx_poolgrad.inference.forward_record import (
     forward_with_weights,
 )
+from onnx_poolgrad.rewrites.backends.catalogue import choose_backend, for_users_net
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.rewrites.read.blockers import blockers
@@ -31,7 +32,7 @@ def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | No
     for value, name in zip(model.graph.outputs, record.outputs, strict=True):
         value.name = name
     Signature.read(step).restore(model)
-    rewrite_in_place(model, RewriteOptions("standard", engine, opset, is_users_net=True))
+    rewrite_in_place(model, for_users_net(choose_backend("standard", engine)), RewriteOptions(opset=opset))
     model.doc_string = step.doc_string
     model.metadata_props.clear()
     model.metadata_props.update({k: v for k, v in step.metadata_props.items() if not k.startswith(DOMAIN)})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -15,7 +14,6 @@ from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics,
 from onnx_poolgrad.autodiff.detaching import forget_doubts
 from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
 from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
-from onnx_poolgrad.engines import ENGINES
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError, warn
 from onnx_poolgrad.export import storage
 from onnx_poolgrad.export.batch_opening import fixed_sizes, open_batch
@@ -58,9 +56,9 @@ from onnx_poolgrad.inference.forward_record import FORWARD_KEY, record_forward
 from onnx_poolgrad.io.models import ModelSource, load_model, to_proto
 from onnx_poolgrad.io.preparation import inline_functions
 from onnx_poolgrad.operators.pooling.disputed import pool_as_onnxruntime_does
-from onnx_poolgrad.rewrites.backends.compiling import compile_model
-from onnx_poolgrad.rewrites.backends.engine_record import record_engine
-from onnx_poolgrad.rewrites.backends.extensions import read_python_calls
+from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
+from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM, choose_backend
+from onnx_poolgrad.rewrites.dumping import dump
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.read.blockers import needs_reading
 from onnx_poolgrad.rewrites.read.reading import read_model
@@ -78,6 +76,7 @@ class ExportOptions:
     freeze: Sequence[str] = ()
     wrt: Sequence[str] = ()
     seed_input: bool = False
+    backend: Backend = CUSTOM
     rewrite: RewriteOptions = field(default_factory=RewriteOptions)
     classes: int | None = None
     lora: Lora = field(default_factory=Lora)
@@ -175,7 +174,8 @@ def export_options(keywords: Mapping[str, Any]) -> ExportOptions:
         listed(given.freeze),
         listed(given.wrt),
         given.seed_input,
-        RewriteOptions(given.target, given.engine, given.opset, recompute=given.recompute),
+        choose_backend(given.target, given.engine),
+        RewriteOptions(opset=given.opset, recompute=given.recompute),
         classes=given.classes,
         lora=Lora(listed(given.lora), given.lora_rank, given.lora_alpha),
         no_decay=listed(given.no_decay),
@@ -190,6 +190,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph = model.graph
     signature, check = Signature.of(model), SelfCheck(model, options.check)
     normalize(model, options.rewrite.opset)
+    dump(model, "export-normalize")
     statistics = storage.part_statistics(model)
     signature.fixed = _open_batch(model, options)
     predictions = find_predictions(model, options.loss)
@@ -222,16 +223,19 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     record_forward(model, inputs, outputs, loss, noise=options.inference_noise)
     declare_parted_names(graph)
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
+    dump(model, "export-loss")
 
-    expand_fused_nodes(model, {*seeds, *extras.values()}, options.rewrite.target == "standard")
+    expand_fused_nodes(model, {*seeds, *extras.values()}, options.backend.is_standard)
     kept, wrt = [*seeds, *seeds.values(), *extras.values()], [*trained, *extras.values()]
     kept += [y for node in filter(uses_batch_statistics, graph) for y in node.outputs[1:2]]  # They all move.
     if options.plain_gradients:
         forget_doubts(graph)
-    recognise_layers(model, kept, wrt, has_kernels=options.rewrite.target == "custom")
+    recognise_layers(model, kept, wrt, has_kernels=options.backend.has_kernels)
+    dump(model, "export-recognise_layers")
     for node in graph:
         expose_batch_statistics(node)
     gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
+    dump(model, "export-gradients")
     dequantize_late(model, wrt)
     expose_updates(model, Refusals())
     if options.optimizer:
@@ -244,8 +248,8 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     elif loss is None:
         repeat_draws(model, inputs, trained)
     inline_functions(model)
-    compile_model(model, dataclasses.replace(options.rewrite, always_fuses=True), Refusals())
-    record_engine(model, options.rewrite.engine)
+    dump(model, "export-updates")
+    Compilation(model, options.backend, options.rewrite).run(options.backend.passes)
     signature.write(model)
     check.compare(model, has_inference_model=bool(outputs))
 
@@ -257,7 +261,6 @@ def normalize(model: ir.Model, opset: int | None) -> None:
         raise ModelError("the model is a training graph already; export needs the forward model")
     kept = switches(graph) if model.ir_version > 3 else set()
     graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer() or value in kept]
-    read_python_calls(model)
     if needs_reading(model):
         read_model(model, RewriteOptions(opset=opset), refusals := Refusals())
         refusals.raise_any("cannot convert the model")
@@ -276,7 +279,7 @@ def _open_batch(model: ir.Model, options: ExportOptions) -> dict[str, int]:
     # A user's own loss may count on a size above 1, and without a loss a first axis may be no batch.
     is_built_in = loss.has_loss and all(isinstance(each, str) for each in loss.losses)
     # A GPU leaves the arithmetic of open sizes to the CPU.
-    is_for_gpu = bool(ENGINES[options.rewrite.engine].kernels)
+    is_for_gpu = bool(options.backend.engine.kernels)
     if not sizes or loss.output is not None or (sizes[0] > 1 and (is_for_gpu or not is_built_in)):
         return {}
     if computes_in_eval(model):  # Those nodes may count on the batch size too.

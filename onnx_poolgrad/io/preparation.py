@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError
-from onnx_poolgrad.graph.domains import BODY_ATTRIBUTE, DOMAIN
+from onnx_poolgrad.graph.domains import BODY_ATTRIBUTE, CONTRIB_DOMAIN, DOMAIN, DOMAIN_VERSION, PYTHON_DOMAIN
 from onnx_poolgrad.graph.nodes import (
     OpKey,
     all_graphs,
@@ -45,7 +45,7 @@ def prepare(
     """
     source = model.opset_imports.setdefault("", opset or _UPGRADE_OPSET)
     target = _choose_opset(source, opset)
-    _drop_fallback_functions(model)
+    _drop_our_functions(model)
     _settle_ir_version(model)
     kept = {identifier for identifier in model.functions if identifier[:2] in keep}
     if kept and source != target:
@@ -98,14 +98,18 @@ def _runtime_loads(opset: int, ir_version: int = _OLDEST_IR) -> bool:
     return load_error(onnx.helper.make_node("Identity", ["x"], ["y"]), {"": opset}, ir_version) is None
 
 
-def _drop_fallback_functions(model: ir.Model) -> None:
-    """The bodies that an earlier rewrite gave our nodes; the target writes them anew."""
-    for identifier in [identifier for identifier in model.functions if identifier[0] == DOMAIN]:
+def _drop_our_functions(model: ir.Model) -> None:
+    """The bodies that an earlier rewrite gave our nodes; the back end writes them anew."""
+    for identifier in [key for key in model.functions if key[0] in (DOMAIN, PYTHON_DOMAIN)]:
         del model.functions[identifier]
     for node in model_nodes(model):
-        if node.domain == DOMAIN:
-            node.overload = ""
+        if node.domain in (DOMAIN, PYTHON_DOMAIN):
+            node.domain, node.overload = DOMAIN, ""
             node.attributes.pop(BODY_ATTRIBUTE, None)
+    if model.opset_imports.pop(PYTHON_DOMAIN, None) is not None:
+        model.opset_imports[DOMAIN] = DOMAIN_VERSION
+        if not any(node.domain == CONTRIB_DOMAIN for node in model_nodes(model)):
+            model.opset_imports.pop(CONTRIB_DOMAIN, None)
 
 
 def _settle_ir_version(model: ir.Model) -> None:

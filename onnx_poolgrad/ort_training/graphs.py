@@ -22,7 +22,7 @@ from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.inference.forward_record import forward_with_weights
 from onnx_poolgrad.io.models import load_model, to_proto
 from onnx_poolgrad.ort_training.errors import ApiError
-from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.backends.catalogue import STANDARD, for_users_net
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 
 Parameters = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
@@ -113,7 +113,7 @@ def _eval_model(step: ir.Model, count: int, parameters: Collection[str]) -> ir.M
     for value in graph.inputs:
         if value.name in parameters:
             del graph.initializers[name_of(value)]
-    rewrite_in_place(record.model, RewriteOptions("standard", is_users_net=True))
+    rewrite_in_place(record.model, for_users_net(STANDARD))
     graph.outputs[:] = graph.outputs[:count]
     return record.model
 

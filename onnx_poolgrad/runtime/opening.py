@@ -12,15 +12,13 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.io.models import ModelSource, load_model, session_source
 from onnx_poolgrad.io.preparation import is_too_new
 from onnx_poolgrad.rewrites.backends import extensions
-from onnx_poolgrad.rewrites.backends.overloads import renew_choosers
-from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.rewrites.read.blockers import blockers
 from onnx_poolgrad.runtime.library import find_library
@@ -43,7 +41,7 @@ def create_session(
     """
     loaded = load_model(model)
     if needs_rewrite(loaded):
-        rewrite_in_place(loaded, RewriteOptions())
+        rewrite_in_place(loaded)
     return open_session(loaded, options, providers, may_fall_back=True)
 
 
@@ -62,8 +60,9 @@ def open_session(
     if extensions.uses_extensions(model) and not _is_marked(options):
         extensions.register(options)
         options.add_session_config_entry(_HAS_EXTENSIONS, "1")
-    if any(node.domain == DOMAIN for node in model_nodes(model)):
-        _register_library(options, model)
+    # Without the library our nodes still run, as the functions that they carry.
+    if any(node.domain == DOMAIN for node in model_nodes(model)) and (library := find_library()):
+        options.register_custom_ops_library(str(library))
     chosen_level = options.log_severity_level
     if chosen_level < 0:
         # Otherwise onnxruntime warns once for each weight that is an input with a default.
@@ -83,8 +82,6 @@ def to_buffer(array: Array) -> onnxruntime.OrtValue:
     """onnxruntime's view of an array. It does not know NumPy's bfloat16."""
     if array.dtype != ml_dtypes.bfloat16:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
-    if not hasattr(onnxruntime.OrtValue, "ortvalue_from_numpy_with_onnx_type"):
-        raise UsageError("feeding bfloat16 from Python needs onnxruntime 1.20 or later")
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
         array.view(np.uint16), ir.DataType.BFLOAT16
     )
@@ -112,11 +109,3 @@ def _is_marked(options: onnxruntime.SessionOptions) -> bool:
         return bool(options.get_session_config_entry(_HAS_EXTENSIONS))
     except RuntimeError:
         return False
-
-
-def _register_library(options: onnxruntime.SessionOptions, model: ir.Model) -> None:
-    """Without the library our nodes still run, as the functions that they carry."""
-    if (library := find_library()) is not None:
-        options.register_custom_ops_library(str(library))
-    else:
-        renew_choosers(model)

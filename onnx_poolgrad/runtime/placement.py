@@ -16,7 +16,7 @@ from onnxruntime import OrtValue
 from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.io.models.mapping import MappedTensor
-from onnx_poolgrad.rewrites.backends.retargeting import engine_for
+from onnx_poolgrad.rewrites.backends.catalogue import backend_for
 from onnx_poolgrad.runtime.opening import CPU, open_session, to_buffer
 
 Provider = str | tuple[str, dict[str, Any]]
@@ -43,12 +43,11 @@ class Placement:
         given = [providers] if isinstance(providers, str) else providers or [CPU]
         self.providers = list(map(_resolved, given))
         self.name, options = self.providers[0]
-        self.is_cpu = self.name == CPU
-        self.engine = engine_for(self.name)
+        self.backend = backend_for(self.name)
         self.device = _DEVICES.get(self.name.removesuffix(_SUFFIX), HOST)
         self._frozen: dict[MappedTensor, OrtValue] = {}
         # A device exists only once a session has used it.
-        self._first_session = None if self.is_cpu else self._start()
+        self._first_session = None if self.backend.has_kernels else self._start()
         self.device_id = int(options.get("device_id", 0)) if self.device != HOST else 0
 
     def put(self, array: Array) -> OrtValue:

@@ -53,7 +53,7 @@ class Evaluator:
             logits, labels = required_inputs(objective.class_loss, 2)
             scores, counts = [*scores, logits], [*counts, labels]
         # Counts are in 64 bits, which a GPU may lack, and mostly need only the labels.
-        on_host = [] if placement.is_cpu else list(dict.fromkeys(map(name_of, counts)))
+        on_host = [] if placement.backend.has_kernels else list(dict.fromkeys(map(name_of, counts)))
         names = dict.fromkeys([objective.loss, *map(name_of, scores if on_host else scores + counts)])
         self._batches = Session.of_forward(objective.model, list(names), state, placement)
         self._counts = Session.of_forward(objective.model, on_host, state, 1) if on_host else None

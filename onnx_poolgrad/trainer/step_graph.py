@@ -17,7 +17,7 @@ from onnx_poolgrad.format.roles import Roles
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.models import ModelSource, load_model
-from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM, STANDARD, for_users_net
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.runtime.opening import needs_rewrite
 
@@ -26,7 +26,7 @@ def open_step_graph(step: ModelSource, optimizer: str | None, settings: Mapping[
     """One that onnxruntime can run, with an optimizer."""
     model = load_model(step)
     if needs_rewrite(model):
-        rewrite_in_place(model, RewriteOptions())
+        rewrite_in_place(model)
     check_trainable(model.graph)
     ensure_optimizer(model, optimizer, settings)
     return model
@@ -59,12 +59,12 @@ def ensure_optimizer(model: ir.Model, name: str | None, settings: Mapping[str, A
     if not roles.has_optimizer:
         outputs = {name_of(value): value for value in model.graph.outputs}
         gradients = {model.graph.initializers[name]: outputs[name + GRAD_SUFFIX] for name in roles.trained}
-        target = "custom" if DOMAIN in model.opset_imports else "standard"
+        backend = CUSTOM if DOMAIN in model.opset_imports else STANDARD
         optimizer = make_optimizer(name or "adamw", **settings)
         add_optimizer(model, optimizer, gradients, None)
         resume_optimizer(model.graph, optimizer)
         tidy(model)
-        rewrite_in_place(model, RewriteOptions(target, is_users_net=True))
+        rewrite_in_place(model, for_users_net(backend))
     elif name is not None or any(value is not None for value in settings.values()):
         present = model.metadata_props.get(OPTIMIZER_KEY, "one of unknown kind")
         if not _agrees(present, name, settings):

@@ -71,7 +71,7 @@ class Stepper:
         self._roles = roles = Roles(model.graph)
         self._state, self._objective, self._ranks = state, objective, ranks
         self._planner = Planner(model, objective, layout, ranks)
-        self._parts = parts = StepParts(model, roles, placement.is_cpu)
+        self._parts = parts = StepParts(model, roles, placement.backend.has_kernels)
         self._scaling = LossScaling(model.graph, seed := roles.loss + GRAD_SUFFIX)
         self._updater = Updater(model, parts, state, placement)
         names = parts.gradients + parts.statistics

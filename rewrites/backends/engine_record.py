@@ -16,12 +16,10 @@ import onnx_ir as ir
 from onnx_poolgrad.engines import ONNXRUNTIME
 from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import attributes, model_nodes
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY
-from onnx_poolgrad.rewrites.backends.compiling import compile_model
-from onnx_poolgrad.rewrites.options import RewriteOptions
-from onnx_poolgrad.rewrites.read.reading import read_model
+from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
+from onnx_poolgrad.rewrites.backends.passes import read
 
 ENGINE_KEY = "onnx_poolgrad.engine"
 
@@ -29,19 +27,20 @@ _LOSS_PARTS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "LogSoftm
 _SET_ASIDE = "set.aside"
 
 
-def record_engine(model: ir.Model, engine: str) -> None:
-    metadata = model.metadata_props
+def record_engine(model: ir.Model, portable: Backend) -> None:
+    """`portable` writes standard operators for the model's engine."""
+    metadata, is_default = model.metadata_props, portable.engine is ONNXRUNTIME
     metadata.pop(ENGINE_KEY, None)
-    if engine != ONNXRUNTIME.name:
-        metadata[ENGINE_KEY] = engine
+    if not is_default:
+        metadata[ENGINE_KEY] = portable.engine.name
     try:
         fields = json.loads(metadata[FORWARD_KEY])
         forward = ir.serde.deserialize_model(onnx.ModelProto.FromString(base64.b64decode(fields["model"])))
     except Exception:  # There is no record, or a damaged one, which is reported to whoever needs it.
         return
     fields.pop("portable", None)
-    needs_forms = engine != ONNXRUNTIME.name or any(map(_needs_a_form, model_nodes(forward)))
-    if needs_forms and _lower(forward, engine):
+    needs_forms = not is_default or any(map(_needs_a_form, model_nodes(forward)))
+    if needs_forms and _lower(forward, portable):
         fields["portable"] = base64.b64encode(ir.serde.serialize_model(forward).SerializeToString()).decode()
     metadata[FORWARD_KEY] = json.dumps(fields)
 
@@ -56,17 +55,17 @@ def _needs_a_form(node: ir.Node) -> bool:
     return node.domain == DOMAIN or is_overpadded or given.get("auto_pad", "NOTSET") != "NOTSET"
 
 
-def _lower(forward: ir.Model, engine: str) -> bool:
+def _lower(forward: ir.Model, backend: Backend) -> bool:
     """Whether the net has such a form; the step itself may do without the nodes that lack one."""
-    options, refusals = RewriteOptions("standard", engine, is_users_net=True), Refusals()
+    job = Compilation(forward, backend)
     try:
         with warnings.catch_warnings(action="ignore", category=PoolGradWarning):  # The step gave them.
-            spared = read_model(forward, options, refusals)
+            job.run([read])
             # A trainer finds its labels and its accuracy by these nodes, so they stay as they are.
             for node in forward.graph:
                 if node.op_type in _LOSS_PARTS and not node.domain:
                     node.domain, forward.opset_imports[_SET_ASIDE] = _SET_ASIDE, 1
-            compile_model(forward, options, refusals, spared)
+            job.run(backend.passes)
     except PoolGradError:
         return False
     for node in forward.graph:

@@ -19,11 +19,12 @@ import onnx_ir as ir
 from onnx_poolgrad import reference
 from onnx_poolgrad.errors import PoolGradError, UsageError
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION, PYTHON_DOMAIN
+from onnx_poolgrad.graph.domains import CONTRIB_DOMAIN, DOMAIN, PYTHON_DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, model_nodes, required_inputs
 from onnx_poolgrad.operators.guards import checked
 from onnx_poolgrad.operators.registry import SCHEMAS, in_any_type
+from onnx_poolgrad.rewrites.backends.backend import Compilation
 from onnx_poolgrad.rewrites.backends.functions import add_functions
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 Array = npt.NDArray[Any]
 
-CONTRIB_DOMAIN = "ai.onnx.contrib"
 _PREFIX = "PoolGrad"
 _COMPLAINT = "the_Python_kernel_failed_and_logged_why"
 _log = logging.getLogger("onnx_poolgrad")
@@ -54,22 +54,8 @@ def register(options: onnxruntime.SessionOptions) -> None:
     options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
 
 
-def write_python_calls(model: ir.Model, refusals: Refusals) -> None:
-    add_functions(model, PYTHON_DOMAIN, _write_body, refusals)
-
-
-def read_python_calls(model: ir.Model) -> None:
-    """Undoes `write_python_calls`."""
-    if model.opset_imports.pop(PYTHON_DOMAIN, None) is None:
-        return
-    for identifier in [identifier for identifier in model.functions if identifier[0] == PYTHON_DOMAIN]:
-        del model.functions[identifier]
-    for node in model_nodes(model):
-        if node.domain == PYTHON_DOMAIN:
-            node.domain, node.overload = DOMAIN, ""
-    if not uses_extensions(model):
-        model.opset_imports.pop(CONTRIB_DOMAIN, None)
-    model.opset_imports[DOMAIN] = DOMAIN_VERSION
+def write_python_calls(job: Compilation) -> None:
+    add_functions(job.model, PYTHON_DOMAIN, _write_body, job.refusals)
 
 
 def _write_body(body: ir.Model, refusals: Refusals) -> None:

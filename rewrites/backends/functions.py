@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,16 +16,16 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError, warn
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import BODY_ATTRIBUTE, DOMAIN
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, dtype_of, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.operators.registry import SCHEMAS
-from onnx_poolgrad.rewrites.backends.overloads import told_apart
 
 _IR_WITH_OVERLOADS = 10
+_COMPLAINT = "this_runtime_ignores_overloads__register_the_library_or_upgrade"
 
 BodyWriter = Callable[[ir.Model, Refusals], None]
 """Rewrites an inferred model of one of our nodes."""
@@ -35,10 +36,6 @@ class _Signature(NamedTuple):
     attributes: tuple[tuple[str, Any], ...]
     inputs: tuple[Fact, ...]
     outputs: int
-
-    @property
-    def dtype(self) -> ir.DataType | None:
-        return self.inputs[0].dtype
 
 
 def add_fallbacks(model: ir.Model, write_body: BodyWriter) -> None:
@@ -54,30 +51,32 @@ def add_fallbacks(model: ir.Model, write_body: BodyWriter) -> None:
 def add_functions(model: ir.Model, domain: str, write_body: BodyWriter, refusals: Refusals) -> None:
     """Makes each of our nodes a call to a function of the same name in `domain`."""
     written: dict[_Signature, onnx.FunctionProto] = {}
-    callers: dict[str, dict[_Signature, list[ir.Node]]] = {}
     for node in [node for graph in all_graphs(model.graph) for node in graph if node.domain == DOMAIN]:
         with refusals.about(node):
             signature = _signature(node)
             if signature not in written:
                 written[signature] = _function(signature, domain, write_body, model.opset_imports[""])
-            callers.setdefault(node.op_type, {}).setdefault(signature, []).append(node)
+            node.domain, node.overload = domain, written[signature].overload
 
-    for _, groups in sorted(callers.items()):
-        signatures = sorted(groups, key=lambda signature: written[signature].overload)
-        functions = [written[signature] for signature in signatures]
-        for number, signature in enumerate(signatures):
-            for node in groups[signature]:
-                node.domain, node.overload = domain, functions[number].overload
-                if len(functions) > 1:
-                    node.attributes.add(ir.AttrInt64(BODY_ATTRIBUTE, number))
-        if len(functions) > 1:
-            # The branches of an If must agree in their outputs' types and number; sequences hold no bfloat16.
-            (dtype, _), *others = {(signature.dtype, signature.outputs) for signature in signatures}
-            functions = told_apart(functions, with_chooser=not others and dtype != ir.DataType.BFLOAT16)
-        for function in map(ir.serde.deserialize_function, functions):
+    ordered = sorted(written.values(), key=lambda proto: (proto.name, proto.overload))
+    for _, group in itertools.groupby(ordered, key=lambda proto: proto.name):
+        protos = list(group)
+        protos += [_refusal(protos)] if len(protos) > 1 else []
+        for function in map(ir.serde.deserialize_function, protos):
             model.functions[function.identifier()] = function
             model.opset_imports.update({name: 1 for name in (domain, *function.opset_imports) if name})
         model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
+
+
+def _refusal(overloads: list[onnx.FunctionProto]) -> onnx.FunctionProto:
+    """onnxruntime before 1.27 gives every node the last function of its name, so that one must not load."""
+    first = overloads[0]
+    node = onnx.helper.make_node(_COMPLAINT, first.input, first.output, domain=first.domain)
+    imports = [onnx.helper.make_opsetid(first.domain, 1)]
+    declared = sorted({name for function in overloads for name in function.attribute})
+    return onnx.helper.make_function(
+        first.domain, first.name, first.input, first.output, [node], imports, declared
+    )
 
 
 def _signature(node: ir.Node) -> _Signature:

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_poolgrad.engines import ENGINES, ONNXRUNTIME
 from onnx_poolgrad.errors import DataError, PoolGradWarning
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.graph.shape_inference import declare, infer_model
-from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.graph.shape_inference import declare
+from onnx_poolgrad.rewrites.backends.backend import Backend
+from onnx_poolgrad.rewrites.backends.catalogue import for_users_net
 from onnx_poolgrad.rewrites.lower.devices.inputs import LIMIT_KEY
-from onnx_poolgrad.rewrites.lower.devices.placement import left_to_cpu
 from onnx_poolgrad.rewrites.lower.devices.ranges import Range
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
@@ -42,30 +41,16 @@ class InputLimits:
         return fitted
 
 
-def engine_for(provider: str) -> str:
-    """A provider of which we know nothing gets the standard operators that the CPU gets."""
-    return next((name for name, engine in ENGINES.items() if engine.provider == provider), ONNXRUNTIME.name)
-
-
-def retarget(model: ir.Model, engine: str, shapes: Mapping[str, Sequence[int]] | None = None) -> InputLimits:
-    """Leaves the model in standard operators, with these shapes for its inputs. The result feeds it."""
+def retarget(
+    model: ir.Model, backend: Backend, shapes: Mapping[str, Sequence[int]] | None = None
+) -> InputLimits:
+    """Compiles the model with these shapes for its inputs. The result fits arrays to it."""
     for value in model.graph.inputs:
         if (shape := (shapes or {}).get(value.name or "")) is not None:
             value.shape = ir.Shape(list(shape))
             declare(value, Fact(value.dtype, list(shape)))
-    with warnings.catch_warnings(
-        action="ignore", category=PoolGradWarning
-    ):  # Its first compilation gave them.
-        rewrite_in_place(
-            model, RewriteOptions("standard", engine, is_users_net=True, has_checked_inputs=True)
-        )
+    # Its first compilation gave the warnings.
+    with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
+        rewrite_in_place(model, for_users_net(backend), RewriteOptions(has_checked_inputs=True))
     limited = [value for value in model.graph.inputs if LIMIT_KEY in value.meta]
-    return InputLimits(engine, {str(x.name): (dtype_of(x), x.meta[LIMIT_KEY]) for x in limited})
-
-
-def nodes_on_cpu(model: ir.Model, engine: str) -> list[ir.Node]:
-    """The nodes for which our table knows no kernel of the engine. None, for an engine without a table."""
-    infer_model(model)
-    nodes = left_to_cpu(model.graph, ENGINES[engine])
-    tidy(model)
-    return nodes
+    return InputLimits(backend.engine.name, {str(x.name): (dtype_of(x), x.meta[LIMIT_KEY]) for x in limited})

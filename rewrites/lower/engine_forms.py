@@ -20,12 +20,12 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
 )
 from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
-from onnx_poolgrad.rewrites.lower import webgpu_forms
 from onnx_poolgrad.rewrites.lower.devices.placement import reads_data
 
 
-def engine_form(engine: Engine) -> Callable[[ir.Node], Rule | None]:
-    return lambda node: None if node.domain else _RULES[engine.name].get(node.op_type)
+def forms_of(**rules: Rule) -> Callable[[ir.Node], Rule | None]:
+    """Looks a standard node's rule up by its operator."""
+    return lambda node: None if node.domain else rules.get(node.op_type)
 
 
 def refuse_lacking_types(root: ir.Graph, engine: Engine, refusals: Refusals) -> None:
@@ -95,14 +95,8 @@ def _reduce_sum(b: Builder, node: ir.Node) -> Replacement | None:
     return x
 
 
-_RULES: dict[str, dict[str, Rule]] = {
-    "onnxruntime": {"Dropout": _dropout_with_unused_mask, "Softplus": _double_softplus},
-    "cuda": {"Dropout": _dropout_with_unused_mask},
-    "openvino": {
-        "Conv": _openvino_conv,
-        "ConvTranspose": _openvino_conv,
-        "Dropout": _dropout,
-        "ReduceSum": _reduce_sum,
-    },
-    "webgpu": {"Dropout": _dropout_with_unused_mask, **webgpu_forms.RULES},
-}
+dropout_form = forms_of(Dropout=_dropout_with_unused_mask)
+cpu_form = forms_of(Dropout=_dropout_with_unused_mask, Softplus=_double_softplus)
+openvino_form = forms_of(
+    Conv=_openvino_conv, ConvTranspose=_openvino_conv, Dropout=_dropout, ReduceSum=_reduce_sum
+)

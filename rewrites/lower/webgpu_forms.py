@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder, Operand
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import (
@@ -18,6 +18,7 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
 )
 from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
+from onnx_poolgrad.rewrites.lower.engine_forms import forms_of
 
 
 def _conv(b: Builder, node: ir.Node) -> Replacement | None:
@@ -121,11 +122,6 @@ def _resize(b: Builder, node: ir.Node) -> Replacement | None:
     return b.transpose(y, list(map(order.index, range(rank))))
 
 
-RULES: dict[str, Rule] = {
-    "Concat": _concat,
-    "Conv": _conv,
-    "ConvTranspose": _conv_transpose,
-    "Einsum": _einsum,
-    "Pow": _power,
-    "Resize": _resize,
-}
+form = forms_of(
+    Concat=_concat, Conv=_conv, ConvTranspose=_conv_transpose, Einsum=_einsum, Pow=_power, Resize=_resize
+)

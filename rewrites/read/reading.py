@@ -13,7 +13,6 @@ from onnx_poolgrad.graph.tidying import Unused, find_unused
 from onnx_poolgrad.inference.forward_record import record_generated_forward
 from onnx_poolgrad.io.checkpoints import store_weights
 from onnx_poolgrad.io.preparation import prepare
-from onnx_poolgrad.rewrites.backends.extensions import read_python_calls
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.read.blockers import is_convertible
 from onnx_poolgrad.rewrites.read.dialects import is_foreign, open_yields, read_deeploy, read_dialects
@@ -21,24 +20,21 @@ from onnx_poolgrad.rewrites.read.repairs import repair_label_shapes, repair_spli
 from onnx_poolgrad.rewrites.read.state import expose_updates
 
 
-def read_model(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unused:
-    """Leaves the model inferred. Returns what was unused in the file, which is not ours to remove."""
-    read_python_calls(model)
-    return (_read_pools if options.only_pooling else _read_all)(model, options, refusals)
-
-
-def _read_pools(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unused:
+def read_pools(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unused:
+    """`read_model` for the pools and their gradients alone."""
     prepare(model, options.opset, inline=_is_pooling)
     spared = find_unused(model.graph)
     _read_dialects(model, options, refusals)
     return spared
 
 
-def _read_all(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> Unused:
+def read_model(
+    model: ir.Model, options: RewriteOptions, refusals: Refusals, inline_all: bool = False
+) -> Unused:
+    """Leaves the model inferred. Returns what was unused in the file, which is not ours to remove."""
+
     def must_change(node: ir.Node) -> bool:
-        return (
-            options.target == "standard" or _is_pooling(node) or (bool(node.domain) and is_convertible(node))
-        )
+        return inline_all or _is_pooling(node) or (bool(node.domain) and is_convertible(node))
 
     prepare(model, options.opset, inline=must_change)
     spared = find_unused(model.graph)

@@ -7,12 +7,13 @@ import torch
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.io.models import load_model, to_proto
-from onnx_poolgrad.rewrites.backends.retargeting import nodes_on_cpu, retarget
+from onnx_poolgrad.rewrites.backends.catalogue import WEBGPU
+from onnx_poolgrad.rewrites.backends.retargeting import retarget
 from tests.autodiff.cases import CASES
 from tests.autodiff.nets import NETS, build
 from tests.autodiff.test_nets import FIXED_SIZE
 from tests.engines.runners import WebGpu
-from tests.support.device_graphs import GRAPHS, SEQUENCE_NETS, sequence_step
+from tests.support.device_graphs import GRAPHS, SEQUENCE_NETS, nodes_on_cpu, sequence_step
 from tests.support.gradients import assert_gradients_match, backward_model, export_from_torch
 from tests.support.pooling import assert_close, random_cases
 from tests.support.sessions import run_model
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.slow
 def on_gpu(model, feeds):
     """The outputs of a model written for the CPU, and the operators that stayed there."""
     gpu, editable = WebGpu(), load_model(model)
-    limits = retarget(editable, "webgpu", {name: array.shape for name, array in feeds.items()})
+    limits = retarget(editable, WEBGPU, {name: array.shape for name, array in feeds.items()})
     foreseen = {node.op_type for node in nodes_on_cpu(editable, "webgpu")}
     outputs = gpu.run(to_proto(editable), limits.fitted(feeds))
     seen = {kernel["op_name"] for kernel in gpu.on_cpu}

@@ -5,6 +5,10 @@ import torch
 from torch import nn
 
 import onnx_poolgrad as pg
+from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.rewrites.backends.catalogue import choose_backend
+from onnx_poolgrad.rewrites.lower.devices.placement import left_to_cpu
 from tests.support.gradients import export_from_torch
 from tests.support.graphs import parse
 
@@ -161,3 +165,11 @@ def sequence_step(name, **options):
     if name == "encoder":
         feeds["random_seed"] = np.array(123456789)
     return pg.export_training_graph(forward, seed_input=name == "encoder", **options), feeds
+
+
+def nodes_on_cpu(model, engine):
+    """Those for which our table knows no kernel of the engine."""
+    infer_model(model)
+    nodes = left_to_cpu(model.graph, choose_backend("standard", engine).engine)
+    tidy(model)
+    return nodes

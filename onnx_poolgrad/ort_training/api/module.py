@@ -25,7 +25,7 @@ from onnx_poolgrad.ort_training.api.checkpoint_state import CheckpointState, Par
 from onnx_poolgrad.ort_training.api.running import Runner, read_artifact
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.graphs import find_values
-from onnx_poolgrad.rewrites.options import RewriteOptions
+from onnx_poolgrad.rewrites.backends.catalogue import STANDARD, for_users_net
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.trainer.locking import locked
 
@@ -158,7 +158,7 @@ class Module:
                 value.const_value = ir.tensor(self._state.parameters[name_of(value)].data, name=value.name)
                 model.graph.register_initializer(value)
         model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
-        rewrite_in_place(model, RewriteOptions("standard", is_users_net=True))
+        rewrite_in_place(model, for_users_net(STANDARD))
         for key in [key for key in model.metadata_props if key.startswith(DOMAIN)]:
             del model.metadata_props[key]
         save_model(model, inference_model_uri)

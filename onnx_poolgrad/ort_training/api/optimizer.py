@@ -14,7 +14,6 @@ from onnx_poolgrad.ort_training.api.module import Module
 from onnx_poolgrad.ort_training.api.running import Runner
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.onnxblock.optim import CLIPPER, GRADIENTS, MOMENT_INPUTS, RATE, STEP, WEIGHTS
-from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.trainer.locking import locked
 
@@ -115,7 +114,7 @@ def _open(path: AnyPath, module: Module) -> Runner:
             (clipped,) = node.outputs
             clipped.name, clipped.type = GRADIENTS + NEXT_SUFFIX, source.type
             model.graph.outputs.append(clipped)
-    rewrite_in_place(model, RewriteOptions())
+    rewrite_in_place(model)
     runner = Runner(model, module._options)
     if WEIGHTS + NEXT_SUFFIX not in runner.outputs:
         raise ApiError(f"{path} is no optimizer model: it does not update {WEIGHTS}")

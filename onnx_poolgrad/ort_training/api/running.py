@@ -12,7 +12,6 @@ from onnx_poolgrad.format.keys import FORMAT_KEY
 from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.io.models import load_model, load_weights
 from onnx_poolgrad.ort_training.errors import ApiError
-from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.runtime.opening import open_session, runtime_message
 
@@ -21,7 +20,7 @@ def read_artifact(path: AnyPath) -> ir.Model:
     model = load_model(path)
     load_weights(model)
     if FORMAT_KEY not in model.metadata_props:
-        rewrite_in_place(model, RewriteOptions())
+        rewrite_in_place(model)
     return model
 
 

@@ -7,9 +7,10 @@ import pytest
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import DataError
 from onnx_poolgrad.io.models import load_model, to_proto
-from onnx_poolgrad.rewrites.backends.retargeting import engine_for, nodes_on_cpu, retarget
+from onnx_poolgrad.rewrites.backends.catalogue import backend_for, choose_backend
+from onnx_poolgrad.rewrites.backends.retargeting import retarget
 from tests.support.corpus import Case
-from tests.support.device_graphs import GRAPHS, sequence_step
+from tests.support.device_graphs import GRAPHS, nodes_on_cpu, sequence_step
 from tests.support.gradients import assert_gradients_match
 from tests.support.graphs import parse
 from tests.support.sessions import run_model
@@ -18,7 +19,9 @@ from tests.support.sessions import run_model
 def retargeted(model, feeds, engine="webgpu"):
     """The outputs, and the operators left to the CPU."""
     editable = load_model(model)
-    limits = retarget(editable, engine, {name: array.shape for name, array in feeds.items()})
+    limits = retarget(
+        editable, choose_backend("standard", engine), {name: array.shape for name, array in feeds.items()}
+    )
     on_cpu = {node.op_type for node in nodes_on_cpu(editable, engine)}
     return run_model(to_proto(editable), limits.fitted(feeds)), on_cpu
 
@@ -119,4 +122,8 @@ def test_a_node_that_needs_a_later_opset_keeps_it():
 
 def test_each_provider_has_an_engine():
     names = ("WebGpu", "CUDA", "CoreML")
-    assert [engine_for(f"{name}ExecutionProvider") for name in names] == ["webgpu", "cuda", "onnxruntime"]
+    assert [backend_for(f"{name}ExecutionProvider").engine.name for name in names] == [
+        "webgpu",
+        "cuda",
+        "onnxruntime",
+    ]

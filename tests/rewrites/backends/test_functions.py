@@ -64,13 +64,15 @@ def test_nodes_share_a_function_only_if_attributes_and_types_agree(last_type):
         assert_close(list(run_model(result, feeds, library).values()), expected)
 
 
-def test_the_last_function_of_a_name_serves_every_node():
-    """As on the runtimes that ignore overloads."""
+def test_the_last_function_of_a_name_refuses_to_load():
+    """A runtime that ignores overloads takes it for every node, and would else run another node's body."""
     model, feeds, expected = side_by_side(random_cases("AveragePoolGrad", 3, dtypes=(np.float32,)))
     result = pg.rewrite(model)
     for node in result.graph.node:
         node.overload = result.functions[-1].overload
-    assert_close(list(run_model(result, feeds, library=False).values()), expected)
+    with pytest.raises(Exception, match="register_the_library_or_upgrade"):
+        run_model(result, feeds, library=False)
+    assert_close(list(run_model(result, feeds, library=True).values()), expected)
 
 
 def test_a_node_with_no_standard_form_warns_and_runs_on_the_library():

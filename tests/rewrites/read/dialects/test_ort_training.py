@@ -6,8 +6,9 @@ from torch.nn import functional
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
 from onnx_poolgrad.io.models import load_model, to_proto
-from onnx_poolgrad.rewrites.options import RewriteOptions
-from onnx_poolgrad.rewrites.pipeline import read_in_place
+from onnx_poolgrad.rewrites.backends.backend import Compilation
+from onnx_poolgrad.rewrites.backends.catalogue import choose_backend
+from onnx_poolgrad.rewrites.backends.passes import finish, read_pools
 from tests.support.corpus import Case
 from tests.support.dialects import assert_gives, backward, normal
 from tests.support.graphs import parse
@@ -23,7 +24,7 @@ def max_pool(x, **options):
 
 def translated(model):
     editable = load_model(model)
-    read_in_place(editable, RewriteOptions(only_pooling=True))
+    Compilation(editable, choose_backend(None, only_pooling=True)).run([read_pools, finish])
     return to_proto(editable)
 
 
