@@ -16,8 +16,6 @@ format-1/native-layers has the kinds of file that came with the operators for la
     tokens.onnx              export --loss next-token of tokens-forward.onnx, which has attention and a GRU
 """
 
-from types import SimpleNamespace
-
 import numpy as np
 import onnx
 import pytest
@@ -40,10 +38,8 @@ def folder(request):
 @pytest.fixture(params=[True, False], ids=["kernels", "fallbacks"])
 def with_or_without_library(request, monkeypatch):
     if not request.param:
-        monkeypatch.delenv("ONNX_POOLGRAD_LIBRARY", raising=False)
-        monkeypatch.setattr(
-            "onnx_poolgrad.runtime.library.metadata", SimpleNamespace(distributions=lambda name: [])
-        )
+        monkeypatch.setattr("onnx_poolgrad.runtime.opening.find_library", lambda: None)
+        monkeypatch.setattr("onnx_poolgrad.export.self_check.find_library", lambda: None)
 
 
 def outputs_of(model, feeds=DATA):
