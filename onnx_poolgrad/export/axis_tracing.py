@@ -6,23 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.export.losses.averaging import CLASS_LOSSES
 from onnx_poolgrad.format.interface import is_answer, name_of
-from onnx_poolgrad.graph.facts import Dim, fact_of, input_fact, listed_dims
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.facts import Dim, dims_of, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, optional_input
 from onnx_poolgrad.graph.shape_inference import infer_model
 
-RECURRENT = ("GRU", "LSTM", "RNN")
-
-Place = tuple[str, int]
+InputAxis = tuple[str, int]
 """An input's name, and one of its axes."""
 
-_BROADCASTING = (
-    *("Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean"),
-    *("Min", "Mul", "Or", "Pow", "Sub", "Sum", "Where"),
-)
 # Their results are sizes, or places that the net finds for itself.
-_HIDING_VALUES = ("ArgMax", "ArgMin", "NonZero", "Shape", "Size", "TopK")
+_HIDING_VALUES = traits.SHAPE_ONLY | {"ArgMax", "ArgMin", "NonZero", "TopK"}
 
 
 class AxisTrace:
@@ -45,17 +39,17 @@ class AxisTrace:
         if model is not None:
             self._trace(model.clone(), dims)
 
-    def group(self, place: Place) -> Dim:
+    def group(self, place: InputAxis) -> Dim:
         return self._root(_symbol(place))
 
-    def is_marked(self, place: Place, *kinds: str) -> bool:
+    def is_marked(self, place: InputAxis, *kinds: str) -> bool:
         """`batch` is that of a recurrent layer, and `time` is one that it, attention or a filter runs along.
 
         A `summed` axis meets a weight's, and an `indexed` one is looked up by data.
         """
         return any(self._root(dim) == self.group(place) for kind in kinds for dim in self._marks[kind])
 
-    def are_crossed(self, one: Place, other: Place) -> bool:
+    def are_crossed(self, one: InputAxis, other: InputAxis) -> bool:
         """Whether some tensor has both axes."""
         pair = {self.group(one), self.group(other)}
         return len(pair) == 2 and any(pair <= set(map(self._root, shape)) for shape in self._shapes)
@@ -73,39 +67,38 @@ class AxisTrace:
                 carrying.update(node.outputs)
             if not reading.isdisjoint(node.inputs):
                 reading.update(node.outputs)
-                self._shapes.update(tuple(fact_of(output).dims or ()) for output in node.outputs)
+                self._shapes.update(tuple(dims_of(output)) for output in node.outputs)
                 self._tie_operands(node, is_of_answers=carrying.isdisjoint(node.inputs))
                 self._mark(node, *(optional_input(node, 1) in values for values in (reading, carrying)))
-        self.outputs = {name_of(y): list(map(self._root, fact_of(y).dims or ())) for y in model.graph.outputs}
+        self.outputs = {name_of(y): list(map(self._root, dims_of(y))) for y in model.graph.outputs}
 
     def _tie_operands(self, node: ir.Node, is_of_answers: bool) -> None:
-        shapes = [list(fact_of(value).dims or ()) for value in node.inputs]
-        result = list(fact_of(node.outputs[0]).dims or ())
-        if node.op_type in _BROADCASTING:
+        shapes = [dims_of(value) for value in node.inputs]
+        result = dims_of(node.outputs[0])
+        if node.op_type in traits.BROADCASTING:
             self._broadcast(shapes, result)
         elif node.op_type == "Expand":
             self._broadcast([shapes[0], listed_dims(node.inputs[1]) or []], result)
         elif node.op_type == "Reshape" and is_of_answers and len(shapes[0]) == len(result):
-            for pair in zip(
-                shapes[0], result, strict=True
-            ):  # A loss gives its target the prediction's shape.
+            # A loss gives its target the prediction's shape.
+            for pair in zip(shapes[0], result, strict=True):
                 self._tie(pair)
         elif node.op_type == "MatMul" and min(map(len, shapes)) > 1:
             self._broadcast([shape[:-2] for shape in shapes], result[:-2])
         elif node.op_type == "Concat" and all(len(shape) == len(result) > 0 for shape in shapes):
             for axis in set(range(len(result))) - {attributes(node)["axis"] % len(result)}:
                 self._tie(shape[axis] for shape in (*shapes, result))
-        elif node.op_type in CLASS_LOSSES:
+        elif node.op_type in traits.CLASS_LOSSES:
             for pair in zip([*shapes[0][:1], *shapes[0][2:]], shapes[1], strict=False):
                 self._tie(pair)
-        elif node.op_type in RECURRENT:
+        elif node.op_type in traits.RECURRENT:
             axis = 0 if attributes(node).get("layout") else 1
             batches = [shape[axis] for shape in (shapes[0], *shapes[5:7]) if len(shape) == 3]
             self._tie([*batches, *(size for shape in shapes[4:5] for size in shape)])
 
     def _mark(self, node: ir.Node, second_reads_data: bool, second_is_data: bool) -> None:
-        x, marks = list(input_fact(node, 0).dims or ()), self._marks
-        if node.op_type in RECURRENT and len(x) == 3:
+        x, marks = dims_of(optional_input(node, 0)), self._marks
+        if node.op_type in traits.RECURRENT and len(x) == 3:
             kinds = ("batch", "time") if attributes(node).get("layout") else ("time", "batch")
             for kind, dim in zip((*kinds, "summed"), x, strict=True):
                 marks[kind].add(dim)
@@ -138,5 +131,5 @@ class AxisTrace:
         return dim
 
 
-def _symbol(place: Place) -> str:
+def _symbol(place: InputAxis) -> str:
     return f"axis {place[1]} of {place[0]}"

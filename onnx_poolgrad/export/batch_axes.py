@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_poolgrad.export.axis_tracing import RECURRENT, AxisTrace, Place
+from onnx_poolgrad.export.axis_tracing import AxisTrace, InputAxis
 from onnx_poolgrad.format.interface import is_answer, name_of
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.shape_inference import is_own_symbol
 
@@ -123,9 +124,7 @@ class BatchAxes:
     @functools.cached_property
     def _attended(self) -> set[Dim]:
         """The sizes of the square matrices that a Softmax takes."""
-        scores = [
-            fact_of(node.inputs[0]).dims or () for node in self._model.graph if node.op_type == "Softmax"
-        ]
+        scores = [dims_of(node.inputs[0]) for node in self._model.graph if node.op_type == "Softmax"]
         return {dims[-1] for dims in scores if len(dims) > 2 and dims[-1] == dims[-2] != 1}
 
     @functools.cached_property
@@ -140,18 +139,18 @@ class BatchAxes:
     def _is_plain(self) -> bool:
         """Most graphs need no tracing: all inputs begin with the batch, and nothing else could be it."""
         firsts = {dims[0] for dims in self._dims.values()}
-        if len(firsts) > 1 or any(node.op_type in RECURRENT for node in self._model.graph):
+        if len(firsts) > 1 or any(node.op_type in traits.RECURRENT for node in self._model.graph):
             return False
         others = [dims for name, dims in self._dims.items() if not is_answer(name)]
         is_alone = len(others) == 1 and len(others[0]) > 1 and isinstance(others[0][1], int)
         return is_alone or all(first == 1 or _says_batch(first) for first in firsts)
 
-    def _find_lead(self, names: list[str]) -> Place | None:
+    def _find_lead(self, names: list[str]) -> InputAxis | None:
         """The batch axis of the first input that shows one."""
         bests = [max(self._candidates(name), key=self._likelihood) for name in names]
         return next(filter(self._is_answered, bests), bests[0] if bests else None)
 
-    def _candidates(self, name: str) -> list[Place]:
+    def _candidates(self, name: str) -> list[InputAxis]:
         dims = self._dims[name]
         may_be_second = dims[0] != 1 or self._trace.is_marked((name, 0), "time")
         return [
@@ -160,7 +159,7 @@ class BatchAxes:
             if axis == 0 or _says_batch(dim) or (axis == 1 and may_be_second)
         ]
 
-    def _likelihood(self, place: Place) -> tuple[bool, ...]:
+    def _likelihood(self, place: InputAxis) -> tuple[bool, ...]:
         (name, axis), trace = place, self._trace
         dims = self._dims[name]
         # A Reshape to constants ends a trace, so a name or the size of attention's scores tells too.
@@ -177,7 +176,7 @@ class BatchAxes:
             axis == 0,
         )
 
-    def _is_answered(self, place: Place) -> bool:
+    def _is_answered(self, place: InputAxis) -> bool:
         """Whether labels or a target may have an item for each along this axis."""
         (name, axis), trace = place, self._trace
         dims = self._dims[name]

@@ -15,25 +15,24 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.weights.names import Naming, naming_of
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.signature import OPENING_SCOPE
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.drawing import is_random
-from onnx_poolgrad.graph.facts import Dim, fact_of, listed_dims
-from onnx_poolgrad.graph.nodes import attributes, captured, describe, optional_input, required_inputs
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, listed_dims, static_shape
+from onnx_poolgrad.graph.nodes import attributes, describe, optional_input, required_inputs
 from onnx_poolgrad.graph.pytorch_calls import is_from_pytorch
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
+from onnx_poolgrad.graph.walking import item_inputs
 
 Axes = Mapping[str, int]
 """Where each batched input has its samples."""
 
 _FACTOR = 7
-_VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _SIZES_AT = {"Expand": 1, "Reshape": 1, "Resize": 3}
-_RECURRENT = ("GRU", "LSTM", "RNN")
-_READS_NO_CONTENTS = {"CastLike": 1, "Shape": 0, "Size": 0}
 
 
 @dataclass(frozen=True)
-class Place:
+class BatchAxis:
     """The batch's axis in a tensor. If that merges it with others, a sample takes `run` indices in a row."""
 
     axis: int
@@ -117,7 +116,7 @@ def apply_edits(model: ir.Model, axes: Axes, edits: Mapping[ir.Node, Sequence[Ed
 def resize_inputs(model: ir.Model, axes: Axes, size: Dim) -> None:
     for value in model.graph.inputs:
         if value.name in axes:
-            dims = list(fact_of(value).dims or ())
+            dims = dims_of(value)
             dims[axes[name_of(value)]] = size
             value.shape = ir.Shape(dims)
 
@@ -146,18 +145,16 @@ class _Tracer:
         self._model, self._axes, self._size = model, axes, size
         graph = model.graph
         values = (*graph.inputs, *graph.initializers.values(), *(y for node in graph for y in node.outputs))
-        self._fixed = {value: shape for value in values if (shape := _static(value)) is not None}
-        self._places = {x: Place(axes[name_of(x)]) for x in graph.inputs if x.name in axes}
-        self._from_samples = set(self._places)
+        self._fixed = {value: shape for value in values if (shape := static_shape(value)) is not None}
+        self._batch_axes = {x: BatchAxis(axes[name_of(x)]) for x in graph.inputs if x.name in axes}
+        self._from_samples = set(self._batch_axes)
         resize_inputs(model, axes, size * _FACTOR)
 
     def follow(self, node: ir.Node, dims: Sequence[Dim] | None) -> list[Edit]:
         """Edits the node if it needs that. `dims` are its first output's, with the net's other open sizes."""
         refresh(node, self._model)
-        unread = _READS_NO_CONTENTS.get(node.op_type)
-        read = [value for index, value in enumerate(node.inputs) if index != unread] + captured(node)
-        has_samples = not self._from_samples.isdisjoint(read)
-        wanted = self._place_in_view(node)
+        has_samples = not self._from_samples.isdisjoint(item_inputs(node))
+        wanted = self._axis_in_view(node)
         edits: list[Edit] = []
         if wanted is not None:
             if self._grown_axis(node.outputs[0]) != wanted.axis:
@@ -166,7 +163,7 @@ class _Tracer:
             edits = [offsetting]
         elif node.op_type == "Expand" and not has_samples:
             edits = self._spread_constant(node)
-        elif node.op_type in _RECURRENT or (has_samples and not self._keeps_batch(node)):
+        elif node.op_type in traits.RECURRENT or (has_samples and not self._keeps_batch(node)):
             edits = self._repairs(node, dims)
         for edit in edits:
             if isinstance(edit, Repetition) and edit.shape[edit.axis] > 1:
@@ -179,7 +176,7 @@ class _Tracer:
             raise UnsupportedError(f"{describe(node)} does not keep the samples apart")
         for output in node.outputs:
             if (axis := self._grown_axis(output)) is not None:
-                self._places[output] = wanted or self._inherited(node, output, axis)
+                self._batch_axes[output] = wanted or self._inherited(node, output, axis)
         self._from_samples.update(node.outputs if has_samples else ())
         return edits
 
@@ -193,7 +190,7 @@ class _Tracer:
                 is_folded = naming_of(name_of(current), is_pytorch) in (Naming.LITERAL, Naming.MADE_UP)
                 if not is_folded and current.dtype is not None and current.dtype.is_floating_point():
                     raise UnsupportedError(f"{current.name!r} has a row for each place in the batch")
-            elif node.op_type not in ("Expand", "Tile") or self._has_rows(node.inputs[0], from_end):
+            elif node.op_type not in traits.REPEATING or self._has_rows(node.inputs[0], from_end):
                 pending.extend(x for x in node.inputs if x not in pending)
 
     def _has_rows(self, value: ir.Value | None, from_end: int) -> bool:
@@ -201,7 +198,7 @@ class _Tracer:
         return len(shape) >= -from_end and shape[from_end] > 1
 
     def _grown_axis(self, value: ir.Value) -> int | None:
-        before, now = self._fixed.get(value), _static(value)
+        before, now = self._fixed.get(value), static_shape(value)
         if before is None or now is None or len(before) != len(now):
             return None
         changed = [axis for axis in range(len(now)) if now[axis] != before[axis]]
@@ -211,35 +208,37 @@ class _Tracer:
         """What inference cannot see is left to the trial. A BatchNorm's statistics are meant to mix."""
         outputs = node.outputs[:1] if "BatchNorm" in node.op_type else node.outputs
         seen = [y for y in outputs if y.name and 0 not in self._fixed.get(y, [0])]
-        is_blind = any(x in self._from_samples and x not in self._places for x in node.inputs)
+        is_blind = any(x in self._from_samples and x not in self._batch_axes for x in node.inputs)
         return is_blind or all(self._grown_axis(y) is not None for y in seen)
 
-    def _inherited(self, node: ir.Node, output: ir.Value, axis: int) -> Place:
+    def _inherited(self, node: ir.Node, output: ir.Value, axis: int) -> BatchAxis:
         sources = [
-            (self._fixed[x], self._places[x]) for x in node.inputs if x is not None and x in self._places
+            (self._fixed[x], self._batch_axes[x])
+            for x in node.inputs
+            if x is not None and x in self._batch_axes
         ]
         runs = (place.run for shape, place in sources if shape[place.axis] == self._fixed[output][axis])
-        return Place(axis, next(runs, 1))
+        return BatchAxis(axis, next(runs, 1))
 
-    def _place_in_view(self, node: ir.Node) -> Place | None:
+    def _axis_in_view(self, node: ir.Node) -> BatchAxis | None:
         """Where a node that only regroups its input's items is to put the batch."""
         x = optional_input(node, 0)
-        if node.domain or x is None or x not in self._places or node.outputs[0] not in self._fixed:
+        if node.domain or x is None or x not in self._batch_axes or node.outputs[0] not in self._fixed:
             return None
-        place, before, after = self._places[x], self._fixed[x], self._fixed[node.outputs[0]]
+        place, before, after = self._batch_axes[x], self._fixed[x], self._fixed[node.outputs[0]]
         takes_the_only_sample = (
             node.op_type == "Gather"
             and attributes(node).get("axis", 0) % len(before) == place.axis
             and before[place.axis] == 1
             and math.prod(after) == math.prod(before)
         )
-        if (node.op_type not in _VIEWS and not takes_the_only_sample) or 0 in after:
+        if (node.op_type not in traits.RESHAPING and not takes_the_only_sample) or 0 in after:
             return None
         stride, places = place.run * math.prod(before[place.axis + 1 :]), []
         for axis, length in enumerate(after):
             run, rest = divmod(stride, math.prod(after[axis + 1 :]))
             if not rest and length % (run * self._size) == 0:
-                places.append(Place(axis, run))
+                places.append(BatchAxis(axis, run))
         own = [place for place in places if after[place.axis] == self._size]
         native = [place for place in own or places if place.axis == self._grown_axis(node.outputs[0])]
         # Between two axes it joins the later, as in [time, batch * heads, size], unless that is the last.
@@ -258,8 +257,8 @@ class _Tracer:
         if node.op_type not in ("Gather", "GatherND", "ScatterND") or node.domain or self._size > 1:
             return None
         x, indices = required_inputs(node, 2)
-        shape, place = self._fixed.get(indices, ()), self._places.get(x)
-        if place is None or place != Place(0, self._fixed[x][0]) or indices in self._places:
+        shape, place = self._fixed.get(indices, ()), self._batch_axes.get(x)
+        if place is None or place != BatchAxis(0, self._fixed[x][0]) or indices in self._batch_axes:
             return None
         if (
             len(shape) < 2
@@ -273,7 +272,7 @@ class _Tracer:
         """An exporter may have folded a state to the old batch's size, before it is expanded to the new."""
         x, target = required_inputs(node, 2)
         shape, sizes = self._fixed.get(x, ()), listed_dims(target) or []
-        if x in self._places or self._size == 1 or len(shape) != len(sizes):
+        if x in self._batch_axes or self._size == 1 or len(shape) != len(sizes):
             return []
         grown = (self._size, self._size * _FACTOR)
         return [
@@ -281,10 +280,10 @@ class _Tracer:
         ]
 
     def _repairs(self, node: ir.Node, dims: Sequence[Dim] | None) -> list[Edit]:
-        batched = [value for value in node.inputs if value is not None and value in self._places]
+        batched = [value for value in node.inputs if value is not None and value in self._batch_axes]
         if node.domain or not batched or node.outputs[0] not in self._fixed:
             return []
-        from_end = self._places[batched[0]].axis - len(self._fixed[batched[0]])
+        from_end = self._batch_axes[batched[0]].axis - len(self._fixed[batched[0]])
         if node.op_type in _SIZES_AT:
             has_sizes = optional_input(node, _SIZES_AT[node.op_type]) is not None
             axis = from_end + len(self._fixed[node.outputs[0]])
@@ -292,16 +291,11 @@ class _Tracer:
             return [self._resizing(node, axis, dims)] if is_resized else []
         edits: list[Edit] = []
         for index, value in enumerate(node.inputs):
-            if value is None or value in self._places or (shape := self._fixed.get(value)) is None:
+            if value is None or value in self._batch_axes or (shape := self._fixed.get(value)) is None:
                 continue
             axis = len(shape) + from_end
-            if node.op_type in _RECURRENT:
+            if node.op_type in traits.RECURRENT:
                 axis = 0 if index == 4 else axis if index in (5, 6) else -1
             if axis >= 0 and shape[axis] == self._size:
                 edits.append(Repetition(index, axis, shape))
         return edits
-
-
-def _static(value: ir.Value) -> tuple[int, ...] | None:
-    is_static = isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static()
-    return value.shape.numpy() if is_static and value.shape is not None else None

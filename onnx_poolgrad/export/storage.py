@@ -15,6 +15,7 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.weights.names import has_pytorch_names
 from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.matching import look_through
 from onnx_poolgrad.graph.names import is_provisional
 from onnx_poolgrad.graph.nodes import describe, op_key, required_inputs
 from onnx_poolgrad.graph.pytorch_calls import UNBIASED_KEY
@@ -95,9 +96,7 @@ def _same_layer(one: ir.Node, other: ir.Node) -> bool:
 
 def _copy_if_stored(value: ir.Value) -> ir.Value:
     """Replaces an Identity of an initializer by an initializer."""
-    source = value
-    while (node := source.producer()) is not None and op_key(node) == ("", "Identity") and node.inputs[0]:
-        source = node.inputs[0]
+    source = look_through(value, ["Identity"])
     if (last := value.producer()) is None or not source.is_initializer() or source.const_value is None:
         return value
     return _store_in_place_of(last, source.const_value)

@@ -12,10 +12,10 @@ import onnx_ir as ir
 
 from onnx_poolgrad.engines import ONNXRUNTIME, Engine
 from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
-from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.names import name_provisionally
-from onnx_poolgrad.graph.nodes import dtype_of, rank_of, transposition
+from onnx_poolgrad.graph.nodes import detach, dtype_of, rank_of, transposition
 from onnx_poolgrad.graph.shape_inference import ONNX_FAULTS, assume, declare, find_schema, infer_node
 
 Operand = Any
@@ -63,9 +63,7 @@ class Builder:
         known = known_values.constant(output)
         if known is None or op_type == "Constant":
             return output
-        node = self.nodes.pop()
-        for index in range(len(node.inputs)):
-            node.replace_input_with(index, None)
+        detach(self.nodes.pop())
         return self.constant(known)
 
     def multi(
@@ -239,7 +237,7 @@ class WeightKeepingBuilder(Builder):
 
     def op(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
         types = [x.dtype for x in inputs if isinstance(x, ir.Value) and x.dtype is not None]
-        if op_type in ("Shape", "Size") or not any(dtype.is_floating_point() for dtype in types):
+        if op_type in traits.SHAPE_ONLY or not any(dtype.is_floating_point() for dtype in types):
             return super().op(op_type, *inputs, domain=domain, **attributes)
         return self.multi(op_type, *inputs, outputs=1, domain=domain, **attributes)[0]
 

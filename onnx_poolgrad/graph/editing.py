@@ -152,7 +152,7 @@ def needed_for(nodes: Sequence[ir.Node], results: Sequence[ir.Value | None]) -> 
     read, kept = set(results), []
     for node in reversed(nodes):
         if not read.isdisjoint(node.outputs):
-            read.update(node.inputs, captured(node) if subgraphs(node) else ())
+            read.update(node.inputs, captured(node))
             kept.append(node)
     return kept[::-1]
 

@@ -44,6 +44,13 @@ def reduced_axes(node: ir.Node) -> list[int] | None:
     return [axis % rank for axis in axes]
 
 
+def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    """A tensor's shape, if all its sizes are numbers."""
+    if value is None or value.shape is None or not isinstance(value.type, ir.TensorType):
+        return None
+    return value.shape.numpy() if value.shape.is_static() else None
+
+
 def input_fact(node: ir.Node, index: int) -> Fact:
     return fact_of(optional_input(node, index))
 

@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.nodes import attributes
 
 Array = npt.NDArray[Any]
@@ -64,7 +65,7 @@ def _evaluate(node: ir.Node) -> Array | None:
     op, inputs = node.op_type, node.inputs
     if op == "Constant":
         return _constant_node(node)
-    if op in ("Shape", "Size"):
+    if op in traits.SHAPE_ONLY:
         return _measure(node)
     given = attributes(node)
     if op == "CastLike" and len(inputs) == 2 and (like := inputs[1]) is not None and like.dtype is not None:

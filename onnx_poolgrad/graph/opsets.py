@@ -13,7 +13,7 @@ import onnx.version_converter
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph import bodies, known_values
+from onnx_poolgrad.graph import bodies, known_values, traits
 from onnx_poolgrad.graph.attention import attention, changes_with_opset, rotary_embedding
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder, product
 from onnx_poolgrad.graph.domains import MICROSOFT
@@ -24,6 +24,7 @@ from onnx_poolgrad.graph.loops import common, item_of, stack_of
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
+    detach,
     label,
     optional_input,
     output_is_used,
@@ -186,8 +187,7 @@ def _splice(
         if _must_change(made := scratch.nodes[-1], opset, b.opset):
             converted = _convert(b, made, opset)
             results = [converted] if isinstance(converted, ir.Value) else converted
-            for index in range(len(made.inputs)):
-                made.replace_input_with(index, None)
+            detach(made)
         else:
             b.nodes.append(made)
         known |= {name: value for name, value in zip(proto.output, results, strict=False) if name and value}
@@ -242,7 +242,7 @@ def _special_case(
 ) -> Callable[[Builder, ir.Node], Replacement] | None:
     """Our own conversion, where onnx's is missing or changes the result."""
     op = node.op_type
-    if op in ("Softmax", "LogSoftmax", "Hardmax") and source < 13:
+    if op in (*traits.SOFTMAXES, "Hardmax") and source < 13:
         return _flattening_softmax
     if op == "Upsample" or (op == "Resize" and source < 11):
         return _early_resize

@@ -17,7 +17,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.loops import Loop, common, fact_of_items, is_loop
@@ -225,7 +225,7 @@ def _infer_types_only(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
         for formal, value in zip(schema.inputs, node.inputs, strict=False)
         if value is not None and isinstance(value.type, ir.TensorType)
     }
-    if node.op_type in ("Shape", "Size"):
+    if node.op_type in traits.SHAPE_ONLY:
         bound[schema.outputs[0].type_str] = ir.DataType.INT64
     for formal, output in zip(schema.outputs, node.outputs, strict=False):
         assume(output, Fact(bound.get(formal.type_str)))

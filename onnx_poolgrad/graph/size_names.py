@@ -12,14 +12,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, dims_of, fact_of
 from onnx_poolgrad.graph.nodes import attributes
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model, is_own_symbol, refresh
-
-_BROADCASTING = {
-    *("Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean"),
-    *("Min", "Mod", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where", "Xor"),
-}
 
 
 def part_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
@@ -40,9 +36,9 @@ def part_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
             _set_size(x, axis, ties.add(name, count))
     apart = [x.shape for x in inputs]
     visited = _find_ties(model, ties)
-    batch = next(iter(fact_of(inputs[0]).dims or ()), None)
+    batch = next(iter(dims_of(inputs[0])), None)
     floats = (y for node in visited for y in node.outputs if y.dtype and y.dtype.is_floating_point())
-    in_use = {ties.first(size) for y in floats for size in fact_of(y).dims or ()}
+    in_use = {ties.first(size) for y in floats for size in dims_of(y)}
     for name, axes in shared.items():
         firsts = [ties.first(ties.symbol(name, count)) for count in range(len(axes))]
         for count, ((x, axis), first) in enumerate(zip(axes, firsts, strict=True)):
@@ -74,7 +70,7 @@ def declare_parted_names(graph: ir.Graph) -> None:
 def part_repeated_names(graph: ir.Graph) -> None:
     """Only the names that one input has twice. The graph must be inferred again."""
     for x in graph.inputs:
-        for axis, name in enumerate(dims := fact_of(x).dims or ()):
+        for axis, name in enumerate(dims := dims_of(x)):
             if isinstance(name, str) and name in dims[:axis]:
                 declare(x, declared(x))
                 _set_size(x, axis, _Ties.symbol(name, axis))
@@ -129,9 +125,9 @@ def _find_ties(model: ir.Model, ties: _Ties) -> list[ir.Node]:
 def _meeting_sizes(node: ir.Node) -> Iterator[Sequence[Dim]]:
     """The groups of its inputs' sizes that must be equal, or else 1, for the node to run."""
     op = node.op_type
-    if node.domain or (op not in _BROADCASTING and op not in ("Attention", "Concat", "MatMul")):
+    if node.domain or (op not in traits.BROADCASTING and op not in ("Attention", "Concat", "MatMul")):
         return
-    shapes = [list(fact_of(x).dims or ()) for x in node.inputs]
+    shapes = [dims_of(x) for x in node.inputs]
     if op == "Attention":
         mask = shapes[3] if len(shapes) > 3 else []
         yield [size for dims in (*shapes[:3], mask[-4:-3]) for size in dims[:1]]
@@ -148,4 +144,4 @@ def _meeting_sizes(node: ir.Node) -> Iterator[Sequence[Dim]]:
 
 
 def _set_size(x: ir.Value, axis: int, size: Dim) -> None:
-    x.shape = ir.Shape([size if place == axis else dim for place, dim in enumerate(fact_of(x).dims or ())])
+    x.shape = ir.Shape([size if place == axis else dim for place, dim in enumerate(dims_of(x))])

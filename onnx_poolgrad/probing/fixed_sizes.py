@@ -8,27 +8,27 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, input_fact
 from onnx_poolgrad.graph.nodes import attributes
 from onnx_poolgrad.graph.shape_inference import infer_model
 
 _LARGEST_SIZE = 4096
-_BROADCASTING = ("Add", "Div", "LayerNormalization", "Mul", "PRelu", "RMSNormalization", "Sub")
-_PER_CHANNEL = ("BatchNormInternal", "BatchNormalization", "InstanceNormalization")
+# Before opset 21 a GroupNormalization's scale has an item for each group.
+_PER_CHANNEL = (traits.CHANNEL_NORMS - {"GroupNormalization"}) | {"BatchNormInternal", "ConvTranspose"}
+_BY_LAST_AXES = traits.ARITHMETIC | traits.LAYER_NORMS | {"PRelu"}
 
 
 def sizes_fixed_by_weights(model: ir.Model) -> dict[Dim, int]:
     """By the symbols that inference gives them. Takes an inferred model."""
     pairs = [(node, *pair) for node in model.graph for pair in _required_sizes(node)]
-    open_sizes = {
-        dim for value in model.graph.inputs for dim in (fact_of(value).dims or ())[1:] if isinstance(dim, str)
-    }
+    open_sizes = {dim for value in model.graph.inputs for dim in dims_of(value)[1:] if isinstance(dim, str)}
     fixed: dict[Dim, int] = {dim: size for _, dim, size in reversed(pairs) if isinstance(dim, str)}
     flattened = next((node for node, dim, _ in pairs if isinstance(dim, str) and dim not in open_sizes), None)
     if (
         flattened is not None
-        and flattened.op_type in ("Gemm", "MatMul")
-        and len(fact_of(flattened.inputs[0]).dims or ()) == 2
+        and flattened.op_type in traits.MATRIX_PRODUCTS
+        and len(dims_of(flattened.inputs[0])) == 2
         and (free := open_sizes - fixed.keys())
     ):
         fixed |= dict.fromkeys(free, size) if (size := _image_size(model, flattened, fixed, free)) else {}
@@ -37,17 +37,17 @@ def sizes_fixed_by_weights(model: ir.Model) -> dict[Dim, int]:
 
 def _required_sizes(node: ir.Node) -> Iterator[tuple[Dim, int]]:
     """Sizes of the node's first input, each with what its second input needs it to be."""
-    x, w = (fact_of(node.inputs[index]).dims if index < len(node.inputs) else None for index in (0, 1))
+    x, w = (input_fact(node, index).dims for index in (0, 1))
     given, pairs = attributes(node), []
     if not x or not w:
         return
-    if node.op_type in ("Gemm", "FusedMatMul", "MatMul") and len(w) > 1:
+    if node.op_type in (*traits.MATRIX_PRODUCTS, "FusedMatMul") and len(w) > 1:
         pairs = [(x[-2 if given.get("transA") and len(x) > 1 else -1], w[-1 if given.get("transB") else -2])]
     elif node.op_type == "Conv" and len(x) > 1 and isinstance(w[1], int):
         pairs = [(x[1], w[1] * given.get("group", 1))]
-    elif node.op_type in ("ConvTranspose", *_PER_CHANNEL) and len(x) > 1:
+    elif node.op_type in _PER_CHANNEL and len(x) > 1:
         pairs = [(x[1], w[0])]
-    elif node.op_type in _BROADCASTING:
+    elif node.op_type in _BY_LAST_AXES:
         pairs = [pair for pair in zip(reversed(x), reversed(w), strict=False) if pair[1] != 1]
     yield from ((dim, size) for dim, size in pairs if isinstance(size, int))
 

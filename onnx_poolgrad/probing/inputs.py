@@ -11,11 +11,13 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import DataError, GeometryError
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import declared, infer_model
 from onnx_poolgrad.graph.shape_rules import pooled_fact
+from onnx_poolgrad.graph.walking import uses_past
 from onnx_poolgrad.graph.window import NO_POSITION, Window
 from onnx_poolgrad.io.arrays import outline_of
 from onnx_poolgrad.operators.registry import SCHEMAS
@@ -25,9 +27,8 @@ IMAGE_SIZES = (32, 64, 224)
 MOST_ELEMENTS = 2**29
 _BATCH, _CHANNELS = 2, 3
 _SEQUENCE_SHAPES = ((3, 4), (5,), (2, 3, 2))
-_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
-_KEEPING_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_ELEMENTWISE = ("Add", "Div", "Mul", "Sub")
+_KEEPING_VALUES = traits.CASTS | traits.REARRANGING
+_KEEPING_SIGN = _KEEPING_VALUES | {"Add", "Concat", "Div", "Mul", "Pad", "Slice"}
 
 
 def complete_inputs(
@@ -169,9 +170,9 @@ def _implied_dims(model: ir.Model, value: ir.Value) -> list[Dim] | None:
         return list(pooled_fact(node, fact_of(node.outputs[0])).dims or ())
     for reader, index in value.uses():
         scores = fact_of(reader.inputs[0]).dims
-        if reader.op_type in _LOSSES and index == 1 and scores:
+        if reader.op_type in traits.CLASS_LOSSES and index == 1 and scores:
             return [scores[0], *scores[2:]]
-        if reader.op_type in _ELEMENTWISE:
+        if reader.op_type in traits.ARITHMETIC:
             partners.append(required_inputs(reader, 2)[1 - index])
     return next((list(dims) for partner in partners if (dims := fact_of(partner).dims)), None)
 
@@ -196,16 +197,12 @@ def _made_up(value: ir.Value, is_first: bool, feeds: Mapping[str, Any], random: 
 
 def _must_be_positive(value: ir.Value) -> bool:
     """Whether the net takes its logarithm or root, as of a spectrogram. Kernels differ in passing NaN on."""
-    pending = [value]
-    for current in pending:
-        for reader in current.consumers():
-            if reader.op_type in ("Log", "Sqrt"):
-                return True
-            keeps_sign = reader.op_type in (*_KEEPING_VALUES, "Add", "Concat", "Div", "Mul", "Pad", "Slice")
-            is_square = reader.op_type == "Mul" and reader.inputs[0] is reader.inputs[1]
-            if keeps_sign and not is_square and reader.outputs[0] not in pending:
-                pending.append(reader.outputs[0])
-    return False
+
+    def keeps_sign(node: ir.Node, index: int) -> bool:
+        is_square = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+        return node.op_type in _KEEPING_SIGN and not is_square
+
+    return any(node.op_type in ("Log", "Sqrt") for node, _ in uses_past(value.uses(), keeps_sign))
 
 
 def _integers(
@@ -222,7 +219,7 @@ def _integers(
         return _first_real_taps(node, x_shape, shape)
     for reader, index in value.uses():
         scores = fact_of(reader.inputs[0]).dims
-        if reader.op_type in _LOSSES and index == 1 and scores and isinstance(scores[1], int):
+        if reader.op_type in traits.CLASS_LOSSES and index == 1 and scores and isinstance(scores[1], int):
             return random.integers(max(1, scores[1]), size=shape)
     if value.dtype == ir.DataType.UINT8 and not is_mask(value.name or ""):
         return random.integers(256, size=shape)
@@ -232,14 +229,11 @@ def _integers(
 
 def _rows_looked_up(indices: ir.Value) -> int | None:
     """The length of the shortest table in which these are indices, as token ids are."""
-    lengths, pending = [], [indices]
-    for value in pending:
-        for reader, index in value.uses():
-            table = fact_of(reader.inputs[0]).dims
-            if reader.op_type in _KEEPING_VALUES and index == 0:
-                pending.append(reader.outputs[0])
-            elif reader.op_type == "Gather" and index == 1 and table:
-                lengths.append(table[attributes(reader).get("axis", 0)])
+    lengths = [
+        table[attributes(node).get("axis", 0)]
+        for node, index in uses_past(indices.uses(), lambda n, at: n.op_type in _KEEPING_VALUES and not at)
+        if node.op_type == "Gather" and index == 1 and (table := dims_of(node.inputs[0]))
+    ]
     return min((length for length in lengths if isinstance(length, int)), default=None)
 
 

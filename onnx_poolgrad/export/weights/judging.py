@@ -16,7 +16,6 @@ from onnx_poolgrad.export.weights import contents
 from onnx_poolgrad.export.weights.marks import Marks, requires_gradient
 from onnx_poolgrad.export.weights.names import Naming, has_pytorch_names, naming_of
 from onnx_poolgrad.export.weights.places import (
-    ARITHMETIC,
     CONVOLUTIONS,
     NORMS,
     Place,
@@ -24,11 +23,16 @@ from onnx_poolgrad.export.weights.places import (
     Use,
     is_per_channel,
     producer,
+    readers,
 )
 from onnx_poolgrad.export.weights.sharing import PARTED
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.facts import static_shape
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import optional_input
+from onnx_poolgrad.graph.walking import uses_past
 
 
 class Reason(enum.Enum):
@@ -47,7 +51,7 @@ class Reason(enum.Enum):
 
 
 _EXPONENT_STEPS = ("Abs", "Add", "Cast", "Clip", "Div", "Exp", "Mul", "Reciprocal", "Reshape", "Softplus")
-_ANGLE_STEPS = (*ARITHMETIC, "Concat", "Einsum", "Expand", "MatMul")
+_ANGLE_STEPS = traits.ARITHMETIC | {"Concat", "Einsum", "Expand", "MatMul"}
 # Of a hard swish, a GELU and pixels.
 _FAMOUS_FACTORS = (6, math.sqrt(2), math.sqrt(2 / math.pi), 0.044715, 1.702, 127.5, 255)
 _LARGEST_EPSILON = 1e-3
@@ -200,8 +204,7 @@ class _Judge:
         """Who names a tensor by hand would not spell out a step that does nothing, or one sum many times."""
         node = use.node
         if node.op_type == "InstanceNormalization":  # After a Reshape, it is a GroupNorm's first half.
-            before = None if use.other is None else use.other.producer()
-            return before is None or before.op_type != "Reshape"
+            return not made_by(use.other, "Reshape")
         if use.place is Place.FILTER:
             has_copies = array.ndim > 1 and min(array.shape[:2]) > 1
             return has_copies or self._places.bias_of(node) is not None
@@ -222,10 +225,8 @@ class _Judge:
         if use.place is not Place.OTHER:
             return use.place is not Place.SETTING
         if op_type == "Concat":  # A class token, if a table of positions is added next.
-            readers = self._places.readers(use.node.outputs[0])
-            return any(
-                node.op_type == "Add" and not self._is_data(node.inputs[1 - at]) for node, at in readers
-            )
+            added = (node.inputs[1 - at] for node, at in readers(use.node) if node.op_type == "Add")
+            return not all(map(self._is_data, added))
         # A LayerScale. A constant would be stored as a scalar.
         return op_type == "Mul" and 0 <= number <= 1 and number != 0.5 and is_vector
 
@@ -258,11 +259,10 @@ class _Judge:
             return any(math.isclose(number, x, rel_tol=1e-4) for f in _FAMOUS_FACTORS for x in (f, 1 / f))
         if use.node.op_type != "Add":
             return False
-        before = maker.op_type if (maker := producer(use.other)) else ""
-        after = {node.op_type for node, _ in self._places.readers(use.node.outputs[0])}
+        after = {node.op_type for node, _ in readers(use.node)}
         return (
             (number == 3 and not after.isdisjoint(("Clip", "Relu", "Max", "Min")))
-            or (number == 1 and before in ("Erf", "Tanh"))
+            or (number == 1 and producer(use.other, "Erf", "Tanh") is not None)
             or (0 < number <= _LARGEST_EPSILON and not after.isdisjoint(("Div", "Log", "Pow", "Sqrt")))
         )
 
@@ -271,14 +271,8 @@ class _Judge:
         is_named = naming in (Naming.PLAIN, Naming.LIKELY, Naming.PARAMETER)
         if not self._is_pytorch or self._marks.are_present or not is_named or storage.was_literal(value):
             return False
-        pending = [value]
-        for current in pending:
-            for user, index in current.uses():
-                if user.op_type == "Pow" and index == 1:
-                    return True
-                if user.op_type in _EXPONENT_STEPS:
-                    pending.extend(output for output in user.outputs if output not in pending)
-        return False
+        ends = uses_past(value.uses(), lambda node, _: node.op_type in _EXPONENT_STEPS)
+        return any(node.op_type == "Pow" and index == 1 for node, index in ends)
 
     def _is_statistic(self, value: ir.Value, naming: Naming) -> bool:
         """Whether it is the mean, deviation or variance of a normalisation that is spelt out."""
@@ -296,15 +290,16 @@ class _Judge:
         return any(self._standardizes(use) for use in uses)
 
     def _standardizes(self, use: Use) -> bool:
-        node, readers = use.node, list(self._places.readers(use.node.outputs[0]))
+        node = use.node
         if node.op_type == "Add" and not self._is_data(node.outputs[0]):
-            return any(reader.op_type == "Sqrt" for reader, _ in readers)
+            return any(reader.op_type == "Sqrt" for reader, _ in readers(node))
         if node.op_type == "Sub" and use.index == 1 and self._is_data(use.other):
-            divisors = [reader.inputs[1] for reader, at in readers if reader.op_type == "Div" and not at]
+            divisors = [
+                reader.inputs[1] for reader, at in readers(node) if reader.op_type == "Div" and not at
+            ]
             return any(not self._is_data(x) and _size(x) == _size(node.inputs[1]) for x in divisors)
-        if node.op_type == "Div" and use.index == 1 and (before := producer(use.other)) is not None:
-            mean = before.inputs[-1] if before.op_type == "Sub" else None
-            return mean is not None and not self._is_data(mean) and _size(mean) == _size(node.inputs[1])
+        if node.op_type == "Div" and use.index == 1 and (before := producer(use.other, "Sub")):
+            return not self._is_data(mean := before.inputs[1]) and _size(mean) == _size(node.inputs[1])
         return False
 
     def _is_frozen_norm(self, value: ir.Value, naming: Naming) -> bool:
@@ -317,8 +312,7 @@ class _Judge:
             if use.node.op_type == "Mul":
                 partners = [node for node in use.node.outputs[0].consumers() if node.op_type == "Add"]
             else:
-                maker = use.other and use.other.producer()
-                partners = [maker] if maker and maker.op_type == "Mul" else []
+                partners = [maker] if (maker := made_by(use.other, "Mul")) else []
             for other in (x for node in partners for x in node.inputs if x and x.is_initializer()):
                 is_pair = other.shape == value.shape and len(value.shape or ()) > 1
                 if is_pair and self._naming(other) is Naming.MADE_UP and is_per_channel(value):
@@ -333,7 +327,7 @@ class _Judge:
         for _ in range(4):
             found |= {node.op_type for node in nodes}
             steps = [node for node in nodes if node.op_type in _ANGLE_STEPS]
-            nodes = list({reader for node in steps for reader, _ in self._places.readers(node.outputs[0])})
+            nodes = list({reader for node in steps for reader, _ in readers(node)})
         return {"Cos", "Sin"} <= found
 
     def _scales_the_input(self, value: ir.Value, features: set[ir.Value]) -> bool:
@@ -343,12 +337,10 @@ class _Judge:
             return False
         for use in self._uses(value):
             is_early = self._is_data(use.other) and use.other not in features
-            if use.place is not Place.OTHER or use.node.op_type not in ARITHMETIC or not is_early:
+            if use.place is not Place.OTHER or use.node.op_type not in traits.ARITHMETIC or not is_early:
                 return False
-            before = producer(use.other)
-            is_centred = (
-                before is not None and before.op_type == "Sub" and not self._is_data(before.inputs[1])
-            )
+            before = producer(use.other, "Sub")
+            is_centred = before is not None and not self._is_data(before.inputs[1])
             array = contents.sample(value)
             is_typed = not contents.is_uniform(array) and contents.is_typed(array)
             is_mere_factor = use.node.op_type in ("Add", "Mul") and not is_centred and not is_typed
@@ -371,8 +363,7 @@ def _is_formula(array: Array, uses: Sequence[Use]) -> bool:
     """Contents that outweigh a name, since a layer with `requires_grad=False` is named as any other."""
     for use in uses:
         if use.place is Place.FILTER:
-            before = producer(use.other)
-            if before is not None and before.op_type == "Softmax" and contents.is_ramp(array):
+            if producer(use.other, "Softmax") and contents.is_ramp(array):
                 return True
             is_convolution = use.node.op_type in CONVOLUTIONS
             return contents.is_fixed_filter(array, is_convolution) or (
@@ -389,7 +380,7 @@ def _is_constant_start(array: Array, use: Use) -> bool:
     """Of a filter that holds one number throughout. A fixed one would take a sum or a mean."""
     if use.place is not Place.FILTER:
         return False
-    if use.node.op_type in ("GRU", "LSTM", "RNN"):
+    if use.node.op_type in traits.RECURRENT:
         return True
     is_sum = any(math.isclose(float(array.flat[0]) * n, 1, rel_tol=1e-3) for n in (1, *array.shape))
     return array.ndim == 2 and min(array.shape) > 1 and not is_sum
@@ -407,10 +398,8 @@ def _takes_one_number(use: Use) -> bool:
 
 def _is_quantization_scale(uses: Sequence[Use]) -> bool:
     """Dynamic quantisation multiplies a weight's scales by that of the input."""
-    makers = [producer(use.other) for use in uses if use.node.op_type == "Mul"]
-    return any(maker is not None and maker.op_type == "DynamicQuantizeLinear" for maker in makers)
+    return any(use.node.op_type == "Mul" and producer(use.other, "DynamicQuantizeLinear") for use in uses)
 
 
 def _size(value: ir.Value | None) -> int | None:
-    shape = None if value is None else value.shape
-    return math.prod(shape.numpy()) if shape is not None and shape.is_static() else None
+    return None if (shape := static_shape(value)) is None else math.prod(shape)

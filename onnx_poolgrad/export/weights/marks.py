@@ -7,19 +7,17 @@ import re
 import onnx_ir as ir
 
 from onnx_poolgrad.format.interface import name_of
-from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, SIGNATURE_KEY, Result, call_of
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.pytorch_calls import FROZEN_KEY, SIGNATURE_KEY, Result, call_of, signature_targets
 
 ABSENT = ""
 """The source of what PyTorch did not pass, such as the ones of a norm without a scale."""
 
-_SOURCE = re.compile(r"(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'")
 _FOLDED_FROM = ".folded_from"
 _READS = "onnx_poolgrad.source"
 
 # For a kind of call, the argument that each input of its nodes stands for.
-_WEIGHT_AND_BIAS = {"MatMul": {1: 1}, "Add": {0: 2, 1: 2}} | {
-    op_type: {1: 1, 2: 2} for op_type in ("Conv", "ConvTranspose", "Gemm")
-}
+_WEIGHT_AND_BIAS = {op: {1: 1, 2: 2} for op in traits.PRODUCTS} | {"Add": {0: 2, 1: 2}}
 _ARGUMENTS: dict[str, dict[str, dict[int, int]]] = {
     "linear": _WEIGHT_AND_BIAS,
     "conv": _WEIGHT_AND_BIAS,
@@ -31,16 +29,14 @@ _ARGUMENTS: dict[str, dict[str, dict[int, int]]] = {
     "prelu": {"PRelu": {1: 1}},
     "embedding": {"Gather": {0: 0}},
 }
-_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 
 class Marks:
     def __init__(self, graph: ir.Graph) -> None:
-        signature = graph.metadata_props.get(SIGNATURE_KEY)
-        self.are_present = signature is not None
-        found = _SOURCE.findall(signature or "")
-        self._targets = {placeholder: target for placeholder, _, target in found}
-        self._kinds = {target: kind for _, kind, target in found}
+        self.are_present = SIGNATURE_KEY in graph.metadata_props
+        self._targets = signature_targets(graph, "PARAMETER", "BUFFER", "CONSTANT_TENSOR")
+        self._stored = set(self._targets.values())
+        self._parameters = set(signature_targets(graph, "PARAMETER").values())
 
     def is_parameter(self, value: ir.Value) -> bool | None:
         """None where the exporter has left no word."""
@@ -48,24 +44,28 @@ class Marks:
             return None
         if self.parameters_of(value):
             return True
-        is_known = _READS in value.meta or value.name in self._kinds or folded_from(value) is not None
-        return False if is_known or "PARAMETER" not in self._kinds.values() else None
+        is_known = _READS in value.meta or value.name in self._stored or folded_from(value) is not None
+        return False if is_known or not self._parameters else None
 
     def parameters_of(self, value: ir.Value) -> list[str]:
         """Those that the tensor is, or was computed from."""
         sources = [value.meta[_READS]] if _READS in value.meta else folded_from(value) or [name_of(value)]
-        return [name for name in sources if self._kinds.get(name) == "PARAMETER"]
+        return [name for name in sources if name in self._parameters]
 
     def source_at(self, node: ir.Node, index: int) -> str | None:
         """The tensor that PyTorch passed here, before the exporter merged equal ones."""
         call = call_of(node) if self.are_present else call_of(None)
         stored = [self._targets[name] for name in call.results_read() if name in self._targets]
-        if len(stored) == 1 and node.op_type in _ARITHMETIC and node.op_type.lower() == call.function:
+        if len(stored) == 1 and node.op_type in traits.ARITHMETIC and node.op_type.lower() == call.function:
             has_two = all(value is not None and value.is_initializer() for value in node.inputs)
             return None if has_two else stored[0]
         # A call that takes only data, such as gelu(x), brings its own numbers.
         takes_only_data = len(call.results_read()) == 1 and not stored
-        if takes_only_data and node.op_type in (*_ARITHMETIC, "Clip", "Pow") and _is_lone_scalar(node, index):
+        if (
+            takes_only_data
+            and node.op_type in (*traits.ARITHMETIC, "Clip", "Pow")
+            and _is_lone_scalar(node, index)
+        ):
             return ABSENT
         kind = next((kind for kind in _ARGUMENTS if kind in call.function), "")
         if (place := _ARGUMENTS.get(kind, {}).get(node.op_type, {}).get(index)) is None:

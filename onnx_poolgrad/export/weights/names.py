@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph.names import is_provisional
-from onnx_poolgrad.graph.pytorch_calls import is_from_pytorch
+from onnx_poolgrad.graph.pytorch_calls import SCOPES_KEY, is_from_pytorch
 
 
 class Naming(enum.Enum):
@@ -59,7 +59,6 @@ _WORDS = {
 _MEANINGS = {word: naming for naming, words in _WORDS.items() for word in words.split()}
 _BY_HAND = re.compile(r"[wWbB](\d+|[a-z]|_\w+)?")
 _LATER_CALL = re.compile(r"_\d+$")
-_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
 def has_pytorch_names(model: ir.Model) -> bool:
@@ -104,7 +103,7 @@ class Modules:
     def of(self, node: ir.Node) -> str:
         """PyTorch's older exporter calls a module `fc_1` when it runs for the second time."""
         path = self.call_of(node)
-        if not self._counts_calls or _SCOPES_KEY in node.metadata_props or path in self._owners:
+        if not self._counts_calls or SCOPES_KEY in node.metadata_props or path in self._owners:
             return path
         parts = path.split(".")
         last = ".".join([*parts[:-1], _LATER_CALL.sub("", parts[-1])])
@@ -112,7 +111,7 @@ class Modules:
         return next((first for first in (last, every) if first in self._paths), path)
 
     def call_of(self, node: ir.Node) -> str:
-        if (scopes := node.metadata_props.get(_SCOPES_KEY)) is not None:
+        if (scopes := node.metadata_props.get(SCOPES_KEY)) is not None:
             return str(["", *re.findall(r"'([^']*)'", scopes)[:-1]][-1])
         if is_provisional(node):
             return ""

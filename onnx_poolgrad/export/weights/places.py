@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import RULES
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.matching import Matcher, look_through, op
 from onnx_poolgrad.graph.nodes import op_key, optional_input, subgraphs
+from onnx_poolgrad.graph.walking import item_inputs, uses_past
 
 
 class Place(enum.Enum):
@@ -26,16 +29,13 @@ class Place(enum.Enum):
 
 
 _F, _T, _B, _S = Place.FILTER, Place.TABLE, Place.BIAS, Place.SCALE
-CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
-NORMS = (
-    *("BatchNormalization", "BatchNormInternal", "GroupNormalization", "InstanceNormalization"),
-    *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
-)
+CONVOLUTIONS = traits.CONVOLUTIONS | {"FusedConv"}
+NORMS = traits.NORMS | {"BatchNormInternal"}
 _INPUTS: dict[str, dict[int, Place]] = {
     **{op_type: {1: _F, 2: _B} for op_type in CONVOLUTIONS},
     **{op_type: {0: _F, 1: _F, 2: _B} for op_type in ("FusedGemm", "Gemm")},
     **{op_type: {0: _F, 1: _F} for op_type in ("Einsum", "FusedMatMul", "MatMul", "TransposeMatMul")},
-    **{op_type: {1: _F, 2: _F, 3: _B, 7: _F} for op_type in ("GRU", "LSTM", "RNN")},
+    **{op_type: {1: _F, 2: _F, 3: _B, 7: _F} for op_type in traits.RECURRENT},
     **{op_type: {1: _S, 2: _B} for op_type in NORMS},
     **{op_type: {1: _B} for op_type in ("BiasGelu", "FastGelu")},
     "DeformConv": {1: _F, 3: _B},
@@ -51,9 +51,10 @@ _INPUTS: dict[str, dict[int, Place]] = {
     "SkipSimplifiedLayerNormalization": {2: _S, 3: _B},
 }
 _FUSED_ATTENTION = {1: _F, 2: _B}
-_RESHAPING = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_VIEWS = (
-    *_RESHAPING,
+# Not DepthToSpace and its inverse, after which a number for each channel is no longer the layer's.
+_RESHAPING = traits.VIEWS | traits.CASTS | {"Transpose"}
+# What exporters and quantisers do to a weight on its way to its layer.
+_VIEWS = _RESHAPING | {
     "Concat",
     "DequantizeLinear",
     "Gather",
@@ -62,8 +63,7 @@ _VIEWS = (
     "QuantizeLinear",
     "Slice",
     "Split",
-)
-ARITHMETIC = ("Add", "Div", "Mul", "Sub")
+}
 
 
 @dataclass(frozen=True)
@@ -85,16 +85,15 @@ class Places:
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
-        inputs = [value for value in graph.inputs if not value.is_initializer()]
-        self.data = self.computed_from(inputs)
+        self.data = self.computed_from(value for value in graph.inputs if not value.is_initializer())
 
-    def computed_from(self, roots: Collection[ir.Value]) -> set[ir.Value]:
-        """The values whose contents, not just sizes, depend on these."""
+    def computed_from(self, roots: Iterable[ir.Value]) -> set[ir.Value]:
+        """The values whose contents, not just sizes, depend on these. All that control flow gives counts."""
         found = set(roots)
         for node in self._graph.all_nodes():
             if bodies := subgraphs(node):
                 found.update(node.outputs, *(body.inputs for body in bodies))
-            elif node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.inputs):
+            elif not found.isdisjoint(item_inputs(node)):
                 found.update(node.outputs)
         return found
 
@@ -103,27 +102,7 @@ class Places:
         return [use for node, index in value.uses() for use in self.uses_through(node, index)]
 
     def uses_through(self, node: ir.Node, index: int) -> list[Use]:
-        found: list[Use] = []
-        pending, seen = [(node, index)], set()
-        for reader, at in pending:
-            if reader.op_type in ("Shape", "Size") or (reader.op_type == "CastLike" and at):
-                continue
-            if not self._is_view(reader, at):
-                found.append(self._use(reader, at))
-            elif reader not in seen:
-                seen.add(reader)
-                pending.extend(use for output in reader.outputs for use in output.uses())
-        return found
-
-    def readers(self, value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-        """Of a computed value, past changes of shape and type."""
-        pending = [value]
-        for current in pending:
-            for node, index in current.uses():
-                if node.op_type in _RESHAPING and not index:
-                    pending.append(node.outputs[0])
-                else:
-                    yield node, index
+        return [self._use(*use) for use in uses_past([(node, index)], self._is_view)]
 
     def weight_of(self, layer: ir.Node | None) -> ir.Value | None:
         """The stored filter of a layer."""
@@ -133,8 +112,7 @@ class Places:
 
     def bias_of(self, layer: ir.Node) -> ir.Value | None:
         own = [optional_input(layer, index) for index, place in _inputs(layer).items() if place is Place.BIAS]
-        readers = self.readers(layer.outputs[0])
-        added = [node.inputs[1 - index] for node, index in readers if node.op_type == "Add"]
+        added = [node.inputs[1 - index] for node, index in readers(layer) if node.op_type == "Add"]
         return next(filter(None, map(self._stored, (*own, *added))), None)
 
     def _stored(self, value: ir.Value | None) -> ir.Value | None:
@@ -148,7 +126,7 @@ class Places:
             return source is not None and source not in self.data and any(n != 1 for n in source.shape or ())
         if node.op_type not in _VIEWS or (index and node.op_type != "Concat"):
             return False
-        return node.op_type == "CastLike" or self.data.isdisjoint(node.inputs)
+        return self.data.isdisjoint(item_inputs(node))
 
     def _use(self, node: ir.Node, index: int) -> Use:
         entry = RULES.get(op_key(node))
@@ -173,29 +151,25 @@ class Places:
 
     def _normalizes(self, node: ir.Node) -> bool:
         """Whether it is a norm, or divides by a deviation that the data gave."""
-        if node.op_type in (*NORMS, "MeanVarianceNormalization"):
-            return True
-        if node.op_type not in ("Div", "Mul"):
-            return False
-        for operand in node.inputs[node.op_type == "Div" :]:
-            maker = producer(operand)
-            if maker is not None and node.op_type == "Mul" and maker.op_type in ("Div", "Reciprocal"):
-                maker = producer(maker.inputs[-1])
-            if maker is not None and maker.op_type == "Sqrt" and maker.outputs[0] in self.data:
-                return True
-        return False
+        deviation = op.Sqrt(when=lambda root: root.outputs[0] in self.data)
+        factor = deviation | op.Div("one", deviation) | op.Reciprocal(deviation)
+        is_norm = node.op_type in NORMS or node.op_type == "MeanVarianceNormalization"
+        return is_norm or bool(Matcher(producer).match(op.Div("x", deviation) | op.Mul("x", factor), node))
 
 
 def is_per_channel(value: ir.Value | None) -> bool:
     return value is not None and sum(size != 1 for size in value.shape or ()) <= 1
 
 
-def producer(value: ir.Value | None) -> ir.Node | None:
-    """Past changes of shape and type."""
-    node = None if value is None else value.producer()
-    while node is not None and node.op_type in _RESHAPING and (source := node.inputs[0]) is not None:
-        node = source.producer()
-    return node
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """Past changes of shape and type. Given `op_types`, only one of those."""
+    node = None if value is None else look_through(value, _RESHAPING).producer()
+    return node if node is None or not op_types or node.op_type in op_types else None
+
+
+def readers(node: ir.Node) -> list[tuple[ir.Node, int]]:
+    """Of a node's result, past changes of shape and type."""
+    return list(uses_past(node.outputs[0].uses(), lambda reader, at: reader.op_type in _RESHAPING and not at))
 
 
 def _inputs(node: ir.Node) -> dict[int, Place]:
