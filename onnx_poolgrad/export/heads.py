@@ -10,13 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError, UsageError
-from onnx_poolgrad.export.layers import LAYERS, is_flipped, output_axis, stored_source
+from onnx_poolgrad.export.layers import is_flipped, output_axis, stored_source
 from onnx_poolgrad.export.losses.class_axes import axis_after
 from onnx_poolgrad.export.losses.class_labels import renumber_classes
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import WeightKeepingBuilder
 from onnx_poolgrad.graph.facts import dims_of, listed_dims
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of, label, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.graph.tidying import remove_unused
@@ -24,12 +26,10 @@ from onnx_poolgrad.graph.tidying import remove_unused
 _MOST_VALUES = 2**31
 _SEED = 0
 _QUANTIZED = ("DequantizeLinear",)
-_WITH_A_CONSTANT = ("Add", "Div", "Mul", "Sub")
-_AFTER_A_LAST_LAYER = (
-    *("AveragePool", "Cast", "Clip", "Dropout", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "Identity"),
-    *("LogSoftmax", "MaxPool", "ReduceMean", "Relu", "Reshape", "Resize", "Sigmoid", "Softmax", "Softplus"),
-    *("Squeeze", "Tanh", "Transpose", "Unsqueeze"),
-)
+_AFTER_A_LAST_LAYER = {
+    *(*traits.VIEWS, *traits.POOLS, *traits.SOFTMAXES, "Cast", "Clip", "Dropout", "ReduceMean"),
+    *("Relu", "Resize", "Sigmoid", "Softplus", "Tanh", "Transpose"),
+}
 _IN_A_SQUASHING = ("Exp", "Log", "Neg", "Reciprocal")
 _NOT_WIDENED = ("Concat", "Gather", "Slice", "Split")
 _SHAPE_INPUTS = {"Reshape": 1, "Resize": 3}
@@ -57,23 +57,18 @@ def replace_heads(model: ir.Model, predictions: Sequence[ir.Value], classes: int
 
 
 def _last_layer(prediction: ir.Value) -> ir.Node:
-    node = prediction.producer()
-    while node is not None and not node.domain:
-        computed = [x for x in node.inputs if x is not None and not _is_constant(x)]
-        if node.op_type in LAYERS and _has_plain_weight(node):
+    value = prediction
+    while (node := value.producer()) is not None and not node.domain:
+        if node.op_type in traits.PRODUCTS and _has_plain_weight(node):
             return node
-        found = find_squashing(node.outputs[0])
-        if (
-            found
-            and len(found.sources) == 1
-            and found.sources[0].producer() is not node
-            and node.op_type not in _NOT_WIDENED
-        ):
-            node = found.sources[0].producer()
+        computed = [x for x in node.inputs if x is not None and not _is_constant(x)]
+        found = None if node.op_type in _NOT_WIDENED else find_squashing(node.outputs[0])
+        if found and len(found.sources) == 1 and found.sources[0] not in node.outputs:
+            (value,) = found.sources
         elif node.op_type in (*_AFTER_A_LAST_LAYER, "Neg"):
-            node = required_inputs(node, 1)[0].producer()
-        elif node.op_type in _WITH_A_CONSTANT and len(computed) == 1:
-            node = computed[0].producer()
+            (value,) = required_inputs(node, 1)
+        elif node.op_type in traits.ARITHMETIC and len(computed) == 1:
+            (value,) = computed
         else:
             break
     raise UnsupportedError(
@@ -84,8 +79,7 @@ def _last_layer(prediction: ir.Value) -> ir.Node:
 
 
 def _is_constant(value: ir.Value) -> bool:
-    node = value.producer()
-    return stored_source(value, _QUANTIZED) is not None or (node is not None and node.op_type == "Constant")
+    return bool(stored_source(value, _QUANTIZED) or made_by(value, "Constant"))
 
 
 def _has_plain_weight(layer: ir.Node) -> bool:
@@ -129,7 +123,7 @@ class _Head:
     def _class_axes(self, axes: dict[ir.Value, int]) -> dict[ir.Value, int]:
         """Where the classes lie in each tensor after the layer, as far as that can be told."""
         for node in self._model.graph:
-            is_followed = node.op_type in (*_AFTER_A_LAST_LAYER, *_WITH_A_CONSTANT, *_IN_A_SQUASHING)
+            is_followed = node.op_type in (*_AFTER_A_LAST_LAYER, *traits.ARITHMETIC, *_IN_A_SQUASHING)
             if is_followed and (axis := axis_after(node, node.outputs[0], axes)) is not None:
                 axes[node.outputs[0]] = axis
         return axes

@@ -7,21 +7,10 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.detaching import is_detach
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.nodes import attributes, optional_input
 
-LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-
-_REARRANGING = (
-    "Cast",
-    "CastLike",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Split",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
+_REARRANGING = traits.CASTS | traits.VIEWS | {"Slice", "Split", "Transpose"}
 
 
 def stored_source(value: ir.Value | None, also_through: Collection[str] = ()) -> ir.Value | None:
@@ -38,7 +27,7 @@ def view_flips(node: ir.Node) -> bool | None:
         return None
     if node.op_type == "Transpose" and (shape := node.outputs[0].shape) is not None and len(shape) == 2:
         return list(attributes(node).get("perm", (1, 0))) == [1, 0]
-    return False if node.op_type in ("Cast", "CastLike", "Identity") else None
+    return False if node.op_type in (*traits.CASTS, "Identity") else None
 
 
 def is_flipped(value: ir.Value) -> bool | None:
@@ -53,6 +42,6 @@ def is_flipped(value: ir.Value) -> bool | None:
 
 def output_axis(layer: ir.Node, index: int) -> int:
     """The axis of the layer's input `index`, a weight, along which the layer's outputs lie."""
-    if layer.op_type in ("Conv", "ConvTranspose", "FusedConv"):
+    if layer.op_type in (*traits.CONVOLUTIONS, "FusedConv"):
         return int(layer.op_type == "ConvTranspose")
     return index ^ int(bool(attributes(layer).get("transB" if index else "transA")))

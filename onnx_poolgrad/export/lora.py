@@ -19,11 +19,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UsageError
-from onnx_poolgrad.export.layers import LAYERS, is_flipped, output_axis, stored_source, view_flips
+from onnx_poolgrad.export.layers import is_flipped, output_axis, stored_source, view_flips
 from onnx_poolgrad.export.patterns import Finder
 from onnx_poolgrad.export.quantized_layers import QuantizedLayer, opened, quantized_layers
 from onnx_poolgrad.export.weights.aliases import Aliases, add_names
 from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import take_over
@@ -180,7 +181,9 @@ def _chosen_weights(
     axes: dict[ir.Value, int] = {}
     for layer in graph.all_nodes():
         for index in (
-            (1, 0) if layer.op_type in LAYERS and not layer.domain else (1,) * (op_key(layer) in _FUSED)
+            (1, 0)
+            if layer.op_type in traits.PRODUCTS and not layer.domain
+            else (1,) * (op_key(layer) in _FUSED)
         ):
             operand = optional_input(layer, index)
             weight = stored_source(operand)
@@ -215,7 +218,7 @@ def _adapt_readers(
     """Yields the change to each layer's result. Other readers get the changed weight, as after merging."""
     whole = None
     for node, index in list(view.uses()):
-        if node.op_type in ("Shape", "Size") or (node.op_type == "CastLike" and index == 1):
+        if node.op_type in traits.SHAPE_ONLY or (node.op_type == "CastLike" and index == 1):
             continue
         is_here = node.graph is interface.graph
         b = WeightKeepingBuilder(interface.opset, name_of(adapter.a).removesuffix(A_SUFFIX) + "/lora")

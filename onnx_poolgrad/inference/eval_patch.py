@@ -13,15 +13,16 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.extraction import named_values
+from onnx_poolgrad.graph.matching import look_through, made_by
 from onnx_poolgrad.graph.names import give_provisional_name
-from onnx_poolgrad.graph.nodes import all_graphs, required_inputs, subgraphs
+from onnx_poolgrad.graph.nodes import all_graphs, subgraphs
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.io.preparation import prepare
 
 _KEY = "onnx_poolgrad.eval_patch"
-_SQUASHING = ("LogSoftmax", "Sigmoid", "Softmax")
 
 
 def write_eval_patch(model: ir.Model, patch: ir.Model) -> None:
@@ -50,9 +51,8 @@ def computes_in_eval(model: ir.Model) -> bool:
 def refuse_adapters_in_eval(model: ir.Model, adapted: Collection[ir.Value]) -> None:
     """The note's nodes would read such a weight without its adapter."""
     values = named_values(model.graph)
-    for value in (values[name] for name in read_by_eval_patch(model)) if adapted else ():
-        while (node := value.producer()) is not None and node.op_type in ("Cast", "Identity", "Transpose"):
-            (value,) = required_inputs(node, 1)
+    for name in read_by_eval_patch(model) if adapted else ():
+        value = look_through(values[name], ("Cast", "Identity", "Transpose"))
         if value in adapted:
             raise UnsupportedError(
                 f"the module uses {value.name!r} in eval() where training does not, so it can have no "
@@ -94,13 +94,13 @@ def apply_eval_patch(model: ir.Model) -> set[ir.Node]:
 
 def _put_in_place(old: ir.Value, result: ir.Value, added: list[ir.Node]) -> None:
     """Both are results of Identity nodes."""
-    site, last = old.producer(), result.producer()
-    if site is None or last is None or site.op_type != "Identity" or (new := last.inputs[0]) is None:
+    site, last = made_by(old, "Identity"), result.producer()
+    if site is None or last is None or (new := last.inputs[0]) is None:
         raise ModelError(
             f"the model was changed after export_module wrote it, at {old.name!r}; export it again"
         )
-    maker = new.producer()
-    if old.is_graph_output() and maker is not None and maker in added and maker.op_type in _SQUASHING:
+    maker = made_by(new, "Sigmoid", *traits.SOFTMAXES)
+    if old.is_graph_output() and maker is not None and maker in added:
         # The loss takes scores, as in training.
         for reader, index in old.uses():
             reader.replace_input_with(index, maker.inputs[0])

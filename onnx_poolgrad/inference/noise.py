@@ -13,19 +13,21 @@ import onnx_ir as ir
 
 from onnx_poolgrad.choices import INFERENCE_NOISES
 from onnx_poolgrad.errors import UnsupportedError, UsageError
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.fills import fill_of
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.matching import SCALED, Matcher, factor_of
+from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input
 from onnx_poolgrad.graph.pytorch_calls import is_from_pytorch
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import remove_unused
 
 _QUANTILES = 2**16
-_VIEWS = ("Cast", "CastLike", "Expand", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
+_MOVING = traits.CASTS | traits.REARRANGING | traits.REPEATING
 _ITEMWISE: dict[str, Callable[..., Array]] = {
     "Add": np.add,
     "Div": np.divide,
@@ -41,7 +43,7 @@ _ITEMWISE: dict[str, Callable[..., Array]] = {
     "Sub": np.subtract,
     "Where": np.where,
 }
-_LAYERS = ("Concat", "Conv", "ConvTranspose", "Gemm", "MatMul")
+_LAYERS = traits.PRODUCTS | {"Concat"}
 
 
 class _Noisy(NamedTuple):
@@ -121,7 +123,7 @@ def _followed(node: ir.Node, known: dict[ir.Value | None, _Noisy]) -> _Noisy | N
     """None unless the result has one draw, and is linear in at most one signal."""
     if node.domain or len(node.outputs) != 1:
         return None
-    if node.op_type in _VIEWS:
+    if node.op_type in _MOVING:
         source, dtype = known.get(node.inputs[0]), node.outputs[0].dtype
         if source is None or source.signal is not None:
             return source if node.op_type == "Identity" else None
@@ -185,13 +187,8 @@ def _unmasked(noisy: _Noisy, result: ir.Value, skips_any_mask: bool) -> ir.Value
 
 def _before_scaling(value: ir.Value) -> tuple[ir.Value, float]:
     """What a constant factor makes the value from, and that factor."""
-    if (node := value.producer()) is not None and op_key(node) in (("", "Div"), ("", "Mul")):
-        first, second = required_inputs(node, 2)
-        if factor := fill_of(second):
-            return first, factor if node.op_type == "Mul" else 1 / factor
-        if node.op_type == "Mul" and (factor := fill_of(first)):
-            return second, factor
-    return value, 1.0
+    found = Matcher(number=fill_of).match(SCALED.where(factor_of), value)
+    return (found["x"], factor_of(found)) if found else (value, 1.0)
 
 
 def _is_scaled_next(value: ir.Value) -> bool:
@@ -222,7 +219,7 @@ def _samples_with(node: ir.Node, noise: ir.Value) -> bool:
     others = [value for value in node.inputs if value is not None and value is not noise]
     if node.op_type in ("Shape", *_LAYERS):
         return True
-    if node.op_type in _VIEWS or (node.op_type == "Mul" and others and fill_of(others[0]) is not None):
+    if node.op_type in _MOVING or (node.op_type == "Mul" and others and fill_of(others[0]) is not None):
         return all(_samples_with(reader, node.outputs[0]) for reader in node.outputs[0].consumers())
     if node.op_type == "Mul":
         return any(_comes_from(value, ("Exp", "Softplus")) for value in others)
@@ -232,8 +229,8 @@ def _samples_with(node: ir.Node, noise: ir.Value) -> bool:
 def _comes_from(value: ir.Value | None, op_types: Collection[str], depth: int = 6) -> bool:
     if value is None or (node := value.producer()) is None or not depth:
         return False
-    is_passed = node.op_type in (*_VIEWS, *_ITEMWISE, "Clip", "Pow", "Sqrt")
-    sources = node.inputs[:1] if node.op_type in _VIEWS else node.inputs
+    is_passed = node.op_type in (*_MOVING, *_ITEMWISE, "Clip", "Pow", "Sqrt")
+    sources = node.inputs[:1] if node.op_type in _MOVING else node.inputs
     return node.op_type in op_types or (
         is_passed and any(_comes_from(v, op_types, depth - 1) for v in sources)
     )

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Collection
 
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.detaching import is_detach
-from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import discard, take_over
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of, fact_of
+from onnx_poolgrad.graph.fills import fill_of
 from onnx_poolgrad.graph.known_values import constant, constant_list
+from onnx_poolgrad.graph.matching import readers
 from onnx_poolgrad.graph.nodes import (
     attributes,
     detach,
-    label,
     op_key,
     optional_input,
     required_inputs,
@@ -24,29 +25,20 @@ from onnx_poolgrad.graph.nodes import (
 )
 from onnx_poolgrad.graph.pytorch_calls import call_of
 from onnx_poolgrad.graph.shape_rules import takes_all
-from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.rewrites.recognise.rewriting import Rewriter
 
 
-def simplify_layers(model: ir.Model, kept: Collection[ir.Value]) -> None:
-    """Takes an inferred forward model. The values in `kept`, and the graph's outputs, stay as they are."""
-    graph, fixed = model.graph, {*kept, *model.graph.outputs}
+def simplify_layers(rewriter: Rewriter) -> None:
     for rules in ((_without_work,), (_as_one_split, _before_transpose)):
-        for node in graph:
-            if node.domain or node.op_type == "Constant" or not fixed.isdisjoint(node.outputs):
+        for node in rewriter.graph:
+            if node.domain or node.op_type == "Constant" or not rewriter.kept.isdisjoint(node.outputs):
                 continue
-            b = WeightKeepingBuilder(model.opset_imports[""], label(node), graph=graph)
+            b = rewriter.builder(node)
             found = next(filter(None, (rule(b, node) for rule in rules)), {})
-            if found and fixed.isdisjoint(found):
-                _put_in(graph, node, b, found)
+            if found and rewriter.kept.isdisjoint(found):
+                _put_in(rewriter.graph, node, b, found)
             discard(b)
-        remove_unused(graph, spared={maker for value in kept if (maker := value.producer())})
-
-
-def filled_with(value: ir.Value | None) -> set[float] | None:
-    """The numbers that it holds, also where it is an Expand of a constant."""
-    maker = None if value is None else value.producer()
-    items = constant_list(maker.inputs[0] if maker and op_key(maker) == ("", "Expand") else value)
-    return None if items is None else set(items)
+        rewriter.remove_unused()
 
 
 _Replacements = dict[ir.Value, ir.Value]
@@ -69,11 +61,11 @@ def _without_work(b: Builder, node: ir.Node) -> _Replacements | None:
     x, y, op = optional_input(node, 0), node.outputs[0], node.op_type
     if len(node.outputs) == 1 and (known := constant(y)) is not None and y.dtype is not None:
         return {y: b.constant(known, y.dtype)}
-    if op in ("Conv", "ConvTranspose") and filled_with(optional_input(node, 2)) == {0}:
+    if op in traits.CONVOLUTIONS and fill_of(optional_input(node, 2)) == 0:
         node.resize_inputs(2)
     if x is None or not isinstance(x.type, ir.TensorType) or y.dtype is None:
         return None
-    if (op in ("Cast", "CastLike") and x.dtype == y.dtype) or (op == "Identity" and not is_detach(node)):
+    if (op in traits.CASTS and x.dtype == y.dtype) or (op == "Identity" and not is_detach(node)):
         return {y: x}
     if op == "Slice" and takes_all(node):
         return {y: x}
@@ -90,7 +82,7 @@ def _without_work(b: Builder, node: ir.Node) -> _Replacements | None:
 
 def _piece(node: ir.Node) -> tuple[int, int, int] | None:
     """The axis, start and end of what a Slice or a Gather of one item takes."""
-    dims, lists = fact_of(optional_input(node, 0)).dims or (), list(map(constant_list, node.inputs[1:]))
+    dims, lists = dims_of(optional_input(node, 0)), list(map(constant_list, node.inputs[1:]))
     if not dims or any(items is None or len(items) != 1 for items in lists):
         return None
     numbers = [items[0] for items in lists if items]
@@ -126,15 +118,10 @@ def _as_one_split(b: Builder, node: ir.Node) -> _Replacements | None:
     found: _Replacements = {}
     for span, part in zip(spans, parts, strict=True):
         for reader in takers[span]:
-            is_first = reader.op_type == "Slice" and part not in found.values()
-            made = (
-                b.Squeeze(part, [axis])
-                if reader.op_type == "Gather"
-                else part
-                if is_first
-                else b.Identity(part)
-            )
-            found[reader.outputs[0]] = made
+            if reader.op_type == "Gather":
+                found[reader.outputs[0]] = b.Squeeze(part, [axis])
+            else:
+                found[reader.outputs[0]] = b.Identity(part) if part in found.values() else part
     return found
 
 
@@ -143,7 +130,7 @@ def _before_transpose(b: Builder, node: ir.Node) -> _Replacements | None:
     x = optional_input(node, 0)
     if x is None or node.op_type not in ("Split", "Squeeze") or not (found := transposition(x)):
         return None
-    if any(reader is not node and reader.op_type != "Shape" for reader in x.consumers()):
+    if readers(x) != [node]:
         return None
     source, order = found
     if node.op_type == "Split":

@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.facts import Dim, dims_of, reduced_axes
 from onnx_poolgrad.graph.nodes import attributes, captured, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_inference import is_own_symbol
 
-RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
-
-_BROADCASTING = ("Add", "Div", "Expand", "Max", "Mean", "Min", "Mul", "Sub", "Sum", "Where")
-_CHANNELS_FIRST = ("BatchNormalization", "DepthToSpace", "GroupNormalization", "InstanceNormalization")
+_BROADCASTING = traits.BROADCASTING | {"Expand"}
+_CHANNELS_FIRST = traits.CHANNEL_NORMS | {"DepthToSpace"}
 
 Axes = Mapping[ir.Value, int | None]
 
@@ -60,7 +59,7 @@ def _axis_of(node: ir.Node, output: ir.Value, axes: Axes) -> int | None:
         weight = node.inputs[int(left)]
         is_by_vector = op == "MatMul" and len(dims_of(weight)) == 1
         return None if is_by_vector else rank - 1 if left else rank - 2
-    if op in ("GRU", "LSTM", "RNN") or (op == "Gather" and not left and len(dims_of(node.inputs[0])) == 2):
+    if op in traits.RECURRENT or (op == "Gather" and not left and len(dims_of(node.inputs[0])) == 2):
         return rank - 1
     axis = axis_after(node, output, axes)
     return 1 if axis is None and (op in _CHANNELS_FIRST or op.endswith("Pool")) else axis
@@ -81,7 +80,7 @@ def _moved(node: ir.Node, before: Sequence[Dim], after: Sequence[Dim], axis: int
         return None
     if op == "Transpose":
         return list(given.get("perm", range(len(before))[::-1])).index(axis)
-    if op in RESHAPING:
+    if op in traits.RESHAPING:
         return _reshaped(before, after, axis)
     if op in _BROADCASTING:
         return axis + len(after) - len(before)

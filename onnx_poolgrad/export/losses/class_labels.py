@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import DataError, UnsupportedError, some_names
 from onnx_poolgrad.export.layers import stored_source
-from onnx_poolgrad.export.losses.class_axes import RESHAPING
 from onnx_poolgrad.format.interface import Interface
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of, required_inputs
@@ -21,11 +21,11 @@ Label = int | str
 
 IGNORED_PLACE = -100
 
-_HANDING_ON = (*RESHAPING, "Cast", "Identity")
-_TO_A_CHOICE = (
-    *(*_HANDING_ON, "Add", "ArgMax", "Clip", "Concat", "Div", "Exp"),
-    *("LogSoftmax", "Normalizer", "Sigmoid", "Softmax", "Sub"),
-)
+_HANDING_ON = traits.VIEWS | {"Cast"}
+_TO_A_CHOICE = {
+    *(*_HANDING_ON, *traits.SOFTMAXES),
+    *("Add", "ArgMax", "Clip", "Concat", "Div", "Exp", "Normalizer", "Sigmoid", "Sub"),
+}
 _MAPPERS = ("CategoryMapper", "LabelEncoder")
 
 

@@ -8,14 +8,16 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UsageError, some_names, warn
-from onnx_poolgrad.export.losses.class_axes import RESHAPING, is_layer
+from onnx_poolgrad.export.losses.class_axes import is_layer
 from onnx_poolgrad.export.losses.options import WITH_LABELS, WITH_LOGITS, Loss, LossOptions
-from onnx_poolgrad.export.losses.spelt_out import bare, operand, operands
+from onnx_poolgrad.export.losses.spelt_out import bare, strip
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.export.patterns import near_names
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.extraction import named_values
-from onnx_poolgrad.graph.nodes import is_used, required_inputs, subgraphs
+from onnx_poolgrad.graph.matching import look_through, made_by, op
+from onnx_poolgrad.graph.nodes import is_used, subgraphs
 from onnx_poolgrad.io.models.map_types import holds_maps
 
 _SCORES_NAME = re.compile(r"logit|(?<![a-z])prob(?!e|lem)", re.IGNORECASE)
@@ -116,10 +118,7 @@ def _read_for(graph: ir.Graph, results: Iterable[ir.Value]) -> set[ir.Value | No
 
 def _scores_in(output: ir.Value) -> ir.Value | None:
     """A float output itself, or the tensor whose rows a classifier from skl2onnx gives as maps."""
-    node = output.producer()
-    while node is not None and node.op_type == "Identity":
-        node = required_inputs(node, 1)[0].producer()
-    if node is not None and node.op_type == "ZipMap":
+    if node := made_by(look_through(output, ["Identity"]), "ZipMap", domain="ai.onnx.ml"):
         return node.inputs[0]
     return output if is_float(output) else None
 
@@ -157,9 +156,7 @@ def _choose(graph: ir.Graph, loss: Loss, candidates: list[ir.Value]) -> ir.Value
 def _origin(value: ir.Value) -> ir.Value:
     """The same for logits, their probabilities, and any view of these."""
     value = found.sources[0] if (found := find_squashing(value)) else value
-    while (source := operand(value, *RESHAPING, "Transpose")) is not None:
-        value = source
-    return bare(value)
+    return bare(strip(op({*traits.RESHAPING, "Transpose"}, "x"), value))
 
 
 def _feeding_layers(graph: ir.Graph, origins: dict[ir.Value, ir.Value]) -> set[ir.Value]:
@@ -183,4 +180,5 @@ def _is_squashed_for(loss: Loss, value: ir.Value) -> bool:
 
 
 def _comes_from_a_layer(value: ir.Value) -> bool:
-    return any((node := x.producer()) and is_layer(node) for x in (value, *operands(value, "Add")))
+    terms = add.inputs if (add := made_by(bare(value), "Add")) else ()
+    return any((node := x.producer()) and is_layer(node) for x in filter(None, (value, *terms)))

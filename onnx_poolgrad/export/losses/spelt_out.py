@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_poolgrad.export.layers import stored_source
-from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.facts import dims_of, reduced_axes
+from onnx_poolgrad.graph.fills import fill_of
+from onnx_poolgrad.graph.matching import (
+    SCALED,
+    Match,
+    Matcher,
+    Operand,
+    Pattern,
+    factor_of,
+    made_by,
+    number,
+    op,
+    optional,
+    past,
+)
 from onnx_poolgrad.graph.nodes import attributes, optional_input
 
 _GUARD = 2e-3
 """A bound or a summand up to this size only keeps a probability off 0 or 1."""
-_PASSING = ("Cast", "CastLike", "DequantizeLinear", "Dropout", "Identity")
+_PASSING = {*traits.CASTS, "DequantizeLinear", "Dropout", "Identity"}
+_ONE_NORMS = (("Normalizer", "L1"), ("LpNormalization", 1))
 
 
 class Reduction(NamedTuple):
@@ -41,129 +57,13 @@ def number_in(value: ir.Value | None) -> float | None:
     if value is None:
         return None
     if (array := known_values.constant(value)) is None:
-        if (node := value.producer()) is not None and node.op_type == "ConstantOfShape":
-            return float(attributes(node)["value"].numpy().item()) if "value" in node.attributes else 0.0
+        if made_by(value, "ConstantOfShape"):
+            return fill_of(value)
         source = stored_source(value, ["Expand"])
-        if (
-            source is None
-            or source.const_value is None
-            or source.const_value.size > known_values.LARGEST_TRACKED
-        ):
+        if (tensor := source and source.const_value) is None or tensor.size > known_values.LARGEST_TRACKED:
             return None
-        array = source.const_value.numpy()
+        array = tensor.numpy()
     return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
-
-
-def operands(value: ir.Value | None, *op_types: str) -> list[ir.Value]:
-    """The inputs of the node that makes the value, if it is of such a type."""
-    node = None if value is None else bare(value).producer()
-    if node is None or node.domain or node.op_type not in op_types:
-        return []
-    return [x for x in node.inputs if x is not None]
-
-
-def operand(value: ir.Value | None, *op_types: str) -> ir.Value | None:
-    return next(iter(operands(value, *op_types)), None)
-
-
-def with_number(value: ir.Value | None, *op_types: str) -> tuple[ir.Value, float] | None:
-    """The two operands of a commutative node that has a constant, which does not widen the other."""
-    for x, other in _both_ways(operands(value, *op_types)):
-        if (number := number_in(other)) is not None and len(dims_of(other)) <= len(dims_of(x)):
-            return x, number
-    return None
-
-
-def scaled(value: ir.Value | None) -> tuple[ir.Value, float] | None:
-    """The x and c of c * x."""
-    if (pair := operands(value, "Div")) and (divisor := number_in(pair[1])):
-        return pair[0], 1 / divisor
-    return with_number(value, "Mul")
-
-
-def unguarded(value: ir.Value) -> ir.Value:
-    """A positive value without the Clip or the epsilon that keeps its logarithm finite."""
-    while (node := (value := bare(value)).producer()) is not None:
-        if node.op_type == "Clip" and (source := node.inputs[0]) is not None:
-            bounds = zip((optional_input(node, 1), optional_input(node, 2)), (0.0, 1.0), strict=True)
-            low, high = (default if bound is None else number_in(bound) for bound, default in bounds)
-            is_guard = low is not None and high is not None and low <= _GUARD and high >= 1 - _GUARD
-        elif found := with_number(value, "Add", "Max", "Min"):
-            source, is_guard = found[0], abs(found[1] - (node.op_type == "Min")) <= _GUARD
-        else:
-            break
-        if not is_guard:
-            break
-        value = source
-    return value
-
-
-def complemented(value: ir.Value) -> ir.Value | None:
-    """The p of 1 - p."""
-    if (pair := operands(value, "Sub")) and number_in(pair[0]) == 1:
-        return pair[1]
-    negated = _plus_one(value)
-    return product[0] if (product := scaled(negated)) and product[1] == -1 else operand(negated, "Neg")
-
-
-def sigmoid_of(value: ir.Value) -> tuple[ir.Value, float] | None:
-    """The x and c for which the value is sigmoid(c * x)."""
-    if parts := quotient(value):
-        power = _plus_one(parts[1])
-        if power is None or (x := operand(power, "Exp")) is None:
-            return None
-        if parts[0] is not None:
-            return (x, 1) if is_same(parts[0], power) else None
-        return (negated, 1) if (negated := operand(x, "Neg")) is not None else (x, -1)
-    half = None
-    if (outer := scaled(value)) and outer[1] == 0.5:
-        half = _plus_one(outer[0])
-    elif (outer := with_number(value, "Add")) and (inner := scaled(outer[0])) and outer[1] == inner[1] == 0.5:
-        half = inner[0]
-    return None if (x := operand(half, "Tanh")) is None else (x, 2)
-
-
-def normalised(value: ir.Value) -> Reduction | None:
-    """The sum in x / sum(x)."""
-    node = bare(value).producer()
-    if node is not None and (x := node.inputs[0] if node.inputs else None) is not None and dims_of(x):
-        given = attributes(node)
-        if (node.op_type, given.get("norm", given.get("p"))) in (
-            ("Normalizer", "L1"),
-            ("LpNormalization", 1),
-        ):
-            return Reduction(x, [given.get("axis", -1) % len(dims_of(x))])
-    if (parts := quotient(value)) is None or (x := parts[0]) is None:
-        return None
-    divisor = _as_if_positive(unguarded(operand(parts[1], "Expand") or parts[1]))
-    total = _reduction(divisor, "ReduceSum", "ReduceL1")
-    return Reduction(x, total.axes) if total and is_same(x, _as_if_positive(total.source)) else None
-
-
-def log_normalised(value: ir.Value) -> Reduction | None:
-    """The sum in x - log(sum(exp(x)))."""
-    pair = operands(value, "Sub")
-    total = _log_sum(pair[1]) if pair else None
-    return total if total and is_same(pair[0], total.source) else None
-
-
-def without_maximum(value: ir.Value, axes: list[int]) -> ir.Value:
-    """The x of x - max(x), which has the same softmax."""
-    pair = operands(value, "Sub")
-    most = _reduction(pair[1], "ReduceMax") if pair else None
-    return pair[0] if most and set(axes) <= set(most.axes) and is_same(pair[0], most.source) else value
-
-
-def quotient(value: ir.Value) -> tuple[ir.Value | None, ir.Value] | None:
-    """The dividend, which is None for 1, and the divisor."""
-    if pair := operands(value, "Div"):
-        return None if number_in(pair[0]) == 1 else pair[0], pair[1]
-    if (pair := operands(value, "Pow", "Reciprocal")) and (len(pair) == 1 or number_in(pair[1]) == -1):
-        return None, pair[0]
-    for x, factor in _both_ways(operands(value, "Mul")):
-        if not operands(factor, "Mul") and (inverse := quotient(factor)) and inverse[0] is None:
-            return None if number_in(x) == 1 else x, inverse[1]
-    return None
 
 
 def is_same(one: ir.Value | None, other: ir.Value | None, depth: int = 4) -> bool:
@@ -182,43 +82,115 @@ def is_same(one: ir.Value | None, other: ir.Value | None, depth: int = 4) -> boo
     return kinds[0] == kinds[1] and all(is_same(a, b, depth - 1) for a, b in pairs)
 
 
-def _as_if_positive(value: ir.Value) -> ir.Value:
-    """Without what PyTorch's older exporter writes around the sum of a 1-norm."""
-    while (given := operands(value, "Abs", "Pow")) and all(number_in(power) == 1 for power in given[1:]):
-        value = given[0]
-    return value
+_MATCHER = Matcher(lambda value: bare(value).producer(), number_in, is_same)
+match, strip = _MATCHER.match, _MATCHER.strip
 
 
-def _plus_one(value: ir.Value) -> ir.Value | None:
-    found = with_number(value, "Add", "Sum")
-    return found[0] if found and found[1] == 1 else None
+def _with_number(op_types: Collection[str], x: Operand, constant: Operand) -> Pattern:
+    def keeps_rank(node: ir.Node) -> bool:
+        other, held = sorted(node.inputs, key=lambda value: number_in(value) is not None)
+        return len(dims_of(held)) <= len(dims_of(other))
+
+    return op(op_types, x, constant, when=keeps_rank)
 
 
-def _reduction(value: ir.Value, *op_types: str) -> Reduction | None:
-    kept = operand(value, "Expand", "Tile") or value
-    node = bare(operand(kept, "Reshape", "Unsqueeze") or kept).producer()
-    if node is None or node.op_type not in op_types or (source := node.inputs[0]) is None:
+def _plus_one(x: Operand) -> Pattern:
+    return _with_number(("Add", "Sum"), x, 1)
+
+
+def _times(x: Operand, factor: float) -> Pattern:
+    return op.Div(x, 1 / factor) | _with_number(["Mul"], x, factor)
+
+
+def _inverse(x: Operand) -> Pattern:
+    plain = op.Div(1, x) | op.Reciprocal(x) | op.Pow(x, -1)
+    return plain | op.Mul(1, plain)
+
+
+def _quotient(x: Operand, divisor: Operand) -> Pattern:
+    return op.Div(x, divisor) | op.Mul(x, _inverse(divisor))
+
+
+def _reduction(x: Operand, *op_types: str) -> Pattern:
+    """One that broadcasts against its source."""
+
+    def keeps_places(found: Match) -> bool:
+        node, dims = found.node("total"), dims_of(found["kept"])
+        axes, rank = reduced_axes(node), len(dims_of(node.inputs[0]))
+        dims = [1] * (rank - len(dims)) + dims
+        return bool(axes) and len(dims) == rank and all(dims[axis] == 1 for axis in axes or ())
+
+    kept = optional(("Reshape", "Unsqueeze"), op(op_types, x).named("total")).named("kept")
+    return optional(traits.REPEATING, kept).where(keeps_places)
+
+
+def _log_sum_exp(x: Operand) -> Pattern:
+    spelt_out = optional(["Expand"], op.Log(past(GUARDED, _reduction(op.Exp(x), "ReduceSum"))))
+    return _reduction(x, "ReduceLogSumExp") | _reduction(op.Exp(x), "ReduceLogSum") | spelt_out
+
+
+def _clips_only_the_ends(clip: ir.Node) -> bool:
+    bounds = zip((optional_input(clip, 1), optional_input(clip, 2)), (0.0, 1.0), strict=True)
+    low, high = (default if bound is None else number_in(bound) for bound, default in bounds)
+    return low is not None and high is not None and low <= _GUARD and high >= 1 - _GUARD
+
+
+GUARDED = (
+    op.Clip("x", when=_clips_only_the_ends)
+    | _with_number(("Add", "Max"), "x", number(lambda low: abs(low) <= _GUARD))
+    | _with_number(["Min"], "x", number(lambda high: abs(high - 1) <= _GUARD))
+)
+"""A positive "x" with the Clip or the epsilon that keeps its logarithm finite."""
+COMPLEMENT = op.Sub(1, "x") | _plus_one(_times("x", -1) | op.Neg("x"))
+
+_SIGMOIDS = [
+    (_inverse(_plus_one(op.Exp(op.Neg("x")))), 1),
+    (_inverse(_plus_one(op.Exp("x"))), -1),
+    (_quotient("power", _plus_one(op.Exp("x").named("power"))), 1),
+    (_times(_plus_one(op.Tanh("x")), 0.5) | _with_number(["Add"], _times(op.Tanh("x"), 0.5), 0.5), 2),
+]
+_AS_A_NORM = op.Abs("x") | op.Pow("x", 1)
+"""What PyTorch's older exporter writes around the sum of a 1-norm."""
+_TOTAL = past(_AS_A_NORM, _reduction(past(_AS_A_NORM, "x"), "ReduceSum", "ReduceL1"))
+_NORMALISED = _quotient("x", optional(["Expand"], past(GUARDED, _TOTAL)))
+_LOG_NORMALISED = op.Sub("x", _log_sum_exp("x") | op.Add("shift", _log_sum_exp(op.Sub("x", "shift"))))
+_LESS_MAXIMUM = op.Sub("x", _reduction("x", "ReduceMax"))
+
+
+def scaled(value: ir.Value) -> tuple[ir.Value, float] | None:
+    """The x and c of c * x."""
+    found = match(SCALED, value)
+    if not found or ("factor" in found and len(dims_of(found["factor"])) > len(dims_of(found["x"]))):
         return None
-    axes, dims, rank = reduced_axes(node), dims_of(kept), len(dims_of(source))
-    dims = [1] * (rank - len(dims)) + dims
-    if not axes or len(dims) != rank or any(dims[axis] != 1 for axis in axes):
-        return None
-    return Reduction(source, axes)
+    return found["x"], factor_of(found)
 
 
-def _log_sum(value: ir.Value, may_be_shifted: bool = True) -> Reduction | None:
-    if found := _reduction(value, "ReduceLogSumExp"):
-        return found
-    inner = operand(operand(value, "Expand") or value, "Log")
-    found = _reduction(unguarded(inner), "ReduceSum") if inner else _reduction(value, "ReduceLogSum")
-    if found and (x := operand(found.source, "Exp")) is not None:
-        return Reduction(x, found.axes)
-    for shift, rest in _both_ways(operands(value, "Add") if may_be_shifted else []):
-        found = _log_sum(rest, may_be_shifted=False)
-        if found and (pair := operands(found.source, "Sub")) and is_same(pair[1], shift):
-            return Reduction(pair[0], found.axes)
-    return None
+def sigmoid_of(value: ir.Value) -> tuple[ir.Value, float] | None:
+    """The x and c for which the value is sigmoid(c * x)."""
+    return next(((m["x"], factor) for pattern, factor in _SIGMOIDS if (m := match(pattern, value))), None)
 
 
-def _both_ways(pair: list[ir.Value]) -> list[tuple[ir.Value, ir.Value]]:
-    return [(pair[0], pair[1]), (pair[1], pair[0])] if len(pair) == 2 else []
+def normalised(value: ir.Value) -> Reduction | None:
+    """The sum in x / sum(x)."""
+    node = bare(value).producer()
+    if node is not None and (x := optional_input(node, 0)) is not None and dims_of(x):
+        given = attributes(node)
+        if (node.op_type, given.get("norm", given.get("p"))) in _ONE_NORMS:
+            return Reduction(x, [given.get("axis", -1) % len(dims_of(x))])
+    return _reduction_in(_NORMALISED, value)
+
+
+def log_normalised(value: ir.Value) -> Reduction | None:
+    """The sum in x - log(sum(exp(x)))."""
+    return _reduction_in(_LOG_NORMALISED, value)
+
+
+def without_maximum(value: ir.Value, axes: list[int]) -> ir.Value:
+    """The x of x - max(x), which has the same softmax."""
+    most = _reduction_in(_LESS_MAXIMUM, value)
+    return most.source if most and set(axes) <= set(most.axes) else value
+
+
+def _reduction_in(pattern: Pattern, value: ir.Value) -> Reduction | None:
+    found = match(pattern, value)
+    return found and Reduction(found["x"], reduced_axes(found.node("total")) or [])

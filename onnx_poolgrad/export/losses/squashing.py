@@ -16,18 +16,30 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.losses import spelt_out
-from onnx_poolgrad.export.losses.class_axes import RESHAPING, axis_after
-from onnx_poolgrad.export.losses.spelt_out import bare, number_in, operand, operands
+from onnx_poolgrad.export.losses.class_axes import axis_after
+from onnx_poolgrad.export.losses.spelt_out import (
+    COMPLEMENT,
+    GUARDED,
+    bare,
+    match,
+    number_in,
+    strip,
+)
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import dims_of, reduced_axes
+from onnx_poolgrad.graph.matching import ANY, op
 from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of
 
-_MOVING = (*RESHAPING, "DepthToSpace", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose")
+_MOVING = traits.MOVING - {"GatherElements", "GatherND"}
+"""The axis of classes cannot be followed through those two."""
 _AVERAGING = (
     *("AveragePool", "Clip", "GlobalAveragePool", "GlobalMaxPool", "GridSample", "MaxPool", "Pad"),
     *("ReduceMax", "ReduceMean", "ReduceMin", "Relu", "Resize"),
 )
 _FUSED = ("FusedConv", "FusedGemm")
+_POSITIVE = op(("Exp", "Sigmoid", "Softmax", "Softplus"))
+_RESHAPED = op(traits.RESHAPING, "x")
 _DEEPEST = 32
 _ONE = 1.01
 """With room for weights such as 0.334."""
@@ -63,7 +75,7 @@ def _find(value: ir.Value, depth: int) -> Squashing | None:
         return None
     if found := _squashed_here(value, node, node.inputs[0], depth - 1):
         return found
-    if (inner := spelt_out.unguarded(value)) is not value and (found := _find(inner, depth - 1)):
+    if (inner := strip(GUARDED, value)) is not value and (found := _find(inner, depth - 1)):
         return found
     if node.op_type == "Concat":
         return _joined(value, node, depth - 1)
@@ -74,18 +86,18 @@ def _find(value: ir.Value, depth: int) -> Squashing | None:
 
 
 def _squashed_here(value: ir.Value, node: ir.Node, x: ir.Value, depth: int) -> Squashing | None:
-    op, given = node.op_type, attributes(node)
-    if op in ("LogSoftmax", "Softmax"):
-        return _softmax(value, x, [given.get("axis", -1)], is_log=op == "LogSoftmax")
-    if op == "Sigmoid":
+    op_type, given = node.op_type, attributes(node)
+    if op_type in traits.SOFTMAXES:
+        return _softmax(value, x, [given.get("axis", -1)], is_log=op_type == "LogSoftmax")
+    if op_type == "Sigmoid":
         return _sigmoid(x, 1)
-    if op in _FUSED and given.get("activation") == "Sigmoid" and len(node.inputs) <= 3:
+    if op_type in _FUSED and given.get("activation") == "Sigmoid" and len(node.inputs) <= 3:
         plain = {name: setting for name, setting in given.items() if not name.startswith("activation")}
         return Squashing(
             tuple(filter(None, node.inputs)),
-            lambda b, _: _widened(b, b.op(op.removeprefix("Fused"), *node.inputs, **plain)),
+            lambda b, _: _widened(b, b.op(op_type.removeprefix("Fused"), *node.inputs, **plain)),
         )
-    if "HardSigmoid" in (op, given.get("activation")) or given.get("activation") == "Sigmoid":
+    if "HardSigmoid" in (op_type, given.get("activation")) or given.get("activation") == "Sigmoid":
         return _from_probabilities(value)
     if spelt := spelt_out.sigmoid_of(value):
         return _sigmoid(*spelt)
@@ -93,7 +105,7 @@ def _squashed_here(value: ir.Value, node: ir.Node, x: ir.Value, depth: int) -> S
         return _softmax(value, spelt_out.without_maximum(*total), total.axes, is_log=True)
     if total := spelt_out.normalised(value):
         return _normalised(value, total, depth)
-    if (p := spelt_out.complemented(value)) and (found := _find(p, depth)) and _is_probability(found):
+    if (m := match(COMPLEMENT, value)) and (found := _find(m["x"], depth)) and _is_probability(found):
         return Squashing(found.sources, lambda b, _: b.Neg(found.build(b, True)))
     return None
 
@@ -119,16 +131,15 @@ def _softmax(value: ir.Value, x: ir.Value, axes: Sequence[int], is_log: bool = F
 
 def _normalised(value: ir.Value, total: spelt_out.Reduction, depth: int) -> Squashing | None:
     """x / sum(x), which is a softmax if x is positive."""
-    if (x := operand(total.source, "Exp")) is not None:
-        return _softmax(value, spelt_out.without_maximum(x, total.axes), total.axes)
+    if m := match(op.Exp("x"), total.source):
+        return _softmax(value, spelt_out.without_maximum(m["x"], total.axes), total.axes)
     axis = total.axes[0] if len(total.axes) == 1 else None
     found = _find(total.source, depth)
     if found and found.is_softmax and not found.is_log and found.axis == axis:
         sources = found.sources
         if len(sources) == 1 and dims_of(sources[0]) == dims_of(value):  # It summed to 1 already.
             return found
-    factors = operands(total.source, "Mul") or [total.source]
-    is_positive = any(operands(x, "Exp", "Sigmoid", "Softmax", "Softplus") for x in factors)
+    is_positive = match(_POSITIVE | op.Mul(_POSITIVE, ANY), total.source)
     return _from_probabilities(value, True, axis) if is_positive or (found and not found.is_log) else None
 
 
@@ -186,9 +197,9 @@ def _two_classes(
         return None
     for place in (1, 0):
         p, rest = inputs[place], inputs[1 - place]
-        if operands(p, *RESHAPING) and operands(rest, *RESHAPING):
-            p, rest = operands(p, *RESHAPING)[0], operands(rest, *RESHAPING)[0]
-        if spelt_out.is_same(spelt_out.complemented(rest), p):
+        if (first := match(_RESHAPED, p)) and (second := match(_RESHAPED, rest)):
+            p, rest = first["x"], second["x"]
+        if (m := match(COMPLEMENT, rest)) and spelt_out.is_same(m["x"], p):
             break
     else:
         return None
@@ -203,17 +214,17 @@ def _two_classes(
 
 def _mixed(value: ir.Value, node: ir.Node, depth: int) -> Squashing | None:
     """Means, products and the like of probabilities."""
-    op, factor = node.op_type, 1.0
+    op_type, factor = node.op_type, 1.0
     if product := spelt_out.scaled(value):
         inputs, factor = [product[0]], product[1]
-    elif op in (*_AVERAGING, "ReduceSum"):
+    elif op_type in (*_AVERAGING, "ReduceSum"):
         inputs = [x for x in node.inputs[:1] if x is not None]
-        if op == "ReduceSum":
+        if op_type == "ReduceSum":
             sizes = [dims_of(inputs[0])[axis] for axis in reduced_axes(node) or ()]
             factor = math.prod(size if isinstance(size, int) else math.inf for size in sizes)
-    elif op in ("Add", "Max", "Mean", "Min", "Mul", "Sum", "Where"):
-        inputs = [x for x in node.inputs[op == "Where" :] if x is not None]
-        if op not in ("Add", "Sum"):
+    elif op_type in ("Add", "Max", "Mean", "Min", "Mul", "Sum", "Where"):
+        inputs = [x for x in node.inputs[op_type == "Where" :] if x is not None]
+        if op_type not in ("Add", "Sum"):
             inputs = [x for x in inputs if not _is_mask(x)]
     else:
         return None
@@ -225,7 +236,7 @@ def _mixed(value: ir.Value, node: ir.Node, depth: int) -> Squashing | None:
         parts[x] = found
     if not parts or factor <= 0:
         return None
-    combine: Callable[[list[float]], float] = {"Add": sum, "Sum": sum, "Mul": math.prod}.get(op, max)  # type: ignore[assignment]
+    combine: Callable[[list[float]], float] = {"Add": sum, "Sum": sum, "Mul": math.prod}.get(op_type, max)  # type: ignore[assignment]
     axes = {x: part.axis for x, part in parts.items()}
     return _from_probabilities(
         value,
@@ -279,9 +290,8 @@ def _is_probability(found: Squashing) -> bool:
 
 def _is_mask(value: ir.Value) -> bool:
     """A constant from 0 to 1, or truth values as numbers."""
-    while (source := operand(value, *RESHAPING, "Expand")) is not None:
-        value = source
-    if (source := operand(value, "Cast", "CastLike")) is not None and source.dtype == ir.DataType.BOOL:
+    value = strip(_RESHAPED | op.Expand("x"), value)
+    if (m := match(op(traits.CASTS, "x"), value)) and m["x"].dtype == ir.DataType.BOOL:
         return True
     return (number := number_in(value)) is not None and 0 <= number <= 1
 
