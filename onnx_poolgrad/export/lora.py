@@ -31,6 +31,7 @@ from onnx_poolgrad.graph.editing import take_over
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, op_key, optional_input, required_inputs
 from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.graph.walking import reads_items
 
 LORA_KEY = "onnx_poolgrad.lora"
 A_SUFFIX, B_SUFFIX = ".lora_A", ".lora_B"
@@ -140,7 +141,7 @@ def add_to_result(b: Builder, node: ir.Node, change: ir.Value) -> None:
     """The node itself becomes the Add, so that its result stays the value that callers hold."""
     graph, (result,) = node.graph, node.outputs
     assert graph is not None
-    (plain,) = b.multi(node.op_type, *node.inputs, outputs=1, domain=node.domain, **attributes(node))
+    (plain,) = b.copy(node, *node.inputs)
     copy = b.nodes[-1]
     copy.name, node.name = node.name, node.name and f"{node.name}/lora"
     copy.metadata_props.update(node.metadata_props)
@@ -218,7 +219,7 @@ def _adapt_readers(
     """Yields the change to each layer's result. Other readers get the changed weight, as after merging."""
     whole = None
     for node, index in list(view.uses()):
-        if node.op_type in traits.SHAPE_ONLY or (node.op_type == "CastLike" and index == 1):
+        if not reads_items(node, index):
             continue
         is_here = node.graph is interface.graph
         b = WeightKeepingBuilder(interface.opset, name_of(adapter.a).removesuffix(A_SUFFIX) + "/lora")

@@ -16,7 +16,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import needed_for
 from onnx_poolgrad.graph.names import stem
-from onnx_poolgrad.graph.nodes import attributes, label, subgraphs
+from onnx_poolgrad.graph.nodes import label, subgraphs
 from onnx_poolgrad.graph.waiting import delayed, nothing_of
 
 
@@ -68,8 +68,6 @@ def _copy(
             [1] if node.op_type == "DequantizeLinear" else [i for i, x in enumerate(inputs) if x in packed]
         )
         inputs = [delayed(b, x, nothing) if x and index in stored else x for index, x in enumerate(inputs)]
-        made = b.multi(
-            node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **attributes(node)
-        )
+        made = b.copy(node, *inputs)
         copies |= {old: b.shaped_like(new, old) for old, new in zip(node.outputs, made, strict=True)}
     return copies

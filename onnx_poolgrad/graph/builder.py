@@ -15,7 +15,7 @@ from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
 from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
 from onnx_poolgrad.graph.names import name_provisionally
-from onnx_poolgrad.graph.nodes import detach, dtype_of, rank_of, transposition
+from onnx_poolgrad.graph.nodes import attributes, detach, dtype_of, rank_of, transposition
 from onnx_poolgrad.graph.shape_inference import ONNX_FAULTS, assume, declare, find_schema, infer_node
 
 Operand = Any
@@ -91,6 +91,11 @@ class Builder:
             raise ModelError(f"its inputs do not fit {op_type} at opset {self.opset}: {fault}") from fault
         self.nodes.append(node)
         return tuple(node.outputs)
+
+    def copy(self, node: ir.Node, *inputs: Operand, **changes: Any) -> tuple[ir.Value, ...]:
+        """Adds a node like this one, with other inputs and perhaps some other attributes."""
+        settings = attributes(node) | changes
+        return self.multi(node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **settings)
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
         """A constant. Without a type, Python ints give int64 and floats float32."""

@@ -8,7 +8,17 @@ from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes, have_one_shape
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand, take_over
-from onnx_poolgrad.graph.facts import Fact, fact_of
+from onnx_poolgrad.graph.facts import Fact, dims_of, fact_of
+from onnx_poolgrad.graph.matching import (
+    ABSENT,
+    ANY,
+    Match,
+    look_through,
+    made_by,
+    match,
+    op,
+    readers,
+)
 from onnx_poolgrad.graph.nodes import attributes, detach, is_absent, op_key, required_inputs, sort
 from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.operators.activations import (
@@ -20,7 +30,20 @@ from onnx_poolgrad.operators.activations import (
 from onnx_poolgrad.operators.registry import SCHEMAS
 
 _TAKING_A_BIAS = ("Convolution", "ConvolutionInputGrad", "MatrixProduct")
-_TAKING_A_SUM = (*_TAKING_A_BIAS, "NormalizationGrad", "SeededDropout")
+_TAKING_A_SUM = (*_TAKING_A_BIAS, "Normalization", "NormalizationGrad", "SeededDropout")
+
+
+def _has_kernel(node: ir.Node) -> bool:
+    return SCHEMAS[node.op_type].has_kernel(node)
+
+
+def _is_plain(node: ir.Node) -> bool:
+    return "activation" not in node.attributes and _has_kernel(node)
+
+
+_NORM = op.Normalization("x", "scale", "bias", ANY, "mean", "inverse", domain=DOMAIN, when=_is_plain)
+_NORM_GRADIENT = op.NormalizationGrad("dy", "x", "scale", ANY, ANY, "mean", domain=DOMAIN, when=_is_plain)
+_UNGATED_GRADIENT = op.ActivationGrad(ANY, ANY, ABSENT, domain=DOMAIN, when=_has_kernel)
 
 
 def fuse_epilogues(graph: ir.Graph) -> None:
@@ -49,27 +72,23 @@ def part_residual_masks(graph: ir.Graph, opset: int) -> None:
         return *b.multi(node.op_type, *inputs, outputs=4, domain=DOMAIN, **kept)[:3], masked
 
     def is_fused(node: ir.Node) -> bool:
-        return _is_native(node, "NormalizationGrad") and bool(attributes(node).get("with_sum"))
+        is_gradient = op_key(node) == (DOMAIN, "NormalizationGrad")
+        return is_gradient and bool(attributes(node).get("with_sum")) and _has_kernel(node)
 
     expand(graph, opset, lambda node: parted if is_fused(node) else None, Refusals())
 
 
 def _fuse_sum(add: ir.Node, places: dict[ir.Node, int]) -> list[ir.Node]:
-    found = _later_operand(add, places)
-    if found is None or found[0].op_type not in (*_TAKING_A_SUM, "Normalization"):
+    if (found := _later_operand(add, places)) is None:
         return []
     maker, addend = found
-    is_bias = (
-        maker.op_type in _TAKING_A_BIAS
-        and fact_of(addend).dims == list(fact_of(maker.outputs[0]).dims or ())[-1:]
-        and not doubtful_sizes(addend)
-    )
-    if "activation" in attributes(maker) and maker.op_type == "Normalization":
-        return []
-    if not (is_bias or have_one_shape(maker.outputs[0], addend)):
+    y = maker.outputs[0]
+    may_be_bias = maker.op_type in _TAKING_A_BIAS and fact_of(addend).dims == dims_of(y)[-1:]
+    fits = (may_be_bias and not doubtful_sizes(addend)) or have_one_shape(y, addend)
+    if not fits or (maker.op_type == "Normalization" and "activation" in maker.attributes):
         return []
     _set_input(maker, "Addend", addend)
-    take_over(add.outputs[0], maker.outputs[0])
+    take_over(add.outputs[0], y)
     detach(add)
     return [add]
 
@@ -80,26 +99,20 @@ def _fuse_activation(activation: ir.Node, places: dict[ir.Node, int]) -> list[ir
     settings = {
         name: value for name, value in attributes(activation).items() if name in ACTIVATION_ATTRIBUTES
     }
-    norm, add, addend = argument.producer(), None, None
-    if norm is not None and op_key(norm) == ("", "Add") and settings.get("activation") in JUDGED_BY_RESULT:
-        add, (norm, addend) = norm, _later_operand(norm, places) or (None, None)
-    if (
-        norm is None
-        or not _is_native(norm, "Normalization")
-        or "activation" in attributes(norm)
-        or not is_absent(gate)
-    ):
+    may_judge_by_result = settings.get("activation") in JUDGED_BY_RESULT
+    add, normed, addend = made_by(argument, "Add"), argument, None
+    if add and may_judge_by_result and (summed := _later_operand(add, places)):
+        normed, addend = summed[0].outputs[0], summed[1]
+    found = match(_NORM.named("y"), normed)
+    if not found or not is_absent(gate) or (addend and not have_one_shape(normed, addend)):
         return []
-    if (add is None and argument is not norm.outputs[0]) or (
-        addend and not have_one_shape(norm.outputs[0], addend)
-    ):
-        return []
-    masks = [node for value in (argument, y) for node in _readers(value) if _undoes(node, value, settings)]
-    backward = _gradient_of(norm, masks[0]) if len(masks) == 1 else None
-    if backward is not None and add is None and _readers(masks[0].outputs[0]) != [backward]:
+    norm, judged = found.node("y"), [*argument.uses(), *(y.uses() if may_judge_by_result else ())]
+    masks = [node for node, index in judged if index == 1 and _undoes(node, settings)]
+    backward = _gradient_of(found, masks[0].outputs[0]) if len(masks) == 1 else None
+    if backward is not None and add is None and readers(masks[0].outputs[0]) != [backward]:
         backward = None
     may_read = {activation, *(masks if backward else ())}
-    if argument.is_graph_output() or not may_read.issuperset(_readers(argument)):
+    if argument.is_graph_output() or not may_read.issuperset(readers(argument)):
         return []
 
     norm.attributes.update({name: activation.attributes[name] for name in settings})
@@ -112,7 +125,7 @@ def _fuse_activation(activation: ir.Node, places: dict[ir.Node, int]) -> list[ir
     mask = masks[0]
     backward.attributes.update(mask.attributes)
     _set_input(backward, "dY", *required_inputs(mask, 1))
-    _set_input(backward, "bias", required_inputs(norm, 3)[2])
+    _set_input(backward, "bias", found["bias"])
     if addend is not None:
         _set_input(backward, "Y", norm.outputs[0])
         backward.attributes.add(ir.AttrInt64("with_sum", 1))
@@ -127,67 +140,42 @@ def _later_operand(add: ir.Node, places: dict[ir.Node, int]) -> tuple[ir.Node, i
     earlier, later = sorted(required_inputs(add, 2), key=lambda x: places.get(x.producer(), -1))  # type: ignore[arg-type]
     if _is_a_weight(later):
         earlier, later = later, earlier
-    maker = later.producer()
-    if maker is None or not _is_native(maker, maker.op_type) or "Addend" not in SCHEMAS[maker.op_type].inputs:
+    maker = made_by(later, *_TAKING_A_SUM, domain=DOMAIN)
+    if maker is None or not _has_kernel(maker) or earlier in maker.outputs:
         return None
-    is_free = is_absent(
-        required_inputs(maker, len(maker.inputs))[SCHEMAS[maker.op_type].inputs.index("Addend")]
-    )
-    is_alone = later is maker.outputs[0] and _readers(later) == [add] and not later.is_graph_output()
-    return (maker, earlier) if is_free and is_alone and earlier.producer() is not maker else None
+    is_free = is_absent(required_inputs(maker, len(maker.inputs))[_place(maker, "Addend")])
+    is_alone = later is maker.outputs[0] and readers(later) == [add] and not later.is_graph_output()
+    return (maker, earlier) if is_free and is_alone else None
 
 
 def _is_a_weight(value: ir.Value) -> bool:
     """Also one that is reshaped to broadcast, which may happen late in the graph's order."""
-    maker = value.producer()
-    if maker is not None and maker.op_type in ("Reshape", "Transpose", "Unsqueeze"):
+    if maker := made_by(value, "Reshape", "Transpose", "Unsqueeze"):
         return all(_is_a_weight(x) for x in maker.inputs if x is not None)
-    return value.is_initializer() or (maker is not None and maker.op_type == "Constant")
+    return value.is_initializer() or made_by(value, "Constant") is not None
 
 
-def _gradient_of(norm: ir.Node, mask: ir.Node) -> ir.Node | None:
-    """The norm's own gradient node, if it reads the activation's gradient."""
-    own = (*norm.inputs[:2], norm.outputs[1] if is_absent(required_inputs(norm, 6)[5]) else norm.inputs[4])
-    for node in _readers(mask.outputs[0]):
-        if (
-            not _is_native(node, "NormalizationGrad")
-            or "activation" in attributes(node)
-            or mask.outputs[0].is_graph_output()
-        ):
-            continue
-        mean = node.inputs[5]
-        while (
-            mean is not None
-            and mean is not own[2]
-            and (maker := mean.producer())
-            and maker.op_type == "Reshape"
-        ):
-            mean = maker.inputs[0]
-        if node.inputs[0] is mask.outputs[0] and (*node.inputs[1:3], mean) == own:
+def _gradient_of(norm: Match, dy: ir.Value) -> ir.Node | None:
+    """The norm's own gradient node, if it takes this gradient."""
+    mean = norm.node("y").outputs[1] if is_absent(norm["inverse"]) else norm["mean"]
+    own = dy, norm["x"], norm["scale"], look_through(mean, ["Reshape"])
+    for node in () if dy.is_graph_output() else readers(dy):
+        m = match(_NORM_GRADIENT, node)
+        if m and (m["dy"], m["x"], m["scale"], look_through(m["mean"], ["Reshape"])) == own:
             return node
     return None
 
 
-def _undoes(node: ir.Node, value: ir.Value, settings: dict[str, object]) -> bool:
-    if (
-        not _is_native(node, "ActivationGrad")
-        or node.inputs[1] is not value
-        or not is_absent(required_inputs(node, 3)[2])
-    ):
-        return False
-    given = {"alpha": 1.0, **attributes(node)}
-    is_result = (maker := value.producer()) is not None and maker.op_type == "Activation"
-    agrees = all(given.get(name) == {"alpha": 1.0, **settings}.get(name) for name in ACTIVATION_ATTRIBUTES)
-    return agrees and (not is_result or given["activation"] in JUDGED_BY_RESULT)
+def _undoes(node: ir.Node, settings: dict[str, object]) -> bool:
+    """Whether the node is the gradient of an activation with these settings."""
+    given, own = {"alpha": 1.0, **attributes(node)}, {"alpha": 1.0, **settings}
+    agrees = all(given.get(name) == own.get(name) for name in ACTIVATION_ATTRIBUTES)
+    return agrees and match(_UNGATED_GRADIENT, node) is not None
 
 
-def _is_native(node: ir.Node, op_type: str) -> bool:
-    return op_key(node) == (DOMAIN, op_type) and SCHEMAS[op_type].has_kernel(node)
-
-
-def _readers(value: ir.Value) -> list[ir.Node]:
-    return [node for node in value.consumers() if node.op_type != "Shape"]
+def _place(node: ir.Node, name: str) -> int:
+    return SCHEMAS[node.op_type].inputs.index(name)
 
 
 def _set_input(node: ir.Node, name: str, value: ir.Value) -> None:
-    node.replace_input_with(SCHEMAS[node.op_type].inputs.index(name), value)
+    node.replace_input_with(_place(node, name), value)

@@ -10,18 +10,19 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import builder_for, needed_for
-from onnx_poolgrad.graph.facts import fact_of
-from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
+from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.graph.matching import look_through
+from onnx_poolgrad.graph.nodes import is_absent, required_inputs, sort, subgraphs
 from onnx_poolgrad.graph.waiting import delayed, nothing_of
 from onnx_poolgrad.rewrites.memory.segments import best_cuts
 
-_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _CHEAP = ("Activation", "Normalization", "SeededDropout")
-_CHEAP_AFTER_THOSE = ("Mul", "Transpose", *_VIEWS)
+_CHEAP_AFTER_THOSE = ("Mul", "Transpose", *traits.VIEWS)
 _USUAL_SIZE = 32
 """Stands for a size that is known only at run time."""
 _MOST_STEPS = 2
@@ -40,14 +41,14 @@ def recompute(graph: ir.Graph, opset: int, in_segments: bool) -> None:
 
 def measure_early(graph: ir.Graph) -> None:
     """Moves each Shape node to just after its tensor, which it would otherwise keep alive."""
-    for node in [node for node in graph if node.op_type in ("Shape", "Size") and not node.domain]:
+    for node in [node for node in graph if node.op_type in traits.SHAPE_ONLY and not node.domain]:
         if (maker := required_inputs(node, 1)[0].producer()) is not None:
             graph.insert_after(maker, node)
 
 
 class _Plan(NamedTuple):
     dropped: set[ir.Value]
-    fleeting: set[ir.Value]
+    transient: set[ir.Value]
     """Those that a segment's copy does not keep either: each is made once more when its own turn comes."""
     cuts: list[int]
     late: frozenset[ir.Value] = frozenset()
@@ -95,7 +96,7 @@ class _Passes:
                 is_cheap = node.op_type in _CHEAP_AFTER_THOSE and not steps.keys().isdisjoint(read)
             if is_cheap and y not in self.fixed and all(x in steps or _buffer(x) in kept for x in read):
                 # Along a chain of residual sums, each would otherwise be made from the start.
-                count = sum(steps.get(x, 0) for x in read) + (node.op_type not in _VIEWS)
+                count = sum(steps.get(x, 0) for x in read) + (node.op_type not in traits.VIEWS)
                 steps |= {y: count} if count <= _MOST_STEPS else {}
         return steps.keys() & self.sizes.keys()
 
@@ -162,24 +163,21 @@ class _Copier:
                 inputs[4:] = node.outputs[1:3]
             if fresh.keys().isdisjoint(node.inputs):
                 inputs = self._held_back(b, node, inputs, nothing_of(b, signal))
-            made = b.multi(
-                node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **attributes(node)
-            )
-            pairs = zip(node.outputs, made, strict=True)
+            pairs = zip(node.outputs, b.copy(node, *inputs), strict=True)
             fresh |= {old: b.shaped_like(new, old) for old, new in pairs if old in self._dropped}
         self._copies |= {old: fresh[old] for old in self._worth_keeping(list(fresh), wanted)}
         self._graph.insert_before(before, b.nodes)
 
     def _worth_keeping(self, made: list[ir.Value], wanted: Sequence[ir.Value]) -> list[ir.Value]:
         plan, births = self._plan, {x: self._passes.places[_maker(x)] for x in made}
-        if plan.fleeting.issuperset(made):
+        if plan.transient.issuperset(made):
             return made
         newest = max(births.values())
         start = max(cut for cut in plan.cuts if cut <= newest)
         return [
             x
             for x in made
-            if x in wanted or x in plan.late or (births[x] >= start and x not in plan.fleeting)
+            if x in wanted or x in plan.late or (births[x] >= start and x not in plan.transient)
         ]
 
     def _held_back(
@@ -196,16 +194,12 @@ class _Copier:
 
 
 def _can_signal(value: ir.Value) -> bool:
-    return (
-        bool(value.name)
-        and value.dtype is not None
-        and value.dtype.is_floating_point()
-        and len(fact_of(value).dims or ()) > 1
-    )
+    is_float = value.dtype is not None and value.dtype.is_floating_point()
+    return bool(value.name) and is_float and len(dims_of(value)) > 1
 
 
 def _contents_read(node: ir.Node) -> list[ir.Value]:
-    return [] if node.op_type in ("Shape", "Size") else [x for x in node.inputs if x is not None]
+    return [] if node.op_type in traits.SHAPE_ONLY else [x for x in node.inputs if x is not None]
 
 
 def _maker(x: ir.Value) -> ir.Node:
@@ -215,13 +209,11 @@ def _maker(x: ir.Value) -> ir.Node:
 
 
 def _buffer(x: ir.Value) -> ir.Value:
-    while (node := x.producer()) is not None and node.op_type in _VIEWS and not node.domain:
-        (x,) = required_inputs(node, 1)
-    return x
+    return look_through(x, traits.VIEWS)
 
 
 def _bytes(x: ir.Value) -> int:
-    sizes = (size if isinstance(size, int) else _USUAL_SIZE for size in fact_of(x).dims or ())
+    sizes = (size if isinstance(size, int) else _USUAL_SIZE for size in dims_of(x))
     return math.prod(sizes) * (
         4 if x.dtype is None or x.dtype.name == "STRING" else math.ceil(x.dtype.itemsize)
     )

@@ -136,8 +136,7 @@ def _before_transpose(b: Builder, node: ir.Node) -> _Replacements | None:
     if node.op_type == "Split":
         if b.size(x, axis := attributes(node).get("axis", 0)) != len(node.outputs):
             return None
-        settings = attributes(node) | {"axis": order[axis]}
-        parts = b.multi("Split", source, *node.inputs[1:], outputs=len(node.outputs), **settings)
+        parts = b.copy(node, source, *node.inputs[1:], axis=order[axis])
         return {y: b.Transpose(part, perm=order) for y, part in zip(node.outputs, parts, strict=True)}
     if not (axes := constant_list(optional_input(node, 1))):
         return None

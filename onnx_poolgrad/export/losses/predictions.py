@@ -17,7 +17,8 @@ from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.matching import look_through, made_by, op
-from onnx_poolgrad.graph.nodes import is_used, subgraphs
+from onnx_poolgrad.graph.nodes import is_used
+from onnx_poolgrad.graph.walking import upstream
 from onnx_poolgrad.io.models.map_types import holds_maps
 
 _SCORES_NAME = re.compile(r"logit|(?<![a-z])prob(?!e|lem)", re.IGNORECASE)
@@ -67,7 +68,7 @@ def plain_net(graph: ir.Graph, options: LossOptions) -> tuple[list[str], dict[st
             "the model gives only its loss, so there will be no inference model; "
             "name its result with --prediction"
         )
-    read = _read_for(graph, outputs.values())
+    read = set(upstream(outputs.values()))
     return [name_of(value) for value in graph.inputs if value in read or not is_used(value)], outputs
 
 
@@ -105,15 +106,6 @@ def _named(graph: ir.Graph, name: str, option: str) -> ir.Value:
             f"{option} {name!r} is no float tensor of the model; {near_names(str(name), values)}"
         )
     return values[name]
-
-
-def _read_for(graph: ir.Graph, results: Iterable[ir.Value]) -> set[ir.Value | None]:
-    read: set[ir.Value | None] = set(results)
-    for node in reversed(graph):
-        if not read.isdisjoint(node.outputs):
-            inner = (nested for body in subgraphs(node) for nested in body.all_nodes())
-            read.update(value for reader in (node, *inner) for value in reader.inputs)
-    return read
 
 
 def _scores_in(output: ir.Value) -> ir.Value | None:

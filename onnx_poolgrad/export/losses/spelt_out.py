@@ -60,7 +60,8 @@ def number_in(value: ir.Value | None) -> float | None:
         if made_by(value, "ConstantOfShape"):
             return fill_of(value)
         source = stored_source(value, ["Expand"])
-        if (tensor := source and source.const_value) is None or tensor.size > known_values.LARGEST_TRACKED:
+        tensor = None if source is None else source.const_value
+        if tensor is None or tensor.size > known_values.LARGEST_TRACKED:
             return None
         array = tensor.numpy()
     return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
@@ -193,4 +194,4 @@ def without_maximum(value: ir.Value, axes: list[int]) -> ir.Value:
 
 def _reduction_in(pattern: Pattern, value: ir.Value) -> Reduction | None:
     found = match(pattern, value)
-    return found and Reduction(found["x"], reduced_axes(found.node("total")) or [])
+    return Reduction(found["x"], reduced_axes(found.node("total")) or []) if found else None

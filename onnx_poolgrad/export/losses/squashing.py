@@ -148,8 +148,7 @@ def _moved(value: ir.Value, node: ir.Node, found: Squashing) -> Squashing | None
         logits, given = found.build(b, as_odds), attributes(node)
         if node.op_type == "Transpose" and "perm" in given:
             return b.transpose(logits, given["perm"])
-        outputs = b.multi(node.op_type, logits, *node.inputs[1:], outputs=len(node.outputs), **given)
-        return outputs[value.index() or 0]
+        return b.copy(node, logits, *node.inputs[1:])[value.index() or 0]
 
     if node.op_type in ("Exp", "Log"):
         is_log = node.op_type == "Log"
