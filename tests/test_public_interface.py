@@ -57,7 +57,8 @@ def current_interface():
         "operators": [
             f"{DOMAIN} {DOMAIN_VERSION} {name}({', '.join(schema.inputs)}) -> {', '.join(schema.outputs)}"
             f" [{', '.join(schema.attributes)}]"
-            for name, schema in SCHEMAS.items()
+            for name, schema in sorted(SCHEMAS.items())
+            if "Pool" in name and "Roi" not in name  # The others are internal.
         ],
     }
 
