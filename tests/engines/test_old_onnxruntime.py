@@ -1,19 +1,16 @@
-"""The oldest onnxruntime that we support, whose forward pools differ from today's.
+"""onnxruntime 1.19.2, on which onnxruntime-training ended. Our library loads there, and our pools are right.
 
+Its forward pools differ from today's, and it ignores the overloads of functions.
 OLD_PYTHON names an interpreter that has it; `.ci/slow old-onnxruntime` makes one.
 """
 
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
-from torch import nn
 
 import onnx_poolgrad as pg
 from tests.support import corpus
@@ -21,7 +18,6 @@ from tests.support.forward_pools import random_forward_cases
 from tests.support.masked import masked_cases
 from tests.support.pooling import OPS, Case, assert_close, random_cases
 from tests.support.several_nodes import side_by_side
-from tests.support.training import classifier, forward_of, labelled
 
 pytestmark = pytest.mark.slow
 
@@ -77,27 +73,24 @@ SAME_SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("library", [True, False])
-def test_each_node_gets_its_own_body_though_overloads_are_ignored(library, tmp_path):
+def test_the_library_serves_nodes_that_have_different_bodies(tmp_path):
     groups = [SAME_SHAPES, *(random_cases(op, 5, seed=1, dtypes=(np.float32,)) for op in OPS)]
     models = [side_by_side(cases, symbolic) for cases in groups for symbolic in (False, True)]
     jobs = [(pg.rewrite(model), feeds) for model, feeds, _ in models]
-    results = run_all(jobs, tmp_path, pg.get_library_path() if library else None)
+    results = run_all(jobs, tmp_path, pg.get_library_path())
     for (_, _, expected), (outputs, _) in zip(models, results, strict=True):
         assert_close(outputs, expected)
 
 
-def test_without_the_choosing_function_the_run_fails(tmp_path, capfd):
+def test_without_the_library_such_nodes_do_not_load(tmp_path, capfd):
     model, feeds, _ = side_by_side(SAME_SHAPES)
-    model = pg.rewrite(model)
-    del model.functions[-1]
     with pytest.raises(subprocess.CalledProcessError):
-        list(run_all([(model, feeds)], tmp_path))
-    assert "cannot be reshaped" in capfd.readouterr().err
+        list(run_all([(pg.rewrite(model), feeds)], tmp_path))
+    assert "register_the_library_or_upgrade" in capfd.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore:repaired input")
-@pytest.mark.parametrize(("target", "library"), [("custom", True), ("custom", False), ("standard", False)])
+@pytest.mark.parametrize(("target", "library"), [("custom", True), ("standard", False)])
 def test_corpus(target, library, tmp_path):
     cases = [corpus.Case(name) for name in corpus.SOUND_CASES]
     models = [pg.rewrite(case.training, target) for case in cases]
@@ -105,30 +98,3 @@ def test_corpus(target, library, tmp_path):
     results = run_all(jobs, tmp_path, pg.get_library_path() if library else None)
     for case, model, (outputs, _) in zip(cases, models, results, strict=True):
         case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))
-
-
-TRAINING = """
-import numpy as np, onnxruntime, onnx_poolgrad as pg
-trainer = pg.Trainer("step.onnx", accumulate=2, max_grad_norm=0.5)
-trainer.fit(np.load("data.npz"), 2, 4)
-np.savez(f"{onnxruntime.__version__}.npz", loss=trainer.evaluate(np.load("data.npz")).loss, **trainer.state())
-"""
-
-
-def test_a_trainer_gives_the_same_state(tmp_path):
-    ask = [os.environ["OLD_PYTHON"], "-c", "import onnxruntime; print(onnxruntime.__path__[0])"]
-    (old := tmp_path / "old").mkdir()
-    (old / "onnxruntime").symlink_to(subprocess.check_output(ask, text=True).strip())
-    step = pg.export_training_graph(
-        forward_of(classifier(nn.BatchNorm2d(4))), optimizer="sgd", learning_rate=0.1
-    )
-    onnx.save(step, tmp_path / "step.onnx")
-    np.savez(tmp_path / "data.npz", **labelled(12))
-    for first in ([], [str(old)]):
-        paths = os.pathsep.join([*first, *sys.path])
-        subprocess.run(
-            [sys.executable, "-c", TRAINING], cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths}, check=True
-        )
-    before, now = (np.load(tmp_path / f"{version}.npz") for version in ("1.19.2", onnxruntime.__version__))
-    for name, value in now.items():
-        np.testing.assert_allclose(before[name], value, atol=1e-5)

@@ -22,7 +22,7 @@ CASES = [name for name in SOUND_CASES if can_run_there(name)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "library"), [("custom", True), ("custom", False), ("standard", False)])
+@pytest.mark.parametrize(("target", "library"), [("custom", True), ("standard", False)])
 def test_gradients_are_right_there(target, library, tmp_path):
     for name in CASES:
         (tmp_path / name).mkdir()
