@@ -9,11 +9,13 @@ import onnx_ir as ir
 
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.matching import look_through
 from onnx_poolgrad.graph.nodes import op_key
 
 # onnxruntime may drop such a node, or give its result its input's buffer.
-_VIEWS = {"Cast", "CastLike", "Dropout", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_VIEWS = traits.VIEWS | traits.CASTS | {"Dropout", "Expand"}
 _ITEM_BY_ITEM = {("", "Add"), ("", "Mul"), ("", "Sub"), (DOMAIN, "AdamWUpdate"), (DOMAIN, "SgdUpdate")}
 
 
@@ -32,9 +34,7 @@ def overwritable(graph: ir.Graph, writer_may_read: bool) -> set[str]:
 
 
 def _is_read_first(old: ir.Value, new: ir.Value, writer_may_read: bool) -> bool:
-    writer = new.producer()
-    while writer is not None and writer.op_type in _VIEWS and (source := writer.inputs[0]) is not None:
-        writer = source.producer()
+    writer = look_through(new, _VIEWS).producer()
     if writer is None or op_key(writer) not in _ITEM_BY_ITEM:
         return False
     views, readers = [old], set()

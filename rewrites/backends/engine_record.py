@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.engines import ONNXRUNTIME
 from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import attributes, model_nodes
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY
@@ -23,7 +24,7 @@ from onnx_poolgrad.rewrites.backends.passes import read
 
 ENGINE_KEY = "onnx_poolgrad.engine"
 
-_LOSS_PARTS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "LogSoftmax")
+_LOSS_PARTS = traits.CLASS_LOSSES | {"LogSoftmax"}
 _SET_ASIDE = "set.aside"
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule
 from onnx_poolgrad.graph.nodes import (
@@ -20,7 +20,7 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
 )
 from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
-from onnx_poolgrad.rewrites.lower.devices.placement import reads_data
+from onnx_poolgrad.rewrites.lower.devices.placement import is_static, reads_data
 
 
 def forms_of(**rules: Rule) -> Callable[[ir.Node], Rule | None]:
@@ -31,17 +31,13 @@ def forms_of(**rules: Rule) -> Callable[[ir.Node], Rule | None]:
 def refuse_lacking_types(root: ir.Graph, engine: Engine, refusals: Refusals) -> None:
     for node in root.all_nodes() if engine.lacking_types else ():
         lacking = engine.lacking_types.intersection(value.dtype for value in node.inputs if value is not None)
-        if lacking and node.op_type not in ("Cast", "CastLike") and reads_data(node):
+        if lacking and node.op_type not in traits.CASTS and reads_data(node):
             refusals.add(node, f"{engine.name} does not compute in {min(lacking).numpy().name}")
-
-
-def _has_static_shape(value: ir.Value) -> bool:
-    return value.shape is not None and value.shape.is_static()
 
 
 def _openvino_conv(b: Builder, node: ir.Node) -> Replacement | None:
     """OpenVINO needs the weights' shape to be static."""
-    if _has_static_shape(required_inputs(node, 2)[1]):
+    if is_static(required_inputs(node, 2)[1]):
         return None
     return conv_as_matmul(b, node) if node.op_type == "Conv" else conv_transpose_as_conv(b, node)
 
@@ -77,7 +73,7 @@ def _double_softplus(b: Builder, node: ir.Node) -> Replacement | None:
 def _reduce_sum(b: Builder, node: ir.Node) -> Replacement | None:
     """Axis by axis, if even the number of axes is known only at run time, as after a symbolic broadcast."""
     (x,), axes, given = required_inputs(node, 1), optional_input(node, 1), attributes(node)
-    if axes is None or _has_static_shape(axes):
+    if axes is None or is_static(axes):
         return None
     if not given.get("keepdims", 1) or not given.get("noop_with_empty_axes"):
         raise UnsupportedError("OpenVINO needs the number of its axes to be static")

@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import attributes, subgraphs
 
 _FLOAT16, _BFLOAT16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
-_RUN_AS_THEY_ARE = {
-    *(
-        "Cast",
-        "CastLike",
-        "Concat",
-        "Constant",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-    ),
-    *("Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
-}
+# It has no bfloat16 kernel for the other operators that move items.
+_RUN_AS_THEY_ARE = (
+    traits.VIEWS | traits.SELECTING | traits.CASTS | {"Concat", "Constant", "Shape", "Transpose"}
+)
 
 
 def widened_form(node: ir.Node) -> Rule | None:

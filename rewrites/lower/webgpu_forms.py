@@ -9,7 +9,8 @@ from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder, Operand
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.einsum import einsum_terms
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import (
     attributes,
     is_absent,
@@ -45,9 +46,7 @@ def _einsum(b: Builder, node: ir.Node) -> Replacement | None:
     """It broadcasts nothing, so an operand loses the axes along which it would be repeated."""
     inputs, equation = required_inputs(node, len(node.inputs)), attributes(node)["equation"]
     terms, result = einsum_terms(equation, list(map(rank_of, inputs)))
-    sizes = [
-        list(zip(term, fact_of(x).dims or (), strict=True)) for term, x in zip(terms, inputs, strict=True)
-    ]
+    sizes = [list(zip(term, dims_of(x), strict=True)) for term, x in zip(terms, inputs, strict=True)]
     wide = {letter for pairs in sizes for letter, size in pairs if size != 1}
     repeated = [
         [i for i, (letter, size) in enumerate(pairs) if size == 1 and letter in wide] for pairs in sizes
@@ -67,7 +66,7 @@ def _power(b: Builder, node: ir.Node) -> Replacement | None:
     x, exponent = required_inputs(node, 2)
     if exponent.dtype != x.dtype and x.dtype is not None and x.dtype.is_floating_point():
         return b.Pow(x, b.cast_like(exponent, x))
-    shapes = [list(fact_of(value).dims or ()) for value in (x, exponent)]
+    shapes = [dims_of(value) for value in (x, exponent)]
     if any(set(dims) <= {1} for dims in shapes) or (shapes[0][-1] == 1) == (shapes[1][-1] == 1):
         return None
     if shapes[0][-1] == 1:
@@ -78,8 +77,7 @@ def _power(b: Builder, node: ir.Node) -> Replacement | None:
 def _concat(b: Builder, node: ir.Node) -> Replacement | None:
     """onnxruntime would turn four slices of an image into a SpaceToDepth, which runs on the CPU."""
     parts, axis = required_inputs(node, len(node.inputs)), attributes(node)["axis"]
-    sources = [part.producer() for part in parts]
-    if len(parts) != 4 or not all(source is not None and source.op_type == "Slice" for source in sources):
+    if len(parts) != 4 or not all(made_by(part, "Slice") for part in parts):
         return None
     return b.Concat(b.Concat(*parts[:2], axis=axis), *parts[2:], axis=axis)
 
@@ -89,7 +87,7 @@ def _resize(b: Builder, node: ir.Node) -> Replacement | None:
     (x,), given = required_inputs(node, 1), attributes(node)
     if given.get("mode", "nearest") == "nearest":
         return None
-    rank, before, after = rank_of(x), fact_of(x).dims or (), fact_of(node.outputs[0]).dims or ()
+    rank, before, after = rank_of(x), dims_of(x), dims_of(node.outputs[0])
     listed = [axis % rank for axis in given.get("axes", range(rank))]
     scales = dict(zip(listed, known_values.constant_list(optional_input(node, 2)) or (), strict=False))
     is_resized = [

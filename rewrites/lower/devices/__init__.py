@@ -6,7 +6,6 @@ A node that is not in the table moves to a type that is, or gives way to other o
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -21,6 +20,7 @@ from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.graph.tidying import find_unused, merge_equal_nodes, remove_unused
 from onnx_poolgrad.rewrites.lower.devices import hashes, placement, ranges, retyping, substitutes
 from onnx_poolgrad.rewrites.lower.devices.inputs import bound_inputs
+from onnx_poolgrad.rewrites.lower.devices.placement import is_static
 from onnx_poolgrad.rewrites.options import RewriteOptions
 
 _FORMS = first_of(hashes.in_32_bits, retyping.in_int32, substitutes.substitute, retyping.moved_as_floats)
@@ -35,8 +35,8 @@ def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refu
     def rule_for(node: ir.Node) -> Rule | None:
         # A node that was folded or unrolled may have settled sizes.
         if (
-            _is_static(node.inputs)
-            and not _is_static(node.outputs)
+            is_static(*node.inputs)
+            and not is_static(*node.outputs)
             and not node.domain
             and not subgraphs(node)
         ):
@@ -59,10 +59,6 @@ def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refu
         with contextlib.suppress(UnsupportedError):  # Then a few more nodes run on the CPU.
             convert_opset(model.clone(), engine.newest_opset)
             convert_opset(model, engine.newest_opset)
-
-
-def _is_static(values: Sequence[ir.Value | None]) -> bool:
-    return all(x is None or (x.shape is not None and x.shape.is_static()) for x in values)
 
 
 def _as_constant(b: Builder, node: ir.Node) -> Replacement:

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
-from onnx_poolgrad.graph.nodes import op_key, required_inputs
+from onnx_poolgrad.graph.matching import match, op
 from onnx_poolgrad.rewrites.lower.devices import ranges
 from onnx_poolgrad.rewrites.lower.devices.retyping import INT32, INT64, narrowed
 
 _PRIME = 2**31 - 1
+# A product that fits an int32 has been given that type already.
+_STEP = op.Mod(op.Add(op.Mul("x", "y"), "z") | op.Add("x", "z"), _PRIME)
 
 
 def in_32_bits(b: Builder, node: ir.Node) -> Replacement | None:
     """(x * y + z) mod 2**31 - 1, where the product needs 62 bits."""
-    if node.op_type != "Mod" or known_values.constant_list(node.inputs[1]) != [_PRIME]:
+    if node.outputs[0].dtype != INT64 or not (found := match(_STEP, node)):
         return None
-    if not (terms := _operands(node.inputs[0], "Add")) or node.outputs[0].dtype != INT64:
-        return None
-    # A product that fits an int32 has been given that type already.
-    operands = [*(_operands(terms[0], "Mul") or terms[:1]), terms[1]]
+    operands = [found[name] for name in "xyz" if name in found]
     if not all(ranges.of(value).within(ranges.Range(0, _PRIME - 1)) for value in operands):
         return None
     unsigned = {value: b.cast(narrowed(b, value), ir.DataType.UINT32) for value in dict.fromkeys(operands)}
@@ -29,11 +27,6 @@ def in_32_bits(b: Builder, node: ir.Node) -> Replacement | None:
     product = factors[0] if len(factors) == 1 else _reduced(b, _folded_product(b, *factors))
     result = _reduced(b, b.Add(product, addend))
     return b.cast(b.cast(result, INT32), INT64)
-
-
-def _operands(value: ir.Value | None, op_type: str) -> tuple[ir.Value, ...]:
-    node = None if value is None else value.producer()
-    return required_inputs(node, 2) if node is not None and op_key(node) == ("", op_type) else ()
 
 
 def _folded_product(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:

@@ -7,6 +7,7 @@ import math
 import onnx_ir as ir
 
 from onnx_poolgrad.engines import Engine
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import attributes
@@ -20,18 +21,7 @@ LIMIT_KEY = "onnx_poolgrad.limit"
 
 _OTHER_INTEGERS = Range(-(2**20), 2**20)
 """Leaves room for sums in 32 bits."""
-_KEEP_EVERY_ITEM = (
-    "Concat",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "Tile",
-    "Transpose",
-    "Unsqueeze",
-)
-_LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+_KEEP_EVERY_ITEM = traits.REARRANGING | traits.REPEATING
 
 
 def bound_inputs(graph: ir.Graph, opset: int, engine: Engine, are_checked: bool) -> None:
@@ -66,11 +56,11 @@ def _count(value: ir.Value) -> float:
     """N, if only the items from -N to N - 1 are valid. Of a part of the value, no reader may see others."""
     whole, parts = [math.inf], [math.inf] if value.is_graph_output() else []
     for node, index in value.uses():
-        if node.op_type in ("Shape", "Size"):
+        if node.op_type in traits.SHAPE_ONLY:
             continue
         if _hands_on(node, index):
             count = _count(node.outputs[0])
-        elif index == 0 and node.op_type in ranges.MOVES:
+        elif index == 0 and node.op_type in traits.MOVING:
             parts.append(max(map(_count, node.outputs)))
             continue
         else:
@@ -97,9 +87,9 @@ def _hands_on(node: ir.Node, index: int) -> bool:
 def _count_of_indices(node: ir.Node) -> float:
     """For the node's second input."""
     dims, given = fact_of(node.inputs[0]).dims, attributes(node)
-    if not dims or node.op_type not in (*_LOSSES, "Gather", "GatherElements", "ScatterElements"):
+    if not dims or node.op_type not in (*traits.CLASS_LOSSES, "Gather", "GatherElements", "ScatterElements"):
         return math.inf
-    size = dims[given.get("axis", int(node.op_type in _LOSSES))]
+    size = dims[given.get("axis", int(node.op_type in traits.CLASS_LOSSES))]
     if not isinstance(size, int):
         return math.inf
     count: int = max(size, abs(given.get("ignore_index", 0)) + 1)

@@ -7,10 +7,11 @@ import enum
 import onnx_ir as ir
 
 from onnx_poolgrad.engines import Engine
-from onnx_poolgrad.graph.nodes import all_graphs, attributes, op_key, op_name, subgraphs
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.matching import made_by
+from onnx_poolgrad.graph.nodes import all_graphs, attributes, op_name, subgraphs
 
 _KEY = "onnx_poolgrad.origin"
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
 class Origin(enum.IntEnum):
@@ -22,24 +23,24 @@ class Origin(enum.IntEnum):
 
 
 def origin(value: ir.Value) -> Origin:
-    node = value.producer()
-    if (value.is_initializer() and not value.is_graph_input()) or (node and op_key(node) == ("", "Constant")):
+    if (value.is_initializer() and not value.is_graph_input()) or made_by(value, "Constant"):
         return Origin.CONSTANTS
     found: Origin = value.meta.get(_KEY, Origin.DATA)
     return found
 
 
+def is_static(*values: ir.Value | None) -> bool:
+    """Whether all that are given have static shapes."""
+    return all(x is None or (x.shape is not None and x.shape.is_static()) for x in values)
+
+
 def track(node: ir.Node) -> None:
     """Call it for the nodes in their order."""
     inputs = [value for value in node.inputs if value is not None]
-    if node.domain or subgraphs(node) or node.op_type.startswith(_RANDOM):
+    if node.domain or subgraphs(node) or node.op_type in traits.RANDOM or node.op_type == "Dropout":
         found = Origin.DATA
-    elif node.op_type in ("Shape", "Size"):
-        found = (
-            Origin.CONSTANTS
-            if all(x.shape is not None and x.shape.is_static() for x in inputs)
-            else Origin.SIZES
-        )
+    elif node.op_type in traits.SHAPE_ONLY:
+        found = Origin.CONSTANTS if is_static(*inputs) else Origin.SIZES
     else:
         found = max(map(origin, inputs), default=Origin.CONSTANTS)
     for output in node.outputs:

@@ -9,16 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.graph import known_values
-from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input
+from onnx_poolgrad.graph import known_values, traits
+from onnx_poolgrad.graph.matching import ANY, made_by, match, op
+from onnx_poolgrad.graph.nodes import attributes, optional_input
 
 _KEY = "onnx_poolgrad.range"
-
-MOVES = frozenset(
-    {"Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"}
-    | {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)
-"""Their results hold items of their first input, and nothing else."""
 
 
 class Range(NamedTuple):
@@ -74,10 +69,10 @@ def _of_type(dtype: ir.DataType | None) -> Range:
 
 
 def _of_constant(value: ir.Value) -> Range | None:
-    array, node = known_values.constant(value), value.producer()
+    array = known_values.constant(value)
     if array is None and value.dtype in (ir.DataType.INT32, ir.DataType.INT64) and not value.is_graph_input():
-        is_node = node is not None and op_key(node) == ("", "Constant")
-        tensor = attributes(node).get("value") if node is not None and is_node else value.const_value
+        node = made_by(value, "Constant")
+        tensor = value.const_value if node is None else attributes(node).get("value")
         array = None if tensor is None else tensor.numpy()
     if array is None or not array.size or array.dtype.kind not in "iuf":
         return None
@@ -86,16 +81,16 @@ def _of_constant(value: ir.Value) -> Range | None:
 
 
 def _of_result(node: ir.Node) -> Range:
-    op, given = node.op_type, [of(value) for value in node.inputs]
-    if op in MOVES or op in ("ReduceMax", "ReduceMin", "TopK"):
+    name, given = node.op_type, [of(value) for value in node.inputs]
+    if name in traits.MOVING or name in ("ReduceMax", "ReduceMin", "TopK"):
         return given[0]
     dtype = node.outputs[0].dtype
-    if op in ("Clip", "Max", "Min", "RandomUniform") or (op in _RULES and dtype and dtype.is_integer()):
-        return _RULES[op](node, *given)
-    if op in ("Add", "Cast", "Mul", "Sub") and dtype == ir.DataType.FLOAT:
+    if name in ("Clip", "Max", "Min", "RandomUniform") or (name in _RULES and dtype and dtype.is_integer()):
+        return _RULES[name](node, *given)
+    if name in ("Add", "Cast", "Mul", "Sub") and dtype == ir.DataType.FLOAT:
         # Rounding keeps the order of numbers, so the rounded bounds hold.
         with np.errstate(over="ignore"):
-            return Range(*np.array(_RULES[op](node, *given), float).astype(np.float32).tolist())
+            return Range(*np.array(_RULES[name](node, *given), float).astype(np.float32).tolist())
     return Range()
 
 
@@ -148,10 +143,7 @@ def _sum(node: ir.Node, x: Range, *_: Range) -> Range:
 
 def _item_count(node: ir.Node, *_: Range) -> Range:
     """The product of a shape, or of some of its sizes."""
-    source = node.inputs[0] and node.inputs[0].producer()
-    if source and source.op_type == "Gather":
-        source = source.inputs[0] and source.inputs[0].producer()
-    return _SIZES if source and source.op_type == "Shape" else Range()
+    return _SIZES if match(op.Shape(ANY) | op.Gather(op.Shape(ANY), ANY), node.inputs[0]) else Range()
 
 
 def _scattered(node: ir.Node, x: Range, indices: Range, updates: Range) -> Range:

@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
-from onnx_poolgrad.graph.nodes import attributes, dtype_of, op_key, required_inputs
+from onnx_poolgrad.graph.matching import made_by
+from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import find_schema
 from onnx_poolgrad.rewrites.lower.devices import ranges
 from onnx_poolgrad.rewrites.lower.devices.placement import Origin, data_index, data_type, origin, takes
@@ -47,10 +49,10 @@ def moved_as_floats(b: Builder, node: ir.Node) -> Replacement | None:
         return None
     inputs, _ = _of_the_data_type(b, node)
     is_exact = all(ranges.of(x).within(ranges.EXACT_IN_FLOAT32) for x in inputs)
-    if is_exact and node.op_type in (*ranges.MOVES, "Clip", "Pad"):
+    if is_exact and node.op_type in (*traits.MOVING, "Clip", "Pad"):
         return _retyped(b, node, lambda x: b.cast(x, ir.DataType.FLOAT))
     x = inputs[0]
-    if node.op_type not in ranges.MOVES or x.shape is None or not x.shape.is_static():
+    if node.op_type not in traits.MOVING or x.shape is None or not x.shape.is_static():
         return None
     if (count := math.prod(x.shape.numpy())) > ranges.EXACT_IN_FLOAT32.high:
         return None
@@ -88,8 +90,7 @@ def _narrows_on_device(x: ir.Value) -> bool:
 
 
 def _uncast(x: ir.Value) -> ir.Value | None:
-    node = x.producer()
-    if node is None or op_key(node) != ("", "Cast") or x.dtype != INT64:
+    if x.dtype != INT64 or (node := made_by(x, "Cast")) is None:
         return None
     (source,) = required_inputs(node, 1)
     return None if source.dtype == INT64 else source

@@ -17,26 +17,9 @@ from onnx_poolgrad.rewrites.lower.devices.placement import data_type, takes
 from onnx_poolgrad.rewrites.lower.devices.unrolling import unrolled_scan
 
 _DEFINED_BY_ONNX = (
-    *(
-        "AffineGrid",
-        "Attention",
-        "Celu",
-        "CenterCropPad",
-        "Gelu",
-        "GroupNormalization",
-        "HardSwish",
-        "LogSoftmax",
-    ),
-    *(
-        "MeanVarianceNormalization",
-        "Mish",
-        "RMSNormalization",
-        "RotaryEmbedding",
-        "Selu",
-        "Shrink",
-        "Softsign",
-    ),
-    "Swish",
+    *("AffineGrid", "Attention", "CenterCropPad", "RotaryEmbedding"),
+    *("Celu", "Gelu", "HardSwish", "LogSoftmax", "Mish", "Selu", "Shrink", "Softsign", "Swish"),
+    *("GroupNormalization", "MeanVarianceNormalization", "RMSNormalization"),
 )
 _ON_FLOATS_AND_INT32 = ("Abs", "Mod", "Neg", "Sign")
 

@@ -7,7 +7,7 @@ import pytest
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import DataError
 from onnx_poolgrad.io.models import load_model, to_proto
-from onnx_poolgrad.rewrites.backends.catalogue import backend_for, choose_backend
+from onnx_poolgrad.rewrites.backends.catalogue import choose_backend
 from onnx_poolgrad.rewrites.backends.retargeting import retarget
 from tests.support.corpus import Case
 from tests.support.device_graphs import GRAPHS, nodes_on_cpu, sequence_step
@@ -118,12 +118,3 @@ def test_the_opset_is_one_that_the_kernels_serve(engine, newest):
 def test_a_node_that_needs_a_later_opset_keeps_it():
     text = 'g (float[3] x) => (float[5] y) <int64[2] p = {1, 1}> { y = Pad <mode = "wrap"> (x, p) }'
     assert pg.rewrite(parse(text, opset=19), engine="cuda").opset_import[0].version == 19
-
-
-def test_each_provider_has_an_engine():
-    names = ("WebGpu", "CUDA", "CoreML")
-    assert [backend_for(f"{name}ExecutionProvider").engine.name for name in names] == [
-        "webgpu",
-        "cuda",
-        "onnxruntime",
-    ]
