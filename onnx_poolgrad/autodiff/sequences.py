@@ -15,7 +15,7 @@ from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import OpKey, attributes, op_key, optional_input, required_inputs
 
 
-def _listed_items(sequence: ir.Value) -> list[ir.Value] | None:
+def listed_items(sequence: ir.Value) -> list[ir.Value] | None:
     """The tensors of a sequence that was put together one by one."""
     appended: list[ir.Value] = []
     while (maker := sequence.producer()) is not None and maker.domain == "":
@@ -32,7 +32,7 @@ def _item(b: Builder, node: ir.Node) -> ir.Value | None:
     sequence, position = required_inputs(node, 2)
     if (known := constant_list(position)) is None:
         return None
-    if (items := _listed_items(sequence)) is not None:
+    if (items := listed_items(sequence)) is not None:
         return items[known[0]] if -len(items) <= known[0] < len(items) else None
     maker = sequence.producer()
     return _piece(b, maker, known[0]) if maker and op_key(maker) == ("", "SplitToSequence") else None
@@ -59,7 +59,7 @@ def _piece(b: Builder, split: ir.Node, index: int) -> ir.Value | None:
 
 
 def _joined(b: Builder, node: ir.Node) -> ir.Value | None:
-    items, given = _listed_items(*required_inputs(node, 1)), attributes(node)
+    items, given = listed_items(*required_inputs(node, 1)), attributes(node)
     if not items:
         return None
     if given.get("new_axis"):

@@ -1,7 +1,11 @@
-"""The error for a call that cannot be served."""
+"""Our errors, as the RuntimeErrors that scripts for onnxruntime-training expect."""
 
-from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.errors import DivergenceError, UsageError
 
 
 class ApiError(UsageError, RuntimeError):
-    """Scripts for onnxruntime-training expect a RuntimeError."""
+    """A call cannot be served."""
+
+
+class NotFiniteError(DivergenceError, RuntimeError):
+    """An optimizer's step was not taken."""

@@ -36,19 +36,25 @@ _DEVICES = {
 
 
 class Placement:
-    def __init__(self, threads: int | None, providers: Sequence[Provider] | None = None) -> None:
-        self.threads = threads
+    def __init__(
+        self,
+        threads: int | None,
+        providers: Sequence[Provider] | None = None,
+        options: onnxruntime.SessionOptions | None = None,
+    ) -> None:
+        """A program's own `options` take the place of ours, and of `threads`."""
+        self.threads, self.options = threads, options
         if not isinstance(providers, Sequence | None):
             raise UsageError(f"providers is {providers!r}, expected a list of names")
         given = [providers] if isinstance(providers, str) else providers or [CPU]
         self.providers = list(map(_resolved, given))
-        self.name, options = self.providers[0]
+        self.name, settings = self.providers[0]
         self.backend = backend_for(self.name)
         self.device = _DEVICES.get(self.name.removesuffix(_SUFFIX), HOST)
         self._frozen: dict[MappedTensor, OrtValue] = {}
         # A device exists only once a session has used it.
         self._first_session = None if self.backend.has_kernels else self._start()
-        self.device_id = int(options.get("device_id", 0)) if self.device != HOST else 0
+        self.device_id = int(settings.get("device_id", 0)) if self.device != HOST else 0
 
     def put(self, array: Array) -> OrtValue:
         """A view of the array, or its copy on the device. Python can get bfloat16 there only by a run."""

@@ -58,8 +58,12 @@ class Runner:
         }
         safe = overwritable(part.graph, self._writer_may_read) if placement.backend.keeps_node_order else ()
         self._overwritten = {name + NEXT_SUFFIX: name for name in safe}
-        self._session = open_session(part, self._options(placement.threads), placement.providers)
-        self._gives_strings = any(y.type == "tensor(string)" for y in self._session.get_outputs())
+        options = placement.options or self._options(placement.threads)
+        self._session = open_session(part, options, placement.providers)
+        types = {port.type for port in (*self._session.get_inputs(), *self._session.get_outputs())}
+        # A binding takes no strings, crashes when it copies them out, and is slower with many outputs.
+        is_plain = placement.device == HOST and "tensor(bfloat16)" not in types
+        self._fetches_unbound = is_plain or "tensor(string)" in types
         self._binding = self._session.io_binding()
         self._bound: Buffers = {}
         self._is_bound_in_place = False
@@ -69,7 +73,7 @@ class Runner:
         return data
 
     def run(self, lasting: Buffers, passing: Buffers, is_in_place: bool, as_python: bool) -> Buffers:
-        if as_python and self._gives_strings:  # A binding crashes when it copies them out.
+        if as_python and self._fetches_unbound:
             feeds = {name: passing[name] if name in passing else lasting[name] for name in self._inputs}
             return dict(zip(self._devices, self._session.run(list(self._devices), feeds), strict=True))
         binding, bound = self._binding, self._bound

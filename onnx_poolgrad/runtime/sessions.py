@@ -31,7 +31,8 @@ _FILTERING = threading.RLock()
 
 
 def to_buffers(arrays: Mapping[str, Array]) -> Buffers:
-    return {name: to_buffer(array) for name, array in arrays.items()}
+    """Strings stay arrays, which only `fetch` takes."""
+    return {name: x if x.dtype.kind in "OSU" else to_buffer(x) for name, x in arrays.items()}
 
 
 class Session:

@@ -15,6 +15,7 @@ from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.rewrites.read.lowering.optimizers import UPDATED_INPUTS
 
 ACCUMULATOR = "InPlaceAccumulatorV2"
+_FOLLOWED = "onnx_poolgrad.followed"
 _BUFFER_SUFFIX = ".accumulation.buffer"
 _STATISTICS = ((3, 1), (4, 2))  # BatchNormInternal's (input, output) for the running mean and variance
 
@@ -31,7 +32,7 @@ def expose_updates(model: ir.Model, refusals: Refusals) -> None:
         with refusals.about(node):
             if node.op_type == "BatchNormInternal" and node.graph is graph:
                 _follow_statistics(node, updates)
-            elif node.op_type in UPDATED_INPUTS:
+            elif node.op_type in UPDATED_INPUTS and not node.meta.get(_FOLLOWED):
                 _follow_optimizer(node, graph, updates)
                 dropped.add(node.outputs[0])
             elif node.op_type == ACCUMULATOR:
@@ -81,6 +82,7 @@ def _follow_optimizer(node: ir.Node, graph: ir.Graph, updates: dict[ir.Value, ir
     if node.graph is not graph or not all(inputs[index].is_graph_input() for index in indices):
         raise UnsupportedError("what it updates in place must be inputs of the main graph")
     node.resize_outputs(1 + len(indices))
+    node.meta[_FOLLOWED] = True
     for index, new in zip(indices, node.outputs[1:], strict=True):
         new.type = inputs[index].type
         updates[inputs[index]] = new

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -219,6 +221,105 @@ def test_dropout_acts_in_training_only_and_a_constant_cannot_change():
     state.parameters["flat"] = np.int64([-1, 50])
     with pytest.raises(RuntimeError, match="'flat' was changed"):
         module(x)
+
+
+def saved(state):
+    api.CheckpointState.save_checkpoint(state, "now", include_optimizer_state=True)
+    return Path("now").read_bytes()
+
+
+@pytest.mark.parametrize("clip", [None, onnxblock.optim.ClipGradNorm(0.5)], ids=["plain", "clipped"])
+@pytest.mark.parametrize("kind", [onnxblock.optim.SGD, onnxblock.optim.AdamW])
+def test_a_batch_with_nan_leaves_no_trace(kind, clip):
+    names, ends = ["filters", "scale", "shift", "w", "b"], []
+    artifacts.generate_artifacts(nets.convolutional(), names, [], Loss.MSELoss, kind(clip_grad=clip))
+    for meets_nan in (False, True):
+        state, module = start()
+        optimizer = api.Optimizer("optimizer_model.onnx", module)
+        for x, _, target in nets.batches(2, 2, 6, 6):
+            if meets_nan:
+                before = saved(state)
+                with pytest.warns(pg.PoolGradWarning, match="no running statistic has moved"):
+                    assert np.isnan(module(np.where(x == x.max(), np.nan, x), target))
+                with pytest.raises(pg.PoolGradError, match="gradient of 'filters' is not finite") as caught:
+                    optimizer.step()
+                assert isinstance(caught.value, RuntimeError)
+                assert saved(state) == before
+                module.lazy_reset_grad()
+            module(x, target)
+            optimizer.step()
+            module.lazy_reset_grad()
+        ends.append(saved(state))
+    assert ends[0] == ends[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "cause"), [(Optim.SGD, 1e10, "params"), (Optim.AdamW, 1e-3, "second_order_moments")]
+)
+def test_a_step_that_would_overflow_moves_nothing(kind, rate, cause):
+    artifacts.generate_artifacts(nets.perceptron(), TRAINED, [], Loss.MSELoss, kind)
+    state, module = start()
+    optimizer = api.Optimizer("optimizer_model.onnx", module)
+    optimizer.set_learning_rate(rate)
+    module(X, TARGET)
+    state.parameters["w2"].grad[0, 0], before = 1e30, saved(state)
+    with pytest.raises(RuntimeError, match=f"{cause} would no longer be finite for 'w2'"):
+        optimizer.step()
+    assert saved(state) == before
+
+
+@pytest.mark.parametrize("form", ["as written", "rewritten", "without the library"])
+def test_each_form_of_the_optimizer_moves_the_scripts_own_arrays(form, monkeypatch):
+    net = nets.perceptron()
+    artifacts.generate_artifacts(net, TRAINED, [], Loss.MSELoss, onnxblock.optim.AdamW(eps=1e-12))
+    if form == "rewritten":
+        onnx.save(pg.rewrite("optimizer_model.onnx"), "optimizer_model.onnx")
+    elif form == "without the library":
+        monkeypatch.setattr("onnx_poolgrad.runtime.opening.find_library", lambda: None)
+    (state, module), w = start(), weights_of(net)
+    arrays = {name: parameter.data for name, parameter in state.parameters}
+    optimizer, judge = api.Optimizer("optimizer_model.onnx", module), torch.optim.Adam(w.values(), eps=1e-12)
+    for x, _, target in nets.batches(3, 5):
+        module(np.asfortranarray(x), target)
+        F.mse_loss(perceptron(w, x), torch.tensor(target)).backward()
+        optimizer.step()
+        judge.step()
+    for name, array in arrays.items():
+        close(array, w[name])
+
+
+def test_an_optimizer_follows_a_gradient_that_is_set_and_a_later_module():
+    artifacts.generate_artifacts(nets.perceptron(), ["b2"], [], Loss.MSELoss, Optim.SGD)
+    state, module = start()
+    optimizer, bias = api.Optimizer("optimizer_model.onnx", module), state.parameters["b2"]
+    optimizer.set_learning_rate(1)
+    optimizer.step()
+    bias.grad = bias.data - np.float32([1, 2, 3])
+    optimizer.step()
+    close(bias.data, [1, 2, 3])
+    api.Module("training_model.onnx", state)(X, TARGET)
+    optimizer.step()
+    assert bias.grad.all()
+    close(bias.data, [1, 2, 3] - bias.grad)
+
+
+def test_a_module_takes_strings_gives_sequences_and_uses_the_scripts_options():
+    net = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 2]>
+        net (float[N,2] x, string[N] kind) => (float loss, seq(float[N,2]) listed) <float[2] w = {2, 3}> {
+            labels = ai.onnx.ml.LabelEncoder<keys_strings=["a", "b"], values_int64s=[0, 1]>(kind)
+            y = Mul(x, w)
+            listed = SequenceConstruct(y)
+            loss = SoftmaxCrossEntropyLoss(y, labels)
+        }""")
+    artifacts.generate_artifacts(net, ["w"], loss_input_names=["loss"], additional_output_names=["listed"])
+    state, options = api.CheckpointState.load_checkpoint("checkpoint"), onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "optimized.onnx"
+    module = api.Module("training_model.onnx", state, session_options=options)
+    loss, (y,) = module(np.ones((1, 2), np.float32), np.array(["b"]))
+    close(loss, np.log1p(np.exp(-1)))
+    close(y, [[2, 3]])
+    close(state.parameters["w"].grad, np.array([1, -1]) / (1 + np.e))
+    assert Path("optimized.onnx").exists()
 
 
 def test_the_artifacts_also_serve_a_trainer():

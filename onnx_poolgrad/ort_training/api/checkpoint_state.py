@@ -33,8 +33,7 @@ class Parameter:
         self._lock = Lock()
         self.name = name
         self.requires_grad = requires_grad
-        self.grad: Array | None = None
-        """None while no Module uses the parameter, and for a frozen one."""
+        self._grad: Array | None = None
         self._data = data
 
     @property
@@ -47,9 +46,25 @@ class Parameter:
         return self._data
 
     @data.setter
-    @locked
     def data(self, value: Array) -> None:
-        new, old = np.asarray(value), self.data
+        self._overwrite(self.data, value)
+
+    @property
+    def grad(self) -> Array | None:
+        """None while no Module uses the parameter, and for a frozen one."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Array) -> None:
+        if self._grad is None:
+            self._grad = np.array(value)
+        else:
+            self._overwrite(self._grad, value)
+
+    @locked
+    def _overwrite(self, old: Array, value: Array) -> None:
+        """The arrays stay the same, since sessions are bound to them."""
+        new = np.asarray(value)
         if (new.dtype, new.shape) != (old.dtype, old.shape):
             raise ApiError(
                 f"{self.name!r} is {old.dtype} {list(old.shape)}, "

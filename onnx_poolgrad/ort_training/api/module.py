@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from onnx_poolgrad.errors import some_names
+from onnx_poolgrad.data.batches import non_finite
+from onnx_poolgrad.errors import DataError, some_names, warn
 from onnx_poolgrad.export.randomness import draw_seed
 from onnx_poolgrad.format.interface import name_of
-from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.format.keys import FORMAT_KEY, GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.format.roles import SEED
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.extraction import extract
@@ -20,23 +22,25 @@ from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of, is_used
 from onnx_poolgrad.io.checkpoints import fits
 from onnx_poolgrad.io.files import AnyPath
-from onnx_poolgrad.io.models import save_model
+from onnx_poolgrad.io.models import load_model, load_weights, save_model
 from onnx_poolgrad.ort_training.api.checkpoint_state import CheckpointState, Parameter
-from onnx_poolgrad.ort_training.api.running import Runner, read_artifact
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.graphs import find_values
 from onnx_poolgrad.rewrites.backends.catalogue import STANDARD, for_users_net
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
+from onnx_poolgrad.runtime.placement import Placement
+from onnx_poolgrad.runtime.sessions import Buffers, Session, to_buffers
 from onnx_poolgrad.trainer.locking import locked
 
 
 class _Net:
     """A training or eval model, and what its inputs and outputs are for."""
 
-    def __init__(
-        self, path: AnyPath, state: CheckpointState, options: onnxruntime.SessionOptions | None
-    ) -> None:
-        self.model = read_artifact(path)
+    def __init__(self, path: AnyPath, state: CheckpointState, placement: Placement) -> None:
+        self.model = load_model(path)
+        load_weights(self.model)
+        if FORMAT_KEY not in self.model.metadata_props:
+            rewrite_in_place(self.model)
         graph, known = self.model.graph, state.parameters
         self.slots = {name_of(value): value for value in graph.inputs if name_of(value) in known}
         self.inputs = [
@@ -49,7 +53,8 @@ class _Net:
             for name, value in self.slots.items()
             if value.const_value is not None and value.is_initializer() and not is_used(value)
         }
-        self.runner = Runner(self.model, options)
+        self.draws = SEED in map(name_of, graph.inputs)
+        self.session = Session(self.model.clone(), [*self.slots, SEED], placement)
 
 
 class Module:
@@ -70,14 +75,17 @@ class Module:
             raise ApiError(f"the device {device!r} is not supported; onnx_poolgrad.Trainer takes providers")
         self.training = True
         self._state, self._lock = state, state._lock
-        self._options = session_options
+        placement = Placement(None, options=session_options)
+        self._threads = session_options and session_options.intra_op_num_threads
         self._is_reset = False
-        self._step = _Net(train_model_uri, state, session_options)
-        self._evaluation = None if eval_model_uri is None else _Net(eval_model_uri, state, session_options)
+        self._step = _Net(train_model_uri, state, placement)
+        self._evaluation = None if eval_model_uri is None else _Net(eval_model_uri, state, placement)
         self._check_state()
+        self._gradients: dict[str, Any] = {}
         for parameter in self._parameters(trainable_only=True):
             slot = self._step.slots[parameter.name]
             parameter.grad = np.zeros(self._shape(parameter), dtype_of(slot).numpy())
+            self._gradients[parameter.name + GRAD_SUFFIX] = parameter.grad
 
     @locked
     def __call__(self, *user_inputs: Any) -> Any:
@@ -85,13 +93,16 @@ class Module:
         net = self._net()
         if len(user_inputs) != len(net.inputs):
             raise ApiError(f"the model takes {some_names(net.inputs)}, and got {len(user_inputs)} inputs")
-        values = {name: parameter.data for name, parameter in self._state.parameters}
-        if SEED in net.runner.inputs:
-            values[SEED] = draw_seed(None)
         for name, fixed in self._step.built_in.items():
-            if not np.allclose(values[name], fixed, atol=0, equal_nan=True):
+            if not np.allclose(self._state.parameters[name].data, fixed, atol=0, equal_nan=True):
                 raise ApiError(f"{name!r} was changed, but it is a constant of the graph, and not a weight")
-        results = net.runner.run(values | dict(zip(net.inputs, map(_array, user_inputs), strict=True)))
+        batch = {SEED: draw_seed(None)} if net.draws else {}
+        batch |= zip(net.inputs, map(_array, user_inputs), strict=True)
+        parameters = self._buffers
+        try:
+            results = net.session.fetch(parameters, batch)
+        except (DataError, RuntimeError) as fault:
+            raise ApiError(f"the model failed on these inputs: {fault}") from fault
         if self.training:
             self._absorb(results)
         outputs = [results[name] for name in net.outputs]
@@ -171,14 +182,25 @@ class Module:
             raise ApiError("this needs the eval model; give the Module its eval_model_uri")
         return self._evaluation
 
-    def _absorb(self, results: dict[str, Array]) -> None:
-        for name, parameter in self._state.parameters:
-            if name + NEXT_SUFFIX in results:
-                parameter.data = results[name + NEXT_SUFFIX]
-            if parameter.grad is not None and self._is_reset:
-                np.copyto(parameter.grad, results[name + GRAD_SUFFIX])
-            elif parameter.grad is not None:
-                parameter.grad += results[name + GRAD_SUFFIX]
+    @functools.cached_property
+    def _buffers(self) -> Buffers:
+        """Views of the parameters, whose arrays stay the same once a nominal checkpoint has been filled."""
+        return to_buffers({name: parameter.data for name, parameter in self._state.parameters})
+
+    def _absorb(self, results: dict[str, Any]) -> None:
+        moved = {
+            name: results[name + NEXT_SUFFIX] for name in self._step.slots if name + NEXT_SUFFIX in results
+        }
+        if faulty := non_finite(moved):
+            warn(f"the batch would make {faulty[0]!r} NaN or infinite, so no running statistic has moved")
+        else:
+            for name, statistic in moved.items():
+                self._state.parameters[name] = statistic
+        for name, total in self._gradients.items():
+            if self._is_reset:
+                np.copyto(total, results[name])
+            else:
+                total += results[name]
         self._is_reset = False
 
     def _parameters(self, trainable_only: bool) -> list[Parameter]:
@@ -197,7 +219,7 @@ class Module:
 
     def _check_state(self) -> None:
         step, parameters = self._step, self._state.parameters
-        given = set(step.runner.outputs)
+        given = set(map(name_of, step.model.graph.outputs))
         faults = [f"it lacks {name!r}" for name in step.inputs if name + GRAD_SUFFIX in given]
         for name, parameter in parameters:
             if parameter.requires_grad and (name not in step.slots or name + GRAD_SUFFIX not in given):
@@ -212,7 +234,7 @@ class Module:
 
 def _array(value: Any) -> Array:
     """OrtValues come wrapped or bare, and both have `numpy`."""
-    return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+    return np.asarray(value.numpy() if hasattr(value, "numpy") else value, order="C")
 
 
 def _ort_value(array: Array) -> onnxruntime.OrtValue:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from onnx_poolgrad.data.batches import Arrays, non_finite
+from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.io.checkpoints import MOMENTS
 from onnx_poolgrad.io.files import AnyPath
-from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.ort_training.api.module import Module
-from onnx_poolgrad.ort_training.api.running import Runner
-from onnx_poolgrad.ort_training.errors import ApiError
-from onnx_poolgrad.ort_training.onnxblock.optim import CLIPPER, GRADIENTS, MOMENT_INPUTS, RATE, STEP, WEIGHTS
-from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
+from onnx_poolgrad.ort_training.api.update_graph import SUMS, read_update, trial_of
+from onnx_poolgrad.ort_training.errors import ApiError, NotFiniteError
+from onnx_poolgrad.ort_training.onnxblock.optim import GRADIENTS, MOMENT_INPUTS, RATE, STEP, WEIGHTS
+from onnx_poolgrad.runtime.opening import to_array
+from onnx_poolgrad.runtime.sessions import Buffers, Session, to_buffers
 from onnx_poolgrad.trainer.locking import locked
 
 
@@ -22,15 +25,17 @@ class Optimizer:
     """Runs an optimizer model on a Module's parameters. Its moments live in the CheckpointState."""
 
     def __init__(self, optimizer_uri: AnyPath, module: Module) -> None:
-        self._runner, self._lock = _open(optimizer_uri, module), module._lock
+        self._lock, self._progress = module._lock, module._state._progress
         self._parameters = module._parameters(trainable_only=True)
-        self._progress = module._state._progress
+        update = read_update(optimizer_uri, [module._step.slots[p.name] for p in self._parameters])
+        lists = {name_of(value).partition("/")[0] for value in update.graph.inputs}
         self._moments = {
-            name: moment
-            for name, moment in zip(MOMENT_INPUTS, MOMENTS, strict=True)
-            if name in self._runner.inputs
+            name: moment for name, moment in zip(MOMENT_INPUTS, MOMENTS, strict=True) if name in lists
         }
         self._fit_moments(module)
+        self._updated = [name_of(value).removesuffix(NEXT_SUFFIX) for value in update.graph.outputs]
+        self._trial = Session(trial_of(update), (), module._threads)
+        self._update = Session(update, (), module._threads)
 
     @locked
     def _fit_moments(self, module: Module) -> None:
@@ -51,19 +56,40 @@ class Optimizer:
 
     @locked
     def step(self) -> None:
-        progress = self._progress
-        lists: dict[str, list[Any]] = {
-            WEIGHTS: [p.data for p in self._parameters],
-            GRADIENTS: [p.grad for p in self._parameters],
+        """Changes nothing if a gradient or a result is not finite, and raises an error."""
+        progress, (arrays, state) = self._progress, self._tensors
+        numbers: Arrays = {
+            RATE: np.array([progress.rate], np.float32),
+            STEP: np.array([progress.step + 1], np.int64),
         }
-        for name, moment in self._moments.items():
-            lists[name] = [progress.moments[p.name][moment] for p in self._parameters]
-        numbers = {RATE: np.array([progress.rate], np.float32), STEP: np.array([progress.step + 1], np.int64)}
-        results = self._runner.run(lists | numbers)
-        for name, arrays in lists.items():
-            for old, new in zip(arrays, results.get(name + NEXT_SUFFIX, ()), strict=False):
-                np.copyto(old, new)
-        progress.step += 1
+        # An update in place cannot be taken back, so it is tried first.
+        if not (is_finite := np.isfinite(to_array(self._trial.run(state, numbers)[SUMS]))).all():
+            raise self._divergence(self._updated[is_finite.argmin()])
+        progress.step += 1  # First, since Ctrl-C during the update takes effect only after it.
+        for name, result in self._update.advance(state, numbers, {}).items():
+            np.copyto(arrays[name.removesuffix(NEXT_SUFFIX)], to_array(result))
+
+    @functools.cached_property
+    def _tensors(self) -> tuple[Arrays, Buffers]:
+        """The update's inputs, and onnxruntime's views of them."""
+        arrays: dict[str, Any] = {}
+        for index, parameter in enumerate(self._parameters):
+            arrays[f"{WEIGHTS}/{index}"], arrays[f"{GRADIENTS}/{index}"] = parameter.data, parameter.grad
+            for name, moment in self._moments.items():
+                arrays[f"{name}/{index}"] = self._progress.moments[parameter.name][moment]
+        return arrays, to_buffers(arrays)
+
+    def _divergence(self, result: str) -> NotFiniteError:
+        if faulty := non_finite({p.name: p.grad for p in self._parameters if p.grad is not None}):
+            return NotFiniteError(
+                f"the gradient of {faulty[0]!r} is not finite, so the step was not taken; look for NaN or "
+                "infinity in the batches, and call lazy_reset_grad to go on"
+            )
+        kind, _, index = result.partition("/")
+        return NotFiniteError(
+            f"{kind} would no longer be finite for {self._parameters[int(index)].name!r}, so the step "
+            "was not taken; a lower learning rate, or clipping, may help"
+        )
 
     @locked
     def set_learning_rate(self, learning_rate: float) -> None:
@@ -101,21 +127,3 @@ class LinearLRScheduler:
         else:
             share = max(self._total - progress.step, 0) / max(self._total - self._warmup, 1)
         self._optimizer.set_learning_rate(progress.initial_rate * float(np.float32(share)))
-
-
-def _open(path: AnyPath, module: Module) -> Runner:
-    model = load_model(path)
-    names = {value.name for value in model.graph.inputs}
-    if not {RATE, WEIGHTS, GRADIENTS} <= names <= {RATE, STEP, WEIGHTS, GRADIENTS, *MOMENT_INPUTS}:
-        raise ApiError(f"{path} is no optimizer model: it must take {RATE}, {WEIGHTS} and {GRADIENTS}")
-    for node in model.graph:
-        # Clipping changes the stored gradients too.
-        if node.op_type == CLIPPER and (source := node.inputs[0]) is not None and source.name == GRADIENTS:
-            (clipped,) = node.outputs
-            clipped.name, clipped.type = GRADIENTS + NEXT_SUFFIX, source.type
-            model.graph.outputs.append(clipped)
-    rewrite_in_place(model)
-    runner = Runner(model, module._options)
-    if WEIGHTS + NEXT_SUFFIX not in runner.outputs:
-        raise ApiError(f"{path} is no optimizer model: it does not update {WEIGHTS}")
-    return runner

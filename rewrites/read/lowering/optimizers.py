@@ -6,51 +6,43 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.sequences import listed_items
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import MICROSOFT
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.names import name_provisionally
 from onnx_poolgrad.graph.nodes import OpKey, attributes, dtype_of, optional_input, required_inputs
-from onnx_poolgrad.operators.updates import adamw_update
 
 UPDATED_INPUTS = {"AdamWOptimizer": (2, 4, 5), "SGDOptimizerV2": (1,)}
 """The inputs that each optimizer changes in place; its outputs after the first are their new values."""
-
-_Step = Callable[[Builder, list[ir.Value], list[ir.Value]], Sequence[ir.Value]]
-
-
-def _loop(
-    b: Builder, sequences: Sequence[ir.Value], starts: Sequence[ir.Value], step: _Step
-) -> list[ir.Value]:
-    """Folds `step(builder, items, carried)` over the sequences' items."""
-    inner, scalar = Builder(b.opset, f"{b.scope}/each"), ir.Shape([])
-    index = ir.Value(type=ir.TensorType(ir.DataType.INT64), shape=scalar)
-    going = ir.Value(type=ir.TensorType(ir.DataType.BOOL), shape=scalar)
-    carried = [ir.Value(type=start.type) for start in starts]
-    for position, value in enumerate((index, going, *carried)):
-        value.name = f"{inner.scope}/input_{position}"
-    results = step(inner, [inner.SequenceAt(sequence, index) for sequence in sequences], carried)
-    outputs = [inner.Identity(going), *results]
-    body = ir.Graph([index, going, *carried], outputs, nodes=inner.nodes, name="each")
-    inputs = [b.SequenceLength(sequences[0]), b.constant(True), *starts]
-    loop = ir.node("Loop", inputs, {"body": body}, num_outputs=len(starts))
-    name_provisionally(loop, b.scope)
-    for output, start in zip(loop.outputs, starts, strict=True):
-        output.type = start.type
-    b.nodes.append(loop)
-    return list(loop.outputs)
 
 
 def _map(
     b: Builder, sequences: Sequence[ir.Value], count: int, update: Callable[..., Sequence[ir.Value]]
 ) -> list[ir.Value]:
-    """`count` sequences, made by `update(builder, *items)`."""
-
-    def step(inner: Builder, items: list[ir.Value], carried: list[ir.Value]) -> list[ir.Value]:
-        return [inner.SequenceInsert(*pair) for pair in zip(carried, update(inner, *items), strict=True)]
-
-    return _loop(b, sequences, [b.SequenceEmpty(dtype=int(dtype_of(sequences[0])))] * count, step)
+    """`count` sequences, made by `update(builder, *items)`: in a Loop, unless the graph lists the items."""
+    lists = [items for sequence in sequences if (items := listed_items(sequence))]
+    if len(lists) == len(sequences):
+        rows = [update(b, *items) for items in zip(*lists, strict=True)]
+        return [b.SequenceConstruct(*column) for column in zip(*rows, strict=True)]
+    empty = b.SequenceEmpty(dtype=int(dtype_of(sequences[0])))
+    inner, scalar = Builder(b.opset, f"{b.scope}/each"), ir.Shape([])
+    index = ir.Value(type=ir.TensorType(ir.DataType.INT64), shape=scalar)
+    going = ir.Value(type=ir.TensorType(ir.DataType.BOOL), shape=scalar)
+    carried = [ir.Value(type=empty.type) for _ in range(count)]
+    for position, value in enumerate((index, going, *carried)):
+        value.name = f"{inner.scope}/input_{position}"
+    results = update(inner, *(inner.SequenceAt(sequence, index) for sequence in sequences))
+    grown = [inner.SequenceInsert(*pair) for pair in zip(carried, results, strict=True)]
+    body = ir.Graph([index, going, *carried], [inner.Identity(going), *grown], nodes=inner.nodes, name="each")
+    inputs = [b.SequenceLength(sequences[0]), b.constant(True), *[empty] * count]
+    loop = ir.node("Loop", inputs, {"body": body}, num_outputs=count)
+    name_provisionally(loop, b.scope)
+    for output in loop.outputs:
+        output.type = empty.type
+    b.nodes.append(loop)
+    return list(loop.outputs)
 
 
 def _refuse_update_signal(node: ir.Node, index: int) -> None:
@@ -62,8 +54,12 @@ def sgd(b: Builder, node: ir.Node) -> Replacement:
     _refuse_update_signal(node, 3)
     listed_rate, *sequences = required_inputs(node, 3)
     rate = b.reshape(listed_rate, [])
-    updated = _map(b, sequences, 1, lambda b, weight, gradient: [b.Sub(weight, b.Mul(gradient, rate))])
-    return b.constant([True]), *updated
+    settings = [b.absent(rate), rate, *[b.constant_like(0, rate)] * 2]
+
+    def update(b: Builder, *tensors: ir.Value) -> Sequence[ir.Value]:
+        return b.multi("SgdUpdate", *tensors, *settings, outputs=2, domain=DOMAIN)[:1]
+
+    return b.constant([True]), *_map(b, sequences, 1, update)
 
 
 def adamw(b: Builder, node: ir.Node) -> Replacement:
@@ -90,8 +86,8 @@ def adamw(b: Builder, node: ir.Node) -> Replacement:
     rates = [b.constant_like(1 - decay, rate) for decay in (alpha, beta)]
     factors = [*rates, retained, stride if mode == 0 else b.Mul(stride, retained), eps]
 
-    def update(b: Builder, *tensors: ir.Value) -> list[ir.Value]:
-        return adamw_update(b, *tensors, *factors)
+    def update(b: Builder, *tensors: ir.Value) -> Sequence[ir.Value]:
+        return b.multi("AdamWUpdate", *tensors, *factors, outputs=3, domain=DOMAIN)
 
     return b.constant([True]), *_map(b, sequences, 3, update)
 
@@ -100,12 +96,9 @@ def clip_gradient_norm(b: Builder, node: ir.Node) -> ir.Value:
     (gradients,), given = required_inputs(node, 1), attributes(node)
     if given.get("norm_type", "fro") != "fro":
         raise UnsupportedError("norm_type must be fro")
-
-    def add_squares(b: Builder, items: list[ir.Value], totals: list[ir.Value]) -> list[ir.Value]:
-        return [b.Add(totals[0], b.ReduceSumSquare(items[0], keepdims=0))]
-
-    (squares,) = _loop(b, [gradients], [b.constant(0, dtype_of(gradients))], add_squares)
-    factor = b.Min(b.Div(given.get("max_norm", 1.0), b.Add(b.Sqrt(squares), 1e-6)), 1)
+    (norms,) = _map(b, [gradients], 1, lambda b, gradient: [b.Reshape(b.ReduceL2(gradient, keepdims=0), [1])])
+    norm = b.ReduceL2(b.ConcatFromSequence(norms, axis=0), keepdims=0)
+    factor = b.Min(b.Div(given.get("max_norm", 1.0), b.Add(norm, 1e-6)), 1)
     return _map(b, [gradients], 1, lambda b, gradient: [b.Mul(gradient, factor)])[0]
 
 
