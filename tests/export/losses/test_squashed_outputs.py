@@ -28,6 +28,7 @@ SOFTMAXES = {
     "exp twice": f"e = Exp(z) {SUM} f = Exp(z) y = Div(f, s)",
     "shifted": f"{SHIFT} {SUM} y = Div(e, s)",
     "reciprocal": f"{SHIFT} {SUM} r = Reciprocal(s) y = Mul(r, e)",
+    "one over the sum, as traced": f"{SHIFT} {SUM} r = Reciprocal(s) t = Mul(r, one) y = Mul(e, t)",
     "unsqueezed": "e = Exp(z) s = ReduceSum<keepdims = 0>(e, last) u = Unsqueeze(s, last) y = Div(e, u)",
     "1-norm": "e = Exp(z) a = Abs(e) p = Pow(a, one) s = ReduceSum(p, last) r = Pow(s, one) c = Clip(r, eps) "
     "h = Shape(e) t = Expand(c, h) y = Div(e, t)",
