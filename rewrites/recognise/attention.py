@@ -225,7 +225,7 @@ class _Recogniser:
 
     def _inner_node(self, value: ir.Value) -> ir.Node | None:
         """The node that gives a float32 value with one reader, beside a guard's test for NaN."""
-        is_shared = sum(node.op_type != "IsNaN" for node in readers(value)) > 1
+        is_shared = sum(not _serves_a_guard(node) for node in readers(value)) > 1
         return (
             None if is_shared or value in self._kept or value.dtype != ir.DataType.FLOAT else value.producer()
         )
@@ -266,6 +266,10 @@ class _Recogniser:
             if is_copy and [dims_of(x)[0], *dims_of(x)[2:]] == [dims[0], *dims[2:]]:
                 return m["source"], wide[2]
         return x, 1
+
+
+def _serves_a_guard(node: ir.Node) -> bool:
+    return node.op_type == "IsNaN" and any(match(_ZEROS_FOR_NAN, y) for y in node.outputs[0].consumers())
 
 
 def _with_nan_rows(b: Builder, bias: ir.Value) -> ir.Value:

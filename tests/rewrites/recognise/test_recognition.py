@@ -167,6 +167,16 @@ def test_attention_reads_packed_operands_in_place(unpack):
     assert found["FusedAttentionGrad"] == 1
 
 
+def test_a_node_that_is_rewritten_twice_has_the_same_name_in_each_export():
+    def unpack(x, _):
+        packed = x.view(-1, TIME, 2, WIDTH // 2).permute(2, 0, 1, 3)
+        return torch.cat([packed[0].sin(), packed[1].cos()], 2)
+
+    forward = export_from_torch(Layer(unpack), torch.randn(2, TIME, WIDTH), False)
+    first, second = (pg.export_training_graph(forward, "none") for _ in range(2))
+    assert [node.name for node in first.graph.node] == [node.name for node in second.graph.node]
+
+
 @pytest.mark.parametrize("shape", [(3, TIME, WIDTH), (3, 2, 5, 4)])
 def test_both_passes_of_a_dropout_use_one_mask(shape):
     """Judged by finite differences, with the seed held."""
