@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.format.keys import FORMAT_KEY
-from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import without_collection
+from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.io.models import ModelSource, load_model, to_proto
 from onnx_poolgrad.rewrites.backends import passes
 from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
@@ -51,8 +51,9 @@ def rewrite_in_place(
     model: ir.Model, backend: Backend = CUSTOM, options: RewriteOptions | None = None
 ) -> None:
     job = Compilation(model, backend, options or RewriteOptions())
+    fuses = _has_layers_to_train(model)
     job.run(backend.reading)
-    job.run((backend if _has_layers_to_train(model) else backend.without(passes.fuse_layers)).passes)
+    job.run((backend if fuses else backend.without(passes.fuse_layers)).passes)
 
 
 def read_in_place(model: ir.Model, options: RewriteOptions | None = None) -> None:
@@ -64,4 +65,4 @@ def _has_layers_to_train(model: ir.Model) -> bool:
     """A file of ours is compiled already, and one with only pools or no gradients keeps its other nodes."""
     if FORMAT_KEY in model.metadata_props:
         return False
-    return any(node.domain == MICROSOFT and "Grad" in node.op_type for node in model.graph)
+    return any("Grad" in node.op_type and "Pool" not in node.op_type for node in model_nodes(model))

@@ -13,7 +13,7 @@ def unbroadcast(b: Builder, gradient: ir.Value, x: ir.Value) -> ir.Value:
     """The gradient in X's shape. It costs nothing where the two are known to agree."""
     wide, narrow = fact_of(gradient).dims, fact_of(x).dims
     if wide is None or narrow is None:
-        return b.shaped_like(_for_unknown_rank(b, gradient, x), x)
+        return b.shaped_like(for_any_shapes(b, gradient, x), x)
     lead = len(wide) - len(narrow)
     if lead < 0:
         return gradient  # No broadcast gives this; the driver reports it.
@@ -53,10 +53,17 @@ def _for_unknown_sizes(
     return b.reshape(b.reduce("ReduceSum", b.reshape(gradient, shape), axes), b.shape(x))
 
 
-def _for_unknown_rank(b: Builder, gradient: ir.Value, x: ir.Value) -> ir.Value:
+def for_any_shapes(b: Builder, gradient: ir.Value, x: ir.Value) -> ir.Value:
+    """`unbroadcast` that trusts no size, and finds the axes as the graph runs."""
     if x.shape is not None and len(x.shape) == 0:
         return b.ReduceSum(gradient, keepdims=0)
-    lead = b.Sub(b.Shape(b.shape(gradient)), b.Shape(b.shape(x)))
-    padded = b.Concat(b.Expand(b.constant([1]), lead), b.shape(x), axis=0)
-    axes = b.Reshape(b.NonZero(b.Equal(padded, 1)), [-1])
+    axes = stretched_axes(b, b.shape(x), b.shape(gradient))
     return b.reshape(b.ReduceSum(gradient, axes, noop_with_empty_axes=1), b.shape(x))
+
+
+def stretched_axes(b: Builder, shape: ir.Value, other: ir.Value) -> ir.Value:
+    """The axes of a broadcast result along which a tensor of `shape` was repeated, or had size 1 anyway."""
+    rank = b.size(shape, 0)
+    missing = b.maximum(b.size(other, 0) - rank, 0)
+    aligned = b.Concat(b.Expand(b.constant([1]), [missing]), shape, axis=0)
+    return b.Reshape(b.NonZero(b.Equal(aligned, 1)), [-1])

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.detaching import refuse_doubts
+from onnx_poolgrad.autodiff.finite_gradients import mark_finite_gradients
 from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
 from onnx_poolgrad.autodiff.fused_nodes import expand_defined_nodes
 from onnx_poolgrad.autodiff.held_draws import hold_draws
@@ -53,6 +54,7 @@ def differentiate(
         model.graph.extend(needed)
     finally:
         discard(b)
+    mark_finite_gradients(model.graph)
     for domain in {node.domain for node in model.graph.all_nodes()} - {""}:
         model.opset_imports.setdefault(domain, DOMAIN_VERSION if domain == DOMAIN else 1)
     return results

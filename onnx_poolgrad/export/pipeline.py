@@ -58,6 +58,7 @@ from onnx_poolgrad.io.preparation import inline_functions
 from onnx_poolgrad.operators.pooling.disputed import pool_as_onnxruntime_does
 from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
 from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM, choose_backend
+from onnx_poolgrad.rewrites.backends.passes import convert_nodes
 from onnx_poolgrad.rewrites.dumping import dump
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.read.blockers import needs_reading
@@ -249,7 +250,8 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
         repeat_draws(model, inputs, trained)
     inline_functions(model)
     dump(model, "export-updates")
-    Compilation(model, options.backend, options.rewrite).run(options.backend.passes)
+    # The net may hold onnxruntime's own forward nodes, and a user's rule may write any.
+    Compilation(model, options.backend, options.rewrite).run((convert_nodes, *options.backend.passes))
     signature.write(model)
     check.compare(model, has_inference_model=bool(outputs))
 

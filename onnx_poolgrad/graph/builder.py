@@ -29,7 +29,7 @@ _SIZE_ARITHMETIC = {"Add", "Concat", "Gather", "Max", "Min", "Mul", "Range", "Re
 
 
 class Builder:
-    """Collects nodes: `b.Mul(x, 0.5)`, `b.Reshape(x, [n * c, -1])`, `b.op("ConvGrad", ..., domain=...)`.
+    """Collects nodes: `b.Mul(x, 0.5)`, `b.Reshape(x, [n * c, -1])`, `b.op("Convolution", ..., domain=...)`.
 
     A Python number takes the type of the inputs that the operator ties it to. Arithmetic on small constants
     and known sizes is done at once, so code written for run-time sizes gives constants for static ones.

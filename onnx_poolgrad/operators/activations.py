@@ -35,6 +35,9 @@ def check_activation(given: Mapping[str, Any], where: str) -> None:
 
 def activation_gradient(b: Builder, dy: ir.Value, x: ir.Value, **settings: Any) -> ir.Value:
     """Adds an ActivationGrad node without a gate."""
+    if settings["activation"] == "leaky_relu" and (settings.get("alpha") or 0) < 0:
+        # Fusion may take an ActivationGrad's X for Y, whose sign this slope hides.
+        return before_activation(b, dy, x, settings)
     return b.multi("ActivationGrad", dy, x, b.absent(dy), outputs=2, domain=DOMAIN, **settings)[0]
 
 

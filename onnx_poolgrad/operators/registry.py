@@ -21,6 +21,11 @@ def in_any_type(node: ir.Node) -> bool:
     return True
 
 
+def never(node: ir.Node) -> bool:
+    """For an operator that only keeps a formula whole until fusion has seen it. No file holds one."""
+    return False
+
+
 def in_float32(node: ir.Node) -> bool:
     return node.inputs[0] is not None and node.inputs[0].dtype == ir.DataType.FLOAT
 

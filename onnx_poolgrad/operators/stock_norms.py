@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.facts import fact_of
-from onnx_poolgrad.graph.nodes import attributes, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients, normalized
 
 
@@ -33,7 +35,7 @@ class Norm:
         )
         assert x is not None
         epsilon = given.get("epsilon", 1e-5)
-        if node.op_type.endswith(("LayerNormalization", "RMSNormalization")):
+        if node.op_type in traits.LAYER_NORMS:
             axis, sizes = given.get("axis", -1) % rank_of(x), b.sizes(x)
             if not all(
                 v is None or fact_of(v).dims == list(fact_of(x).dims or ())[axis:] for v in (scale, bias)
@@ -78,6 +80,33 @@ class Norm:
         return normalization_gradients(
             b, dy, self.x, self.scale, *statistics, frozen=bool(self.given) or None, **self.settings
         )
+
+
+def layer_norm(b: Builder, node: ir.Node) -> list[ir.Value]:
+    (x, scale), bias, norm = required_inputs(node, 2), optional_input(node, 2), Norm.of(b, node)
+    y, mean, inverse, _ = norm.forward(b)
+    y = like(b, y, x)
+    if norm.scale is None:
+        y = b.Mul(y, scale) if bias is None else b.Add(b.Mul(y, scale), bias)
+    sizes, axis = b.sizes(x), attributes(node).get("axis", -1)
+    return [y, *(b.reshape(value, [*sizes[:axis], *[1] * len(sizes[axis:])]) for value in (mean, inverse))]
+
+
+def stored_norm_gradients(
+    b: Builder, stored: Sequence[ir.Value], over: str, axis: int = -1
+) -> list[ir.Value]:
+    """dX, dScale and dBias, from dY, X, the scale, and the forward node's mean and inverse deviation."""
+    dy, x, scale, *statistics = (b.cast(value, b.accumulator_type(stored[1])) for value in stored)
+    if over == "batch":
+        x = b.Unsqueeze(x, [1]) if rank_of(x) == 1 else x
+        settings: dict[str, Any] = channels_first(x)
+    else:
+        sizes, axis, settings = b.sizes(x), axis % rank_of(x), {"over": over}
+        if axis < len(sizes) - 1:
+            x, scale = b.reshape(x, [*sizes[:axis], product(sizes[axis:])]), b.Reshape(scale, [-1])
+        statistics = [b.Reshape(value, [-1]) for value in statistics]
+    gradients = normalization_gradients(b, like(b, dy, x), x, scale, *statistics, **settings)
+    return [like(b, gradient, stored[index]) for gradient, index in zip(gradients, (1, 2, 2), strict=True)]
 
 
 def like(b: Builder, value: ir.Value, model: ir.Value) -> ir.Value:

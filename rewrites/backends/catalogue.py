@@ -9,8 +9,7 @@ import onnx_ir as ir
 from onnx_poolgrad import engines
 from onnx_poolgrad.choices import ENGINES, TARGETS
 from onnx_poolgrad.errors import UsageError
-from onnx_poolgrad.graph.editing import Refusals, Rule
-from onnx_poolgrad.graph.nodes import op_key
+from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.operators.registry import SCHEMAS, in_any_type
 from onnx_poolgrad.rewrites.backends import engine_record, functions
 from onnx_poolgrad.rewrites.backends import passes as p
@@ -18,7 +17,7 @@ from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation, Pass
 from onnx_poolgrad.rewrites.backends.extensions import write_python_calls
 from onnx_poolgrad.rewrites.lower import engine_forms, webgpu_forms
 from onnx_poolgrad.rewrites.lower.half_types import widened_form
-from onnx_poolgrad.rewrites.read.lowering import LOWERINGS
+from onnx_poolgrad.rewrites.lower.stock_forms import stock_form
 
 
 def add_fallbacks(job: Compilation) -> None:
@@ -36,25 +35,21 @@ def _lower_fallback(body: ir.Model, refusals: Refusals) -> None:
     p.lower(job, reuses_forms=False)
 
 
-def _lowering(node: ir.Node) -> Rule | None:
-    return LOWERINGS.get(op_key(node))
-
-
 def _passes(before: tuple[Pass, ...], *after: Pass) -> tuple[Pass, ...]:
     """A back end's own passes go `before` and `after` its nodes are lowered."""
     first = p.remove_unused, p.refuse_unknown_nodes, p.warn_of_changed_pools
     return *first, *before, p.lower, p.measure_early, *after, p.finish, record_engine
 
 
-_TO_STANDARD = p.mark_finite_gradients, p.recompute, p.share_winners
-_TO_KERNELS = p.join_max_pools, p.mark_finite_gradients, p.fuse_layers, p.recompute
+_TO_STANDARD = p.recompute, p.share_winners
+_TO_KERNELS = p.join_max_pools, p.fuse_layers, p.recompute
 _DEVICE_PASSES = _passes(_TO_STANDARD, p.fit_to_device, p.refuse_lacking_types, p.forget_unproven_sizes)
 
 CUSTOM = Backend(
     "custom",
-    reading=(p.read, p.lower_layers),
+    reading=(p.read, p.convert_nodes),
     passes=_passes(_TO_KERNELS, p.forget_unproven_sizes, add_fallbacks),
-    forms=(_lowering, engine_forms.cpu_form, widened_form),
+    forms=(stock_form, engine_forms.cpu_form, widened_form),
     runs=lambda node: SCHEMAS[node.op_type].has_kernel(node),
     has_kernels=True,
     keeps_node_order=True,
@@ -74,7 +69,7 @@ WEBGPU = replace(
     name="webgpu",
     engine=engines.WEBGPU,
     passes=_DEVICE_PASSES,
-    forms=(_lowering, engine_forms.dropout_form, webgpu_forms.form),
+    forms=(stock_form, engine_forms.dropout_form, webgpu_forms.form),
     keeps_node_order=True,
     wants_static_shapes=True,
 )
@@ -83,7 +78,7 @@ CUDA = replace(
     name="cuda",
     engine=engines.CUDA,
     passes=_DEVICE_PASSES,
-    forms=(_lowering, engine_forms.dropout_form),
+    forms=(stock_form, engine_forms.dropout_form),
     keeps_node_order=True,
 )
 OPENVINO = replace(
@@ -91,7 +86,7 @@ OPENVINO = replace(
     name="openvino",
     engine=engines.OPENVINO,
     passes=_passes(_TO_STANDARD, p.refuse_lacking_types, p.forget_unproven_sizes),
-    forms=(_lowering, engine_forms.openvino_form),
+    forms=(stock_form, engine_forms.openvino_form),
 )
 
 # For each engine and each provider, the first is the default.
@@ -121,5 +116,5 @@ def for_users_net(backend: Backend) -> Backend:
 
 def _for_pools(backend: Backend) -> Backend:
     """Leaves every node but the pools to onnxruntime-training."""
-    fewer = backend.without(p.refuse_unknown_nodes, p.mark_finite_gradients, p.fuse_layers, p.fit_to_device)
+    fewer = backend.without(p.refuse_unknown_nodes, p.fuse_layers, p.fit_to_device)
     return replace(fewer, reading=(p.read_pools,), forms=(), whole=backend)

@@ -9,9 +9,8 @@ from onnx_poolgrad.format.keys import FORMAT_KEY, FORMAT_VERSION, GRAD_SUFFIX
 from onnx_poolgrad.graph import tidying
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Rule, expand, first_of
-from onnx_poolgrad.graph.nodes import op_key, output_is_used
 from onnx_poolgrad.graph.reuse import reusing
-from onnx_poolgrad.graph.shape_inference import infer_model, refresh
+from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.operators.pooling import disputed, pairs, winners
 from onnx_poolgrad.operators.pooling.stock_pools import explicit_pool
 from onnx_poolgrad.operators.registry import SCHEMAS
@@ -20,10 +19,7 @@ from onnx_poolgrad.rewrites.fuse import fuse
 from onnx_poolgrad.rewrites.fuse.epilogues import part_residual_masks
 from onnx_poolgrad.rewrites.lower import devices, engine_forms
 from onnx_poolgrad.rewrites.memory import recomputing
-from onnx_poolgrad.rewrites.read import blockers, reading
-from onnx_poolgrad.rewrites.read.lowering import relu
-from onnx_poolgrad.rewrites.read.lowering.normalization import rms_norm
-from onnx_poolgrad.rewrites.read.lowering.recurrent import lower_recurrent_pairs
+from onnx_poolgrad.rewrites.read import blockers, reading, training_nodes
 
 
 def read(job: Compilation) -> None:
@@ -36,20 +32,9 @@ def read_pools(job: Compilation) -> None:
     job.spared = reading.read_pools(job.model, job.options, job.refusals)
 
 
-def lower_layers(job: Compilation) -> None:
-    """The layers that a table of single nodes cannot serve."""
+def convert_nodes(job: Compilation) -> None:
     must_be_standard = job.backend.is_standard and refuse_unknown_nodes in job.backend.passes
-    norms = {
-        node
-        for node in job.graph.all_nodes()
-        if op_key(node) == ("", "SimplifiedLayerNormalization")
-        and (must_be_standard or output_is_used(node, 1))
-    }
-    if norms:
-        expand(job.graph, job.opset, lambda node: rms_norm if node in norms else None, job.refusals)
-    if lower_recurrent_pairs(job.model, job.refusals) or norms:
-        job.graph.sort()
-        infer_model(job.model)
+    training_nodes.convert_nodes(job.model, job.refusals, job.spared, must_be_standard)
 
 
 def remove_unused(job: Compilation) -> None:
@@ -66,10 +51,6 @@ def warn_of_changed_pools(job: Compilation) -> None:
 
 def join_max_pools(job: Compilation) -> None:
     pairs.join_max_pools(job.graph, job.opset)
-
-
-def mark_finite_gradients(job: Compilation) -> None:
-    relu.mark_finite_gradients(job.graph)
 
 
 def fuse_layers(job: Compilation) -> None:

@@ -5,11 +5,19 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import attributes, detach, op_key, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import (
+    attributes,
+    detach,
+    is_absent,
+    op_key,
+    optional_input,
+    rank_of,
+    required_inputs,
+)
 from onnx_poolgrad.operators.guards import checked, shape_faults
 
 _MANY_CLASSES = 256
@@ -17,17 +25,17 @@ _NO_LABEL = -(2**31)
 
 
 def join_cross_entropies(graph: ir.Graph, opset: int) -> None:
-    for backward in [node for node in graph if op_key(node) == (MICROSOFT, "SoftmaxCrossEntropyLossGrad")]:
+    for backward in [node for node in graph if op_key(node) == (DOMAIN, "CrossEntropyGrad")]:
         forward = required_inputs(backward, 3)[1].producer()
         if forward is not None and _is_worth_joining(forward, backward):
             _join(forward, backward, opset)
 
 
 def _is_worth_joining(forward: ir.Node, backward: ir.Node) -> bool:
-    if op_key(forward) != ("", "SoftmaxCrossEntropyLoss") or any(backward.inputs[4:]):
+    if op_key(forward) != ("", "SoftmaxCrossEntropyLoss"):
         return False
     (scores, labels), logs = required_inputs(forward, 2), forward.outputs[-1]
-    dims = fact_of(scores).dims or ()
+    dims, table = fact_of(scores).dims or (), required_inputs(backward, 4)[3]
     settings = [{"reduction": "mean", **attributes(node)} for node in (forward, backward)]
     return (
         scores.dtype == ir.DataType.FLOAT
@@ -35,7 +43,8 @@ def _is_worth_joining(forward: ir.Node, backward: ir.Node) -> bool:
         and (len(dims) > 2 or (len(dims) == 2 and (not isinstance(dims[1], int) or dims[1] >= _MANY_CLASSES)))
         and settings[0] == settings[1]
         and settings[0]["reduction"] in ("mean", "sum")
-        and (logs, labels, optional_input(forward, 2)) == (*backward.inputs[1:3], optional_input(backward, 3))
+        and (logs, labels, optional_input(forward, 2))
+        == (*backward.inputs[1:3], None if is_absent(table) else table)
         and len(logs.uses()) == 1
         and not logs.is_graph_output()
     )

@@ -13,10 +13,11 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import TO_CHANNELS_FIRST, Builder
-from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
-from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, listed_dims
+from onnx_poolgrad.graph.facts import Dim, Fact, dims_of, fact_of, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import (
     attributes,
     is_absent,
@@ -43,7 +44,7 @@ _ELEMENTWISE = {
     *("Exp", "Floor", "Greater", "GreaterOrEqual", "HardSigmoid", "Identity", "IsNaN", "LeakyRelu", "Less"),
     *("LessOrEqual", "Log", "Max", "Min", "Mish", "Mul", "Neg", "Not", "Or", "PRelu", "Pow", "Reciprocal"),
     *("Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Tanh", "Where"),
-    *("Activation", "ActivationGrad", "DropoutGrad", "Scale", "SigmoidGrad", "TanhGrad", "ThresholdedRelu"),
+    *("Activation", "ActivationGrad", "ThresholdedRelu"),
 }
 _POOLS = {
     *("AdaptiveAveragePool", "AdaptiveAveragePoolGrad", "AveragePoolGrad", "MaxPoolGrad"),
@@ -58,7 +59,7 @@ class Layout:
 
     def form(self, node: ir.Node) -> Rule | None:
         op = node.op_type
-        if node.domain not in ("", DOMAIN, MICROSOFT) or not node.inputs:
+        if node.domain not in ("", DOMAIN) or not node.inputs:
             return None
         if op == "Transpose":
             if is_handed_on(node.outputs[0]):
@@ -105,6 +106,15 @@ def simplify_transposes(graph: ir.Graph, opset: int, refusals: Refusals) -> None
 
 def _to_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
+
+
+def moved_shape(b: Builder, shape: ir.Value, rank: int) -> ir.Value:
+    """A shape with the channels last. That of a tensor which is handed on was made from such a one."""
+    if gather := made_by(shape, "Gather"):
+        source, order = required_inputs(gather, 2)
+        if dims_of(source) == [rank] and constant_list(order) == [0, rank - 1, *range(1, rank - 1)]:
+            return source
+    return b.Gather(shape, _to_last(rank))
 
 
 def is_handed_on(value: ir.Value | None) -> bool:
@@ -284,16 +294,21 @@ def _shuffle(b: Builder, end: ir.Node) -> Sequence[ir.Value] | None:
 
 
 def _slice(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
-    """Slice, or SliceGrad, which has X's shape as one more input."""
-    inputs, first = list(node.inputs), 1 + (node.op_type == "SliceGrad")
-    (x,), listed = required_inputs(node, 1), optional_input(node, first + 2)
-    axes = constant_list(listed) if listed else range(len(listed_dims(inputs[first]) or ()))
-    if not axes:
+    (x, starts, ends), listed = required_inputs(node, 3), optional_input(node, 3)
+    if not (axes := constant_list(listed) if listed else range(len(listed_dims(starts) or ()))):
         return None
-    shape = [b.Gather(inputs[1], _to_last(rank_of(x)))] if first == 2 else []
     moved = [_moved_axis(axis, rank_of(x)) for axis in axes]
-    return _again(
-        b, node, b.channels_last(x), *shape, *inputs[first : first + 2], moved, *inputs[first + 3 :]
+    return _again(b, node, b.channels_last(x), starts, ends, moved, *node.inputs[4:])
+
+
+def _gather(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    """One that picks whole cells, as the gradient of a Slice with steps does."""
+    x, indices = required_inputs(node, 2)
+    axis = attributes(node).get("axis", 0) % rank_of(x)
+    return (
+        _again(b, node, b.channels_last(x), indices, axis=axis - 1)
+        if axis > 1 and rank_of(indices) == 1
+        else None
     )
 
 
@@ -307,8 +322,8 @@ def _pad(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
 
 
 def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
-    """Resize or ResizeGrad, in the modes that onnxruntime has for channels last."""
-    (x,), given, count = required_inputs(node, 1), attributes(node), 1 + (node.op_type == "ResizeGrad")
+    """In the modes that onnxruntime has for channels last."""
+    (x,), given = required_inputs(node, 1), attributes(node)
     mode, order = given.get("mode", "nearest"), _to_last(rank_of(x))
     keeps_channels = list(fact_of(x).dims or ())[1:2] == list(fact_of(node.outputs[0]).dims or ())[1:2]
     is_special = (
@@ -320,10 +335,15 @@ def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     if is_special or not keeps_channels or not (mode == "nearest" or is_bilinear):
         return None
     factors = [
-        value if value is None or is_absent(value) else b.Gather(value, order)
-        for value in node.inputs[count + 1 :]
+        value if value is None or is_absent(value) else b.Gather(value, order) for value in node.inputs[2:]
     ]
-    return _again(b, node, *map(b.channels_last, required_inputs(node, count)), None, *factors)
+    return _again(b, node, b.channels_last(x), None, *factors)
+
+
+def _resampling_gradient(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    dy, x_shape, *others = required_inputs(node, 4)
+    axes = [_moved_axis(axis, rank_of(dy)) for axis in attributes(node)["axes"]]
+    return _again(b, node, b.channels_last(dy), moved_shape(b, x_shape, rank_of(dy)), *others, axes=axes)
 
 
 def _fenced_resize(b: Builder, node: ir.Node) -> Replacement | None:
@@ -343,12 +363,12 @@ def _fenced_resize(b: Builder, node: ir.Node) -> Replacement | None:
 _MOVED: dict[str, _Moved] = {
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     "Concat": _joined_or_split,
+    "Gather": _gather,
     "GlobalAveragePool": _global_average,
     "MaxPool": _max_pool,
     "Pad": _pad,
     "Reshape": _reshape,
-    "ResizeGrad": _resize,
+    "ResamplingGrad": _resampling_gradient,
     "Slice": _slice,
-    "SliceGrad": _slice,
     "Split": _joined_or_split,
 }

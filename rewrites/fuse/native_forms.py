@@ -1,128 +1,84 @@
-"""Our native operators for the float32 layers of ONNX and of onnxruntime-training."""
+"""Our native operators, with channels last, for a graph's float32 layers."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes
 from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement, Rule
-from onnx_poolgrad.graph.facts import fact_of, listed_dims
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import (
     OpKey,
     attributes,
+    is_absent,
     op_key,
     optional_input,
-    output_is_used,
-    rank_of,
     required_inputs,
 )
 from onnx_poolgrad.graph.window import Window
-from onnx_poolgrad.operators.convolution.geometry import Convolution, static, window_of
-from onnx_poolgrad.operators.guards import shape_faults
-from onnx_poolgrad.operators.stock_norms import Norm, like
-from onnx_poolgrad.rewrites.fuse.layout import is_handed_on
-from onnx_poolgrad.rewrites.fuse.long_sums import reduce_in_stages
-from onnx_poolgrad.rewrites.read.lowering import LOWERINGS
-from onnx_poolgrad.rewrites.read.lowering.normalization import layer_norm
-
-# Their lowerings are our operators already, or what the layout pass knows.
-_LOWERED_EARLY = (
-    *("BatchNormInternal", "BatchNormalizationGrad", "BiasFastGeluGrad_dX", "BiasGelu", "BiasGeluGrad_dX"),
-    *("ConcatTraining", "FastGelu", "FastGeluGrad", "Gelu", "GeluGrad", "LayerNormalizationGrad"),
-    *("LeakyReluGrad", "QuickGelu", "QuickGeluGrad", "ReduceSumTraining", "ReluGrad", "SplitTraining"),
+from onnx_poolgrad.operators.convolution.geometry import (
+    Convolution,
+    is_input_gradient,
+    skips_cells,
+    static,
+    window_of,
 )
+from onnx_poolgrad.operators.registry import SCHEMAS
+from onnx_poolgrad.operators.stock_norms import Norm, layer_norm, like
+from onnx_poolgrad.rewrites.fuse.layout import is_handed_on, moved_shape
 
 
 def native_form(node: ir.Node) -> Rule | None:
-    if node.op_type == "BroadcastGradientArgs":
-        return _known_broadcast
-    if op_key(node) == (MICROSOFT, "GatherGrad"):
-        return _embedding_gradient
     if (rule := _FORMS.get(op_key(node))) is None or (first := optional_input(node, 0)) is None:
         return None
     has_ranks = all(value is None or value.shape is not None for value in node.inputs)
     return rule if has_ranks and first.dtype == ir.DataType.FLOAT else None
 
 
-def _window(node: ir.Node, w: ir.Value) -> dict[str, Any] | None:
+def _window(node: ir.Node, w: ir.Value) -> Window | None:
     """None for the corners in which onnxruntime's own padding differs from ours."""
     try:
         window = window_of(node, w)
     except ModelError:
         return None
-    skips_cells = any(
-        stride > extent + 1 for stride, extent in zip(window.strides, window.extents, strict=True)
-    )
-    if window.is_same and skips_cells:
-        return None
-    return window.attributes() | {"group": attributes(node).get("group", 1)}
+    return None if skips_cells(window) else window
 
 
 def _conv(b: Builder, node: ir.Node) -> Replacement | None:
-    x, w = required_inputs(node, 2)
+    (x, w), given = required_inputs(node, 2), attributes(node)
     if (window := _window(node, w)) is None:
         return None
-    bias = optional_input(node, 2) or b.absent(x)
-    return b.channels_first(b.op("Convolution", b.channels_last(x), w, bias, domain=DOMAIN, **window))
-
-
-def _conv_grad(b: Builder, node: ir.Node) -> Replacement | None:
-    dy, x, w = required_inputs(node, 3)
-    if (window := _window(node, w)) is None:
+    bias, groups = optional_input(node, 2) or b.absent(x), given.get("group", 1)
+    settings = window.attributes() | {"group": groups, "domain": DOMAIN}
+    if node.op_type == "Conv":
+        return b.channels_first(b.op("Convolution", b.channels_last(x), w, bias, **settings))
+    if not is_input_gradient(window, given):
         return None
-    if dy.is_graph_input():  # Static sizes that do not fit are refused at once. The kernel checks the rest.
-        conv = Convolution.of_conv(b, node, x, w)
-        shape_faults(b, "dY", dy, [conv.batch, conv.narrow_channels, *conv.narrow])
-    dy, x = b.channels_last(dy), b.channels_last(x)
-    # The weights' gradient goes first: the input's may then take over dY's memory.
-    with_bias = output_is_used(node, 2) or None
-    dw, db = b.multi("ConvolutionWeightGrad", dy, x, outputs=2, domain=DOMAIN, with_bias=with_bias, **window)
-    if with_bias and not output_is_used(node, 1):
-        db = _bias_gradient(b, dy)
-    dx = b.op("ConvolutionInputGrad", dy, w, b.shape(x), b.absent(x), domain=DOMAIN, **window)
-    return b.channels_first(dx), dw, db if with_bias else None
+    sizes = Convolution.transposed_sizes(window, b.sizes(x)[2:], given)
+    y_shape = b.vector([b.size(x, 0), *sizes, b.size(w, 1) * groups])
+    return b.channels_first(b.op("ConvolutionInputGrad", b.channels_last(x), w, y_shape, bias, **settings))
 
 
-def _bias_gradient(b: Builder, dy: ir.Value) -> ir.Value:
-    cells = range(rank_of(dy) - 1)
-    return b.Squeeze(reduce_in_stages(b, "ReduceSum", dy, cells), list(cells))
-
-
-def _transposed_window(node: ir.Node, w: ir.Value) -> dict[str, Any] | None:
-    """That of the convolution of which a ConvTranspose is the input gradient, if there is one."""
-    window, given = _window(node, w), attributes(node)
-    if window is None or "auto_pad" in window or given.get("output_shape"):
+def _with_channels_last(b: Builder, node: ir.Node) -> Replacement | None:
+    """One of our convolutions, as a gradient rule writes it."""
+    given = attributes(node)
+    if given.pop("channels_last", 1) or skips_cells(window := Window.from_attributes(given)):
         return None
-    extras = zip(given.get("output_padding") or (), window["strides"], strict=False)
-    return window if all(extra < stride for extra, stride in extras) else None
-
-
-def _conv_transpose(b: Builder, node: ir.Node) -> Replacement | None:
-    x, w = required_inputs(node, 2)
-    if (window := _transposed_window(node, w)) is None:
-        return None
-    sizes = Convolution.transposed_sizes(Window.from_attributes(window), b.sizes(x)[2:], attributes(node))
-    y_shape = b.vector([b.size(x, 0), *sizes, b.size(w, 1) * window["group"]])
-    bias = optional_input(node, 2) or b.absent(x)
-    return b.channels_first(
-        b.op("ConvolutionInputGrad", b.channels_last(x), w, y_shape, bias, domain=DOMAIN, **window)
-    )
-
-
-def _conv_transpose_grad(b: Builder, node: ir.Node) -> Replacement | None:
-    dy, x, w = required_inputs(node, 3)
-    if dy.is_graph_input() or (window := _transposed_window(node, w)) is None:
-        return None  # The lowering checks a dY that the caller feeds.
-    dy, x = b.channels_last(dy), b.channels_last(x)
-    dw, _ = b.multi("ConvolutionWeightGrad", x, dy, outputs=2, domain=DOMAIN, **window)
-    db = _bias_gradient(b, dy)
-    return b.channels_first(b.op("Convolution", dy, w, b.absent(x), domain=DOMAIN, **window)), dw, db
+    inputs = list(required_inputs(node, len(node.inputs)))
+    for index, name in enumerate(SCHEMAS[node.op_type].inputs):
+        if name in ("X", "dY"):
+            inputs[index] = b.channels_last(inputs[index])
+        elif name == "x_shape":
+            inputs[index] = moved_shape(b, inputs[index], window.rank + 2)
+        elif name == "Addend" and not is_absent(inputs[index]):
+            return None
+    results = b.multi(node.op_type, *inputs, outputs=len(node.outputs), domain=DOMAIN, **given)
+    return results if node.op_type == "ConvolutionWeightGrad" else b.channels_first(results[0])
 
 
 def _average_pool(b: Builder, node: ir.Node) -> Replacement | None:
@@ -164,12 +120,8 @@ def _average_pool(b: Builder, node: ir.Node) -> Replacement | None:
 
 
 def _untransposed(w: ir.Value) -> tuple[ir.Value, bool]:
-    node = w.producer()
-    is_flipped = (
-        node is not None
-        and op_key(node) == ("", "Transpose")
-        and tuple(attributes(node).get("perm", (1, 0))) == (1, 0)
-    )
+    node = made_by(w, "Transpose")
+    is_flipped = node is not None and tuple(attributes(node).get("perm", (1, 0))) == (1, 0)
     return (required_inputs(node, 1)[0], True) if node and is_flipped else (w, False)
 
 
@@ -177,7 +129,7 @@ def _matrix_product(b: Builder, node: ir.Node) -> Replacement | None:
     (x, w), bias, given = required_inputs(node, 2), optional_input(node, 2), attributes(node)
     ranks = [len(fact_of(value).dims or ()) for value in (x, w)]
     is_scaled = given.get("alpha", 1) != 1 or given.get("beta", 1) != 1
-    if ranks[0] < 2 or ranks[1] != 2 or is_scaled or given.get("transBatchA") or given.get("transBatchB"):
+    if ranks[0] < 2 or ranks[1] != 2 or is_scaled:
         return None
     if given.get("transA"):
         if bias is not None or given.get("transB") or ranks[0] != 2:
@@ -191,13 +143,8 @@ def _matrix_product(b: Builder, node: ir.Node) -> Replacement | None:
 
 def _flipped_weight_gradient(b: Builder, node: ir.Node) -> Replacement | None:
     source, is_flipped = _untransposed(node.outputs[0])
-    maker = source.producer()
-    if (
-        not is_flipped
-        or maker is None
-        or op_key(maker) != (DOMAIN, "MatrixProductWeightGrad")
-        or len(source.uses()) > 1
-    ):
+    maker = made_by(source, "MatrixProductWeightGrad", domain=DOMAIN)
+    if not is_flipped or maker is None or len(source.uses()) > 1:
         return None
     flipped = not attributes(maker).get("transposed")
     return b.multi(
@@ -229,14 +176,6 @@ def _activation(b: Builder, node: ir.Node) -> Replacement | None:
     return b.op("Activation", x, b.absent(x), domain=DOMAIN, activation=kind, alpha=alpha) if kind else None
 
 
-def _embedding_gradient(b: Builder, node: ir.Node) -> Replacement | None:
-    x_shape, indices, dy = required_inputs(node, 3)
-    is_table = len(listed_dims(x_shape) or ()) == 2 and attributes(node).get("axis", 0) in (0, -2)
-    if not is_table or dy.dtype != ir.DataType.FLOAT or dy.shape is None or indices.shape is None:
-        return None
-    return b.op("EmbeddingGrad", dy, b.cast(indices, ir.DataType.INT64), x_shape, domain=DOMAIN)
-
-
 def _sum(b: Builder, node: ir.Node) -> Replacement:
     total, *others = required_inputs(node, len(node.inputs))
     for other in others:
@@ -244,38 +183,14 @@ def _sum(b: Builder, node: ir.Node) -> Replacement:
     return total
 
 
-def _known_broadcast(b: Builder, node: ir.Node) -> Replacement | None:
-    """onnxruntime-training asks at run time along which axes two tensors were broadcast."""
-    makers = [shape.producer() for shape in required_inputs(node, 2)]
-    tensors = [
-        maker.inputs[0] for maker in makers if maker and maker.op_type == "Shape" and not maker.attributes
-    ]
-    shapes = [dims for x in tensors if x and (dims := fact_of(x).dims) is not None and not doubtful_sizes(x)]
-    if len(shapes) < 2:
-        return None
-    rank = max(map(len, shapes))
-    pairs = list(zip(*([*[1] * (rank - len(dims)), *dims] for dims in shapes), strict=True))
-    if any(first != second and 1 not in (first, second) for first, second in pairs):
-        return None
-    return [
-        b.constant([axis for axis, pair in enumerate(pairs) if pair[side] == 1 != pair[1 - side]])
-        for side in (0, 1)
-    ]
-
-
 _FORMS: dict[OpKey, Rule] = {
     ("", "AveragePool"): _average_pool,
-    ("", "Conv"): _conv,
-    ("", "ConvTranspose"): _conv_transpose,
-    ("", "Gemm"): _matrix_product,
-    ("", "MatMul"): _matrix_product,
+    **{("", name): _conv for name in traits.CONVOLUTIONS},
+    **{("", name): _matrix_product for name in traits.MATRIX_PRODUCTS},
     ("", "Sum"): _sum,
     ("", "Transpose"): _flipped_weight_gradient,
-    (MICROSOFT, "ConvGrad"): _conv_grad,
-    (MICROSOFT, "ConvTransposeGrad"): _conv_transpose_grad,
-    (MICROSOFT, "FusedMatMul"): _matrix_product,
-    **{("", f"{kind}Normalization"): _norm for kind in ("Batch", "Group", "Instance", "RMS")},
+    **{("", name): _norm for name in (*traits.CHANNEL_NORMS, "RMSNormalization")},
     ("", "LayerNormalization"): layer_norm,
-    **{("", op): _activation for op in ("Clip", "Gelu", "HardSwish", "LeakyRelu", "Relu", "Swish")},
-    **{(MICROSOFT, op): LOWERINGS[MICROSOFT, op] for op in _LOWERED_EARLY},
+    **{("", name): _activation for name in ("Clip", "Gelu", "HardSwish", "LeakyRelu", "Relu", "Swish")},
+    **{(DOMAIN, f"Convolution{part}"): _with_channels_last for part in ("", "InputGrad", "WeightGrad")},
 }

@@ -17,7 +17,7 @@ from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import builder_for, needed_for
 from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.matching import look_through
-from onnx_poolgrad.graph.nodes import is_absent, required_inputs, sort, subgraphs
+from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
 from onnx_poolgrad.graph.waiting import delayed, nothing_of
 from onnx_poolgrad.rewrites.memory.segments import best_cuts
 
@@ -75,11 +75,7 @@ class _Passes:
         for node in self.forward:
             if not from_data.isdisjoint(_contents_read(node)):
                 from_data.update(node.outputs)
-                counted = (
-                    node.outputs[:1]
-                    if node.op_type.endswith(("Normalization", "NormInternal"))
-                    else node.outputs
-                )
+                counted = node.outputs[:1] if node.op_type.endswith("Normalization") else node.outputs
                 sizes |= {
                     y: _bytes(y) for y in counted if y.name and y.shape is not None and len(y.shape) > 1
                 }
@@ -91,7 +87,8 @@ class _Passes:
         for node in self.forward:
             y, read = node.outputs[0], [x for x in _contents_read(node) if x in self.sizes]
             if node.domain == DOMAIN:
-                is_cheap = node.op_type in _CHEAP
+                # With channels first a norm has no kernel, and takes several passes.
+                is_cheap = node.op_type in _CHEAP and bool(attributes(node).get("channels_last", 1))
             else:
                 is_cheap = node.op_type in _CHEAP_AFTER_THOSE and not steps.keys().isdisjoint(read)
             if is_cheap and y not in self.fixed and all(x in steps or _buffer(x) in kept for x in read):
@@ -226,5 +223,5 @@ def _is_captured(x: ir.Value) -> bool:
 def _is_drawn(x: ir.Value) -> bool:
     """Whether its node might give another result the second time, or cannot be copied."""
     node = _maker(x)
-    is_known = node.domain in ("", DOMAIN) or node.op_type == "BatchNormInternal"
+    is_known = node.domain in ("", DOMAIN)
     return is_random(node) or not is_known or bool(subgraphs(node))

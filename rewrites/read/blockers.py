@@ -13,9 +13,9 @@ from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import model_nodes, op_key, op_name
 from onnx_poolgrad.graph.shape_inference import find_schema
 from onnx_poolgrad.rewrites.read.dialects import YIELD, deeploy_rule, is_foreign
-from onnx_poolgrad.rewrites.read.lowering import LOWERINGS
-from onnx_poolgrad.rewrites.read.lowering.aten import ATEN, aten_rule
 from onnx_poolgrad.rewrites.read.state import ACCUMULATOR
+from onnx_poolgrad.rewrites.read.training_nodes import conversion
+from onnx_poolgrad.rewrites.read.training_nodes.aten import ATEN
 from onnx_poolgrad.runtime_probe import load_error
 
 _EXPANDED = (("ai.onnx.preview.training", "Gradient"), (MICROSOFT, ACCUMULATOR), YIELD)
@@ -59,8 +59,7 @@ def count_operators(model: ir.Model) -> collections.Counter[str]:
 
 def is_convertible(node: ir.Node) -> bool:
     """Whether one of the passes knows the node's operator."""
-    is_lowered = aten_rule(node) is not None if op_key(node) == ATEN else op_key(node) in LOWERINGS
-    return is_lowered or is_foreign(node) or op_key(node) in _EXPANDED or deeploy_rule(node, 1) is not None
+    return bool(conversion(node) or deeploy_rule(node, 1)) or is_foreign(node) or op_key(node) in _EXPANDED
 
 
 def needs_reading(model: ir.Model) -> bool:

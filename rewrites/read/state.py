@@ -12,7 +12,7 @@ from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import is_used, required_inputs
 from onnx_poolgrad.graph.shape_inference import assume
-from onnx_poolgrad.rewrites.read.lowering.optimizers import UPDATED_INPUTS
+from onnx_poolgrad.rewrites.read.training_nodes.optimizers import UPDATED_INPUTS
 
 ACCUMULATOR = "InPlaceAccumulatorV2"
 _FOLLOWED = "onnx_poolgrad.followed"

@@ -43,7 +43,12 @@ def test_branches_that_step_alike_need_no_sum_over_broadcast_axes():
         a = Conv<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(x, w)
         b = AveragePool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(x)
         y = Add(a, b) }""")
-    assert added_ops(forward, ["x"]) == {"ConvGrad": 1, "AveragePoolGrad": 1, "Shape": 1, "Add": 1}
+    assert added_ops(forward, ["x"]) == {
+        "ConvolutionInputGrad": 1,
+        "AveragePoolGrad": 1,
+        "Shape": 1,
+        "Add": 1,
+    }
 
 
 def test_an_inner_tensor_and_an_input_on_one_path():

@@ -7,7 +7,7 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
-from onnx_poolgrad.rewrites.read.lowering import LOWERINGS
+from onnx_poolgrad.rewrites.read.training_nodes import CONVERSIONS
 from tests.support.corpus import TRAINING_CASES, Case
 from tests.support.graphs import MICROSOFT, parse
 from tests.support.sessions import run_model
@@ -77,9 +77,9 @@ def test_check_finds_where_onnxruntime_departs_from_onnx(tmp_path, capsys):
     assert "MISMATCH" in capsys.readouterr().out
 
 
-def test_a_wrong_lowering_fails_the_check_and_writes_nothing(tmp_path, monkeypatch, capsys):
-    right = LOWERINGS[MICROSOFT, "TanhGrad"]
-    monkeypatch.setitem(LOWERINGS, (MICROSOFT, "TanhGrad"), lambda b, node: b.Mul(right(b, node), 1.01))
+def test_a_wrong_conversion_fails_the_check_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    right = CONVERSIONS[MICROSOFT, "TanhGrad"]
+    monkeypatch.setitem(CONVERSIONS, (MICROSOFT, "TanhGrad"), lambda b, node: b.Mul(right(b, node), 1.01))
     assert run("rewrite", Case("lenet_avg").training, "-o", tmp_path / "step.onnx", "--check") == 1
     assert "m0.weight_grad" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import onnx_ir as ir
 
@@ -12,18 +13,25 @@ from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.facts import Fact, fact_of
+from onnx_poolgrad.graph.known_values import constant
 from onnx_poolgrad.graph.matching import single_number
+from onnx_poolgrad.graph.nodes import attributes
 from onnx_poolgrad.operators.activations import activation_gradient
 
 
-@rule("Relu", "Sigmoid", "Tanh")
-def _from_output(b: Builder, n: Backward) -> Gradients:
-    return b.op(f"{n.node.op_type}Grad", n.dy, n.y, domain=MICROSOFT)
+def from_result(b: Builder, op_type: str, dy: ir.Value, y: ir.Value) -> ir.Value:
+    """The gradient of a Relu, a Sigmoid or a Tanh."""
+    if op_type == "Relu":
+        return _where_positive(b, y, dy)
+    return b.Mul(dy, b.Mul(y, b.Sub(1, y)) if op_type == "Sigmoid" else b.Sub(1, b.Mul(y, y)))
+
+
+rule("Relu", "Sigmoid", "Tanh")(lambda b, n: from_result(b, n.node.op_type, n.dy, n.y))
 
 
 def _where_positive(b: Builder, level: ir.Value, gradient: ir.Value) -> ir.Value:
-    """The gradient where a level that is never negative is not zero. ReluGrad has the fastest lowering."""
-    return b.op("ReluGrad", gradient, level, domain=MICROSOFT)
+    """The gradient where a level that is never negative is not zero."""
+    return activation_gradient(b, gradient, level, activation="relu")
 
 
 def _where_true(b: Builder, condition: ir.Value, gradient: ir.Value) -> ir.Value:
@@ -34,7 +42,7 @@ def _where_true(b: Builder, condition: ir.Value, gradient: ir.Value) -> ir.Value
 def _leaky_relu(b: Builder, n: Backward) -> Gradients:
     alpha = n.attributes.get("alpha", 0.01)
     # Only the sign is read, and Y has X's unless the slope is negative.
-    return b.op("LeakyReluGrad", n.dy, n.y if alpha >= 0 else n.x, domain=MICROSOFT, alpha=alpha)
+    return activation_gradient(b, n.dy, n.y if alpha >= 0 else n.x, activation="leaky_relu", alpha=alpha)
 
 
 @rule("PRelu", broadcasts=True)
@@ -124,24 +132,22 @@ def _mish(b: Builder, n: Backward) -> Gradients:
     return b.Mul(n.dy, b.Add(gate, slope))
 
 
-@rule("Gelu")
-@rule("Gelu", domain=MICROSOFT)
-def _gelu(b: Builder, n: Backward) -> Gradients:
-    op_type = "FastGeluGrad" if n.attributes.get("approximate") == "tanh" else "GeluGrad"
-    return b.op(op_type, n.dy, n.x, domain=MICROSOFT)
+def smooth_activation(node: ir.Node) -> dict[str, Any]:
+    """Our attributes for Swish, for any GELU, and for onnxruntime-training's gradient of one."""
+    given = attributes(node)
+    if node.op_type == "Swish" or "Quick" in node.op_type:
+        return {"activation": "silu", "alpha": given.get("alpha", 1.0 if node.op_type == "Swish" else 1.702)}
+    return {
+        "activation": "gelu_tanh" if "Fast" in node.op_type or given.get("approximate") == "tanh" else "gelu"
+    }
 
 
+@rule("Gelu", "Swish")
+@rule("Gelu", "QuickGelu", domain=MICROSOFT)
 @rule("BiasGelu", "FastGelu", domain=MICROSOFT, broadcasts=True)
-def _gelu_with_bias(b: Builder, n: Backward) -> Gradients:
+def _smooth(b: Builder, n: Backward) -> Gradients:
     x = n.x if n.optional(1) is None else b.Add(n.x, n.input(1))
-    return [b.op(f"{n.node.op_type.removeprefix('Bias')}Grad", n.dy, x, domain=MICROSOFT)] * 2
-
-
-@rule("Swish")
-@rule("QuickGelu", domain=MICROSOFT)
-def _swish(b: Builder, n: Backward) -> Gradients:
-    alpha = n.attributes.get("alpha", 1.0 if n.node.op_type == "Swish" else 1.702)
-    return b.op("QuickGeluGrad", n.dy, n.x, domain=MICROSOFT, alpha=alpha)
+    return [activation_gradient(b, n.dy, x, **smooth_activation(n.node))] * len(n.inputs)
 
 
 @rule("Softmax", "LogSoftmax")
@@ -149,7 +155,13 @@ def _softmax(b: Builder, n: Backward) -> Gradients:
     y = n.y
     if n.node.op_type == "Softmax" and _is_guarded(y):
         y = drop(b, b.IsNaN(y), y)
-    return b.op(f"{n.node.op_type}Grad_13", n.dy, y, domain=MICROSOFT, axis=n.attributes.get("axis", -1))
+    return softmax_gradient(b, n.node.op_type, n.dy, y, n.attributes.get("axis", -1))
+
+
+def softmax_gradient(b: Builder, op_type: str, dy: ir.Value, y: ir.Value, axis: int) -> ir.Value:
+    if op_type == "LogSoftmax":
+        return b.Sub(dy, b.Mul(b.Exp(y), b.reduce("ReduceSum", dy, [axis], keepdims=True)))
+    return b.Mul(y, b.Sub(dy, b.reduce("ReduceSum", b.Mul(dy, y), [axis], keepdims=True)))
 
 
 def _is_guarded(y: ir.Value) -> bool:
@@ -167,4 +179,12 @@ def _dropout(b: Builder, n: Backward) -> Gradients:
     if training is None or single_number(training) == 0 or single_number(ratio) == 0:
         return n.dy
     mask = demand_output(n.node, 1, Fact(ir.DataType.BOOL, fact_of(n.x).dims))
-    return b.op("DropoutGrad", n.dy, mask, 0.5 if ratio is None else ratio, training, domain=MICROSOFT)
+    return dropout_gradient(b, n.dy, mask, ratio, training)
+
+
+def dropout_gradient(
+    b: Builder, dy: ir.Value, mask: ir.Value, ratio: ir.Value | None, training: ir.Value
+) -> ir.Value:
+    scale = b.Where(training, b.cast_like(b.Div(1, b.Sub(1, ratio or b.constant(0.5))), dy), 1)
+    known = constant(scale)
+    return b.Mul(b.Mul(dy, b.cast_like(mask, dy)), scale if known is None else known)

@@ -12,6 +12,7 @@ from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.attention import by_heads, count_to, heads_joined, rotated
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import rank_of
 
 _BERT_EPSILON = 1e-12
@@ -117,17 +118,24 @@ def _in_rows_of(b: Builder, table: ir.Value, width: int) -> ir.Value:
     inputs=2,
     attributes=("alpha", "transA", "transB", "transBatchA", "transBatchB"),
 )
-def _transposing_product(b: Builder, n: Forward) -> list[ir.Value]:
+def transposing_product(b: Builder, n: Forward) -> list[ir.Value]:
+    is_plain = not n.attributes.get("transBatchA") and not n.attributes.get("transBatchB")
+    if is_plain and n.attributes.get("transA") and all(len(fact_of(x).dims or ()) == 2 for x in n.inputs):
+        return [b.Gemm(*n.inputs, **{name: n.attributes.get(name) for name in _GEMM})]
     return [scaled(b, b.MatMul(*(_arranged(b, n, side) for side in (0, 1))), n.attributes.get("alpha", 1))]
 
 
 def _arranged(b: Builder, n: Forward, side: int) -> ir.Value:
-    order = list(range(rank_of(n.input(side))))
-    if n.attributes.get(f"transBatch{'AB'[side]}"):
+    x, flips, flips_batch = (
+        n.input(side),
+        *(n.attributes.get(kind + "AB"[side]) for kind in ("trans", "transBatch")),
+    )
+    order = list(range(rank_of(x))) if flips or flips_batch else []
+    if flips_batch:
         order = [*order[1:-1], 0, order[-1]]
-    if n.attributes.get(f"trans{'AB'[side]}"):
+    if flips:
         order[-2:] = order[-2:][::-1]
-    return n.input(side) if order == sorted(order) else b.Transpose(n.input(side), perm=order)
+    return x if order == sorted(order) else b.Transpose(x, perm=order)
 
 
 def _activated(b: Builder, n: Forward, x: ir.Value, settings: list[Any]) -> list[ir.Value]:

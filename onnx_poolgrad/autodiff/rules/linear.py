@@ -9,15 +9,19 @@ from onnx_poolgrad.autodiff.rules.common import is_diagonal, scaled
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.nodes import rank_of
+from onnx_poolgrad.operators.convolution.gradients import conv_gradients, conv_transpose_gradients
 
 _MOST_COFACTOR_ROWS = 32  # Their work grows with the fifth power.
 
 
-@rule("Conv", "ConvTranspose")
-def _convolution(b: Builder, n: Backward) -> Gradients:
-    return b.multi(
-        f"{n.node.op_type}Grad", n.dy, n.x, n.input(1), outputs=3, domain=MICROSOFT, **n.attributes
-    )
+@rule("Conv")
+def _conv(b: Builder, n: Backward) -> Gradients:
+    return conv_gradients(b, n.node, n.dy, n.x, n.input(1), n.wants)
+
+
+@rule("ConvTranspose")
+def _conv_transpose(b: Builder, n: Backward) -> Gradients:
+    return conv_transpose_gradients(b, n.node, n.dy, n.x, n.input(1))
 
 
 @rule("Gemm", broadcasts=True)

@@ -17,7 +17,7 @@ from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import is_absent, rank_of
 from onnx_poolgrad.operators.normalization import normalization_gradients
-from onnx_poolgrad.operators.stock_norms import Norm, like
+from onnx_poolgrad.operators.stock_norms import Norm, like, stored_norm_gradients
 
 
 @rule("BatchNormInternal", domain=MICROSOFT, settings=[3, 4], all_outputs=True)
@@ -26,8 +26,8 @@ def _batch_norm(b: Builder, n: Backward) -> Gradients:
     if any(others):
         raise UnsupportedError("gradients do not pass through its saved statistics")
     inputs = (dy or b.zeros(b.shape(n.x), n.x), n.x, n.input(1), n.outputs[3], n.outputs[4])
-    epsilon, momentum = n.attributes.get("epsilon"), n.attributes.get("momentum", 0.9)
-    dx, *d_weights = b.multi("BatchNormalizationGrad", *inputs, outputs=3, domain=MICROSOFT, epsilon=epsilon)
+    momentum = n.attributes.get("momentum", 0.9)
+    dx, *d_weights = stored_norm_gradients(b, inputs, "batch")
     if d_mean or d_variance:
         batch, channels, *spatial = b.sizes(n.x)
         share = b.Div(1 - momentum, b.scalar(batch * product(spatial), n.x))
@@ -97,8 +97,7 @@ def _layer_norm(b: Builder, n: Backward) -> Gradients:
     mean, inverse = (demand_output(n.node, index, statistic) for index in (1, 2))
 
     def gradients(dy: ir.Value, weights: ir.Value) -> Sequence[ir.Value]:
-        inputs = (dy, n.x, weights, mean, inverse)
-        dx, *others = b.multi("LayerNormalizationGrad", *inputs, outputs=3, domain=MICROSOFT, axis=axis)
+        dx, *others = stored_norm_gradients(b, (dy, n.x, weights, mean, inverse), "last", axis)
         return [functools.reduce(b.Add, _through_statistics(b, n, axis), dx), *others]
 
     if all(v is None or fact_of(v).dims == dims[axis:] for v in n.inputs[1:]):

@@ -7,8 +7,8 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import constant_integers, from_front
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.nodes import rank_of
+from onnx_poolgrad.operators.indexing import gather_gradient
 
 
 @rule("Pad", settings=[2])
@@ -76,4 +76,4 @@ def _fold_by_scatter(
     originals = b.Pad(b.Range(0, b.scalar(size), 1), [begin, end], mode=mode)
     shape = b.sizes(dy)
     shape[axis] = size
-    return b.op("GatherGrad", b.vector(shape), originals, dy, domain=MICROSOFT, axis=axis)
+    return gather_gradient(b, dy, originals, b.vector(shape), axis)

@@ -8,8 +8,8 @@ from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.composite import through
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.nodes import rank_of
+from onnx_poolgrad.operators.resampling import resize_gradient
 
 _POLICY, _MAPPING = "keep_aspect_ratio_policy", "coordinate_transformation_mode"
 
@@ -20,8 +20,7 @@ def _resize(b: Builder, n: Backward) -> Gradients:
     has_sizes = sizes is not None and sizes.shape != [0]
     if has_sizes and n.attributes.get(_POLICY, "stretch") != "stretch":
         return through(_with_one_scale, b, n)[:1]
-    scales = None if has_sizes else n.optional(2)
-    return b.op("ResizeGrad", n.dy, n.x, n.optional(1), scales, domain=MICROSOFT, **n.attributes)
+    return resize_gradient(b, n.node, n.dy, n.x, n.optional(1), None if has_sizes else n.optional(2))
 
 
 def _with_one_scale(b: Builder, n: Forward) -> list[ir.Value]:

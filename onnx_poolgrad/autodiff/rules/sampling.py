@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
-from onnx_poolgrad.graph.domains import MICROSOFT
+from onnx_poolgrad.operators.indexing import scatter_add
 
 # The weights of four cells, as polynomials in the fraction by which a sample is past the second one.
 _CUBIC = ((-0.75, 1.5, -0.75, 0), (1.25, -2.25, 0, 1), (-1.25, 1.5, 0.75, 0), (0.75, -0.75, 0, 0))
@@ -48,7 +48,7 @@ def _grid_sample(b: Builder, n: Backward) -> Gradients:
     for corner in itertools.product(*pairs):
         cells = b.Expand(functools.reduce(b.Add, [side.offset for side in corner]), b.shape(dy))
         share = b.Mul(dy, functools.reduce(b.Mul, [side.weight for side in corner]))
-        dx_parts.append(b.op("GatherElementsGrad", share, b.shape(x), cells, domain=MICROSOFT, axis=2))
+        dx_parts.append(scatter_add(b, b.shape(x), cells, share, axis=2))
         d_weight = b.reduce("ReduceSum", b.Mul(dy, b.GatherElements(x, cells, axis=2)), [1], keepdims=True)
         slopes = [
             functools.reduce(b.Mul, [side.slope if side is moved else side.weight for side in corner])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.graph.domains import MICROSOFT
+from onnx_poolgrad.operators.indexing import slice_gradient
 
 
 @rule("Identity", sequences=True)
@@ -47,7 +47,7 @@ def _split(b: Builder, n: Backward) -> Gradients:
 
 @rule("Slice")
 def _slice(b: Builder, n: Backward) -> Gradients:
-    return b.op("SliceGrad", n.dy, b.shape(n.x), *n.inputs[1:], domain=MICROSOFT)
+    return slice_gradient(b, n.dy, b.shape(n.x), n.input(1), n.input(2), *n.inputs[3:])
 
 
 @rule("Tile")

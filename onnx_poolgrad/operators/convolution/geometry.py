@@ -83,6 +83,10 @@ class Convolution:
             window, given.get("group", 1), b.size(x, 0), b.size(w, 1), b.size(w, 0), wide, narrow, pad_begin
         )
 
+    @property
+    def narrow_shape(self) -> list[Size]:
+        return [self.batch, self.narrow_channels, *self.narrow]
+
     @functools.cached_property
     def cells(self) -> Size:
         """The cells of one narrow plane."""
@@ -158,6 +162,20 @@ def window_of(node: ir.Node, w: ir.Value) -> Window:
     if given.get("auto_pad", "NOTSET") != "NOTSET":
         given.pop("pads", None)
     return Window.from_attributes(given, describe(node))
+
+
+def skips_cells(window: Window) -> bool:
+    """Whether its SAME padding may be less than none, where onnxruntime shifts the windows and we do not."""
+    pairs = zip(window.strides, window.extents, strict=True)
+    return window.is_same and any(stride > extent + 1 for stride, extent in pairs)
+
+
+def is_input_gradient(window: Window, given: Mapping[str, Any]) -> bool:
+    """Whether a ConvTranspose is the input gradient of the Conv that has the same window."""
+    extras = zip(given.get("output_padding") or (), window.strides, strict=False)
+    return not (window.is_same or given.get("output_shape")) and all(
+        extra < stride for extra, stride in extras
+    )
 
 
 def _leading_half(b: Builder, excess: Size, window: Window) -> Size:

@@ -1,9 +1,13 @@
-"""Convolution and its two gradients. Activations have their channels last, and weights ONNX's layout."""
+"""Convolution and its two gradients. Weights have ONNX's layout.
+
+Activations have their channels last, as the kernels need. Gradient rules write `channels_last=0`, which
+fusion or the standard form takes away again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
@@ -15,44 +19,71 @@ from onnx_poolgrad.graph.nodes import attributes, describe, is_absent, required_
 from onnx_poolgrad.graph.shape_rules import shaped_by, window_count
 from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.operators.convolution.geometry import Convolution
+from onnx_poolgrad.operators.convolution.gradients import bias_gradient, fitting
 from onnx_poolgrad.operators.convolution.inputs import convolve, convolve_transposed
 from onnx_poolgrad.operators.convolution.products import plus, rows_of
 from onnx_poolgrad.operators.convolution.weights import weight_gradient
 from onnx_poolgrad.operators.registry import SCHEMAS, Operator, in_float32
 
-_ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "auto_pad", "group")
+_ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "auto_pad", "group", "channels_last")
+_T = TypeVar("_T")
 
 
 def _window(node: ir.Node) -> Window:
     return Window.from_attributes(attributes(node), describe(node))
 
 
+def _is_last(node: ir.Node) -> bool:
+    return bool(attributes(node).get("channels_last", 1))
+
+
 def _is_dense(node: ir.Node) -> bool:
-    """Whether it is a matrix product over the channels, which needs to know no size."""
-    return _window(node).is_pointwise and attributes(node).get("group", 1) == 1
+    """Whether it is a matrix product over the last axis, which needs to know no size."""
+    return _is_last(node) and _window(node).is_pointwise and attributes(node).get("group", 1) == 1
 
 
-def _geometry(b: Builder, node: ir.Node, x_sizes: list[Size], filters: Size) -> Convolution:
-    groups = attributes(node).get("group", 1)
-    return Convolution.over(
-        b, _window(node), groups, x_sizes[0], x_sizes[-1] // groups, filters, x_sizes[1:-1]
-    )
+def _parted(node: ir.Node, sizes: Sequence[_T]) -> tuple[_T, _T, list[_T]]:
+    """The batch, the channels and the spatial sizes."""
+    batch, *rest = sizes
+    return (batch, rest[-1], rest[:-1]) if _is_last(node) else (batch, rest[0], rest[1:])
+
+
+def _as_onnx(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
+    return b.channels_first(x) if _is_last(node) else x
+
+
+def _as_stored(b: Builder, node: ir.Node, y: ir.Value) -> ir.Value:
+    return b.channels_last(y) if _is_last(node) else y
+
+
+def _geometry(
+    b: Builder, node: ir.Node, x_sizes: list[Size], filters: Size, group_channels: Size | None = None
+) -> Convolution:
+    (batch, channels, spatial), groups = _parted(node, x_sizes), attributes(node).get("group", 1)
+    group_channels = channels // groups if group_channels is None else group_channels
+    return Convolution.over(b, _window(node), groups, batch, group_channels, filters, spatial)
+
+
+def _fitting_gradient(b: Builder, node: ir.Node, conv: Convolution, dy: ir.Value) -> ir.Value:
+    """dY as ONNX has it. With channels last, the kernel checks its shape."""
+    return b.channels_first(dy) if _is_last(node) else fitting(b, dy, conv.narrow_shape)
 
 
 def _forward(b: Builder, node: ir.Node) -> Replacement:
     x, w, addend = required_inputs(node, 3)
     if _is_dense(node):
         return plus(b, b.MatMul(x, b.Transpose(b.Flatten(w), perm=[1, 0])), addend)
-    conv = _geometry(b, node, b.sizes(x), b.size(w, 0))
-    return plus(b, b.channels_last(convolve(b, conv, b.channels_first(x), w)), addend)
+    conv = _geometry(b, node, b.sizes(x, _window(node).rank + 2), b.size(w, 0), b.size(w, 1))
+    return plus(b, _as_stored(b, node, convolve(b, conv, _as_onnx(b, node, x), w)), addend)
 
 
 def _input_gradient(b: Builder, node: ir.Node) -> Replacement:
     dy, w, x_shape, addend = required_inputs(node, 4)
     if _is_dense(node):
         return plus(b, b.MatMul(dy, b.Flatten(w)), addend)
-    conv = _geometry(b, node, b.unpack(x_shape, _window(node).rank + 2), b.size(w, 0))
-    return plus(b, b.channels_last(convolve_transposed(b, conv, b.channels_first(dy), w)), addend)
+    conv = _geometry(b, node, b.unpack(x_shape, _window(node).rank + 2), b.size(w, 0), b.size(w, 1))
+    dx = convolve_transposed(b, conv, _fitting_gradient(b, node, conv, dy), w)
+    return plus(b, _as_stored(b, node, dx), addend)
 
 
 def _weight_gradient(b: Builder, node: ir.Node) -> Replacement:
@@ -60,11 +91,11 @@ def _weight_gradient(b: Builder, node: ir.Node) -> Replacement:
     if _is_dense(node):
         dw = b.Unsqueeze(b.Gemm(rows_of(b, dy), rows_of(b, x), transA=1), list(range(2, rank + 2)))
     else:
-        conv = _geometry(b, node, b.sizes(x), b.size(dy, -1))
-        dw = weight_gradient(b, conv, b.channels_first(x), b.channels_first(dy))
-    return dw, b.reduce("ReduceSum", rows_of(b, dy), [0]) if attributes(node).get("with_bias") else b.absent(
-        dy
-    )
+        conv = _geometry(b, node, b.sizes(x, rank + 2), b.size(dy, -1 if _is_last(node) else 1))
+        dw = weight_gradient(b, conv, _as_onnx(b, node, x), _fitting_gradient(b, node, conv, dy))
+    if not attributes(node).get("with_bias"):
+        return dw, b.absent(dy)
+    return dw, b.reduce("ReduceSum", rows_of(b, dy), [0]) if _is_last(node) else bias_gradient(b, dy, rank)
 
 
 def _forward_shapes(node: ir.Node) -> list[Fact]:
@@ -72,13 +103,14 @@ def _forward_shapes(node: ir.Node) -> list[Fact]:
     dims = x.dims or [None] * (window.rank + 2)
     if len(dims) != window.rank + 2:
         raise GeometryError(f"{describe(node)}: X has rank {len(dims)}, expected {window.rank + 2}")
-    spatial = [window_count(window, index, size, describe(node)) for index, size in enumerate(dims[1:-1])]
-    return [Fact(x.dtype, [dims[0], *spatial, (input_fact(node, 1).dims or [None])[0]])]
+    (batch, _, sizes), filters = _parted(node, dims), (input_fact(node, 1).dims or [None])[0]
+    spatial = [window_count(window, index, size, describe(node)) for index, size in enumerate(sizes)]
+    return [Fact(x.dtype, [batch, *spatial, filters] if _is_last(node) else [batch, filters, *spatial])]
 
 
 def _weight_gradient_shapes(node: ir.Node) -> list[Fact]:
     dy, given = input_fact(node, 0), attributes(node)
-    filters, channels = ((fact.dims or [None])[-1] for fact in (dy, input_fact(node, 1)))
+    filters, channels = (_parted(node, fact.dims or [None, None])[1] for fact in (dy, input_fact(node, 1)))
     per_group = channels // given.get("group", 1) if isinstance(channels, int) else None
     return [
         Fact(dy.dtype, [filters, per_group, *given["kernel_shape"]]),
@@ -108,7 +140,7 @@ def _check(given: Mapping[str, Any], where: str) -> None:
 _TRAITS: dict[str, Any] = {
     "check": _check,
     "integers": {"x_shape": ir.DataType.INT64},
-    "has_kernel": in_float32,
+    "has_kernel": lambda node: in_float32(node) and _is_last(node),
     "assumed": _assumed,
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx_poolgrad.reference.arrays import Array, Shape, like, plus, wide
+from onnx_poolgrad.reference.nodes.losses import softmax_cross_entropy_loss_grad
 
 _PRIME = 2**31 - 1
 
@@ -81,6 +82,12 @@ def cross_entropy(logits: Array, labels: Array, shares: Array, **_: Any) -> tupl
     return like(losses, logits), like(gradient * wide(shares)[:, None], logits)
 
 
+def cross_entropy_grad(d_loss: Array, log_prob: Array, labels: Array, weights: Array, **given: Any) -> Array:
+    return softmax_cross_entropy_loss_grad(
+        d_loss, log_prob, labels, weights if weights.size else None, **given
+    )
+
+
 def embedding_grad(dy: Array, indices: Array, x_shape: Array, **_: Any) -> Array:
     table = np.zeros(x_shape)
     np.add.at(table, indices.reshape(-1), wide(dy).reshape(indices.size, x_shape[1]))
@@ -89,6 +96,7 @@ def embedding_grad(dy: Array, indices: Array, x_shape: Array, **_: Any) -> Array
 
 FUNCTIONS = {
     "CrossEntropy": cross_entropy,
+    "CrossEntropyGrad": cross_entropy_grad,
     "EmbeddingGrad": embedding_grad,
     "FusedAttention": attention,
     "FusedAttentionGrad": attention_grad,

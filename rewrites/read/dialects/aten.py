@@ -23,7 +23,7 @@ from onnx_poolgrad.graph.nodes import (
 from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.rewrites.read.dialects import common
 from onnx_poolgrad.rewrites.read.dialects.input_shapes import InputShapes
-from onnx_poolgrad.rewrites.read.lowering.aten import ATEN
+from onnx_poolgrad.rewrites.read.training_nodes.aten import ATEN
 
 if TYPE_CHECKING:
     from onnx_poolgrad.rewrites.read.dialects.reading import Reader

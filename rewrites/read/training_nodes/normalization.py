@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder, Operand, Size, product
-from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.facts import fact_of
-from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.pytorch_calls import PER_INSTANCE_KEY, UNBIASED_KEY
-from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients
-from onnx_poolgrad.operators.stock_norms import Norm, like
+from onnx_poolgrad.operators.stock_norms import Norm, layer_norm, like, stored_norm_gradients
 
 _FIRST_OPSET_WITH_LAYER_NORM = 17
 
@@ -57,13 +54,14 @@ def _size_at_source(b: Builder, x: ir.Value, axis: int) -> Size:
 
 
 def norm_grad(b: Builder, node: ir.Node) -> Replacement:
-    """BatchNormalizationGrad or LayerNormalizationGrad."""
-    return _norm_gradients(b, node, required_inputs(node, 5))
+    over = "batch" if node.op_type == "BatchNormalizationGrad" else "last"
+    return stored_norm_gradients(b, required_inputs(node, 5), over, attributes(node).get("axis", -1))
 
 
 def rms_norm_grad(b: Builder, node: ir.Node) -> Replacement:
     dy, x, scale, inverse = required_inputs(node, 4)
-    return _norm_gradients(b, node, [dy, x, scale, b.zeros(b.shape(inverse), inverse), inverse], "rms")
+    stored = dy, x, scale, b.zeros(b.shape(inverse), inverse), inverse
+    return stored_norm_gradients(b, stored, "rms", attributes(node).get("axis", -1))
 
 
 def invertible_norm_grad(b: Builder, node: ir.Node) -> Replacement:
@@ -72,22 +70,7 @@ def invertible_norm_grad(b: Builder, node: ir.Node) -> Replacement:
     sizes, axis = b.sizes(y), attributes(node).get("axis", -1)
     spread = b.cast_like(b.reshape(inverse, [*sizes[:axis], *[1] * len(sizes[axis:])]), y)
     x = b.shaped_like(b.Div(b.Div(b.Sub(y, bias), scale), spread), y)
-    return _norm_gradients(b, node, [dy, x, scale, b.zeros(b.shape(inverse), inverse), inverse])
-
-
-def _norm_gradients(b: Builder, node: ir.Node, stored: Sequence[ir.Value], over: str = "last") -> Replacement:
-    """`stored` are dY, X, the scale, the mean and the inverse deviation."""
-    dy, x, scale, *statistics = (b.cast(value, b.accumulator_type(stored[1])) for value in stored)
-    if node.op_type == "BatchNormalizationGrad":
-        x = b.Unsqueeze(x, [1]) if rank_of(x) == 1 else x
-        settings: dict[str, Any] = channels_first(x)
-    else:
-        sizes, axis, settings = b.sizes(x), attributes(node).get("axis", -1) % rank_of(x), {"over": over}
-        if axis < len(sizes) - 1:
-            x, scale = b.reshape(x, [*sizes[:axis], product(sizes[axis:])]), b.Reshape(scale, [-1])
-        statistics = [b.Reshape(value, [-1]) for value in statistics]
-    gradients = normalization_gradients(b, like(b, dy, x), x, scale, *statistics, **settings)
-    return [like(b, gradient, stored[index]) for gradient, index in zip(gradients, (1, 2, 2), strict=True)]
+    return stored_norm_gradients(b, [dy, x, scale, b.zeros(b.shape(inverse), inverse), inverse], "last", axis)
 
 
 def batch_norm_inference(b: Builder, node: ir.Node) -> Replacement | None:
@@ -109,22 +92,12 @@ def rms_norm(b: Builder, node: ir.Node) -> Replacement:
     return b.cast_like(y, required_inputs(node, 2)[1]), inverse
 
 
-def layer_norm(b: Builder, node: ir.Node) -> list[ir.Value]:
-    (x, scale), bias, norm = required_inputs(node, 2), optional_input(node, 2), Norm.of(b, node)
-    y, mean, inverse, _ = norm.forward(b)
-    y = like(b, y, x)
-    if norm.scale is None:
-        y = b.Mul(y, scale) if bias is None else b.Add(b.Mul(y, scale), bias)
-    sizes, axis = b.sizes(x), attributes(node).get("axis", -1)
-    return [y, *(b.reshape(value, [*sizes[:axis], *[1] * len(sizes[axis:])]) for value in (mean, inverse))]
-
-
-RULES: dict[OpKey, Rule] = {
-    ("", "BatchNormalization"): batch_norm_inference,
-    ("", "LayerNormalization"): early_layer_norm,
-    (MICROSOFT, "BatchNormInternal"): batch_norm_training,
-    (MICROSOFT, "BatchNormalizationGrad"): norm_grad,
-    (MICROSOFT, "InvertibleLayerNormalizationGrad"): invertible_norm_grad,
-    (MICROSOFT, "LayerNormalizationGrad"): norm_grad,
-    (MICROSOFT, "SimplifiedLayerNormalizationGrad"): rms_norm_grad,
+RULES: dict[str, Rule] = {
+    "BatchNormalization": batch_norm_inference,
+    "LayerNormalization": early_layer_norm,
+    "BatchNormInternal": batch_norm_training,
+    "BatchNormalizationGrad": norm_grad,
+    "InvertibleLayerNormalizationGrad": invertible_norm_grad,
+    "LayerNormalizationGrad": norm_grad,
+    "SimplifiedLayerNormalizationGrad": rms_norm_grad,
 }

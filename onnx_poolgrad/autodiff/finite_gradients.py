@@ -1,4 +1,4 @@
-"""Relu's gradient, as a selection or as a product with a mask.
+"""Finds where Relu's gradient may be a product with a mask, and need not be a selection.
 
 On onnxruntime the product is several times as fast. But it gives NaN where dY is infinite at a dead unit,
 as after sqrt(relu(x)), and the true gradient there is 0.
@@ -10,39 +10,28 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
-from onnx_poolgrad.graph.editing import Rule
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import constant
-from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, required_inputs
-from onnx_poolgrad.operators.activations import BY_PRODUCT, activation_gradient
+from onnx_poolgrad.graph.matching import look_through, made_by
+from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input
+from onnx_poolgrad.operators.activations import BY_PRODUCT
 
-_RELU_GRAD = (MICROSOFT, "ReluGrad")
 # An infinity that leaves one of these is not confined to dead units, so no selection could save the step.
-_SOURCES = {
-    "BatchNormalizationGrad",
-    "ConvGrad",
-    "ConvTransposeGrad",
-    "Gemm",
-    "MatMul",
-    "NormalizationGrad",
-    "ReluGrad",
-}
+_SOURCES = traits.MATRIX_PRODUCTS | {"Convolution", "ConvolutionInputGrad", "NormalizationGrad"}
 _SUMS = {"Add", "Concat", "Sub", "Sum"}
-_MOVES = {
-    *("Expand", "Identity", "Neg", "Pad", "ReduceSum", "Reshape", "Slice", "Split", "Squeeze", "Transpose"),
-    *("Unsqueeze", "DropoutGrad", "ResizeGrad", "Scale", "SliceGrad", "SplitTraining"),
-}
+_MOVES = traits.MOVING | {"Cast", "Neg", "Pad", "ReduceSum"}
 
 
 def mark_finite_gradients(graph: ir.Graph) -> None:
     """Marks the nodes whose dY cannot be infinite at the dead units alone."""
     safe: set[ir.Value | None] = set()
     for node in graph.all_nodes():
-        if node.op_type in _SOURCES or safe.issuperset(_carried(node)):
+        kind = attributes(node).get("activation") if op_key(node) == (DOMAIN, "ActivationGrad") else None
+        if kind == "relu" or node.op_type in _SOURCES or safe.issuperset(_carried(node)):
             safe.update(node.outputs)
-        is_masking = node.op_type == "ReluGrad" or attributes(node).get("activation") == "relu6"
-        if is_masking and node.op_type.endswith("Grad") and safe.issuperset(node.inputs[:1]):
+        if kind in ("relu", "relu6") and node.inputs[0] in safe:
             node.attributes.add(ir.AttrInt64(BY_PRODUCT, 1))
 
 
@@ -57,13 +46,11 @@ def _carried(node: ir.Node) -> Sequence[ir.Value | None]:
 
 
 def _is_fixed(factor: ir.Value | None) -> bool:
+    """Whether it is a constant, a weight, a mask or a count, or a choice among those."""
+    factor = factor and look_through(factor, traits.VIEWS)
+    if cast := made_by(factor, "Cast"):
+        source = fact_of(cast.inputs[0]).dtype
+        return (source is not None and not source.is_floating_point()) or _is_fixed(cast.inputs[0])
+    if choice := made_by(factor, "Where"):
+        return all(map(_is_fixed, choice.inputs[1:]))
     return constant(factor) is not None or (factor is not None and factor.is_initializer())
-
-
-def relu_grad(b: Builder, node: ir.Node) -> ir.Value:
-    return activation_gradient(
-        b, *required_inputs(node, 2), activation="relu", by_product=attributes(node).get(BY_PRODUCT)
-    )
-
-
-RULES: dict[OpKey, Rule] = {_RELU_GRAD: relu_grad}

@@ -9,7 +9,7 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, discard, replace
-from onnx_poolgrad.graph.nodes import OpKey, attributes, label, op_key, optional_input, output_is_used
+from onnx_poolgrad.graph.nodes import attributes, label, op_key, optional_input, output_is_used
 from onnx_poolgrad.operators.recurrent.layers import recurrent_layer
 
 _LENGTHS = 4
@@ -17,12 +17,12 @@ _LENGTHS = 4
 _PLACES = {"LSTM": (3, 9), "GRU": (2, 8)}
 
 
-def lower_recurrent_pairs(model: ir.Model, refusals: Refusals) -> bool:
+def convert_pairs(model: ir.Model, refusals: Refusals) -> bool:
     """Gives each layer our own forward and backward pass. Tells whether there was any."""
     found = False
     for node in list(model.graph.all_nodes()):
         kind = node.op_type.removesuffix("Training")
-        if op_key(node) not in RULES or kind not in _PLACES:
+        if node.domain != MICROSOFT or kind not in _PLACES:
             continue
         gates = _PLACES[kind][1] - 1
         readers = {
@@ -33,11 +33,11 @@ def lower_recurrent_pairs(model: ir.Model, refusals: Refusals) -> bool:
         if readers:
             found = True
             with refusals.about(node):
-                _lower_pair(model.opset_imports[""], kind, node, sorted(readers, key=label))
+                _convert_pair(model.opset_imports[""], kind, node, sorted(readers, key=label))
     return found
 
 
-def _lower_pair(opset: int, kind: str, node: ir.Node, readers: list[ir.Node]) -> None:
+def _convert_pair(opset: int, kind: str, node: ir.Node, readers: list[ir.Node]) -> None:
     count, first_seed = _PLACES[kind]
     builders = [WeightKeepingBuilder(opset, label(each)) for each in (node, *readers)]
     try:
@@ -70,7 +70,7 @@ def _unpaired(b: Builder, node: ir.Node) -> Replacement:
     raise UnsupportedError("it is converted only together with the forward node that gave its gates")
 
 
-RULES: dict[OpKey, Rule] = {
-    **{(MICROSOFT, f"{kind}Training"): _forward_only for kind in _PLACES},
-    **{(MICROSOFT, f"{kind}Grad"): _unpaired for kind in _PLACES},
+RULES: dict[str, Rule] = {
+    **{f"{kind}Training": _forward_only for kind in _PLACES},
+    **{f"{kind}Grad": _unpaired for kind in _PLACES},
 }

@@ -1,4 +1,4 @@
-"""The gradient of Resize.
+"""ResamplingGrad, the gradient of Resize.
 
 Resize is linear and works on each axis alone. So its weights along an axis are found by resizing a probe with
 the same attributes, and no rounding rule is written a second time.
@@ -11,16 +11,20 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
-from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.editing import Rule
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
-from onnx_poolgrad.graph.shape_rules import misjudged_sizes
-from onnx_poolgrad.rewrites.read.lowering.indexing import scatter_add
+from onnx_poolgrad.graph.nodes import attributes, is_absent, rank_of, required_inputs
+from onnx_poolgrad.graph.shape_rules import shaped_by
+from onnx_poolgrad.operators.indexing import listed_sizes, scatter_add
+from onnx_poolgrad.operators.registry import Operator, never
 
 _LONGEST_MATRIX_AXIS = 1024
+_ATTRIBUTES = (
+    *("axes", "mode", "coordinate_transformation_mode", "nearest_mode"),
+    *("cubic_coeff_a", "exclude_outside", "antialias"),
+)
 _REPEATING_MODES = {
     ("asymmetric", "floor"),
     ("half_pixel", "round_prefer_ceil"),
@@ -74,44 +78,54 @@ class _Stretch:
         return int(factor) if self.mode == "nearest" and rounding in _REPEATING_MODES and is_whole else None
 
 
-def resize_grad(b: Builder, node: ir.Node) -> ir.Value:
-    dy, x = required_inputs(node, 2)
-    settings, rank = attributes(node), rank_of(x)
-    settings.pop("extrapolation_value", None)
-    scales = optional_input(node, 3)
-    if scales is not None and scales.shape == [0]:
-        scales = None
-    if settings.pop("keep_aspect_ratio_policy", "stretch") != "stretch" and scales is None:
+def resize_gradient(
+    b: Builder, node: ir.Node, dy: ir.Value, x: ir.Value, roi: ir.Value | None, scales: ir.Value | None
+) -> ir.Value:
+    """Adds a ResamplingGrad over the axes that change. The node has the Resize's attributes."""
+    given, rank = attributes(node), rank_of(x)
+    scales = None if scales is None or is_absent(scales) else scales
+    if given.get("keep_aspect_ratio_policy", "stretch") != "stretch" and scales is None:
         raise UnsupportedError("keep_aspect_ratio_policy must be stretch")
-    axes = [axis % rank for axis in settings.pop("axes", range(rank))]
+    if given.get("coordinate_transformation_mode") != "tf_crop_and_resize":
+        roi = None
+    elif roi is None:
+        raise ModelError("tf_crop_and_resize needs the input roi")
+    axes = [axis % rank for axis in given.get("axes", range(rank))]
 
-    old, new = b.sizes(x), b.sizes(dy, rank)
-    factors = {axis: None if scales is None else b.Gather(scales, [i]) for i, axis in enumerate(axes)}
-    regions = {}
-    if settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        roi = required_inputs(node, 3)[2]
-        regions = {axis: b.Gather(roi, [i, len(axes) + i]) for i, axis in enumerate(axes)}
-    cropped = {axis for axis, region in regions.items() if constant_list(region) != [0, 1]}
-    factors = {a: factor for a, factor in factors.items() if a in cropped or not _is_kept(a, factor, x, dy)}
-    changes = b.minimum(sum((new[a] - old[a]) * (new[a] - old[a]) for a in factors), 1)
+    def is_kept(place: int) -> bool:
+        if roi is not None and constant_list(b.Gather(roi, [place, len(axes) + place])) != [0, 1]:
+            return False
+        return constant_list(b.Gather(scales, [place])) == [1] if scales else _keeps_size(axes[place], x, dy)
 
-    dx = b.cast(dy, b.accumulator_type(dy))
-    for axis in sorted(factors):
-        stretch = _Stretch(old[axis], new[axis], factors[axis], settings, changes, regions.get(axis))
-        outer, inner = product(old[:axis]), product(new[axis + 1 :])
-        dx = _transpose_axis(b, stretch, dx, outer, inner, is_signal=rank == 3)
-    return b.cast_like(b.reshape(dx, b.shape(x)), dy)
+    if not (places := [place for place in range(len(axes)) if not is_kept(place)]):
+        return b.reshape(dy, b.shape(x))
+    ends, absent = [len(axes) + place for place in places], b.constant([], ir.DataType.FLOAT)
+    inputs = b.Gather(roi, places + ends) if roi else absent, b.Gather(scales, places) if scales else absent
+    settings = {name: given.get(name) for name in _ATTRIBUTES} | {"axes": [axes[place] for place in places]}
+    return b.op("ResamplingGrad", dy, b.shape(x), *inputs, domain=DOMAIN, **settings)
 
 
-def _is_kept(axis: int, scale: ir.Value | None, x: ir.Value, dy: ir.Value) -> bool:
-    if scale is not None:
-        return constant_list(scale) == [1]
-
+def _keeps_size(axis: int, x: ir.Value, dy: ir.Value) -> bool:
     def has_same_size(y: ir.Value) -> bool:
         return x.shape is not None and y.shape is not None and y.shape[axis] == x.shape[axis]
 
     forward = [reader.outputs[0] for reader in x.consumers() if reader.op_type == "Resize"]
     return has_same_size(dy) or (bool(forward) and all(map(has_same_size, forward)))
+
+
+def _standard_form(b: Builder, node: ir.Node) -> ir.Value:
+    (dy, x_shape, roi, scales), settings = required_inputs(node, 4), attributes(node)
+    axes, old = settings.pop("axes"), listed_sizes(b, x_shape)
+    new = b.sizes(dy, len(old))
+    changes = b.minimum(sum((new[axis] - old[axis]) * (new[axis] - old[axis]) for axis in axes), 1)
+    dx = b.cast(dy, b.accumulator_type(dy))
+    for axis, place in sorted((axis, place) for place, axis in enumerate(axes)):
+        scale = None if is_absent(scales) else b.Gather(scales, [place])
+        region = None if is_absent(roi) else b.Gather(roi, [place, len(axes) + place])
+        stretch = _Stretch(old[axis], new[axis], scale, settings, changes, region)
+        outer, inner = product(old[:axis]), product(new[axis + 1 :])
+        dx = _transpose_axis(b, stretch, dx, outer, inner, is_signal=len(old) == 3)
+    return b.cast_like(b.reshape(dx, x_shape), dy)
 
 
 def _transpose_axis(
@@ -152,28 +166,7 @@ def _scatter_to_neighbours(b: Builder, stretch: _Stretch, dy: ir.Value) -> ir.Va
     return b.Add(spread(b.Min(odd, last), odd_share), spread(b.Min(even, last), b.Sub(dy, odd_share)))
 
 
-def resize_with_misjudged_size(b: Builder, node: ir.Node) -> ir.Value | None:
-    """onnxruntime folds Shape nodes by the size that onnx infers, so a wrong one is given outright."""
-    if not (true := misjudged_sizes(node)):
-        return None
-    (x,), settings, scales = required_inputs(node, 1), attributes(node), constant_list(node.inputs[2]) or []
-    if settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        return None
-    settings.pop("keep_aspect_ratio_policy", None)
-    rank = rank_of(x)
-    listed = {
-        axis % rank: scale for axis, scale in zip(settings.pop("axes", range(rank)), scales, strict=False)
-    }
-    others = [1.0 if axis in true else listed.get(axis, 1.0) for axis in range(rank)]
-    if set(others) != {1}:
-        scaled = b.Resize(x, None, others, **settings)
-        if scaled.shape == x.shape:
-            raise UnsupportedError("its scales give other sizes than onnx infers; give it sizes instead")
-        x = scaled
-    return b.Resize(x, None, None, [true.get(axis, b.size(x, axis)) for axis in range(rank)], **settings)
-
-
-RULES: dict[OpKey, Rule] = {
-    ("", "Resize"): resize_with_misjudged_size,
-    (MICROSOFT, "ResizeGrad"): resize_grad,
-}
+_INPUTS = ("dY", "x_shape", "roi", "scales")
+OPERATORS = [
+    Operator("ResamplingGrad", _INPUTS, ("dX",), _ATTRIBUTES, shaped_by(1), _standard_form, has_kernel=never)
+]

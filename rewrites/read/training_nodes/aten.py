@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.registry import Backward
+from onnx_poolgrad.autodiff.rules.composite import through
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, detach, optional_input, rank_of, required_inputs
+from onnx_poolgrad.operators.indexing import embedding_shares, gather_gradient, listed_sizes, scatter_add
 from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients, normalized
-from onnx_poolgrad.rewrites.read.lowering.derived import transposed
 
 ATEN = ("org.pytorch.aten", "ATen")
 _INT64, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
@@ -44,24 +45,29 @@ def _counting(b: Builder, count: Size) -> ir.Value:
     return b.Range(b.scalar(0), b.scalar(count), b.scalar(1))
 
 
+def _transposed(
+    b: Builder, linear: Callable[[ir.Value], ir.Value], x_shape: ir.Value, dy: ir.Value
+) -> ir.Value:
+    """dX by our own rules, for a linear function of an X of which only the shape is at hand."""
+    forward = ir.Node("", "Linear", [b.zeros(listed_sizes(b, x_shape), dy)])
+    try:
+        (dx,) = through(lambda b, n: [linear(n.x)], b, Backward(forward, [dy], [True]))
+    finally:
+        detach(forward)
+    assert dx is not None
+    return dx
+
+
 def _embedding(b: Builder, node: ir.Node) -> ir.Value:
     return b.Gather(*required_inputs(node, 2))
 
 
 def _embedding_backward(b: Builder, node: ir.Node) -> ir.Value:
-    """The padding row never learns, and a row may get the mean of its gradients for their sum."""
-    dy, rows, count, padding = required_inputs(node, 4)
-    rows, count = b.cast(rows, _INT64), b.Reshape(count, [1])
-
-    def summed(shape: ir.Value, terms: ir.Value) -> ir.Value:
-        return b.op("GatherGrad", shape, rows, terms, domain=MICROSOFT, axis=0)
-
-    if constant_list(padding) != [-1]:
-        dy = b.Where(b.Unsqueeze(b.Equal(rows, b.reshape(padding, [])), [-1]), 0, dy)
-    if _number(node, 4, "scale_grad_by_freq", 0):
-        uses = summed(count, b.Expand(b.constant_like(1, dy), b.shape(rows)))
-        dy = b.Div(dy, b.Unsqueeze(b.Gather(uses, rows), [-1]))
-    return summed(b.Concat(count, b.vector([b.size(dy, -1)]), axis=0), dy)
+    dy, rows, listed, padding = required_inputs(node, 4)
+    (count,), by_frequency = b.unpack(b.Reshape(listed, [1]), 1), _number(node, 4, "scale_grad_by_freq", 0)
+    skipped = None if constant_list(padding) == [-1] else b.reshape(padding, [])
+    shares = embedding_shares(b, dy, rows, count, skipped, bool(by_frequency))
+    return gather_gradient(b, shares, rows, b.vector([count, b.size(dy, -1)]))
 
 
 def _diagonal(b: Builder, x: ir.Value, node: ir.Node, first: int) -> ir.Value:
@@ -91,7 +97,7 @@ def _and_backward(name: str, view: Callable[[Builder, ir.Value, ir.Node, int], i
 
     def backward(b: Builder, node: ir.Node) -> ir.Value:
         dy, x_shape = required_inputs(node, 2)
-        return transposed(b, lambda x: view(b, x, node, 2), x_shape, dy)
+        return _transposed(b, lambda x: view(b, x, node, 2), x_shape, dy)
 
     return {name: lambda b, node: view(b, required_inputs(node, 1)[0], node, 1), f"{name}_backward": backward}
 
@@ -112,7 +118,7 @@ def _selected_backward(b: Builder, node: ir.Node) -> ir.Value:
     axis = _number(node, 1, "dim")
     if not _number(node, 4, "keepdim", 0):
         dy, places = b.Unsqueeze(dy, [axis]), b.Unsqueeze(places, [axis])
-    return b.op("GatherElementsGrad", dy, x_shape, places, domain=MICROSOFT, axis=axis)
+    return scatter_add(b, x_shape, places, dy, axis)
 
 
 def _argmax(b: Builder, node: ir.Node) -> ir.Value:
@@ -179,7 +185,7 @@ def _upsampling(name: str, rank: int) -> dict[str, Rule]:
         if any(node.inputs[3 + is_cubic :]):
             raise UnsupportedError("it is given scales, which ORTModule never does")
         aligns = is_cubic and _number(node, 3, "align_corners")
-        return transposed(b, lambda x: resample(b, x, b.sizes(dy, rank + 2)[2:], aligns), x_shape, dy)
+        return _transposed(b, lambda x: resample(b, x, b.sizes(dy, rank + 2)[2:], aligns), x_shape, dy)
 
     return {f"{name}.vec": forward, f"{name}_backward": backward}
 
@@ -221,10 +227,3 @@ _OPERATORS: dict[str, Rule] = {
     **_upsampling("upsample_nearest3d", 3),
     **_upsampling("upsample_bicubic2d", 2),
 }
-
-
-def _aten(b: Builder, node: ir.Node) -> Replacement | None:
-    return rule(b, node) if (rule := aten_rule(node)) else None
-
-
-RULES: dict[OpKey, Rule] = {ATEN: _aten}

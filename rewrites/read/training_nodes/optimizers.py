@@ -9,10 +9,10 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.sequences import listed_items
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.names import name_provisionally
-from onnx_poolgrad.graph.nodes import OpKey, attributes, dtype_of, optional_input, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, dtype_of, optional_input, required_inputs
 
 UPDATED_INPUTS = {"AdamWOptimizer": (2, 4, 5), "SGDOptimizerV2": (1,)}
 """The inputs that each optimizer changes in place; its outputs after the first are their new values."""
@@ -102,8 +102,8 @@ def clip_gradient_norm(b: Builder, node: ir.Node) -> ir.Value:
     return _map(b, [gradients], 1, lambda b, gradient: [b.Mul(gradient, factor)])[0]
 
 
-RULES: dict[OpKey, Rule] = {
-    (MICROSOFT, "AdamWOptimizer"): adamw,
-    (MICROSOFT, "InplaceClipGradNorm"): clip_gradient_norm,
-    (MICROSOFT, "SGDOptimizerV2"): sgd,
+RULES: dict[str, Rule] = {
+    "AdamWOptimizer": adamw,
+    "InplaceClipGradNorm": clip_gradient_norm,
+    "SGDOptimizerV2": sgd,
 }

@@ -4,42 +4,23 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, product
-from onnx_poolgrad.graph.domains import MICROSOFT
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
+from onnx_poolgrad.operators.cross_entropy import label_shares, logits_gradient
 
 
 def cross_entropy_grad(b: Builder, node: ir.Node) -> ir.Value:
-    """(softmax - one_hot(label)) times each sample's share of dLoss."""
-    d_loss, log_prob, labels = required_inputs(node, 3)
-    class_weights, bias = optional_input(node, 3), optional_input(node, 5)
-    ignored = optional_input(node, 4) or attributes(node).get("ignore_index")
-    reduction = attributes(node).get("reduction", "mean")
-    if reduction not in ("mean", "sum", "none"):
-        raise ModelError(f"reduction is {reduction!r}, expected mean, sum or none")
-
-    wide, classes = b.accumulator_type(log_prob), b.size(log_prob, 1)
-    labels = b.cast(labels, ir.DataType.INT64)
-    # The forward node counts a negative label from the end. This also makes an ignored one safe to look up.
-    wrapped = b.Mod(labels, classes)
-    if class_weights is None:
-        weights = b.Expand(b.constant(1, wide), b.shape(labels))
+    (d_loss, log_prob, labels), bias = required_inputs(node, 3), optional_input(node, 5)
+    inputs = d_loss, log_prob, labels, optional_input(node, 3) or b.absent(log_prob)
+    if (ignored := optional_input(node, 4)) is None:
+        d_logits = b.op("CrossEntropyGrad", *inputs, domain=DOMAIN, **attributes(node))
     else:
-        weights = b.Gather(b.cast(class_weights, wide), wrapped)
-    if ignored is not None:
-        weights = b.Where(b.Equal(labels, ignored), 0, weights)
-    share = b.Mul(weights, b.cast(d_loss, wide))
-    if reduction == "mean":
-        total = b.ReduceSum(weights, keepdims=0)
-        share = b.Div(share, b.Where(b.Equal(total, 0), 1, total))
-
-    each_class = b.reshape(b.Range(0, classes, 1), [classes, *[1] * (rank_of(log_prob) - 2)])
-    one_hot = b.cast(b.Equal(b.Unsqueeze(wrapped, [1]), each_class), wide)
-    d_logits = b.Mul(b.Sub(b.Exp(b.cast(log_prob, wide)), one_hot), b.Unsqueeze(share, [1]))
-    d_logits = b.cast_like(d_logits, log_prob)
+        given = attributes(node) | {"ignore_index": ignored}
+        d_logits = logits_gradient(b, log_prob, *label_shares(b, *inputs, given))
     return d_logits if bias is None else b.Add(d_logits, bias)
 
 
@@ -88,14 +69,14 @@ def older_cross_entropy_grad(b: Builder, node: ir.Node) -> ir.Value:
     return b.Mul(b.Sub(expected, shares), b.reshape(d_loss, []))
 
 
-RULES: dict[OpKey, Rule] = {
-    ("", "SparseSoftmaxCrossEntropy"): older_cross_entropy,
-    ("", "SparseSoftmaxCrossEntropyGrad"): older_cross_entropy_grad,
-    (MICROSOFT, "NegativeLogLikelihoodLossInternal"): cross_entropy_internal,
-    (MICROSOFT, "NegativeLogLikelihoodLossInternal2"): cross_entropy_internal,
-    (MICROSOFT, "SoftmaxCrossEntropy"): older_cross_entropy,
-    (MICROSOFT, "SoftmaxCrossEntropyGrad"): older_cross_entropy_grad,
-    (MICROSOFT, "SoftmaxCrossEntropyLossGrad"): cross_entropy_grad,
-    (MICROSOFT, "SoftmaxCrossEntropyLossInternal"): cross_entropy_internal,
-    (MICROSOFT, "SoftmaxCrossEntropyLossInternalGrad"): cross_entropy_grad,
+RULES: dict[str, Rule] = {
+    "SparseSoftmaxCrossEntropy": older_cross_entropy,
+    "SparseSoftmaxCrossEntropyGrad": older_cross_entropy_grad,
+    "NegativeLogLikelihoodLossInternal": cross_entropy_internal,
+    "NegativeLogLikelihoodLossInternal2": cross_entropy_internal,
+    "SoftmaxCrossEntropy": older_cross_entropy,
+    "SoftmaxCrossEntropyGrad": older_cross_entropy_grad,
+    "SoftmaxCrossEntropyLossGrad": cross_entropy_grad,
+    "SoftmaxCrossEntropyLossInternal": cross_entropy_internal,
+    "SoftmaxCrossEntropyLossInternalGrad": cross_entropy_grad,
 }

@@ -1,0 +1,83 @@
+"""The dialect of onnxruntime-training, pooling aside: its gradient nodes, fused nodes and optimizers.
+
+Each becomes our operators or standard ones, by the formula that the gradient rules use too.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.finite_gradients import mark_finite_gradients
+from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
+from onnx_poolgrad.graph.domains import MICROSOFT
+from onnx_poolgrad.graph.editing import Refusals, Rule, expand
+from onnx_poolgrad.graph.nodes import OpKey, op_key, output_is_used
+from onnx_poolgrad.graph.shape_inference import infer_model, refresh
+from onnx_poolgrad.graph.tidying import Unused, remove_unused
+from onnx_poolgrad.rewrites.read.training_nodes import (
+    arithmetic,
+    indexing,
+    layers,
+    losses,
+    normalization,
+    optimizers,
+    recurrent,
+)
+from onnx_poolgrad.rewrites.read.training_nodes.aten import ATEN, aten_rule
+
+_FAMILIES = (arithmetic, indexing, layers, losses, normalization, optimizers, recurrent)
+_IN_ONNX_DOMAIN = (
+    "BatchNormalization",
+    "LayerNormalization",
+    "SparseSoftmaxCrossEntropy",
+    "SparseSoftmaxCrossEntropyGrad",
+)
+CONVERSIONS: dict[OpKey, Rule] = {
+    ("" if op_type in _IN_ONNX_DOMAIN else MICROSOFT, op_type): rule
+    for family in _FAMILIES
+    for op_type, rule in family.RULES.items()
+}
+
+
+def conversion(node: ir.Node) -> Rule | None:
+    return aten_rule(node) if op_key(node) == ATEN else CONVERSIONS.get(op_key(node))
+
+
+def convert_nodes(
+    model: ir.Model, refusals: Refusals, spared: Unused = (), only_standard: bool = False
+) -> None:
+    """Takes a sorted, inferred model, and leaves it so."""
+    graph, opset = model.graph, model.opset_imports[""]
+    present = {node.op_type for node in graph.all_nodes() if node.domain == MICROSOFT}
+
+    def convert_early(op_type: str, rule: Rule) -> None:
+        expand(graph, opset, lambda node: rule if op_key(node) == (MICROSOFT, op_type) else None, refusals)
+
+    if "ConcatTraining" in present:  # It may join sizes, and only Concat lets inference follow them.
+        convert_early("ConcatTraining", indexing.concat_training)
+    if recurrent.convert_pairs(model, refusals) or "ConcatTraining" in present:
+        graph.sort()
+        infer_model(model)
+    remove_unused(graph, spared)
+    if "BroadcastGradientArgs" in present:
+        # This goes first, as the values that replace others are not marked.
+        mark_shared_sizes(
+            graph, [value for value in graph.inputs if (value.name or "").endswith(GRAD_SUFFIX)]
+        )
+        convert_early("BroadcastGradientArgs", arithmetic.known_broadcast)
+
+    def rule_for(node: ir.Node) -> Rule | None:
+        # What some nodes give is known only once they are converted.
+        if any(output.name and (output.type is None or output.shape is None) for output in node.outputs):
+            refresh(node, model)
+        # onnxruntime has this one, but without its second output.
+        if op_key(node) == ("", "SimplifiedLayerNormalization") and (
+            only_standard or output_is_used(node, 1)
+        ):
+            return normalization.rms_norm
+        return conversion(node)
+
+    expand(graph, opset, rule_for, refusals)
+    if "ReluGrad" in present:
+        mark_finite_gradients(graph)
