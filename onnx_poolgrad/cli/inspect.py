@@ -25,7 +25,7 @@ from onnx_poolgrad.export.losses.options import LossOptions
 from onnx_poolgrad.export.losses.predictions import find_predictions, judged_values
 from onnx_poolgrad.export.pipeline import normalize
 from onnx_poolgrad.export.randomness import take_seed_as_input
-from onnx_poolgrad.export.storage import part_statistics
+from onnx_poolgrad.export.storage import split_statistics
 from onnx_poolgrad.export.weights.choosing import Weights
 from onnx_poolgrad.export.weights.listing import UNTRAINED_KEY, list_forward, list_step
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
@@ -76,7 +76,7 @@ def _weights(path: str, report: Inspection) -> list[TensorGroup]:
     try:
         with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
             normalize(model, None)
-            statistics = part_statistics(model)
+            statistics = split_statistics(model)
             try:
                 predictions = judged_values(LossOptions(), find_predictions(model, LossOptions()))
             except PoolGradError:  # The user will have to name them.

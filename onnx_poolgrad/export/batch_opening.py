@@ -25,7 +25,7 @@ _MOST_STORED_BYTES = 2**30
 _MOST_INPUT_ELEMENTS = 2**25
 _MOST_GUESSES = 4
 _SECONDS = 60
-_FAINT = 1e-3
+_NEAR_ZERO = 1e-3
 
 
 def fixed_sizes(graph: ir.Graph) -> list[int]:
@@ -54,8 +54,8 @@ def open_batch(model: ir.Model, judged: Sequence[str]) -> dict[str, int]:
                 shapes = {name: np.shape(array) for name, array in trial.feeds.items()}
             edits = find_edits(model, shapes, axes, size)
             opened, symbol = model.clone(), _unused_symbol(model.graph)
-            twins = dict(zip(model.graph, opened.graph, strict=True))
-            _open(opened, axes, symbol, {twins[node]: listed for node, listed in edits.items()})
+            copies = dict(zip(model.graph, opened.graph, strict=True))
+            _open(opened, axes, symbol, {copies[node]: listed for node, listed in edits.items()})
             trial = trial or _Trial(model, judged)
             output_axes = trial.prove(opened, axes, size)
         except PoolGradError as fault:
@@ -194,7 +194,7 @@ def _stand_ins(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
         )
         if tensor is not None and tensor.size and tensor.dtype.is_floating_point() and is_factor:
             array = tensor.numpy()
-            if abs(array.flat[0]) < _FAINT and np.abs(array).max() < _FAINT:
+            if abs(array.flat[0]) < _NEAR_ZERO and np.abs(array).max() < _NEAR_ZERO:
                 # A zero state, [layers, batch, size], must stay the same for each sample.
                 row = random.uniform(0.05, 0.2, array.shape[-1:] if array.ndim > 2 else array.shape)
                 found[name] = ir.Tensor(

@@ -41,7 +41,7 @@ class BatchAxis:
 
 @dataclass(frozen=True)
 class Resizing:
-    """Has a node give `dims`, where `axis` has its size for one sample, and is to grow with the batch."""
+    """Makes a node's result have `dims`, with the size at `axis` multiplied by the batch size."""
 
     dims: Sequence[Dim]
     axis: int
@@ -134,8 +134,8 @@ def find_edits(
     if any(fact_of(value).dims != list(shapes.get(name_of(value), ())) for value in model.graph.inputs):
         infer_model(traced)
     tracer, found = _Tracer(traced, axes, size), {}
-    for node, twin in zip(list(model.graph), list(traced.graph), strict=True):
-        if edits := tracer.follow(twin, fact_of(node.outputs[0]).dims if node.outputs else None):
+    for node, copy in zip(list(model.graph), list(traced.graph), strict=True):
+        if edits := tracer.follow(copy, fact_of(node.outputs[0]).dims if node.outputs else None):
             found[node] = edits
     return found
 
@@ -208,8 +208,8 @@ class _Tracer:
         """What inference cannot see is left to the trial. A BatchNorm's statistics are meant to mix."""
         outputs = node.outputs[:1] if "BatchNorm" in node.op_type else node.outputs
         seen = [y for y in outputs if y.name and 0 not in self._fixed.get(y, [0])]
-        is_blind = any(x in self._from_samples and x not in self._batch_axes for x in node.inputs)
-        return is_blind or all(self._grown_axis(y) is not None for y in seen)
+        is_untraced = any(x in self._from_samples and x not in self._batch_axes for x in node.inputs)
+        return is_untraced or all(self._grown_axis(y) is not None for y in seen)
 
     def _inherited(self, node: ir.Node, output: ir.Value, axis: int) -> BatchAxis:
         sources = [

@@ -49,7 +49,7 @@ from onnx_poolgrad.graph.editing import Refusals, without_collection
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.shape_inference import infer_model
-from onnx_poolgrad.graph.size_names import declare_parted_names, part_shared_names
+from onnx_poolgrad.graph.size_names import declare_split_names, split_shared_names
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.inference.eval_patch import computes_in_eval, refuse_adapters_in_eval
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY, record_forward
@@ -192,7 +192,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     signature, check = Signature.of(model), SelfCheck(model, options.check)
     normalize(model, options.rewrite.opset)
     dump(model, "export-normalize")
-    statistics = storage.part_statistics(model)
+    statistics = storage.split_statistics(model)
     signature.fixed = _open_batch(model, options)
     predictions = find_predictions(model, options.loss)
     inputs, outputs = plain_net(graph, options.loss)
@@ -215,14 +215,14 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     storage.make_inputs(graph, {*weights.all, *trained, *statistics, *large, *extras.values()})
     infer_model(model)
 
-    part_shared_names(model, inputs)
+    split_shared_names(model, inputs)
     warn_if_unshippable(model)
     interface = Interface(model)
     graph.outputs[:] = seeded
     loss, seeds = _add_objective(interface, options.loss, predictions, list(outputs.values()))
     stabilise_logarithms(model, extras.values())
     record_forward(model, inputs, outputs, loss, noise=options.inference_noise)
-    declare_parted_names(graph)
+    declare_split_names(graph)
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
     dump(model, "export-loss")
 
@@ -269,7 +269,7 @@ def normalize(model: ir.Model, opset: int | None) -> None:
     prepare_forward(model, opset)
     graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
     pool_as_onnxruntime_does(model)
-    storage.part_merged_tensors(model)
+    storage.split_merged_tensors(model)
     storage.lift_constants(graph)
     remove_unused(graph)
     restore_parameters(model)

@@ -17,7 +17,7 @@ from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import needed_for
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import label, subgraphs
-from onnx_poolgrad.graph.waiting import delayed, nothing_of
+from onnx_poolgrad.graph.waiting import delayed, ordering_token
 
 
 def dequantize_late(model: ir.Model, trained: Collection[ir.Value]) -> None:
@@ -59,7 +59,7 @@ def _is_packed(value: ir.Value) -> bool:
 def _copy(
     b: Builder, nodes: list[ir.Node], packed: Collection[ir.Value], awaited: ir.Value
 ) -> dict[ir.Value | None, ir.Value]:
-    nothing = nothing_of(b, awaited)
+    token = ordering_token(b, awaited)
     copies: dict[ir.Value | None, ir.Value] = {}
     for node in nodes:
         inputs = [copies.get(x, x) for x in node.inputs]
@@ -67,7 +67,7 @@ def _copy(
         stored = (
             [1] if node.op_type == "DequantizeLinear" else [i for i, x in enumerate(inputs) if x in packed]
         )
-        inputs = [delayed(b, x, nothing) if x and index in stored else x for index, x in enumerate(inputs)]
+        inputs = [delayed(b, x, token) if x and index in stored else x for index, x in enumerate(inputs)]
         made = b.copy(node, *inputs)
         copies |= {old: b.shaped_like(new, old) for old, new in zip(node.outputs, made, strict=True)}
     return copies

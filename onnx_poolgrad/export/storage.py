@@ -45,11 +45,11 @@ def was_literal(value: ir.Value) -> bool:
 
 
 def was_merged(value: ir.Value) -> bool:
-    """Whether `part_merged_tensors` made it."""
+    """Whether `split_merged_tensors` made it."""
     return _MERGED in value.meta
 
 
-def part_merged_tensors(model: ir.Model) -> None:
+def split_merged_tensors(model: ir.Model) -> None:
     """Any other Identity of a weight ties two layers together, and stays."""
     if model.producer_name == KEEP_AS_STORED or not has_pytorch_names(model):
         return
@@ -58,7 +58,7 @@ def part_merged_tensors(model: ir.Model) -> None:
             _copy_if_stored(node.outputs[0]).meta[_MERGED] = True
 
 
-def part_statistics(model: ir.Model) -> list[ir.Value]:
+def split_statistics(model: ir.Model) -> list[ir.Value]:
     """The running statistics of training-mode BatchNorm. Only two uses of one layer still share any."""
     interface, statistics = Interface(model), []
     for node in list(filter(uses_batch_statistics, model.graph.all_nodes())):
@@ -76,7 +76,7 @@ def part_statistics(model: ir.Model) -> list[ir.Value]:
                 continue
             if any(at != index or not _same_layer(user, node) for user, at in value.uses()):
                 name = interface.unused_name(name_of(value))
-                value = interface.add_initializer(name, twin(value.const_value))
+                value = interface.add_initializer(name, lazy_copy(value.const_value))
                 node.replace_input_with(index, value)
             statistics.append(value)
     return statistics
@@ -106,13 +106,15 @@ def _store_in_place_of(node: ir.Node, tensor: ir.TensorProtocol) -> ir.Value:
     graph, (old,) = node.graph, node.outputs
     assert graph is not None
     shape = ir.Shape(tensor.shape.numpy())
-    new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=twin(tensor))
+    new = ir.Value(
+        name=old.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=lazy_copy(tensor)
+    )
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(node, safe=True)
     graph.register_initializer(new)
     return new
 
 
-def twin(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """The same contents, unread, in an object that can bear another name."""
+def lazy_copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same contents, not yet read, in an object that can have another name."""
     return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))

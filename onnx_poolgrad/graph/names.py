@@ -35,7 +35,7 @@ def stem(item: ir.Node | ir.Value) -> str:
 
 
 def settle_names(root: ir.Graph) -> None:
-    """Numbers the provisional names in graph order, and parts repeated ones. Others are kept."""
+    """Numbers the provisional names in graph order, and makes repeated ones unique. Others are kept."""
     graphs = all_graphs(root)
     for graph in graphs:
         _make_unique(list(graph), fixed=set())
@@ -45,7 +45,7 @@ def settle_names(root: ir.Graph) -> None:
     taken = {stem(value) for value in (*declared, *results) if not is_provisional(value)}
     results += [value for graph in graphs[1:] for value in graph.inputs]
     _make_unique([value for value in results if is_provisional(value)], fixed=taken)
-    _part_shadowed(root, collections.ChainMap(), taken | {value.name or "" for value in results})
+    _rename_shadowed(root, collections.ChainMap(), taken | {value.name or "" for value in results})
 
 
 def _make_unique(items: list[ir.Node] | list[ir.Value], fixed: set[str]) -> None:
@@ -64,7 +64,7 @@ def _make_unique(items: list[ir.Node] | list[ir.Value], fixed: set[str]) -> None
         seen.add(item.name or "")
 
 
-def _part_shadowed(graph: ir.Graph, outer: collections.ChainMap[str, ir.Value], taken: set[str]) -> None:
+def _rename_shadowed(graph: ir.Graph, outer: collections.ChainMap[str, ir.Value], taken: set[str]) -> None:
     visible = outer.new_child()
     results = (output for node in graph for output in node.outputs)
     for value in (*graph.inputs, *graph.initializers.values(), *graph.outputs, *results):
@@ -74,4 +74,4 @@ def _part_shadowed(graph: ir.Graph, outer: collections.ChainMap[str, ir.Value], 
             visible[value.name] = value
     for node in graph:
         for body in subgraphs(node):
-            _part_shadowed(body, visible, taken)
+            _rename_shadowed(body, visible, taken)

@@ -355,10 +355,10 @@ def _infer_loop(loop: Loop, model: ir.Model) -> None:
             if isinstance(inner.type, ir.TensorType):
                 assume(inner, Fact(None, stated and [None] * len(stated)) if fact.dims is None else fact)
         _infer_graph(loop.body, model)
-        lasting = [*map(common, facts, map(fact_of, loop.after)), *facts[loop.states :]]
-        if loop.is_scan or lasting == facts:
+        stable = [*map(common, facts, map(fact_of, loop.after)), *facts[loop.states :]]
+        if loop.is_scan or stable == facts:
             break
-        facts = lasting
+        facts = stable
     states = [
         Fact(None, [None] * len(after.shape))
         if fact.dims is None

@@ -18,7 +18,7 @@ from onnx_poolgrad.graph.nodes import attributes
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model, is_own_symbol, refresh
 
 
-def part_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
+def split_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
     """Takes an inferred model and the names of its data inputs, and leaves it inferred."""
     inputs = [x for x in model.graph.inputs if x.name in names and x.shape is not None]
     holders: dict[str, list[tuple[ir.Value, int]]] = collections.defaultdict(list)
@@ -58,7 +58,7 @@ def part_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
         infer_model(model)
 
 
-def declare_parted_names(graph: ir.Graph) -> None:
+def declare_split_names(graph: ir.Graph) -> None:
     """Writes the new names into the file too, since onnxruntime shares buffers between sizes of one name."""
     for x in graph.inputs:
         (dtype, stated), dims = declared(x), fact_of(x).dims
@@ -67,7 +67,7 @@ def declare_parted_names(graph: ir.Graph) -> None:
             declare(x, Fact(dtype, [new if str(new).startswith(f"{old}_of_") else old for old, new in pairs]))
 
 
-def part_repeated_names(graph: ir.Graph) -> None:
+def split_repeated_names(graph: ir.Graph) -> None:
     """Only the names that one input has twice. The graph must be inferred again."""
     for x in graph.inputs:
         for axis, name in enumerate(dims := dims_of(x)):

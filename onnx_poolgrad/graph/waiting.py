@@ -1,4 +1,4 @@
-"""Keeps a node from running before another tensor is there. ONNX has no other order than that of the data."""
+"""Makes a node wait for a tensor that it does not need. ONNX orders nodes only by their inputs."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import rank_of
 
 
-def nothing_of(b: Builder, awaited: ir.Value) -> ir.Value:
-    """An empty vector, which costs nothing, and which no runtime knows before it has the tensor."""
+def ordering_token(b: Builder, awaited: ir.Value) -> ir.Value:
+    """An empty vector that a runtime can compute only after `awaited`, at no cost."""
     return b.Reshape(b.Slice(awaited, [0], [0], [0]), [-1])
 
 
-def delayed(b: Builder, x: ir.Value, nothing: ir.Value) -> ir.Value:
-    """X, once `nothing` is there."""
-    same_sizes = b.Concat([0] * rank_of(x), b.cast(nothing, ir.DataType.INT64), axis=0)
+def delayed(b: Builder, x: ir.Value, token: ir.Value) -> ir.Value:
+    """A view of X that depends on the token, so that its readers run after what the token awaits."""
+    same_sizes = b.Concat([0] * rank_of(x), b.cast(token, ir.DataType.INT64), axis=0)
     return b.shaped_like(b.multi("Reshape", x, same_sizes, outputs=1)[0], x)

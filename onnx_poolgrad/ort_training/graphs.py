@@ -84,8 +84,8 @@ def find_values(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
 def _part_named_copies(model: ir.Model, names: Collection[str]) -> None:
     """PyTorch stores equal tensors once. They stay tied, unless the script asks for a copy by its name."""
     if any(node.op_type == "Identity" and node.outputs[0].name in names for node in model.graph):
-        storage.part_merged_tensors(model)
-    storage.part_statistics(model)
+        storage.split_merged_tensors(model)
+    storage.split_statistics(model)
     model.producer_name = "onnx-poolgrad"
 
 

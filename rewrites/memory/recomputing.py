@@ -18,7 +18,7 @@ from onnx_poolgrad.graph.editing import builder_for, needed_for
 from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.matching import look_through
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
-from onnx_poolgrad.graph.waiting import delayed, nothing_of
+from onnx_poolgrad.graph.waiting import delayed, ordering_token
 from onnx_poolgrad.rewrites.memory.segments import best_cuts
 
 _CHEAP = ("Activation", "Normalization", "SeededDropout")
@@ -159,7 +159,7 @@ class _Copier:
             if node.op_type == "Normalization" and is_absent(required_inputs(node, 6)[5]):
                 inputs[4:] = node.outputs[1:3]
             if fresh.keys().isdisjoint(node.inputs):
-                inputs = self._held_back(b, node, inputs, nothing_of(b, signal))
+                inputs = self._held_back(b, node, inputs, ordering_token(b, signal))
             pairs = zip(node.outputs, b.copy(node, *inputs), strict=True)
             fresh |= {old: b.shaped_like(new, old) for old, new in pairs if old in self._dropped}
         self._copies |= {old: fresh[old] for old in self._worth_keeping(list(fresh), wanted)}
@@ -178,15 +178,15 @@ class _Copier:
         ]
 
     def _held_back(
-        self, b: Builder, node: ir.Node, inputs: list[ir.Value | None], nothing: ir.Value
+        self, b: Builder, node: ir.Node, inputs: list[ir.Value | None], token: ir.Value
     ) -> list[ir.Value | None]:
         """An absent input of ours can do the waiting, and then a standard form has no trace of it."""
         if node.domain == DOMAIN and self._opset >= 14:
             for index, x in enumerate(inputs):
-                if x is not None and is_absent(x) and x.dtype == nothing.dtype:
-                    return [*inputs[:index], b.Reshape(nothing, [0], allowzero=1), *inputs[index + 1 :]]
+                if x is not None and is_absent(x) and x.dtype == token.dtype:
+                    return [*inputs[:index], b.Reshape(token, [0], allowzero=1), *inputs[index + 1 :]]
         first = next(x for x in inputs if x is not None and x.shape)
-        late = delayed(b, first, nothing)
+        late = delayed(b, first, token)
         return [late if x is first else x for x in inputs]
 
 

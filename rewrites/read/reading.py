@@ -8,7 +8,7 @@ from onnx_poolgrad.autodiff import expand_gradient_nodes
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.shape_inference import infer_model
-from onnx_poolgrad.graph.size_names import part_repeated_names
+from onnx_poolgrad.graph.size_names import split_repeated_names
 from onnx_poolgrad.graph.tidying import Unused, find_unused
 from onnx_poolgrad.inference.forward_record import record_generated_forward
 from onnx_poolgrad.io.checkpoints import store_weights
@@ -54,7 +54,7 @@ def read_model(
 def _read_dialects(model: ir.Model, options: RewriteOptions, refusals: Refusals) -> None:
     read_dialects(model, options.x_shapes, refusals)
     model.graph.sort()
-    part_repeated_names(model.graph)
+    split_repeated_names(model.graph)
     infer_model(model)
 
 

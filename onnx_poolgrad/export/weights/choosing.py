@@ -14,7 +14,7 @@ from onnx_poolgrad.export.patterns import Finder
 from onnx_poolgrad.export.weights.aliases import Aliases
 from onnx_poolgrad.export.weights.judging import Reason, judge
 from onnx_poolgrad.export.weights.marks import Marks
-from onnx_poolgrad.export.weights.sharing import PARTED
+from onnx_poolgrad.export.weights.sharing import SPLIT_FROM
 from onnx_poolgrad.format.interface import name_of
 
 _REWRITTEN_BY = "pkg.onnxscript.rewriter.rule_name"
@@ -96,8 +96,8 @@ class Weights:
         return Finder({v: aliases.of(v) if v in self._verdicts else [name_of(v)] for v in stored})
 
     def _copies(self, names: Collection[str]) -> list[ir.Value]:
-        """A name from the file stands for all the tensors into which that one was parted."""
-        return [v for v in self._verdicts if PARTED in v.meta and name_of(v.meta[PARTED]) in names]
+        """A name from the file stands for all the tensors into which that one was split."""
+        return [v for v in self._verdicts if SPLIT_FROM in v.meta and name_of(v.meta[SPLIT_FROM]) in names]
 
     def _to_train(self, pattern: str, weights: Sequence[ir.Value]) -> list[ir.Value]:
         """A name in full may be any tensor that a gradient reaches. A glob prefers the weights."""

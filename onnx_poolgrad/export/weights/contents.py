@@ -1,4 +1,4 @@
-"""What a stored tensor's numbers say of their origin: a formula, a keyboard, or training."""
+"""What a stored tensor's numbers say of their origin: computed by a formula, typed in, or trained."""
 
 from __future__ import annotations
 

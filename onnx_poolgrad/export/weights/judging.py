@@ -1,4 +1,4 @@
-"""Tells whether a stored tensor is learnt. Marks count most, then telling contents, names and places."""
+"""Tells whether a stored tensor is learnt: by PyTorch's notes first, then by its contents, name and uses."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from onnx_poolgrad.export.weights.places import (
     producer,
     readers,
 )
-from onnx_poolgrad.export.weights.sharing import PARTED
+from onnx_poolgrad.export.weights.sharing import SPLIT_FROM
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.facts import static_shape
@@ -53,7 +53,7 @@ class Reason(enum.Enum):
 _EXPONENT_STEPS = ("Abs", "Add", "Cast", "Clip", "Div", "Exp", "Mul", "Reciprocal", "Reshape", "Softplus")
 _ANGLE_STEPS = traits.ARITHMETIC | {"Concat", "Einsum", "Expand", "MatMul"}
 # Of a hard swish, a GELU and pixels.
-_FAMOUS_FACTORS = (6, math.sqrt(2), math.sqrt(2 / math.pi), 0.044715, 1.702, 127.5, 255)
+_KNOWN_FACTORS = (6, math.sqrt(2), math.sqrt(2 / math.pi), 0.044715, 1.702, 127.5, 255)
 _LARGEST_EPSILON = 1e-3
 _LARGEST_TYPED_FILTER = 1024
 _IN_A_LAYER = {Place.FILTER, Place.TABLE, Place.BIAS, Place.SCALE}
@@ -74,7 +74,7 @@ class _Judge:
         ]
         operands = [value for value in self._stored if Role.OPERAND in roles[value]]
         # Some converters write even the weights as Constant nodes.
-        self._has_only_literals = all(storage.was_literal(v.meta.get(PARTED, v)) for v in operands)
+        self._has_only_literals = all(storage.was_literal(v.meta.get(SPLIT_FROM, v)) for v in operands)
         self._uses = functools.cache(self._places.uses)
 
     def verdicts(self) -> dict[ir.Value, Reason | None]:
@@ -92,7 +92,7 @@ class _Judge:
         return verdicts
 
     def _naming(self, value: ir.Value) -> Naming:
-        if PARTED in value.meta:
+        if SPLIT_FROM in value.meta:
             return Naming.MADE_UP
         naming = naming_of(name_of(value), self._is_pytorch)
         if self._marks.are_present and naming is not Naming.LITERAL:
@@ -166,7 +166,7 @@ class _Judge:
         elif places & _IN_A_LAYER or naming is Naming.LIKELY:
             is_learnt = True
         else:
-            # Who writes a net by hand may well type a few small weights.
+            # A net written by hand may have a few small weights that were typed in.
             is_by_hand = not self._is_pytorch and naming is Naming.PLAIN
             may_be_typed = is_by_hand and array.size < 8 and np.abs(array).max() < 8
             is_learnt = not contents.is_orderly(array) and (may_be_typed or not contents.is_typed(array))
@@ -191,7 +191,7 @@ class _Judge:
             return naming is Naming.LIKELY or not _may_be_stride(number)
         if any(_is_constant_start(array, use) for use in uses):
             return True
-        origin = naming_of(name_of(value.meta.get(PARTED, value)), self._is_pytorch)
+        origin = naming_of(name_of(value.meta.get(SPLIT_FROM, value)), self._is_pytorch)
         # A norm without a scale is written with ones. In a trained net, real scales have moved from there.
         is_in_norms = all(use.node.op_type in NORMS for use in uses)
         if is_in_norms and origin in (Naming.LITERAL, Naming.MADE_UP) and self._has_trained_norms:
@@ -201,7 +201,7 @@ class _Judge:
         return any(self._starts_as(number, use, is_per_channel(value)) for use in uses)
 
     def _is_written_as_new(self, array: Array, use: Use) -> bool:
-        """Who names a tensor by hand would not spell out a step that does nothing, or one sum many times."""
+        """In a net written by hand, a tensor that does nothing or repeats one sum is an untrained weight."""
         node = use.node
         if node.op_type == "InstanceNormalization":  # After a Reshape, it is a GroupNorm's first half.
             return not made_by(use.other, "Reshape")
@@ -236,7 +236,7 @@ class _Judge:
         number = float(array.flat[0])
         if array.shape and any(_takes_one_number(use) for use in uses):
             return None
-        if any(self._spells_a_function(number, use) for use in uses):
+        if any(self._is_part_of_a_function(number, use) for use in uses):
             return Reason.LITERAL
         if self._is_pytorch and naming is not Naming.MADE_UP:
             return Reason.DOUBTFUL if naming is Naming.PLAIN and _may_be_stride(number) else None
@@ -254,9 +254,9 @@ class _Judge:
         curves = (node for node in self._graph.all_nodes() if node.op_type in ("Erf", "Tanh"))
         return any(reader.op_type == "Add" for node in curves for reader in node.outputs[0].consumers())
 
-    def _spells_a_function(self, number: float, use: Use) -> bool:
+    def _is_part_of_a_function(self, number: float, use: Use) -> bool:
         if use.node.op_type in ("Div", "Mul"):
-            return any(math.isclose(number, x, rel_tol=1e-4) for f in _FAMOUS_FACTORS for x in (f, 1 / f))
+            return any(math.isclose(number, x, rel_tol=1e-4) for f in _KNOWN_FACTORS for x in (f, 1 / f))
         if use.node.op_type != "Add":
             return False
         after = {node.op_type for node, _ in readers(use.node)}

@@ -39,7 +39,7 @@ class Marks:
         self._parameters = set(signature_targets(graph, "PARAMETER").values())
 
     def is_parameter(self, value: ir.Value) -> bool | None:
-        """None where the exporter has left no word."""
+        """None if the exporter's notes do not say."""
         if not self.are_present:
             return None
         if self.parameters_of(value):

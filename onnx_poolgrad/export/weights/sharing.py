@@ -22,8 +22,8 @@ from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.nodes import attributes, dtype_of
 from onnx_poolgrad.graph.shape_inference import declare
 
-PARTED = "onnx_poolgrad.parted"
-"""In the `meta` of a copy, whose name says nothing of it: the tensor that it was copied from."""
+SPLIT_FROM = "onnx_poolgrad.split_from"
+"""The key in a copy's `meta` for the tensor that it was copied from. A copy's own name tells nothing."""
 
 _Reading = tuple[ir.Node, int]
 _SMALLEST_TIED = 4
@@ -36,7 +36,7 @@ def restore_parameters(model: ir.Model) -> None:
     sharing = _Sharing(model)
     for value in _floats(model.graph):
         if len(value.uses()) > 1:
-            sharing.part(value)
+            sharing.split(value)
     sharing.tie_copies()
     for value in _floats(model.graph):
         sharing.merge_samples(value)
@@ -60,8 +60,8 @@ class _Sharing:
         # Where the older exporter's Identity nodes have survived, nothing else has merged tensors.
         self._is_unmerged = any(map(storage.was_merged, model.graph.initializers.values()))
 
-    def part(self, value: ir.Value) -> None:
-        """Gives each layer its own copy of what was stored once for being equal."""
+    def split(self, value: ir.Value) -> None:
+        """Gives each layer its own copy of a tensor into which the exporter merged equal ones."""
         readings = [(node, index) for node, index in value.uses() if self._places.uses_through(node, index)]
         sources = {reading: self._marks.source_at(*reading) for reading in readings}
         is_constant = self._marks.are_present and not self._marks.is_parameter(value)
@@ -84,8 +84,8 @@ class _Sharing:
                 continue
             assert value.const_value is not None
             name = self._name_for(value, key, group[0])
-            copy = self._interface.add_initializer(name, storage.twin(value.const_value))
-            copy.meta[PARTED] = value
+            copy = self._interface.add_initializer(name, storage.lazy_copy(value.const_value))
+            copy.meta[SPLIT_FROM] = value
             if isinstance(key, str):
                 note_source(copy, key)
             for node, index in group:
@@ -158,7 +158,7 @@ class _Sharing:
         alike: dict[Hashable, list[ir.Value]] = collections.defaultdict(list)
         by_size = collections.defaultdict(list)
         for value in _floats(self._graph):
-            if PARTED not in value.meta and not storage.was_literal(value):
+            if SPLIT_FROM not in value.meta and not storage.was_literal(value):
                 by_size[value.dtype, *sorted(_dims(value))].append(value)
         for value in (value for same in by_size.values() if len(same) > 1 for value in same):
             alike[self._tie_key(value)].append(value)
