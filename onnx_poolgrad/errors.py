@@ -1,7 +1,11 @@
 """Everything the package raises or warns on purpose."""
 
+import contextlib
+import contextvars
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+_IS_QUIET = contextvars.ContextVar("is_quiet", default=False)
 
 
 class PoolGradError(Exception):
@@ -47,7 +51,18 @@ class PoolGradWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(plain(message), PoolGradWarning, stacklevel=3)
+    if not _IS_QUIET.get():
+        warnings.warn(plain(message), PoolGradWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Drops our warnings in this thread. A filter is global, and two threads would leave it in place."""
+    token = _IS_QUIET.set(True)
+    try:
+        yield
+    finally:
+        _IS_QUIET.reset(token)
 
 
 def plain(text: object) -> str:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_poolgrad.checking.comparison import Difference, compare
-from onnx_poolgrad.errors import PoolGradWarning
+from onnx_poolgrad.errors import quietly
 from onnx_poolgrad.io.models import ModelSource, load_model
 from onnx_poolgrad.rewrites.backends.backend import Backend
 from onnx_poolgrad.rewrites.options import RewriteOptions
@@ -25,7 +24,7 @@ def check_model(source: ModelSource, given: Mapping[str, Any]) -> list[Differenc
     runnable, judged = load_model(source), load_model(source)
     if needs_rewrite(runnable):
         rewrite_in_place(runnable)
-    with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
+    with quietly():
         read_in_place(judged)
     return compare(runnable, judged, given)
 
@@ -35,7 +34,7 @@ def check_rewrite(
 ) -> list[Difference]:
     """Checks a rewrite against the original's own gradient nodes."""
     runnable, judged = rewritten.clone(), load_model(source)
-    with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
+    with quietly():
         if backend.whole is not None:
             rewrite_in_place(runnable, backend.whole, dataclasses.replace(options, x_shapes={}))
         read_in_place(judged, dataclasses.replace(options, opset=None))

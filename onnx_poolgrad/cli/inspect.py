@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from onnx_poolgrad.checking.inspection import (
 )
 from onnx_poolgrad.cli.output import say, show_table
 from onnx_poolgrad.cli.weight_list import show_weights
-from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+from onnx_poolgrad.errors import PoolGradError, quietly
 from onnx_poolgrad.export.losses.options import LossOptions
 from onnx_poolgrad.export.losses.predictions import find_predictions, judged_values
 from onnx_poolgrad.export.pipeline import normalize
@@ -74,7 +73,7 @@ def _weights(path: str, report: Inspection) -> list[TensorGroup]:
     if has_gradients or report.gradient_nodes or report.problems:
         return []
     try:
-        with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
+        with quietly():
             normalize(model, None)
             statistics = split_statistics(model)
             try:

@@ -7,12 +7,11 @@ data, there is nothing to compare with.
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import PoolGradError, PoolGradWarning, UnsupportedError
+from onnx_poolgrad.errors import PoolGradError, UnsupportedError, quietly
 from onnx_poolgrad.export.inference_model import inference_model
 from onnx_poolgrad.format.interface import LOSS, name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
@@ -95,7 +94,7 @@ class SelfCheck:
             raise UnsupportedError(f"in the training step, {found}{_WAY_OUT}")
         if has_inference_model:
             try:
-                with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
+                with quietly():
                     found = difference(inference_model(step), self._in_inference)
             except PoolGradError as fault:
                 # It is not our fault if onnxruntime's optimiser, or the time limit, stops the file too.

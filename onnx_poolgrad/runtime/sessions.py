@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +10,7 @@ import onnx_ir as ir
 from onnxruntime import OrtValue
 
 from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training
-from onnx_poolgrad.errors import DataError, PoolGradWarning
+from onnx_poolgrad.errors import DataError, quietly
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.roles import OPTIONAL_SUFFIX
 from onnx_poolgrad.graph.editing import without_collection
@@ -25,9 +23,6 @@ from onnx_poolgrad.runtime.opening import runtime_message, to_array, to_buffer
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.runners import Buffers as Buffers
 from onnx_poolgrad.runtime.runners import open_runners
-
-_FILTERING = threading.RLock()
-"""Two threads that catch warnings at once would leave their filter in place for good."""
 
 
 def to_buffers(arrays: Mapping[str, Array]) -> Buffers:
@@ -91,12 +86,7 @@ class Session:
         compute_as_in_training(part)
         # Any other back end compiles it when it opens a session.
         if not isinstance(placement, Placement) or placement.backend.has_kernels:
-            # Export gave these warnings.
-            with (
-                _FILTERING,
-                warnings.catch_warnings(action="ignore", category=PoolGradWarning),
-                without_collection(),
-            ):
+            with quietly(), without_collection():  # Export gave the warnings.
                 Compilation(part, CUSTOM).run([*CUSTOM.reading, *CUSTOM.passes])
         return cls(part, fed, placement)
 

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import base64
 import json
-import warnings
 
 import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.engines import ONNXRUNTIME
-from onnx_poolgrad.errors import PoolGradError, PoolGradWarning
+from onnx_poolgrad.errors import PoolGradError, quietly
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import attributes, model_nodes
@@ -60,7 +59,7 @@ def _lower(forward: ir.Model, backend: Backend) -> bool:
     """Whether the net has such a form; the step itself may do without the nodes that lack one."""
     job = Compilation(forward, backend)
     try:
-        with warnings.catch_warnings(action="ignore", category=PoolGradWarning):  # The step gave them.
+        with quietly():  # The step gave them.
             job.run([read])
             # A trainer finds its labels and its accuracy by these nodes, so they stay as they are.
             for node in forward.graph:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import DataError, PoolGradWarning
+from onnx_poolgrad.errors import DataError, quietly
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
@@ -50,7 +49,7 @@ def retarget(
             value.shape = ir.Shape(list(shape))
             declare(value, Fact(value.dtype, list(shape)))
     # Its first compilation gave the warnings.
-    with warnings.catch_warnings(action="ignore", category=PoolGradWarning):
+    with quietly():
         rewrite_in_place(model, for_users_net(backend), RewriteOptions(has_checked_inputs=True))
     limited = [value for value in model.graph.inputs if LIMIT_KEY in value.meta]
     return InputLimits(backend.engine.name, {str(x.name): (dtype_of(x), x.meta[LIMIT_KEY]) for x in limited})

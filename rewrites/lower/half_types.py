@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement, Rule
-from onnx_poolgrad.graph.nodes import attributes, subgraphs
+from onnx_poolgrad.graph.nodes import subgraphs
 
 _FLOAT16, _BFLOAT16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 # It has no bfloat16 kernel for the other operators that move items.
@@ -36,7 +36,7 @@ def _in_float32(b: Builder, node: ir.Node) -> Replacement:
     inputs = [
         b.cast(x, ir.DataType.FLOAT) if x and x.dtype in (_FLOAT16, _BFLOAT16) else x for x in node.inputs
     ]
-    results = b.multi(node.op_type, *inputs, outputs=len(node.outputs), **attributes(node))
+    results = b.copy(node, *inputs)
     return [
         b.cast(new, old.dtype) if old.dtype else new for old, new in zip(node.outputs, results, strict=True)
     ]

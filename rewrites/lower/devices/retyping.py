@@ -116,5 +116,5 @@ def _places(b: Builder, node: ir.Node) -> tuple[list[int], list[int]]:
 def _retyped(b: Builder, node: ir.Node, convert: Callable[[ir.Value], ir.Value]) -> list[ir.Value]:
     tied, _ = _places(b, node)
     inputs = [convert(x) if x and i in tied else x for i, x in enumerate(node.inputs)]
-    results = b.multi(node.op_type, *inputs, outputs=len(node.outputs), **attributes(node))
+    results = b.copy(node, *inputs)
     return [b.cast(new, dtype_of(old)) for old, new in zip(node.outputs, results, strict=True)]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
+from onnx_poolgrad.graph.bodies import replay
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.nodes import attributes, detach, required_inputs, subgraphs
@@ -26,7 +25,7 @@ def unrolled_scan(b: Builder, node: ir.Node) -> Replacement | None:
     for turn in range(length):
         places = [b.constant(length - 1 - turn if is_reversed else turn) for is_reversed in reversals]
         items = [b.Gather(x, place, axis=axis) for x, place, axis in zip(scanned, places, axes, strict=True)]
-        results = _copy_of(b, body, [*states, *items])
+        results = replay(b, body, [*states, *items])
         states = tuple(results[: len(states)])
         for stack, piece in zip(stacks, results[len(states) :], strict=True):
             stack.append(piece)
@@ -41,16 +40,3 @@ def unrolled_scan(b: Builder, node: ir.Node) -> Replacement | None:
             for stack, axis, is_reversed in zip(stacks, axes, reversals, strict=True)
         ),
     ]
-
-
-def _copy_of(b: Builder, body: ir.Graph, inputs: Sequence[ir.Value]) -> list[ir.Value]:
-    copies = dict(zip(body.inputs, inputs, strict=True))
-    copies |= {x: b.constant(x.const_value.numpy()) for x in body.initializers.values() if x.const_value}
-    for node in body:
-        operands, given = [x and copies.get(x, x) for x in node.inputs], attributes(node)
-        if node.op_type == "Constant" and "value" in given:
-            copies[node.outputs[0]] = b.constant(given["value"].numpy())
-        else:
-            made = b.multi(node.op_type, *operands, outputs=len(node.outputs), domain=node.domain, **given)
-            copies.update(zip(node.outputs, made, strict=True))
-    return [copies.get(y, y) for y in body.outputs]
