@@ -17,13 +17,19 @@
 namespace poolgrad {
 
 // Numbered as in ONNX.
-enum class ElementType { Float32 = 1, UInt8 = 2, Int64 = 7, Bool = 9, Float16, Float64, BFloat16 = 16 };
+enum class ElementType { Float32 = 1, UInt8, Int8, Int64 = 7, Bool = 9, Float16, Float64, BFloat16 = 16 };
 
 POOLGRAD_INLINE constexpr int64_t element_size(ElementType type) {
-  if (type == ElementType::UInt8 || type == ElementType::Bool) return 1;
+  if (type == ElementType::UInt8 || type == ElementType::Int8 || type == ElementType::Bool) return 1;
   if (type == ElementType::Int64 || type == ElementType::Float64) return 8;
   return type == ElementType::Float32 ? 4 : 2;
 }
+
+constexpr int64_t kCacheLine = 64;
+
+// The elements in a cache line.
+template <class E>
+constexpr int64_t kInLine = kCacheLine / sizeof(E);
 
 // begin <= i < end; never reversed.
 struct Range {

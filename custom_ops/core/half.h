@@ -39,6 +39,7 @@ static inline To same_bits(From from) {
 
 static inline float widen(float value) { return value; }
 static inline double widen(double value) { return value; }
+static inline float widen(int8_t value) { return value; }
 static inline float widen(BFloat16 value) { return same_bits<float>(uint32_t{value.bits} << 16); }
 
 static inline float widen(Float16 value) {

@@ -99,6 +99,9 @@ std::vector<Operator>& operators();
 
 // `kernels` is in order of preference. The last is the general one, which never declines. `arguments` follow
 // the attributes into the constructor, for a class that serves several operators.
+//
+// A name may be defined more than once, with ports of other types and kernels for those. Each node takes the
+// definition that fits the types of its inputs, so no two may fit the same.
 template <class Definition, class Problem, class... Arguments>
 bool define(const Signature& signature, const std::vector<Kernel<Problem>>& kernels,
             const Arguments&... arguments) {

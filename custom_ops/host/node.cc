@@ -1,5 +1,6 @@
 #include "host/node.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <utility>
@@ -43,6 +44,20 @@ std::string fresh_symbol() {
   return "poolgrad_" + text(process) + "_" + text(next++);
 }
 
+// The definition called `name` that takes inputs of these types, and the node's type under it.
+std::pair<const Operator&, ElementType> definition_for(const std::string& name,
+                                                       const std::vector<ONNXTensorElementDataType>& types) {
+  for (const Operator& op : operators()) {
+    if (op.name != name) continue;
+    for (const ElementType node_type : op.types) {
+      const auto fits = [&](const Port& port, auto type) { return type_of(port, node_type) == type; };
+      if (std::equal(op.inputs.begin(), op.inputs.end(), types.begin(), types.end(), fits))
+        return {op, node_type};
+    }
+  }
+  fail("no kernel takes inputs of these types");
+}
+
 }  // namespace
 
 std::string describe_node(const OrtApi& api, const OrtKernelInfo* info, const Operator& op) {
@@ -54,16 +69,15 @@ std::string describe_node(const OrtApi& api, const OrtKernelInfo* info, const Op
   return op.name + (name.empty() ? "" : " '" + printable(name) + "'");
 }
 
-void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operator& op) {
-  Inputs inputs{op.types.front(), {}, Shapes(op.inputs.size())};
+void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operator& first) {
+  Shapes shapes;
+  std::vector<ONNXTensorElementDataType> types(first.inputs.size());
   std::vector<std::string> symbols;  // of the sizes kUnknown - 1, kUnknown - 2, ...
-  for (size_t i = 0; i < op.inputs.size(); ++i) {
+  for (size_t i = 0; i < types.size(); ++i) {
     OrtTensorTypeAndShapeInfo* info = nullptr;  // owned by the context
     check(api, api.ShapeInferContext_GetInputTypeShape(context, i, &info));
-    ONNXTensorElementDataType type{};
-    check(api, api.GetTensorElementType(info, &type));
-    if (!op.inputs[i].type) inputs.type = static_cast<ElementType>(type);
-    Shape& shape = inputs.shapes.emplace_back(shape_of(api, info));
+    check(api, api.GetTensorElementType(info, &types[i]));
+    Shape& shape = shapes.emplace_back(shape_of(api, info));
     std::vector<const char*> names(shape.size());
     check(api, api.GetSymbolicDimensions(info, names.data(), names.size()));
     for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -73,6 +87,8 @@ void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operat
     }
   }
 
+  const auto [op, node_type] = definition_for(first.name, types);
+  const Inputs inputs{node_type, shapes, Shapes(shapes.size())};
   Shapes outputs = op.instantiate(read_attributes(api, context, op)).output_shapes(inputs);
   for (size_t i = 0; i < outputs.size(); ++i) {
     Shape& shape = outputs[i];

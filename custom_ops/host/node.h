@@ -18,8 +18,9 @@ Attributes read_attributes(const OrtApi& api, const OrtShapeInferContext* contex
 // The op and the node's name, to open an error message.
 std::string describe_node(const OrtApi& api, const OrtKernelInfo* info, const Operator& op);
 
-// Throws, with the outputs left unknown, if the attributes are bad or do not fit the inputs.
-void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operator& op);
+// Throws, with the outputs left unknown, if the attributes are bad or do not fit the inputs. onnxruntime
+// asks only the `first` definition of a name, whichever of them the node's types fit.
+void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operator& first);
 
 struct Node {
   void run(OrtKernelContext* context);  // any number of threads may call this at once

@@ -11,6 +11,7 @@
 #include "core/plan.h"
 
 #define POOLGRAD_NOINLINE __attribute__((noinline))
+#define POOLGRAD_UNROLL _Pragma("GCC unroll 16")
 
 namespace poolgrad::POOLGRAD_ISA {
 

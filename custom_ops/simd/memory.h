@@ -6,10 +6,7 @@
 
 namespace poolgrad::POOLGRAD_ISA {
 
-constexpr int64_t kCacheLine = 64;
-
-// Asks for the next tile a little at a time, so that it arrives while this one is worked on. A prefetch is
-// only a hint, and so may name any address.
+// Prefetches the next tile a little at a time, so that it arrives while this one is worked on.
 class Prefetch {
  public:
   // Covers `count` elements in `calls` calls.
@@ -21,7 +18,7 @@ class Prefetch {
   template <int Lines = 1>
   POOLGRAD_INLINE void advance() {
     for (int line = 0; line < Lines; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_ + line * kCacheLine), 0, 2);
+      prefetch_address<2>(next_ + line * kCacheLine);
     }
     next_ += step_;
   }
@@ -67,7 +64,7 @@ Range whole_lines(const T* to, int64_t count) {
   const auto gap = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kCacheLine);
   if (gap % kSize<T> != 0 || gap >= count * kSize<T>) return {0, 0};
   const int64_t begin = gap / kSize<T>;
-  return {begin, count - (count - begin) % (kCacheLine / kSize<T>)};
+  return {begin, count - (count - begin) % kInLine<T>};
 }
 
 // Like convert, but whole cache lines go straight to memory, which saves reading them first.

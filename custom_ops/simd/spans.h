@@ -7,7 +7,10 @@ namespace poolgrad::POOLGRAD_ISA {
 
 // A place in arrays that run side by side.
 struct WholeVector {
-  POOLGRAD_INLINED Floats load(const float* array) const { return load_as<Floats>(array + offset); }
+  template <class E>
+  POOLGRAD_INLINED Floats load(const E* array) const {
+    return unpack<E>(load_as<Packed<E>>(array + offset));
+  }
   POOLGRAD_INLINED void store(float* array, Floats value) const { store_as(array + offset, value); }
   POOLGRAD_INLINED static Floats inside(Floats value, float /*beyond*/ = 0) { return value; }
 
@@ -21,7 +24,10 @@ struct PartVector {
 #else
 #define POOLGRAD_MASKED POOLGRAD_INLINED
 #endif
-  POOLGRAD_MASKED Floats load(const float* array) const { return load_first(array + offset, count); }
+  template <class E>
+  POOLGRAD_MASKED Floats load(const E* array) const {
+    return load_first(array + offset, count);
+  }
   POOLGRAD_MASKED void store(float* array, Floats value) const { store_first(array + offset, value, count); }
 #undef POOLGRAD_MASKED
 
@@ -41,12 +47,6 @@ POOLGRAD_INLINE void for_each_vector(Range range, const Body& body) {
   if (i < range.end) body(PartVector{i, static_cast<int>(range.end - i)});
 }
 
-// Asks for array[index] ahead of its use. It may lie beyond the array.
-POOLGRAD_INLINE void ask_for(const float* array, int64_t index) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(float);
-  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
-}
-
 // Shares `count` elements of so many float32 `tensors` among tasks, in whole cache lines.
 class Spans {
  public:
@@ -59,7 +59,7 @@ class Spans {
   }
 
  private:
-  static constexpr int64_t kLine = 16;
+  static constexpr int64_t kLine = kInLine<float>;
 
   int64_t count_;
   Split lines_;

@@ -303,7 +303,7 @@ POOLGRAD_INLINE Words round_to_bfloat16(Floats value) {
 
 // As many elements of T, as they are stored, as a vector has lanes for once they are widened.
 template <class T>
-using Packed = Vec<std::conditional_t<sizeof(T) == 2, uint16_t, T>, kLanes<Wide<T>>>;
+using Packed = Vec<std::conditional_t<std::is_arithmetic_v<T>, T, uint16_t>, kLanes<Wide<T>>>;
 
 template <class T>
 POOLGRAD_INLINE Vec<Wide<T>> unpack(Packed<T> packed) {
@@ -311,6 +311,8 @@ POOLGRAD_INLINE Vec<Wide<T>> unpack(Packed<T> packed) {
     return from_float16(packed);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     return (Floats)to_upper_halves(packed);
+  } else if constexpr (std::is_integral_v<T>) {
+    return __builtin_convertvector(__builtin_convertvector(packed, Ints<float>), Floats);
   } else {
     return packed;
   }
@@ -335,6 +337,51 @@ POOLGRAD_INLINE Vec<Wide<T>> load(const T* from) {
 template <class T>
 POOLGRAD_INLINE void store(T* to, Vec<Wide<T>> value) {
   store_as(to, pack<T>(value));
+}
+
+// load_first and store_first for the narrower types, which have no masked instructions before AVX-512.
+template <class T>
+POOLGRAD_INLINE Floats load_first(const T* from, int count) {
+  Packed<T> packed{};
+  std::memcpy(&packed, from, count * sizeof(T));
+  return unpack<T>(packed);
+}
+
+template <class T>
+POOLGRAD_INLINE void store_first(T* to, Floats value, int count) {
+  const Packed<T> packed = pack<T>(value);
+  std::memcpy(to, &packed, count * sizeof(T));
+}
+
+// A whole vector, or if `Partial` its first `count` lanes.
+template <bool Partial, class T>
+POOLGRAD_INLINE Floats load_some(const T* from, int64_t count) {
+  return Partial ? load_first(from, static_cast<int>(count)) : load(from);
+}
+
+template <bool Partial, class T>
+POOLGRAD_INLINE void store_some(T* to, Floats value, int64_t count) {
+  Partial ? store_first(to, value, static_cast<int>(count)) : store(to, value);
+}
+
+// With every register taken, GCC would otherwise reload or spill vectors inside the loops.
+POOLGRAD_INLINE void keep_in_register([[maybe_unused]] Floats& value) {
+#if POOLGRAD_VECTOR_BYTES == 32
+  asm volatile("" : "+x"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#endif
+}
+
+// A prefetch is only a hint, and so may name any address.
+template <int Locality>
+POOLGRAD_INLINE void prefetch_address(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);
+}
+
+template <class T>
+POOLGRAD_INLINE void prefetch(const T* array, int64_t index) {
+  prefetch_address<3>(reinterpret_cast<uintptr_t>(array) + index * sizeof(T));
 }
 
 // Stores past the cache, where the CPU can. `to` must be aligned to the size of `value`.

@@ -28,9 +28,9 @@ Flow exchanged(Flow flow) {
 }
 
 // What follows these rows in memory, if the task reads most of it: `width` floats of each row.
-Wanted after(Rows<const float> from, int64_t rows, int64_t width) {
+gemm::Upcoming after(Rows<const float> from, int64_t rows, int64_t width) {
   const int64_t span = from.at[rows - 1] - from.at[0];
-  return {from.data + from.at[rows - 1], span <= 2 * rows * width ? span : 0};
+  return {from.data + from.at[rows - 1], span <= 2 * rows * width ? span * kFloatBytes : 0};
 }
 
 // Where a task keeps its copies and sums.
@@ -143,8 +143,8 @@ class DirectWeightGrad final : public Plan {
       Product product = {
           rows,      {block.a, nullptr}, block.b,        sums,          sums_so_far(sums, is_first),
           {&all, 1}, list_of(list),      panels_.widest, block.a_pitch, pitch};
-      product.wanted[0] = after(a, cells.count, rows * block.groups);
-      product.wanted[1] = after(b, cells.count, length(channels));
+      product.upcoming[0] = after(a, cells.count, rows * block.groups);
+      product.upcoming[1] = after(b, cells.count, length(channels));
       routines_.multiply(product);
       is_first = false;
     });

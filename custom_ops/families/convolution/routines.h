@@ -1,78 +1,16 @@
-// The inner loops, which simd/ builds for each instruction set. The kernels that arrange them are portable,
-// and compiled once. All offsets are in floats.
+// The inner loops, which simd/ and gemm/simd/ build for each instruction set. The kernels that arrange them
+// are portable, and compiled once. All offsets are in floats.
 #pragma once
 
 #include "families/convolution/problem.h"
+#include "gemm/operands.h"
 
 namespace poolgrad::convolution {
 
-constexpr int64_t kLineFloats = 16;  // in a cache line
+using gemm::List, gemm::Panel, gemm::Piece, gemm::Rows, gemm::Segment, gemm::Strip;
+using Product = gemm::Product<>;
 
-template <class E>
-struct List {
-  POOLGRAD_INLINED const E* begin() const { return data; }
-  POOLGRAD_INLINED const E* end() const { return data + count; }
-
-  const E* data;
-  int64_t count;
-};
-
-// A stretch of a product's inner dimension: its offset in a row of A, and its first row of B.
-struct Segment {
-  int64_t a, b, depth;
-};
-
-// The columns that one register tile spans, and their offsets in A, B and C. Only groups move A.
-struct Panel {
-  int64_t a, b, c, columns;
-  int64_t turn, turns;  // among the panels that read the same part of A
-};
-
-// Rows that may lie anywhere: row i begins at data + at[i].
-template <class E>
-struct Rows {
-  E* data;
-  const int64_t* at;
-};
-
-// Memory that the caller will read next.
-struct Wanted {
-  const float* after;
-  int64_t count;
-};
-
-constexpr int64_t kMostTileRows = 8;
-
-// C = A B + addend. B is read in whole vectors, and its rows are `widest` vectors apart. The addend may be C;
-// without data it is zero, and without offsets one row for all.
-struct Product {
-  int64_t rows;
-  Rows<const float> a;
-  const float* b;
-  Rows<float> c;
-  Rows<const float> addend;
-  List<Segment> segments;
-  List<Panel> panels;
-  int64_t widest;  // vectors in a panel; some may have one fewer
-
-  // Without offsets A is transposed, and read in whole tiles. Then there is one segment, along which A and B
-  // move by these steps, and the product prefetches what is wanted.
-  int64_t a_step = 0, b_step = 0;
-  Wanted wanted[2] = {};
-};
-
-// Copies `count` floats from `from` in row i to `to + i * pitch`, and fills up the last vector there.
-struct Piece {
-  int64_t from, to, count;
-};
-
-// A strip of weights that lie in `runs` runs of `length` for each column. Packed, the columns of an element
-// are side by side, at the offset that `packed_at` lists for it.
-struct Strip {
-  int64_t columns, column_stride;
-  int64_t runs, run_stride, length;
-  const int64_t* packed_at;
-};
+constexpr int64_t kLineFloats = kInLine<float>;
 
 // Rows of a depthwise convolution that have the same taps. A tap's `b` is its number. It has `width`
 // rows of packed weights, of which row r carries each channel c of the source to channel c ^ r of the result.
@@ -110,7 +48,7 @@ struct Filter {
 
 struct Routines {
   int64_t lanes;
-  int64_t (*widest_for)(int64_t vectors);  // the best panel for so many columns
+  int64_t (*widest_for)(int64_t vectors);
   int64_t (*tile_rows)(int64_t widest);
   void (*multiply)(const Product& product);
 

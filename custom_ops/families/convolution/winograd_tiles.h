@@ -13,7 +13,7 @@ constexpr int64_t kWeightsAtOnce = 512;  // of each tap, which keeps them in the
 struct Stack {
   Stack(int64_t points, int64_t floats)
       : spacing(spread_pitch(floats)),
-        memory((points * spacing + kMostTileRows) * kFloatBytes),
+        memory((points * spacing + gemm::kMostTileRows) * kFloatBytes),
         at(multiples(points, spacing)) {}
 
   float* data() const { return memory.as<float>(); }

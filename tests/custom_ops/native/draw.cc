@@ -17,15 +17,17 @@ std::map<std::string, Drawer>& drawers() {
   return all;
 }
 
-// By name, so that a seed means the same trial whatever the order of linking.
+// By name, so that a seed means the same trial whatever the order of linking. The definitions of one name
+// stay in the order of their file.
 const Operator& pick_operator(Choices& choices) {
-  static const std::vector<std::string> names = [] {
-    std::vector<std::string> all;
-    for (const Operator& op : operators()) all.emplace_back(op.name);
-    std::sort(all.begin(), all.end());
+  static const std::vector<const Operator*> sorted = [] {
+    std::vector<const Operator*> all;
+    for (const Operator& op : operators()) all.push_back(&op);
+    const auto key = [](const Operator* op) { return std::pair(text(op->name), op); };
+    std::sort(all.begin(), all.end(), [&](auto* a, auto* b) { return key(a) < key(b); });
     return all;
   }();
-  return operator_named(choices.pick(names));
+  return *choices.pick(sorted);
 }
 
 void draw_by_default(Choices& choices, Trial& trial) {

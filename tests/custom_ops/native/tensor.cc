@@ -22,6 +22,7 @@ Tensor::Tensor(ElementType type, const Shape& shape, const std::vector<double>& 
 
 double Tensor::get(int64_t index) const {
   if (type_ == ElementType::Int64) return static_cast<double>(at<int64_t>(index));
+  if (type_ == ElementType::Int8) return at<int8_t>(index);
   if (!is_real()) return at<uint8_t>(index);
   return with_real_type(type_, [&](auto zero) -> double { return widen(at<decltype(zero)>(index)); });
 }
@@ -29,6 +30,8 @@ double Tensor::get(int64_t index) const {
 void Tensor::set(int64_t index, double value) {
   if (type_ == ElementType::Int64) {
     at<int64_t>(index) = static_cast<int64_t>(value);
+  } else if (type_ == ElementType::Int8) {
+    at<int8_t>(index) = static_cast<int8_t>(value);
   } else if (!is_real()) {
     at<uint8_t>(index) = static_cast<uint8_t>(value);
   } else {

@@ -77,7 +77,7 @@ void add_to_sums(const Scores& scores, const Queries& queries, const Matrix& gra
     const int64_t first = panel * kPanel;
     for (int64_t column = 0; column < queries.widths.both() && key < scores.live(panel); column += kPanel) {
       const Rows block = column < queries.widths.key ? gradients.all() : scores.all();
-      multiply(upright(block.from(key, first)), queries.rows.from(first, column), scores.live(panel) - key,
+      multiply(row_major(block.from(key, first)), queries.rows.from(first, column), scores.live(panel) - key,
                scores.queries() - first, sums.from(key, column), true);
     }
   }
@@ -94,14 +94,14 @@ void pass_back(const Problem& problem, const Operands& operands, const Call& cal
     for (int64_t panel = 0; panel < scores.panels(); ++panel) {
       const int64_t live = scores.live(panel), first = panel * kPanel;
       if (live == 0) continue;
-      multiply(upright(values.from(first_key)), queries.dy_columns.from(0, first), live, problem.value_width,
-               gradients.from(0, first), false);
+      multiply(row_major(values.from(first_key)), queries.dy_columns.from(0, first), live,
+               problem.value_width, gradients.from(0, first), false);
       scores.compute(panel, keys.from(first_key));
       for (int64_t query = first; query < first + kPanel; query += kLanes<float>) {
         weigh(problem, scores, queries, query, live, gradients.from(0, query));
       }
       scores.clear_overwritten(panel, gradients.from(0, first));
-      multiply(turned(keys.from(first_key)), gradients.from(0, first), problem.key_width, live,
+      multiply(transposed(keys.from(first_key)), gradients.from(0, first), problem.key_width, live,
                dq.from(0, first), true);
     }
     add_to_sums(scores, queries, gradients, sums.from(first_key, 0));

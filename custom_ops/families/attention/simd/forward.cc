@@ -26,7 +26,7 @@ void weigh(const Problem& problem, const Scores& scores, int64_t query, int64_t 
   const Floats before = load(running.largest + query);
   Floats largest = before;
   for (int64_t key = 0; key < keys; ++key) largest = larger(load(column[key]), largest);
-  const Floats base = base_of(largest), fading = exponential(before - base);
+  const Floats base = base_of(largest), rescale = exponential(before - base);
   store(running.largest + query, largest);
 
   Floats sum{};
@@ -35,10 +35,11 @@ void weigh(const Problem& problem, const Scores& scores, int64_t query, int64_t 
     sum += weight;
     store(column[key], weight);
   }
-  store(running.sums + query, multiply_add(load(running.sums + query), fading, sum));
+  store(running.sums + query, multiply_add(load(running.sums + query), rescale, sum));
 
   const Rows values = running.values.from(0, query);
-  for (int64_t row = 0, end = running.width; row < end; ++row) store(values[row], load(values[row]) * fading);
+  for (int64_t row = 0, end = running.width; row < end; ++row)
+    store(values[row], load(values[row]) * rescale);
   if (problem.ratio == 0) return;
   auto hashes = scores.hashes(query);
   for (int64_t key = 0; key < keys; ++key) store(column[key], keep(hashes.next(), load(column[key])));
@@ -74,7 +75,7 @@ void attend(const Problem& problem, const Operands& operands, const Call& call, 
       const Rows weights = scores.compute(panel, keys.from(first_key));
       for (int64_t query = first; query < first + kPanel; query += kLanes<float>)
         weigh(problem, scores, query, live, running);
-      multiply(turned(values.from(first_key)), weights, problem.value_width, live,
+      multiply(transposed(values.from(first_key)), weights, problem.value_width, live,
                running.values.from(0, first), true);
     }
   }

@@ -87,7 +87,7 @@ void Scores::begin(int64_t first_key, const float* largest) {
 
 Rows Scores::compute(int64_t panel, ConstRows keys) const {
   const Rows scores = scores_.from(0, panel * kPanel);
-  multiply(upright(keys), scaled_queries_.from(0, panel * kPanel), live(panel), problem_.key_width, scores,
+  multiply(row_major(keys), scaled_queries_.from(0, panel * kPanel), live(panel), problem_.key_width, scores,
            operands_.bias != nullptr && !problem_.overwrites);
   if (problem_.overwrites) {
     replace_where_filled(fills_.from(0, panel * kPanel), live(panel), scores,

@@ -3,10 +3,16 @@
 #pragma once
 
 #include "families/attention/problem.h"
-#include "families/attention/simd/matrices.h"
 #include "families/dropout/simd/hashes.h"
+#include "gemm/simd/packing.h"
+#include "gemm/simd/strided.h"
+#include "simd/functions.h"
 
 namespace poolgrad::attention::POOLGRAD_ISA {
+
+using namespace gemm::POOLGRAD_ISA;
+using Rows = gemm::View<float>;
+using ConstRows = gemm::View<const float>;
 
 constexpr int64_t kQueryBlock = 64, kKeyBlock = 96;
 constexpr int64_t kPanels = kQueryBlock / kPanel;

@@ -1,8 +1,12 @@
 // Hands this build's inner loops to the kernels.
 #include "families/convolution/simd/loops.h"
+#include "gemm/simd/indirect.h"
+#include "gemm/simd/packing.h"
 
 namespace poolgrad::convolution::POOLGRAD_ISA {
 namespace {
+
+using namespace gemm::POOLGRAD_ISA;
 
 constexpr Routines kRoutines = {kL,           widest_for,   tile_rows,     multiply,  copy_rows, pack_strip,
                                 unpack_strip, kStencilRows, apply_stencil, correlate, kFilters};

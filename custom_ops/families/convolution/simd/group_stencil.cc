@@ -40,7 +40,7 @@ POOLGRAD_INLINE void load_rows(Floats (&values)[Height], const float* const (&ro
 template <int Height, bool Partial>
 POOLGRAD_NOINLINE void apply_to_tile(const Stencil& s, int64_t row, int64_t c, const float* weights,
                                      Rows<float> result, Rows<const float> addend) {
-  if (c % kLineFloats == 0) look_ahead<Height, 1>(s, row, c, {result.data, result.at});
+  if (c % kLineFloats == 0) prefetch_ahead<Height, 1>(s, row, c, {result.data, result.at});
   const int64_t tail = s.channels - c, step = s.weight_step, tap_step = s.width * step;
   const float* source[Height];
   Floats totals[Height];
@@ -78,7 +78,7 @@ POOLGRAD_NOINLINE void apply_to_tile(const Stencil& s, int64_t row, int64_t c, c
 template <int Height, bool Partial>
 POOLGRAD_NOINLINE void correlate_tile(const Stencil& s, int64_t row, int64_t c, Rows<const float> dy,
                                       float* sums) {
-  if (c % kLineFloats == 0) look_ahead<Height, 1>(s, row, c, dy);
+  if (c % kLineFloats == 0) prefetch_ahead<Height, 1>(s, row, c, dy);
   const int64_t tail = s.channels - c, step = s.weight_step, tap_step = s.width * step;
   const float* source[Height];
   POOLGRAD_UNROLL

@@ -36,7 +36,7 @@ POOLGRAD_INLINE void for_each_tile(const Stencil& s, Body body) {
 template <class T>
 POOLGRAD_NOINLINE void apply_to_tile(const Stencil& s, int64_t row, int64_t c, const float* weights,
                                      Rows<float> result, Rows<const float> addend) {
-  look_ahead<T::kRows, T::kVectors>(s, row, c, {result.data, result.at});
+  prefetch_ahead<T::kRows, T::kVectors>(s, row, c, {result.data, result.at});
   const int64_t tail = s.channels - c;
   const float* source[T::kRows];
   Floats sums[T::kRows][T::kVectors];
@@ -72,7 +72,7 @@ POOLGRAD_NOINLINE void apply_to_tile(const Stencil& s, int64_t row, int64_t c, c
 template <class T>
 POOLGRAD_NOINLINE void correlate_tile(const Stencil& s, int64_t row, int64_t c, Rows<const float> dy,
                                       float* sums) {
-  look_ahead<T::kRows, T::kVectors>(s, row, c, dy);
+  prefetch_ahead<T::kRows, T::kVectors>(s, row, c, dy);
   const int64_t tail = s.channels - c, step = s.weight_step;
   const float* source[T::kRows];
   Floats gradients[T::kRows][T::kVectors];

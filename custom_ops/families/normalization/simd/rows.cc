@@ -39,7 +39,7 @@ constexpr int64_t kLeastStep = 1024;
 
 // The last pass over a row asks for a later one, since it would else leave the memory idle.
 POOLGRAD_INLINE void look_ahead(const float* row, int64_t width, int64_t offset) {
-  ask_for(row, max(width, kLeastStep) + offset);
+  prefetch(row, max(width, kLeastStep) + offset);
 }
 
 // Most rows have a mean smaller than their deviation. The others are summed again, around that mean.

@@ -1,14 +1,15 @@
 // The vector kernel of Recurrence and its gradient. R is cut into panels once, and read in order at each
 // step.
-#include "families/attention/simd/matrices.h"
 #include "families/recurrent/sweep.h"
-#include "simd/spans.h"
+#include "gemm/simd/packing.h"
+#include "gemm/simd/strided.h"
+#include "simd/functions.h"
 
 namespace poolgrad::recurrent::POOLGRAD_ISA {
 namespace {
 
-namespace matrices = attention::POOLGRAD_ISA;
-using matrices::kPanel;
+using namespace gemm::POOLGRAD_ISA;
+using gemm::View;
 
 static_assert(kPadding % kPanel == 0);
 
@@ -50,21 +51,21 @@ class Panels {
     });
   }
 
-  // NOLINTNEXTLINE(readability-non-const-parameter): it is written through Rows
+  // NOLINTNEXTLINE(readability-non-const-parameter): it is written through a View
   void multiply(int64_t gate, const float* from, float* to, int64_t rows, int64_t pitch) const {
     for (int64_t panel = 0; panel < in_gate_; ++panel) {
-      matrices::multiply({from, pitch, 1}, at(gate * in_gate_ + panel), rows, hidden_,
-                         {to + panel * kPanel, pitch}, is_gradient_);
+      gemm::POOLGRAD_ISA::multiply({from, pitch, 1}, at(gate * in_gate_ + panel), rows, hidden_,
+                                   {to + panel * kPanel, pitch}, is_gradient_);
     }
   }
 
  private:
-  matrices::Rows at(int64_t panel) const { return {memory_.as<float>() + panel * hidden_ * kPanel, kPanel}; }
+  View<float> at(int64_t panel) const { return {memory_.as<float>() + panel * hidden_ * kPanel, kPanel}; }
 
-  void pack(matrices::ConstRows block, int64_t first, matrices::Rows to) const {
+  void pack(View<const float> block, int64_t first, View<float> to) const {
     const int64_t count = min(kPanel, hidden_ - first);
-    if (!is_gradient_) return matrices::transpose(block.from(first, 0), count, hidden_, 1, to, kPanel);
-    for (int64_t k = 0; k < hidden_; ++k) matrices::copy_row(block[k] + first, count, 1, to[k], kPanel);
+    if (!is_gradient_) return transpose(block.from(first, 0), count, hidden_, 1, to, kPanel);
+    for (int64_t k = 0; k < hidden_; ++k) copy_row(block[k] + first, count, 1, to[k], kPanel);
   }
 
   int64_t hidden_, in_gate_;

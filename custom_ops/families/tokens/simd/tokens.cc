@@ -20,7 +20,7 @@ Softmax write_softmax(const float* logits, int64_t classes, float share, float* 
   for (int64_t start = 0; start < classes; start += kStretch) {
     Floats sums{};
     for_each_vector({start, min(classes, start + kStretch)}, [&](auto at) POOLGRAD_INLINED {
-      ask_for(logits, classes + at.offset);  // the next row, while the memory is idle
+      prefetch(logits, classes + at.offset);  // the next row, while the memory is idle
       const Floats power = at.inside(exponential(at.load(logits) - largest));
       sums += power;
       at.store(to, power);

@@ -1,11 +1,15 @@
-// Copies and transposes operands into the order in which the products read them.
-#include "families/convolution/simd/loops.h"
-#include "families/convolution/simd/quads.h"
+// Copies and transposes operands into the order in which the product reads them, and widens them to float32.
+#pragma once
 
-namespace poolgrad::convolution::POOLGRAD_ISA {
-namespace {
+#include "gemm/operands.h"
+#include "gemm/simd/transpose.h"
+#include "simd/spans.h"
 
-// Calls body(elements, packed_at) for each run of up to a vector of columns, with `elements` in the first.
+namespace poolgrad::gemm::POOLGRAD_ISA {
+
+constexpr int64_t kL = kLanes<float>;
+
+// Calls body(column, offset in the weights, packed_at) for each run of each vector of columns.
 template <class Body>
 POOLGRAD_INLINE void for_each_run(const Strip& strip, Body body) {
   for (int64_t column = 0; column < strip.columns; column += kL) {
@@ -16,13 +20,13 @@ POOLGRAD_INLINE void for_each_run(const Strip& strip, Body body) {
   }
 }
 
-}  // namespace
-
-// Several rows at a time, so that their cache misses overlap.
-void copy_rows(Rows<const float> from, int64_t rows, float* to, int64_t pitch, List<Piece> pieces) {
+// Copies the pieces of row i to `to + i * pitch`, and fills up each one's last vector there. It takes several
+// rows at a time, so that their cache misses overlap.
+template <class E>
+void copy_rows(Rows<const E> from, int64_t rows, float* to, int64_t pitch, List<Piece> pieces) {
   constexpr int kTogether = 4;
   for (int64_t row = 0; row < rows; row += kTogether) {
-    const float* sources[kTogether];
+    const E* sources[kTogether];
     float* targets[kTogether];
     for (int j = 0; j < kTogether; ++j) {
       sources[j] = from.data + from.at[min(row + j, rows - 1)];
@@ -46,11 +50,12 @@ void copy_rows(Rows<const float> from, int64_t rows, float* to, int64_t pitch, L
 }
 
 // Lanes beyond the last column repeat it.
-void pack_strip(const Strip& strip, const float* weights, float* packed) {
+template <class E>
+void pack_strip(const Strip& strip, const E* weights, float* packed) {
   const int64_t length = strip.length, stride = strip.column_stride;
   for_each_run(strip, [&](int64_t column, int64_t offset, const int64_t* at) POOLGRAD_INLINED {
     const int64_t last = min(kL, strip.columns - column) - 1;
-    const float* from[kL];
+    const E* from[kL];
     POOLGRAD_UNROLL
     for (int lane = 0; lane < kL; ++lane) from[lane] = weights + offset + min(lane, last) * stride;
     int64_t i = 0;
@@ -65,12 +70,13 @@ void pack_strip(const Strip& strip, const float* weights, float* packed) {
     }
     for (; i < length; ++i) {
       store(packed + at[i] + column,
-            from_lanes<float>([&](int lane) POOLGRAD_INLINED { return from[lane][i]; }));
+            from_lanes<float>([&](int lane) POOLGRAD_INLINED { return widen(from[lane][i]); }));
     }
   });
 }
 
-void unpack_strip(const Strip& strip, const float* packed, float* weights) {
+// The way back, for sums in float32.
+inline void unpack_strip(const Strip& strip, const float* packed, float* weights) {
   const int64_t length = strip.length, stride = strip.column_stride;
   for_each_run(strip, [&](int64_t column, int64_t offset, const int64_t* at) POOLGRAD_INLINED {
     const int64_t lanes = min(kL, strip.columns - column);
@@ -91,4 +97,39 @@ void unpack_strip(const Strip& strip, const float* packed, float* weights) {
   });
 }
 
-}  // namespace poolgrad::convolution::POOLGRAD_ISA
+// Writes factor * from, and then zeros up to `padded` columns.
+template <class E>
+POOLGRAD_NOINLINE void copy_row(const E* from, int64_t columns, float factor, float* to, int64_t padded) {
+  for_each_vector({0, columns}, [&](auto at) POOLGRAD_INLINED { at.store(to, at.load(from) * factor); });
+  if (padded > columns) std::memset(to + columns, 0, (padded - columns) * sizeof(float));
+}
+
+template <class E>
+POOLGRAD_NOINLINE void transpose_square(View<const E> from, float factor, View<float> to) {
+  Floats rows[kL];
+  POOLGRAD_UNROLL
+  for (int i = 0; i < kL; ++i) rows[i] = load(from[i]) * factor;
+  transpose_vectors(rows);
+  POOLGRAD_UNROLL
+  for (int i = 0; i < kL; ++i) store(to[i], rows[i]);
+}
+
+// Writes factor * from[row][column] to to[column][row]. `to` takes `padded` rows of `from`, of which those
+// beyond `rows` hold `filler`.
+template <class E = float>
+POOLGRAD_NOINLINE void transpose(ConstView<E> from, int64_t rows, int64_t columns, float factor,
+                                 View<float> to, int64_t padded, float filler = 0) {
+  const int64_t whole_rows = rows / kL * kL, whole_columns = columns / kL * kL;
+  for (int64_t row = 0; row < whole_rows; row += kL) {
+    for (int64_t column = 0; column < whole_columns; column += kL) {
+      transpose_square(from.from(row, column), factor, to.from(column, row));
+    }
+  }
+  for (int64_t column = padded == whole_rows ? whole_columns : 0; column < columns; ++column) {
+    for (int64_t row = column < whole_columns ? whole_rows : 0; row < padded; ++row) {
+      to[column][row] = row < rows ? widen(from[row][column]) * factor : filler;
+    }
+  }
+}
+
+}  // namespace poolgrad::gemm::POOLGRAD_ISA
