@@ -1,4 +1,4 @@
-"""Pins what programs may rely on. A release may add to these; it may not change or remove anything."""
+"""Pins what programs may rely on. A change or a removal needs its upgrade step in CHANGELOG.md."""
 
 import argparse
 import inspect
@@ -58,7 +58,7 @@ def current_interface():
             f"{DOMAIN} {DOMAIN_VERSION} {name}({', '.join(schema.inputs)}) -> {', '.join(schema.outputs)}"
             f" [{', '.join(schema.attributes)}]"
             for name, schema in sorted(SCHEMAS.items())
-            if "Pool" in name and "Roi" not in name  # The others are internal.
+            if "Pool" in name or "Roi" in name  # The others are internal.
         ],
     }
 
