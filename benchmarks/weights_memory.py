@@ -15,12 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.step.workers import megabytes
+
 BATCH, STEPS, RATE = 4, 4, 1e-6
-
-
-def megabytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
 def weights(layers, width):

@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,14 +26,18 @@ from benchmarks.step.workers import CHANNELS_FIRST, CHANNELS_LAST, OURS, RECOMPU
 
 ROOT = Path(__file__).resolve().parents[2]
 SPIN_DOWN_SECONDS = 0.1
+EARLIER = "the earlier release"
 
 
 class Worker:
     def __init__(self, contender: str, folder: Path, threads: int, options: argparse.Namespace) -> None:
-        arguments = [contender, str(folder), str(threads), options.provider]
         settings = (AVX2_CAP if options.avx2 else {}) | (ALLOCATOR if options.tuned_malloc else {})
+        command = [sys.executable, "-m", "benchmarks.step.workers"]
+        if contender == EARLIER:
+            command = [options.beside, "-I", str(Path(__file__).with_name("workers.py"))]
+            contender, folder = OURS, earlier_folder(folder, options.beside)
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.step.workers", *arguments],
+            [*command, contender, str(folder), str(threads), options.provider],
             cwd=ROOT,
             env=os.environ | settings | {"OMP_NUM_THREADS": str(threads)},
             stdin=subprocess.PIPE,
@@ -57,6 +62,10 @@ class Worker:
         return float(self.process.communicate()[0])
 
 
+def earlier_folder(folder: Path, python: str) -> Path:
+    return folder.parent / f"beside-{zlib.crc32(os.fsencode(python)):08x}" / folder.name
+
+
 @functools.cache
 def peak_rate() -> float:
     """Operations a second in one thread's large matrix product, which no layer beats without Winograd."""
@@ -79,17 +88,18 @@ def measure(folder: Path, flops: float, threads: int, options: argparse.Namespac
     net = NETS[folder.name]
     mine = [OURS, RECOMPUTING][: 1 + options.recompute]
     layouts = [CHANNELS_FIRST, CHANNELS_LAST][: 1 + (len(net.batch_shape) > 3)]
-    workers = {name: Worker(name, folder, threads, options) for name in mine + layouts}
+    peers = [EARLIER] if options.beside else layouts
+    workers = {name: Worker(name, folder, threads, options) for name in mine + peers}
     losses = {name: worker.answer() for name, worker in workers.items()}
     # The two draw different masks for dropout.
     is_random = any(
         node.op_type in ("Dropout", "Bernoulli") or "Random" in node.op_type for node in _nodes(folder)
     )
-    if not np.allclose(list(losses.values()), losses[CHANNELS_FIRST], rtol=0.15 if is_random else 1e-3):
+    if not np.allclose(list(losses.values()), losses[peers[0]], rtol=0.15 if is_random else 1e-3):
         sys.exit(f"{folder.name}: the first losses disagree: {losses}")
-    for name in layouts:
+    for name in peers:
         workers[name].take_turn()
-    peer, *slower = sorted((workers[name] for name in layouts), key=Worker.seconds)
+    peer, *slower = sorted((workers[name] for name in peers), key=Worker.seconds)
     for worker in slower:
         worker.peak_megabytes()
     for _ in range(options.rounds):
@@ -123,7 +133,14 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--recompute", action="store_true", help="also time the step with recompute=True")
     parser.add_argument("--provider", default="", help="an execution provider; PyTorch then uses CUDA")
     parser.add_argument("--profile", action="store_true", help="print our time by operator")
-    parser.add_argument("--chart", type=Path, metavar="FILE")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--chart", type=Path, metavar="FILE")
+    either.add_argument(
+        "--beside",
+        type=os.path.abspath,
+        metavar="PYTHON",
+        help="compare with the release that this Python has installed",
+    )
     parser.add_argument("--cache", type=Path, default=ROOT / ".cache/step", help="where the exports are kept")
     options = parser.parse_args()
     if options.provider == "CPUExecutionProvider":
@@ -135,19 +152,21 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    results, profiles = [], []
-    print(report.HEADER + "\n" + "|---" * (report.HEADER.count("|") - 1) + "|")
+    results, profiles, peer = [], [], EARLIER if options.beside else "PyTorch"
+    print(report.HEADER.format(peer=peer) + "\n" + "|---" * (report.HEADER.count("|") - 1) + "|")
     for name in options.nets:
         folder = options.cache.absolute() / name
         files.write_forward(folder)
         flops = files.write_step(folder, options.batch, options.recompute)
+        if options.beside:
+            files.write_with(options.beside, earlier_folder(folder, options.beside), options.batch)
         for threads in options.threads:
             for result in measure(folder, flops, threads, options):
                 results.append(result)
                 print(result.row(), flush=True)
         if options.profile:
             profiles.append(f"{name}: {report.time_by_operator(folder, options.threads[-1])}")
-    print("", *report.summaries(results), *profiles, sep="\n")
+    print("", *report.summaries(results, peer), *profiles, sep="\n")
     if options.chart:
         report.draw(results, options.chart)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -40,3 +41,14 @@ def write_step(folder: Path, batch_size: int | None, recompute: bool) -> float:
         step = pg.export_training_graph(folder / "forward.onnx", optimizer="adamw", **options)
         onnx.save(step, folder / f"{name}.onnx")
     return size * float(json.loads((folder / "facts.json").read_text())["flops"])
+
+
+def write_with(python: str, folder: Path, batch_size: int | None) -> None:
+    """Has the release that this Python has installed write both models. It may not read ours."""
+    # -I and the last place on the path keep this checkout's package out of its sight.
+    script = f"""import sys, pathlib
+sys.path.append({str(Path(__file__).resolve().parents[2])!r})
+from benchmarks.step import files
+files.write_forward(folder := pathlib.Path({str(folder)!r}))
+files.write_step(folder, {batch_size}, False)"""
+    subprocess.run([python, "-I", "-c", script], check=True)

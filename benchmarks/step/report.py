@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 import onnx_poolgrad as pg
 
-HEADER = "| net | threads | ours, ms | PyTorch, ms | speed | floor, ms | ours, MB | PyTorch, MB | memory |"
+HEADER = "| net | threads | ours, ms | {peer}, ms | speed | floor, ms | ours, MB | {peer}, MB | memory |"
 _OURS, _PEER, _INK = "#2a6fb0", "#9dc1e4", "#333333"
 
 
@@ -46,13 +46,13 @@ class Result:
         )
 
 
-def summaries(results: Sequence[Result]) -> list[str]:
+def summaries(results: Sequence[Result], peer: str) -> list[str]:
     groups = collections.defaultdict(list)
     for result in results:
         groups[result.kind, result.threads].append(result)
     return [
         f"{kind}, {threads} thread(s): {statistics.geometric_mean(r.speed for r in group):.2f} times "
-        f"PyTorch's speed (least {min(r.speed for r in group):.2f}), in "
+        f"{peer}'s speed (least {min(r.speed for r in group):.2f}), in "
         f"{statistics.geometric_mean(r.memory for r in group):.2f} of its memory "
         f"(most {max(r.memory for r in group):.2f})"
         for (kind, threads), group in groups.items()

@@ -6,6 +6,7 @@ import operator
 
 import torch
 from layers import CLASSES, Apply, Branches, Case, classifier, concat, conv3, conv_norm, residual
+from nets import segmenter
 from torch import Tensor, nn
 from torch.nn import Conv2d, Flatten, Identity, Linear, ReLU, Sequential, Tanh, functional
 
@@ -128,10 +129,6 @@ def super_resolution() -> Sequential:
     """The pixel shuffle is spelt out, because onnxruntime-training has no rule for DepthToSpace."""
     shuffle = Apply(lambda x: x.reshape(-1, 2, 2, 5, 6).permute(0, 3, 1, 4, 2).reshape(-1, 1, 10, 12))
     return Sequential(conv3(1, 4), nn.LeakyReLU(0.2), nn.AvgPool2d(3, 1, 1), conv3(4, 4), shuffle)
-
-
-def segmenter() -> Sequential:
-    return Sequential(conv3(3, 4), ReLU(), nn.MaxPool2d(2), Conv2d(4, CLASSES, 1))
 
 
 def vgg() -> Sequential:

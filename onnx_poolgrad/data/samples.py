@@ -22,7 +22,7 @@ class Samples(abc.ABC):
     members: Array
     """The numbers of the samples in use. A held-out part has only some."""
     notes: Mapping[str, str] = MappingProxyType({})
-    """Metadata that says how the data was prepared and split."""
+    """What training adds to the graph's metadata: how the data was prepared and split."""
 
     @abc.abstractmethod
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
@@ -36,10 +36,6 @@ class Samples(abc.ABC):
         """The members in the order by which older checkpoints split them."""
         # RandomState's stream is the same in every NumPy, so an upgrade moves no sample across a split.
         return np.random.RandomState(0).permutation(self.members)
-
-    def description(self) -> dict[str, str]:
-        """What training adds to the graph's metadata."""
-        return dict(self.notes)
 
 
 class ArraySamples(Samples):

@@ -85,7 +85,7 @@ class Fitting:
                 )
         self._batches: int | None
         if isinstance(source, Samples):
-            notes, count = source.description(), len(source.members)
+            notes, count = dict(source.notes), len(source.members)
             ranks.check_same("their data or settings", (count, self._size, epochs, *notes.values()))
             metadata.update(notes)
             self._batches = math.ceil(count / self._size)

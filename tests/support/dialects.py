@@ -6,12 +6,9 @@ import torch
 import onnx_poolgrad as pg
 from tests.support.corpus import ROOT
 from tests.support.sessions import run_model
+from tests.support.small_nets import normal
 
 DIALECTS = ROOT / "models" / "dialects"
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
 def backward(function, x):

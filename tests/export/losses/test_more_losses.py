@@ -12,6 +12,7 @@ import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
 from tests.support.corpus import TOLERANCE
 from tests.support.graphs import parse
+from tests.support.heads import normal
 from tests.support.sessions import run_model
 from tests.support.training import (
     assert_gradients_match,
@@ -44,10 +45,6 @@ def sequence_net(opset=17):
 
 def two_heads():
     return net("(float[n, 3] x) => (float[n, 5] a, float[n, 5] b)", "a = MatMul(x, w) b = MatMul(x, v)")
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
 def assert_matches(step, batch, judge, batch_size=2):

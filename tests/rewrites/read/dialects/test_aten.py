@@ -6,9 +6,10 @@ from torch.nn import functional
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import ModelError
-from tests.support.dialects import DIALECTS, assert_gives, backward, normal
+from tests.support.dialects import DIALECTS, assert_gives, backward
 from tests.support.graphs import model_of
 from tests.support.sessions import run_model
+from tests.support.small_nets import normal
 
 DOMAIN = "org.pytorch.aten"
 

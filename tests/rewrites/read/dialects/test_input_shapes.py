@@ -5,8 +5,9 @@ from torch.nn import functional
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import UnsupportedError, UsageError
-from tests.support.dialects import assert_gives, backward, normal
+from tests.support.dialects import assert_gives, backward
 from tests.support.graphs import parse
+from tests.support.small_nets import normal
 
 WINDOW = "<kernel_shape=[2,2], strides=[2,2]>"
 POOL, GRAD = f"AveragePool{WINDOW}", f"AveragePoolGrad{WINDOW}"

@@ -10,9 +10,10 @@ from onnx_poolgrad.rewrites.backends.backend import Compilation
 from onnx_poolgrad.rewrites.backends.catalogue import choose_backend
 from onnx_poolgrad.rewrites.backends.passes import finish, read_pools
 from tests.support.corpus import Case
-from tests.support.dialects import assert_gives, backward, normal
+from tests.support.dialects import assert_gives, backward
 from tests.support.graphs import parse
 from tests.support.sessions import run_model
+from tests.support.small_nets import normal
 
 WINDOW = "kernel_shape=[3,2], strides=[2,2], pads=[1,0,1,0]"
 X = normal(2, 3, 8, 7)

@@ -6,8 +6,9 @@ from torch.nn import functional
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import ModelError
-from tests.support.dialects import DIALECTS, assert_gives, backward, normal
+from tests.support.dialects import DIALECTS, assert_gives, backward
 from tests.support.graphs import model_of
+from tests.support.small_nets import normal
 
 
 def same_padding(x, kernel, strides):
