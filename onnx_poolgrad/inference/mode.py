@@ -9,7 +9,7 @@ from onnx_poolgrad.autodiff.running_statistics import tracks_nothing, uses_batch
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.nodes import (
     OpKey,
     attributes,
@@ -83,11 +83,11 @@ def _widen_mask(node: ir.Node, opset: int) -> None:
     (query, key), mask, past = required_inputs(node, 2), optional_input(node, 3), optional_input(node, 4)
     if mask is None or node.graph is None or query.shape is None or key.shape is None:
         return
-    b, dims = Builder(opset, node.name or "mask"), [1, 1, *(fact_of(mask).dims or ())]
+    b, dims = Builder(opset, node.name or "mask"), [1, 1, *dims_of(mask)]
     keys: Size = 1
     if dims[-1] == 1 and mask.shape is not None:
         keys = b.size(key, -2) + (0 if past is None else b.size(past, 2))
-    if dims[-2] is None or dims[-2] != (fact_of(query).dims or ())[-2] or dims[-1] == 1 or len(dims) < 4:
+    if dims[-2] is None or dims[-2] != dims_of(query)[-2] or dims[-1] == 1 or len(dims) < 4:
         node.replace_input_with(3, b.Expand(mask, [b.size(query, -2), keys]))
         node.graph.insert_before(node, b.nodes)
 

@@ -7,8 +7,9 @@ import onnx_ir as ir
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import builder_for, replace
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import (
     attributes,
     detach,
@@ -26,16 +27,14 @@ _NO_LABEL = -(2**31)
 
 def join_cross_entropies(graph: ir.Graph, opset: int) -> None:
     for backward in [node for node in graph if op_key(node) == (DOMAIN, "CrossEntropyGrad")]:
-        forward = required_inputs(backward, 3)[1].producer()
+        forward = made_by(backward.inputs[1], "SoftmaxCrossEntropyLoss")
         if forward is not None and _is_worth_joining(forward, backward):
             _join(forward, backward, opset)
 
 
 def _is_worth_joining(forward: ir.Node, backward: ir.Node) -> bool:
-    if op_key(forward) != ("", "SoftmaxCrossEntropyLoss"):
-        return False
     (scores, labels), logs = required_inputs(forward, 2), forward.outputs[-1]
-    dims, table = fact_of(scores).dims or (), required_inputs(backward, 4)[3]
+    dims, table = dims_of(scores), required_inputs(backward, 4)[3]
     settings = [{"reduction": "mean", **attributes(node)} for node in (forward, backward)]
     return (
         scores.dtype == ir.DataType.FLOAT

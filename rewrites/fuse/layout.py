@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import onnx_ir as ir
 
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import TO_CHANNELS_FIRST, Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
-from onnx_poolgrad.graph.facts import Dim, Fact, dims_of, fact_of, listed_dims
+from onnx_poolgrad.graph.facts import Dim, Fact, dims_of, fact_of, listed_dims, reduced_axes
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.matching import made_by
+from onnx_poolgrad.graph.matching import Match, made_by, match, op
 from onnx_poolgrad.graph.nodes import (
     attributes,
     is_absent,
@@ -39,13 +39,8 @@ _Moved = Callable[[Builder, ir.Node], Sequence[ir.Value] | None]
 """Builds a node's outputs with channels last, or gives None."""
 
 _MOVED_ALREADY = "onnx_poolgrad.moved"
-_ELEMENTWISE = {
-    *("Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Cos", "Div", "Dropout", "Elu", "Equal", "Erf"),
-    *("Exp", "Floor", "Greater", "GreaterOrEqual", "HardSigmoid", "Identity", "IsNaN", "LeakyRelu", "Less"),
-    *("LessOrEqual", "Log", "Max", "Min", "Mish", "Mul", "Neg", "Not", "Or", "PRelu", "Pow", "Reciprocal"),
-    *("Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Tanh", "Where"),
-    *("Activation", "ActivationGrad", "ThresholdedRelu"),
-}
+# CastLike's second input need not broadcast. A Dropout hands its mask on in the same layout.
+_ELEMENTWISE = traits.ELEMENTWISE - {"CastLike"} | {"Activation", "ActivationGrad", "Dropout"}
 _POOLS = {
     *("AdaptiveAveragePool", "AdaptiveAveragePoolGrad", "AveragePoolGrad", "MaxPoolGrad"),
     *("MaxPoolGradFromPositions", "MaxPoolWithPositions"),
@@ -58,33 +53,33 @@ class Layout:
         """Of the tensors that are kept with channels last, as they would be with channels first."""
 
     def form(self, node: ir.Node) -> Rule | None:
-        op = node.op_type
+        op_type = node.op_type
         if node.domain not in ("", DOMAIN) or not node.inputs:
             return None
-        if op == "Transpose":
+        if op_type == "Transpose":
             if is_handed_on(node.outputs[0]):
-                self._shapes.add(tuple(fact_of(node.outputs[0]).dims or ()))
+                self._shapes.add(tuple(dims_of(node.outputs[0])))
             return _merged_transposes
-        if _MOVED_ALREADY in node.meta and op != "Shape":
+        if _MOVED_ALREADY in node.meta and op_type != "Shape":
             return None
-        if op.startswith("Normalization") and node.domain == DOMAIN:
+        if op_type.startswith("Normalization") and node.domain == DOMAIN:
             is_first = (
                 not attributes(node).get("channels_last", 1) and node.outputs[0].dtype == ir.DataType.FLOAT
             )
             return functools.partial(_handed_on, _flagged) if is_first else None
-        if op == "Expand" and tuple(fact_of(node.outputs[0]).dims or ()) in self._shapes:
+        if op_type == "Expand" and tuple(dims_of(node.outputs[0])) in self._shapes:
             return functools.partial(_handed_on, _expand)
-        if op == "Reshape" and _before_shuffle(node) is not None:
-            return functools.partial(_handed_on, _shuffle)
-        if op == "Resize":
+        if op_type == "Reshape" and (found := match(_CHANNEL_SHUFFLE, node)):
+            return functools.partial(_handed_on, lambda b, _: _shuffle(b, found))
+        if op_type == "Resize":
             moving = functools.partial(_handed_on, _resize) if is_handed_on(node.inputs[0]) else None
             return first_of(moving, _fenced_resize)
-        images = node.inputs if op in _ELEMENTWISE or op == "Concat" else node.inputs[:1]
+        images = node.inputs if op_type in _ELEMENTWISE or op_type == "Concat" else node.inputs[:1]
         if not any(map(is_handed_on, images)):
-            return _rows_first if op in ("ReduceMean", "ReduceSum") and self._shapes else None
-        if op == "Shape" or (op.startswith("Reduce") and not node.domain):
-            return _shape if op == "Shape" else _reduction
-        moved = _flagged if op in _POOLS and node.domain == DOMAIN else _MOVED.get(op)
+            return _rows_first if op_type in ("ReduceMean", "ReduceSum") and self._shapes else None
+        if op_type == "Shape" or op_type in traits.REDUCTIONS:
+            return _shape if op_type == "Shape" else _reduction
+        moved = _flagged if op_type in _POOLS and node.domain == DOMAIN else _MOVED.get(op_type)
         return None if moved is None else functools.partial(_handed_on, moved)
 
 
@@ -145,12 +140,6 @@ def _mark_as_moved(b: Builder) -> None:
         made.meta[_MOVED_ALREADY] = True
 
 
-def _again(b: Builder, node: ir.Node, *inputs: Any, **changes: Any) -> Sequence[ir.Value]:
-    return b.multi(
-        node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **attributes(node) | changes
-    )
-
-
 def _moved_axis(axis: int, rank: int) -> int:
     return _to_last(rank).index(axis % rank)
 
@@ -176,7 +165,7 @@ def _elementwise(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
         missing = list(range(rank - rank_of(x)))
         return b.channels_last(b.Unsqueeze(x, missing) if missing else x)
 
-    return _again(b, node, *map(aligned, node.inputs))
+    return b.copy(node, *map(aligned, node.inputs))
 
 
 def _flagged(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
@@ -190,7 +179,7 @@ def _flagged(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
             inputs[index] = b.Gather(x, _to_last(rank))
         elif rank_of(x) == rank > 2:
             inputs[index] = b.channels_last(x)
-    return _again(b, node, *inputs, channels_last=1)
+    return b.copy(node, *inputs, channels_last=1)
 
 
 def _max_pool(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
@@ -211,17 +200,9 @@ def _global_average(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     return [b.op("AdaptiveAveragePool", x, domain=DOMAIN, output_size=[1] * len(cells), channels_last=1)]
 
 
-def _reduced_axes(node: ir.Node) -> list[int] | None:
-    listed, rank = optional_input(node, 1), len(fact_of(node.inputs[0]).dims or ())
-    axes = attributes(node).get("axes", []) if listed is None else constant_list(listed)
-    if axes is None or not all(-rank <= axis < rank for axis in axes):
-        return None
-    return sorted({axis % rank for axis in axes})
-
-
 def _rows_first(b: Builder, node: ir.Node) -> Replacement | None:
     """onnxruntime may move this sum in front of a Transpose that we have left, so it too goes in stages."""
-    (x,), axes = required_inputs(node, 1), _reduced_axes(node) or []
+    (x,), axes = required_inputs(node, 1), sorted(set(reduced_axes(node) or ()))
     if x.dtype != ir.DataType.FLOAT or 1 in axes or sum(axis > 1 for axis in axes) < 2:
         return None
     for axis in reversed(axes):
@@ -231,12 +212,12 @@ def _rows_first(b: Builder, node: ir.Node) -> Replacement | None:
 
 def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
     (x,), given = required_inputs(node, 1), attributes(node)
-    if (axes := _reduced_axes(node)) is None:
+    if (axes := reduced_axes(node)) is None:
         return None
-    if not axes and given.get("noop_with_empty_axes"):
+    if not axes:
         return x if node.op_type in ("ReduceSum", "ReduceMean") else None
     rank = rank_of(x)
-    moved = sorted({_moved_axis(axis, rank) for axis in axes or range(rank)})
+    moved = sorted({_moved_axis(axis, rank) for axis in axes})
     y = reduce_in_stages(b, node.op_type, b.channels_last(x), moved)
     _mark_as_moved(b)
     if given.get("keepdims", 1):
@@ -250,7 +231,7 @@ def _joined_or_split(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
     inputs = list(filter(None, node.inputs))
     count = len(inputs) if node.op_type == "Concat" else 1
     axis = _moved_axis(attributes(node).get("axis", 0), rank_of(inputs[0]))
-    return _again(b, node, *map(b.channels_last, inputs[:count]), *inputs[count:], axis=axis)
+    return b.copy(node, *map(b.channels_last, inputs[:count]), *inputs[count:], axis=axis)
 
 
 def _expand(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
@@ -263,34 +244,32 @@ def _expand(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
 def _reshape(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     """One that changes only the spatial axes."""
     x, shape = required_inputs(node, 2)
-    before, after = fact_of(x).dims or (), fact_of(node.outputs[0]).dims or ()
+    before, after = dims_of(x), dims_of(node.outputs[0])
     copies_sizes = not attributes(node).get("allowzero") and 0 in (listed_dims(shape) or ())
-    if len(after) < 3 or list(before[:2]) != list(after[:2]) or copies_sizes:
+    if len(after) < 3 or before[:2] != after[:2] or copies_sizes:
         return None
-    if list(before) == list(after) and not attributes(node).get("allowzero"):
+    if before == after and not attributes(node).get("allowzero"):
         return [b.Identity(b.channels_last(x))]
-    return _again(b, node, b.channels_last(x), b.Gather(shape, _to_last(len(after))))
+    return b.copy(node, b.channels_last(x), b.Gather(shape, _to_last(len(after))))
 
 
-def _before_shuffle(end: ir.Node) -> tuple[ir.Value, int, int] | None:
-    """The image whose channels a Reshape, a Transpose and this Reshape interleave, and the two counts."""
-    grouped, order = transposition(*required_inputs(end, 1)) or (None, [])
-    start = grouped and grouped.producer()
-    if not start or op_key(start) != ("", "Reshape") or order != [0, 2, 1, *range(3, len(order))]:
-        return None
-    (x,), inner = required_inputs(start, 1), list(fact_of(grouped).dims or [None] * 3)
-    dims, (first, second) = list(fact_of(x).dims or ()), inner[1:3]
-    if not isinstance(first, int) or not isinstance(second, int) or not is_handed_on(x):
-        return None
-    fits = dims == [inner[0], first * second, *inner[3:]] == fact_of(end.outputs[0]).dims
-    return (x, first, second) if fits else None
+def _interleaves_channels(m: Match) -> bool:
+    inner, order = dims_of(m["grouped"]), attributes(m.node("swapped")).get("perm", ())
+    if list(order) != [0, 2, 1, *range(3, len(inner))] or len(inner) < 3 or not is_handed_on(m["x"]):
+        return False
+    batch, first, second, *cells = inner
+    if not isinstance(first, int) or not isinstance(second, int):
+        return False
+    return dims_of(m["x"]) == [batch, first * second, *cells] == dims_of(m["y"])
 
 
-def _shuffle(b: Builder, end: ir.Node) -> Sequence[ir.Value] | None:
-    found = _before_shuffle(end)
-    assert found is not None
-    x = b.channels_last(found[0])
-    return [b.reshape(b.Transpose(b.reshape(x, [-1, *found[1:]]), perm=[0, 2, 1]), b.shape(x))]
+_SWAPPED_GROUPS = op.Transpose(op.Reshape("x").named("grouped")).named("swapped")
+_CHANNEL_SHUFFLE = op.Reshape(_SWAPPED_GROUPS).named("y").where(_interleaves_channels)
+
+
+def _shuffle(b: Builder, m: Match) -> Sequence[ir.Value]:
+    x, groups = b.channels_last(m["x"]), [b.size(m["grouped"], axis) for axis in (1, 2)]
+    return [b.reshape(b.Transpose(b.reshape(x, [-1, *groups]), perm=[0, 2, 1]), b.shape(x))]
 
 
 def _slice(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
@@ -298,18 +277,16 @@ def _slice(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     if not (axes := constant_list(listed) if listed else range(len(listed_dims(starts) or ()))):
         return None
     moved = [_moved_axis(axis, rank_of(x)) for axis in axes]
-    return _again(b, node, b.channels_last(x), starts, ends, moved, *node.inputs[4:])
+    return b.copy(node, b.channels_last(x), starts, ends, moved, *node.inputs[4:])
 
 
 def _gather(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     """One that picks whole cells, as the gradient of a Slice with steps does."""
     x, indices = required_inputs(node, 2)
     axis = attributes(node).get("axis", 0) % rank_of(x)
-    return (
-        _again(b, node, b.channels_last(x), indices, axis=axis - 1)
-        if axis > 1 and rank_of(indices) == 1
-        else None
-    )
+    if axis <= 1 or rank_of(indices) != 1:
+        return None
+    return b.copy(node, b.channels_last(x), indices, axis=axis - 1)
 
 
 def _pad(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
@@ -318,14 +295,14 @@ def _pad(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
         return None
     order = _to_last(rank_of(x))
     moved = b.Gather(pads, order + [axis + len(order) for axis in order])
-    return _again(b, node, b.channels_last(x), moved, optional_input(node, 2))
+    return b.copy(node, b.channels_last(x), moved, optional_input(node, 2))
 
 
 def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     """In the modes that onnxruntime has for channels last."""
     (x,), given = required_inputs(node, 1), attributes(node)
     mode, order = given.get("mode", "nearest"), _to_last(rank_of(x))
-    keeps_channels = list(fact_of(x).dims or ())[1:2] == list(fact_of(node.outputs[0]).dims or ())[1:2]
+    keeps_channels = dims_of(x)[1:2] == dims_of(node.outputs[0])[1:2]
     is_special = (
         "axes" in given
         or given.get("antialias")
@@ -337,13 +314,13 @@ def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     factors = [
         value if value is None or is_absent(value) else b.Gather(value, order) for value in node.inputs[2:]
     ]
-    return _again(b, node, b.channels_last(x), None, *factors)
+    return b.copy(node, b.channels_last(x), None, *factors)
 
 
 def _resampling_gradient(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
     dy, x_shape, *others = required_inputs(node, 4)
     axes = [_moved_axis(axis, rank_of(dy)) for axis in attributes(node)["axes"]]
-    return _again(b, node, b.channels_last(dy), moved_shape(b, x_shape, rank_of(dy)), *others, axes=axes)
+    return b.copy(node, b.channels_last(dy), moved_shape(b, x_shape, rank_of(dy)), *others, axes=axes)
 
 
 def _fenced_resize(b: Builder, node: ir.Node) -> Replacement | None:
@@ -352,10 +329,10 @@ def _fenced_resize(b: Builder, node: ir.Node) -> Replacement | None:
     It does not look through a Flatten, which copies nothing.
     """
     (x,) = required_inputs(node, 1)
-    if x.producer() is None or len(fact_of(x).dims or ()) != 4:
+    if x.producer() is None or len(dims_of(x)) != 4:
         return None
     fenced = b.shaped_like(b.reshape(b.Flatten(x, axis=2), b.shape(x)), x)
-    outputs = _again(b, node, fenced, *node.inputs[1:])
+    outputs = b.copy(node, fenced, *node.inputs[1:])
     _mark_as_moved(b)
     return outputs
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder, product
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of
 
 _MOST_AT_ONCE = 256
 _LONGEST_AXIS = 4096
@@ -19,7 +19,7 @@ _LONGEST_AXIS = 4096
 
 def is_long(x: ir.Value, axis: int) -> bool:
     """An open size counts only in a signal, since an image's sides stay short."""
-    cells = list(fact_of(x).dims or ())[1:-1]
+    cells = dims_of(x)[1:-1]
     if isinstance(size := cells[axis - 1], int):
         return size > _LONGEST_AXIS
     return cells.count(1) == len(cells) - 1
