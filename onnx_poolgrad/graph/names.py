@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import collections
 import itertools
+import re
 
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.nodes import all_graphs, subgraphs
 
 _PROVISIONAL = "onnx_poolgrad.provisional"
+_SERIAL = re.compile(r"#\d+")
 _serials = itertools.count()
 
 
 def name_provisionally(node: ir.Node, scope: str) -> None:
-    stem = f"{scope}/{node.op_type}" if scope else node.op_type
+    """The scope may itself be a provisional name, whose serial number differs from run to run."""
+    stem = f"{_SERIAL.sub('', scope)}/{node.op_type}" if scope else node.op_type
     items: list[ir.Node | ir.Value] = [node, *node.outputs]
     for item in items:
         give_provisional_name(item, stem)

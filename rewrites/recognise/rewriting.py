@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import Rule, discard, stand_in_for
-from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import label
 from onnx_poolgrad.graph.tidying import remove_unused
 
@@ -20,7 +19,7 @@ class Rewriter:
         self.kept = {*kept, *model.graph.outputs}
 
     def builder(self, node: ir.Node) -> WeightKeepingBuilder:
-        return WeightKeepingBuilder(self._opset, stem(node) or label(node), graph=self.graph)
+        return WeightKeepingBuilder(self._opset, label(node), graph=self.graph)
 
     def apply(
         self, rule: Rule, *op_types: str, order: Callable[[ir.Graph], Iterable[ir.Node]] = iter
