@@ -221,7 +221,12 @@ def test_a_large_image_is_summed_exactly(kind, shape, is_open):
 
 
 @pytest.mark.parametrize(
-    "after", [lambda h: h * h.atan().mean((2, 3), keepdim=True), lambda h: h + F.instance_norm(h)]
+    "after",
+    [
+        lambda h: h * h.atan().mean((2, 3), keepdim=True),
+        lambda h: h * h.log_softmax(1).mean((2, 3), keepdim=True),
+        lambda h: h + F.instance_norm(h),
+    ],
 )
 def test_a_large_image_is_summed_exactly_off_the_kernels(after):
     x = torch.full((1, 4, 500, 600), 0.7)
