@@ -13,16 +13,14 @@ from onnx_poolgrad.export.batch_axes import batch_of
 from onnx_poolgrad.export.losses.averaging import CLASS_LOSSES, Averaging, Kind
 from onnx_poolgrad.export.losses.class_labels import ClassLabels
 from onnx_poolgrad.export.losses.ctc import CtcLabels
+from onnx_poolgrad.export.recipe.shares import loss_model
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.loss_notes import UNPADDED, Probabilities, read_notes
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
-from onnx_poolgrad.graph.shape_inference import infer_model
-from onnx_poolgrad.inference.forward_record import FORWARD_KEY, forward_with_weights
 from onnx_poolgrad.operators.guards import is_guard
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.sessions import Buffers, Session
@@ -36,13 +34,7 @@ _KEEPING_VALUES = (
 class Objective:
     def __init__(self, step: ir.Model, state: list[str]) -> None:
         self._state = state
-        if FORWARD_KEY in step.metadata_props:
-            record = forward_with_weights(step)
-            self.model, loss = record.model, record.loss
-        else:
-            self.model = extract(step, [name_of(step.graph.outputs[0])])
-            loss = self.model.graph.outputs[0]
-        infer_model(self.model)
+        self.model, loss = loss_model(step)
         self.loss = name_of(loss)
         self.averaging = Averaging(self.model, loss, *batch_of(self.model))
         self._class_losses = [node for node in self.model.graph if node.op_type in CLASS_LOSSES]

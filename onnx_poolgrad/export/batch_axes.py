@@ -275,8 +275,13 @@ def _says_batch(dim: Dim) -> bool:
     return isinstance(dim, str) and "batch" in dim.lower()
 
 
+def lead_of(model: ir.Model) -> tuple[str, int] | None:
+    """The data input and the axis by which an inferred model's samples are counted."""
+    return BatchAxes([value for value in model.graph.inputs if not value.is_initializer()], (), model).lead
+
+
 def batch_of(model: ir.Model) -> tuple[int, Dim]:
     """The batch axis of an inferred model's data, and the number or the symbol that it has there."""
     data = {name_of(value): value for value in model.graph.inputs if not value.is_initializer()}
-    lead = BatchAxes(list(data.values()), (), model).lead
+    lead = lead_of(model)
     return (0, None) if lead is None else (lead[1], (fact_of(data[lead[0]]).dims or [None])[lead[1]])

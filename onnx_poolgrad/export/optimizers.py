@@ -14,8 +14,9 @@ import onnx_ir as ir
 from onnx_poolgrad.arguments import checked_number
 from onnx_poolgrad.choices import OPTIMIZERS
 from onnx_poolgrad.errors import ModelError, UsageError
-from onnx_poolgrad.format.interface import LEARNING_RATE, Interface, name_of
+from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
+from onnx_poolgrad.format.recipe import LEARNING_RATE
 from onnx_poolgrad.format.roles import STATE_PREFIX
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
@@ -154,10 +155,6 @@ def stored_optimizer(model: ir.Model) -> Optimizer | None:
         return make_optimizer(**json.loads(model.metadata_props[OPTIMIZER_KEY]))
     except (KeyError, ValueError, TypeError):
         return None
-
-
-def accumulator_name(weight: str) -> str:
-    return f"{STATE_PREFIX}{weight}/accumulated"
 
 
 def exempt_from_decay(model: ir.Model, weights: Sequence[ir.Value]) -> None:

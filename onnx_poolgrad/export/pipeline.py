@@ -20,7 +20,6 @@ from onnx_poolgrad.export.batch_opening import fixed_sizes, open_batch
 from onnx_poolgrad.export.heads import check_classes, replace_heads
 from onnx_poolgrad.export.inference_model import warn_if_unshippable
 from onnx_poolgrad.export.lora import DEFAULT_ALPHA, DEFAULT_RANK, Lora, add_adapters
-from onnx_poolgrad.export.loss_scaling import add_scale_input, computes_in_float16
 from onnx_poolgrad.export.losses.building import add_loss, matching_dims
 from onnx_poolgrad.export.losses.options import Loss, LossOptions
 from onnx_poolgrad.export.losses.predictions import (
@@ -35,6 +34,8 @@ from onnx_poolgrad.export.optimizers import Optimizer, add_optimizer, choose_opt
 from onnx_poolgrad.export.patterns import Finder, Patterns, listed
 from onnx_poolgrad.export.quantized_weights import dequantize_late
 from onnx_poolgrad.export.randomness import repeat_draws, take_seed_as_input
+from onnx_poolgrad.export.recipe import add_recipe
+from onnx_poolgrad.export.recipe.scaling import add_loss_gradient, computes_in_float16
 from onnx_poolgrad.export.self_check import SelfCheck
 from onnx_poolgrad.export.weights.aliases import Aliases
 from onnx_poolgrad.export.weights.choosing import Weights
@@ -248,6 +249,8 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
         take_seed_as_input(model, is_required=True)
     elif loss is None:
         repeat_draws(model, inputs, trained)
+    if options.optimizer:
+        add_recipe(model)
     inline_functions(model)
     dump(model, "export-updates")
     # The net may hold onnxruntime's own forward nodes, and a user's rule may write any.
@@ -340,7 +343,7 @@ def _add_objective(
     if loss.has_loss:
         value = interface.add_output(LOSS, add_loss(interface, loss, predictions, outputs))
         if computes_in_float16(interface.graph):
-            return value, {value: add_scale_input(interface, value)}
+            return value, {value: add_loss_gradient(interface, value)}
         b = Builder(interface.opset, "loss_grad")
         one = b.constant_like(1, value)
         interface.add_nodes(b)

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.format.interface import Interface
+from onnx_poolgrad.format.recipe import RUN_SEED
 from onnx_poolgrad.format.roles import SEED
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder
@@ -24,6 +25,8 @@ from onnx_poolgrad.operators.draws import DRAWS, Uniform
 from onnx_poolgrad.operators.dropout import KEY_LENGTH, PRIME, hashed, hashed_uniform
 
 _FROM_THE_DATA = -1
+_SEEDS_APART = 1_327_217_885
+"""PRIME over the golden ratio, so that runs with near seeds meet in no step."""
 _WEIGHTS_READ = 4
 
 
@@ -35,6 +38,15 @@ def take_seed_as_input(model: ir.Model, is_required: bool = False) -> None:
         _draw_from(
             interface, Builder(interface.opset, SEED), interface.add_input(SEED, ir.DataType.INT64, [])
         )
+
+
+def draw_from_step_count(interface: Interface, steps: ir.Value) -> None:
+    """If the model draws anything, adds the input RUN_SEED. Each step of a run then has a seed of its own."""
+    if any(map(is_random, interface.graph)):
+        infer_model(interface.model)
+        b, seed = Builder(interface.opset, SEED), interface.add_stored_input(RUN_SEED, ir.tensor(np.int32(0)))
+        count, start = (b.Mod(b.cast(x, ir.DataType.INT64), PRIME) for x in (steps, seed))
+        _draw_from(interface, b, b.Add(b.Mul(count, _SEEDS_APART), start))
 
 
 def repeat_draws(model: ir.Model, inputs: Collection[str], trained: Sequence[ir.Value]) -> None:

@@ -15,6 +15,7 @@ from onnx_poolgrad.errors import PoolGradError, UnsupportedError, quietly
 from onnx_poolgrad.export.inference_model import inference_model
 from onnx_poolgrad.format.interface import LOSS, name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.format.recipe import RUN_SEED
 from onnx_poolgrad.format.roles import SEED
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
@@ -68,7 +69,7 @@ class SelfCheck:
             return
         steady = step.clone()
         _stop_dropout(steady.graph)
-        seeds = [value for value in steady.graph.inputs if value.name == SEED]
+        seeds = [value for value in steady.graph.inputs if value.name in (SEED, RUN_SEED)]
         last = _last_of(steady.graph, self._in_training - _reached(steady.graph, is_random, seeds))
         values = named_values(file.graph)
         file.graph.outputs.extend([values[name] for name in last if not values[name].is_graph_output()])

@@ -19,7 +19,6 @@ from onnx_poolgrad.graph.shape_inference import assume, declare, declared, is_ow
 LOSS = "loss"
 LABELS = "labels"
 TARGET = "target"
-LEARNING_RATE = "learning_rate"
 
 
 def name_of(value: ir.Value) -> str:
@@ -56,7 +55,7 @@ class Interface:
 
     def add_input(self, name: str, dtype: ir.DataType, dims: Sequence[Dim] | None) -> ir.Value:
         value = ir.Value(name=name, type=ir.TensorType(dtype))
-        self._claim(name, value)
+        self.claim(name, value)
         public = None if dims is None else [None if is_own_symbol(dim) else dim for dim in dims]
         value.shape = None if public is None else ir.Shape(public)
         declare(value, Fact(dtype, public))
@@ -74,7 +73,7 @@ class Interface:
     def add_initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         shape = ir.Shape(tensor.shape.numpy())
         value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
-        self._claim(name, value)
+        self.claim(name, value)
         self.graph.register_initializer(value)
         return value
 
@@ -85,7 +84,7 @@ class Interface:
         is_free = is_provisional(value) and not value.is_graph_output() and contents(value) is None
         (output,) = [value] if is_free else b.multi("Identity", value, outputs=1)
         assume(output, fact_of(like or value))
-        self._claim(name, output)
+        self.claim(name, output)
         output.name = name
         self.add_nodes(b)
         self.graph.outputs.append(output)
@@ -97,7 +96,7 @@ class Interface:
     def unused_name(self, base: str) -> str:
         return next(name for n in itertools.count(1) if (name := f"{base}_{n}") not in self._holders)
 
-    def _claim(self, name: str, value: ir.Value) -> None:
+    def claim(self, name: str, value: ir.Value) -> None:
         for holder in self._holders.get(name, []):
             if holder.graph is self.graph and (holder.is_graph_input() or holder.is_graph_output()):
                 kind = "a weight" if holder.is_initializer() else "an input or output"

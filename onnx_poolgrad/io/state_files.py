@@ -43,12 +43,6 @@ class StateFile(LazyArrays):
             self._names = file.keys()
             self.metadata: dict[str, str] = file.metadata() or {}
 
-    def number(self, key: str, default: float) -> float:
-        try:
-            return float(self.metadata.get(key, default))
-        except ValueError as fault:
-            raise FileError(f"{self._path}: the metadata entry {key} is damaged") from fault
-
     def __getitem__(self, name: str) -> Array:
         # Closing the file gives back the pages that were mapped for this tensor.
         with self._opened() as file:

@@ -1,4 +1,7 @@
-"""AdamWUpdate and SgdUpdate: an optimizer's step for one weight, with PyTorch's arithmetic."""
+"""AdamWUpdate and SgdUpdate: an optimizer's step for one weight, with PyTorch's arithmetic.
+
+L2Norm measures a gradient.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
-from onnx_poolgrad.graph.facts import Fact, fact_of
+from onnx_poolgrad.graph.facts import Fact, fact_of, input_fact
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
@@ -53,8 +56,9 @@ def _assumed(node: ir.Node) -> list[Fact]:
     ]
 
 
-def _sum_of_squares(b: Builder, node: ir.Node) -> Replacement:
-    return b.ReduceSumSquare(b.cast(required_inputs(node, 1)[0], ir.DataType.DOUBLE), keepdims=0)
+def _l2_norm(b: Builder, node: ir.Node) -> Replacement:
+    """The kernel sums in float64. This form overflows from a norm of 1e19 on, as PyTorch's does."""
+    return b.Reshape(b.ReduceL2(*required_inputs(node, 1), keepdims=0), [1])
 
 
 OPERATORS = [
@@ -79,13 +83,12 @@ OPERATORS = [
         assumed=_assumed,
     ),
     Operator(
-        "SumOfSquares",
+        "L2Norm",
         ("X",),
         ("Y",),
         (),
-        lambda node: [Fact(ir.DataType.DOUBLE, [])],
-        _sum_of_squares,
-        integers={"Y": ir.DataType.DOUBLE},
+        lambda node: [Fact(input_fact(node, 0).dtype, [1])],
+        _l2_norm,
         has_kernel=in_float32,
     ),
 ]

@@ -6,13 +6,14 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_poolgrad.export.optimizers import MASTER_SUFFIX, AdamW, Optimizer, Sgd
 from onnx_poolgrad.format.roles import STATE_PREFIX
 from onnx_poolgrad.graph.known_values import Array
 
-LIMIT = 1e30
-"""Far enough below the largest float32 for any rounding, and any product on the way."""
+LIMIT = 1e28
+"""Far enough below the largest float32 for any rounding, any product on the way, and a sum over all items."""
 
 _UNDER_A_ROOT = ("/exp_avg_sq", "/bias_correction1", "/bias_correction2")
 
@@ -49,6 +50,12 @@ class Bounds:
         least_divisor = min(optimizer.eps, 1) * (1 - optimizer.betas[0]) * math.sqrt(1 - optimizer.betas[1])
         change = max(rate, 1) * moments / least_divisor
         return Bounds(self.weights * max(1, abs(1 - rate * optimizer.weight_decay)) + change, moments)
+
+    def are_finite(self, dtype: ir.DataType | None) -> bool:
+        """Whether their sum is, which is how the graph tells."""
+        return self.weights + self.moments < float(
+            np.finfo(np.float64 if dtype == ir.DataType.DOUBLE else np.float32).max
+        )
 
     def are_within(self, weight_limit: float) -> bool:
         return self.weights < min(weight_limit, LIMIT) and self.moments < LIMIT

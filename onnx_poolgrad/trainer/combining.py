@@ -7,20 +7,17 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.format.keys import GRAD_SUFFIX
-from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.sessions import Buffers, to_buffers
 from onnx_poolgrad.trainer.parallel import Ranks, SharedBuffer
 
 
 class Combiner:
-    """`likes` has a tensor of the type and shape of each gradient, and of each next statistic."""
-
-    def __init__(self, likes: Mapping[str, ir.Value], ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._types = {name: dtype_of(like).numpy() for name, like in likes.items()}
-        shapes = [like.shape.numpy() if like.shape else () for like in likes.values()]
+    def __init__(self, gradients: Mapping[str, Fact], statistics: Mapping[str, Fact], ranks: Ranks) -> None:
+        self._ranks, self._gradients, facts = ranks, gradients, {**gradients, **statistics}
+        self._types = {name: (fact.dtype or ir.DataType.FLOAT).numpy() for name, fact in facts.items()}
+        shapes = [ir.Shape(fact.dims or ()).numpy() for fact in facts.values()]
         dtype = np.dtype(float if np.dtype(float) in self._types.values() else np.float32)
         self._buffer = SharedBuffer([(2,), *shapes], dtype)
         self._totals, *listed = self._buffer.parts
@@ -34,7 +31,7 @@ class Combiner:
         with np.errstate(all="ignore"):
             self._totals += samples, loss * weight
             for name, part in self._parts.items():
-                factor = weight if name.endswith(GRAD_SUFFIX) else samples
+                factor = weight if name in self._gradients else samples
                 part += np.multiply(to_array(results[name]), factor, dtype=part.dtype)
 
     def total(self) -> tuple[float, Buffers]:
@@ -42,7 +39,7 @@ class Combiner:
         samples, loss = self._ranks.add_up(self._buffer.whole)[:2].tolist()
         with np.errstate(all="ignore"):
             for name, part in self._parts.items():
-                if not name.endswith(GRAD_SUFFIX):
+                if name not in self._gradients:
                     part /= samples
             combined = {name: np.asarray(part, self._types[name]) for name, part in self._parts.items()}
         return loss, to_buffers(combined)

@@ -23,12 +23,12 @@ MOST_BATCH_BYTES = 2**28
 _IN_MEMORY = 2**20
 
 
-class _Chapter:
+class _Snapshot:
     """A state, and the steps from there. No other process can open the file, so pickle is safe."""
 
     def __init__(self, state: State) -> None:
         self.file = tempfile.SpooledTemporaryFile(_IN_MEMORY, prefix="onnx-poolgrad-")  # noqa: SIM115
-        self.names, self.counters, self.steps = state.saved_names(), (state.position, state.tally), 0
+        self.names, self.counters, self.steps = state.saved_names(), (state.position, state.scalars), 0
         if state.nbytes > _IN_MEMORY:
             self.file.rollover()
         for name in self.names:
@@ -47,50 +47,50 @@ class Journal:
 
     def __init__(self, state: State, take: Callable[[Step], float | None], ranks: Ranks) -> None:
         self._state, self._take, self._ranks = state, take, ranks
-        self._chapter: _Chapter | None = None
-        self._proven: tuple[_Chapter, int] | None = None
+        self._snapshot: _Snapshot | None = None
+        self._proven: tuple[_Snapshot, int] | None = None
         """The steps that lead to the last state which gave a finite loss."""
         self._is_kept = True
 
     def step(self, step: Step) -> float | None:
-        if self._is_kept and self._ranks.any(self._chapter is None or self._chapter.is_full()):
-            self._writing(self._begin_chapter)
-        if self._chapter is not None:
-            self._writing(functools.partial(self._chapter.write, step))
+        if self._is_kept and self._ranks.any(self._snapshot is None or self._snapshot.is_full()):
+            self._writing(self._take_snapshot)
+        if self._snapshot is not None:
+            self._writing(functools.partial(self._snapshot.write, step))
         loss = self._take(step)
-        if (chapter := self._chapter) is not None:
+        if (snapshot := self._snapshot) is not None:
             if loss is not None:
-                self._prove((chapter, chapter.steps))
-            chapter.steps += 1
+                self._prove((snapshot, snapshot.steps))
+            snapshot.steps += 1
         return loss
 
     def go_back(self) -> None:
         """Returns to the last state whose loss was finite."""
         if self._proven is None:
             return
-        (chapter, steps), state = self._proven, self._state
-        chapter.file.seek(0)
+        (snapshot, steps), state = self._proven, self._state
+        snapshot.file.seek(0)
         with uninterrupted():
-            for name in chapter.names:
-                state.put(name, pickle.load(chapter.file))
-            state.position, state.tally = chapter.counters
+            for name in snapshot.names:
+                state.put(name, pickle.load(snapshot.file))
+            state.position, state.scalars = snapshot.counters
             with contextlib.suppress(DivergenceError):  # Only a graph with a generator of its own can.
                 for _ in range(steps):
-                    self._take(pickle.load(chapter.file))
+                    self._take(pickle.load(snapshot.file))
 
     def close(self) -> None:
         self._prove(None)
-        if self._chapter is not None:
-            _discard(self._chapter)
-        self._chapter = None
+        if self._snapshot is not None:
+            _discard(self._snapshot)
+        self._snapshot = None
 
-    def _begin_chapter(self) -> None:
-        old, self._chapter = self._chapter, _Chapter(self._state)
+    def _take_snapshot(self) -> None:
+        old, self._snapshot = self._snapshot, _Snapshot(self._state)
         if old is not None and (self._proven is None or self._proven[0] is not old):
             _discard(old)
 
-    def _prove(self, proven: tuple[_Chapter, int] | None) -> None:
-        if self._proven is not None and self._proven[0] is not self._chapter:
+    def _prove(self, proven: tuple[_Snapshot, int] | None) -> None:
+        if self._proven is not None and self._proven[0] is not self._snapshot:
             _discard(self._proven[0])
         self._proven = proven
 
@@ -109,6 +109,6 @@ class Journal:
             self.close()
 
 
-def _discard(chapter: _Chapter) -> None:
+def _discard(snapshot: _Snapshot) -> None:
     with contextlib.suppress(OSError):  # Closing writes what is left, for which there may be no room.
-        chapter.file.close()
+        snapshot.file.close()

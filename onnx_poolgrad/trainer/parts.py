@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +13,10 @@ import onnx_ir as ir
 from onnx_poolgrad.data.batches import Arrays, DataFormat
 from onnx_poolgrad.data.objective import Objective
 from onnx_poolgrad.errors import DataError, UsageError, warn
-from onnx_poolgrad.export.loss_scaling import computes_in_float16
 from onnx_poolgrad.export.losses.averaging import CLASS_LOSSES, Kind, are_in_proportion
+from onnx_poolgrad.export.recipe.scaling import computes_in_float16
 from onnx_poolgrad.format.interface import LABELS
+from onnx_poolgrad.format.recipe import RUN_SEED
 from onnx_poolgrad.format.roles import SEED, Roles
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.known_values import Array
@@ -24,7 +25,7 @@ from onnx_poolgrad.runtime.sessions import Buffers
 from onnx_poolgrad.trainer.parallel import Ranks
 
 _MOST_WINDOWS = 4
-_UNLIKE = "the loss has several means, whose numbers of items are not in proportion"
+UNLIKE = "the loss has several means, whose numbers of items are not in proportion"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Planner:
         graph = step.graph
         self._can_subtract = bool(layout.fixed_batch_size) and not (
             Roles(graph).statistics
-            or SEED in (value.name for value in graph.inputs)
+            or any(value.name in (SEED, RUN_SEED) for value in graph.inputs)
             or computes_in_float16(graph)
             or any(map(is_random, graph.all_nodes()))
         )
@@ -64,10 +65,10 @@ class Planner:
         ignored = {attributes(node).get("ignore_index") for node in losses}
         self._ignored = ignored.pop() if len(ignored) == 1 else None
 
-    def plan(self, state: Buffers, batch: Arrays, earlier: Sequence[list[float]] | None) -> Plan:
-        """`earlier` are the divisors of the steps with which this one is accumulated, if any are."""
+    def plan(self, state: Buffers, batch: Arrays, is_whole: bool) -> Plan:
+        """A batch `is_whole` if no other is accumulated with it."""
         count, size = self._layout.count(batch), self._layout.fixed_batch_size
-        if earlier is None and self._ranks.size == 1 and count and size in (None, count):
+        if is_whole and self._ranks.size == 1 and count and size in (None, count):
             divisors = self._objective.divisors(state, batch, count, False)
             return Plan([Run(batch, next(filter(None, divisors), 0.0), count, 0)], divisors)
         divide = functools.partial(self._divisors, state)
@@ -83,10 +84,6 @@ class Planner:
             warn(
                 "the graph does not show how its loss combines samples, so each rank and each accumulated "
                 "step has a loss of its own, and these are averaged by their numbers of samples"
-            )
-        if earlier and not are_in_proportion([*earlier, totals]):
-            raise UsageError(
-                f"{_UNLIKE}, so steps cannot be accumulated; use a larger batch, with --accumulate 1"
             )
         plan, is_even = Plan([], totals), are_in_proportion(all_rows)
         with self._ranks.failing_together():
@@ -142,7 +139,7 @@ class Planner:
         weights = np.linalg.lstsq(is_on.astype(float), np.array(wanted, float), rcond=None)[0]
         if not np.allclose(is_on @ weights, wanted, rtol=1e-6, atol=1e-9 * max(map(abs, wanted))):
             raise UsageError(
-                f"{_UNLIKE}, so the parts of a batch cannot be put together; train in one process"
+                f"{UNLIKE}, so the parts of a batch cannot be put together; train in one process"
                 + (f", with --batch-size {size}" if (size := self._layout.fixed_batch_size) else "")
             )
         return [

@@ -13,13 +13,14 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import DataError, some_names, warn
-from onnx_poolgrad.export.optimizers import MASTER_SUFFIX, accumulator_name
+from onnx_poolgrad.data.batches import Arrays
+from onnx_poolgrad.errors import DataError, some_names
+from onnx_poolgrad.export.optimizers import MASTER_SUFFIX
 from onnx_poolgrad.export.patterns import near_names
-from onnx_poolgrad.export.recipe import Tally
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.position import Position
-from onnx_poolgrad.format.roles import STATE_PREFIX, Roles
+from onnx_poolgrad.format.recipe import ACCUMULATED_SHARE, STEPS
+from onnx_poolgrad.format.roles import STATE_PREFIX, Roles, accumulator_name
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.runtime.opening import to_array
@@ -35,10 +36,13 @@ _CACHE_LINE = 64
 class State:
     """The one copy of the weights, statistics and moments, and the counters that belong to it."""
 
-    def __init__(self, graph: ir.Graph, placement: Placement, position: Position, tally: Tally) -> None:
+    def __init__(self, graph: ir.Graph, placement: Placement, position: Position) -> None:
         """Takes the graph's defaults over, one at a time. From then on they show the present values."""
         roles, stored = Roles(graph), graph.initializers
-        self.names, self.position, self.tally = roles.state, position, tally
+        self.names, self._accumulators = roles.state, roles.accumulators
+        self.scalars = {name: np.array(_default_of(stored[name]).numpy()) for name in roles.scalars}
+        """The recipe's settings and counters. They are replaced, never changed."""
+        self.move(position)
         self.buffers: Buffers = {}
         self.bounds = Bounds()
         self._placement = placement
@@ -46,29 +50,29 @@ class State:
         self._bounded = {*roles.trained, *roles.moments}
         self._kinds = {name: _kind_of(stored[name]) for name in self.names}
         self.nbytes = sum(math.prod(dims) * dtype.bitwidth // 8 for dtype, dims in self._kinds.values())
-        self._accumulators = [accumulator_name(name) for name in roles.trained]
-        for name, weight in zip(self._accumulators, roles.trained, strict=True):
-            dtype, dims = self._kinds[weight]
-            self._kinds[name] = dtype if dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT, dims
-        if tally.gathered and not all(name in stored for name in self._accumulators):
-            warn("the graph has lost the gradients that it had accumulated, so their update starts again")
-            self.tally = dataclasses.replace(tally, gathered=0, share=0.0)
+        for name in roles.trained:
+            self._kinds[accumulator_name(name)] = (
+                dtype_of(stored[accumulator_name(name)]),
+                self._kinds[name][1],
+            )
         for name in self.saved_names():
-            tensor = stored[name].const_value
-            assert tensor is not None
-            self.put(name, tensor.numpy())
+            self.put(name, np.broadcast_to(_default_of(stored[name]).numpy(), self._kinds[name][1]))
             stored[name].const_value = self.tensor(name)
-        self.show_accumulators(graph)
+        self.show(graph)
 
-    def show_accumulators(self, graph: ir.Graph) -> None:
-        """Between two updates a checkpoint holds them, as initializers that no node reads."""
+    def show(self, graph: ir.Graph) -> None:
+        """Brings the defaults of the scalars and the accumulators up to date."""
+        for name, array in self.scalars.items():
+            graph.initializers[name].const_value = ir.tensor(array, name=name)
         for name in self._accumulators:
-            graph.initializers.pop(name, None)
-            if self.tally.gathered:
-                graph.register_initializer(ir.val(name, const_value=self.tensor(name)))
+            dtype, dims = self._kinds[name]
+            zero = ir.tensor(np.zeros([1] * len(dims), dtype.numpy()), name=name)
+            graph.initializers[name].const_value = (
+                self.tensor(name) if self.scalars[ACCUMULATED_SHARE] else zero
+            )
 
     def saved_names(self) -> list[str]:
-        return self.names + self._accumulators * bool(self.tally.gathered)
+        return self.names + self._accumulators * bool(self.scalars[ACCUMULATED_SHARE])
 
     def array(self, name: str) -> Array:
         """On the host this is no copy, so the next step changes it."""
@@ -91,7 +95,7 @@ class State:
         np.copyto(self._on_host[name], array)
 
     def take(self, results: Buffers) -> None:
-        """Takes each `<name>_next` as `<name>`."""
+        """Takes each result, under the name of its state with or without `_next`."""
         for following, buffer in results.items():
             name = following.removesuffix(NEXT_SUFFIX)
             if buffer.device_name() == HOST:
@@ -100,8 +104,8 @@ class State:
                 self.buffers[name] = buffer
 
     def move(self, reached: Position) -> None:
-        """Goes on through the data without a step."""
-        self.position = dataclasses.replace(reached, steps=self.position.steps)
+        """Takes a place in the data. The count of steps is the graph's."""
+        self.position = dataclasses.replace(reached, steps=int(self.scalars[STEPS]))
 
     def add_accumulators(self) -> None:
         for name in self._accumulators:
@@ -110,16 +114,17 @@ class State:
                 self.put(name, np.zeros(dims, dtype.numpy()))
 
     def check(
-        self, values: Mapping[str, npt.ArrayLike], tally: Tally | None, variances: Collection[str]
+        self, values: Mapping[str, npt.ArrayLike], scalars: Arrays | None, variances: Collection[str]
     ) -> None:
-        """Raises unless `load` can take these. A `tally` comes with a saved state."""
-        known = self.names + self._accumulators * bool(tally and tally.gathered)
+        """Raises unless `load` can take these. `scalars` come with a saved state."""
+        known = self.names + self._accumulators * (scalars is not None)
         if unknown := sorted(set(values) - set(known), key=str):
             nearest = near_names(str(unknown[0]), known)
             raise DataError(f"training changes no tensor called {some_names(unknown)}; {nearest}")
-        if tally is not None and (lacking := [name for name in known if name not in values]):
+        needed = [] if scalars is None else known if scalars[ACCUMULATED_SHARE] else self.names
+        if lacking := [name for name in needed if name not in values]:
             raise DataError(f"the state lacks {some_names(lacking)}, so it is that of another step graph")
-        for name, array in self._fitted(values, is_saved=tally is not None):
+        for name, array in self._fitted(values, is_saved=scalars is not None):
             check_range(name, array, is_variance=name in variances and name not in self._bounded)
 
     def load(self, values: Mapping[str, npt.ArrayLike], is_saved: bool) -> None:
@@ -149,9 +154,13 @@ class State:
                 yield master, precise
 
 
-def _kind_of(value: ir.Value) -> Kind:
+def _default_of(value: ir.Value) -> ir.TensorProtocol:
     assert value.const_value is not None
-    return dtype_of(value), tuple(value.const_value.shape.numpy())
+    return value.const_value
+
+
+def _kind_of(value: ir.Value) -> Kind:
+    return dtype_of(value), tuple(_default_of(value).shape.numpy())
 
 
 def _aligned(like: Array) -> Array:

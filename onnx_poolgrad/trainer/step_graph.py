@@ -6,29 +6,47 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.errors import ModelError, UsageError, warn
 from onnx_poolgrad.export.carried_state import resume_optimizer
-from onnx_poolgrad.export.optimizers import OPTIMIZER_KEY, add_optimizer, describe_optimizer, make_optimizer
+from onnx_poolgrad.export.optimizers import (
+    OPTIMIZER_KEY,
+    Optimizer,
+    add_optimizer,
+    describe_optimizer,
+    make_optimizer,
+)
+from onnx_poolgrad.export.recipe import add_recipe
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
-from onnx_poolgrad.format.roles import Roles
+from onnx_poolgrad.format.migrations import RECIPE_KEY, scalars_of_format_1
+from onnx_poolgrad.format.recipe import ACCUMULATED_SHARE, ACCUMULATED_STEPS
+from onnx_poolgrad.format.roles import Roles, accumulator_name
 from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.models import ModelSource, load_model
-from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM, STANDARD, for_users_net
+from onnx_poolgrad.rewrites.backends.engine_record import ENGINE_KEY
+from onnx_poolgrad.rewrites.backends.extensions import uses_extensions
+from onnx_poolgrad.rewrites.backends.catalogue import choose_backend, for_users_net
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.runtime.opening import needs_rewrite
+from onnx_poolgrad.trainer.settings import with_values
 
 
 def open_step_graph(step: ModelSource, optimizer: str | None, settings: Mapping[str, Any]) -> ir.Model:
-    """One that onnxruntime can run, with an optimizer."""
+    """One that onnxruntime can run, with an optimizer and the recipe."""
     model = load_model(step)
     if needs_rewrite(model):
         rewrite_in_place(model)
     check_trainable(model.graph)
-    ensure_optimizer(model, optimizer, settings)
+    roles = Roles(model.graph)
+    if roles.has_optimizer:
+        _check_optimizer(model, optimizer, settings)
+    if not roles.has_recipe:
+        _complete(model, None if roles.has_optimizer else make_optimizer(optimizer or "adamw", **settings))
     return model
 
 
@@ -46,31 +64,50 @@ def check_trainable(graph: ir.Graph) -> None:
             "the graph gives no weight's gradient, so there is nothing to train; "
             "`onnx-poolgrad export` makes a step graph from a forward model"
         )
-    shape = graph.outputs[0].shape
-    if shape is not None and any(size != 1 for size in shape):
+    if not roles.has_loss:
         raise ModelError(
             f"the graph's first output, {roles.loss!r}, is no single loss; export it with --loss"
         )
 
 
-def ensure_optimizer(model: ir.Model, name: str | None, settings: Mapping[str, Any]) -> None:
-    """Gives a step graph an optimizer, or makes sure that the one it has is the one asked for."""
-    roles = Roles(model.graph)
-    if not roles.has_optimizer:
-        outputs = {name_of(value): value for value in model.graph.outputs}
-        gradients = {model.graph.initializers[name]: outputs[name + GRAD_SUFFIX] for name in roles.trained}
-        backend = CUSTOM if DOMAIN in model.opset_imports else STANDARD
-        optimizer = make_optimizer(name or "adamw", **settings)
+def _complete(model: ir.Model, optimizer: Optimizer | None) -> None:
+    """Adds the optimizer, if one is given, and the recipe, which takes over where one of format 1 stood."""
+    graph, roles = model.graph, Roles(model.graph)
+    target = (
+        "extensions" if uses_extensions(model) else "custom" if DOMAIN in model.opset_imports else "standard"
+    )
+    engine = model.metadata_props.get(ENGINE_KEY, "onnxruntime")
+    scalars = scalars_of_format_1(model.metadata_props)
+    model.metadata_props.pop(RECIPE_KEY, None)
+    # Format 1 kept these as initializers that no node read.
+    held = [graph.initializers.pop(accumulator_name(name), None) for name in roles.trained]
+    if optimizer is not None:
+        outputs = {name_of(value): value for value in graph.outputs}
+        gradients = {graph.initializers[name]: outputs[name + GRAD_SUFFIX] for name in roles.trained}
         add_optimizer(model, optimizer, gradients, None)
-        resume_optimizer(model.graph, optimizer)
-        tidy(model)
-        rewrite_in_place(model, for_users_net(backend))
-    elif name is not None or any(value is not None for value in settings.values()):
-        present = model.metadata_props.get(OPTIMIZER_KEY, "one of unknown kind")
-        if not _agrees(present, name, settings):
-            raise UsageError(
-                f"the step graph already has an optimizer, {present}; export it again to get another"
-            )
+        resume_optimizer(graph, optimizer)
+    add_recipe(model)
+    if scalars[ACCUMULATED_STEPS] and None in held:
+        warn("the graph has lost the gradients that it had accumulated, so their update starts again")
+        scalars |= {ACCUMULATED_STEPS: 0, ACCUMULATED_SHARE: 0}
+    for old in filter(None, held):
+        graph.initializers[name_of(old)].const_value = old.const_value
+    stored = {name: value for name in scalars if (value := graph.initializers.get(name)) is not None}
+    firsts = {name: np.zeros((), dtype_of(value).numpy()) for name, value in stored.items()}
+    for name, array in with_values(firsts, scalars).items():
+        stored[name].const_value = ir.tensor(array, name=name)
+    tidy(model)
+    rewrite_in_place(model, for_users_net(choose_backend(target, engine)))
+
+
+def _check_optimizer(model: ir.Model, name: str | None, settings: Mapping[str, Any]) -> None:
+    """Makes sure that the graph's optimizer is the one that is asked for."""
+    present = model.metadata_props.get(OPTIMIZER_KEY, "one of unknown kind")
+    is_asked = name is not None or any(value is not None for value in settings.values())
+    if is_asked and not _agrees(present, name, settings):
+        raise UsageError(
+            f"the step graph already has an optimizer, {present}; export it again to get another"
+        )
 
 
 def _agrees(present: str, name: str | None, settings: Mapping[str, Any]) -> bool:

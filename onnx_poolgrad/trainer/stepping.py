@@ -1,40 +1,41 @@
-"""One step: gradients, their sum over the ranks and over earlier steps, and the update."""
+"""One step: the backward stage for each part of the batch, the graph's decision, and what that calls for."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime import OrtValue
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
-from onnx_poolgrad.errors import DivergenceError
-from onnx_poolgrad.export.loss_scaling import LossScaling
+from onnx_poolgrad.errors import DivergenceError, PoolGradError, UsageError
 from onnx_poolgrad.export.randomness import draw_seed
-from onnx_poolgrad.export.recipe import Recipe
-from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.format import recipe as names
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.position import Position
-from onnx_poolgrad.format.roles import SEED, Roles
-from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.format.recipe import Status
+from onnx_poolgrad.format.roles import SEED, Roles, accumulator_name
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
-from onnx_poolgrad.runtime.sessions import Buffers, Session, number_in, to_buffers
+from onnx_poolgrad.runtime.scalars import ScalarSession
+from onnx_poolgrad.runtime.sessions import Buffers, Session, number_in
 from onnx_poolgrad.trainer.bounds import LIMIT
 from onnx_poolgrad.trainer.combining import Combiner
 from onnx_poolgrad.trainer.parallel import Ranks
-from onnx_poolgrad.trainer.parts import Plan, Planner, Run
+from onnx_poolgrad.trainer.parts import UNLIKE, Plan, Planner, Run
+from onnx_poolgrad.trainer.settings import lack_of_rate, with_values
 from onnx_poolgrad.trainer.signals import uninterrupted
+from onnx_poolgrad.trainer.stages import FACTORS, Stages
 from onnx_poolgrad.trainer.state import State
-from onnx_poolgrad.trainer.step_parts import GRADIENT_SQUARES, STATISTIC_SQUARES, StepParts
-from onnx_poolgrad.trainer.updating import Gradients, Updater, WouldOverflow
+from onnx_poolgrad.trainer.updating import Gradients, Updater, WouldOverflow, largest
 
-_CLIPPING_EPS = 1e-6  # PyTorch's
+_READ_BY_BACKWARD = (names.RUN_SEED, names.STEPS, names.LOSS_SCALE)
+_ACCUMULATED_NEXT = names.ACCUMULATED_STEPS + NEXT_SUFFIX
 
 
 @dataclass(frozen=True)
@@ -42,20 +43,21 @@ class Step:
     """With the state before it, this decides the state after it."""
 
     batch: Arrays
-    learning_rate: float
+    settings: Mapping[str, float]
+    """Those that hold for this step only."""
     reached: Position
     """Where the step leaves the data."""
 
 
 @dataclass(frozen=True)
 class _Backward:
-    """Over all ranks."""
+    """Over all parts and ranks."""
 
-    share: float
     loss: float
-    results: Buffers
+    gradients: Buffers
     norm: float
-    """Of the gradients. Not finite if any of them is not."""
+    statistics: Buffers
+    statistics_size: float
 
 
 class Stepper:
@@ -71,127 +73,129 @@ class Stepper:
         self._roles = roles = Roles(model.graph)
         self._state, self._objective, self._ranks = state, objective, ranks
         self._planner = Planner(model, objective, layout, ranks)
-        self._parts = parts = StepParts(model, roles, placement.backend.has_kernels)
-        self._scaling = LossScaling(model.graph, seed := roles.loss + GRAD_SUFFIX)
-        self._updater = Updater(model, parts, state, placement)
-        names = parts.gradients + parts.statistics
-        self._session = Session(parts.backward(), [*roles.state, seed, SEED], placement, kept=names)
-        likes = [model.graph.initializers[name] for name in roles.trained + roles.statistics]
-        self._likes = dict(zip(names, likes, strict=True))
-        self._earlier_divisors: list[list[float]] = []
+        self._stages = stages = Stages(model, roles)
+        self._updater = Updater(model, stages, state, placement)
+        self._statistics = {name: stages.proposals[name] for name in roles.statistics}
+        kept = [*stages.gradients.values(), *self._statistics.values()]
+        self._session = Session(stages.backward(), [*roles.state, *roles.scalars, SEED], placement, kept)
+        self._decision = ScalarSession(stages.decision())
+        self._takes_seed = any(value.name == SEED for value in model.graph.inputs)
 
-    def step(self, step: Step, recipe: Recipe) -> float | None:
-        """The loss, or None if no sample counts towards it. The state changes wholly or not at all.
-
-        A batch without a loss is no step, except among those of one update.
-        """
-        state, tally = self._state, self._state.tally
-        is_last, earlier = recipe.is_update_due(tally), self._earlier_divisors if tally.gathered else []
-        is_whole = is_last and not tally.gathered
-        plan = self._planner.plan(state.buffers, step.batch, None if is_whole else earlier)
-        if not plan.share and is_whole:
-            state.move(step.reached)
-            return None
-        for scale in self._scaling.scales(tally):
+    def step(self, step: Step) -> float | None:
+        """The loss, or None if no sample counts towards it. The state changes wholly or not at all."""
+        state = self._state
+        scalars = with_values(state.scalars, step.settings)
+        is_whole = int(scalars[names.ACCUMULATE]) == 1 and not scalars[names.ACCUMULATED_STEPS]
+        plan = self._planner.plan(state.buffers, step.batch, is_whole)
+        status = Status.OVERFLOWED
+        while status == Status.OVERFLOWED:
             backward = None  # The last try's gradients must go before the next are made.
-            backward = self._backward(plan, scale)
-            if not math.isfinite(backward.loss):
-                raise _divergence(f"the loss is {backward.loss}", step.batch)
-            if math.isfinite(backward.norm):
-                break
+            backward = self._backward(plan, scalars)
+            decision, norm = self._decide(scalars, plan, backward)
+            counters = {name: decision[name + NEXT_SUFFIX] for name in names.COUNTERS if name in scalars}
+            status, scalars = Status(int(decision[names.STATUS])), scalars | counters
         assert backward is not None
-        is_update = is_last and bool(plan.share or tally.share)
         try:
-            change = self._prepare(backward, scale, is_update, step.learning_rate, recipe.max_grad_norm)
+            if status not in (Status.TAKEN, Status.NO_LOSS):
+                raise self._refusal(status, backward, step.batch)
+            change = self._prepare(backward, decision, norm, status == Status.TAKEN)
         except WouldOverflow as fault:
             symptom = f"the loss is {backward.loss:.4g}, and {fault.args[0]!r} would no longer be finite"
             raise _divergence(symptom, step.batch) from None
-        tally = dataclasses.replace(
-            self._scaling.after(tally, scale),
-            idle_steps=tally.idle_steps + (not is_update),
-            gathered=0 if is_last else tally.gathered + 1,
-            share=0.0 if is_last else tally.share + backward.share,
-        )
         with uninterrupted():
             change()
-            if plan.share:
-                state.take({name: backward.results[name] for name in self._parts.statistics})
-            state.position = dataclasses.replace(step.reached, steps=state.position.steps + 1)
-            state.tally, self._earlier_divisors = tally, [*earlier, plan.divisors]
-        return backward.loss if plan.share else None
+            state.take(backward.statistics)
+            state.scalars = state.scalars | counters
+            state.move(step.reached)
+        return backward.loss if status == Status.TAKEN else None
 
-    def _run(self, run: Run, scale: float) -> tuple[float, Buffers]:
-        seed = draw_seed(self._state.position.mask_entropy(self._ranks.rank, run.part))
-        results = self._session.run(
-            self._state.buffers, run.batch | {SEED: seed} | self._scaling.feeds(scale)
-        )
-        return number_in(results[self._roles.loss]), results
-
-    def _backward(self, plan: Plan, scale: float) -> _Backward:
-        if not plan.share:
-            zeros = {
-                name: np.zeros(like.shape.numpy() if like.shape else (), dtype_of(like).numpy())
-                for name, like in self._likes.items()
-            }
-            return _Backward(0.0, 0.0, to_buffers(zeros), 0.0)
+    def _backward(self, plan: Plan, scalars: Arrays) -> _Backward:
+        if not plan.share:  # Any finite gradients will do, as their factor is 0.
+            held = {name: self._state.buffers.get(accumulator_name(name)) for name in self._roles.trained}
+            return _Backward(0, held, 0, {}, 0)
         divisor = plan.share if self._objective.is_mean else 1
         if self._ranks.size == 1 and [run.weight for run in plan.runs] == [divisor]:
-            loss, results = self._run(plan.runs[0], scale)
+            loss, results = self._run(plan.runs[0], scalars)
         else:
             self._combiner.clear()
             with self._ranks.failing_together():
                 for run in plan.runs:
-                    self._combiner.add(run.weight / divisor, run.samples, *self._run(run, scale))
+                    self._combiner.add(run.weight / divisor, run.samples, *self._run(run, scalars))
             loss, results = self._combiner.total()
-        if GRADIENT_SQUARES in results:
-            norm = math.sqrt(number_in(results[GRADIENT_SQUARES]))
+        gradients = {name: results[inner] for name, inner in self._stages.gradients.items()}
+        if names.GRADIENT_NORM in results:
+            norm = number_in(results[names.GRADIENT_NORM])
         else:
-            norm = self._updater.norm(Gradients(self._gradients(results), 1, 0))
-        if not math.isfinite(norm) and math.isfinite(loss):  # The squares alone may have overflowed.
-            norm = math.hypot(*map(_exact_norm, self._gradients(results).values()))
-        return _Backward(plan.share, loss, results, norm)
+            norm = self._updater.norm(Gradients(gradients, names.TOTAL, {}))
+        statistics = {name: results[inner] for name, inner in self._statistics.items()}
+        size = sum(number_in(results[name]) for name in self._stages.statistics_size)
+        return _Backward(loss, gradients, norm, statistics, size)
+
+    def _run(self, run: Run, scalars: Arrays) -> tuple[float, Buffers]:
+        feeds = run.batch | {name: scalars[name] for name in _READ_BY_BACKWARD if name in scalars}
+        is_first = not (self._ranks.rank or run.part)
+        if self._takes_seed or (names.RUN_SEED in feeds and not is_first):
+            seed = draw_seed(self._state.position.mask_entropy(self._ranks.rank, run.part))
+            feeds |= {SEED: seed} if self._takes_seed else {names.RUN_SEED: seed.astype(np.int32)}
+        results = self._session.run(self._state.buffers, feeds)
+        return number_in(results[self._roles.loss]), results
+
+    def _decide(self, scalars: Arrays, plan: Plan, backward: _Backward) -> tuple[Arrays, float]:
+        """Also gives the norm of the totals. It takes the update for finite, which `Updater` then proves."""
+        measures = {
+            self._roles.loss: backward.loss,
+            names.DIVISORS: np.multiply(plan.divisors[: self._means], scalars[names.BATCH_WEIGHT]),
+            names.STATISTICS_SIZE: backward.statistics_size,
+            names.GRADIENT_NORM: backward.norm,
+        }
+        decision = self._decision.run(scalars | measures)
+        norm = float(decision[names.NEW_FACTOR]) * backward.norm
+        # A total that only goes back into the accumulators need not be measured to be known as finite.
+        if decision[names.OLD_FACTOR] and (not decision[_ACCUMULATED_NEXT] or backward.norm > LIMIT):
+            norm = self._updater.norm(Gradients(backward.gradients, names.FRESH, _factors(decision)))
+        if norm == backward.norm:
+            return decision, norm
+        return self._decision.run(scalars | measures | {names.GRADIENT_NORM: norm}), norm
 
     def _prepare(
-        self, backward: _Backward, scale: float, is_last: bool, rate: float, max_norm: float | None
+        self, backward: _Backward, decision: Arrays, norm: float, has_loss: bool
     ) -> Callable[[], None]:
-        results, tally, norm = backward.results, self._state.tally, backward.norm / scale
-        if not math.isfinite(norm) or (not is_last and norm > LIMIT):
-            largest = max(self._parts.gradients, key=lambda name: _exact_norm(results[name]))
-            raise WouldOverflow(largest.removesuffix(GRAD_SUFFIX))
-        if STATISTIC_SQUARES not in results or not math.isfinite(number_in(results[STATISTIC_SQUARES])):
-            for name in non_finite({name: to_array(results[name]) for name in self._parts.statistics}):
-                raise WouldOverflow(name.removesuffix(NEXT_SUFFIX))
-        new, old = 1.0, float(tally.gathered > 0)
-        if self._objective.is_mean:
-            new, old = (
-                share / (backward.share + tally.share or 1) for share in (backward.share, tally.share)
-            )
-        gradients = Gradients(self._gradients(results), new / scale, old)
-        if not is_last:
-            return self._updater.prepare_accumulation(gradients)
-        if old:
-            norm = self._updater.norm(gradients)
-        if max_norm is not None and (factor := max_norm / (norm + _CLIPPING_EPS)) < 1:
-            if not factor:
-                raise WouldOverflow("the gradients' norm")
-            gradients, norm = gradients.times(factor), max_norm
-        return self._updater.prepare_update(gradients, norm, rate)
+        factors = _factors(decision)
+        gradients = Gradients(backward.gradients, names.FRESH, factors)
+        if decision[names.UPDATES + NEXT_SUFFIX] == self._state.scalars[names.UPDATES]:
+            return self._updater.prepare_accumulation(gradients) if has_loss else lambda: None
+        clipping = factors[names.CLIPPING_FACTOR]
+        if not factors[names.OLD_FACTOR]:  # Each product that is left out saves a pass over the gradients.
+            factors[names.CLIPPING_FACTOR] = both = np.asarray(clipping * factors[names.NEW_FACTOR])
+            gradients = dataclasses.replace(gradients, source=names.CLIPPED if both == 1 else names.TOTAL)
+        return self._updater.prepare_update(gradients, float(clipping) * norm, float(factors[names.RATE]))
 
-    def _gradients(self, results: Buffers) -> Buffers:
-        return {name: results[name] for name in self._parts.gradients}
+    def _refusal(self, status: Status, backward: _Backward, batch: Arrays) -> PoolGradError | WouldOverflow:
+        if status == Status.NO_RATE:
+            return lack_of_rate(self._state.scalars)
+        if status == Status.OUT_OF_PROPORTION:
+            return UsageError(
+                f"{UNLIKE}, so steps cannot be accumulated; use a larger batch, with --accumulate 1"
+            )
+        if not math.isfinite(backward.loss):
+            return _divergence(f"the loss is {backward.loss}", batch)
+        suspects = backward.gradients if math.isfinite(backward.statistics_size) else backward.statistics
+        sizes = {name: float(np.abs(to_array(buffer)).max(initial=0)) for name, buffer in suspects.items()}
+        return WouldOverflow(largest(sizes))
+
+    @functools.cached_property
+    def _means(self) -> int:
+        return np.size(self._state.scalars.get(names.ACCUMULATED_RATIOS, 1))
 
     @functools.cached_property
     def _combiner(self) -> Combiner:
-        return Combiner(self._likes, self._ranks)
+        facts, statistics = self._stages.facts, [*self._statistics.values(), *self._stages.statistics_size]
+        groups = self._stages.gradients.values(), statistics
+        return Combiner(*({name: facts[name] for name in group} for group in groups), self._ranks)
 
 
-def _exact_norm(buffer: OrtValue) -> float:
-    array = to_array(buffer)
-    with np.errstate(all="ignore"):
-        if non_finite({"": array}):
-            return math.inf
-        largest = float(np.abs(array).max(initial=0))
-        return largest and largest * float(np.linalg.norm(array.astype(float).ravel() / largest))
+def _factors(decision: Arrays) -> Arrays:
+    return {name: decision[name] for name in FACTORS}
 
 
 def _divergence(symptom: str, batch: Arrays) -> DivergenceError:

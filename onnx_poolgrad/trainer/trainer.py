@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,17 +20,18 @@ from onnx_poolgrad.data.sources import Source
 from onnx_poolgrad.data.splitting import carry_split
 from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
 from onnx_poolgrad.export.inference_model import inference_model
-from onnx_poolgrad.export.recipe import Recipe, Schedule, Tally, read_recipe, write_recipe
-from onnx_poolgrad.format.interface import LEARNING_RATE
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.position import POSITION_KEY, Position
+from onnx_poolgrad.format.recipe import LEARNING_RATE, RUN_SEED
 from onnx_poolgrad.format.roles import SEED, Roles
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.inference.forward_record import forward_with_weights
 from onnx_poolgrad.io.models import ModelSource, load_weights, save_model, to_proto
 from onnx_poolgrad.io.models.mapping import map_weights
 from onnx_poolgrad.io.state_files import StateFile, write_state
+from onnx_poolgrad.operators.dropout import PRIME
 from onnx_poolgrad.runtime.placement import Placement, Provider
+from onnx_poolgrad.trainer import settings as recipe
 from onnx_poolgrad.trainer.evaluation import Evaluator, Scores
 from onnx_poolgrad.trainer.fitting import Fitting, OnStep
 from onnx_poolgrad.trainer.journal import Journal
@@ -43,8 +44,6 @@ from onnx_poolgrad.trainer.state_meaning import Meaning, notes_in
 from onnx_poolgrad.trainer.state_values import variances_of
 from onnx_poolgrad.trainer.step_graph import open_step_graph
 from onnx_poolgrad.trainer.stepping import Step, Stepper
-
-_RATE_KEY = "onnx_poolgrad.learning_rate"
 
 
 class Trainer:
@@ -75,7 +74,7 @@ class Trainer:
         communicator: Communicator | None = None,
         accumulate: int | None = None,
         max_grad_norm: float | None = None,
-        schedule: Schedule | None = None,
+        schedule: str | recipe.RateFunction | None = None,
         warmup: int | None = None,
         total_updates: int | None = None,
         providers: Sequence[Provider] | None = None,
@@ -87,20 +86,22 @@ class Trainer:
         settings = {"momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
         self._model = model = open_step_graph(step, optimizer, settings)
         self._roles = roles = Roles(model.graph)
-        self._given_rate, self._given_seed = learning_rate, seed
-        self._given_recipe = {
-            "accumulate": accumulate,
-            "max_grad_norm": max_grad_norm,
-            "schedule": schedule,
-            "warmup": warmup,
-            "total_updates": total_updates,
-        }
-        stored_rate = model.graph.initializers[LEARNING_RATE].const_value
-        assert stored_rate is not None
-        self._learning_rate, self._recipe, position, tally = self._resumed(
-            model.metadata_props, stored_rate.numpy()
+        self._seed = None if seed is None else checked_count("the seed", seed, 0)
+        self._function = schedule if callable(schedule) else None
+        self._given = recipe.given_settings(
+            {
+                "learning_rate": learning_rate,
+                "accumulate": accumulate,
+                "max_grad_norm": max_grad_norm,
+                "schedule": schedule,
+                "warmup": warmup,
+                "total_updates": total_updates,
+            }
         )
-        self._state = State(model.graph, self._placement, position, tally)
+        self._state = state = State(model.graph, self._placement, Position())
+        self._first_scalars = state.scalars
+        stored = {name: array.tolist() for name, array in state.scalars.items()}
+        self._resume(*self._resumed(model.metadata_props, stored))
         # Saving may replace the very files that hold the other weights.
         map_weights(
             [value for name, value in model.graph.initializers.items() if name not in self._state.buffers]
@@ -194,15 +195,15 @@ class Trainer:
                 values = StateFile(values)
                 self._meaning.check(values.metadata)
                 if POSITION_KEY in values.metadata:
-                    resumed = self._resumed(values.metadata, values.number(_RATE_KEY, self._learning_rate))
-            state.check(values, resumed and resumed[-1], variances_of(self._objective.model))
+                    resumed = self._resumed(values.metadata, recipe.saved_scalars(values.metadata))
+            state.check(values, resumed[0] if resumed else None, variances_of(self._objective.model))
         self._close_journal()
         with uninterrupted():
             state.load(values, is_saved=bool(resumed))
             if isinstance(values, StateFile):
                 self.metadata.update(notes_in(values.metadata))
             if resumed:
-                self._learning_rate, self._recipe, state.position, state.tally = resumed
+                self._resume(*resumed)
                 assert isinstance(values, StateFile)
                 carry_split(values.metadata, self.metadata)
         self._check_ranks_agree()
@@ -211,7 +212,7 @@ class Trainer:
     def save_state(self, path: str | os.PathLike[str]) -> None:
         """Writes `state()` and the counters as a safetensors file. Under MPI, only rank 0 does."""
         if self._ranks.rank == 0:
-            self._write_counters(metadata := {_RATE_KEY: repr(self._learning_rate)})
+            metadata = self._counters()
             self._meaning.write(metadata)
             carry_split(self.metadata, metadata)
             write_state(path, {name: self._state.array(name) for name in self._state.saved_names()}, metadata)
@@ -251,52 +252,46 @@ class Trainer:
     def _predictor(self) -> Predictor:
         return Predictor(self._model, self._objective, self._roles, self._placement)
 
-    @property
-    def _updates(self) -> int:
-        return max(0, self._state.position.steps - self._state.tally.idle_steps)
-
-    def _resumed(self, metadata: Mapping[str, str], rate: object) -> tuple[float, Recipe, Position, Tally]:
+    def _resumed(self, metadata: Mapping[str, str], saved: Mapping[str, Any]) -> tuple[Arrays, Position]:
         """What was saved, except where this trainer was told otherwise."""
-        (recipe, tally), position = read_recipe(metadata), Position.read(metadata)
-        if self._given_seed is not None:
-            position = dataclasses.replace(position, seed=checked_count("the seed", self._given_seed, 0))
-        rate = checked_number("the learning rate", rate if self._given_rate is None else self._given_rate)
-        # As the graph stores it, so that a schedule gives the same rates after resuming.
-        with np.errstate(over="ignore"):
-            return float(np.float32(rate)), recipe.with_settings(self._given_recipe), position, tally
+        position = Position.read(metadata)
+        if self._seed is not None:
+            position = dataclasses.replace(position, seed=self._seed)
+        values = {**saved, **self._given, RUN_SEED: position.seed % PRIME}
+        return recipe.with_values(self._first_scalars, values), position
 
-    def _write_counters(self, metadata: MutableMapping[str, str]) -> None:
-        self._state.position.write(metadata)
-        write_recipe(metadata, self._recipe, self._state.tally)
+    def _resume(self, scalars: Arrays, position: Position) -> None:
+        self._state.scalars = scalars
+        self._state.move(position)
+
+    def _counters(self) -> dict[str, str]:
+        """As a state file's metadata has them."""
+        self._state.position.write(
+            metadata := {recipe.SCALARS_KEY: recipe.describe_scalars(self._state.scalars)}
+        )
+        return metadata
 
     def _check_ranks_agree(self) -> None:
         if self._ranks.size > 1:
-            self._write_counters(counters := dict[str, str]())
-            self._ranks.check_same(
-                "their step graph, seed or settings", (self._state.checksum(), str(counters))
-            )
+            summary = self._state.checksum(), str(self._counters())
+            self._ranks.check_same("their step graph, seed or settings", summary)
 
     def _current_model(self) -> ir.Model:
         """Its defaults are views of the state."""
-        model, state = self._model, self._state
-        rate = ir.tensor(np.array(self._learning_rate, np.float32), name=LEARNING_RATE)
-        model.graph.initializers[LEARNING_RATE].const_value = rate
-        state.show_accumulators(model.graph)
-        self._write_counters(model.metadata_props)
-        return model
+        self._state.show(self._model.graph)
+        self._state.position.write(self._model.metadata_props)
+        return self._model
 
     def _step_for(self, batch: Arrays, reached: Position, rate: float | None = None) -> Step:
-        if rate is None and self._recipe.is_update_due(tally := self._state.tally):
-            with self._ranks.failing_together():
-                rate = self._recipe.rate(self._learning_rate, self._updates, tally)
-        return Step(batch, rate or 0.0, reached)
+        with self._ranks.failing_together():
+            return Step(batch, recipe.rate_settings(self._state.scalars, rate, self._function), reached)
 
     def _take(self, step: Step) -> float | None:
-        return self._stepper.step(step, self._recipe)
+        return self._stepper.step(step)
 
     @locked
     def _plan(self, batches: int | None) -> None:
-        self._state.tally = self._recipe.planned(self._state.tally, self._updates, batches)
+        self._state.scalars = recipe.with_horizon(self._state.scalars, batches)
 
     @locked
     def _move(self, reached: Position) -> None:

@@ -1,4 +1,4 @@
-"""Moves the weights and moments by gradients, in place."""
+"""Runs the stages that read the gradients, and that move the state in place."""
 
 from __future__ import annotations
 
@@ -7,40 +7,29 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.errors import DataError, PoolGradError
 from onnx_poolgrad.export.optimizers import stored_optimizer
-from onnx_poolgrad.format.interface import LEARNING_RATE
+from onnx_poolgrad.format import recipe as names
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
-from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.sessions import Buffers, Session, number_in
-from onnx_poolgrad.trainer import step_parts
 from onnx_poolgrad.trainer.bounds import Bounds
+from onnx_poolgrad.trainer.stages import Stages
 from onnx_poolgrad.trainer.state import State
-from onnx_poolgrad.trainer.step_parts import StepParts
+
+_LARGEST_FLOAT16 = 65504.0
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """Stands for `new` times the buffers, plus `old` times what has been accumulated."""
+    """Buffers by weight, which stand for the graph's values of the prefix `source`, and their factors."""
 
     buffers: Buffers
-    new: float
-    old: float
-
-    def times(self, factor: float) -> Gradients:
-        return Gradients(self.buffers, self.new * factor, self.old * factor)
-
-    def factors(self) -> Arrays:
-        return {
-            step_parts.factor_name(name, dtype): np.array(value, dtype.numpy())
-            for name, value in ((step_parts.NEW_FACTOR, self.new), (step_parts.OLD_FACTOR, self.old))
-            for dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
-        }
+    source: str
+    factors: Arrays
 
 
 class WouldOverflow(ArithmeticError):
@@ -50,47 +39,41 @@ class WouldOverflow(ArithmeticError):
 class Updater:
     """Each `prepare` method does all that can fail, and returns what changes the state."""
 
-    def __init__(self, step: ir.Model, parts: StepParts, state: State, placement: Placement) -> None:
-        self._parts, self._state, self._placement = parts, state, placement
+    def __init__(self, step: ir.Model, stages: Stages, state: State, placement: Placement) -> None:
+        self._stages, self._state, self._placement = stages, state, placement
         self._optimizer = stored_optimizer(step)
-        has_float16 = any(
-            step.graph.initializers[name].dtype == ir.DataType.FLOAT16 for name in parts.updated
-        )
-        self._weight_limit = float(np.finfo(np.float16).max) if has_float16 else math.inf
-        self._sessions: dict[tuple[object, ...], Session] = {}
+        types = {step.graph.initializers[name].dtype for name in stages.gradients}
+        self._weight_limit = _LARGEST_FLOAT16 if ir.DataType.FLOAT16 in types else math.inf
+        self._sessions: dict[tuple[str, str], Session] = {}
 
     def norm(self, gradients: Gradients) -> float:
-        session = self._session(self._parts.norm, bool(gradients.old))
-        results = session.run(self._state.buffers, gradients.factors(), gradients.buffers)
-        return math.sqrt(number_in(results[step_parts.GRADIENT_SQUARES]))
+        return self._measure(self._stages.norm, gradients)[names.GRADIENT_NORM]
 
     def prepare_accumulation(self, gradients: Gradients) -> Callable[[], None]:
         self._state.add_accumulators()
-        session = self._session(self._parts.accumulation)
-        return functools.partial(self._advance, session, gradients.factors(), gradients, self._state.bounds)
+        session = self._session(self._stages.accumulation, gradients.source)
+        return functools.partial(self._advance, session, gradients, self._state.bounds)
 
     def prepare_update(self, gradients: Gradients, norm: float, rate: float) -> Callable[[], None]:
-        form = (gradients.new != 1 or bool(gradients.old), bool(gradients.old))
-        with np.errstate(over="ignore"):
-            feeds = {LEARNING_RATE: np.array(rate, np.float32)} | (gradients.factors() if form[0] else {})
+        """`norm` is that of the clipped gradients. The trial is left out where bounds foretell its result."""
         bounds = self._state.bounds.after(self._optimizer, rate, norm)
-        if not (bounds.are_within(self._weight_limit) and np.isfinite(feeds[LEARNING_RATE])):
-            results = self._session(self._parts.trial, *form).run(
-                self._state.buffers, feeds, gradients.buffers
-            )
-            bounds = Bounds()
-            for name, size in zip(
-                self._parts.updated, to_array(results[step_parts.SIZES]).tolist(), strict=True
-            ):
-                if not math.isfinite(size):
-                    raise WouldOverflow(name)
-                bounds = bounds.with_size(name, size * step_parts.SIZE_UNIT)
-        session = self._session(self._parts.update, *form)
-        return functools.partial(self._advance, session, feeds, gradients, bounds)
+        if not bounds.are_within(self._weight_limit):
+            sizes = self._measure(self._stages.trial, gradients)
+            bounds = Bounds(sizes[names.WEIGHTS_SIZE], sizes.get(names.MOMENTS_SIZE, 0))
+            if not bounds.are_finite(self._stages.facts[names.WEIGHTS_SIZE].dtype):
+                sizes = self._measure(self._stages.diagnosis, gradients)
+                raise WouldOverflow(largest(sizes).removeprefix(names.SIZE))
+        session = self._session(self._stages.update, gradients.source)
+        return functools.partial(self._advance, session, gradients, bounds)
 
-    def _advance(self, session: Session, feeds: Arrays, gradients: Gradients, bounds: Bounds) -> None:
+    def _measure(self, stage: Callable[[str], ir.Model], gradients: Gradients) -> dict[str, float]:
+        session = self._session(stage, gradients.source)
+        results = session.run(self._state.buffers, gradients.factors, _passed(gradients))
+        return {name: number_in(buffer) for name, buffer in results.items()}
+
+    def _advance(self, session: Session, gradients: Gradients, bounds: Bounds) -> None:
         try:
-            self._state.take(session.advance(self._state.buffers, feeds, gradients.buffers))
+            self._state.take(session.advance(self._state.buffers, gradients.factors, _passed(gradients)))
         except DataError as fault:  # such as a lack of memory
             self._state.bounds = Bounds(math.inf, math.inf)
             raise PoolGradError(
@@ -98,9 +81,17 @@ class Updater:
             ) from fault
         self._state.bounds = bounds
 
-    def _session(self, make: Callable[..., ir.Model], *form: bool) -> Session:
-        if (key := (make.__name__, *form)) not in self._sessions:
-            part, fed = make(*form), [*self._state.buffers, LEARNING_RATE]
+    def _session(self, stage: Callable[[str], ir.Model], source: str) -> Session:
+        if (key := (stage.__name__, source)) not in self._sessions:
+            fed = list(self._state.buffers)
             kept = [name + NEXT_SUFFIX for name in fed]
-            self._sessions[key] = Session(part, fed, self._placement, kept)
+            self._sessions[key] = Session(stage(source), fed, self._placement, kept)
         return self._sessions[key]
+
+
+def largest(sizes: dict[str, float]) -> str:
+    return max(sizes, key=lambda name: math.inf if math.isnan(sizes[name]) else sizes[name])
+
+
+def _passed(gradients: Gradients) -> Buffers:
+    return {gradients.source + name: buffer for name, buffer in gradients.buffers.items()}

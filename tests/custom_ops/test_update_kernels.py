@@ -1,4 +1,4 @@
-"""AdamWUpdate, SgdUpdate and SumOfSquares."""
+"""AdamWUpdate, SgdUpdate and L2Norm."""
 
 import numpy as np
 import onnxruntime as ort
@@ -95,21 +95,20 @@ def test_an_update_leaves_the_thread_its_denormal_numbers():
     assert (tiny * np.float32(2)).view(np.int32) == 2 * tiny.view(np.int32) > 0
 
 
-@pytest.mark.parametrize("size", [1e-30, 1, 5e37])
+@pytest.mark.parametrize("size", [1e-30, 1, 5e35])
 @pytest.mark.parametrize("shape", [*SHAPES, (300_001,)], ids=str)
-def test_sum_of_squares(shape, size):
+def test_the_norm(shape, size):
     x = np.asarray(normal(0, *shape) * np.float32(size))
-    for (total,) in on_each_isa("SumOfSquares", {"X": x}, ["Y"]):
-        assert total.dtype == np.float64
-        assert_near(total, leaf(x).square().sum(), 1e-13)
+    for (total,) in on_each_isa("L2Norm", {"X": x}, ["Y"]):
+        assert total.tolist() == [np.float32(leaf(x).square().sum().sqrt().item())]
 
 
 @pytest.mark.parametrize("value", [-np.inf, np.nan])
-def test_sum_of_squares_shows_what_is_not_finite(value):
+def test_the_norm_shows_what_is_not_finite(value):
     x = normal(0, 99)
     x[50] = value
-    for (total,) in on_each_isa("SumOfSquares", {"X": x}, ["Y"]):
-        np.testing.assert_equal(total, abs(value))
+    for (total,) in on_each_isa("L2Norm", {"X": x}, ["Y"]):
+        np.testing.assert_equal(total, [abs(value)])
 
 
 def test_bad_input():

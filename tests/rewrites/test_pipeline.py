@@ -87,7 +87,7 @@ def test_names_metadata_and_unrelated_parts_survive():
     )
     assert {entry.key: entry.value for entry in model.metadata_props} == {
         "licence": "none",
-        "onnx_poolgrad.format": "1",
+        "onnx_poolgrad.format": "2",
     }
     assert (model.graph.input, model.graph.output) == (original.graph.input, original.graph.output)
     assert [tensor.name for tensor in model.graph.initializer] == ["orphan"]

@@ -12,13 +12,14 @@ import pytest
 from torch import nn
 
 import onnx_poolgrad as pg
+from onnx_poolgrad.format.recipe import CLIPPED, FRESH, TOTAL
 from onnx_poolgrad.format.roles import Roles
 from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.overwriting import overwritable
 from onnx_poolgrad.runtime.sessions import Session, to_buffers
 from onnx_poolgrad.trainer import journal
-from onnx_poolgrad.trainer.step_parts import StepParts
+from onnx_poolgrad.trainer.stages import Stages
 from onnx_poolgrad.trainer.updating import Updater
 from tests.support.graphs import parse
 from tests.support.model_files import save_external
@@ -62,8 +63,13 @@ def test_no_reader_runs_after_an_update_in_any_graph():
 def test_all_weights_are_overwritten_with_what_the_pure_function_gives(settings, target):
     step = pg.export_training_graph(forward_of(classifier(nn.BatchNorm2d(4))), target=target, **settings)
     model = load_model(step)
-    parts = StepParts(model, Roles(model.graph), is_on_cpu=True)
-    assert overwritable(parts.update(False, False).graph, writer_may_read=True) == set(parts.updated)
+    stages = Stages(model, roles := Roles(model.graph))
+    for source in (FRESH, TOTAL, CLIPPED):
+        assert overwritable(stages.update(source).graph, writer_may_read=True) == {
+            *roles.trained,
+            *roles.moments,
+        }
+    assert overwritable(stages.accumulation(FRESH).graph, writer_may_read=True) == set(roles.accumulators)
 
     trainer, session, state = pg.Trainer(step, threads=1), pg.create_session(step), {}
     for batch in (labelled(6, seed) for seed in range(5)):

@@ -1,7 +1,6 @@
 """Accumulation, clipping, schedules, weights without decay and loss scaling, against PyTorch."""
 
 import copy
-import json
 
 import numpy as np
 import onnx
@@ -11,9 +10,18 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.export import loss_scaling
+from onnx_poolgrad.export.recipe import decisions
 from tests.support.graphs import parse
-from tests.support.training import assert_same_bits, classifier, forward_of, labelled, rows, torch_loss
+from tests.support.recipe import ROUNDED
+from tests.support.training import (
+    assert_same_bits,
+    classifier,
+    forward_of,
+    labelled,
+    rows,
+    stored,
+    torch_loss,
+)
 
 SGD = {"optimizer": "sgd", "learning_rate": 0.1, "momentum": 0.9}
 BATCHES = [labelled(size, seed) for seed, size in enumerate([5, 2, 7] * 4)]
@@ -189,8 +197,9 @@ def test_wrong_settings_are_named(step, settings):
 def half_step(factor, learning_rate):
     """The gradient passes through float16 as `factor`, and reaches w as `factor` times x."""
     forward = parse(
-        f"""g (float16[n, 2] x) => (float[n, 2] y) <float factor = {{{factor:.10f}}}> {{
-            h = Mul(x, w) wide = Cast<to = 1>(h) y = Mul(wide, factor)
+        f"""g (float16[n, 2] x) => (float[n, 2] y) <float factor = {{{factor:.10f}}}, int64[1] axes = {{0}}> {{
+            h = Unsqueeze(w, axes) {ROUNDED}
+            product = Mul(x, rounded) wide = Cast<to = 1>(product) y = Mul(wide, factor)
         }}""",
         domains=(),
     )
@@ -199,8 +208,7 @@ def half_step(factor, learning_rate):
 
 
 def scale_of(trainer):
-    entries = {entry.key: entry.value for entry in trainer.step_graph().metadata_props}
-    return json.loads(entries["onnx_poolgrad.recipe"])["tally"]["loss_scale"]
+    return stored(trainer.step_graph())["recipe/loss_scale"]
 
 
 HALF_BATCH = {"x": np.float16([[1, 3]]), "target": np.float32([[-1, -1]])}
@@ -228,7 +236,7 @@ def test_float16_gradients_are_those_of_pytorchs_scaler(factor, rate, accumulate
 
 
 def test_the_scale_grows_and_resumes(monkeypatch):
-    monkeypatch.setattr(loss_scaling, "_GROWTH_INTERVAL", 3)
+    monkeypatch.setattr(decisions, "_GROWTH_INTERVAL", 3)
     straight = resumed = pg.Trainer(half_step(1e-8, 1e6))
     for _ in range(7):
         resumed = pg.Trainer(resumed.step_graph())

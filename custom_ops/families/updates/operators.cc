@@ -1,4 +1,4 @@
-// AdamWUpdate and SgdUpdate, which take one step for one weight, and SumOfSquares for a gradient's norm.
+// AdamWUpdate and SgdUpdate, which take one step for one weight, and L2Norm for a gradient's norm.
 #include <cmath>
 
 #include "core/operator.h"
@@ -8,7 +8,7 @@ namespace poolgrad::updates {
 
 POOLGRAD_DECLARE_BUILDS(adamw, Problem)
 POOLGRAD_DECLARE_BUILDS(sgd, Problem)
-POOLGRAD_DECLARE_BUILDS(sum_of_squares, Problem)
+POOLGRAD_DECLARE_BUILDS(l2_norm, Problem)
 
 namespace {
 
@@ -43,12 +43,12 @@ Plan* general_update(const Problem& problem, const Tuning& tuning) {
   });
 }
 
-Plan* general_sum(const Problem& problem, const Tuning& /*tuning*/) {
+Plan* general_norm(const Problem& problem, const Tuning& /*tuning*/) {
   return plan_of([=](const Call& call) {
     const float* x = call.input<float>(0);
     double sum = 0;
     for (int64_t i = 0; i < problem.count; ++i) sum += double{x[i]} * x[i];
-    *call.output<double>(0) = sum;
+    *call.output<float>(0) = static_cast<float>(std::sqrt(sum));
     return true;
   });
 }
@@ -83,11 +83,11 @@ class Update {
   size_t moments_;
 };
 
-struct SumOfSquares {
-  explicit SumOfSquares(const Attributes& /*attributes*/) {}
+struct L2Norm {
+  explicit L2Norm(const Attributes& /*attributes*/) {}
 
   static Problem check(const Inputs& inputs) { return {checked_count("X's shape", inputs.shapes[0]), false}; }
-  static Shapes output_shapes(const Inputs& /*inputs*/) { return Shapes(1); }
+  static Shapes output_shapes(const Inputs& /*inputs*/) { return {Shape{1}}; }
 };
 
 bool define_updates() {
@@ -106,8 +106,8 @@ bool define_updates() {
       {"SgdUpdate", sgd_inputs, {{"next_W"}, {"next_Velocity"}}, types, {}, {{0, 0}, {2, 1}}},
       {POOLGRAD_BUILDS(sgd), {"general", {general_update<sgd_step>}}}, sgd_inputs, 1U);
 
-  return define<SumOfSquares, Problem>({"SumOfSquares", {{"X"}}, {{"Y", ElementType::Float64}}, types, {}},
-                                       {POOLGRAD_BUILDS(sum_of_squares), {"general", {general_sum}}});
+  return define<L2Norm, Problem>({"L2Norm", {{"X"}}, {{"Y"}}, types, {}},
+                                       {POOLGRAD_BUILDS(l2_norm), {"general", {general_norm}}});
 }
 
 [[maybe_unused]] const bool kDefined = define_updates();

@@ -44,14 +44,16 @@ class Term:
 
     value: ir.Value
     divisor: ir.Value | None = None
-    """What a mean divided by, as a float64 scalar. A sum has none."""
+    """What a mean divided by, as a scalar. A sum has none."""
 
 
 class Averaging:
     """Reads an inferred model whose data are its inputs without a default, and adds the divisors' nodes."""
 
-    def __init__(self, model: ir.Model, loss: ir.Value, axis: int, batch: Dim) -> None:
-        graph = model.graph
+    def __init__(
+        self, model: ir.Model, loss: ir.Value, axis: int, batch: Dim, dtype: ir.DataType = ir.DataType.DOUBLE
+    ) -> None:
+        graph, self._dtype = model.graph, dtype
         self._b = Builder(model.opset_imports[""], "divisor")
         self._data = [value for value in graph.inputs if not value.is_initializer()]
         self._axis, self._batch = axis, batch
@@ -164,7 +166,7 @@ class Averaging:
         """The count by which a sum is divided, without the guard against 0 that is often around it."""
         known, node = known_values.constant_list(denominator), denominator.producer()
         if known and isinstance(self._batch, int) and self._batch > 1 and known[0] % self._batch == 0:
-            return self._b.constant(known[0], ir.DataType.DOUBLE)  # the fixed batch's size, as traced
+            return self._b.constant(known[0], self._dtype)  # the fixed batch's size, as traced
         if node is not None and node.op_type in ("Add", "Cast", "CastLike", "Clip", "Max"):
             varying = [
                 x for x in node.inputs[: 1 if node.op_type == "CastLike" else None] if x in self._reads_data
@@ -175,7 +177,7 @@ class Averaging:
         is_single = all(size == 1 for size in fact_of(denominator).dims or ())
         if self._classify(denominator)[0] != Kind.SUM or denominator in self._trainable or not is_single:
             return None
-        return self._b.ReduceSum(self._b.cast(denominator, ir.DataType.DOUBLE), keepdims=0)
+        return self._b.ReduceSum(self._b.cast(denominator, self._dtype), keepdims=0)
 
     def _label_weights(self, node: ir.Node) -> ir.Value:
         labels, ignored = required_inputs(node, 2)[1], attributes(node).get("ignore_index")
@@ -183,7 +185,7 @@ class Averaging:
             (labels,) = required_inputs(
                 maker, 1
             )  # The guard reads the net's result, which would have to run.
-        shares = label_shares(self._b, labels, optional_input(node, 2), ignored, ir.DataType.DOUBLE)
+        shares = label_shares(self._b, labels, optional_input(node, 2), ignored, self._dtype)
         return self._b.ReduceSum(shares, keepdims=0)
 
     def _items_averaged(self, node: ir.Node) -> ir.Value:
@@ -191,10 +193,10 @@ class Averaging:
         b, (x,), axes = self._b, required_inputs(node, 1), _reduced_axes(node)
         dims = fact_of(x).dims
         if dims is None:
-            return b.cast(b.Div(b.Size(x), b.Size(node.outputs[0])), ir.DataType.DOUBLE)
+            return b.cast(b.Div(b.Size(x), b.Size(node.outputs[0])), self._dtype)
         axes = list(range(len(dims))) if axes is None else axes
         sizes = [self._data_sizes.get(dims[axis], (x, axis)) for axis in axes]
-        return b.cast(b.scalar(product([b.size(*place) for place in sizes])), ir.DataType.DOUBLE)
+        return b.cast(b.scalar(product([b.size(*place) for place in sizes])), self._dtype)
 
     @functools.cached_property
     def _data_sizes(self) -> dict[object, tuple[ir.Value, int]]:

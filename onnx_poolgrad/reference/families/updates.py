@@ -24,8 +24,8 @@ def sgd_update(*inputs: Array, **_: Any) -> tuple[Array, ...]:
     return like(w - rate * direction, inputs[0]), like(velocity, inputs[0])
 
 
-def sum_of_squares(x: Array, **_: Any) -> Array:
-    return np.asarray(np.sum(wide(x) ** 2))
+def l2_norm(x: Array, **_: Any) -> Array:
+    return like(np.sqrt(np.sum(wide(x) ** 2)).reshape(1), x)
 
 
-FUNCTIONS = {"AdamWUpdate": adamw_update, "SgdUpdate": sgd_update, "SumOfSquares": sum_of_squares}
+FUNCTIONS = {"AdamWUpdate": adamw_update, "SgdUpdate": sgd_update, "L2Norm": l2_norm}

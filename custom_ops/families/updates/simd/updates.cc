@@ -75,7 +75,7 @@ double sum_span(const float* x, Range range) {
 Plan* adamw(const Problem& problem, const Tuning& tuning) { return plan_update(problem, tuning, adamw_step); }
 Plan* sgd(const Problem& problem, const Tuning& tuning) { return plan_update(problem, tuning, sgd_step); }
 
-Plan* sum_of_squares(const Problem& problem, const Tuning& tuning) {
+Plan* l2_norm(const Problem& problem, const Tuning& tuning) {
   const Spans spans(problem.count, 1, tuning);
   return plan_of([=](const Call& call) {
     const Scratch scratch(spans.tasks() * kSize<double>);
@@ -84,7 +84,7 @@ Plan* sum_of_squares(const Problem& problem, const Tuning& tuning) {
                   [&](int64_t task) { sums[task] = sum_span(call.input<float>(0), spans.of(task)); });
     double sum = 0;
     for (int64_t task = 0; task < spans.tasks(); ++task) sum += sums[task];
-    *call.output<double>(0) = sum;
+    *call.output<float>(0) = static_cast<float>(__builtin_sqrt(sum));
     return true;
   });
 }

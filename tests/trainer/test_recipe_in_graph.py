@@ -1,0 +1,175 @@
+"""A bare session that feeds each `_next` back trains as Trainer does."""
+
+import copy
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import onnx_poolgrad as pg
+from onnx_poolgrad.format.recipe import Status
+from tests.support.graphs import parse
+from tests.support.recipe import NAN_AT, RECIPE, BareLoop, half_batches, half_step_graph
+from tests.support.training import assert_same_bits, classifier, forward_of, labelled, stored, torch_loss
+
+
+def assert_same_state(bare, trainer):
+    """The counters too."""
+    expected = stored(trainer.step_graph())
+    is_between_updates = expected["recipe/accumulated_share"]
+    for name, value in bare.state.items():
+        if is_between_updates or not name.endswith("/accumulated"):
+            np.testing.assert_allclose(
+                np.float64(value), np.float64(expected[name]), 1e-5, 1e-7, err_msg=name
+            )
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("target", ["custom", "standard"])
+def test_the_whole_recipe_at_once(target, optimizer):
+    trainer = pg.Trainer(half_step_graph(target, optimizer), seed=5, **RECIPE)
+    step, norms = trainer.step_graph(), []
+    onnx.checker.check_model(step, full_check=True)
+    plain = onnxruntime.InferenceSession(step.SerializeToString()) if target == "standard" else None
+    bare = BareLoop(step, plain)
+    for index, batch in enumerate(half_batches()):
+        before, outputs = bare.state, bare.step(batch)
+        if index == NAN_AT:
+            assert outputs["recipe/status"] == Status.NOT_FINITE
+            assert_same_bits(bare.state, before)
+            with pytest.raises(pg.PoolGradError, match="holds NaN"):
+                trainer.step(batch)
+        else:
+            assert trainer.step(batch) == pytest.approx(outputs["loss"], rel=1e-5)
+            norms.append(outputs["recipe/gradient_norm"])
+        assert_same_state(bare, trainer)
+    assert bare.overflows
+    assert bare.state["recipe/updates"] == 6
+    assert max(norms) > RECIPE["max_grad_norm"]
+
+
+def test_a_bare_session_follows_pytorch():
+    net, weights = classifier(), [0.2, 1, 3, 1]
+    step = pg.export_training_graph(
+        forward_of(net), optimizer="sgd", learning_rate=0.1, class_weights=weights
+    )
+    settings = {"accumulate": 2, "schedule": 2, "total_updates": 4}
+    feeds = {f"recipe/{name}": np.array(value, np.int32) for name, value in settings.items()}
+    bare, optimizer = BareLoop(step), torch.optim.SGD(net.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+    for seed in range(4):
+        whole = labelled(9, seed)
+        for part in (slice(2), slice(2, 9)):
+            bare.step(
+                {name: x[part] for name, x in whole.items()}
+                | feeds
+                | {"recipe/max_grad_norm": np.array(0.8, "f")}
+            )
+        optimizer.zero_grad()
+        torch_loss(net, whole, weight=torch.tensor(weights)).backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 0.8)
+        optimizer.step()
+        scheduler.step()
+    for name, weight in net.named_parameters():
+        np.testing.assert_allclose(bare.state[name], weight.detach(), atol=1e-5, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def step():
+    return pg.export_training_graph(
+        forward_of(classifier(nn.BatchNorm2d(4), nn.Dropout(0.3))), optimizer="adamw"
+    )
+
+
+@pytest.mark.parametrize("target", ["custom", "standard", "extensions"])
+def test_a_run_goes_on_from_between_two_updates_on_any_target(step, target):
+    trainer, batches = pg.Trainer(step, **RECIPE), [labelled(4 + seed % 3, seed) for seed in range(7)]
+    for batch in batches[:3]:
+        trainer.step(batch)
+    saved = pg.rewrite(trainer.step_graph(), target)
+    bare, resumed = BareLoop(saved), pg.Trainer(saved)
+    for batch in batches[3:]:
+        loss = trainer.step(batch)
+        assert [bare.step(batch)["loss"], resumed.step(batch)] == pytest.approx([loss, loss], rel=1e-4)
+    assert_same_state(bare, resumed)
+
+
+@pytest.mark.parametrize("empty", [(0,), (1,), (0, 1), (1, 2)])
+def test_a_batch_without_a_label_keeps_its_place(step, empty):
+    trainer = pg.Trainer(step, accumulate=2)
+    bare = BareLoop(trainer.step_graph())
+    for index in range(4):
+        batch = labelled(5, index) | ({"labels": np.full(5, -100)} if index in empty else {})
+        assert np.isnan(trainer.step(batch)) == (index in empty)
+        assert bare.step(batch)["recipe/status"] == (Status.NO_LOSS if index in empty else Status.TAKEN)
+        assert_same_state(bare, trainer)
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "status"),
+    [
+        ({}, {"input": np.full((5, 2, 8, 8), np.nan, "f")}, Status.NOT_FINITE),
+        ({}, {"input": np.full((5, 2, 8, 8), np.inf, "f")}, Status.NOT_FINITE),
+        ({}, {"input": labelled(5)["input"] * 1e30}, Status.NOT_FINITE),  # in the running variance alone
+        ({}, {"learning_rate": np.array(np.inf, "f")}, Status.NOT_FINITE),
+        ({}, {"labels": np.full(5, -100)}, Status.NO_LOSS),
+        ({"schedule": "cosine"}, {}, Status.NO_RATE),
+        ({"schedule": lambda updates: 0.1}, {}, Status.NO_RATE),
+    ],
+)
+def test_a_step_that_cannot_be_taken_returns_its_state(step, settings, change, status):
+    bare = BareLoop(pg.Trainer(step, **settings).step_graph())
+    before = bare.state
+    assert bare.step(labelled(5) | change)["recipe/status"] == status
+    assert_same_bits(bare.state, before)
+
+
+def test_the_accumulators_take_no_room_until_they_are_needed(step):
+    bare = BareLoop(step)
+    bare.step(labelled(5))
+    assert {value.size for name, value in bare.state.items() if name.endswith("/accumulated")} == {1}
+
+
+def test_each_step_and_each_seed_has_its_own_masks(step):
+    losses = []
+    for seed in (0, 1, 0):
+        bare = BareLoop(pg.Trainer(step, seed=seed, learning_rate=0).step_graph())
+        losses += [bare.step(labelled(5))["loss"].item() for _ in range(3)]
+    assert len(set(losses[:6])) == 6
+    assert losses[6:] == losses[:3]
+
+
+def test_the_gradients_of_a_float16_graph_come_out_unscaled():
+    forward = parse("g (float16[n] x) => (float16[n] y) { y = Mul(x, w) }", domains=())
+    forward.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1, np.float16), "w"))
+    bare = BareLoop(pg.export_training_graph(forward, "l1", "sgd", wrt="x"))
+    outputs = bare.step({"x": np.float16([0.5]), "target": np.float16([0])})
+    assert bare.state["recipe/loss_scale"] > 1000
+    assert (outputs["w_grad"].item(), outputs["x_grad"].item()) == (0.5, 1)
+
+
+def test_means_that_are_out_of_proportion_are_refused():
+    forward = parse(
+        """g (float[n, 2] x) => (float[n, 2] a, float[n, 2] b) <float[2, 2] u = {1, 2, 3, 4}> {
+            a = MatMul(x, u) b = Neg(a)
+        }""",
+        domains=(),
+    )
+    step = pg.export_training_graph(forward, ["cross-entropy"] * 2, "sgd", prediction=["a", "b"])
+    trainer = pg.Trainer(step, accumulate=2)
+    even = {"x": np.eye(2, dtype="f"), "a_labels": np.array([0, 1]), "b_labels": np.array([1, 1])}
+    uneven = even | {"b_labels": np.array([1, -100])}
+    trainer.step(even)
+    bare, resumed = BareLoop(trainer.step_graph()), pg.Trainer(trainer.step_graph())
+    before = copy.copy(bare.state)
+    assert bare.step(uneven)["recipe/status"] == Status.OUT_OF_PROPORTION
+    assert_same_bits(bare.state, before)
+    with pytest.raises(pg.PoolGradError, match="not in proportion"):
+        resumed.step(uneven)
+    bare.step(even)
+    resumed.step(even)
+    assert bare.state["recipe/updates"] == 1
+    assert_same_state(bare, resumed)
