@@ -28,9 +28,9 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.models import ModelSource, load_model
+from onnx_poolgrad.rewrites.backends.catalogue import choose_backend, for_users_net
 from onnx_poolgrad.rewrites.backends.engine_record import ENGINE_KEY
 from onnx_poolgrad.rewrites.backends.extensions import uses_extensions
-from onnx_poolgrad.rewrites.backends.catalogue import choose_backend, for_users_net
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.runtime.opening import needs_rewrite
 from onnx_poolgrad.trainer.settings import with_values

@@ -21,6 +21,9 @@ from tests.support.training import (
 
 X = np.array([[1, 2], [3, -4]], np.float32)
 
+SETTINGS = ("accumulate", "max_grad_norm", "schedule", "warmup", "total_updates", "horizon", "batch_weight")
+COUNTERS = [f"recipe/{name}" for name in ("steps", "updates", "accumulated_steps", "accumulated_share")]
+
 
 @pytest.fixture(scope="module")
 def forward():
@@ -37,13 +40,27 @@ def test_inputs_and_outputs(forward):
 
     weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in forward.graph.initializer}
     moments = ["optimizer/6.weight/momentum", "optimizer/6.bias/momentum"]
-    assert names(step.graph.input) == ["input", "labels", *weights, "learning_rate", *moments]
+    settings = [name for name in names(step.graph.input) if name.startswith("recipe/")]
+    accumulators = ["optimizer/6.weight/accumulated", "optimizer/6.bias/accumulated"]
+    assert {*settings} == {*COUNTERS, *(f"recipe/{name}" for name in SETTINGS)}
+    assert names(step.graph.input) == [
+        "input",
+        "labels",
+        *weights,
+        "learning_rate",
+        *moments,
+        *settings,
+        *accumulators,
+    ]
     assert all(np.array_equal(stored(step)[name], weight) for name, weight in weights.items())
     assert stored(step)["learning_rate"].shape == ()
     assert names(step.graph.output) == [
         "loss",
         *(f"{name}_grad" for name in ("6.weight", "6.bias", "input")),
         *(f"{name}_next" for name in ("1.running_mean", "1.running_var", "6.weight", "6.bias", *moments)),
+        *(f"{name}_next" for name in (*COUNTERS, *accumulators)),
+        "recipe/gradient_norm",
+        "recipe/status",
     ]
     assert [value.type.tensor_type.shape.dim[0].dim_param for value in step.graph.input[:2]] == ["batch"] * 2
     assert forward.SerializeToString() == before
@@ -117,7 +134,7 @@ def test_the_model_may_use_our_names_for_its_results(name, is_output):
 
     onnx.checker.check_model(step, full_check=True)
     outputs = run_model(step, {"x": X, "target": X})
-    assert list(outputs) == ["loss", "w_grad", "w_next"]
+    assert list(outputs)[:4] == ["loss", "w_grad", "w_next", "recipe/steps_next"]
     np.testing.assert_allclose(outputs["w_grad"], [5, 20])
     np.testing.assert_allclose(run_model(pg.Trainer(step).inference_model(), {"x": X})[output], X * [2, 3])
 

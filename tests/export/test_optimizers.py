@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import onnx_poolgrad as pg
+from onnx_poolgrad.format import recipe
 from tests.support.graphs import parse
 from tests.support.sessions import run_model
 from tests.support.training import classifier, forward_of, labelled, stored, torch_loss
@@ -71,7 +72,7 @@ def test_a_plain_session_trains_by_feeding_each_next_back():
         outputs = run_model(step, batch | state, library=False)
         state |= {name.removesuffix("_next"): v for name, v in outputs.items() if name.endswith("_next")}
         losses.append(outputs["loss"])
-    assert state.keys() == stored(step).keys()
+    assert state.keys() == stored(step).keys() - set(recipe.SETTINGS) | {"learning_rate"}
     np.testing.assert_allclose(losses, torch_steps(net, "adamw", {"lr": 0.05}, batches), atol=1e-5)
 
 

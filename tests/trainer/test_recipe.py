@@ -197,7 +197,8 @@ def test_wrong_settings_are_named(step, settings):
 def half_step(factor, learning_rate):
     """The gradient passes through float16 as `factor`, and reaches w as `factor` times x."""
     forward = parse(
-        f"""g (float16[n, 2] x) => (float[n, 2] y) <float factor = {{{factor:.10f}}}, int64[1] axes = {{0}}> {{
+        f"""g (float16[n, 2] x) => (float[n, 2] y)
+        <float factor = {{{factor:.10f}}}, int64[1] axes = {{0}}> {{
             h = Unsqueeze(w, axes) {ROUNDED}
             product = Mul(x, rounded) wide = Cast<to = 1>(product) y = Mul(wide, factor)
         }}""",
