@@ -1,8 +1,7 @@
 """Reverse-mode differentiation of ONNX graphs. Only `register_gradient` is public."""
 
 from onnx_poolgrad.autodiff.driver import differentiate
-from onnx_poolgrad.autodiff.forward import expose_batch_statistics, prepare_forward, simplify_forward
-from onnx_poolgrad.autodiff.gradient_nodes import expand_gradient_nodes
+from onnx_poolgrad.autodiff.forward import prepare_forward, simplify_forward
 from onnx_poolgrad.autodiff.reach import Role, find_roles
 from onnx_poolgrad.autodiff.registry import register_gradient
 from onnx_poolgrad.discovery import import_all
@@ -12,8 +11,6 @@ import_all("onnx_poolgrad.autodiff.rules")
 __all__ = [
     "Role",
     "differentiate",
-    "expand_gradient_nodes",
-    "expose_batch_statistics",
     "find_roles",
     "prepare_forward",
     "register_gradient",

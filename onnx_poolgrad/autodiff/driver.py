@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.batch_norms import spell_out_batch_norms
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.detaching import refuse_doubts
 from onnx_poolgrad.autodiff.finite_gradients import mark_finite_gradients
-from onnx_poolgrad.autodiff.forward import expose_batch_statistics, simplify_forward
+from onnx_poolgrad.autodiff.forward import simplify_forward
 from onnx_poolgrad.autodiff.fused_nodes import expand_defined_nodes
 from onnx_poolgrad.autodiff.held_draws import hold_draws
 from onnx_poolgrad.autodiff.quantized import gradient_type
@@ -22,7 +23,7 @@ from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
 from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import fact_of, may_equal
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import captured, label
 from onnx_poolgrad.graph.shape_inference import declare, declared
@@ -35,10 +36,11 @@ def differentiate(
     """Appends to a prepared model the nodes that give the gradient of each `wrt`; None where none flows.
 
     `seeds` maps a value to its incoming gradient, of the same type and shape. Each result is a new value of
-    its own, free to be named. Forward nodes may change their form or gain outputs, but their values stay.
+    its own, free to be named. Forward nodes may change their form or gain outputs, but these values stay.
     """
     simplify_forward(model)
     expand_defined_nodes(model, {*seeds, *wrt})
+    spell_out_batch_norms(model, {*seeds, *wrt})
     forget_unproven_sizes(model.graph, seeds.values())
     for seed in seeds.values():
         declare(seed, declared(seed))
@@ -109,7 +111,6 @@ def gradient_stand_in(value: ir.Value) -> ir.Value:
 def _apply_rule(
     b: Builder, node: ir.Node, totals: Mapping[ir.Value, ir.Value], targets: Sequence[Source]
 ) -> list[ir.Value]:
-    expose_batch_statistics(node)
     if (entry := entry_for(node)) is None:
         raise UnsupportedError("it has no gradient rule")
     for value in (*node.outputs, *(value for _, value in targets)):
@@ -138,11 +139,8 @@ def _fitted(b: Builder, gradient: ir.Value, value: ir.Value) -> ir.Value:
     got, expected = fact_of(gradient), fact_of(value)._replace(dtype=gradient_type(value))
     if got.dtype is not None and expected.dtype is not None and got.dtype != expected.dtype:
         raise ModelError(f"the gradient of {value.name!r} is {got.dtype}, expected {expected.dtype}")
-    if got.dims is not None and expected.dims is not None:
-        pairs = zip(got.dims, expected.dims, strict=False)
-        clash = any(isinstance(g, int) and isinstance(e, int) and g != e for g, e in pairs)
-        if clash or len(got.dims) != len(expected.dims):
-            raise ModelError(f"the gradient of {value.name!r} has shape {got.dims}, expected {expected.dims}")
+    if not may_equal(got.dims, expected.dims):
+        raise ModelError(f"the gradient of {value.name!r} has shape {got.dims}, expected {expected.dims}")
     return b.shaped_like(gradient, value)
 
 

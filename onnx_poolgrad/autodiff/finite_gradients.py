@@ -12,9 +12,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import constant
-from onnx_poolgrad.graph.matching import look_through, made_by
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input
 from onnx_poolgrad.operators.activations import BY_PRODUCT
 
@@ -46,11 +45,10 @@ def _carried(node: ir.Node) -> Sequence[ir.Value | None]:
 
 
 def _is_fixed(factor: ir.Value | None) -> bool:
-    """Whether it is a constant, a weight, a mask or a count, or a choice among those."""
-    factor = factor and look_through(factor, traits.VIEWS)
-    if cast := made_by(factor, "Cast"):
-        source = fact_of(cast.inputs[0]).dtype
-        return (source is not None and not source.is_floating_point()) or _is_fixed(cast.inputs[0])
-    if choice := made_by(factor, "Where"):
-        return all(map(_is_fixed, choice.inputs[1:]))
-    return constant(factor) is not None or (factor is not None and factor.is_initializer())
+    """Whether it follows from constants, weights, masks, counts and fed numbers alone."""
+    if node := made_by(factor, "Cast", "Div", "Reshape", "Sub", "Where"):
+        return all(map(_is_fixed, node.inputs))
+    if factor is None or factor.dtype is None:
+        return False
+    is_given = factor.is_initializer() or (factor.is_graph_input() and factor.shape == [])
+    return is_given or not factor.dtype.is_floating_point() or constant(factor) is not None

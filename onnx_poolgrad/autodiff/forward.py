@@ -10,18 +10,16 @@ from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 from onnx_poolgrad.autodiff.detaching import restore_detaches
 from onnx_poolgrad.autodiff.exporter_faults import mend_exporter_faults
 from onnx_poolgrad.autodiff.registry import RULES
-from onnx_poolgrad.autodiff.running_statistics import part_instance_norm, restore_running_statistics
+from onnx_poolgrad.autodiff.running_statistics import restore_running_statistics
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.autodiff.training_modes import restore_training_modes
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import discard
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
-    attributes,
     is_used,
     label,
     op_key,
@@ -29,7 +27,6 @@ from onnx_poolgrad.graph.nodes import (
     subgraphs,
 )
 from onnx_poolgrad.graph.shape_inference import assume, declare, infer_model
-from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
 from onnx_poolgrad.graph.size_disagreements import settle_size_disagreements
 from onnx_poolgrad.io.preparation import prepare
 
@@ -96,24 +93,6 @@ def _simplify_once(graph: ir.Graph, opset: int) -> bool:
             for body in subgraphs(node):
                 has_changed |= _simplify_once(body, opset)
     return has_changed
-
-
-def expose_batch_statistics(node: ir.Node) -> bool:
-    """Turns a training-mode BatchNormalization into BatchNormInternal. Tells whether the node now is one.
-
-    Its outputs are Y, the next running mean and variance, and the batch's mean and inverse deviation.
-    """
-    if part_instance_norm(node):
-        return False
-    if op_key(node) == ("", "BatchNormalization") and attributes(node).get("training_mode"):
-        node.domain, node.op_type, node.version = MICROSOFT, "BatchNormInternal", None
-        if node.graph is not None:
-            node.graph.opset_imports.setdefault(MICROSOFT, 1)
-    if op_key(node) != (MICROSOFT, "BatchNormInternal"):
-        return False
-    for index, fact in enumerate(SHAPE_RULES[op_key(node)](node)):
-        demand_output(node, index, fact)
-    return True
 
 
 def demand_output(node: ir.Node, index: int, fact: Fact) -> ir.Value:

@@ -14,21 +14,25 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.nodes import attributes, describe, is_used, op_key, required_inputs, subgraphs
 from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.walking import upstream
 
-_GRADIENT = ("ai.onnx.preview.training", "Gradient")
+GRADIENT = ("ai.onnx.preview.training", "Gradient")
 
 
-def expand_gradient_nodes(model: ir.Model) -> None:
-    """Replaces each ai.onnx.preview.training Gradient node of a prepared model."""
-    pending = [node for node in model.graph.all_nodes() if op_key(node) == _GRADIENT]
-    if not pending:
-        return
-    if model.functions:
+def find_gradient_nodes(model: ir.Model) -> list[ir.Node]:
+    """Takes a prepared model. If it has any, it is left fit to differentiate."""
+    pending = [node for node in model.graph.all_nodes() if op_key(node) == GRADIENT]
+    if pending and model.functions:
         prepare_forward(model, model.opset_imports[""])
     for node in pending:
         if node.graph is not model.graph:
             raise UnsupportedError(f"{describe(node)} is inside control flow, where it cannot be expanded")
-    simplify_forward(model)
+    if pending:
+        simplify_forward(model)
+    return pending
+
+
+def expand_gradient_nodes(model: ir.Model, pending: list[ir.Node]) -> None:
     while pending:
         named = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
         # A node names its `y` in an attribute, so the graph's order does not tell which comes first.
@@ -54,19 +58,14 @@ def _find(node: ir.Node, attribute: str, named: Mapping[str, ir.Value]) -> list[
 
 def _waits(node: ir.Node, named: Mapping[str, ir.Value]) -> bool:
     variables = [*_find(node, "xs", named), *_find(node, "zs", named)]
-    return any(op_key(other) == _GRADIENT for other in _between(variables, _find(node, "y", named)[0]))
+    return any(op_key(other) == GRADIENT for other in _between(variables, _find(node, "y", named)[0]))
 
 
 def _between(variables: Sequence[ir.Value], y: ir.Value) -> set[ir.Node]:
     """The nodes that compute y once the variables are given."""
-    found: set[ir.Node] = set()
-    given, stack = set(variables), [y]
-    while stack:
-        value = stack.pop()
-        if value not in given and (node := value.producer()) is not None and node not in found:
-            found.add(node)
-            stack.extend(source for source in node.inputs if source is not None)
-    return found
+    given = set(variables)
+    values = upstream({y} - given, lambda node: (x for x in node.inputs if x not in given))
+    return {node for value in values if (node := value.producer())}
 
 
 def _expand(model: ir.Model, node: ir.Node, named: Mapping[str, ir.Value]) -> None:
@@ -116,8 +115,6 @@ def _copy_forward(
             raise UnsupportedError(f"a Gradient node cannot give {describe(node)} other inputs than its own")
         if any(value in copies for value in node.inputs):
             inputs = [value and copies.get(value, value) for value in node.inputs]
-            outputs = b.multi(
-                node.op_type, *inputs, outputs=len(node.outputs), domain=node.domain, **attributes(node)
-            )
+            outputs = b.copy(node, *inputs)
             copies |= {old: new for old, new in zip(node.outputs, outputs, strict=True) if old not in given}
     return copies

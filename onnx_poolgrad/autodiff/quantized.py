@@ -6,7 +6,7 @@ import functools
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.nodes import optional_input
+from onnx_poolgrad.graph.walking import upstream
 
 _QUANTIZERS = ("DynamicQuantizeLinear", "QuantizeLinear")
 
@@ -21,19 +21,15 @@ def is_level_type(dtype: ir.DataType | None) -> bool:
 
 def is_quantized(value: ir.Value | None) -> bool:
     """Whether the graph makes these levels from floats, with nothing but levels in between."""
-    pending, seen = [value], set()
-    while pending:
-        current = pending.pop()
-        if current is None or not is_level_type(current.dtype) or current in seen:
-            continue
-        seen.add(current)
-        if (node := current.producer()) is None:
-            continue
-        if node.op_type not in _QUANTIZERS:
-            pending.extend([optional_input(node, 0)] if node.op_type.startswith("Gather") else node.inputs)
-        elif current is node.outputs[0]:
-            return True
-    return False
+    if value is None or not is_level_type(value.dtype):
+        return False
+    makers = (levels.producer() for levels in upstream([value], _level_inputs) if levels.index() == 0)
+    return any(node is not None and node.op_type in _QUANTIZERS for node in makers)
+
+
+def _level_inputs(node: ir.Node) -> list[ir.Value]:
+    inputs = node.inputs[:1] if node.op_type.startswith("Gather") else node.inputs
+    return [x for x in inputs if x is not None and is_level_type(x.dtype) and node.op_type not in _QUANTIZERS]
 
 
 def gradient_type(value: ir.Value) -> ir.DataType | None:

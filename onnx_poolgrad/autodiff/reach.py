@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.detaching import is_detach
 from onnx_poolgrad.autodiff.quantized import is_level_type, is_quantized
 from onnx_poolgrad.autodiff.registry import FLAT_OPS, RULES
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.nodes import captured, op_key, subgraphs
 
 Source = tuple[int, ir.Value]
@@ -100,7 +101,7 @@ def _roles_inside(bodies: Iterable[ir.Graph]) -> dict[ir.Value, Role]:
 
 
 def _contents_read(node: ir.Node) -> Iterator[Source]:
-    if node.op_type not in ("Shape", "Size") and not node.op_type.endswith("Like"):
+    if node.op_type not in traits.SHAPE_ONLY and not node.op_type.endswith("Like"):
         yield from ((index, value) for index, value in enumerate(node.inputs) if value is not None)
         yield from enumerate(captured(node), len(node.inputs))
     yield from sources(node)

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import OpKey, attributes, op_key, optional_input
 from onnx_poolgrad.graph.pytorch_calls import call_of
@@ -97,31 +98,17 @@ RULES: dict[OpKey, Entry] = {}
 _Condition = Callable[[ir.Node, Entry | None], bool]
 _GENERAL_RULES: list[tuple[_Condition, Entry]] = []
 
-FLAT_OPS = frozenset(
-    ("", op_type)
-    for op_type in (
-        "Bernoulli",
-        "Ceil",
-        "EyeLike",
-        "Floor",
-        "Hardmax",
-        "RandomNormalLike",
-        "RandomUniformLike",
-        "Round",
-        "Shape",
-        "Sign",
-        "Size",
-    )
-) | {("ai.onnx.ml", "Binarizer")}
+_FLAT = {"Ceil", "EyeLike", "Floor", "Hardmax", "Round", "Sign"} | traits.SHAPE_ONLY
+FLAT_OPS = {("", op_type) for op_type in _FLAT | traits.RANDOM} | {("ai.onnx.ml", "Binarizer")}
 """Ops whose derivative is zero wherever it exists."""
 
 
-def rule(*op_types: str, domain: str = "", **traits: Any) -> Callable[[Rule], Rule]:
-    """Enters one of our own rules. `traits` are Entry's fields."""
+def rule(*op_types: str, domain: str = "", **fields: Any) -> Callable[[Rule], Rule]:
+    """Enters one of our own rules. `fields` are Entry's."""
 
     def enter(function: Rule) -> Rule:
         for op_type in op_types:
-            RULES[domain, op_type] = Entry(function, **traits)
+            RULES[domain, op_type] = Entry(function, **fields)
         return function
 
     return enter

@@ -8,9 +8,11 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.training_modes import training_batch_norm
 from onnx_poolgrad.errors import UnsupportedError, some_names
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import replace
+from onnx_poolgrad.graph.matching import look_through, made_by
 from onnx_poolgrad.graph.nodes import (
     attributes,
     describe,
@@ -37,7 +39,7 @@ _BATCH_NORMS = (("", "BatchNormalization"), (MICROSOFT, "BatchNormInternal"))
 
 
 def uses_batch_statistics(node: ir.Node) -> bool:
-    return op_key(node) in _BATCH_NORMS and bool(attributes(node).get("training_mode", node.domain))
+    return op_key(node) in _BATCH_NORMS and bool(node.domain or attributes(node).get("training_mode"))
 
 
 def tracks_nothing(node: ir.Node) -> bool:
@@ -104,25 +106,6 @@ def tracked_instance_statistics(node: ir.Node, names: Mapping[str, str]) -> list
     return [names.get(given.name, given.name) for given in call.arguments[3:5] if isinstance(given, Result)]
 
 
-def part_instance_norm(node: ir.Node) -> bool:
-    """Makes a BatchNorm that stands for an InstanceNorm one, and leaves its statistics to a new node."""
-    if PER_INSTANCE_KEY not in node.metadata_props or not uses_batch_statistics(node):
-        return False
-    if not output_is_used(node, 0) or node.graph is None:
-        return False
-    b = Builder(node.graph.opset_imports[""], label(node))
-    b.multi("BatchNormInternal", *node.inputs, outputs=3, domain=MICROSOFT, **attributes(node))
-    b.nodes[-1].metadata_props.update({PER_INSTANCE_KEY: "1", UNBIASED_KEY: "1"})
-    node.graph.insert_after(node, b.nodes)
-    node.graph.opset_imports.setdefault(MICROSOFT, 1)
-    node.domain, node.op_type, node.version = "", "InstanceNormalization", None
-    node.resize_inputs(3)
-    node.resize_outputs(1)
-    for name in ("momentum", "training_mode"):
-        node.attributes.pop(name, None)
-    return True
-
-
 def _restore_operands(node: ir.Node, names: Mapping[str, str], earlier: list[ir.Node], opset: int) -> None:
     """The exporter stores equal tensors once, and hands a later call the results of the one before."""
     graph, call = node.graph, call_of(node)
@@ -178,9 +161,9 @@ def _from_tiled_instance_norm(node: ir.Node, opset: int) -> None:
     """TorchScript makes each sample's planes the channels of one sample, and repeats all else for them."""
     if len(node.inputs) < 5 or None in node.inputs:
         return
-    merging, readers = required_inputs(node, 1)[0].producer(), node.outputs[0].consumers()
+    merging, readers = made_by(node.inputs[0], "Reshape"), node.outputs[0].consumers()
     operands = [_untiled(value) for value in required_inputs(node, 5)[1:]]
-    if None in operands[2:] or merging is None or merging.op_type != "Reshape":
+    if None in operands[2:] or merging is None:
         return
     if [reader.op_type for reader in readers] != ["Reshape"]:
         return
@@ -199,11 +182,7 @@ def _from_tiled_instance_norm(node: ir.Node, opset: int) -> None:
 
 def _untiled(value: ir.Value) -> ir.Value | None:
     """The stored tensor that a Tile repeats."""
-    if (node := value.producer()) is None or node.op_type != "Tile":
-        return None
-    while (node := value.producer()) is not None and node.op_type in ("Tile", "Expand"):
-        value = required_inputs(node, 1)[0]
-    return value
+    return look_through(value, traits.REPEATING) if made_by(value, "Tile") else None
 
 
 def _as_batch_norm(node: ir.Node, inputs: list[ir.Value | None], opset: int, **settings: object) -> None:

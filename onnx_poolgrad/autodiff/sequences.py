@@ -12,16 +12,17 @@ import onnx_ir as ir
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import OpKey, attributes, op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.matching import made_by
+from onnx_poolgrad.graph.nodes import OpKey, attributes, optional_input, required_inputs
 
 
 def listed_items(sequence: ir.Value) -> list[ir.Value] | None:
     """The tensors of a sequence that was put together one by one."""
     appended: list[ir.Value] = []
-    while (maker := sequence.producer()) is not None and maker.domain == "":
-        if maker.op_type in ("SequenceConstruct", "SequenceEmpty"):
+    while maker := made_by(sequence, "SequenceConstruct", "SequenceEmpty", "SequenceInsert"):
+        if maker.op_type != "SequenceInsert":
             return [*required_inputs(maker, len(maker.inputs)), *reversed(appended)]
-        if maker.op_type != "SequenceInsert" or optional_input(maker, 2) is not None:
+        if optional_input(maker, 2) is not None:
             break
         sequence, item = required_inputs(maker, 2)
         appended.append(item)
@@ -34,8 +35,7 @@ def _item(b: Builder, node: ir.Node) -> ir.Value | None:
         return None
     if (items := listed_items(sequence)) is not None:
         return items[known[0]] if -len(items) <= known[0] < len(items) else None
-    maker = sequence.producer()
-    return _piece(b, maker, known[0]) if maker and op_key(maker) == ("", "SplitToSequence") else None
+    return _piece(b, split, known[0]) if (split := made_by(sequence, "SplitToSequence")) else None
 
 
 def _piece(b: Builder, split: ir.Node, index: int) -> ir.Value | None:

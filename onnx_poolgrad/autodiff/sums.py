@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.bodies import as_body, body_input, control_flow, inner_builder, loop_inputs
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.nodes import dtype_of, op_key
+from onnx_poolgrad.graph.matching import made_by
+from onnx_poolgrad.graph.nodes import dtype_of
 
 
 def is_sequence(value: ir.Value) -> bool:
@@ -17,23 +18,26 @@ def is_sequence(value: ir.Value) -> bool:
 
 def zeros_like(b: Builder, value: ir.Value) -> ir.Value:
     if is_sequence(value):
-        return _mapped(b, zeros_like, value)
+        return mapped(b, lambda b, item: [zeros_like(b, item)], value)[0]
     return b.shaped_like(b.zeros(b.shape(value), value), value)
 
 
 def added(b: Builder, first: ir.Value, second: ir.Value) -> ir.Value:
     if is_sequence(first):
-        return _mapped(b, added, first, second)
+        return mapped(b, lambda b, *items: [added(b, *items)], first, second)[0]
     for plain, other in ((first, second), (second, first)):
-        if (maker := other.producer()) is not None and op_key(maker) == ("", "Neg"):
+        if maker := made_by(other, "Neg"):
             return b.Sub(plain, maker.inputs[0])
     return b.Add(first, second)
 
 
-def _mapped(b: Builder, function: Callable[..., ir.Value], *sequences: ir.Value) -> ir.Value:
+def mapped(b: Builder, function: Callable[..., Sequence[ir.Value]], *sequences: ir.Value) -> list[ir.Value]:
+    """A Loop that gives a sequence for each result of `function(builder, *items)`."""
     inner, empty = inner_builder(b), b.SequenceEmpty(dtype=int(dtype_of(sequences[0])))
-    (turn, goes_on), so_far = loop_inputs(inner), body_input(inner, empty)
-    item = function(inner, *(inner.SequenceAt(sequence, turn) for sequence in sequences))
-    body = as_body(inner, [turn, goes_on, so_far], [goes_on, inner.SequenceInsert(so_far, item)])
-    inputs = [b.SequenceLength(sequences[0]), b.constant(True), empty]
-    return control_flow(b, "Loop", inputs, [empty], body=body)[0]
+    turn, goes_on = loop_inputs(inner)
+    items = function(inner, *(inner.SequenceAt(sequence, turn) for sequence in sequences))
+    so_far, starts = [body_input(inner, empty) for _ in items], [empty] * len(items)
+    body = as_body(inner, [turn, goes_on, *so_far], [goes_on, *map(inner.SequenceInsert, so_far, items)])
+    return control_flow(
+        b, "Loop", [b.SequenceLength(sequences[0]), b.constant(True), *starts], starts, body=body
+    )

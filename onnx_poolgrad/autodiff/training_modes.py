@@ -11,6 +11,7 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, replace
+from onnx_poolgrad.graph.matching import ANY, match, op, past
 from onnx_poolgrad.graph.nodes import (
     attributes,
     describe,
@@ -110,11 +111,9 @@ def _is_traced_attention_dropout(model: ir.Model, node: ir.Node) -> bool:
     is_recent = model.producer_name == "pytorch" and model.producer_version not in (None, "")
     if not is_recent or str(model.producer_version).startswith(("0.", "1.")) or call_of(node).function:
         return False
-    source = required_inputs(node, 1)[0].producer()
-    while source is not None and source.op_type == "Where":  # It zeroes the rows that are wholly masked.
-        source = required_inputs(source, 3)[2].producer()
     is_idle = len(node.inputs) == 2 and not output_is_used(node, 1)
-    return is_idle and source is not None and source.op_type == "Softmax"
+    # A Where zeroes the rows that are wholly masked.
+    return is_idle and bool(match(past(op.Where(ANY, ANY, "x"), op.Softmax()), node.inputs[0]))
 
 
 def _leads_to_dropout(node: ir.Node) -> bool:

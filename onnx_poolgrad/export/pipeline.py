@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff import Role, differentiate, expose_batch_statistics, find_roles, prepare_forward
+from onnx_poolgrad.autodiff import Role, differentiate, find_roles, prepare_forward
 from onnx_poolgrad.autodiff.detaching import forget_doubts
 from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
 from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
@@ -234,12 +234,9 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
         forget_doubts(graph)
     recognise_layers(model, kept, wrt, has_kernels=options.backend.has_kernels)
     dump(model, "export-recognise_layers")
-    for node in graph:
-        expose_batch_statistics(node)
     gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
     dump(model, "export-gradients")
     dequantize_late(model, wrt)
-    expose_updates(model, Refusals())
     if options.optimizer:
         updated = {weight: gradients[weight] for weight in trained}
         add_optimizer(model, options.optimizer, updated, options.learning_rate)
@@ -359,7 +356,11 @@ def _add_objective(
 def _add_gradients(
     model: ir.Model, seeds: dict[ir.Value, ir.Value], wanted: dict[str, ir.Value]
 ) -> dict[ir.Value, ir.Value]:
+    """Also adds the outputs for running statistics, before differentiation takes their BatchNorms apart."""
+    graph, count = model.graph, len(model.graph.outputs)
+    expose_updates(model, Refusals(), will_differentiate=True)
     results = differentiate(model, seeds, list(wanted.values()))
+    statistics = graph.outputs[count:]
     interface, outputs = Interface(model), {}
     for (name, value), gradient in zip(wanted.items(), results, strict=True):
         if gradient is None:
@@ -368,6 +369,7 @@ def _add_gradients(
             gradient = b.zeros(b.shape(value), value)
             interface.add_nodes(b)
         outputs[value] = interface.add_output(name + GRAD_SUFFIX, gradient, like=value)
+    graph.outputs[count:] = [*outputs.values(), *statistics]
     return outputs
 
 

@@ -42,7 +42,8 @@ def dequantize_late(model: ir.Model, trained: Collection[ir.Value]) -> None:
         for index, value in enumerate(node.inputs):
             if value in unpacked and value is not None and operands:
                 b = Builder(model.opset_imports[""], stem(node) or label(node))
-                latest = max(operands, key=lambda x: places[x.producer()])
+                # A gradient's x_shape is at hand from the forward pass on.
+                latest = max(operands, key=lambda x: (x.dtype != ir.DataType.INT64, places[x.producer()]))
                 node.replace_input_with(
                     index, _copy(b, needed_for(unpacking, [value]), packed, latest)[value]
                 )

@@ -64,3 +64,15 @@ def listed_dims(shape: ir.Value | None) -> list[Dim] | None:
     if length is not None and len(length) == 1 and isinstance(length[0], int) and length[0] <= 64:
         return [None] * length[0]
     return None
+
+
+def may_equal(a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> bool:
+    """Whether two shapes agree in all that is known of both."""
+    if a is None or b is None:
+        return True
+    pairs = zip(a, b, strict=False)
+    return len(a) == len(b) and all(p == q for p, q in pairs if isinstance(p, int) and isinstance(q, int))
+
+
+def shown_dims(dims: Sequence[Dim]) -> str:
+    return "[" + ", ".join(str(dim) if isinstance(dim, int) else "?" for dim in dims) + "]"

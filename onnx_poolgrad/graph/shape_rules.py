@@ -112,25 +112,6 @@ def misjudged_sizes(resize: ir.Node) -> dict[int, int]:
     }
 
 
-def _conv_grad(node: ir.Node) -> list[Fact]:
-    dy = input_fact(node, 0)
-    return [input_fact(node, 1), input_fact(node, 2), Fact(dy.dtype, dy.dims[1:2] if dy.dims else [None])]
-
-
-def _concat_training(node: ir.Node) -> list[Fact]:
-    parts, axis = [fact_of(value) for value in node.inputs], attributes(node).get("axis", 0)
-    lengths = Fact(ir.DataType.INT64, [len(parts)])
-    shapes = [
-        part.dims for part in parts if part.dims is not None and -len(part.dims) <= axis < len(part.dims)
-    ]
-    if not shapes:
-        return [Fact(input_fact(node, 0).dtype), lengths]
-    sizes = [size for shape in shapes if isinstance(size := shape[axis], int)]
-    joined = list(shapes[0])
-    joined[axis] = sum(sizes) if len(sizes) == len(parts) else None
-    return [Fact(parts[0].dtype, joined), lengths]
-
-
 def _einsum(node: ir.Node) -> list[Fact]:
     """onnx overlooks that the operands broadcast."""
     shapes = [shape for value in node.inputs if (shape := fact_of(value).dims) is not None]
@@ -163,38 +144,6 @@ def _short_time_transform(node: ir.Node) -> list[Fact]:
     ]
 
 
-def _gather_grad(node: ir.Node) -> list[Fact]:
-    return [Fact(input_fact(node, 2).dtype, listed_dims(optional_input(node, 0)))]
-
-
-_SHAPED_AS_FIRST_INPUT = (
-    "BiasFastGeluGrad_dX",
-    "BiasGelu",
-    "BiasGeluGrad_dX",
-    "DropoutGrad",
-    "FastGelu",
-    "Gelu",
-    "Inverse",
-    "LogSoftmaxGrad",
-    "LogSoftmaxGrad_13",
-    "QuickGelu",
-    "Scale",
-    "SoftmaxGrad",
-    "SoftmaxGrad_13",
-)
-_SHAPED_AS_SECOND_INPUT = (
-    "FastGeluGrad",
-    "GeluGrad",
-    "LeakyReluGrad",
-    "QuickGeluGrad",
-    "ReluGrad",
-    "ResizeGrad",
-    "SigmoidGrad",
-    "SoftmaxCrossEntropyLossGrad",
-    "SoftmaxCrossEntropyLossInternalGrad",
-    "TanhGrad",
-)
-
 SHAPE_RULES: dict[OpKey, ShapeRule] = {
     **FUSED_SHAPES,
     # Before opset 22 onnx counts the ceil_mode window that every runtime drops.
@@ -207,16 +156,6 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     ("", "GroupNormalization"): like(0),
     ("", "MeanVarianceNormalization"): like(0),
     (MICROSOFT, "BatchNormInternal"): like(0, 3, 4, 3, 4),
-    (MICROSOFT, "BatchNormalizationGrad"): like(1, 2, 2),
-    (MICROSOFT, "ConcatTraining"): _concat_training,
-    (MICROSOFT, "ConvGrad"): _conv_grad,
-    (MICROSOFT, "ConvTransposeGrad"): _conv_grad,
-    (MICROSOFT, "GatherElementsGrad"): shaped_by(1),
-    (MICROSOFT, "GatherGrad"): _gather_grad,
-    (MICROSOFT, "LayerNormalizationGrad"): like(1, 2, 2),
-    (MICROSOFT, "SimplifiedLayerNormalizationGrad"): like(1, 2),
-    (MICROSOFT, "SliceGrad"): shaped_by(1),
-    **{(MICROSOFT, op): like(0) for op in _SHAPED_AS_FIRST_INPUT},
-    **{(MICROSOFT, op): like(1) for op in _SHAPED_AS_SECOND_INPUT},
+    **{(MICROSOFT, op): like(0) for op in ("BiasGelu", "FastGelu", "Gelu", "Inverse", "QuickGelu")},
 }
-"""The `operators` package adds the rules of our own."""
+"""The `operators` package adds the rules of our own, and `rewrites.read` those of gradient nodes."""

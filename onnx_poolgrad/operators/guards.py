@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.facts import Dim, fact_of, shown_dims
+from onnx_poolgrad.graph.matching import made_by
+from onnx_poolgrad.graph.nodes import optional_input
 
 
 def checked(b: Builder, value: ir.Value, faults: Sequence[ir.Value], complaint: str) -> ir.Value:
@@ -30,8 +32,8 @@ def checked(b: Builder, value: ir.Value, faults: Sequence[ir.Value], complaint: 
 
 def is_guard(node: ir.Node) -> bool:
     """Whether this is the node by which `checked` hands its value on."""
-    one = node.inputs[1].producer() if node.op_type == "Mul" and node.inputs[1] else None
-    return one is not None and one.op_type == "Reshape" and "_not_fit" in (one.name or "")
+    one = made_by(optional_input(node, 1), "Reshape") if node.op_type == "Mul" else None
+    return one is not None and "_not_fit" in (one.name or "")
 
 
 def shape_faults(
@@ -46,7 +48,7 @@ def shape_faults(
         static = [size if isinstance(size, int) else None for size in expected]
         pairs = list(zip(dims, static, strict=False))
         if len(dims) != len(static) or any(isinstance(d, int) and s not in (None, d) for d, s in pairs):
-            raise GeometryError(f"{name} has shape {_shown(dims)}, expected {_shown(static)}")
+            raise GeometryError(f"{name} has shape {shown_dims(dims)}, expected {shown_dims(static)}")
         # No engine checks that a graph's inputs agree in the sizes that share a name.
         trusted = [*(() if value.is_graph_input() else symbols), *[None] * len(dims)]
         if all(dim in (size, symbol) for (dim, size), symbol in zip(pairs, trusted, strict=False)):
@@ -64,7 +66,3 @@ def range_faults(b: Builder, values: ir.Value, stop: Size) -> list[ir.Value]:
         b.Greater(b.ReduceMax(b.Sub(flat, b.maximum(stop - 1, 0))), 0),
     )
     return [b.cast(b.Or(*is_outside), ir.DataType.INT64)]
-
-
-def _shown(dims: Sequence[Dim]) -> str:
-    return "[" + ", ".join(str(dim) if isinstance(dim, int) else "?" for dim in dims) + "]"

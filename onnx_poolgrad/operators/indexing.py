@@ -135,6 +135,11 @@ def embedding_shares(
     return dy
 
 
+def _table_gradient(b: Builder, node: ir.Node) -> ir.Value:
+    dy, indices, x_shape = required_inputs(node, 3)
+    return _summed_by_index(b, dy, indices, x_shape, axis=0)
+
+
 def _table_shape(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 0).dtype, listed_dims(node.inputs[2]) or [None, None])]
 
@@ -152,7 +157,7 @@ OPERATORS = [
         ("dX",),
         (),
         _table_shape,
-        lambda b, node: _summed_by_index(b, *required_inputs(node, 3), axis=0),
+        _table_gradient,
         integers={"indices": ir.DataType.INT64, "x_shape": ir.DataType.INT64},
         has_kernel=in_float32,
         assumed=_table_ranks,

@@ -151,7 +151,7 @@ def _scaled_and_shifted(
     return b.Mul(centred, inverse) if is_absent(bias) else view.affine(centred, inverse, view.weights(bias))
 
 
-def _forward(b: Builder, node: ir.Node) -> Replacement:
+def normalized_in_parts(b: Builder, node: ir.Node) -> list[ir.Value]:
     (x, scale, bias, addend, given_mean, given_inverse), given = required_inputs(node, 6), attributes(node)
     view = _View(b, x, given)
     centred = view.of(x)
@@ -245,7 +245,7 @@ OPERATORS = [
         ("Y", "mean", "inverse", "variance"),
         (*_SHARED, "epsilon"),
         _forward_shapes,
-        _forward,
+        normalized_in_parts,
         _check,
         has_kernel=_has_kernel,
     ),

@@ -50,7 +50,7 @@ class Norm:
         x = b.Unsqueeze(x, [1]) if rank_of(x) == 1 else x
         if node.op_type.startswith("BatchNorm"):
             mean, variance = statistics[:2]
-            is_frozen = mean is not None and node.op_type == "BatchNormalization"
+            is_frozen = node.op_type == "BatchNormalization" and not given.get("training_mode")
             fixed = [mean, b.Div(1, b.Sqrt(b.Add(variance, epsilon)))] if mean and is_frozen else []
             return cls(x, scale, bias, channels_first(x), epsilon, fixed)
         assert scale is not None

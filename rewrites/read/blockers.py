@@ -8,6 +8,7 @@ import functools
 import onnx
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.gradient_nodes import GRADIENT
 from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import model_nodes, op_key, op_name
@@ -18,7 +19,7 @@ from onnx_poolgrad.rewrites.read.training_nodes import conversion
 from onnx_poolgrad.rewrites.read.training_nodes.aten import ATEN
 from onnx_poolgrad.runtime_probe import load_error
 
-_EXPANDED = (("ai.onnx.preview.training", "Gradient"), (MICROSOFT, ACCUMULATOR), YIELD)
+_EXPANDED = (GRADIENT, (MICROSOFT, ACCUMULATOR), YIELD)
 NEVER_CONVERTED = {
     "it calls Python or Triton code that the file does not hold": ("PythonOp", "PythonOpGrad", "TritonOp"),
     "it talks to other processes; convert one process's graph, and let Trainer run it under MPI": (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff import expand_gradient_nodes
+from onnx_poolgrad.autodiff.gradient_nodes import expand_gradient_nodes, find_gradient_nodes
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.shape_inference import infer_model
@@ -43,11 +43,12 @@ def read_model(
     repair_split_gradients(model, refusals)
     open_yields(model, refusals)
     _read_dialects(model, options, refusals)
-    expand_gradient_nodes(model)
-    expose_updates(model, refusals)
+    gradient_nodes = find_gradient_nodes(model)
+    expose_updates(model, refusals, will_differentiate=bool(gradient_nodes))
     if options.checkpoint is not None:
         store_weights(model, options.checkpoint)
     record_generated_forward(model)
+    expand_gradient_nodes(model, gradient_nodes)
     return spared
 
 

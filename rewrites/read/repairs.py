@@ -10,7 +10,7 @@ from onnx_poolgrad.errors import warn
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, expand
-from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
+from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, may_equal
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model, is_own_symbol
 
@@ -28,7 +28,9 @@ def repair_label_shapes(model: ir.Model) -> None:
             continue
         needed = [None if is_own_symbol(dim) else dim for dim in (actual[0], *actual[2:])]
         follows_fault = stated[1] == actual[1] and stated[1:] != needed[1:]
-        if follows_fault and (stated == (declared(scores).dims or actual)[:-1] or _clash(stated, needed)):
+        if follows_fault and (
+            stated == (declared(scores).dims or actual)[:-1] or not may_equal(stated, needed)
+        ):
             labels.shape = ir.Shape(needed)
             declare(labels, Fact(labels.dtype, needed))
             warn(
@@ -72,12 +74,6 @@ def _split_joined_in_part(node: ir.Node, splits: Mapping[str, ir.Node]) -> ir.No
         return None
     whole = split.inputs[0]
     return split if whole and (node.outputs[0].name or "").startswith(f"{whole.name}{GRAD_SUFFIX}") else None
-
-
-def _clash(first: Sequence[Dim], second: Sequence[Dim]) -> bool:
-    return any(
-        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(first, second, strict=True)
-    )
 
 
 def _text(dims: Sequence[Dim]) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.forward import demand_output
+from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
@@ -11,26 +13,28 @@ from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.nodes import is_used, required_inputs
-from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.rewrites.read.training_nodes.optimizers import UPDATED_INPUTS
 
 ACCUMULATOR = "InPlaceAccumulatorV2"
 _FOLLOWED = "onnx_poolgrad.followed"
 _BUFFER_SUFFIX = ".accumulation.buffer"
-_STATISTICS = ((3, 1), (4, 2))  # BatchNormInternal's (input, output) for the running mean and variance
+_STATISTICS = ((3, 1), (4, 2))  # A BatchNorm's (input, output) for the running mean and variance
 
 
-def expose_updates(model: ir.Model, refusals: Refusals) -> None:
-    """Adds `<name>_grad` and `<name>_next` outputs, and drops the flags and buffers that they replace."""
+def expose_updates(model: ir.Model, refusals: Refusals, will_differentiate: bool = False) -> None:
+    """Adds `<name>_grad` and `<name>_next` outputs, and drops the flags and buffers that they replace.
+
+    In a net that is about to get its gradients, the statistics of ONNX's own BatchNorms move too.
+    """
     graph = model.graph
     gradients: dict[str, ir.Value] = {}
     updates: dict[ir.Value, ir.Value] = {}
     dropped: set[ir.Value] = set()
     for node in list(graph.all_nodes()):
-        if node.domain != MICROSOFT:
+        if node.domain != MICROSOFT and not (will_differentiate and uses_batch_statistics(node)):
             continue
         with refusals.about(node):
-            if node.op_type == "BatchNormInternal" and node.graph is graph:
+            if uses_batch_statistics(node) and node.graph is graph:
                 _follow_statistics(node, updates)
             elif node.op_type in UPDATED_INPUTS and not node.meta.get(_FOLLOWED):
                 _follow_optimizer(node, graph, updates)
@@ -57,17 +61,16 @@ def _is_stored(value: ir.Value) -> bool:
 
 
 def _follow_statistics(node: ir.Node, updates: dict[ir.Value, ir.Value]) -> None:
-    node.resize_outputs(max(len(node.outputs), 3))
     inputs = required_inputs(node, 5)
     if inputs[3] is inputs[4] and _is_stored(inputs[3]):
         raise UnsupportedError("its running mean and variance are one tensor")
     for index, result in _STATISTICS:
-        state, new = inputs[index], node.outputs[result]
+        state = inputs[index]
+        new = demand_output(node, result, fact_of(state))
         if not _is_stored(state) or _is_exposed(new):
             continue
         # A layer that is used twice moves its statistics twice.
         node.replace_input_with(index, updates.get(state, state))
-        assume(new, fact_of(state))
         updates[state] = new
 
 

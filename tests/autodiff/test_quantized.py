@@ -49,12 +49,14 @@ def test_a_cnn_with_fake_quantization_matches_pytorch():
 
 
 @pytest.mark.parametrize("domain", ["", "com.microsoft."])
-@pytest.mark.parametrize(("between", "top"), [("Identity(q)", 255), ("Clip(q, bottom, top)", 15)])
+@pytest.mark.parametrize(
+    ("between", "top"), [("Identity(q)", 255), ("Clip(q, bottom, top)", 15), ("GatherND(q, rows)", 255)]
+)
 def test_a_learnt_scale_and_a_narrower_range_match_pytorch(between, top, domain):
     text = f"""q = {domain}QuantizeLinear(x, s, z) c = {between} t = Transpose(c)
         y = {domain}DequantizeLinear(t, s, z)"""
     levels = {name: np.array(level, np.uint8) for name, level in (("z", 7), ("bottom", 0), ("top", top))}
-    example = case(text, x=(6, 9), s=np.array(0.11), **levels)
+    example = case(text, x=(6, 9), s=np.array(0.11), rows=np.arange(6)[:, None], **levels)
     feeds, dy = example.feeds(np.float32), np.random.default_rng(0).standard_normal((9, 6), np.float32)
     x, scale = (torch.tensor(feeds[name], requires_grad=True) for name in "xs")
     y = torch._fake_quantize_learnable_per_tensor_affine(x, scale[None], torch.tensor([7.0]), 0, top)

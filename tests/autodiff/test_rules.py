@@ -158,7 +158,7 @@ def test_the_manual_lists_the_ops_with_a_rule():
 
 def test_every_rule_has_a_case():
     covered = {(node.domain, node.op_type) for example in CASES for node in parse_nodes(example.text)}
-    # The driver makes the first from a training-mode BatchNormalization, and the others are tested below.
+    # The first has the definition of a training-mode BatchNormalization, and the others are tested below.
     apart = {("com.microsoft", "BatchNormInternal"), ("", "GridSample"), ("", "AffineGrid")}
     apart |= {("", "SwiGLU"), ("", "RoiAlign"), ("", "MaxRoiPool")}  # below, and in tests/operators
     apart |= {("onnx_poolgrad", "Activation"), ("onnx_poolgrad", "Normalization")}  # in test_recognition.py

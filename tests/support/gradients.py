@@ -19,7 +19,7 @@ from tests.support.sessions import open_session, run_model
 def backward_model(forward, wrt):
     """The model with an input `d/<name>` for each float output, and an output `g/<name>` for each `wrt`.
 
-    Its gradient nodes are not lowered yet. A `wrt` that no gradient reaches has no output.
+    It is not compiled yet. A `wrt` that no gradient reaches has no output.
     """
     model = load_model(forward)
     prepare_forward(model)

@@ -2,54 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.batch_norms import batch_norm_in_training
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.forward import demand_output
-from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import from_front, mean_share, norm_slope, over_norm
+from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
+from onnx_poolgrad.autodiff.rules.common import from_front, norm_slope, over_norm
+from onnx_poolgrad.autodiff.rules.composite import defines, through
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
-from onnx_poolgrad.graph.facts import Fact, fact_of
+from onnx_poolgrad.graph.facts import Fact, dims_of, fact_of
 from onnx_poolgrad.graph.nodes import is_absent, rank_of
-from onnx_poolgrad.operators.normalization import normalization_gradients
-from onnx_poolgrad.operators.stock_norms import Norm, like, stored_norm_gradients
+from onnx_poolgrad.operators.normalization import normalization_gradients, normalized_in_parts
+from onnx_poolgrad.operators.stock_norms import Norm, layer_norm, like, stored_norm_gradients
 
-
-@rule("BatchNormInternal", domain=MICROSOFT, settings=[3, 4], all_outputs=True)
-def _batch_norm(b: Builder, n: Backward) -> Gradients:
-    dy, d_mean, d_variance, *others = n.output_gradients
-    if any(others):
-        raise UnsupportedError("gradients do not pass through its saved statistics")
-    inputs = (dy or b.zeros(b.shape(n.x), n.x), n.x, n.input(1), n.outputs[3], n.outputs[4])
-    momentum = n.attributes.get("momentum", 0.9)
-    dx, *d_weights = stored_norm_gradients(b, inputs, "batch")
-    if d_mean or d_variance:
-        batch, channels, *spatial = b.sizes(n.x)
-        share = b.Div(1 - momentum, b.scalar(batch * product(spatial), n.x))
-
-        def per_channel(vector: ir.Value) -> ir.Value:
-            return b.reshape(b.cast_like(vector, n.x), [channels, *[1] * len(spatial)])
-
-        if d_mean:
-            dx = b.Add(dx, b.Mul(per_channel(d_mean), share))
-        if d_variance:
-            centred = b.Sub(n.x, per_channel(n.outputs[3]))
-            dx = b.Add(dx, b.Mul(centred, b.Mul(per_channel(d_variance), b.Add(share, share))))
-    d_running = [
-        b.Mul(gradient, momentum) if gradient else b.zeros(b.shape(old), old)
-        for gradient, old in ((d_mean, n.input(3)), (d_variance, n.input(4)))
-    ]
-    return [dx, *d_weights, *d_running]
+# The driver spells this one out, as it does a BatchNormalization in training mode.
+defines("BatchNormInternal", domain=MICROSOFT, settings=[3, 4])(
+    lambda b, n: batch_norm_in_training(b, n.node)
+)
 
 
 @rule("BatchNormalization", settings=[3, 4])
 def _frozen_batch_norm(b: Builder, n: Backward) -> Gradients:
-    """The driver has turned the training-mode nodes into BatchNormInternal."""
     norm = Norm.of(b, n.node)
     dx, d_scale, d_bias = norm.gradients(b, n.dy)
     gain = b.Mul(norm.scale, inverse := norm.given[1])
@@ -78,49 +56,37 @@ def _other_norm(b: Builder, n: Backward) -> Gradients:
     )
 
 
-@rule("Normalization", domain=DOMAIN)
+@rule("Normalization", domain=DOMAIN, all_outputs=True)
 def _our_norm(b: Builder, n: Backward) -> Gradients:
     if "activation" in n.attributes or not all(is_absent(n.input(index)) for index in (3, 4, 5)):
         raise UnsupportedError("it has a rule only without an activation, a sum and given statistics")
+    if any(n.output_gradients[1:]):
+        return through(lambda b, n: normalized_in_parts(b, n.node), b, n)
     settings = {name: value for name, value in n.attributes.items() if name != "epsilon"}
     return normalization_gradients(b, n.dy, n.x, n.input(1), *n.outputs[1:3], **settings)
 
 
 @rule("LayerNormalization", broadcasts=True, all_outputs=True)
 def _layer_norm(b: Builder, n: Backward) -> Gradients:
-    dy = n.output_gradients[0] or b.shaped_like(b.zeros(b.shape(n.x), n.x), n.x)
+    if any(n.output_gradients[1:]):
+        return through(_with_statistics, b, n)
     (axis,) = from_front([n.attributes.get("axis", -1)], rank_of(n.x))
-    dims, scale = list(fact_of(n.x).dims or ()), n.input(1)
+    dims, scale = dims_of(n.x), n.input(1)
     statistic = Fact(
         ir.DataType(n.attributes.get("stash_type", 1)), [*dims[:axis], *[1] * (len(dims) - axis)]
     )
     mean, inverse = (demand_output(n.node, index, statistic) for index in (1, 2))
-
-    def gradients(dy: ir.Value, weights: ir.Value) -> Sequence[ir.Value]:
-        dx, *others = stored_norm_gradients(b, (dy, n.x, weights, mean, inverse), "last", axis)
-        return [functools.reduce(b.Add, _through_statistics(b, n, axis), dx), *others]
-
     if all(v is None or fact_of(v).dims == dims[axis:] for v in n.inputs[1:]):
-        return gradients(dy, scale)
-    # The gradient node takes only a scale with the shape of the normalized axes.
+        return stored_norm_gradients(b, (n.dy, n.x, scale, mean, inverse), "last", axis)
+    # Our operator takes only a scale with the shape of the normalized axes.
     ones = b.Expand(b.constant_like(1, scale), b.sizes(n.x)[axis:])
     normalized = b.Mul(b.Sub(n.x, b.cast_like(mean, n.x)), b.cast_like(inverse, n.x))
-    return gradients(b.shaped_like(b.Mul(dy, scale), n.x), ones)[0], b.Mul(dy, normalized), dy
+    stored = b.shaped_like(b.Mul(n.dy, scale), n.x), n.x, ones, mean, inverse
+    return stored_norm_gradients(b, stored, "last", axis)[0], b.Mul(n.dy, normalized), n.dy
 
 
-def _through_statistics(b: Builder, n: Backward, axis: int) -> Iterator[ir.Value]:
-    """What reaches a layer norm's X by way of its mean and its inverse deviation."""
-    _, d_mean, d_inverse, *_ = *n.output_gradients, None, None
-    mean, inverse = n.node.outputs[1:3]
-
-    def per_item(gradient: ir.Value) -> ir.Value:
-        return b.cast_like(mean_share(b, gradient, b.scalar(product(b.sizes(n.x)[axis:]))), n.x)
-
-    if d_mean is not None:
-        yield per_item(d_mean)
-    if d_inverse is not None:
-        slope = b.Mul(b.Mul(d_inverse, inverse), b.Mul(inverse, inverse))
-        yield b.Mul(b.Sub(b.cast_like(mean, n.x), n.x), per_item(slope))
+def _with_statistics(b: Builder, n: Forward) -> list[ir.Value]:
+    return [b.cast_like(new, old) for new, old in zip(layer_norm(b, n.node), n.outputs, strict=False)]
 
 
 @rule("LpNormalization")

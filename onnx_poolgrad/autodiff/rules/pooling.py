@@ -12,7 +12,8 @@ from onnx_poolgrad.autodiff.rules.common import keep, mean_share, norm_slope, ov
 from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import Fact, fact_of
-from onnx_poolgrad.graph.nodes import attributes, op_key, rank_of
+from onnx_poolgrad.graph.matching import made_by
+from onnx_poolgrad.graph.nodes import attributes, rank_of
 from onnx_poolgrad.graph.window import Window
 
 
@@ -76,8 +77,7 @@ def _unpool(b: Builder, n: Backward) -> Gradients:
 
 
 def _are_distinct(indices: ir.Value) -> bool:
-    pool = indices.producer()
-    if pool is None or op_key(pool) != ("", "MaxPool"):
+    if (pool := made_by(indices, "MaxPool")) is None:
         return False
     window = Window.from_attributes(attributes(pool))
     return all(extent <= stride for extent, stride in zip(window.extents, window.strides, strict=True))

@@ -12,6 +12,7 @@ from onnx_poolgrad.autodiff.registry import Backward, Entry, Forward, Gradients,
 from onnx_poolgrad.autodiff.rules.common import keep
 from onnx_poolgrad.autodiff.rules.composite import defines, through
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.facts import fact_of
@@ -20,10 +21,8 @@ from onnx_poolgrad.graph.nodes import dtype_of, rank_of
 FLOAT = ir.DataType.FLOAT
 
 # These do to levels what they do to floats.
-_EXACT_ON_LEVELS = {
-    *("Add", "Cast", "Clip", "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "Max"),
-    *("MaxPool", "Min", "Mul", "Pad", "Relu", "Reshape", "Slice", "Split", "Squeeze", "Sub", "Tile"),
-    *("Transpose", "Unsqueeze", "Where"),
+_EXACT_ON_LEVELS = traits.MOVING | {
+    *("Add", "Cast", "Clip", "Concat", "Max", "MaxPool", "Min", "Mul", "Pad", "Relu", "Sub", "Where")
 }
 
 
@@ -107,12 +106,12 @@ def _on_levels(b: Builder, n: Backward) -> Gradients:
         raise UnsupportedError("it has no gradient rule for quantised numbers")
     if n.node.op_type == "Cast":
         return b.cast(n.dy, FLOAT)
-    if n.node.op_type in ("Gather", "Slice") and any(n.wanted[1:]):
+    if n.node.op_type in traits.SELECTING and any(n.wanted[1:]):
         raise UnsupportedError("it uses quantised numbers as indices")
     return through(_in_floats, b, n)
 
 
 def _in_floats(b: Builder, n: Forward) -> Sequence[ir.Value]:
-    data = n.inputs[:1] if n.node.op_type in ("Gather", "Slice") else n.inputs
+    data = n.inputs[:1] if n.node.op_type in traits.SELECTING else n.inputs
     inputs = [b.cast(x, FLOAT) if x and is_level_type(x.dtype) else x for x in data]
     return b.multi(n.node.op_type, *inputs, *n.inputs[len(data) :], outputs=len(n.outputs), **n.attributes)

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError, warn
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.facts import Dim, fact_of
 from onnx_poolgrad.graph.nodes import attributes, describe
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.window import Window
-from onnx_poolgrad.operators.pooling.stock_pools import WINDOWED_POOLS
 
 _ROUNDED_UP = "VALID padding with ceil_mode"
 
@@ -43,7 +43,7 @@ def warn_of_changed_pools(root: ir.Graph) -> None:
 
 def _disputed(root: ir.Graph) -> Iterator[tuple[ir.Node, str]]:
     for node in root.all_nodes():
-        if node.op_type in WINDOWED_POOLS and not node.domain and "auto_pad" in node.attributes:
+        if node.op_type in traits.WINDOWED_POOLS and not node.domain and "auto_pad" in node.attributes:
             with contextlib.suppress(GeometryError):
                 window, sizes = Window.from_attributes(attributes(node)), fact_of(node.inputs[0]).dims or ()
                 axes = zip(range(window.rank), [*sizes[2:], *[None] * window.rank], strict=False)

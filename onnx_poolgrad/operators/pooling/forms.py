@@ -12,7 +12,8 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement
-from onnx_poolgrad.graph.nodes import op_key, output_is_used, required_inputs
+from onnx_poolgrad.graph.matching import made_by
+from onnx_poolgrad.graph.nodes import output_is_used, required_inputs
 from onnx_poolgrad.graph.window import NO_POSITION, Window
 from onnx_poolgrad.operators.guards import checked, range_faults
 from onnx_poolgrad.operators.pooling import maxima, sums
@@ -88,10 +89,8 @@ def max_pool_grad(
 def max_pool_grad_from_indices(b: Builder, node: ir.Node) -> Replacement:
     op = Operands(b, node)
     indices, outputs = op.inputs["Indices"], op.dy_sizes()
-    pool = indices.producer()
-    if pool is not None and not (
-        op_key(pool) == (DOMAIN, "AdaptiveMaxPool") and reads_winners_of(node, pool)
-    ):
+    pool = made_by(indices, "AdaptiveMaxPool", domain=DOMAIN)
+    if pool is not None and not reads_winners_of(node, pool):
         pool = None
     if b.opset < ADDING_SCATTER_OPSET:
         if pool is None:

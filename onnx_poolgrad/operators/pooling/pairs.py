@@ -12,6 +12,7 @@ from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.facts import fact_of, listed_dims
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
@@ -19,6 +20,7 @@ from onnx_poolgrad.graph.nodes import (
     output_is_used,
     required_inputs,
     subgraphs,
+    transposition,
 )
 from onnx_poolgrad.graph.window import NO_POSITION, Window
 from onnx_poolgrad.operators.pooling import maxima
@@ -45,8 +47,7 @@ def has_flag(node: ir.Node, name: str) -> bool:
 
 
 def is_shape_of(x_shape: ir.Value, x: ir.Value) -> bool:
-    source = x_shape.producer()
-    if source is not None and op_key(source) == ("", "Shape") and source.inputs[0] is x:
+    if (source := made_by(x_shape, "Shape")) and source.inputs[0] is x:
         return not source.attributes
     listed = listed_dims(x_shape)
     return listed is not None and None not in listed and listed == fact_of(x).dims
@@ -65,10 +66,8 @@ class _ForwardPools:
             if x is None or window is None:
                 continue
             self._pools.setdefault((pool.graph, x, window, False), pool)
-            source, to_first = x.producer(), [0, window.rank + 1, *range(1, window.rank + 1)]
-            is_transposed = source is not None and op_key(source) == ("", "Transpose")
-            if source is not None and is_transposed and list(attributes(source).get("perm", ())) == to_first:
-                self._pools.setdefault((pool.graph, source.inputs[0], window, True), pool)
+            if (found := transposition(x)) and found[1] == [0, window.rank + 1, *range(1, window.rank + 1)]:
+                self._pools.setdefault((pool.graph, found[0], window, True), pool)
 
     def find(self, gradient: ir.Node) -> ir.Node | None:
         """A pool of a MaxPoolGrad's X, with its window, whose outputs the gradient node can read."""

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import GeometryError
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import attributes, output_is_used, rank_of, required_inputs
@@ -22,24 +23,15 @@ from onnx_poolgrad.operators.pooling import maxima, sums
 from onnx_poolgrad.operators.pooling.operands import FLOAT_TYPES
 from onnx_poolgrad.operators.pooling.sweeps import WindowSweep, window_sweeps
 
-WINDOWED_POOLS = ("AveragePool", "LpPool", "MaxPool")
-GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
-
 # The opset that settled ceil_mode. No onnxruntime that loads it gets ceil_mode wrong, or has GlobalLpPool.
 _REVISED_POOLS_OPSET = 22
 _DOUBLE, _BFLOAT16 = ir.DataType.DOUBLE, ir.DataType.BFLOAT16
 
 
 def explicit_pool(node: ir.Node) -> Rule | None:
-    if node.domain or not node.op_type.endswith("Pool"):
+    if node.domain or node.op_type not in traits.POOLS:
         return None
-    return (
-        _windowed_pool
-        if node.op_type in WINDOWED_POOLS
-        else _global_pool
-        if node.op_type in GLOBAL_POOLS
-        else None
-    )
+    return _windowed_pool if node.op_type in traits.WINDOWED_POOLS else _global_pool
 
 
 def _windowed_pool(b: Builder, node: ir.Node) -> Replacement | None:

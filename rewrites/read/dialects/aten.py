@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Replacement
+from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import (
     attributes,
     describe,
@@ -22,18 +21,14 @@ from onnx_poolgrad.graph.nodes import (
 )
 from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.rewrites.read.dialects import common
-from onnx_poolgrad.rewrites.read.dialects.input_shapes import InputShapes
 from onnx_poolgrad.rewrites.read.training_nodes.aten import ATEN
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.rewrites.read.dialects.reading import Reader
 
 _WINNERS_OF = "onnx_poolgrad.winners_of"
 
 
-def reader_for(node: ir.Node) -> Reader | None:
+def rule_for(node: ir.Node) -> Rule | None:
     operator = attributes(node).get("operator") if op_key(node) == ATEN else None
-    return _READERS.get(operator) if isinstance(operator, str) else None
+    return _RULES.get(operator) if isinstance(operator, str) else None
 
 
 class _Call:
@@ -172,9 +167,7 @@ def _adaptive_max(call: _Call) -> Replacement:
     return call.result(y), call.result(b.Mod(flat, call.plane(x)))
 
 
-def _read(
-    read: Callable[[_Call], Replacement], rank: int, b: Builder, node: ir.Node, _: InputShapes
-) -> Replacement:
+def _read(read: Callable[[_Call], Replacement], rank: int, b: Builder, node: ir.Node) -> Replacement:
     return read(_Call(b, node, rank))
 
 
@@ -188,7 +181,7 @@ _OPERATORS: dict[str, Callable[[_Call], Replacement]] = {
     "adaptive_max_pool{}d": _adaptive_max,
     "adaptive_max_pool{}d_backward": _from_indices,
 }
-_READERS: dict[str, Reader] = {
+_RULES: dict[str, Rule] = {
     name.format(rank): functools.partial(_read, read, rank)
     for name, read in _OPERATORS.items()
     for rank in (2, 3)

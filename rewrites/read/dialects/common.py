@@ -12,7 +12,8 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import Dim, fact_of, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input
+from onnx_poolgrad.graph.matching import look_through
+from onnx_poolgrad.graph.nodes import attributes, describe, optional_input
 from onnx_poolgrad.graph.window import Window
 
 
@@ -44,11 +45,7 @@ def constant_input(node: ir.Node, index: int, name: str) -> list[int]:
 
 def origin(value: ir.Value) -> ir.Value:
     """The value that this one is a copy of."""
-    while (node := value.producer()) is not None and op_key(node) == ("", "Identity"):
-        if not node.inputs or node.inputs[0] is None:
-            break
-        value = node.inputs[0]
-    return value
+    return look_through(value, ["Identity"])
 
 
 def average_gradient(

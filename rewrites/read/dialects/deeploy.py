@@ -85,15 +85,9 @@ def _with_axes_as_input(b: Builder, node: ir.Node) -> ir.Value:
 
 def _batched_gemm(b: Builder, node: ir.Node) -> ir.Value:
     given, bias = known_attributes(node, ["alpha", "beta", "transA", "transB"]), optional_input(node, 2)
-    left, right = (
-        b.Transpose(x, perm=[*range(rank_of(x) - 2), rank_of(x) - 1, rank_of(x) - 2])
-        if given.get(flag)
-        else x
-        for x, flag in zip(required_inputs(node, 2), ("transA", "transB"), strict=True)
-    )
-    product, alpha = b.MatMul(left, right), given.get("alpha", 1.0)
-    product = product if alpha == 1 else b.Mul(product, alpha)
-    return product if bias is None else b.Add(product, b.Mul(bias, given.get("beta", 1.0)))
+    beta = given.pop("beta", 1.0)
+    product = b.op("FusedMatMul", *required_inputs(node, 2), domain=MICROSOFT, **given)
+    return product if bias is None else b.Add(product, b.Mul(bias, beta))
 
 
 def _is_approximate(node: ir.Node) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.facts import Dim, fact_of, may_equal
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_inference import declared
 from onnx_poolgrad.graph.window import Window
@@ -94,13 +94,6 @@ class ForwardNodes:
 def primal_name(gradient: ir.Value) -> str | None:
     match = _GRADIENT_NAME.fullmatch(gradient.name or "")
     return match[1] if match else None
-
-
-def may_equal(a: Dims, b: Dims) -> bool:
-    if a is None or b is None:
-        return True
-    pairs = zip(a, b, strict=False)
-    return len(a) == len(b) and all(p == q for p, q in pairs if isinstance(p, int) and isinstance(q, int))
 
 
 def of_one_size(values: Iterable[ir.Value]) -> list[ir.Value]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from numbers import Integral
 
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError, UnsupportedError, UsageError
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, may_equal, shown_dims
 from onnx_poolgrad.graph.nodes import all_graphs, describe, is_used, label, op_key, rank_of
 from onnx_poolgrad.graph.shape_inference import declared
 from onnx_poolgrad.graph.window import Window
@@ -18,7 +17,6 @@ from onnx_poolgrad.rewrites.read.dialects.forward_nodes import (
     Ambiguous,
     Dims,
     ForwardNodes,
-    may_equal,
     of_one_size,
     primal_name,
 )
@@ -44,7 +42,7 @@ class InputShapes:
         self._inputs: dict[tuple[Dim, ...], list[ir.Value]] = {}
         for value in root.inputs:
             if value.shape is not None and not value.is_initializer():
-                self._inputs.setdefault(tuple(_dims(value)), []).append(value)
+                self._inputs.setdefault(tuple(dims_of(value)), []).append(value)
         self._inputs_by_name = {value.name: value for value in root.inputs}
         # A pool that depends on a gradient node may serve only later ones, or the graph would have a cycle.
         for graph in all_graphs(root):
@@ -73,7 +71,7 @@ class InputShapes:
         except Ambiguous:
             reason, is_ambiguous = "several forward nodes fit it", True
         if fitting is None and annotated is not None:
-            reason += f", and the declared shape {_spelt(annotated)} does not fit dY"
+            reason += f", and the declared shape {shown_dims(annotated)} does not fit dY"
         elif (shape := geometry.complete(fitting)) is not None:
             return shape
         try:
@@ -103,10 +101,10 @@ class InputShapes:
                 if list(declared(value).dims or ())[2:] == list(annotated[2:]):
                     return [value]
         leading = geometry.dy_dims[:2]
-        alike = {value for value in fitting if _dims(value)[:2] == leading}
+        alike = {value for value in fitting if dims_of(value)[:2] == leading}
         if alike and isinstance(leading[0], str):
             # The rest are weights, which fit only because nothing is known of dY's sizes.
-            fitting = [value for value in fitting if isinstance(_dims(value)[0], str)]
+            fitting = [value for value in fitting if isinstance(dims_of(value)[0], str)]
         return [value for value in of_one_size(fitting) if value in alike or value in self._saved][:1]
 
 
@@ -116,7 +114,7 @@ class _Geometry:
     def __init__(self, b: Builder, dy: ir.Value, window: Window | None) -> None:
         self.b, self.dy, self.window = b, dy, window
         self.rank = rank_of(dy) if window is None else window.rank + 2
-        self.dy_dims = _dims(dy) or [None] * self.rank
+        self.dy_dims = dims_of(dy) or [None] * self.rank
         if len(self.dy_dims) != self.rank:
             raise GeometryError(f"dY has rank {len(self.dy_dims)}, expected {self.rank}")
 
@@ -147,7 +145,7 @@ class _Geometry:
         if shape is None:
             fault = "leaves out a size that dY cannot tell" if self.fits(dims) else "does not fit dY"
             raise UsageError(
-                f"{describe(node)}: the stated shape {_spelt(dims)} {fault}. {self.advice(label(node))}"
+                f"{describe(node)}: the stated shape {shown_dims(dims)} {fault}. {self.advice(label(node))}"
             )
         return shape
 
@@ -177,7 +175,7 @@ class _Geometry:
         for axis in range(self.rank):
             options = self.options(axis)
             if options is not None and not options:
-                return f"No X gives a dY of {_spelt(self.dy_dims)} with this window"
+                return f"No X gives a dY of {shown_dims(self.dy_dims)} with this window"
             if options is not None:
                 ranges.append(f"{options[0]}..{options[-1]}" if len(options) > 1 else str(options[0]))
             elif axis < 2 or self.window is None:
@@ -201,10 +199,6 @@ class _Geometry:
         return f"{low}..{high}" if low != high else low
 
 
-def _dims(value: ir.Value) -> list[Dim]:
-    return list(fact_of(value).dims or ())
-
-
 def _annotation(dx: ir.Value) -> Dims:
     """The declared shape of dX, or of the graph output that it is copied to."""
     copies = [node.outputs[0] for node in dx.consumers() if op_key(node) == ("", "Identity")]
@@ -213,10 +207,6 @@ def _annotation(dx: ir.Value) -> Dims:
         return None
     best = max(shapes, key=lambda dims: sum(dim is not None for dim in dims))
     return [None if isinstance(dim, int) and dim < 0 else dim for dim in best]
-
-
-def _spelt(dims: Sequence[Dim]) -> str:
-    return f"[{', '.join(str(dim) if isinstance(dim, Integral) else '?' for dim in dims)}]"
 
 
 def _check_stated(stated: StatedShapes, foreign: Sequence[ir.Node]) -> None:

@@ -3,40 +3,34 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
-from onnx_poolgrad.graph.nodes import all_graphs, is_used, subgraphs
+from onnx_poolgrad.graph.nodes import is_used, subgraphs
 from onnx_poolgrad.graph.shape_inference import refresh
-from onnx_poolgrad.rewrites.read.dialects import aten, given_input, ort_training, tensorflow
+from onnx_poolgrad.rewrites.read.dialects import aten, ort_training, tensorflow
 from onnx_poolgrad.rewrites.read.dialects.input_shapes import InputShapes, StatedShapes
-
-Reader = Callable[[Builder, ir.Node, InputShapes], Replacement]
-
-# Each has `reader_for(node) -> Reader | None`. The first to know a node reads it.
-_DIALECTS = (aten, tensorflow, given_input, ort_training)
 
 
 def is_foreign(node: ir.Node) -> bool:
     """Whether this is another tool's pooling node, forward or backward, that a dialect reads."""
-    return _reader_for(node) is not None
+    return bool(aten.rule_for(node) or tensorflow.rule_for(node)) or ort_training.is_pool_gradient(node)
 
 
 def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -> None:
     """Replaces each foreign pooling node of a prepared model, which must then be sorted again."""
-    foreign = [node for graph in all_graphs(model.graph) for node in graph if is_foreign(node)]
+    foreign = list(filter(is_foreign, model.graph.all_nodes()))
     downstream = _downstream(model.graph, set(foreign))
     shapes = InputShapes(model.graph, foreign, downstream, x_shapes)
     released: list[ir.Value | None] = []
 
     def rule_for(node: ir.Node) -> Rule | None:
-        if reader := _reader_for(node):
+        if is_foreign(node):
             released.extend(node.inputs[1:])
-            return functools.partial(_read, reader, shapes)
+            with_shapes = functools.partial(ort_training.read_pool_gradient, shapes)
+            return functools.partial(_read, aten.rule_for(node) or tensorflow.rule_for(node) or with_shapes)
         if node in downstream:
             # Inference stopped at each foreign node, and the next one may need to know its inputs.
             refresh(node, model)
@@ -48,16 +42,12 @@ def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -
     _drop_unused_indices(released)
 
 
-def _reader_for(node: ir.Node) -> Reader | None:
-    if node.domain == DOMAIN:
-        return None
-    return next(filter(None, (dialect.reader_for(node) for dialect in _DIALECTS)), None)
-
-
-def _read(reader: Reader, shapes: InputShapes, b: Builder, node: ir.Node) -> Replacement:
-    outputs = reader(b, node, shapes)
+def _read(rule: Rule, b: Builder, node: ir.Node) -> Replacement | None:
+    outputs = rule(b, node)
     # Only its rank was known, and the symbols made up for that would displace the new ones.
-    for old, new in zip(node.outputs, [outputs] if isinstance(outputs, ir.Value) else outputs, strict=False):
+    for old, new in zip(
+        node.outputs, [outputs] if isinstance(outputs, ir.Value) else outputs or (), strict=False
+    ):
         if new is not None and new.shape is not None:
             old.shape = None
     return outputs

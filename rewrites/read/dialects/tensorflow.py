@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.nodes import describe, op_key
+from onnx_poolgrad.graph.editing import Rule
+from onnx_poolgrad.graph.matching import match, op
+from onnx_poolgrad.graph.nodes import describe
 from onnx_poolgrad.graph.window import Window, integers
 from onnx_poolgrad.rewrites.read.dialects import common
-from onnx_poolgrad.rewrites.read.dialects.input_shapes import InputShapes
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.rewrites.read.dialects.reading import Reader
 
 _DOMAINS = ("", "ai.onnx.converters.tensorflow")
 _ATTRIBUTES = ("ksize", "strides", "padding", "explicit_paddings", "data_format", "T", "TInput")
@@ -22,32 +20,30 @@ _FORMATS = {2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 _AUTO_PADS = {"SAME": "SAME_UPPER", "VALID": "VALID", "EXPLICIT": "NOTSET"}
 
 
-def reader_for(node: ir.Node) -> Reader | None:
+def rule_for(node: ir.Node) -> Rule | None:
     if node.domain not in _DOMAINS:
         return None
     if node.op_type == "MaxPoolGrad":
         return _max if "ksize" in node.attributes or len(node.inputs) == 3 else None
-    return _READERS.get(node.op_type)
+    return _RULES.get(node.op_type)
 
 
-def _max(b: Builder, node: ir.Node, shapes: InputShapes) -> ir.Value:
+def _max(b: Builder, node: ir.Node) -> ir.Value:
     x, _, dy = common.exact_inputs(node, "orig_input", "orig_output", "grad")
     return common.max_gradient(b, dy, x, *_window(node))
 
 
-def _max_v2(b: Builder, node: ir.Node, shapes: InputShapes) -> ir.Value:
+def _max_v2(b: Builder, node: ir.Node) -> ir.Value:
     x, _, dy, *_ = common.exact_inputs(node, "orig_input", "orig_output", "grad", "ksize", "strides")
     ksize, strides = common.constant_input(node, 3, "ksize"), common.constant_input(node, 4, "strides")
     return common.max_gradient(b, dy, x, *_window(node, ksize=ksize, strides=strides))
 
 
-def _average(b: Builder, node: ir.Node, shapes: InputShapes) -> ir.Value:
+def _average(b: Builder, node: ir.Node) -> ir.Value:
     x_shape, dy = common.exact_inputs(node, "orig_input_shape", "grad")
     # The int32 shape is mostly an int64 one cast down, of which more is known.
-    cast = x_shape.producer()
-    source = cast.inputs[0] if cast is not None and op_key(cast) == ("", "Cast") and cast.inputs else None
-    if source is not None and source.dtype == ir.DataType.INT64:
-        x_shape = source
+    if (cast := match(op.Cast("source"), x_shape)) and cast["source"].dtype == ir.DataType.INT64:
+        x_shape = cast["source"]
     return common.average_gradient(b, dy, b.cast(x_shape, ir.DataType.INT64), *_window(node))
 
 
@@ -82,7 +78,7 @@ def _window(node: ir.Node, **from_inputs: Any) -> tuple[Window, bool]:
     return Window.from_attributes(attributes, where), channels_last
 
 
-_READERS: dict[str, Reader] = {
+_RULES: dict[str, Rule] = {
     "AvgPool3DGrad": _average,
     "AvgPoolGrad": _average,
     "MaxPool3DGrad": _max,

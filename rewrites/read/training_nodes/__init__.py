@@ -14,6 +14,7 @@ from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Rule, expand
 from onnx_poolgrad.graph.nodes import OpKey, op_key, output_is_used
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
+from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
 from onnx_poolgrad.graph.tidying import Unused, remove_unused
 from onnx_poolgrad.rewrites.read.training_nodes import (
     arithmetic,
@@ -25,6 +26,7 @@ from onnx_poolgrad.rewrites.read.training_nodes import (
     recurrent,
 )
 from onnx_poolgrad.rewrites.read.training_nodes.aten import ATEN, aten_rule
+from onnx_poolgrad.rewrites.read.training_nodes.shapes import SHAPES
 
 _FAMILIES = (arithmetic, indexing, layers, losses, normalization, optimizers, recurrent)
 _IN_ONNX_DOMAIN = (
@@ -38,6 +40,7 @@ CONVERSIONS: dict[OpKey, Rule] = {
     for family in _FAMILIES
     for op_type, rule in family.RULES.items()
 }
+SHAPE_RULES.update({(MICROSOFT, op_type): rule for op_type, rule in SHAPES.items()})
 
 
 def conversion(node: ir.Node) -> Rule | None:

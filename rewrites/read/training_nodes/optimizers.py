@@ -7,42 +7,26 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.sequences import listed_items
+from onnx_poolgrad.autodiff.sums import mapped
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement, Rule
-from onnx_poolgrad.graph.names import name_provisionally
-from onnx_poolgrad.graph.nodes import attributes, dtype_of, optional_input, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
 
 UPDATED_INPUTS = {"AdamWOptimizer": (2, 4, 5), "SGDOptimizerV2": (1,)}
 """The inputs that each optimizer changes in place; its outputs after the first are their new values."""
 
 
 def _map(
-    b: Builder, sequences: Sequence[ir.Value], count: int, update: Callable[..., Sequence[ir.Value]]
+    b: Builder, sequences: Sequence[ir.Value], update: Callable[..., Sequence[ir.Value]]
 ) -> list[ir.Value]:
-    """`count` sequences, made by `update(builder, *items)`: in a Loop, unless the graph lists the items."""
+    """The sequences made by `update(builder, *items)`: in a Loop, unless the graph lists the items."""
     lists = [items for sequence in sequences if (items := listed_items(sequence))]
     if len(lists) == len(sequences):
         rows = [update(b, *items) for items in zip(*lists, strict=True)]
         return [b.SequenceConstruct(*column) for column in zip(*rows, strict=True)]
-    empty = b.SequenceEmpty(dtype=int(dtype_of(sequences[0])))
-    inner, scalar = Builder(b.opset, f"{b.scope}/each"), ir.Shape([])
-    index = ir.Value(type=ir.TensorType(ir.DataType.INT64), shape=scalar)
-    going = ir.Value(type=ir.TensorType(ir.DataType.BOOL), shape=scalar)
-    carried = [ir.Value(type=empty.type) for _ in range(count)]
-    for position, value in enumerate((index, going, *carried)):
-        value.name = f"{inner.scope}/input_{position}"
-    results = update(inner, *(inner.SequenceAt(sequence, index) for sequence in sequences))
-    grown = [inner.SequenceInsert(*pair) for pair in zip(carried, results, strict=True)]
-    body = ir.Graph([index, going, *carried], [inner.Identity(going), *grown], nodes=inner.nodes, name="each")
-    inputs = [b.SequenceLength(sequences[0]), b.constant(True), *[empty] * count]
-    loop = ir.node("Loop", inputs, {"body": body}, num_outputs=count)
-    name_provisionally(loop, b.scope)
-    for output in loop.outputs:
-        output.type = empty.type
-    b.nodes.append(loop)
-    return list(loop.outputs)
+    return mapped(b, update, *sequences)
 
 
 def _refuse_update_signal(node: ir.Node, index: int) -> None:
@@ -59,7 +43,7 @@ def sgd(b: Builder, node: ir.Node) -> Replacement:
     def update(b: Builder, *tensors: ir.Value) -> Sequence[ir.Value]:
         return b.multi("SgdUpdate", *tensors, *settings, outputs=2, domain=DOMAIN)[:1]
 
-    return b.constant([True]), *_map(b, sequences, 1, update)
+    return b.constant([True]), *_map(b, sequences, update)
 
 
 def adamw(b: Builder, node: ir.Node) -> Replacement:
@@ -89,17 +73,17 @@ def adamw(b: Builder, node: ir.Node) -> Replacement:
     def update(b: Builder, *tensors: ir.Value) -> Sequence[ir.Value]:
         return b.multi("AdamWUpdate", *tensors, *factors, outputs=3, domain=DOMAIN)
 
-    return b.constant([True]), *_map(b, sequences, 3, update)
+    return b.constant([True]), *_map(b, sequences, update)
 
 
 def clip_gradient_norm(b: Builder, node: ir.Node) -> ir.Value:
     (gradients,), given = required_inputs(node, 1), attributes(node)
     if given.get("norm_type", "fro") != "fro":
         raise UnsupportedError("norm_type must be fro")
-    (norms,) = _map(b, [gradients], 1, lambda b, gradient: [b.Reshape(b.ReduceL2(gradient, keepdims=0), [1])])
+    (norms,) = _map(b, [gradients], lambda b, gradient: [b.Reshape(b.ReduceL2(gradient, keepdims=0), [1])])
     norm = b.ReduceL2(b.ConcatFromSequence(norms, axis=0), keepdims=0)
     factor = b.Min(b.Div(given.get("max_norm", 1.0), b.Add(norm, 1e-6)), 1)
-    return _map(b, [gradients], 1, lambda b, gradient: [b.Mul(gradient, factor)])[0]
+    return _map(b, [gradients], lambda b, gradient: [b.Mul(gradient, factor)])[0]
 
 
 RULES: dict[str, Rule] = {
