@@ -19,7 +19,6 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import attributes, model_nodes
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY
 from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
-from onnx_poolgrad.rewrites.backends.passes import read
 
 ENGINE_KEY = "onnx_poolgrad.engine"
 
@@ -60,7 +59,7 @@ def _lower(forward: ir.Model, backend: Backend) -> bool:
     job = Compilation(forward, backend)
     try:
         with quietly():  # The step gave them.
-            job.run([read])
+            job.run(backend.reading)
             # A trainer finds its labels and its accuracy by these nodes, so they stay as they are.
             for node in forward.graph:
                 if node.op_type in _LOSS_PARTS and not node.domain:

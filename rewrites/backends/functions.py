@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
+from onnx import helper
 
 from onnx_poolgrad.errors import UnsupportedError, warn
 from onnx_poolgrad.graph.builder import Builder
@@ -69,13 +70,15 @@ def add_functions(model: ir.Model, domain: str, write_body: BodyWriter, refusals
 
 
 def _refusal(overloads: list[onnx.FunctionProto]) -> onnx.FunctionProto:
-    """onnxruntime before 1.27 gives every node the last function of its name, so that one must not load."""
-    first = overloads[0]
-    node = onnx.helper.make_node(_COMPLAINT, first.input, first.output, domain=first.domain)
-    imports = [onnx.helper.make_opsetid(first.domain, 1)]
+    """onnxruntime before 1.27 gives every node the last function of its name, so that one must fail."""
+    first, outputs = overloads[0], max((function.output for function in overloads), key=len)
+    nodes = [helper.make_node("Constant", [], ["no_shape"], value_ints=[-1, -1])]
+    nodes += [
+        helper.make_node("Reshape", [first.input[0], "no_shape"], [y], f"{_COMPLAINT}/{y}") for y in outputs
+    ]
     declared = sorted({name for function in overloads for name in function.attribute})
-    return onnx.helper.make_function(
-        first.domain, first.name, first.input, first.output, [node], imports, declared
+    return helper.make_function(
+        first.domain, first.name, first.input, outputs, nodes, first.opset_import, declared
     )
 
 

@@ -82,7 +82,7 @@ def test_the_library_serves_nodes_that_have_different_bodies(tmp_path):
         assert_close(outputs, expected)
 
 
-def test_without_the_library_such_nodes_do_not_load(tmp_path, capfd):
+def test_without_the_library_such_nodes_fail(tmp_path, capfd):
     model, feeds, _ = side_by_side(SAME_SHAPES)
     with pytest.raises(subprocess.CalledProcessError):
         list(run_all([(pg.rewrite(model), feeds)], tmp_path))

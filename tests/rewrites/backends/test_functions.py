@@ -10,6 +10,8 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import PoolGradWarning
+from onnx_poolgrad.io.models import load_model
+from onnx_poolgrad.runtime.opening import needs_rewrite
 from tests.support.corpus import Case as CorpusCase
 from tests.support.pooling import Case, assert_close, random_cases
 from tests.support.sessions import run_model
@@ -57,6 +59,7 @@ def test_nodes_share_a_function_only_if_attributes_and_types_agree(last_type):
     overloads = [node.overload for node in result.graph.node]
     assert overloads[0] == overloads[1] and len(set(overloads)) == 3
     assert pg.rewrite(result) == result
+    assert not needs_rewrite(load_model(result))
 
     assert_close(pg.reference.evaluator(result).run(None, feeds), expected)
     assert_close(pg.create_session(pg.rewrite(result, "extensions")).run(None, feeds), expected)
@@ -64,7 +67,7 @@ def test_nodes_share_a_function_only_if_attributes_and_types_agree(last_type):
         assert_close(list(run_model(result, feeds, library).values()), expected)
 
 
-def test_the_last_function_of_a_name_refuses_to_load():
+def test_the_last_function_of_a_name_fails():
     """A runtime that ignores overloads takes it for every node, and would else run another node's body."""
     model, feeds, expected = side_by_side(random_cases("AveragePoolGrad", 3, dtypes=(np.float32,)))
     result = pg.rewrite(model)
