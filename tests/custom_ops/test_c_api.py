@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 
@@ -63,9 +62,9 @@ def test_the_manuals_c_compiles(runtime, tmp_path):
 def test_the_manuals_cpp_trains_a_model(tmp_path):
     include, library = release()
     forward = ROOT / "models/ort-training/lenet_avg/forward.onnx"
-    onnx.save(
-        pg.export_training_graph(forward, loss="cross-entropy", optimizer="adamw"), tmp_path / "step.onnx"
-    )
+    step = pg.export_training_graph(forward, loss="cross-entropy", optimizer="adamw", learning_rate=0.003)
+    recipe = {"accumulate": 2, "max_grad_norm": 0.1, "schedule": "cosine", "total_updates": 15}
+    pg.Trainer(step, **recipe).save(tmp_path / "step.onnx")
     (tmp_path / "manual.h").write_text(snippet("cpp"))
     compiler = [os.environ.get("CXX", "c++"), "-std=c++17", *STRICT, "-isystem", include, f"-I{tmp_path}"]
     linking = [library, f"-Wl,-rpath,{library.parent}", "-Wl,--allow-shlib-undefined"]

@@ -1,4 +1,5 @@
 // Fits one made-up batch with the C++ snippet of docs/c-api.md, and prints each loss: train LIBRARY STEP
+#include <cmath>
 #include <cstdio>
 
 #include "manual.h"
@@ -20,5 +21,14 @@ int main(int, char** argv) {
   Feeds feeds;
   feeds.insert_or_assign(session.GetInputNameAllocated(0, allocator).get(), std::move(images));
   feeds.insert_or_assign("labels", std::move(labels));
+  // A batch with a NaN must be refused, and leave no trace in the losses that follow.
+  float& pixel = feeds.at(session.GetInputNameAllocated(0, allocator).get()).GetTensorMutableData<float>()[0];
+  pixel = NAN;
+  try {
+    train_step(session, feeds);
+    return 1;
+  } catch (const std::runtime_error&) {
+    pixel = 0;
+  }
   for (int step = 0; step < 30; ++step) std::printf("%g\n", train_step(session, feeds));
 }
