@@ -18,8 +18,15 @@ from onnx_poolgrad.graph.nodes import is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.registry import Operator, in_float32
 
+_CLIPPING_EPS = 1e-6  # PyTorch's
 
-def adamw_update(b: Builder, weight: ir.Value, gradient: ir.Value, *rest: ir.Value) -> list[ir.Value]:
+
+def clipping_factor(b: Builder, norm: ir.Value, most: ir.Value | float) -> ir.Value:
+    """What scales gradients of this norm down to at most `most`."""
+    return b.Min(b.Div(most, b.Add(norm, _CLIPPING_EPS)), 1)
+
+
+def _adamw_update(b: Builder, weight: ir.Value, gradient: ir.Value, *rest: ir.Value) -> list[ir.Value]:
     """The next weight and moments. Each rate is 1 - beta; the step size and eps hold the bias corrections."""
     mean, square, mean_rate, square_rate, retained, step_size, eps = rest
     mean = b.Add(b.Mul(mean, b.Sub(1, mean_rate)), b.Mul(gradient, mean_rate))
@@ -68,7 +75,7 @@ OPERATORS = [
         ("next_W", "next_Mean", "next_Square"),
         (),
         like(0, 0, 0),
-        functools.partial(_form, adamw_update),
+        functools.partial(_form, _adamw_update),
         has_kernel=in_float32,
         assumed=_assumed,
     ),

@@ -288,6 +288,15 @@ def test_each_form_of_the_optimizer_moves_the_scripts_own_arrays(form, monkeypat
         close(array, w[name])
 
 
+def test_a_gradient_whose_square_overflows_is_clipped():
+    sgd = onnxblock.optim.SGD(onnxblock.optim.ClipGradNorm(5))
+    artifacts.generate_artifacts(nets.perceptron(), ["b2"], [], Loss.MSELoss, sgd)
+    state, module = start()
+    state.parameters["b2"].grad = np.float32([3e30, 0, -4e30])
+    api.Optimizer("optimizer_model.onnx", module).step()
+    close(state.parameters["b2"].grad, [3, 0, -4])
+
+
 def test_an_optimizer_follows_a_gradient_that_is_set_and_a_later_module():
     artifacts.generate_artifacts(nets.perceptron(), ["b2"], [], Loss.MSELoss, Optim.SGD)
     state, module = start()

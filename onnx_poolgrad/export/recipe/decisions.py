@@ -18,9 +18,9 @@ from onnx_poolgrad.format.recipe import Schedule, Status
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.operators.updates import clipping_factor
 
 # These are PyTorch's.
-_CLIPPING_EPS = 1e-6
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
 
 _RATIO_TOLERANCE = 1e-5
@@ -94,7 +94,7 @@ class Decisions:
 
     def clipping_factor(self, norm: ir.Value) -> ir.Value:
         b, most = self._b, self._inputs[names.MAX_GRAD_NORM]
-        return b.Where(b.Greater(most, 0), b.Min(b.Div(most, b.Add(norm, _CLIPPING_EPS)), 1), 1)
+        return b.Where(b.Greater(most, 0), clipping_factor(b, norm, most), 1)
 
     def verdict(self, loss: ir.Value, norm: ir.Value, statistics: ir.Value, update: ir.Value) -> Verdict:
         """`statistics` and `update` are finite if all the values that are proposed for those are."""

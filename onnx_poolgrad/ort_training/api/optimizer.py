@@ -13,7 +13,7 @@ from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.io.checkpoints import MOMENTS
 from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.ort_training.api.module import Module
-from onnx_poolgrad.ort_training.api.update_graph import SUMS, read_update, trial_of
+from onnx_poolgrad.ort_training.api.update_graph import NORMS, read_update, trial_of
 from onnx_poolgrad.ort_training.errors import ApiError, NotFiniteError
 from onnx_poolgrad.ort_training.onnxblock.optim import GRADIENTS, MOMENT_INPUTS, RATE, STEP, WEIGHTS
 from onnx_poolgrad.runtime.opening import to_array
@@ -63,7 +63,7 @@ class Optimizer:
             STEP: np.array([progress.step + 1], np.int64),
         }
         # An update in place cannot be taken back, so it is tried first.
-        if not (is_finite := np.isfinite(to_array(self._trial.run(state, numbers)[SUMS]))).all():
+        if not (is_finite := np.isfinite(to_array(self._trial.run(state, numbers)[NORMS]))).all():
             raise self._divergence(self._updated[is_finite.argmin()])
         progress.step += 1  # First, since Ctrl-C during the update takes effect only after it.
         for name, result in self._update.advance(state, numbers, {}).items():

@@ -10,6 +10,7 @@ from onnx_poolgrad.autodiff.sequences import listed_items
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.files import AnyPath
@@ -19,7 +20,7 @@ from onnx_poolgrad.ort_training.onnxblock.optim import CLIPPER, GRADIENTS, MOMEN
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.rewrites.read.state import expose_updates
 
-SUMS = "sums"
+NORMS = "norms"
 
 
 def read_update(path: AnyPath, weights: Sequence[ir.Value]) -> ir.Model:
@@ -47,17 +48,16 @@ def read_update(path: AnyPath, weights: Sequence[ir.Value]) -> ir.Model:
 
 
 def trial_of(update: ir.Model) -> ir.Model:
-    """A graph that keeps none of the update's results, and gives SUMS: finite for each one that is."""
+    """A graph that keeps none of the update's results, and gives the vector of their NORMS."""
     trial = update.clone()
-    graph, opset, sums = trial.graph, trial.opset_imports[""], []
-    for result in graph.outputs:
-        sums.append((b := Builder(opset, "trial")).ReduceSum(result, keepdims=0))
-        graph.insert_after(result.producer() or graph[-1], b.nodes)  # So that the result dies at once.
-    b = Builder(opset, "trial")
-    vector = b.Concat(*(b.Reshape(each, [1]) for each in sums), axis=0)
-    graph.extend(b.nodes)
-    vector.name, graph.outputs[:] = SUMS, [vector]
-    tidy(trial)
+    graph, norms = trial.graph, []
+    for index, result in enumerate(graph.outputs):
+        norms.append(ir.val(f"{NORMS}/{index}"))
+        node = ir.node("L2Norm", [result], domain=DOMAIN, outputs=norms[-1:])
+        graph.insert_after(result.producer() or graph[-1], node)  # So that the result dies at once.
+    graph.outputs[:] = [ir.val(NORMS)]
+    graph.append(ir.node("Concat", norms, {"axis": 0}, outputs=graph.outputs))
+    rewrite_in_place(trial)
     return trial
 
 

@@ -13,6 +13,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
+from onnx_poolgrad.operators.updates import clipping_factor
 
 UPDATED_INPUTS = {"AdamWOptimizer": (2, 4, 5), "SGDOptimizerV2": (1,)}
 """The inputs that each optimizer changes in place; its outputs after the first are their new values."""
@@ -80,9 +81,9 @@ def clip_gradient_norm(b: Builder, node: ir.Node) -> ir.Value:
     (gradients,), given = required_inputs(node, 1), attributes(node)
     if given.get("norm_type", "fro") != "fro":
         raise UnsupportedError("norm_type must be fro")
-    (norms,) = _map(b, [gradients], lambda b, gradient: [b.Reshape(b.ReduceL2(gradient, keepdims=0), [1])])
-    norm = b.ReduceL2(b.ConcatFromSequence(norms, axis=0), keepdims=0)
-    factor = b.Min(b.Div(given.get("max_norm", 1.0), b.Add(norm, 1e-6)), 1)
+    (norms,) = _map(b, [gradients], lambda b, gradient: [b.L2Norm(gradient, domain=DOMAIN)])
+    norm = b.Reshape(b.L2Norm(b.ConcatFromSequence(norms, axis=0), domain=DOMAIN), b.vector([]))
+    factor = clipping_factor(b, norm, given.get("max_norm", 1.0))
     return _map(b, [gradients], lambda b, gradient: [b.Mul(gradient, factor)])[0]
 
 
