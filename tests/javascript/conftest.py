@@ -10,6 +10,7 @@ import pytest
 import onnx_poolgrad as pg
 from tests.javascript.hosts import HERE, WORKSPACE, Host, served
 
+BRIDGE = ("bridge.mjs", "in_node.mjs")
 PAGE = """<!doctype html><link rel="icon" href="data:,"><script type="module">
 import * as pg from "onnx-poolgrad";
 import { runSnippet } from "./bridge.mjs";
@@ -24,7 +25,7 @@ def project(tmp_path_factory):
     (folder / "package.json").write_text('{"type": "module"}')
     install = ["npm", "install", "--silent", "--ignore-scripts", "--prefer-offline", "--no-audit"]
     subprocess.run([*install, *folder.glob("*.tgz")], cwd=folder, check=True)
-    for name in ("bridge.mjs", "in_node.mjs"):
+    for name in BRIDGE:
         shutil.copy(HERE / name, folder)
     return folder
 
@@ -32,6 +33,16 @@ def project(tmp_path_factory):
 @pytest.fixture(scope="session")
 def node(project):
     with contextlib.closing(Host(project / "in_node.mjs", folder=project)) as host:
+        yield host
+
+
+@pytest.fixture
+def built(tmp_path):
+    """Node with the package as `npm run build` left it, which saves packing and installing."""
+    (tmp_path / "node_modules").symlink_to(WORKSPACE / "node_modules")
+    for name in BRIDGE:
+        shutil.copy(HERE / name, tmp_path)
+    with contextlib.closing(Host(tmp_path / "in_node.mjs", folder=tmp_path)) as host:
         yield host
 
 

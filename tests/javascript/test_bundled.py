@@ -42,6 +42,19 @@ def test_a_run_goes_on_in_python_as_an_unbroken_one(page, path, backend):
     assert resumed.fit(data) == pytest.approx(unbroken.fit(data, 2)[1:], 1e-4)
 
 
+def test_accumulation_and_state_files_on_webgpu(page, path):
+    code = """const options = { backend, accumulate: 2, maxGradNorm: 0.5 };
+        const first = await Trainer.create("nets/step.onnx", options);
+        await first.fit(data, { batchSize: 4 });
+        await trainer.loadState(await first.saveState());
+        await first.release();
+        return trainer.fit(data, { epochs: 2 })"""
+    data, python = labelled(12), pg.Trainer(path, accumulate=2, max_grad_norm=0.5)
+    assert page.run(OPEN + code, backend="webgpu", data=data) == pytest.approx(
+        python.fit(data, 3, 4)[1:], 1e-4
+    )
+
+
 def test_the_state_stays_on_the_gpu_and_a_bad_step_leaves_it(page, path):
     code = """const moved = { up: [], down: [] };
         const watch = (owner, method, note) => {

@@ -138,7 +138,7 @@ BAD_FILES = {
     "cut short": lambda: linear_step(np.float32).SerializeToString()[:300],
     "nothing to train": lambda: forward_of(classifier()).SerializeToString(),
     "no optimizer": lambda: pg.export_training_graph(forward_of(classifier())).SerializeToString(),
-    "a later version of this package": lambda: with_entry("format", "2"),
+    "a later version of this package": lambda: with_entry("format", "3"),
     "position is damaged": lambda: with_entry("position", json.dumps({"steps": -1})),
     "forward is damaged": lambda: with_entry("forward", "{}"),
     '"w" does not fill its shape': with_short_weight,

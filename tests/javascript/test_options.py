@@ -9,7 +9,7 @@ import torch
 import onnx_poolgrad as pg
 from tests.javascript.hosts import JavaScriptError
 from tests.javascript.support import OPEN, assert_close
-from tests.support.training import classifier, forward_of, labelled
+from tests.support.training import classifier, forward_of, labelled, stored
 
 pytestmark = pytest.mark.slow
 
@@ -80,6 +80,7 @@ RECIPES = {
     "cosine": {"schedule": "cosine", "warmup": 3},
     "linear": {"schedule": "linear", "total_updates": 30},
     "clipping": {"max_grad_norm": 0.05},
+    "accumulation": {"accumulate": 3, "schedule": "linear"},
 }
 
 
@@ -104,6 +105,7 @@ def test_a_saved_recipe_goes_on(node, exported, case):
             {"schedule": "cosine", "warmup": 2, "max_grad_norm": 1},
         ),
         ("{ schedule: (n) => 1 / (n + 9), seed: 3 }", {"schedule": lambda n: 1 / (n + 9), "seed": 3}),
+        ("{ accumulate: 3, schedule: 'cosine' }", {"accumulate": 3, "schedule": "cosine"}),
     ],
 )
 def test_a_recipe_may_start_here(node, exported, options, keywords):
@@ -118,7 +120,7 @@ def test_a_recipe_may_start_here(node, exported, options, keywords):
 @pytest.mark.parametrize(
     ("keywords", "cause"),
     [
-        ({"accumulate": 2}, "accumulates gradients"),
+        ({"schedule": "cosine"}, "must know when training ends"),
         ({"schedule": lambda n: 0.1}, "a function as its schedule"),
     ],
 )
@@ -136,4 +138,6 @@ def test_float16_gradients_are_scaled_as_in_python(node, exported):
     code = "const losses = await trainer.fit(data, { epochs: 3 }); await trainer.save(path); return losses"
     assert node.run(OPEN + code, path=path, data=data) == pytest.approx(python.fit(data, 3), 2e-3)
     assert_close(pg.Trainer(path).state(), python.state(), 2e-3)
-    assert "loss_scale" in pg.Trainer(path).metadata["onnx_poolgrad.recipe"]
+    assert (
+        stored(onnx.load(path))["recipe/loss_scale"] == stored(python.step_graph())["recipe/loss_scale"] > 1
+    )

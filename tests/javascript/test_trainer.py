@@ -244,6 +244,10 @@ MISTAKES = {
     "trainer.save(path + '/under/a/file')": "cannot write",
     "Trainer.create(path, { backend: 'webgpu' })": "no WebGPU under Node",
     "Trainer.create(path, { backend: 'cuda' })": 'the backend is "cuda"',
+    "Trainer.create(path, { accumulate: 0 })": "accumulate is 0",
+    "Trainer.create(path, { warmup: 2 ** 31 })": "expected at most 2147483647",
+    "trainer.loadState(path + '.lost')": "cannot read",
+    "trainer.saveState(path + '/under/a/file')": "cannot write",
     "Trainer.create()": "the file is undefined",
     "new Trainer(path)": "Trainer.create",
 }

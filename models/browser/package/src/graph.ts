@@ -80,6 +80,11 @@ export function constantOf(graph: GraphProto, name: string | undefined): Tensor 
   return stored && decodeTensor(stored);
 }
 
+export function isRandom(graph: GraphProto, node: NodeProto): boolean {
+  if (node.opType !== "Dropout") return !node.domain && /^(Random|Bernoulli$|Multinomial$)/.test(node.opType);
+  return Boolean(node.input[2]) && node.input.slice(1).every((name) => Number(constantOf(graph, name)?.data[0]) !== 0);
+}
+
 function subgraphs(node: NodeProto): GraphProto[] {
   return node.attribute.flatMap((each) => (each.g ? [each.g] : each.graphs));
 }

@@ -16,7 +16,7 @@ import type { Bytes, Source } from "./types.js";
 
 export const DOMAIN = "onnx_poolgrad";
 
-const FORMAT_VERSION = 1;
+export const FORMAT_VERSION = 2;
 const LARGEST_FILE = 2 ** 31 - 2 ** 24;
 const OTHER_FILES: [RegExp, string][] = [
   [/^$/, "empty"],
@@ -25,6 +25,11 @@ const OTHER_FILES: [RegExp, string][] = [
   [/^PK/, "a zip archive, such as a PyTorch checkpoint, not an ONNX model"],
   [/^.{4}ORTM/s, "in the .ort format, not an ONNX model"],
 ];
+
+/** A model, or a state file. */
+export interface Annotated {
+  metadataProps: { key: string; value: string }[];
+}
 
 const isPlace = (source: unknown) => typeof source === "string" || source instanceof URL;
 
@@ -44,10 +49,7 @@ export async function readBytes(source: Source): Promise<Bytes> {
 /** The model, with all its external data inside it. */
 export async function readModel(source: Source, externalData: Record<string, Source> = {}): Promise<Model> {
   const model = parseModel(await readBytes(source));
-  const version = metadata(model, "format") ?? FORMAT_VERSION;
-  if (!(Number(version) <= FORMAT_VERSION)) {
-    throw new ModelError(`the file has format ${show(version)}, which needs a later version of this package`);
-  }
+  checkFormat(model);
   const outside = storedTensors(model).filter((each) => each.dataLocation === TensorProto_DataLocation.EXTERNAL);
   checkSize(outside.reduce((total, tensor) => total + Number(externalEntry(tensor, "length") ?? 0), 0));
   const files = new Map<string, Bytes>();
@@ -79,26 +81,40 @@ export function writeModel(model: Model): Bytes {
   return toBinary(ModelProtoSchema, model);
 }
 
-export function metadata(model: Model, key: string): string | undefined {
-  return model.metadataProps.find((entry) => entry.key === `${DOMAIN}.${key}`)?.value;
+export function checkFormat(file: Annotated): void {
+  const version = metadata(file, "format") ?? FORMAT_VERSION;
+  if (!(Number(version) <= FORMAT_VERSION)) {
+    throw new ModelError(`the file has format ${show(version)}, which needs a later version of this package`);
+  }
 }
 
+export const entryOf = (file: Annotated, key: string) => file.metadataProps.find((entry) => entry.key === key)?.value;
+
+/** One of our entries. */
+export const metadata = (file: Annotated, name: string) => entryOf(file, `${DOMAIN}.${name}`);
+
 /** One of our entries that holds JSON, as `parse` reads it. */
-export function jsonMetadata<T>(model: Model, key: string, parse: (fields: never) => T): T | undefined {
-  const text = metadata(model, key);
+export function jsonMetadata<T>(file: Annotated, key: string, parse: (fields: never) => T): T | undefined {
+  const text = metadata(file, key);
   try {
     return text === undefined ? undefined : parse(JSON.parse(text) as never);
   } catch (cause) {
-    const message = `the step graph's metadata entry ${DOMAIN}.${key} is damaged, or from a later version`;
+    const message = `the metadata entry ${DOMAIN}.${key} is damaged, or from a later version`;
     throw new ModelError(message, { cause });
   }
 }
 
-/** Without `fields`, the entry goes. */
-export function withMetadata(model: Model, name: string, fields: object | undefined): Model {
-  const entry = create(StringStringEntryProtoSchema, { key: `${DOMAIN}.${name}`, value: JSON.stringify(fields) });
-  const others = model.metadataProps.filter(({ key }) => key !== entry.key);
-  return changed(model, { metadataProps: fields ? [...others, entry] : others });
+export function withMetadata<T extends Annotated>(file: T, name: string, fields: unknown): T {
+  return withEntries(file, { [`${DOMAIN}.${name}`]: JSON.stringify(fields) });
+}
+
+/** An entry that is undefined goes. */
+export function withEntries<T extends Annotated>(file: T, entries: Record<string, string | undefined>): T {
+  const metadataProps = file.metadataProps.filter(({ key }) => !Object.hasOwn(entries, key));
+  for (const [key, value] of Object.entries(entries)) {
+    if (value !== undefined) metadataProps.push(create(StringStringEntryProtoSchema, { key, value }));
+  }
+  return changed(file, { metadataProps } as Partial<T>);
 }
 
 function checkSize(bytes: number): void {

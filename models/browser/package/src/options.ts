@@ -10,10 +10,11 @@ export function checkOptions(options: unknown, known: readonly string[]): void {
   if (unknown !== undefined) throw new UsageError(`there is no option ${show(unknown)}, only ${listed(known)}`);
 }
 
-export function checkedCount(name: string, value: unknown, least: number): number {
+export function checkedCount(name: string, value: unknown, least: number, most = Number.MAX_SAFE_INTEGER): number {
   if (typeof value !== "number" || !Number.isSafeInteger(value) || value < least) {
     throw new UsageError(`${name} is ${show(value)}, expected an integer of at least ${least}`);
   }
+  if (value > most) throw new UsageError(`${name} is ${value}, expected at most ${most}`);
   return value;
 }
 

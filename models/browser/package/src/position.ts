@@ -1,7 +1,6 @@
 /** How far training has come, and what comes next. It counts and draws exactly as the Python trainer does. */
 
-import type { Model } from "./graph.js";
-import { jsonMetadata } from "./model-file.js";
+import { type Annotated, jsonMetadata } from "./model-file.js";
 import { Generator } from "./numpy-random.js";
 import { checkedCount, checkOptions } from "./options.js";
 
@@ -25,8 +24,8 @@ const START: Position = { seed: 0, steps: 0, epochs: 0, samples: 0, batch_size: 
 // These keep the random streams of one seed apart.
 const [SHUFFLING, MASKS] = [1, 2];
 
-export function readPosition(model: Model): Position {
-  const stored = jsonMetadata(model, "position", (fields: Partial<Position>) => {
+export function readPosition(file: Annotated): Position {
+  const stored = jsonMetadata(file, "position", (fields: Partial<Position>) => {
     checkOptions(fields, Object.keys(START));
     for (const [name, count] of Object.entries(fields)) checkedCount(name, count, 0);
     return fields;
@@ -39,7 +38,7 @@ export function stated(position: Position): object {
   return Object.fromEntries(Object.entries(position).filter(([name, count]) => count || !(name in OPTIONAL)));
 }
 
-/** The seed of this step's masks and noise. */
+/** The seed of this step's masks and noise, for a graph that takes it as data. */
 export function maskSeed({ seed, steps }: Position): number {
   return new Generator([seed, MASKS, steps, 0]).integer(2 ** 31 - 1);
 }

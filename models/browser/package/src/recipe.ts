@@ -1,15 +1,18 @@
-/** How gradients become updates, and the counters that go with that. A checkpoint keeps both, as Python's does. */
+/** The settings and counters of the recipe that the step graph computes. */
 
-import { ModelError, show, UsageError, warn } from "./errors.js";
-import type { Model } from "./graph.js";
-import { jsonMetadata, withMetadata } from "./model-file.js";
-import { checkedCount, checkedNumber, checkOptions } from "./options.js";
+import { show, UsageError, warn } from "./errors.js";
+import { checkedCount, checkedNumber } from "./options.js";
 
 /** A function goes from the number of updates so far to the learning rate. */
 export type Schedule = "constant" | "cosine" | "linear" | ((updates: number) => number);
 
 /** Each is by default as last saved. */
 export interface RecipeOptions {
+  learningRate?: number;
+  /** Governs shuffling and Dropout. */
+  seed?: number;
+  /** The steps whose gradients make one update. */
+  accumulate?: number;
   schedule?: Schedule;
   /** The updates over which the rate rises to its full value. */
   warmup?: number;
@@ -19,86 +22,96 @@ export interface RecipeOptions {
   maxGradNorm?: number;
 }
 
-const LOST_FUNCTION = "a function";
-const DECAYS = new Map<unknown, (done: number) => number>([
-  ["cosine", (done) => (1 + Math.cos(Math.PI * done)) / 2],
-  ["linear", (done) => 1 - done],
-]);
-
-// The names are those in the file.
-const NO_TALLY = { idle_steps: 0, gathered: 0, share: 0, horizon: 0, loss_scale: 0, steps_at_scale: 0 };
-const PLAIN = {
-  accumulate: 1,
-  max_grad_norm: null as number | null,
-  schedule: "constant" as Schedule | typeof LOST_FUNCTION,
-  warmup: 0,
-  total_updates: 0,
-};
-
-export type Tally = typeof NO_TALLY;
-export type Recipe = typeof PLAIN;
-
-export function readRecipe(model: Model, options: RecipeOptions): [Recipe, Tally] {
-  const [saved, tally] = jsonMetadata(model, "recipe", ({ tally = NO_TALLY, ...rest }: Recipe & { tally: Tally }) => {
-    checkOptions(rest, Object.keys(PLAIN));
-    checkOptions(tally, Object.keys(NO_TALLY));
-    for (const [name, count] of Object.entries(tally)) checkedNumber(name, count);
-    return [
-      { ...PLAIN, ...rest },
-      { ...NO_TALLY, ...tally },
-    ] as const;
-  }) ?? [PLAIN, NO_TALLY];
-  if (saved.accumulate !== 1 || tally.gathered) {
-    throw new ModelError(
-      "the run accumulates gradients over several steps, which only Python does; " +
-        "take a step there with accumulate=1, and save it again",
-    );
-  }
-  const { schedule = saved.schedule, maxGradNorm = saved.max_grad_norm ?? Number.POSITIVE_INFINITY } = options;
-  if (typeof schedule !== "function" && !["constant", LOST_FUNCTION, ...DECAYS.keys()].includes(schedule)) {
-    throw new UsageError(`the schedule is ${show(schedule)}, expected "constant", "cosine", "linear" or a function`);
-  }
-  if (typeof maxGradNorm !== "number" || !(maxGradNorm > 0)) {
-    throw new UsageError(`maxGradNorm is ${show(maxGradNorm)}, expected a number above 0`);
-  }
-  const recipe = {
-    ...saved,
-    schedule,
-    max_grad_norm: Number.isFinite(maxGradNorm) ? maxGradNorm : null,
-    warmup: checkedCount("warmup", options.warmup ?? saved.warmup, 0),
-    total_updates: checkedCount("totalUpdates", options.totalUpdates ?? saved.total_updates, 0),
-  };
-  return [recipe, tally];
+/** By the names of the graph's inputs. A graph may have others, which are only handed on. */
+export interface Scalars {
+  [name: string]: number | number[];
+  learning_rate: number;
+  "recipe/accumulate": number;
+  "recipe/max_grad_norm": number;
+  "recipe/schedule": number;
+  "recipe/warmup": number;
+  "recipe/total_updates": number;
+  "recipe/horizon": number;
+  "recipe/steps": number;
+  "recipe/updates": number;
+  "recipe/accumulated_steps": number;
+  "recipe/accumulated_share": number;
 }
 
-export function withRecipe(model: Model, recipe: Recipe, tally: Tally): Model {
-  const schedule = typeof recipe.schedule === "function" ? LOST_FUNCTION : recipe.schedule;
-  const fields = { ...recipe, schedule, tally };
-  const isPlain = JSON.stringify(fields) === JSON.stringify({ ...PLAIN, tally: NO_TALLY });
-  return withMetadata(model, "recipe", isPlain ? undefined : fields);
+export type Changes = Record<string, number | number[]>;
+
+/** By their numbers in the graph. */
+export const SCHEDULES = ["constant", "linear", "cosine", "a function"];
+const LARGEST_COUNT = 2 ** 31 - 1;
+
+const scheduleOf = (scalars: Scalars) => SCHEDULES[scalars["recipe/schedule"]];
+const decays = (scalars: Scalars) => scheduleOf(scalars) === "linear" || scheduleOf(scalars) === "cosine";
+
+export function checkedScalars(scalars: Changes): Changes {
+  for (const [name, value] of Object.entries(scalars)) for (const item of [value].flat()) checkedNumber(name, item);
+  checkedCount("accumulate", scalars["recipe/accumulate"] ?? 1, 1);
+  checkedCount("the schedule", scalars["recipe/schedule"] ?? 0, 0, SCHEDULES.length - 1);
+  return scalars;
 }
 
-/** Stretches a schedule to end after so many steps in all, unless an earlier plan reaches further. */
-export function planned(recipe: Recipe, tally: Tally, steps: number): Tally {
-  if (!DECAYS.has(recipe.schedule)) return tally;
-  return { ...tally, horizon: Math.max(tally.horizon, steps - tally.idle_steps, 1) };
+/** Zeros tell the graph that it does not know how a loss's several means stood in the accumulated steps. */
+export function withoutRatios(scalars: Scalars): Scalars {
+  const ratios = scalars["recipe/accumulated_ratios"];
+  return Array.isArray(ratios) ? { ...scalars, "recipe/accumulated_ratios": ratios.map(() => 0) } : scalars;
 }
 
-/** The learning rate after so many steps. */
-export function scheduledRate({ schedule, warmup, total_updates }: Recipe, tally: Tally, base: number, steps: number) {
-  const updates = Math.max(0, steps - tally.idle_steps);
-  const warmth = Math.min(1, (updates + 1) / Math.max(warmup, 1));
+/** The settings that the options give, which win over a file's. */
+export function givenSettings(options: RecipeOptions): Changes {
+  const { learningRate, accumulate, schedule, warmup, totalUpdates, maxGradNorm: norm } = options;
+  const count = (name: string, value: unknown, least: number) => checkedCount(name, value, least, LARGEST_COUNT);
+  const settings: Changes = {};
+  if (learningRate !== undefined) settings.learning_rate = checkedNumber("the learning rate", learningRate);
+  if (accumulate !== undefined) settings["recipe/accumulate"] = count("accumulate", accumulate, 1);
+  if (warmup !== undefined) settings["recipe/warmup"] = count("warmup", warmup, 0);
+  if (totalUpdates !== undefined) settings["recipe/total_updates"] = count("totalUpdates", totalUpdates, 0);
+  if (schedule !== undefined) {
+    const number = SCHEDULES.indexOf(typeof schedule === "function" ? "a function" : schedule);
+    if (number < 0) {
+      throw new UsageError(`the schedule is ${show(schedule)}, expected "constant", "cosine", "linear" or a function`);
+    }
+    settings["recipe/schedule"] = number;
+  }
+  if (norm !== undefined) {
+    if (typeof norm !== "number" || !(Math.fround(norm) > 0)) {
+      throw new UsageError(`maxGradNorm is ${show(norm)}, expected a number above 0`);
+    }
+    settings["recipe/max_grad_norm"] = Number.isFinite(Math.fround(norm)) ? norm : 0;
+  }
+  return settings;
+}
+
+/** The settings that differ for one step: by a rate that is `given` for it, or by a schedule that is a function. */
+export function stepSettings(scalars: Scalars, schedule: Schedule | undefined, given: number | undefined): Changes {
+  if (given !== undefined) return givenSettings({ learningRate: given, schedule: "constant", warmup: 0 });
+  if (scalars["recipe/accumulated_steps"] + 1 < scalars["recipe/accumulate"]) return {};
+  const updates = scalars["recipe/updates"];
   if (typeof schedule === "function") {
-    return warmth * checkedNumber(`the schedule's rate for ${updates}`, schedule(updates));
+    const learningRate = checkedNumber(`the schedule's rate for ${updates}`, schedule(updates));
+    return givenSettings({ learningRate, schedule: "constant" });
   }
-  if (schedule === LOST_FUNCTION) {
-    throw new UsageError("this was trained with a function as its schedule, which no file can hold; pass a schedule");
+  if (decays(scalars) && updates && updates === (scalars["recipe/total_updates"] || scalars["recipe/horizon"])) {
+    warn(`the ${scheduleOf(scalars)} schedule has ended after ${updates} updates, so the learning rate is 0`);
   }
-  const [decay, total] = [DECAYS.get(schedule), total_updates || tally.horizon];
-  if (!decay) return warmth * base;
-  if (!total)
-    throw new UsageError(`a ${schedule} schedule must know when training ends; give totalUpdates, or use fit`);
-  if (updates < total) return warmth * base * decay(Math.max(updates - warmup, 0) / Math.max(total - warmup, 1));
-  if (updates === total) warn(`the ${schedule} schedule has ended after ${total} updates, so the learning rate is 0`);
-  return 0;
+  return {};
+}
+
+/** Stretches a schedule over so many more batches, unless an earlier plan reaches further. */
+export function planned(scalars: Scalars, batches: number): Scalars {
+  if (!decays(scalars)) return scalars;
+  const more = Math.floor((scalars["recipe/accumulated_steps"] + batches) / scalars["recipe/accumulate"]);
+  const horizon = Math.max(scalars["recipe/horizon"], scalars["recipe/updates"] + more, 1);
+  return { ...scalars, "recipe/horizon": Math.min(horizon, LARGEST_COUNT) };
+}
+
+export function whyNoRate(scalars: Scalars): UsageError {
+  return new UsageError(
+    decays(scalars)
+      ? `a ${scheduleOf(scalars)} schedule must know when training ends; give totalUpdates, or use fit`
+      : "this was trained with a function as its schedule, which no file can hold; pass a schedule",
+  );
 }

@@ -9,6 +9,7 @@ export const GRAD = "_grad";
 export const NEXT = "_next";
 export const LEARNING_RATE = "learning_rate";
 export const SEED = "random_seed";
+export const STATUS = "recipe/status";
 /** A stored input with such a name, unless it is state, is data that a batch may leave out. */
 export const OPTIONAL = "_lengths";
 
@@ -20,14 +21,25 @@ export interface Roles {
   optional: Slot[];
   /** The weights, statistics and moments that a step changes. */
   state: Slot[];
+  /** The sums of the gradients since the last update, each with its weight's shape. */
+  accumulators: Slot[];
+  /** The recipe's settings and counters. */
+  scalars: Slot[];
   trained: string[];
+  frozen: string[];
 }
+
+const accumulatorOf = (weight: string) => `optimizer/${weight}/accumulated`;
+const isScalar = ({ name }: Slot) => name === LEARNING_RATE || name.startsWith("recipe/");
+
+/** Graphs of format 1 have none. */
+export const hasRecipe = (step: Model) => step.graph.input.some(({ name }) => name === "recipe/steps");
 
 export function findRoles({ graph }: Model): Roles {
   const outputs = new Set(namesOf(graph.output));
   const fed = new Set(dataInputs(graph));
   const stored = graph.input.filter((value) => !fed.has(value)).map(slotOf);
-  const trained = namesOf(stored).filter((name) => outputs.has(name + GRAD));
+  const trained = stored.filter(({ name }) => outputs.has(name + GRAD));
   const [loss] = graph.output.map(slotOf);
   if (!loss || !trained.length) {
     throw new ModelError(
@@ -41,10 +53,20 @@ export function findRoles({ graph }: Model): Roles {
   if (!namesOf(stored).includes(LEARNING_RATE)) {
     throw new ModelError("the step graph has no optimizer, and only Python can add one; export it with --optimizer");
   }
-  const data = [...fed].map(slotOf).filter(({ name }) => name !== SEED && name !== loss.name + GRAD);
-  const state = stored.filter(({ name }) => outputs.has(name + NEXT));
-  const optional = stored.filter(({ name }) => name.endsWith(OPTIONAL) && !outputs.has(name + NEXT));
-  return { loss, data, optional, state, trained: trained.filter((name) => outputs.has(name + NEXT)) };
+  const isOwn = (slot: Slot) => !isScalar(slot) && slot.name !== SEED && slot.name !== loss.name + GRAD;
+  const isCarried = ({ name }: Slot) => outputs.has(name + NEXT);
+  const [carried, kept] = [stored.filter(isOwn).filter(isCarried), stored.filter((x) => isOwn(x) && !isCarried(x))];
+  const shapes = new Map(trained.map(({ name, dims }) => [accumulatorOf(name), dims]));
+  return {
+    loss,
+    data: [...fed].map(slotOf).filter(isOwn),
+    optional: kept.filter(({ name }) => name.endsWith(OPTIONAL)),
+    state: carried.filter(({ name }) => !shapes.has(name)),
+    accumulators: carried.filter(({ name }) => shapes.has(name)).map((x) => ({ ...x, dims: shapes.get(x.name) })),
+    scalars: stored.filter(isScalar),
+    trained: namesOf(trained.filter(isCarried)),
+    frozen: namesOf(kept).filter((name) => !name.endsWith(OPTIONAL)),
+  };
 }
 
 /** WebGPU gives wrong numbers for some of the nodes that are written for other engines, and says nothing. */

@@ -1,85 +1,150 @@
-/** The tensors that training changes. */
+/** All that training changes, and its way from and to files. */
 
-import { entriesOf, fitted } from "./data.js";
-import { DataError, listed, show } from "./errors.js";
-import { allNodes, type Model, namesOf } from "./graph.js";
-import type { Position } from "./position.js";
-import type { Tally } from "./recipe.js";
-import type { Roles } from "./roles.js";
-import type { Tensors, Values } from "./session.js";
-import { isAllFinite } from "./tensors.js";
-import type { Data, Tensor, TensorLike } from "./types.js";
+import { fitted } from "./data.js";
+import { DataError, listed } from "./errors.js";
+import { checkNoAccumulation, formerScalars, withFormerRecipe } from "./format-1/metadata.js";
+import { type Model, namesOf, type Slot, withGraph } from "./graph.js";
+import { type Annotated, jsonMetadata, metadata, withMetadata } from "./model-file.js";
+import { checkedCount } from "./options.js";
+import { type Position, readPosition, stated } from "./position.js";
+import {
+  type Changes,
+  checkedScalars,
+  givenSettings,
+  type RecipeOptions,
+  type Scalars,
+  withoutRatios,
+} from "./recipe.js";
+import { hasRecipe, type Roles } from "./roles.js";
+import { type Runtime, type Tensors, toTensor, type Value, type Values } from "./session.js";
+import type { StateFile } from "./state-file.js";
+import { checkMeaning, withMeaning, withNotes, withSplit } from "./state-meaning.js";
+import { fittedState } from "./state-values.js";
+import { decodeTensor, encodeTensor, scalar } from "./tensors.js";
+import type { Tensor } from "./types.js";
+
+const SEEDS = 2 ** 31 - 1;
 
 /** Replaced as a whole, so that no error leaves half a step. */
 export interface Snapshot {
+  /** With the accumulators. */
   state: Values;
+  scalars: Scalars;
   position: Position;
-  tally: Tally;
+}
+
+export function scalarsIn(tensors: Tensors): Changes {
+  const plain = ({ dims, data }: Tensor) => (dims.length ? Array.from(data as Float32Array) : Number(data[0]));
+  return Object.fromEntries([...tensors].map(([name, tensor]) => [name, plain(tensor)]));
+}
+
+export function scalarTensors(scalars: Changes, roles: Roles): Tensors {
+  return new Map(roles.scalars.map((slot) => [slot.name, fitted(slot, scalars[slot.name] as number)]));
 }
 
 /** Holds the present snapshot and one to fall back on, and frees the GPU's buffers that neither needs. */
-export class History {
-  #before: Snapshot | undefined;
+export class State {
+  now: Snapshot;
+  /** Is known to give a finite loss. */
+  before: Snapshot | undefined;
 
-  constructor(public now: Snapshot) {}
+  /** `whole` is the file's `model` with a recipe, even if that has none. */
+  constructor(
+    private readonly runtime: Runtime,
+    private model: Model,
+    whole: Model,
+    private readonly roles: Roles,
+    private readonly options: RecipeOptions,
+  ) {
+    const stored = (slots: Slot[]): Tensors => {
+      const names = new Set(namesOf(slots));
+      return new Map(whole.graph.initializer.filter((x) => names.has(x.name)).map((x) => [x.name, decodeTensor(x)]));
+    };
+    const saved = { ...scalarsIn(stored(roles.scalars)), ...(hasRecipe(model) ? {} : formerScalars(model)) };
+    this.now = {
+      state: this.#uploaded(stored([...roles.state, ...roles.accumulators])),
+      ...this.#resumed(model, saved),
+    };
+  }
 
-  /** `before` is a snapshot that is known to give a finite loss. */
   moveTo(now: Snapshot, before?: Snapshot): void {
     const valuesOf = (...snapshots: (Snapshot | undefined)[]) =>
       new Set(snapshots.flatMap((snapshot) => [...(snapshot?.state.values() ?? [])]));
     const kept = valuesOf(now, before);
-    for (const value of valuesOf(this.now, this.#before)) if (!kept.has(value)) value.dispose();
-    [this.now, this.#before] = [now, before];
+    for (const value of valuesOf(this.now, this.before)) if (!kept.has(value)) value.dispose();
+    [this.now, this.before] = [now, before];
   }
 
-  rollBack(): void {
-    this.moveTo(this.#before ?? this.now);
+  async download(slots: Slot[]): Promise<Tensors> {
+    const tensors: Tensors = new Map();
+    for (const { name, type } of slots) tensors.set(name, await toTensor(this.now.state.get(name) as Value, type));
+    return tensors;
   }
-}
 
-/** Each of the values in the type of the state's tensor, and the float32 copy of a half weight. */
-export function fittedState(values: Data, { state, trained }: Roles, variances: string[]): Tensors {
-  const given = entriesOf(values, "the state");
-  const slots = new Map(state.map((slot) => [slot.name, slot]));
-  const unknown = [...given.keys()].filter((name) => !slots.has(name));
-  if (unknown.length) {
-    throw new DataError(`training changes no tensor called ${listed(unknown)}; it changes ${listed(slots.keys())}`);
+  load(tensors: Tensors, counters?: Omit<Snapshot, "state">): void {
+    this.moveTo({ ...this.now, ...counters, state: new Map([...this.now.state, ...this.#uploaded(tensors)]) });
   }
-  const tensors: Tensors = new Map();
-  for (const [name, value] of given) {
-    const master = `optimizer/${name}/float32`;
-    for (const slot of [slots.get(name), given.has(master) ? undefined : slots.get(master)]) {
-      if (!slot) continue;
-      const tensor = fitted(slot, value);
-      if (!isAllFinite(tensor)) {
-        throw new DataError(`${show(name)} holds NaN, infinity or a number too large for ${slot.type}`);
+
+  /** A file without a position is not a trainer's, and holds only some tensors. */
+  loadFile(file: StateFile, variances: string[]): void {
+    checkMeaning(file, this.model, this.roles);
+    if (metadata(file, "position") === undefined) {
+      this.load(fittedState(file.tensors, this.roles.state, variances));
+    } else {
+      const saved = jsonMetadata(file, "scalars", checkedScalars) ?? formerScalars(file);
+      const resumed = this.#resumed(file, { ...withoutRatios(this.now.scalars), ...saved });
+      const slots = this.#savedSlots(resumed.scalars);
+      const lacking = namesOf(slots).filter((name) => !file.tensors.has(name));
+      if (lacking.length) {
+        throw new DataError(`the state lacks ${listed(lacking)}, so it is that of another step graph`);
       }
-      checkMeaning(name, value, tensor, variances.includes(name) && !trained.includes(name));
-      tensors.set(slot.name, tensor);
+      this.load(new Map([...this.#emptyAccumulators(), ...fittedState(file.tensors, slots, variances)]), resumed);
+      this.model = withSplit(this.model, file);
     }
+    this.model = withNotes(this.model, file);
   }
-  return tensors;
-}
 
-/** The names of a net's running variances. */
-export function variancesOf({ graph }: Model): string[] {
-  const norms = allNodes(graph.node).filter((node) => node.opType === "BatchNormalization");
-  const named = namesOf(graph.initializer).filter((name) => name.endsWith("running_var"));
-  return [...norms.map((node) => node.input[4] ?? ""), ...named];
-}
-
-/** Refuses what training cannot have given. */
-function checkMeaning(name: string, given: TensorLike, tensor: Tensor, isVariance: boolean): void {
-  const { data = given, type = "" } = given as Partial<Tensor>;
-  const [kind, isMoment] = [`${type} ${(data as object).constructor.name}`, name.startsWith("optimizer/")];
-  if (tensor.type.includes("float") && (isMoment ? /int(8|16)|float16/i : /int8/i).test(kind)) {
-    throw new DataError(`${show(name)} holds quantised or rounded numbers, expected ${tensor.type}`);
+  async file(): Promise<StateFile> {
+    const { scalars, position } = this.now;
+    const file = { tensors: await this.download(this.#savedSlots(scalars)), metadataProps: [] };
+    const counted = withMetadata(withMetadata(file, "position", stated(position)), "scalars", scalars);
+    return withMeaning(counted, this.model, this.roles);
   }
-  const isCorrection = name.startsWith("optimizer/bias_correction");
-  if (!isVariance && !isCorrection && !(isMoment && name.endsWith("/exp_avg_sq"))) return;
-  // A bias correction tends to 1, and rounding may take it a little further.
-  const wrong = Array.from(tensor.data as Float32Array).find((item) => item < 0 || (isCorrection && item > 1.1));
-  if (wrong !== undefined) {
-    throw new DataError(`${show(name)} holds ${wrong}, expected ${isCorrection ? "0 to 1" : "no negative number"}`);
+
+  /** The file's model, with the present values as its defaults. */
+  async stepGraph(): Promise<Model> {
+    const { position, scalars } = this.now;
+    const state = await this.download(this.#savedSlots(scalars));
+    const values = new Map([...this.#emptyAccumulators(), ...state, ...scalarTensors(scalars, this.roles)]);
+    const initializer = this.model.graph.initializer.map((stored) => {
+      const value = values.get(stored.name);
+      return value ? encodeTensor(stored, value) : stored;
+    });
+    const model = withMetadata(withGraph(this.model, { initializer }), "position", stated(position));
+    return hasRecipe(model) ? model : withFormerRecipe(model, scalars);
+  }
+
+  /** What was saved, except where the options say otherwise. */
+  #resumed(file: Annotated, saved: Changes): Omit<Snapshot, "state"> {
+    const position = readPosition(file);
+    const seed = checkedCount("the seed", this.options.seed ?? position.seed, 0);
+    const given = { ...saved, ...givenSettings(this.options), "recipe/seed": seed % SEEDS };
+    const scalars = checkedScalars(scalarsIn(scalarTensors(given, this.roles))) as Scalars;
+    if (!hasRecipe(this.model)) checkNoAccumulation(scalars);
+    return { scalars, position: { ...position, seed, steps: scalars["recipe/steps"] } };
+  }
+
+  /** The accumulators count only between two updates. */
+  #savedSlots(scalars: Scalars): Slot[] {
+    return [...this.roles.state, ...(scalars["recipe/accumulated_share"] ? this.roles.accumulators : [])];
+  }
+
+  #emptyAccumulators(): Tensors {
+    const zero = ({ type, dims = [] }: Slot) => ({ ...scalar(type, 0), dims: dims.map(() => 1) });
+    return new Map(this.roles.accumulators.map((slot) => [slot.name, zero(slot)]));
+  }
+
+  #uploaded(tensors: Tensors): Values {
+    return new Map([...tensors].map(([name, tensor]) => [name, this.runtime.toValue(tensor)]));
   }
 }

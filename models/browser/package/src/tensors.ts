@@ -27,6 +27,9 @@ const STORAGE: Record<string, [NumbersClass, Field]> = {
   uint64: [BigUint64Array, "uint64Data"],
 };
 
+/** The types that a `Tensor` holds in a typed array. */
+export const HELD_TYPES = Object.keys(STORAGE);
+
 export function typeName(code: number): string {
   const name = TensorProto_DataType[code]?.toLowerCase() ?? `type ${code}`;
   return { float: "float32", double: "float64" }[name] ?? name;
@@ -36,6 +39,8 @@ export function typeCode(type: string): number {
   return Object.values(TensorProto_DataType).find((code) => typeName(Number(code)) === type) as number;
 }
 
+/** Such as f32, bf16 and u8. */
+export const shortName = (type: string) => type.replace("bool", "b8").replace(/(f)loat|(u)int|(i)nt/, "$1$2$3");
 export const isFloat = (type: string) => type.includes("float");
 export const isHalf = (type: string) => type.endsWith("float16");
 export const sizeOf = (dims: readonly number[]) => dims.reduce((size, dim) => size * dim, 1);

@@ -5,27 +5,24 @@ import { BatchAxes } from "./batch-axes.js";
 import { type Columns, DataFormat } from "./data.js";
 import { DataError, DivergenceError, messageOf, show, UsageError } from "./errors.js";
 import { Evaluator, type Scores } from "./evaluation.js";
+import { withRecipe } from "./format-1/splicing.js";
 import { type Forward, forwardOf, forwardPart, hasForward, inferenceModel, withResults } from "./forward.js";
-import { type Model, namesOf, withGraph } from "./graph.js";
+import { type Model, namesOf } from "./graph.js";
 import { checkNotedInputs, encodeLabels } from "./loss-notes.js";
-import { readModel, withMetadata, writeModel } from "./model-file.js";
+import { isSource, readBytes, readModel, writeModel } from "./model-file.js";
 import { Objective } from "./objective.js";
 import { checkedCount, checkedNumber, checkOptions } from "./options.js";
-import { epochBatches, type PlannedBatch, type Position, readPosition, stated } from "./position.js";
-import { planned, type Recipe, type RecipeOptions, readRecipe, scheduledRate, withRecipe } from "./recipe.js";
-import { checkEngine, findRoles, LEARNING_RATE, type Roles } from "./roles.js";
-import { inTurn, Runtime, Session, type Tensors, toTensor, type Value } from "./session.js";
-import { fittedState, History, variancesOf } from "./state.js";
+import { epochBatches, type PlannedBatch, type Position } from "./position.js";
+import { planned, type RecipeOptions, type Schedule, stepSettings } from "./recipe.js";
+import { checkEngine, findRoles, hasRecipe, type Roles } from "./roles.js";
+import { inTurn, Runtime, Session, type Tensors } from "./session.js";
+import { State } from "./state.js";
+import { parseState, writeState } from "./state-file.js";
+import { fittedState, variancesOf } from "./state-values.js";
 import { nonFinite, Stepper } from "./stepping.js";
-import { decodeTensor, encodeTensor, scalar } from "./tensors.js";
 import type { Backend, Bytes, Data, OpenOptions, Source, Tensor } from "./types.js";
 
-export interface TrainerOptions extends OpenOptions, RecipeOptions {
-  /** By default the file's. */
-  learningRate?: number;
-  /** Governs shuffling and Dropout. By default the file's, which is 0 at first. */
-  seed?: number;
-}
+export interface TrainerOptions extends OpenOptions, RecipeOptions {}
 
 /** Where `fit` stands after a step. Epochs count from 1, over all resumed runs. */
 export interface Progress {
@@ -50,9 +47,8 @@ export class Trainer {
   readonly #roles: Roles;
   readonly #layout: DataFormat;
   readonly #objective: Objective;
-  readonly #history: History;
-  readonly #learningRate: number;
-  readonly #recipe: Recipe;
+  readonly #state: State;
+  readonly #schedule: Schedule | undefined;
   #stepper: Stepper | undefined;
   #evaluator: Evaluator | undefined;
   #predictor: Session | undefined;
@@ -66,39 +62,27 @@ export class Trainer {
       "externalData",
       "learningRate",
       "seed",
+      "accumulate",
       "schedule",
       "warmup",
       "totalUpdates",
       "maxGradNorm",
     ]);
     const [model, runtime] = [await readModel(step, options.externalData), await Runtime.load(options.backend)];
-    const trainer = new Trainer(runtime, model, options);
-    trainer.#stepper = await inTurn(() => Stepper.open(runtime, model, trainer.#roles, trainer.#recipe.max_grad_norm));
+    const whole = hasRecipe(model) ? model : withRecipe(model);
+    const trainer = new Trainer(runtime, model, whole, options);
+    trainer.#stepper = await inTurn(() => Stepper.open(runtime, whole, trainer.#roles));
     return trainer;
   }
 
-  private constructor(runtime: Runtime, model: Model, options: TrainerOptions) {
+  private constructor(runtime: Runtime, model: Model, whole: Model, options: TrainerOptions) {
     if (!(runtime instanceof Runtime)) throw new UsageError("a Trainer comes from `await Trainer.create(step)`");
-    [this.#runtime, this.#model, this.#roles] = [runtime, model, findRoles(model)];
+    [this.#runtime, this.#model, this.#roles, this.#schedule] = [runtime, model, findRoles(whole), options.schedule];
     checkEngine(model, runtime.backend);
-    const { learningRate, seed } = options;
-    const axes = new BatchAxes(this.#roles.data, (hasForward(model) ? this.#forward.model : model).graph);
-    this.#layout = new DataFormat(this.#roles.data, axes, this.#roles.optional);
-    this.#objective = hasForward(model)
-      ? new Objective(this.#forward.model.graph, this.#forward.loss)
-      : new Objective(model.graph, this.#roles.loss.name);
-    const changing = new Set([...namesOf(this.#roles.state), LEARNING_RATE]);
-    const stored = model.graph.initializer.filter(({ name }) => changing.has(name));
-    const state = new Map(stored.map((tensor) => [tensor.name, runtime.toValue(decodeTensor(tensor))]));
-    // As the file will store it, so that a schedule gives the same rates after resuming.
-    this.#learningRate = Math.fround(
-      checkedNumber("the learning rate", learningRate ?? state.get(LEARNING_RATE)?.data[0]),
-    );
-    state.delete(LEARNING_RATE);
-    const position = readPosition(model);
-    if (seed !== undefined) position.seed = checkedCount("the seed", seed, 0);
-    const [recipe, tally] = readRecipe(model, options);
-    [this.#recipe, this.#history] = [recipe, new History({ state, position, tally })];
+    const { data, optional, loss } = this.#roles;
+    this.#layout = new DataFormat(data, new BatchAxes(data, this.#net.graph), optional);
+    this.#objective = new Objective(this.#net.graph, hasForward(model) ? this.#forward.loss : loss.name);
+    this.#state = new State(runtime, model, whole, this.#roles, { ...options });
   }
 
   get backend(): Backend {
@@ -111,8 +95,13 @@ export class Trainer {
     const { learningRate: rate } = options;
     if (rate !== undefined) checkedNumber("the learning rate", rate);
     const tensors = this.#layout.take(this.#checked(batch, false));
-    if (!this.#objective.hasLoss(tensors)) throw new DataError("the batch has no loss: none of its labels counts");
-    return this.#inTurn(() => this.#advance(tensors, rate));
+    return this.#inTurn(async () => {
+      const { steps } = this.#state.now.position;
+      const loss = await this.#advance(tensors, rate);
+      // Among the steps of one update, such a batch keeps its place.
+      if (steps !== this.#state.now.position.steps) return loss ?? Number.NaN;
+      throw new DataError("the batch has no loss: none of its labels counts");
+    });
   }
 
   /**
@@ -137,7 +126,7 @@ export class Trainer {
       return await this.#fit(columns, epochs, batchSize, onStep);
     } finally {
       this.#isFitting = false;
-      await inTurn(async () => this.#history.moveTo(this.#history.now));
+      await inTurn(async () => this.#state.moveTo(this.#state.now));
     }
   }
 
@@ -146,7 +135,7 @@ export class Trainer {
     checkOptions(options, ["batchSize"]);
     const columns = this.#checked(data, true);
     return this.#inTurn(() => {
-      const { state, position } = this.#history.now;
+      const { state, position } = this.#state.now;
       const size = this.#layout.fixedBatchSize ?? this.#layout.batchSize(options.batchSize, position.batch_size);
       this.#evaluator ??= new Evaluator(this.#runtime, this.#forward, this.#objective, this.#layout);
       return this.#evaluator.evaluate(state, columns, size);
@@ -162,7 +151,7 @@ export class Trainer {
     );
     const tensors = layout.take(layout.check(batch, false, namesOf([...this.#roles.data, ...this.#roles.optional])));
     return this.#inTurn(async () => {
-      const { state } = this.#history.now;
+      const { state } = this.#state.now;
       this.#predictor ??= await Session.open(
         this.#runtime,
         forwardPart(this.#forward, [...outputs.values()]),
@@ -175,39 +164,45 @@ export class Trainer {
 
   /** A copy of all that training changes: weights, statistics and the optimizer's moments. */
   state(): Promise<Record<string, Tensor>> {
-    return this.#inTurn(async () => structuredClone(Object.fromEntries(await this.#download())));
+    return this.#inTurn(async () => structuredClone(Object.fromEntries(await this.#state.download(this.#roles.state))));
   }
 
-  /** Takes values for any of `state()`'s names. The rest stays, and so does all if one of them is wrong. */
-  async loadState(values: Data): Promise<void> {
-    const tensors = fittedState(
-      values,
-      this.#roles,
-      variancesOf(hasForward(this.#model) ? this.#forward.model : this.#model),
-    );
-    return this.#inTurn(async () => {
-      const state = new Map(this.#history.now.state);
-      for (const [name, tensor] of tensors) state.set(name, this.#runtime.toValue(tensor));
-      this.#history.moveTo({ ...this.#history.now, state });
-    });
+  /**
+   * Takes values for any of `state()`'s names, or a file from `saveState` or from Python's `save_state`.
+   * The rest stays, and so does all if one of them is wrong.
+   */
+  async loadState(values: Data | Source): Promise<void> {
+    const variances = variancesOf(this.#net, this.#roles);
+    if (!isSource(values)) {
+      const tensors = fittedState(values, this.#roles.state, variances);
+      return this.#inTurn(async () => this.#state.load(tensors));
+    }
+    const reading = readBytes(values);
+    reading.catch(() => {}); // It may fail before its turn has come.
+    return this.#inTurn(async () => this.#state.loadFile(parseState(await reading), variances));
+  }
+
+  /** The bytes of a safetensors file with `state()` and the counters. Under Node, a `path` gets them too. */
+  async saveState(path?: string | URL): Promise<Bytes> {
+    const bytes = await this.#inTurn(async () => writeState(await this.#state.file()));
+    if (path !== undefined) await writeTo(path, bytes);
+    return bytes;
   }
 
   /** The checkpoint: the step graph with the present state as its defaults. Python's Trainer opens it too. */
   stepGraph(): Promise<Bytes> {
-    return this.#inTurn(async () => writeModel(await this.#currentModel()));
+    return this.#inTurn(async () => writeModel(await this.#state.stepGraph()));
   }
 
   /** The forward model with the present weights and statistics, for any ONNX runtime. */
   inferenceModel(): Promise<Bytes> {
-    return this.#inTurn(async () => writeModel(inferenceModel(await this.#currentModel())));
+    return this.#inTurn(async () => writeModel(inferenceModel(await this.#state.stepGraph())));
   }
 
   /** Under Node, replaces a file by the step graph or the inference model, or else changes nothing. */
   async save(path: string | URL, options: { inference?: boolean } = {}): Promise<void> {
     checkOptions(options, ["inference"]);
-    await write(path, await (options.inference ? this.inferenceModel() : this.stepGraph())).catch((cause) => {
-      throw new UsageError(`cannot write ${show(String(path))}: ${messageOf(cause)}`, { cause });
-    });
+    await writeTo(path, await (options.inference ? this.inferenceModel() : this.stepGraph()));
   }
 
   /** Frees the sessions and the GPU's buffers, which the garbage collector cannot. */
@@ -215,7 +210,7 @@ export class Trainer {
     return inTurn(async () => {
       if (this.#isReleased) return;
       this.#isReleased = true;
-      this.#history.moveTo({ ...this.#history.now, state: new Map() });
+      this.#state.moveTo({ ...this.#state.now, state: new Map() });
       for (const part of [this.#stepper, this.#evaluator, this.#predictor]) await part?.release();
     });
   }
@@ -223,6 +218,10 @@ export class Trainer {
   get #forward(): Forward {
     this.#recorded ??= forwardOf(this.#model, this.backend);
     return this.#recorded;
+  }
+
+  get #net(): Model {
+    return hasForward(this.#model) ? this.#forward.model : this.#model;
   }
 
   #inTurn<T>(work: () => Promise<T>): Promise<T> {
@@ -242,12 +241,11 @@ export class Trainer {
   async #fit(data: Columns, epochs: number, wanted: number | undefined, onStep: (progress: Progress) => unknown) {
     const [count, losses] = [this.#layout.count(data), [] as number[]];
     while (losses.length < epochs) {
-      const begun = await this.#inTurn(async () => this.#history.now.position);
+      const begun = await this.#inTurn(async () => this.#state.now.position);
       const size = this.#layout.batchSize(wanted, begun.batch_size);
       const left = epochBatches(begun, count, size, this.#layout.fixedBatchSize !== undefined);
       const batches = Math.max(left.length, Math.ceil(count / size));
-      const lastStep = begun.steps + left.length + batches * (epochs - 1);
-      if (!losses.length) await this.#inTurn(async () => this.#plan(lastStep));
+      if (!losses.length) await this.#inTurn(async () => this.#plan(left.length + batches * (epochs - 1)));
       let [total, seen, batch] = [0, 0, batches - left.length];
       for (const next of left) {
         const loss = await this.#inTurn(() => this.#takeBatch(data, next));
@@ -261,51 +259,36 @@ export class Trainer {
     return losses;
   }
 
-  #plan(lastStep: number): void {
-    const { now } = this.#history;
-    this.#history.now = { ...now, tally: planned(this.#recipe, now.tally, lastStep) };
+  #plan(batches: number): void {
+    const { now } = this.#state;
+    this.#state.now = { ...now, scalars: planned(now.scalars, batches) };
   }
 
-  async #takeBatch(data: Columns, { indices, reached }: PlannedBatch): Promise<number | undefined> {
-    const [batch, now] = [this.#layout.take(data, indices), this.#history.now];
-    if (!this.#objective.hasLoss(batch)) {
-      this.#history.now = { ...now, position: { ...now.position, ...reached } };
-      return undefined;
-    }
+  #takeBatch(data: Columns, { indices, reached }: PlannedBatch): Promise<number | undefined> {
+    const batch = this.#layout.take(data, indices);
     return this.#advance(batch, undefined, reached).catch((fault) => {
       // The data is sound, so the last step spoilt the weights.
-      if (fault instanceof DivergenceError && !nonFinite(batch)) this.#history.rollBack();
+      if (fault instanceof DivergenceError && !nonFinite(batch))
+        this.#state.moveTo(this.#state.before ?? this.#state.now);
       throw fault;
     });
   }
 
-  async #advance(batch: Tensors, given?: number, reached?: Partial<Position>): Promise<number> {
-    const { now } = this.#history;
-    const rate = given ?? scheduledRate(this.#recipe, now.tally, this.#learningRate, now.position.steps);
-    const [loss, next] = await (this.#stepper as Stepper).step(now, batch, rate);
-    this.#history.moveTo({ ...next, position: { ...next.position, ...reached } }, reached && now);
+  /** The loss, unless no label counts. */
+  async #advance(batch: Tensors, rate?: number, reached?: Partial<Position>): Promise<number | undefined> {
+    const { now } = this.#state;
+    const settings = stepSettings(now.scalars, this.#schedule, rate);
+    // Only a graph with a recipe counts its labels itself.
+    const isRun = hasRecipe(this.#model) || this.#objective.hasLoss(batch);
+    const [loss, next] = isRun ? await (this.#stepper as Stepper).step(now, batch, settings) : [undefined, now];
+    const before = loss === undefined ? this.#state.before : reached && now;
+    this.#state.moveTo({ ...next, position: { ...next.position, ...reached } }, before);
     return loss;
   }
+}
 
-  async #download(): Promise<Tensors> {
-    const tensors: Tensors = new Map();
-    for (const { name, type } of this.#roles.state) {
-      tensors.set(name, await toTensor(this.#history.now.state.get(name) as Value, type));
-    }
-    return tensors;
-  }
-
-  async #currentModel(): Promise<Model> {
-    const values = (await this.#download()).set(LEARNING_RATE, scalar("float32", this.#learningRate));
-    const initializer = this.#model.graph.initializer.map((stored) => {
-      const value = values.get(stored.name);
-      return value ? encodeTensor(stored, value) : stored;
-    });
-    const { position, tally } = this.#history.now;
-    return withRecipe(
-      withMetadata(withGraph(this.#model, { initializer }), "position", stated(position)),
-      this.#recipe,
-      tally,
-    );
-  }
+async function writeTo(path: string | URL, bytes: Bytes): Promise<void> {
+  await write(path, bytes).catch((cause) => {
+    throw new UsageError(`cannot write ${show(String(path))}: ${messageOf(cause)}`, { cause });
+  });
 }

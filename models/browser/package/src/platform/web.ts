@@ -19,5 +19,5 @@ export async function readBeside(model: string | URL, location: string): Promise
 }
 
 export async function write(_place: string | URL, _bytes: Uint8Array): Promise<void> {
-  throw new Error("a browser has no paths; take the bytes from stepGraph() or inferenceModel()");
+  throw new Error("a browser has no paths; take the bytes from stepGraph(), inferenceModel() or saveState()");
 }
