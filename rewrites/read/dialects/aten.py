@@ -108,7 +108,7 @@ def _from_indices(call: _Call, index: int = 2) -> Replacement:
     b, dy, x = call.b, call.tensor(0), call.tensor(1)
     indices = b.cast(call.tensor(index), ir.DataType.INT64)
     (batch, channels, *_), plane = b.sizes(x, call.rank + 2), call.plane(x)
-    planes = b.Range(b.scalar(0), b.scalar(batch * channels), b.scalar(1))
+    planes = b.Range(0, batch * channels, 1)
     starts = b.reshape(b.Mul(planes, plane), [batch, channels, *[1] * call.rank])
     # An index outside its plane must stay an error, and not land in a neighbour.
     is_valid = b.And(b.GreaterOrEqual(indices, 0), b.Less(indices, plane))

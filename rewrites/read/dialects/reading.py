@@ -45,9 +45,8 @@ def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -
 def _read(rule: Rule, b: Builder, node: ir.Node) -> Replacement | None:
     outputs = rule(b, node)
     # Only its rank was known, and the symbols made up for that would displace the new ones.
-    for old, new in zip(
-        node.outputs, [outputs] if isinstance(outputs, ir.Value) else outputs or (), strict=False
-    ):
+    values = [outputs] if isinstance(outputs, ir.Value) else outputs or ()
+    for old, new in zip(node.outputs, values, strict=False):
         if new is not None and new.shape is not None:
             old.shape = None
     return outputs

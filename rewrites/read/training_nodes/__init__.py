@@ -64,10 +64,8 @@ def convert_nodes(
         infer_model(model)
     remove_unused(graph, spared)
     if "BroadcastGradientArgs" in present:
-        # This goes first, as the values that replace others are not marked.
-        mark_shared_sizes(
-            graph, [value for value in graph.inputs if (value.name or "").endswith(GRAD_SUFFIX)]
-        )
+        # This goes first, as a value that replaces another has no marks.
+        mark_shared_sizes(graph, [x for x in graph.inputs if (x.name or "").endswith(GRAD_SUFFIX)])
         convert_early("BroadcastGradientArgs", arithmetic.known_broadcast)
 
     def rule_for(node: ir.Node) -> Rule | None:

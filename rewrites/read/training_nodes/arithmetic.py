@@ -35,7 +35,7 @@ def broadcast_gradient_args(b: Builder, node: ir.Node) -> Replacement:
 
 
 def known_broadcast(b: Builder, node: ir.Node) -> Replacement | None:
-    """onnxruntime-training asks at run time along which axes two tensors were broadcast."""
+    """BroadcastGradientArgs as constants, where inference tells the axes."""
     makers = [made_by(shape, "Shape") for shape in required_inputs(node, 2)]
     tensors = [maker.inputs[0] for maker in makers if maker and not maker.attributes]
     shapes = [dims for x in tensors if x and (dims := fact_of(x).dims) is not None and not doubtful_sizes(x)]

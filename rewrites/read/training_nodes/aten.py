@@ -41,10 +41,6 @@ def _axis(node: ir.Node, index: int, name: str, rank: int) -> int:
     return axis % rank
 
 
-def _counting(b: Builder, count: Size) -> ir.Value:
-    return b.Range(b.scalar(0), b.scalar(count), b.scalar(1))
-
-
 def _transposed(
     b: Builder, linear: Callable[[ir.Value], ir.Value], x_shape: ir.Value, dy: ir.Value
 ) -> ir.Value:
@@ -77,7 +73,7 @@ def _diagonal(b: Builder, x: ir.Value, node: ir.Node, first: int) -> ir.Value:
     (rows, columns), row, column = (sizes[axis] for axis in axes), max(-offset, 0), max(offset, 0)
     count = b.maximum(b.minimum(rows - row, columns - column), 0)
     flat = b.reshape(b.transpose(x, [*others, *axes]), [*(sizes[axis] for axis in others), rows * columns])
-    cells = b.Add(b.Mul(_counting(b, count), columns + 1), columns * row + column)
+    cells = b.Add(b.Mul(b.Range(0, count, 1), columns + 1), columns * row + column)
     return b.Gather(flat, cells, axis=len(others))
 
 
@@ -87,8 +83,8 @@ def _unfold(b: Builder, x: ir.Value, node: ir.Node, first: int) -> ir.Value:
     size, step = _number(node, first + 1, "size"), _number(node, first + 2, "step")
     if step < 1 or size < 0:
         raise GeometryError(f"its size is {size} and its step {step}, expected at least 0 and 1")
-    starts = b.Mul(_counting(b, (b.size(x, axis) - size) // step + 1), step)
-    windows = b.Gather(x, b.Add(b.Unsqueeze(starts, [1]), _counting(b, size)), axis=axis)
+    starts = b.Mul(b.Range(0, (b.size(x, axis) - size) // step + 1, 1), step)
+    windows = b.Gather(x, b.Add(b.Unsqueeze(starts, [1]), b.Range(0, size, 1)), axis=axis)
     return b.transpose(windows, [*range(axis + 1), *range(axis + 2, rank + 1), axis + 1])
 
 
@@ -159,7 +155,7 @@ def _nearest(b: Builder, x: ir.Value, sizes: Sequence[Size], _: int) -> ir.Value
         source = b.size(x, axis)
         # In float32, as PyTorch rounds.
         ratio = b.Div(b.cast(b.scalar(source), _FLOAT), b.cast(b.scalar(size), _FLOAT))
-        cells = b.cast(b.Floor(b.Mul(b.cast(_counting(b, size), _FLOAT), ratio)), _INT64)
+        cells = b.cast(b.Floor(b.Mul(b.cast(b.Range(0, size, 1), _FLOAT), ratio)), _INT64)
         x = b.Gather(x, b.Min(cells, source - 1), axis=axis)
     return x
 
