@@ -7,20 +7,12 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, op_key, rank_of, required_inputs
 from onnx_poolgrad.graph.shape_rules import misjudged_sizes
 from onnx_poolgrad.operators.convolution.geometry import Convolution, skips_cells
 from onnx_poolgrad.operators.convolution.inputs import convolve
-
-
-def stock_form(node: ir.Node) -> Rule | None:
-    return (
-        None
-        if node.domain
-        else {"Conv": _conv_with_same_padding, "Resize": _resize_with_misjudged_size}.get(node.op_type)
-    )
+from onnx_poolgrad.rewrites.lower.engine_forms import forms_of
 
 
 def _conv_with_same_padding(b: Builder, node: ir.Node) -> ir.Value | None:
@@ -55,3 +47,6 @@ def _resize_with_misjudged_size(b: Builder, node: ir.Node) -> ir.Value | None:
             raise UnsupportedError("its scales give other sizes than onnx infers; give it sizes instead")
         x = scaled
     return b.Resize(x, None, None, [true.get(axis, b.size(x, axis)) for axis in range(rank)], **settings)
+
+
+stock_form = forms_of(Conv=_conv_with_same_padding, Resize=_resize_with_misjudged_size)
