@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import DataError, ModelError
 from onnx_poolgrad.export.batch_axes import batch_of
-from onnx_poolgrad.export.losses.averaging import CLASS_LOSSES, Averaging, Kind
+from onnx_poolgrad.export.losses.averaging import Averaging, Kind
 from onnx_poolgrad.export.losses.class_labels import ClassLabels
 from onnx_poolgrad.export.losses.ctc import CtcLabels
 from onnx_poolgrad.export.recipe.shares import loss_model
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.loss_notes import UNPADDED, Probabilities, read_notes
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import Array
@@ -25,10 +26,7 @@ from onnx_poolgrad.operators.guards import is_guard
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.sessions import Buffers, Session
 
-_KEEPING_VALUES = (
-    *("Cast", "Flatten", "Identity", "Pad", "Reshape"),
-    *("Slice", "Squeeze", "Transpose", "Unsqueeze"),
-)
+_KEEPING_VALUES = traits.VIEWS | {"Cast", "Pad", "Slice", "Transpose"}
 
 
 class Objective:
@@ -37,7 +35,7 @@ class Objective:
         self.model, loss = loss_model(step)
         self.loss = name_of(loss)
         self.averaging = Averaging(self.model, loss, *batch_of(self.model))
-        self._class_losses = [node for node in self.model.graph if node.op_type in CLASS_LOSSES]
+        self._class_losses = [node for node in self.model.graph if node.op_type in traits.CLASS_LOSSES]
         node = _source(loss).producer()
         self.class_loss = _unsmoothed(self.model, node) if node and node in self._class_losses else None
         """The loss's node, if the loss is a cross-entropy and nothing more."""

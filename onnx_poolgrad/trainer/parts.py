@@ -13,11 +13,12 @@ import onnx_ir as ir
 from onnx_poolgrad.data.batches import Arrays, DataFormat
 from onnx_poolgrad.data.objective import Objective
 from onnx_poolgrad.errors import DataError, UsageError, warn
-from onnx_poolgrad.export.losses.averaging import CLASS_LOSSES, Kind, are_in_proportion
+from onnx_poolgrad.export.losses.averaging import Kind, are_in_proportion
 from onnx_poolgrad.export.recipe.scaling import computes_in_float16
 from onnx_poolgrad.format.interface import LABELS
 from onnx_poolgrad.format.recipe import RUN_SEED
 from onnx_poolgrad.format.roles import SEED, Roles
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes
@@ -61,7 +62,7 @@ class Planner:
             or computes_in_float16(graph)
             or any(map(is_random, graph.all_nodes()))
         )
-        losses = (node for node in objective.model.graph if node.op_type in CLASS_LOSSES)
+        losses = (node for node in objective.model.graph if node.op_type in traits.CLASS_LOSSES)
         ignored = {attributes(node).get("ignore_index") for node in losses}
         self._ignored = ignored.pop() if len(ignored) == 1 else None
 

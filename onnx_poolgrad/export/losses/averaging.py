@@ -12,20 +12,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.reach import find_dependents
-from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.builder import Builder, product
-from onnx_poolgrad.graph.facts import Dim, fact_of, listed_dims
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import is_own_symbol
+from onnx_poolgrad.graph.walking import item_inputs
 from onnx_poolgrad.operators.guards import is_guard
 
-CLASS_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _SUMS = ("ReduceL1", "ReduceSum", "ReduceSumSquare", "Size")
-_LINEAR = (
-    *("Add", "Cast", "CastLike", "Concat", "Flatten", "Gather", "Identity", "Mean", "Neg", "ReduceMean"),
-    *("ReduceSum", "Reshape", "Squeeze", "Sub", "Sum", "Unsqueeze"),
-)
-_BROADCASTING = ("Add", "Div", "Equal", "Greater", "Less", "Mul", "Sub")
+_SUMMING = {"Add", "Mean", "Neg", "ReduceMean", "ReduceSum", "Sub", "Sum"}
+_LINEAR = traits.VIEWS | traits.CASTS | _SUMMING | {"Concat", "Gather"}
 
 
 class Kind(enum.Enum):
@@ -90,23 +87,24 @@ class Averaging:
 
     def _compares_samples(self, node: ir.Node) -> bool:
         """As a contrastive loss does. A batch size that is fixed, or hidden, has no symbol to tell by."""
-        dims, batch = list(fact_of(node.outputs[0]).dims or ()), self._batch
+        dims, batch = dims_of(node.outputs[0]), self._batch
         if isinstance(batch, str) and dims.count(batch) > 1:
             return True
-        shapes = [list(fact_of(x).dims or ()) for x in node.inputs if x in self._per_sample]
-        if node.op_type in ("Gemm", "MatMul") and self._per_sample.issuperset(node.inputs[:2]):
+        shapes = [dims_of(x) for x in node.inputs if x in self._per_sample]
+        if node.op_type in traits.MATRIX_PRODUCTS and self._per_sample.issuperset(node.inputs[:2]):
             return len(shapes[1]) == 2 and any(size == batch or is_own_symbol(size) for size in shapes[1])
-        if node.op_type in _BROADCASTING and len(shapes) == 2 and len(dims) > 1 and dims[0] == dims[1] != 1:
+        is_square = len(dims) > 1 and dims[0] == dims[1] != 1
+        if node.op_type in traits.BROADCASTING and len(shapes) == 2 and is_square:
             return any(len(shape) == len(dims) - 1 or shape[:2] == [1, dims[1]] for shape in shapes)
         if optional_input(node, 0) not in self._per_sample or shapes[0][:1] != [batch] or batch == 1:
             return False
-        if node.op_type in ("LogSoftmax", "Softmax"):
+        if node.op_type in traits.SOFTMAXES:
             return attributes(node).get("axis", -1) in (0, -len(dims))
         # A fixed size may by chance be that of another axis, such as the layers of a recurrent net's state.
         return isinstance(batch, str) and _picks_rows(node, len(shapes[0]))
 
     def _reduces_batch(self, node: ir.Node) -> bool:
-        if node.op_type in CLASS_LOSSES:
+        if node.op_type in traits.CLASS_LOSSES:
             return bool(attributes(node).get("reduction", "mean") != "none")
         if optional_input(node, 0) not in self._per_sample or not node.op_type.startswith(("Reduce", "Size")):
             return False
@@ -149,7 +147,7 @@ class Averaging:
     def _term(self, value: ir.Value) -> tuple[Kind, tuple[ir.Value, ...]]:
         node, sizes = value.producer(), known_values.contents(value)
         op_type = node.op_type if node and value not in self._per_sample else ""
-        if op_type in CLASS_LOSSES and node:
+        if op_type in traits.CLASS_LOSSES and node:
             is_sum = attributes(node).get("reduction") == "sum"
             divisor = None if is_sum else self._label_weights(node)
         elif op_type == "ReduceMean" and node:
@@ -168,23 +166,20 @@ class Averaging:
         if known and isinstance(self._batch, int) and self._batch > 1 and known[0] % self._batch == 0:
             return self._b.constant(known[0], self._dtype)  # the fixed batch's size, as traced
         if node is not None and node.op_type in ("Add", "Cast", "CastLike", "Clip", "Max"):
-            varying = [
-                x for x in node.inputs[: 1 if node.op_type == "CastLike" else None] if x in self._reads_data
-            ]
+            varying = [x for x in item_inputs(node) if x in self._reads_data]
             bounds = [known_values.constant_list(x) for x in node.inputs if x and x not in self._reads_data]
-            if len(varying) == 1 and varying[0] and all(bound and 0 <= bound[0] <= 1 for bound in bounds):
+            if len(varying) == 1 and all(bound and 0 <= bound[0] <= 1 for bound in bounds):
                 return self._count_in(varying[0])
-        is_single = all(size == 1 for size in fact_of(denominator).dims or ())
+        is_single = all(size == 1 for size in dims_of(denominator))
         if self._classify(denominator)[0] != Kind.SUM or denominator in self._trainable or not is_single:
             return None
         return self._b.ReduceSum(self._b.cast(denominator, self._dtype), keepdims=0)
 
     def _label_weights(self, node: ir.Node) -> ir.Value:
         labels, ignored = required_inputs(node, 2)[1], attributes(node).get("ignore_index")
+        # A guard reads the net's result, which would have to run.
         if (maker := labels.producer()) is not None and is_guard(maker):
-            (labels,) = required_inputs(
-                maker, 1
-            )  # The guard reads the net's result, which would have to run.
+            (labels,) = required_inputs(maker, 1)
         shares = label_shares(self._b, labels, optional_input(node, 2), ignored, self._dtype)
         return self._b.ReduceSum(shares, keepdims=0)
 
@@ -200,12 +195,7 @@ class Averaging:
 
     @functools.cached_property
     def _data_sizes(self) -> dict[object, tuple[ir.Value, int]]:
-        return {
-            dim: (x, axis)
-            for x in reversed(self._data)
-            for axis, dim in enumerate(fact_of(x).dims or ())
-            if dim
-        }
+        return {dim: (x, axis) for x in reversed(self._data) for axis, dim in enumerate(dims_of(x)) if dim}
 
 
 def label_shares(
@@ -248,5 +238,5 @@ def _reduced_axes(node: ir.Node) -> list[int] | None:
     axes = attributes(node).get("axes") or listed_dims(optional_input(node, 1))
     if not axes:
         return [] if attributes(node).get("noop_with_empty_axes") else None
-    rank = len(fact_of(node.inputs[0]).dims or ())
+    rank = len(dims_of(node.inputs[0]))
     return [axis % rank if rank else axis for axis in axes if isinstance(axis, int)]
