@@ -16,7 +16,7 @@ from onnx_poolgrad.autodiff.training_modes import restore_training_modes
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import discard
-from onnx_poolgrad.graph.facts import Fact, fact_of
+from onnx_poolgrad.graph.facts import Fact, dims_of
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
@@ -50,11 +50,11 @@ def _keep_open_sizes_in_squeezes(model: ir.Model) -> None:
     def ranks() -> list[int | None]:
         return [None if y.shape is None else len(y.shape) for y in model.graph.outputs]
 
-    open_sizes = {dim for x in model.graph.inputs for dim in fact_of(x).dims or () if isinstance(dim, str)}
+    open_sizes = {dim for x in model.graph.inputs for dim in dims_of(x) if isinstance(dim, str)}
     for node in list(model.graph):
         if op_key(node) != ("", "Squeeze") or optional_input(node, 1) is not None:
             continue
-        dims, before = fact_of(node.inputs[0]).dims or (), ranks()
+        dims, before = dims_of(node.inputs[0]), ranks()
         symbols = {dim for dim in dims if not isinstance(dim, int)}
         if not symbols or not symbols <= open_sizes or 1 not in dims or None in before:
             continue

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of, fact_of
 from onnx_poolgrad.graph.nodes import subgraphs
 
 _TRUSTED = "onnx_poolgrad.trusted_sizes"
@@ -69,4 +69,4 @@ def have_one_shape(first: ir.Value, second: ir.Value) -> bool:
 
 
 def _symbols(value: ir.Value) -> list[str]:
-    return [dim for dim in fact_of(value).dims or () if isinstance(dim, str)]
+    return [dim for dim in dims_of(value) if isinstance(dim, str)]

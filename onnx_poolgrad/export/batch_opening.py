@@ -12,7 +12,7 @@ from onnx_poolgrad.errors import PoolGradError, UnsupportedError
 from onnx_poolgrad.export.batch_tracing import Axes, Edit, apply_edits, find_edits, resize_inputs
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph.extraction import extract, named_values
-from onnx_poolgrad.graph.facts import Fact, fact_of
+from onnx_poolgrad.graph.facts import Fact, dims_of, fact_of
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import all_graphs, required_inputs
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model
@@ -111,7 +111,7 @@ def _name_batch_axes(graph: ir.Graph, axes: Axes, symbol: str) -> None:
     values = named_values(graph)
     for name, axis in axes.items():
         stated = declared(value := values[name])
-        dims = list(stated.dims or fact_of(value).dims or ())
+        dims = list(stated.dims or dims_of(value))
         if axis < len(dims) and not isinstance((stated.dims or [None] * len(dims))[axis], str):
             dims[axis] = symbol
             declare(value, Fact(value.dtype, dims))

@@ -18,7 +18,7 @@ from onnx_poolgrad.format.signature import OPENING_SCOPE
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.drawing import is_random
-from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, listed_dims, static_shape
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, is_float, listed_dims, static_shape
 from onnx_poolgrad.graph.nodes import attributes, describe, optional_input, required_inputs
 from onnx_poolgrad.graph.pytorch_calls import is_from_pytorch
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
@@ -188,7 +188,7 @@ class _Tracer:
                 continue
             if (node := current.producer()) is None:
                 is_folded = naming_of(name_of(current), is_pytorch) in (Naming.LITERAL, Naming.MADE_UP)
-                if not is_folded and current.dtype is not None and current.dtype.is_floating_point():
+                if not is_folded and is_float(current):
                     raise UnsupportedError(f"{current.name!r} has a row for each place in the batch")
             elif node.op_type not in traits.REPEATING or self._has_rows(node.inputs[0], from_end):
                 pending.extend(x for x in node.inputs if x not in pending)

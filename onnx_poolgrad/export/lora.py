@@ -31,7 +31,7 @@ from onnx_poolgrad.graph.editing import take_over
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, op_key, optional_input, required_inputs
 from onnx_poolgrad.graph.tidying import remove_unused
-from onnx_poolgrad.graph.walking import reads_items
+from onnx_poolgrad.graph.walking import reads_items, uses_past
 
 LORA_KEY = "onnx_poolgrad.lora"
 A_SUFFIX, B_SUFFIX = ".lora_A", ".lora_B"
@@ -167,7 +167,8 @@ def merge_adapters(forward: ir.Model, step: ir.Model) -> None:
         weight, a, b = (None if value is None else value.const_value for value in values)
         if weight is None or a is None or b is None:
             raise ModelError(f"the step graph has lost {name!r} or its adapter")
-        _drop_branches(stored[name + B_SUFFIX])
+        for addition, _ in uses_past(stored[name + B_SUFFIX].uses(), lambda node, _: node.op_type != "Add"):
+            _pass_over(addition)
         merged = functools.partial(_merged, weight, a, b, scale, axis)
         stored[name].const_value = ir.LazyTensor(
             merged, weight.dtype, ir.Shape(weight.shape.numpy()), name=name
@@ -275,16 +276,6 @@ def _change_of_weight(b: Builder, view: ir.Value, adapter: Adapter, flipped: boo
     order.insert(adapter.axis, 0)
     change = b.transpose(b.reshape(change, [outputs, *inputs]), order[::-1] if flipped else order)
     return b.cast_like(change, view)
-
-
-def _drop_branches(start: ir.Value) -> None:
-    pending = [start]
-    for value in pending:
-        for node in value.consumers():
-            if node.op_type == "Add":
-                _pass_over(node)
-            elif node.op_type != "Shape":
-                pending.extend(node.outputs)
 
 
 def _pass_over(addition: ir.Node) -> None:

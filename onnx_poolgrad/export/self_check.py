@@ -21,6 +21,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.extraction import extract, named_values
+from onnx_poolgrad.graph.facts import is_float
 from onnx_poolgrad.graph.nodes import attributes, captured, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.pytorch_calls import call_of, differs_in_eval
 from onnx_poolgrad.graph.tidying import tidy
@@ -56,9 +57,7 @@ class SelfCheck:
         _stop_dropout(theirs)
         same = named_values(theirs).keys() - _reached(theirs, _is_not_as_meant) - _reached(ours, roots=fresh)
         normalised = _reached(theirs, _uses_batch), _reached(ours, _uses_batch)
-        computed = {
-            name_of(y) for node in ours for y in node.outputs if y.dtype and y.dtype.is_floating_point()
-        }
+        computed = {name_of(y) for node in ours for y in node.outputs if is_float(y)}
         self._in_training = (same & computed) - (normalised[0] ^ normalised[1]) - {LOSS}
         self._in_inference = same - normalised[0] - _reached(ours, differs_in_eval)
         self._tolerance = tolerance_of(named_values(ours).values())

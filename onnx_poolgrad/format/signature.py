@@ -17,6 +17,7 @@ from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
 from onnx_poolgrad.graph.nodes import all_graphs, label, op_key
 from onnx_poolgrad.graph.shape_inference import declare, infer_model
 from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.graph.walking import item_inputs, upstream
 
 SIGNATURE_KEY = "onnx_poolgrad.signature"
 OPENING_SCOPE = "open_batch"
@@ -89,13 +90,7 @@ class Signature:
 def switches(graph: ir.Graph) -> set[ir.Value]:
     """The values whose contents choose an If's branch. Taken for constants, they would lose the other one."""
     ifs = [node for body in all_graphs(graph) for node in body if op_key(node) == ("", "If")]
-    pending = [value for node in ifs for value in node.inputs if value is not None]
-    found = set(pending)
-    while pending:
-        if (node := pending.pop().producer()) is not None and node.op_type not in ("Shape", "Size"):
-            sources = {value for value in node.inputs if value is not None} - found
-            found |= sources
-            pending += sources
+    found = upstream((value for node in ifs for value in node.inputs if value is not None), item_inputs)
     return {value for value in found if value.const_value is not None and value.const_value.size == 1}
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_poolgrad.engines import ONNXRUNTIME, Engine
 from onnx_poolgrad.errors import GeometryError, ModelError, UnsupportedError
 from onnx_poolgrad.graph import known_values, traits
-from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
+from onnx_poolgrad.graph.facts import Fact, fact_of, is_float, listed_dims
 from onnx_poolgrad.graph.names import name_provisionally
 from onnx_poolgrad.graph.nodes import attributes, detach, dtype_of, rank_of, transposition
 from onnx_poolgrad.graph.shape_inference import ONNX_FAULTS, assume, declare, find_schema, infer_node
@@ -241,8 +241,7 @@ class WeightKeepingBuilder(Builder):
     """Folds nothing that reads a float tensor, since a gradient may yet have to reach it."""
 
     def op(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
-        types = [x.dtype for x in inputs if isinstance(x, ir.Value) and x.dtype is not None]
-        if op_type in traits.SHAPE_ONLY or not any(dtype.is_floating_point() for dtype in types):
+        if op_type in traits.SHAPE_ONLY or not any(isinstance(x, ir.Value) and is_float(x) for x in inputs):
             return super().op(op_type, *inputs, domain=domain, **attributes)
         return self.multi(op_type, *inputs, outputs=1, domain=domain, **attributes)[0]
 

@@ -51,6 +51,11 @@ def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
     return value.shape.numpy() if value.shape.is_static() else None
 
 
+def is_float(value: ir.Value | None) -> bool:
+    """False if the type is unknown."""
+    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+
+
 def input_fact(node: ir.Node, index: int) -> Fact:
     return fact_of(optional_input(node, index))
 

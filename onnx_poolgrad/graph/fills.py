@@ -8,6 +8,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.facts import is_float
 from onnx_poolgrad.graph.known_values import constant
 from onnx_poolgrad.graph.nodes import optional_input
 
@@ -37,6 +38,6 @@ def fill_of(value: ir.Value | None, is_fixed: bool = False, depth: int = 3) -> f
         if node.op_type in _ARITHMETIC and depth:
             first, second = (fill_of(operand, is_fixed, depth - 1) for operand in node.inputs)
             return None if first is None or second is None else _ARITHMETIC[node.op_type](first, second)
-        is_float_cast = node.op_type in traits.CASTS and value.dtype and value.dtype.is_floating_point()
+        is_float_cast = node.op_type in traits.CASTS and is_float(value)
         value = optional_input(node, 0) if is_float_cast or node.op_type in _KEEPING_ITEMS else None
     return None

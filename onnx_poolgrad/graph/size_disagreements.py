@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, describe, label, op_key, optional_input
 from onnx_poolgrad.graph.shape_inference import infer_model
@@ -65,7 +65,7 @@ def _spell_out_same_padding(node: ir.Node) -> bool:
     """A SAME ConvTranspose gives size * stride, to which onnx's inference wrongly adds output_padding."""
     if op_key(node) != ("", "ConvTranspose"):
         return False
-    given, weights = attributes(node), fact_of(optional_input(node, 1)).dims or ()
+    given, weights = attributes(node), dims_of(optional_input(node, 1))
     extra, kernel = given.get("output_padding", ()), given.get("kernel_shape") or weights[2:]
     is_affected = given.get("auto_pad", "").startswith("SAME") and any(extra) and "output_shape" not in given
     if not is_affected or len(kernel) != len(extra) or not all(isinstance(size, int) for size in kernel):

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.graph import traits
-from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, dims_of, fact_of
+from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, dims_of, fact_of, is_float
 from onnx_poolgrad.graph.nodes import attributes
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model, is_own_symbol, refresh
 
@@ -37,7 +37,7 @@ def split_shared_names(model: ir.Model, names: Collection[str | None]) -> None:
     apart = [x.shape for x in inputs]
     visited = _find_ties(model, ties)
     batch = next(iter(dims_of(inputs[0])), None)
-    floats = (y for node in visited for y in node.outputs if y.dtype and y.dtype.is_floating_point())
+    floats = (y for node in visited for y in node.outputs if is_float(y))
     in_use = {ties.first(size) for y in floats for size in dims_of(y)}
     for name, axes in shared.items():
         firsts = [ties.first(ties.symbol(name, count)) for count in range(len(axes))]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
-from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
+from onnx_poolgrad.graph.facts import Dim, Fact, dims_of, fact_of
 from onnx_poolgrad.graph.known_values import constant
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import (
@@ -89,7 +89,7 @@ def forget_unproven_sizes(root: ir.Graph, seeds: Collection[ir.Value], spared: U
     meanings: dict[Dim, set[Dim]] = collections.defaultdict(set)
     for value in (*root.inputs, *computed):
         if value not in seeds:
-            for stated, inferred in zip(declared(value).dims or (), fact_of(value).dims or (), strict=False):
+            for stated, inferred in zip(declared(value).dims or (), dims_of(value), strict=False):
                 meanings[stated].add(inferred)
 
     def is_credible(axis: int, stated: Dim, inferred: Dim) -> bool:

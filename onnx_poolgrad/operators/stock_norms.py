@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder, product
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of, fact_of
 from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients, normalized
 
@@ -37,9 +37,7 @@ class Norm:
         epsilon = given.get("epsilon", 1e-5)
         if node.op_type in traits.LAYER_NORMS:
             axis, sizes = given.get("axis", -1) % rank_of(x), b.sizes(x)
-            if not all(
-                v is None or fact_of(v).dims == list(fact_of(x).dims or ())[axis:] for v in (scale, bias)
-            ):
+            if not all(v is None or fact_of(v).dims == dims_of(x)[axis:] for v in (scale, bias)):
                 scale = bias = None
             if axis < len(sizes) - 1:
                 x = b.reshape(x, [*sizes[:axis], product(sizes[axis:])])

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
-from onnx_poolgrad.graph.facts import Fact, fact_of, input_fact
+from onnx_poolgrad.graph.facts import Fact, dims_of, fact_of, input_fact
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
@@ -48,7 +48,7 @@ def _form(update: Callable[..., list[ir.Value]], b: Builder, node: ir.Node) -> R
     """onnxruntime combines a scalar with a tensor 30 times more slowly if the tensor's last axis has size 1,
     as a pointwise convolution's weight has. Such tensors are worked flat."""
     inputs = required_inputs(node, len(node.inputs))
-    dims = fact_of(inputs[0]).dims or ()
+    dims = dims_of(inputs[0])
     if len(dims) < 2 or dims[-1] != 1:
         return update(b, *inputs)
     flat = [b.Reshape(x, [-1]) if x.shape and len(x.shape) > 1 else x for x in inputs]

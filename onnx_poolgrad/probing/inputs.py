@@ -13,7 +13,7 @@ from onnx_poolgrad.errors import DataError, GeometryError
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, is_float, static_shape
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import declared, infer_model
 from onnx_poolgrad.graph.shape_rules import pooled_fact
@@ -87,9 +87,7 @@ def is_mask(name: str) -> bool:
 
 
 def _is_plain(value: ir.Value) -> bool:
-    dims = fact_of(value).dims
-    is_fixed = dims is not None and all(isinstance(dim, int) and dim >= 0 for dim in dims)
-    return is_fixed and isinstance(value.type, ir.TensorType) and dtype_of(value).is_floating_point()
+    return (shape := static_shape(value)) is not None and min(shape, default=0) >= 0 and is_float(value)
 
 
 def _listed(names: Mapping[str, Any]) -> str:

@@ -19,6 +19,7 @@ from onnx_poolgrad.export.lora import A_SUFFIX, LORA_KEY
 from onnx_poolgrad.export.optimizers import OPTIMIZER_KEY
 from onnx_poolgrad.format.roles import Roles
 from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.walking import uses_past
 from onnx_poolgrad.io.models.mapping import MappedTensor
 
 MEANING_KEY = "onnx_poolgrad.trained_with"
@@ -99,13 +100,9 @@ def notes_in(metadata: Mapping[str, str]) -> dict[str, str]:
 
 def _scale_in_branch(a: ir.Value) -> float:
     """The adapter of a quantised weight is never merged, so only its nodes hold its scale."""
-    pending = [a]
-    for value in pending:
-        for node in value.consumers():
-            if node.op_type == "Mul":
-                return math.prod(float(x[0]) for x in map(constant_list, node.inputs) if x and len(x) == 1)
-            if node.op_type not in ("Add", "Shape"):
-                pending.extend(node.outputs)
+    for node, _ in uses_past(a.uses(), lambda node, _: node.op_type not in ("Add", "Mul")):
+        if node.op_type == "Mul":
+            return math.prod(float(x[0]) for x in map(constant_list, node.inputs) if x and len(x) == 1)
     return 1.0
 
 

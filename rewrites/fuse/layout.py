@@ -15,7 +15,7 @@ from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import TO_CHANNELS_FIRST, Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
-from onnx_poolgrad.graph.facts import Dim, Fact, dims_of, fact_of, listed_dims, reduced_axes
+from onnx_poolgrad.graph.facts import Dim, Fact, dims_of, fact_of, is_float, listed_dims, reduced_axes
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.matching import Match, made_by, match, op
 from onnx_poolgrad.graph.nodes import (
@@ -308,7 +308,7 @@ def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
         or given.get("antialias")
         or given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     )
-    is_bilinear = mode == "linear" and len(order) == 4 and x.dtype is not None and x.dtype.is_floating_point()
+    is_bilinear = mode == "linear" and len(order) == 4 and is_float(x)
     if is_special or not keeps_channels or not (mode == "nearest" or is_bilinear):
         return None
     factors = [

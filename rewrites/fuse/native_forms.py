@@ -9,7 +9,7 @@ from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement, Rule
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import (
@@ -127,7 +127,7 @@ def _untransposed(w: ir.Value) -> tuple[ir.Value, bool]:
 
 def _matrix_product(b: Builder, node: ir.Node) -> Replacement | None:
     (x, w), bias, given = required_inputs(node, 2), optional_input(node, 2), attributes(node)
-    ranks = [len(fact_of(value).dims or ()) for value in (x, w)]
+    ranks = [len(dims_of(value)) for value in (x, w)]
     is_scaled = given.get("alpha", 1) != 1 or given.get("beta", 1) != 1
     if ranks[0] < 2 or ranks[1] != 2 or is_scaled:
         return None

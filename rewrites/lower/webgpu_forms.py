@@ -9,7 +9,7 @@ from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder, Operand
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.einsum import einsum_terms
-from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.graph.facts import dims_of, is_float
 from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import (
     attributes,
@@ -64,7 +64,7 @@ def _einsum(b: Builder, node: ir.Node) -> Replacement | None:
 def _power(b: Builder, node: ir.Node) -> Replacement | None:
     """It takes no int64 exponent, and fails if it has to repeat an operand along the last axis."""
     x, exponent = required_inputs(node, 2)
-    if exponent.dtype != x.dtype and x.dtype is not None and x.dtype.is_floating_point():
+    if exponent.dtype != x.dtype and is_float(x):
         return b.Pow(x, b.cast_like(exponent, x))
     shapes = [dims_of(value) for value in (x, exponent)]
     if any(set(dims) <= {1} for dims in shapes) or (shapes[0][-1] == 1) == (shapes[1][-1] == 1):

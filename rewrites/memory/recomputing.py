@@ -15,7 +15,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import builder_for, needed_for
-from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.graph.facts import dims_of, is_float
 from onnx_poolgrad.graph.matching import look_through
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
 from onnx_poolgrad.graph.waiting import delayed, ordering_token
@@ -191,8 +191,7 @@ class _Copier:
 
 
 def _can_signal(value: ir.Value) -> bool:
-    is_float = value.dtype is not None and value.dtype.is_floating_point()
-    return bool(value.name) and is_float and len(dims_of(value)) > 1
+    return bool(value.name) and is_float(value) and len(dims_of(value)) > 1
 
 
 def _contents_read(node: ir.Node) -> list[ir.Value]:

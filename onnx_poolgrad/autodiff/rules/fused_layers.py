@@ -12,7 +12,7 @@ from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.attention import by_heads, count_to, heads_joined, rotated
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.nodes import rank_of
 
 _BERT_EPSILON = 1e-12
@@ -120,7 +120,7 @@ def _in_rows_of(b: Builder, table: ir.Value, width: int) -> ir.Value:
 )
 def transposing_product(b: Builder, n: Forward) -> list[ir.Value]:
     is_plain = not n.attributes.get("transBatchA") and not n.attributes.get("transBatchB")
-    if is_plain and n.attributes.get("transA") and all(len(fact_of(x).dims or ()) == 2 for x in n.inputs):
+    if is_plain and n.attributes.get("transA") and all(len(dims_of(x)) == 2 for x in n.inputs):
         return [b.Gemm(*n.inputs, **{name: n.attributes.get(name) for name in _GEMM})]
     return [scaled(b, b.MatMul(*(_arranged(b, n, side) for side in (0, 1))), n.attributes.get("alpha", 1))]
 

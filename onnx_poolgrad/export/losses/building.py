@@ -205,8 +205,8 @@ def matching_dims(interface: Interface, output: ir.Value) -> list[Dim] | None:
     """
     if (dims := public_dims(output)) is None:
         return None
-    taken = {dim for value in interface.graph.inputs for dim in fact_of(value).dims or ()}
-    pairs = enumerate(zip(dims, fact_of(output).dims or (), strict=True))
+    taken = {dim for value in interface.graph.inputs for dim in dims_of(value)}
+    pairs = enumerate(zip(dims, dims_of(output), strict=True))
     return [inferred if axis > 0 and named in taken else named for axis, (named, inferred) in pairs]
 
 

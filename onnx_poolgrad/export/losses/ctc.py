@@ -19,7 +19,7 @@ from onnx_poolgrad.errors import DataError
 from onnx_poolgrad.format.interface import Interface
 from onnx_poolgrad.format.loss_notes import add_note
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.pytorch_calls import detach_note
@@ -110,11 +110,7 @@ def add_lengths(interface: Interface, name: str) -> ir.Value:
 
 def note_labels(model: ir.Model, name: str, lengths: str, dims: Sequence[Dim], ignored: int) -> None:
     _, time, classes = dims
-    places = {
-        size: (x.name or "", axis)
-        for x in model.graph.inputs
-        for axis, size in enumerate(fact_of(x).dims or ())
-    }
+    places = {size: (x.name or "", axis) for x in model.graph.inputs for axis, size in enumerate(dims_of(x))}
     known = classes if isinstance(classes, int) else None
     add_note(
         model, CtcLabels(name, ignored, known, time if isinstance(time, int) else places.get(time), lengths)

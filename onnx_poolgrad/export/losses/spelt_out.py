@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.export.layers import stored_source
 from onnx_poolgrad.graph import known_values, traits
-from onnx_poolgrad.graph.facts import dims_of, reduced_axes
+from onnx_poolgrad.graph.facts import dims_of, is_float, reduced_axes
 from onnx_poolgrad.graph.fills import fill_of
 from onnx_poolgrad.graph.matching import (
     SCALED,
@@ -46,7 +46,7 @@ def bare(value: ir.Value) -> ir.Value:
         if source is not None and node.op_type == "DequantizeLinear":
             rounding = source.producer()
             source = rounding.inputs[0] if rounding and rounding.op_type == "QuantizeLinear" else None
-        if source is None or source.dtype is None or not source.dtype.is_floating_point():
+        if source is None or not is_float(source):
             break
         value = source
     return value

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import GeometryError, warn
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.editing import Refusals
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.facts import Dim, dims_of
 from onnx_poolgrad.graph.nodes import attributes, describe
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.window import Window
@@ -45,7 +45,7 @@ def _disputed(root: ir.Graph) -> Iterator[tuple[ir.Node, str]]:
     for node in root.all_nodes():
         if node.op_type in traits.WINDOWED_POOLS and not node.domain and "auto_pad" in node.attributes:
             with contextlib.suppress(GeometryError):
-                window, sizes = Window.from_attributes(attributes(node)), fact_of(node.inputs[0]).dims or ()
+                window, sizes = Window.from_attributes(attributes(node)), dims_of(node.inputs[0])
                 axes = zip(range(window.rank), [*sizes[2:], *[None] * window.rank], strict=False)
                 if corner := next(filter(None, (_corner(node, window, *axis) for axis in axes)), None):
                     yield node, corner

@@ -8,7 +8,7 @@ from onnx_poolgrad.errors import ModelError, warn
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.rewrites.read.dialects.common import exact_inputs, known_attributes
@@ -42,7 +42,7 @@ def deeploy_rule(node: ir.Node, opset: int) -> Rule | None:
         return _gelu
     if not node.domain and node.op_type in _TAKING_AXES and "axes" in node.attributes and opset >= 13:
         return _with_axes_as_input
-    if key == ("", "Gemm") and any(len(fact_of(x).dims or ()) > 2 for x in node.inputs[:2]):
+    if key == ("", "Gemm") and any(len(dims_of(x)) > 2 for x in node.inputs[:2]):
         return _batched_gemm
     return _RULES.get((*key, len(node.inputs)))
 

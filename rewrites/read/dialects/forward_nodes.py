@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph.facts import Dim, fact_of, may_equal
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, may_equal
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_inference import declared
 from onnx_poolgrad.graph.window import Window
@@ -122,7 +122,7 @@ def _shape_clues(y: ir.Value, declared_x: Dims) -> list[Clue]:
 
 
 def _frozen(value: ir.Value) -> tuple[Dim, ...]:
-    return tuple(fact_of(value).dims or ())
+    return tuple(dims_of(value))
 
 
 def _spelling(window: Window) -> str:
