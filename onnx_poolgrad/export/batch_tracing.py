@@ -90,7 +90,7 @@ class Offsetting:
 
     def apply(self, b: Builder, node: ir.Node, batch: Size) -> None:
         x, indices = required_inputs(node, 2)
-        samples = b.Range(b.constant(0), b.scalar(batch), b.constant(1))
+        samples = b.arange(batch)
         rows = b.size(x, 0)  # If it is open, a sample's share may differ from the traced one.
         step = b.vector([self.step[0] if isinstance(rows, int) else rows // batch, *self.step[1:]])
         offsets = b.Mul(b.Unsqueeze(samples, list(range(1, self.rank))), step)

@@ -20,10 +20,6 @@ from onnx_poolgrad.graph.shape_inference import assume
 _OPSET_OF_SHORT_MASKS = 24
 
 
-def count_to(b: Builder, size: Size) -> ir.Value:
-    return b.Range(0, b.scalar(size), 1)
-
-
 def by_heads(b: Builder, x: ir.Value, heads: Size) -> ir.Value:
     """From [batch, time, heads * size] to [batch, heads, time, size]."""
     batch, time, width = b.sizes(x, 3)
@@ -134,8 +130,8 @@ def _padded(b: Builder, mask: ir.Value, length: Size, opset: int) -> ir.Value:
 
 def _key_tests(b: Builder, node: ir.Node, steps: Size, length: Size) -> list[ir.Value]:
     """What a key must pass, by its place and the query's, to be seen."""
-    given, keys, tests = attributes(node), count_to(b, length), []
-    places = b.Unsqueeze(count_to(b, steps), [1])
+    given, keys, tests = attributes(node), b.arange(length), []
+    places = b.Unsqueeze(b.arange(steps), [1])
     past, filled = optional_input(node, 4), optional_input(node, 6)
     if filled is not None:
         filled = b.Reshape(filled, [-1, 1, 1, 1])

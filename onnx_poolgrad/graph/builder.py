@@ -165,6 +165,9 @@ class Builder:
         value = self.Squeeze(size.value, [0]) if isinstance(size, RunTimeSize) else self.constant(size)
         return value if like is None else self.cast_like(value, like)
 
+    def arange(self, stop: Size) -> ir.Value:
+        return self.Range(0, self.scalar(stop), 1)
+
     def maximum(self, a: Size, b: Size) -> Size:
         return _size_of(self, self.Max(self.vector([a]), self.vector([b])))
 

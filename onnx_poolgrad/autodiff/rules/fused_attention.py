@@ -15,7 +15,6 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.attention import (
     after_past,
     by_heads,
-    count_to,
     heads_joined,
     scaled_scores,
 )
@@ -54,7 +53,7 @@ def _unpadded(b: Builder, mask: ir.Value, batch: Size, length: Size) -> ir.Value
     has_starts = b.Equal(b.scalar(b.size(mask, 0)), b.scalar(2 * batch))
     bounds = b.Pad(b.cast(mask, _INT64), [0, batch])
     ends, starts = (b.reshape(b.Slice(bounds, [i * batch], [(i + 1) * batch]), [-1, 1, 1, 1]) for i in (0, 1))
-    keys = count_to(b, length)
+    keys = b.arange(length)
     return b.And(b.Less(keys, ends), b.Not(b.Less(keys, b.Where(has_starts, starts, 0))))
 
 
@@ -76,9 +75,9 @@ def _attend(
         penalty = b.Where(_unpadded(b, mask, b.size(query, 0), length), zero, filler)
     if n.attributes.get("unidirectional") == 1:
         steps, before = b.size(query, 2), b.size(past[0], 2) if past else 0
-        rows = b.Unsqueeze(count_to(b, steps), [1])
+        rows = b.Unsqueeze(b.arange(steps), [1])
         # The last query sees every key, even where there are more keys than queries.
-        is_earlier = b.Or(b.Less(count_to(b, length), b.Add(rows, before + 1)), b.Equal(rows, steps - 1))
+        is_earlier = b.Or(b.Less(b.arange(length), b.Add(rows, before + 1)), b.Equal(rows, steps - 1))
         penalty = b.Where(is_earlier, penalty or zero, lowest(b, scores))
     weights = b.Softmax(plus(b, plus(b, scores, bias), penalty), axis=-1)
     return [heads_joined(b, b.MatMul(weights, value)), key, value]

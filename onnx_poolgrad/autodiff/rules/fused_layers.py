@@ -10,7 +10,7 @@ from onnx_poolgrad.autodiff.registry import Forward
 from onnx_poolgrad.autodiff.rules.common import plus, scaled
 from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.errors import ModelError, UnsupportedError
-from onnx_poolgrad.graph.attention import by_heads, count_to, heads_joined, rotated
+from onnx_poolgrad.graph.attention import by_heads, heads_joined, rotated
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.nodes import rank_of
@@ -99,7 +99,7 @@ def _rotary(b: Builder, n: Forward) -> list[ir.Value]:
             raise ModelError("it has rotary_embedding_dim, so it needs num_heads")
         x = by_heads(b, x, heads)
     if rank_of(places) < 2:
-        places = b.Add(places, count_to(b, b.size(x, 2)))
+        places = b.Add(places, b.arange(b.size(x, 2)))
     y = rotated(b, x, [b.Gather(table, places) for table in tables], n.attributes.get("interleaved") == 1)
     return [y if x is n.x else heads_joined(b, y)]
 

@@ -15,7 +15,6 @@ from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.autodiff.rules.fused_attention import has_present, lowest, parts, scores_of
 from onnx_poolgrad.graph.attention import (
     by_heads,
-    count_to,
     for_each_head,
     heads_joined,
     rotated,
@@ -76,7 +75,7 @@ def _grouped(b: Builder, n: Forward) -> list[ir.Value]:
 def _lay_out(b: Builder, n: Forward, steps: Size, new_keys: Size) -> _Cache:
     (longest,) = b.unpack(b.Reshape(b.cast(n.input(6), _INT64), [1]), 1)
     totals = b.Reshape(b.Add(b.cast(n.input(5), _INT64), 1), [-1, 1])
-    ranks, order = count_to(b, steps), None
+    ranks, order = b.arange(steps), None
     if (mask := padding_mask(n.node)) is not None:
         # Some graphs give the longest row's length here, which is less where all rows are padded.
         longest = b.maximum(longest, steps)
@@ -114,7 +113,7 @@ def _real_tokens(b: Builder, mask: ir.Value, steps: Size) -> ir.Value:
 
 def _padding_last(b: Builder, real: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Where each token goes when a row's padding is moved to its end, and which token each place gets."""
-    numbers = b.Expand(count_to(b, b.size(real, 1)), b.shape(real))
+    numbers = b.Expand(b.arange(b.size(real, 1)), b.shape(real))
     earlier, count = b.CumSum(real, 1, exclusive=1), b.ReduceSum(real, [1])
     ranks = b.shaped_like(b.Where(b.Equal(real, 1), earlier, b.Add(count, b.Sub(numbers, earlier))), real)
     return ranks, b.ScatterElements(real, ranks, numbers, axis=1)
@@ -125,7 +124,7 @@ def _turns(b: Builder, n: Forward, cache: _Cache) -> ir.Value:
     if (listed := n.optional(9)) is None:
         return cache.places
     batch, steps = b.sizes(cache.places, 2)
-    own = b.Where(cache.is_prompt, 0, b.reshape(count_to(b, batch * steps), [batch, steps]))
+    own = b.Where(cache.is_prompt, 0, b.reshape(b.arange(batch * steps), [batch, steps]))
     return b.Add(b.Gather(b.Reshape(listed, [-1]), own), b.Where(cache.is_prompt, cache.places, 0))
 
 
@@ -145,7 +144,7 @@ def _picked(b: Builder, x: ir.Value, axis: int, sources: ir.Value) -> ir.Value:
 
 def _cached(b: Builder, cache: _Cache, past: ir.Value, new: ir.Value) -> ir.Value:
     """The steps of each row's past that are kept, then the new ones, then zeros."""
-    stored, steps, places = b.size(past, 2), b.size(new, 2), count_to(b, cache.length)
+    stored, steps, places = b.size(past, 2), b.size(new, 2), b.arange(cache.length)
     joined = b.Pad(b.Concat(past, new, axis=2), [0, 0, 0, 0, 0, 0, 1, 0])
     later = b.Max(b.Sub(places, cache.kept), 0)
     if cache.order is not None:
@@ -163,7 +162,7 @@ def _reordered(b: Builder, order: ir.Value, places: ir.Value) -> ir.Value:
 def _weights(b: Builder, n: Forward, scores: ir.Value, cache: _Cache) -> ir.Value:
     batch, heads, steps, length = b.sizes(scores)
     places, totals = b.Unsqueeze(cache.places, [1, 3]), b.Unsqueeze(cache.totals, [2, 3])
-    keys, scores = count_to(b, length), soft_capped(b, scores, n.attributes.get("softcap", 0))
+    keys, scores = b.arange(length), soft_capped(b, scores, n.attributes.get("softcap", 0))
     if (bias := n.optional(10)) is not None:
         bias = b.Pad(bias, [0] * 7 + [length - b.size(bias, 3)])
         if cache.order is not None:

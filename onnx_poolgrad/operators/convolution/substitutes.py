@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
-from onnx_poolgrad.operators.pooling.sweeps import column, count_to, times
+from onnx_poolgrad.operators.pooling.sweeps import column, times
 
 
 def conv_as_matmul(b: Builder, node: ir.Node) -> ir.Value:
@@ -24,7 +24,7 @@ def conv_as_matmul(b: Builder, node: ir.Node) -> ir.Value:
     for index in reversed(range(rank)):
         stride, dilation = (given.get(name, [1] * rank)[index] for name in ("strides", "dilations"))
         outputs.insert(0, (sizes[index] - (kernel[index] - 1) * dilation - 1) // stride + 1)
-        cells = b.Add(times(b, column(b, kernel[index]), dilation), times(b, count_to(b, outputs[0]), stride))
+        cells = b.Add(times(b, column(b, kernel[index]), dilation), times(b, b.arange(outputs[0]), stride))
         x = b.Gather(x, cells, axis=2 + index)
     taps_first = [0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 3 + 2 * rank, 2)]
     depth = channels // groups * product(kernel)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder, Size, product
-from onnx_poolgrad.operators.pooling.sweeps import Sweep, WindowSweep, count_to, times
+from onnx_poolgrad.operators.pooling.sweeps import Sweep, WindowSweep, times
 
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 
@@ -83,7 +83,7 @@ def _winners(b: Builder, x: ir.Value, sweep: Sweep) -> ir.Value:
 def _candidates(b: Builder, sweep: Sweep) -> tuple[ir.Value, ir.Value]:
     """Two tables: each cell's windows, and the cell itself, which is -1 where its list is filled up."""
     table = sweep.windows_over_cells()
-    cells = b.Where(b.Less(table.positions, table.filler), count_to(b, sweep.size), -1)
+    cells = b.Where(b.Less(table.positions, table.filler), b.arange(sweep.size), -1)
     return b.Min(table.positions, table.filler - 1), b.cast(cells, INT32)
 
 
@@ -106,7 +106,7 @@ def flat_indices(
     """Spatial coordinates as indices into X, whose channels-first axes are stored in this order."""
     rank, order = len(x_sizes), order or range(len(x_sizes))
     strides = {axis: product([x_sizes[later] for later in order[i + 1 :]]) for i, axis in enumerate(order)}
-    planes = [b.Unsqueeze(count_to(b, x_sizes[axis]), list(range(1, rank - axis))) for axis in (0, 1)]
+    planes = [b.Unsqueeze(b.arange(x_sizes[axis]), list(range(1, rank - axis))) for axis in (0, 1)]
     places = [*planes, *(b.cast(values, INT64) for values in coordinates)]
     return functools.reduce(b.Add, (times(b, values, strides[axis]) for axis, values in enumerate(places)))
 

@@ -113,7 +113,7 @@ class WindowSweep(Sweep):
     @functools.cached_property
     def starts(self) -> ir.Value:
         """The cell under each window's first tap; negative in the padding."""
-        return plus(self.b, times(self.b, count_to(self.b, self.output), self.stride), -self.begin)
+        return plus(self.b, times(self.b, self.b.arange(self.output), self.stride), -self.begin)
 
     @functools.cached_property
     def first_cells(self) -> ir.Value:
@@ -146,7 +146,7 @@ class WindowSweep(Sweep):
 
     def windows_over_cells(self) -> Table:
         b = self.b
-        padded_cells = plus(b, count_to(b, self.size), self.begin)
+        padded_cells = plus(b, b.arange(self.size), self.begin)
         if self.dilation == 1:
             rows = ceil_div(self.kernel, self.stride)
             windows = b.Sub(over(b, padded_cells, self.stride), column(b, rows))
@@ -170,7 +170,7 @@ class AdaptiveSweep(Sweep):
 
     @functools.cached_property
     def first_cells(self) -> ir.Value:
-        return over(self.b, times(self.b, count_to(self.b, self.output), self.size), self.output)
+        return over(self.b, times(self.b, self.b.arange(self.output), self.size), self.output)
 
     @functools.cached_property
     def widest(self) -> Size:
@@ -182,7 +182,7 @@ class AdaptiveSweep(Sweep):
         if self.output == 1:
             return self.size
         b = self.b
-        rounded_up = plus(b, times(b, count_to(b, self.output), self.size), self.size + self.output - 1)
+        rounded_up = plus(b, times(b, b.arange(self.output), self.size), self.size + self.output - 1)
         return b.Sub(over(b, rounded_up, self.output), self.first_cells)
 
     def windows_over_cells(self) -> Table:
@@ -201,12 +201,8 @@ def adaptive_sweeps(b: Builder, sizes: Sequence[Size], outputs: Sequence[Size]) 
     return [AdaptiveSweep(b, index, len(sizes), size, output) for index, (size, output) in pairs]
 
 
-def count_to(b: Builder, stop: Size) -> ir.Value:
-    return b.Range(0, stop, 1)
-
-
 def column(b: Builder, rows: Size) -> ir.Value:
-    return b.Unsqueeze(count_to(b, rows), [1])
+    return b.Unsqueeze(b.arange(rows), [1])
 
 
 def plus(b: Builder, values: ir.Value, amount: Any) -> ir.Value:

@@ -12,7 +12,6 @@ from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
-from onnx_poolgrad.operators.pooling.sweeps import count_to
 
 
 def _space_to_depth(b: Builder, node: ir.Node) -> Replacement | None:
@@ -59,7 +58,7 @@ def _columns_to_image(b: Builder, node: ir.Node) -> Replacement | None:
     for size, width, stride, dilation in zip(padded, kernel, strides, dilations, strict=True):
         count = (size - (width - 1) * dilation - 1) // stride + 1
         taps, starts = (
-            b.Reshape(b.Add(b.Unsqueeze(b.Mul(cells, size), [1]), b.Mul(count_to(b, n), step)), [-1])
+            b.Reshape(b.Add(b.Unsqueeze(b.Mul(cells, size), [1]), b.Mul(b.arange(n), step)), [-1])
             for cells, n, step in ((taps, width, dilation), (starts, count, stride))
         )
     batch, channels = b.size(x, 0), b.size(x, 1) // math.prod(kernel)
@@ -118,7 +117,7 @@ def _antialiased_resize(b: Builder, node: ir.Node) -> Replacement | None:
         size = b.size(x, axis)
         if scales[index] == 1 if scales else size == shape[axis]:
             continue
-        cells = count_to(b, size)
+        cells = b.arange(size)
         identity = b.cast(b.Equal(b.Reshape(cells, [1, 1, -1, 1]), cells), ir.DataType.FLOAT)
         target = [b.constant([1.0, 1, 1, scales[index]])] if scales else [None, [1, 1, size, shape[axis]]]
         matrix = b.Squeeze(b.Resize(identity, None, *target, **given | {"axes": None}), [0, 1])
