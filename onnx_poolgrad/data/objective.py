@@ -35,11 +35,12 @@ class Objective:
         self.model, loss = loss_model(step)
         self.loss = name_of(loss)
         self.averaging = Averaging(self.model, loss, *batch_of(self.model))
-        self._class_losses = [node for node in self.model.graph if node.op_type in traits.CLASS_LOSSES]
+        class_losses = [node for node in self.model.graph if node.op_type in traits.CLASS_LOSSES]
         node = _source(loss).producer()
-        self.class_loss = _unsmoothed(self.model, node) if node and node in self._class_losses else None
+        self.class_loss = _unsmoothed(self.model, node) if node and node in class_losses else None
         """The loss's node, if the loss is a cross-entropy and nothing more."""
         settle_names(self.model.graph)
+        self._label_ranges = list(map(_label_range, class_losses))
         self._ctc_labels = read_notes(step.metadata_props, CtcLabels)
         self._class_labels = read_notes(step.metadata_props, ClassLabels)
         self._probabilities = read_notes(step.metadata_props, Probabilities)
@@ -76,17 +77,14 @@ class Objective:
         for note in notes:
             if note.name in data:
                 note.check(data[note.name])
-        for node in self._class_losses:
-            scores, labels = required_inputs(node, 2)
-            if (name := name_of(_source(labels))) not in data:
+        for name, classes, ignored in self._label_ranges:
+            if name not in data:
                 continue
-            counts = [*(fact_of(scores).dims or ())[1:2], *(fact_of(optional_input(node, 2)).dims or ())]
-            classes = next((count for count in counts if isinstance(count, int)), None)
             if classes == 1:
                 raise ModelError(
                     "the graph has one class, so its loss is always 0; export it with --loss bce"
                 )
-            given, ignored = data[name], attributes(node).get("ignore_index")
+            given = data[name]
             wrong = given[(given != ignored) & ((given < 0) | (given >= (classes or np.inf)))]
             if wrong.size:
                 expected = f"from 0 to {classes - 1}" if classes else "of at least 0"
@@ -95,14 +93,26 @@ class Objective:
 
     def _has_a_label(self, batch: Mapping[str, Array]) -> bool:
         """Tells the usual batch without a session: one label counts, and no class has a weight."""
-        if self.class_loss is None or optional_input(self.class_loss, 2) is not None:
-            return False
-        labels = batch.get(required_inputs(self.class_loss, 2)[1].name or "")
-        return labels is not None and bool((labels != attributes(self.class_loss).get("ignore_index")).any())
+        name, ignored = self._plain_labels
+        return name in batch and bool((batch[name] != ignored).any())
+
+    @functools.cached_property
+    def _plain_labels(self) -> tuple[str, int | None]:
+        if (node := self.class_loss) is None or optional_input(node, 2) is not None:
+            return "", None
+        return name_of(required_inputs(node, 2)[1]), attributes(node).get("ignore_index")
 
     @functools.cached_property
     def _weighing(self) -> Session:
         return Session.of_forward(self.model, list(map(name_of, self.averaging.divisors)), self._state, 1)
+
+
+def _label_range(loss: ir.Node) -> tuple[str, int | None, int | None]:
+    """The labels' input, the number of classes if it is known, and the label that is ignored."""
+    scores, labels = required_inputs(loss, 2)
+    counts = [*(fact_of(scores).dims or ())[1:2], *(fact_of(optional_input(loss, 2)).dims or ())]
+    classes = next((count for count in counts if isinstance(count, int)), None)
+    return name_of(_source(labels)), classes, attributes(loss).get("ignore_index")
 
 
 def _unsmoothed(model: ir.Model, loss: ir.Node) -> ir.Node:

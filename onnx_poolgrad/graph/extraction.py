@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.nodes import is_used
 from onnx_poolgrad.graph.tidying import remove_unused
+from onnx_poolgrad.graph.walking import all_inputs, upstream
 
 
 def named_values(graph: ir.Graph) -> dict[str, ir.Value]:
@@ -23,14 +24,29 @@ def extract(
 
     The `given` inner values become inputs. Inputs that nothing reads are dropped, except those `kept`.
     """
-    part = model.clone()
-    graph, values = part.graph, named_values(part.graph)
-    graph.outputs[:] = [values[name] for name in outputs]
-    for name in given:
-        inner = values[name]
-        graph.inputs.append(ir.Value(name=name, type=inner.type, shape=inner.shape))
-        inner.replace_all_uses_with(graph.inputs[-1])
-    remove_unused(graph)
-    graph.inputs[:] = [value for value in graph.inputs if is_used(value) or value.name in kept]
-    remove_unused(graph)
+    graph, values = model.graph, named_values(model.graph)
+    results, cuts = [values[name] for name in outputs], dict.fromkeys(values[name] for name in given)
+    needed = upstream(results, lambda node: [x for x in all_inputs(node) if x not in cuts])
+    makers = {value.producer() for value in needed}
+    nodes = [node for node in graph if node in makers]
+    read = {*needed, *(x for node in nodes for x in all_inputs(node)), *(values.get(name) for name in kept)}
+    view = ir.GraphView(
+        [value for value in (*graph.inputs, *cuts) if value in read],
+        results,
+        nodes=nodes,
+        initializers=[value for value in graph.initializers.values() if value in read],
+        doc_string=graph.doc_string,
+        opset_imports=graph.opset_imports,
+        name=graph.name,
+        metadata_props=graph.metadata_props,
+    )
+    view.meta.update(graph.meta)
+    shell = copy.copy(model)
+    shell.graph = view  # type: ignore[assignment]  # Cloning a view copies only the nodes in it.
+    part = shell.clone()
+    # A given value's node may stay for another of its outputs.
+    inputs = {value.name: value for value in part.graph.inputs}
+    for value in (y for node in part.graph for y in node.outputs if y.name in inputs):
+        value.replace_all_uses_with(inputs[value.name])
+    remove_unused(part.graph)
     return part

@@ -57,11 +57,18 @@ def detach(node: ir.Node) -> None:
 
 def sort(graph: ir.Graph) -> None:
     """Graph.sort, which is slow, if the graph needs it."""
-    seen: set[ir.Node | None] = {None}
+    if not _is_sorted(graph, {None}):
+        graph.sort()
+
+
+def _is_sorted(graph: ir.Graph, seen: set[ir.Node | None]) -> bool:
     for node in graph:
-        if subgraphs(node) or any(value.producer() not in seen for value in node.inputs if value is not None):
-            return graph.sort()
+        if any(value.producer() not in seen for value in node.inputs if value is not None):
+            return False
+        if not all(_is_sorted(body, seen) for body in subgraphs(node)):
+            return False
         seen.add(node)
+    return True
 
 
 def transposition(value: ir.Value) -> tuple[ir.Value, list[int]] | None:

@@ -12,6 +12,7 @@ from onnxruntime import OrtValue
 from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training
 from onnx_poolgrad.errors import DataError, quietly
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.recipe import COUNTERS, SETTINGS
 from onnx_poolgrad.format.roles import OPTIONAL_SUFFIX
 from onnx_poolgrad.graph.editing import without_collection
 from onnx_poolgrad.graph.extraction import extract
@@ -23,6 +24,8 @@ from onnx_poolgrad.runtime.opening import runtime_message, to_array, to_buffer
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.runners import Buffers as Buffers
 from onnx_poolgrad.runtime.runners import open_runners
+
+_RECIPE = (*SETTINGS, *COUNTERS)
 
 
 def to_buffers(arrays: Mapping[str, Array]) -> Buffers:
@@ -113,17 +116,19 @@ class Session:
     ) -> Buffers:
         for file in self._files:
             file.check()
-        data = {**self._defaults, **data}
+        data = {name: x for name, x in {**self._defaults, **data}.items() if name in self._inputs}
         if self._placement.device == HOST and state and next(iter(state.values())).device_name() != HOST:
             state = {name: to_buffer(to_array(state[name])) for name in self._inputs & state.keys()}
-        runner = self._runner_for({name: array.shape for name, array in data.items() if name in self._inputs})
+        runner = self._runner_for({name: array.shape for name, array in data.items()})
         passing = passing | to_buffers(runner.fitted(data))
         try:
             return runner.run(state | self._frozen, passing, is_in_place, as_python)
         except Exception as fault:  # onnxruntime's errors share no narrower base
             if not type(fault).__module__.startswith("onnxruntime") and not isinstance(fault, RuntimeError):
                 raise
-            shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in data.items())
+            shapes = ", ".join(
+                f"{name!r} {list(array.shape)}" for name, array in data.items() if name not in _RECIPE
+            )
             raise DataError(f"the graph cannot run on {shapes}: {runtime_message(fault)}") from fault
 
 

@@ -84,7 +84,7 @@ class Stepper:
     def step(self, step: Step) -> float | None:
         """The loss, or None if no sample counts towards it. The state changes wholly or not at all."""
         state = self._state
-        scalars = with_values(state.scalars, step.settings)
+        scalars = with_values(state.scalars, step.settings) if step.settings else state.scalars
         is_whole = int(scalars[names.ACCUMULATE]) == 1 and not scalars[names.ACCUMULATED_STEPS]
         plan = self._planner.plan(state.buffers, step.batch, is_whole)
         status = Status.OVERFLOWED
