@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
+from torch import nn
 
 import onnx_poolgrad as pg
 from tests.engines.runners import RUNNERS
@@ -12,7 +13,9 @@ from tests.support.corpus import SOUND_CASES, Case
 from tests.support.forward_pools import random_forward_cases
 from tests.support.masked import masked_cases
 from tests.support.pooling import OPS, assert_close, random_cases
+from tests.support.recipe import NAN_AT, RECIPE
 from tests.support.sessions import run_model
+from tests.support.training import classifier, forward_of, labelled, names, stored
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:repaired input")]
 
@@ -36,6 +39,26 @@ def test_corpus(runner, name):
     for model in models:
         outputs = runner.run(model, case.feeds(model))
         case.assert_matches(dict(zip((output.name for output in model.graph.output), outputs, strict=True)))
+
+
+def test_the_recipe(runner):
+    forward = forward_of(classifier(nn.BatchNorm2d(4), nn.Dropout(0.3)))
+    step = pg.export_training_graph(forward, optimizer="sgd", learning_rate=0.1, momentum=0.9)
+    trainer = pg.Trainer(step, **RECIPE)
+    model = converted(trainer.step_graph(), runner)
+    values, outputs = stored(model), names(model.graph.output)
+    for tensor in [tensor for tensor in model.graph.initializer if tensor.name in values]:
+        model.graph.initializer.remove(tensor)  # OpenVINO takes a default for a constant.
+    for seed in range(7):
+        batch = labelled(4 + seed % 3, seed)
+        if seed == NAN_AT:
+            batch["input"][0] = np.nan
+        else:
+            trainer.step(batch)
+        results = dict(zip(outputs, runner.run(model, values | batch), strict=True))
+        values |= {name: results[f"{name}_next"] for name in values if f"{name}_next" in results}
+    for name, expected in trainer.state().items():
+        np.testing.assert_allclose(values[name], expected, atol=1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("op", OPS)
