@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat, non_finite
@@ -142,20 +143,21 @@ class Stepper:
 
     def _decide(self, scalars: Arrays, plan: Plan, backward: _Backward) -> tuple[Arrays, float]:
         """Also gives the norm of the totals. It takes the update for finite, which `Updater` then proves."""
-        measures = {
+        measures: dict[str, npt.ArrayLike] = {
+            **scalars,
             self._roles.loss: backward.loss,
             names.DIVISORS: np.multiply(plan.divisors[: self._means], scalars[names.BATCH_WEIGHT]),
             names.STATISTICS_SIZE: backward.statistics_size,
             names.GRADIENT_NORM: backward.norm,
         }
-        decision = self._decision.run(scalars | measures)
+        decision = self._decision.run(measures)
         norm = float(decision[names.NEW_FACTOR]) * backward.norm
         # A total that only goes back into the accumulators need not be measured to be known as finite.
         if decision[names.OLD_FACTOR] and (not decision[_ACCUMULATED_NEXT] or backward.norm > LIMIT):
             norm = self._updater.norm(Gradients(backward.gradients, names.FRESH, _factors(decision)))
         if norm == backward.norm:
             return decision, norm
-        return self._decision.run(scalars | measures | {names.GRADIENT_NORM: norm}), norm
+        return self._decision.run(measures | {names.GRADIENT_NORM: norm}), norm
 
     def _prepare(
         self, backward: _Backward, decision: Arrays, norm: float, has_loss: bool
@@ -190,8 +192,8 @@ class Stepper:
     @functools.cached_property
     def _combiner(self) -> Combiner:
         facts, statistics = self._stages.facts, [*self._statistics.values(), *self._stages.statistics_size]
-        groups = self._stages.gradients.values(), statistics
-        return Combiner(*({name: facts[name] for name in group} for group in groups), self._ranks)
+        gradients = {name: facts[name] for name in self._stages.gradients.values()}
+        return Combiner(gradients, {name: facts[name] for name in statistics}, self._ranks)
 
 
 def _factors(decision: Arrays) -> Arrays:

@@ -20,6 +20,7 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
 )
 from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
+from onnx_poolgrad.rewrites.lower.devices.hashes import by_estimate
 from onnx_poolgrad.rewrites.lower.devices.placement import is_static, reads_data
 
 
@@ -94,5 +95,9 @@ def _reduce_sum(b: Builder, node: ir.Node) -> Replacement | None:
 dropout_form = forms_of(Dropout=_dropout_with_unused_mask)
 cpu_form = forms_of(Dropout=_dropout_with_unused_mask, Softplus=_double_softplus)
 openvino_form = forms_of(
-    Conv=_openvino_conv, ConvTranspose=_openvino_conv, Dropout=_dropout, ReduceSum=_reduce_sum
+    Conv=_openvino_conv,
+    ConvTranspose=_openvino_conv,
+    Dropout=_dropout,
+    Mod=by_estimate,
+    ReduceSum=_reduce_sum,
 )

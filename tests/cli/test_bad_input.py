@@ -153,8 +153,8 @@ BAD_MODELS = WRONG_FILES | {
     "huge sparse tensor": (changed(huge_sparse_tensor), "limit of 1 GiB"),
     "training_info": (changed(lambda model: model.training_info.add()), "training_info"),
     "newer format": (
-        changed(lambda model: model.metadata_props.add(key=FORMAT_KEY, value="2")),
-        f"{FORMAT_KEY} version 2.*upgrade",
+        changed(lambda model: model.metadata_props.add(key=FORMAT_KEY, value="3")),
+        f"{FORMAT_KEY} version 3.*upgrade",
     ),
     "newer operators": (
         changed(lambda model: model.opset_import.add(domain=DOMAIN, version=2)),

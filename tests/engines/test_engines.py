@@ -1,6 +1,7 @@
 """The standard target on other engines. Run one with `.ci/slow openvino`, `web` or `webgpu`."""
 
 import contextlib
+import copy
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def test_the_recipe(runner):
     step = pg.export_training_graph(forward, optimizer="sgd", learning_rate=0.1, momentum=0.9)
     trainer = pg.Trainer(step, **RECIPE)
     model = converted(trainer.step_graph(), runner)
-    values, outputs = stored(model), names(model.graph.output)
+    values, outputs = copy.deepcopy(stored(model)), names(model.graph.output)
     for tensor in [tensor for tensor in model.graph.initializer if tensor.name in values]:
         model.graph.initializer.remove(tensor)  # OpenVINO takes a default for a constant.
     for seed in range(7):

@@ -151,6 +151,31 @@ def test_the_gradients_of_a_float16_graph_come_out_unscaled():
     assert (outputs["w_grad"].item(), outputs["x_grad"].item()) == (0.5, 1)
 
 
+@pytest.mark.parametrize("loss", ["mse", "bce", "cross-entropy"])
+def test_a_batch_counts_by_its_pixels_with_no_second_forward_pass(loss):
+    forward = parse(
+        """g (float[n, 1, h, w] x) => (float[n, 2, p, q] y) <float[2, 1, 2, 2] k = {1, 2, 3, 4, 4, 3, 2, 1}> {
+            y = Conv<strides = [2, 2]>(x, k)
+        }""",
+        domains=(),
+    )
+    step = pg.export_training_graph(forward, loss, "sgd", target="standard")
+    plain = pg.export_training_graph(forward, loss, target="standard")
+    convolutions = [[node.op_type for node in x.graph.node].count("Conv") for x in (step, plain)]
+    assert convolutions[0] == convolutions[1]
+    trainer, random = pg.Trainer(step, accumulate=3), np.random.default_rng(0)
+    bare = BareLoop(trainer.step_graph())
+    for size in (2, 3, 1, 2):
+        batch = {"x": np.float32(random.normal(size=(2, 1, 2 * size, 4)))}
+        if loss == "cross-entropy":
+            batch["labels"] = random.integers(2, size=(2, size, 2))
+        else:
+            batch["target"] = np.float32(random.random((2, 2, size, 2)))
+        bare.step(batch)
+        trainer.step(batch)
+        assert_same_state(bare, trainer)
+
+
 def test_means_that_are_out_of_proportion_are_refused():
     forward = parse(
         """g (float[n, 2] x) => (float[n, 2] a, float[n, 2] b) <float[2, 2] u = {1, 2, 3, 4}> {

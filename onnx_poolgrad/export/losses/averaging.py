@@ -53,6 +53,7 @@ class Averaging:
         graph, self._dtype = model.graph, dtype
         self._b = Builder(model.opset_imports[""], "divisor")
         self._data = [value for value in graph.inputs if not value.is_initializer()]
+        self._results = list(graph.outputs)
         self._axis, self._batch = axis, batch
         self._trainable = find_dependents(graph, [value for value in graph.inputs if value.is_initializer()])
         self._reads_data, self._per_sample = set(self._data), set(self._data)
@@ -184,18 +185,19 @@ class Averaging:
         return self._b.ReduceSum(shares, keepdims=0)
 
     def _items_averaged(self, node: ir.Node) -> ir.Value:
-        """From the data's sizes if it can be, which saves running the net."""
+        """From the sizes of the data if it can be, which saves running the net, or else of its results."""
         b, (x,), axes = self._b, required_inputs(node, 1), _reduced_axes(node)
         dims = fact_of(x).dims
         if dims is None:
             return b.cast(b.Div(b.Size(x), b.Size(node.outputs[0])), self._dtype)
         axes = list(range(len(dims))) if axes is None else axes
-        sizes = [self._data_sizes.get(dims[axis], (x, axis)) for axis in axes]
+        sizes = [self._known_sizes.get(dims[axis], (x, axis)) for axis in axes]
         return b.cast(b.scalar(product([b.size(*place) for place in sizes])), self._dtype)
 
     @functools.cached_property
-    def _data_sizes(self) -> dict[object, tuple[ir.Value, int]]:
-        return {dim: (x, axis) for x in reversed(self._data) for axis, dim in enumerate(dims_of(x)) if dim}
+    def _known_sizes(self) -> dict[object, tuple[ir.Value, int]]:
+        holders = (*self._results, *reversed(self._data))
+        return {dim: (x, axis) for x in holders for axis, dim in enumerate(dims_of(x)) if dim}
 
 
 def label_shares(

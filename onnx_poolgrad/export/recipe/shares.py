@@ -12,7 +12,6 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.extraction import extract, named_values
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.shape_inference import infer_model
-from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY, forward_with_weights
 
 
@@ -36,12 +35,20 @@ def add_divisors(b: Builder, step: ir.Model, real: ir.DataType) -> tuple[list[ir
     model, loss = loss_model(step)
     averaging, sources = Averaging(model, loss, *batch_of(model), real), named_values(step.graph)
     if averaging.kind == Kind.MEAN:
-        model.graph.outputs[:] = averaging.divisors
-        remove_unused(model.graph)
+        # Where a divisor needs the size of the net's result, the step's own forward pass gives that.
+        own = [
+            name_of(y) for y in model.graph.outputs if y is not loss and _is_inner(sources.get(name_of(y)))
+        ]
         settle_names(model.graph)
+        part = extract(model, list(map(name_of, averaging.divisors)), own)
         for domain, version in model.opset_imports.items():
             step.opset_imports.setdefault(domain, version)
-        return replay(b, model.graph, [sources[name_of(x)] for x in model.graph.inputs]), True
+        return replay(b, part.graph, [sources[name_of(x)] for x in part.graph.inputs]), True
     lead = lead_of(model)
     samples = b.cast(b.scalar(1 if lead is None else b.size(sources[lead[0]], lead[1])), real)
     return ([b.Min(samples, 1)], False) if averaging.kind == Kind.SUM else ([samples], True)
+
+
+def _is_inner(value: ir.Value | None) -> bool:
+    """An input or output of the step may have taken the name from the net's result."""
+    return value is not None and not value.is_graph_input() and not value.is_graph_output()

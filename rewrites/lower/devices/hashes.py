@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.matching import match, op
+from onnx_poolgrad.graph.nodes import required_inputs
 from onnx_poolgrad.rewrites.lower.devices import ranges
 from onnx_poolgrad.rewrites.lower.devices.retyping import INT32, INT64, narrowed
 
@@ -27,6 +31,31 @@ def in_32_bits(b: Builder, node: ir.Node) -> Replacement | None:
     product = factors[0] if len(factors) == 1 else _reduced(b, _folded_product(b, *factors))
     result = _reduced(b, b.Add(product, addend))
     return b.cast(b.cast(result, INT32), INT64)
+
+
+def by_estimate(b: Builder, node: ir.Node) -> Replacement | None:
+    """The same for OpenVINO, whose integers have 32 bits and wrap, and which divides them as floats.
+
+    Floats estimate the quotient, for half of y at a time. The remainder then fits, in spite of the wrapping.
+    """
+
+    def rounded(x: ir.Value, divisor: int) -> ir.Value:
+        return b.cast(b.Round(b.Div(x, divisor)), INT64)
+
+    def remainder(*products: Sequence[ir.Value]) -> ir.Value:
+        floats = [[b.cast(x, ir.DataType.FLOAT) for x in factors] for factors in products]
+        exact, near = (reduce(b.Add, [reduce(b.Mul, xs) for xs in terms]) for terms in (products, floats))
+        return b.Sub(exact, b.Mul(rounded(near, _PRIME), _PRIME))
+
+    if node.outputs[0].dtype != INT64 or not match(op.Mod("x", _PRIME), node):
+        return None
+    if (found := match(_STEP, node)) and "y" in found:
+        x, y, high = found["x"], found["y"], rounded(b.cast(found["y"], ir.DataType.FLOAT), 2**16)
+        low = b.Sub(y, b.Mul(high, 2**16))
+        signed = remainder([remainder([x, high]), b.constant(2**16)], [x, low], [found["z"]])
+    else:
+        signed = remainder(required_inputs(node, 1))
+    return b.Add(signed, b.Mul(b.cast(b.Less(signed, 0), INT64), _PRIME))
 
 
 def _folded_product(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
