@@ -48,7 +48,7 @@ from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, without_collection
 from onnx_poolgrad.graph.names import settle_names
-from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.size_names import declare_split_names, split_shared_names
 from onnx_poolgrad.graph.tidying import remove_unused
@@ -212,7 +212,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
         cause = weights.why_none()
         raise UsageError(f"there is nothing to train: {cause}" + "; name a tensor with --wrt" * (not extras))
     # Large constants become inputs too, or the record of the forward model would hold a second copy.
-    large = [v for v in graph.initializers.values() if _size(v) > known_values.LARGEST_TRACKED]
+    large = [v for v in graph.initializers.values() if tensor_of(v).size > known_values.LARGEST_TRACKED]
     storage.make_inputs(graph, {*weights.all, *trained, *statistics, *large, *extras.values()})
     infer_model(model)
 
@@ -379,7 +379,3 @@ def _show_inner_values(model: ir.Model, extras: dict[str, ir.Value]) -> None:
     for name, value in extras.items():
         if not value.is_graph_input() and not value.is_graph_output():
             interface.add_output(name, value)
-
-
-def _size(value: ir.Value) -> int:
-    return 0 if value.const_value is None else value.const_value.size

@@ -105,6 +105,12 @@ def dtype_of(value: ir.Value) -> ir.DataType:
     return value.dtype
 
 
+def tensor_of(value: ir.Value) -> ir.TensorProtocol:
+    """What an initializer holds."""
+    assert value.const_value is not None
+    return value.const_value
+
+
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
     for attribute in node.attributes.data.values():

@@ -19,7 +19,7 @@ from onnx_poolgrad.export.weights.places import Place, Places, Use
 from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.graph.builder import WeightKeepingBuilder
 from onnx_poolgrad.graph.facts import Fact
-from onnx_poolgrad.graph.nodes import attributes, dtype_of
+from onnx_poolgrad.graph.nodes import attributes, dtype_of, tensor_of
 from onnx_poolgrad.graph.shape_inference import declare
 
 SPLIT_FROM = "onnx_poolgrad.split_from"
@@ -82,9 +82,8 @@ class _Sharing:
         for key, group in groups.items():
             if key == kept or key is None:
                 continue
-            assert value.const_value is not None
             name = self._name_for(value, key, group[0])
-            copy = self._interface.add_initializer(name, storage.lazy_copy(value.const_value))
+            copy = self._interface.add_initializer(name, storage.lazy_copy(tensor_of(value)))
             copy.meta[SPLIT_FROM] = value
             if isinstance(key, str):
                 note_source(copy, key)
@@ -159,7 +158,7 @@ class _Sharing:
         by_size = collections.defaultdict(list)
         for value in _floats(self._graph):
             if SPLIT_FROM not in value.meta and not storage.was_literal(value):
-                by_size[value.dtype, *sorted(_dims(value))].append(value)
+                by_size[value.dtype, *sorted(tensor_of(value).shape.numpy())].append(value)
         for value in (value for same in by_size.values() if len(same) > 1 for value in same):
             alike[self._tie_key(value)].append(value)
         groups = [sorted(group, key=self._is_unnamed) for group in alike.values() if len(group) > 1]
@@ -175,12 +174,13 @@ class _Sharing:
 
     def merge_samples(self, value: ir.Value) -> None:
         """Folding has stored a class token once for each sample of a fixed batch. Puts the Expand back."""
-        dims, tensor, readers = _dims(value), value.const_value, value.consumers()
+        tensor, readers = tensor_of(value), value.consumers()
+        dims = list(tensor.shape.numpy())
         if len(dims) < 3 or dims[0] < 2 or [node.op_type for node in readers] != ["Concat"]:
             return
         is_joined = readers[0].outputs[0] in self._places.data and attributes(readers[0])["axis"] % len(dims)
         is_folded = self._is_unnamed(value) and not storage.was_literal(value)
-        if tensor is None or not is_joined or not is_folded or (tensor.numpy() != tensor.numpy()[:1]).any():
+        if not is_joined or not is_folded or (tensor.numpy() != tensor.numpy()[:1]).any():
             return
         uses = list(value.uses())
         value.const_value = ir.tensor(tensor.numpy()[:1].copy(), name=value.name)
@@ -196,7 +196,7 @@ class _Sharing:
         """Equal for equal tensors, and for a matrix and its transpose."""
         array = sample(value)
         items = array.diagonal() if array.ndim == 2 else array.reshape(-1)
-        return dtype_of(value), *sorted(_dims(value)), items[:64].tobytes()
+        return dtype_of(value), *sorted(tensor_of(value).shape.numpy()), items[:64].tobytes()
 
     def _is_unnamed(self, value: ir.Value) -> bool:
         return self._naming(value) is Naming.MADE_UP or "/" in name_of(value)
@@ -240,7 +240,7 @@ class _Sharing:
         if len(np.unique(sample(pair[0]))) <= 2:  # Layers that start as the identity are equal by chance.
             return False
         places = {use.place for use in uses}
-        if not places <= {Place.FILTER, Place.TABLE} or np.prod(_dims(pair[0])) < _SMALLEST_TIED:
+        if not places <= {Place.FILTER, Place.TABLE} or tensor_of(pair[0]).size < _SMALLEST_TIED:
             return False
         if is_transposed or Place.TABLE in places:
             return len(places) == 2 or is_transposed or self._is_unnamed(pair[1]) or not has_clones
@@ -254,15 +254,9 @@ class _Sharing:
         return not has_clones and not are_siblings
 
 
-def _dims(value: ir.Value) -> list[int]:
-    assert value.const_value is not None
-    return list(value.const_value.shape.numpy())
-
-
 def _layout(first: ir.Value, copy: ir.Value) -> bool | None:
     """Whether the copy is the first transposed; None if it is no copy."""
-    assert first.const_value is not None and copy.const_value is not None
-    one, other = first.const_value.numpy(), copy.const_value.numpy()
+    one, other = tensor_of(first).numpy(), tensor_of(copy).numpy()
     if np.array_equal(one, other):
         return False
     return True if one.ndim == 2 and np.array_equal(one.T, other) else None
