@@ -7,6 +7,12 @@ Each folder of tests/stored is one format version. Its files all come from the c
     trained.onnx             exported.onnx after two epochs on the case's batch, in batches of 2, at --lr 0.01
     inference.onnx           the inference model of trained.onnx
 
+Its folder between-updates has a float16 net with class weights, and a recipe that accumulates three steps:
+
+    step.onnx                export --optimizer adamw --target standard
+    stopped.onnx             after 11 steps of four epochs on data.npz; stopped.safetensors is its state
+    finished.npz             the last three epochs' losses, and the weights, as that release went on to them
+
 format-1/native-layers has the kinds of file that came with the operators for layers:
 
     exported.onnx            export --optimizer adamw
@@ -23,6 +29,7 @@ import pytest
 import onnx_poolgrad as pg
 from tests.support.corpus import ROOT, Case
 from tests.support.gradients import assert_gradients_match
+from tests.support.recipe import BareLoop
 from tests.support.sessions import run_model
 
 CASE = Case("resnet_bn")
@@ -70,6 +77,29 @@ def test_the_inference_model_is_the_trained_one(folder):
     stored = run_model(onnx.load(folder / "inference.onnx"), feeds, library=False)
     derived = run_model(pg.Trainer(folder / "trained.onnx").inference_model(), feeds, library=False)
     np.testing.assert_allclose(derived["output"], stored["output"], atol=1e-5)
+
+
+@pytest.mark.parametrize("as_state", [False, True], ids=["checkpoint", "state file"])
+def test_a_run_goes_on_from_between_two_updates_as_its_release_did(folder, as_state):
+    folder /= "between-updates"
+    trainer = pg.Trainer(folder / ("step.onnx" if as_state else "stopped.onnx"))
+    if as_state:
+        trainer.load_state(folder / "stopped.safetensors")
+    expected = dict(np.load(folder / "finished.npz"))
+    # Format 1 rounded each gradient to float16.
+    np.testing.assert_allclose(trainer.fit(folder / "data.npz", 3), expected.pop("losses"), rtol=1e-3)
+    for name, weight in expected.items():
+        np.testing.assert_allclose(trainer.state()[f"optimizer/{name}/float32"], weight, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "path", [LAYERS / "recipe.onnx", LAYERS.parent / "trained.onnx"], ids=lambda x: x.stem
+)
+def test_a_checkpoint_that_is_saved_again_has_its_recipe_for_a_bare_session(path):
+    trainer = pg.Trainer(path)
+    bare = BareLoop(trainer.step_graph())
+    for _ in range(4):
+        assert bare.step(DATA)["loss"] == pytest.approx(trainer.step(DATA), rel=1e-4)
 
 
 def test_a_step_of_native_layers_gives_the_truth(with_or_without_library):

@@ -44,7 +44,9 @@ def test_corpus(runner, name):
 
 def test_the_recipe(runner):
     forward = forward_of(classifier(nn.BatchNorm2d(4), nn.Dropout(0.3)))
-    step = pg.export_training_graph(forward, optimizer="sgd", learning_rate=0.1, momentum=0.9)
+    step = pg.export_training_graph(
+        forward, optimizer="sgd", learning_rate=0.1, momentum=0.9, target="standard"
+    )
     trainer = pg.Trainer(step, **RECIPE)
     model = converted(trainer.step_graph(), runner)
     values, outputs = copy.deepcopy(stored(model)), names(model.graph.output)
