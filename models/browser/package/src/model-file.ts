@@ -16,7 +16,7 @@ import type { Bytes, Source } from "./types.js";
 
 export const DOMAIN = "onnx_poolgrad";
 
-export const FORMAT_VERSION = 2;
+const FORMAT_VERSION = 2;
 const LARGEST_FILE = 2 ** 31 - 2 ** 24;
 const OTHER_FILES: [RegExp, string][] = [
   [/^$/, "empty"],
