@@ -41,10 +41,7 @@ def compare(runnable: ir.Model, judged: ir.Model, given: Arrays) -> list[Differe
     feeds, got = Probe(runnable).first_run(judged, given)
     names = list(got)
     if blank := [name for name, x in got.items() if _tolerance(x) and x.size and np.isnan(x).all()]:
-        message = (
-            f"{blank[0]!r} is NaN throughout on these inputs, which proves little; give inputs of your own"
-        )
-        warn(message)
+        warn(f"{blank[0]!r} is NaN throughout on these inputs, which proves little; give inputs of your own")
     differences = _measure(got, _evaluate(judged, feeds, names))
     if all(difference.is_match for difference in differences):
         return differences
@@ -65,8 +62,7 @@ def compare(runnable: ir.Model, judged: ir.Model, given: Arrays) -> list[Differe
 
 def _evaluate(model: ir.Model, feeds: Arrays, names: list[str]) -> Arrays:
     tidy(model)
-    with np.errstate(all="ignore"):
-        return by_name(names, reference.evaluator(to_proto(model)).run(names, dict(feeds)))
+    return by_name(names, reference.evaluator(to_proto(model)).run(names, dict(feeds)))
 
 
 def _tolerance(array: Any) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import DataError, GeometryError
+from onnx_poolgrad.errors import DataError, GeometryError, some_names
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
@@ -18,10 +18,11 @@ from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import declared, infer_model
 from onnx_poolgrad.graph.shape_rules import pooled_fact
 from onnx_poolgrad.graph.walking import uses_past
-from onnx_poolgrad.graph.window import NO_POSITION, Window
+from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.io.arrays import outline_of
 from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.probing.fixed_sizes import sizes_fixed_by_weights
+from onnx_poolgrad.reference.pooling import max_pool_with_positions
 
 IMAGE_SIZES = (32, 64, 224)
 MOST_ELEMENTS = 2**29
@@ -42,7 +43,9 @@ def complete_inputs(
     inputs = {value.name or "": value for value in model.graph.inputs}
     feeds = {name: _converted(given, name, inputs[name]) for name in given if name in inputs}
     if given and not feeds:
-        raise DataError(f"none of the arrays {_listed(given)} is an input; the model has {_listed(inputs)}")
+        raise DataError(
+            f"none of the arrays {some_names([*given])} is an input; the model has {some_names([*inputs])}"
+        )
     missing = [value for name, value in inputs.items() if name not in feeds and not value.is_initializer()]
     # Inference takes most of the time, and float inputs of fixed shapes need none.
     is_open = bool(feeds) or not all(map(_is_plain, missing))
@@ -88,10 +91,6 @@ def is_mask(name: str) -> bool:
 
 def _is_plain(value: ir.Value) -> bool:
     return (shape := static_shape(value)) is not None and min(shape, default=0) >= 0 and is_float(value)
-
-
-def _listed(names: Mapping[str, Any]) -> str:
-    return ", ".join(map(repr, list(names)[:6])) + (", ..." if len(names) > 6 else "")
 
 
 def _converted(given: Mapping[str, Any], name: str, value: ir.Value) -> Any:
@@ -214,7 +213,7 @@ def _integers(
         x_shape = _x_shape(node) if x_shape is None else x_shape.tolist()
         if role == "Indices":
             return random.integers(max(1, math.prod(x_shape)), size=shape)
-        return _first_real_taps(node, x_shape, shape)
+        return max_pool_with_positions(np.broadcast_to(0.0, x_shape), **attributes(node))[1]
     for reader, index in value.uses():
         scores = fact_of(reader.inputs[0]).dims
         if reader.op_type in traits.CLASS_LOSSES and index == 1 and scores and isinstance(scores[1], int):
@@ -235,10 +234,6 @@ def _rows_looked_up(indices: ir.Value) -> int | None:
     return min((length for length in lengths if isinstance(length, int)), default=None)
 
 
-def _spatial_axes(node: ir.Node, rank: int) -> range:
-    return range(1, rank - 1) if attributes(node).get("channels_last") else range(2, rank)
-
-
 def _x_shape(node: ir.Node) -> list[int]:
     """dX's declared shape where it is static; elsewhere the largest that fits dY."""
     dy, stated = required_inputs(node, 1)[0].shape, declared(node.outputs[0]).dims
@@ -246,21 +241,9 @@ def _x_shape(node: ir.Node) -> list[int]:
         raise DataError("cannot make up an x_shape, as dY's shape is unknown; give inputs of your own")
     shape = list(dy.numpy())
     window = Window.from_attributes(attributes(node)) if "kernel_shape" in node.attributes else None
-    for index, axis in enumerate(_spatial_axes(node, len(shape))):
+    spatial = range(1, len(shape) - 1) if attributes(node).get("channels_last") else range(2, len(shape))
+    for index, axis in enumerate(spatial):
         fitting = window.input_sizes(index, shape[axis]) if window and index < window.rank else None
         shape[axis] = fitting[-1] if fitting else 2 * shape[axis] + 1
     known = stated if stated is not None and len(stated) == len(shape) else fact_of(node.outputs[0]).dims
     return [dim if isinstance(dim, int) else size for dim, size in zip(known or shape, shape, strict=False)]
-
-
-def _first_real_taps(node: ir.Node, x_shape: list[int], shape: tuple[int, ...]) -> Any:
-    """Positions as a max pool over a constant X would give them."""
-    spatial = _spatial_axes(node, len(x_shape))
-    positions, is_empty = np.zeros(shape, np.int64), np.zeros(shape, bool)
-    axes = Window.from_attributes(attributes(node)).axes([x_shape[axis] for axis in spatial])
-    for place, axis in zip(spatial, axes, strict=True):
-        taps = [axis.taps_within(window, 0, axis.size) for window in range(shape[place])]
-        along = [-1 if other == place else 1 for other in range(len(shape))]
-        positions = positions * axis.kernel + np.reshape([real.start for real in taps], along)
-        is_empty = is_empty | np.reshape([not real for real in taps], along)
-    return np.where(is_empty, NO_POSITION, positions)

@@ -47,14 +47,14 @@ def check_inputs(op_type: str, inputs: Sequence[Array], attributes: Mapping[str,
 
     dy = named["dY"]
     if axes:
-        _check_shape(op_type, "dY", dy, stored_shape(output_shape(x_shape, axes), channels_last))
+        check_shape(op_type, "dY", dy, stored_shape(output_shape(x_shape, axes), channels_last))
     else:
         _check_planes(op_type, dy, x_shape, channels_last)
     if "Indices" in named:
-        _check_shape(op_type, "Indices", named["Indices"], dy.shape)
+        check_shape(op_type, "Indices", named["Indices"], dy.shape)
         check_indices(op_type, named["Indices"], math.prod(x_shape))
     if "Positions" in named:
-        _check_shape(op_type, "Positions", named["Positions"], dy.shape)
+        check_shape(op_type, "Positions", named["Positions"], dy.shape)
         _check_positions(op_type, channels_first(named["Positions"], channels_last), axes)
 
 
@@ -94,7 +94,7 @@ def _x_shape(op: str, named: Mapping[str, Array]) -> Shape:
     return shape
 
 
-def _check_shape(op: str, name: str, value: Array, expected: Shape) -> None:
+def check_shape(op: str, name: str, value: Array, expected: Shape) -> None:
     if value.shape != expected:
         raise GeometryError(f"{op}: {name} has shape {list(value.shape)}, expected {list(expected)}")
 

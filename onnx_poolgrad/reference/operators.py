@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 from onnx.reference.op_run import OpRun
 
 from onnx_poolgrad.discovery import import_all
@@ -78,9 +79,6 @@ _STANDARD: Mapping[str, Function] = {
     "Gelu": activations.gelu,
     "Gemm": arithmetic.gemm,
     "GlobalAveragePool": forward_pools.global_average_pool,
-    "GlobalLpPool": forward_pools.global_lp_pool,
-    "GlobalMaxPool": forward_pools.global_max_pool,
-    "LRN": normalization.lrn,
     "LayerNormalization": normalization.layer_normalization,
     "LogSoftmax": activations.log_softmax,
     "LpPool": forward_pools.lp_pool,
@@ -88,9 +86,8 @@ _STANDARD: Mapping[str, Function] = {
     "MaxPool": forward_pools.max_pool,
     "MaxUnpool": forward_pools.max_unpool,
     "NegativeLogLikelihoodLoss": losses.negative_log_likelihood_loss,
-    "Pad": indexing.pad,
-    "ReduceMean": arithmetic.reduce_mean,
-    "ReduceSum": arithmetic.reduce_sum,
+    "ReduceMean": partial(arithmetic.reduce, np.mean),
+    "ReduceSum": partial(arithmetic.reduce, np.sum),
     "Resize": resize.resize,
     "ScatterElements": indexing.scatter_elements,
     "ScatterND": indexing.scatter_nd,
@@ -153,7 +150,7 @@ _MICROSOFT: Mapping[str, Function] = {
     "QuickGelu": activations.quick_gelu,
     "QuickGeluGrad": activations.quick_gelu_grad,
     "ReduceAllL2": arithmetic.reduce_all_l2,
-    "ReduceSumTraining": arithmetic.reduce_sum,
+    "ReduceSumTraining": partial(arithmetic.reduce, np.sum),
     "ReluGrad": activations.relu_grad,
     "ResizeGrad": resize.resize_grad,
     "SGDOptimizerV2": updates.sgd,

@@ -18,7 +18,6 @@ class Tap(NamedTuple):
     """`x[cells]` lies under this tap in the windows `y[windows]`; in all others the tap is in padding."""
 
     number: int
-    offset: Shape
     windows: Selection
     cells: Selection
 
@@ -30,7 +29,7 @@ def taps(axes: Sequence[Axis]) -> Iterator[Tap]:
         number = 0
         for axis, index in zip(axes, offset, strict=True):
             number = number * axis.kernel + index
-        yield Tap(number, offset, (..., *windows), (..., *cells))
+        yield Tap(number, (..., *windows), (..., *cells))
 
 
 def _axis_taps(axis: Axis) -> Iterator[tuple[int, slice, slice]]:

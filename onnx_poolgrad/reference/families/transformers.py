@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx_poolgrad.reference.arrays import Array, Shape, like, plus, wide
+from onnx_poolgrad.reference.nodes.activations import log_probabilities
 from onnx_poolgrad.reference.nodes.losses import softmax_cross_entropy_loss_grad
 
 _PRIME = 2**31 - 1
@@ -74,8 +75,7 @@ def cross_entropy(logits: Array, labels: Array, shares: Array, **_: Any) -> tupl
     losses, gradient, rows = np.zeros(len(logits)), np.zeros(logits.shape), np.flatnonzero(shares)
     if ((labels[rows] < 0) | (labels[rows] >= logits.shape[1])).any():
         raise ValueError(f"labels are out of range: expected 0 to {logits.shape[1] - 1}")
-    shifted = wide(logits[rows]) - logits[rows].max(1, keepdims=True)
-    logs = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    logs = log_probabilities(logits[rows], (1,))
     losses[rows] = -logs[np.arange(len(rows)), labels[rows]]
     gradient[rows] = np.exp(logs)
     gradient[rows, labels[rows]] -= 1

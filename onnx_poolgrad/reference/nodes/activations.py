@@ -59,11 +59,11 @@ def fast_gelu_grad(dy: Array, x: Array, bias: Array | None = None) -> Array:
 
 
 def quick_gelu(x: Array, alpha: float = 1.702) -> Array:
-    return like(wide(x) * _sigmoid(alpha * wide(x)), x)
+    return like(wide(x) * sigmoid(alpha * wide(x)), x)
 
 
 def quick_gelu_grad(dy: Array, x: Array, alpha: float = 1.702) -> Array:
-    gate = _sigmoid(alpha * wide(x))
+    gate = sigmoid(alpha * wide(x))
     return like(wide(dy) * gate * (1 + alpha * wide(x) * (1 - gate)), dy)
 
 
@@ -109,5 +109,5 @@ def _gelu_tanh(z: Array) -> Any:
     return np.tanh(_TANH_SCALE * z * (1 + _TANH_CUBIC * z * z))
 
 
-def _sigmoid(z: Array) -> Any:
+def sigmoid(z: Array) -> Any:
     return 1 / (1 + np.exp(-z))

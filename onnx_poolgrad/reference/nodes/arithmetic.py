@@ -34,12 +34,17 @@ def gemm(
     return like(product, a)
 
 
-def reduce_sum(x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
-    return _reduce(np.sum, x, axes, keepdims, noop_with_empty_axes)
-
-
-def reduce_mean(x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
-    return _reduce(np.mean, x, axes, keepdims, noop_with_empty_axes)
+def reduce(
+    reduction: Callable[..., Any],
+    x: Array,
+    axes: Any = None,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Array:
+    listed = () if axes is None else tuple(np.ravel(axes).tolist())
+    if noop_with_empty_axes and not listed:
+        return x
+    return like(reduction(_exact(x), axis=listed or None, keepdims=bool(keepdims)), x)
 
 
 def scale(x: Array, factor: Array, scale_down: int = 0) -> Array:
@@ -72,13 +77,6 @@ def unbroadcast(gradient: Array, operand: Array) -> Array:
     aligned = (1,) * (gradient.ndim - operand.ndim) + operand.shape
     axes = tuple(axis for axis, size in enumerate(aligned) if size == 1)
     return like(np.sum(gradient, axis=axes).reshape(operand.shape), operand)
-
-
-def _reduce(reduction: Callable[..., Any], x: Array, axes: Any, keepdims: int, noop: int) -> Array:
-    listed = () if axes is None else tuple(np.ravel(axes).tolist())
-    if noop and not listed:
-        return x
-    return like(reduction(_exact(x), axis=listed or None, keepdims=bool(keepdims)), x)
 
 
 def _exact(x: Array) -> Array:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.reference.arrays import Array, along, like, wide
+from onnx_poolgrad.reference.arrays import Array, like, wide
+from onnx_poolgrad.reference.families import normalization as fused
 from onnx_poolgrad.reference.nodes import normalization, resize
 
 DOMAIN = "org.pytorch.aten"
@@ -71,11 +72,8 @@ def _selected_backward(dy: Array, axis: Array, places: Array, shape: Array, keep
 
 def _group_norm(x: Array, scale: Array, bias: Array, *settings: Array) -> tuple[Array, ...]:
     groups, epsilon = (value.item() for value in settings[3:5])
-    rows = wide(x).reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
-    mean, inverse = rows.mean(2), (rows.var(2) + epsilon) ** -0.5
-    unit = ((rows - mean[..., None]) * inverse[..., None]).reshape(x.shape)
-    y = unit * along(1, x.ndim, wide(scale)) + along(1, x.ndim, wide(bias))
-    return like(y, x), like(mean, x), like(inverse, x)
+    grouping = {"over": "group", "groups": groups, "channels_last": 0}
+    return fused.normalization(x, scale, bias, *[np.zeros(0)] * 3, epsilon=epsilon, **grouping)[:3]
 
 
 def _group_norm_backward(dy: Array, x: Array, mean: Array, inverse: Array, scale: Array, *_: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.window import Axis, Window
 from onnx_poolgrad.reference.arrays import Array, Shape, along, like, wide
+from onnx_poolgrad.reference.checks import check_shape
 from onnx_poolgrad.reference.taps import output_shape, taps
 
 # The batch is unfolded in parts of about this many values, which bounds the memory.
@@ -31,7 +32,7 @@ def conv_grad(dy: Array, x: Array, w: Array, group: int = 1, **attributes: Any) 
     """dX, dW and dB."""
     _check_channels("ConvGrad", x, w, w.shape[1] * group, group)
     axes = _conv_axes(x, w, attributes)
-    _check_dy("ConvGrad", dy, (len(x), len(w), *(axis.output for axis in axes)))
+    check_shape("ConvGrad", "dY", dy, (len(x), len(w), *(axis.output for axis in axes)))
     dw = _weight_gradient(x, dy, axes, group).reshape(w.shape)
     return like(_spread(dy, w, axes, group), x), like(dw, w), _bias_gradient(dy)
 
@@ -42,7 +43,7 @@ def conv_transpose_grad(
     """dX, dW and dB: Conv's rules, with input and output swapped."""
     _check_channels("ConvTransposeGrad", x, w, w.shape[0], group)
     axes = _transpose_axes(x, w, attributes)
-    _check_dy("ConvTransposeGrad", dy, (len(x), w.shape[1] * group, *(axis.size for axis in axes)))
+    check_shape("ConvTransposeGrad", "dY", dy, (len(x), w.shape[1] * group, *(axis.size for axis in axes)))
     dw = _weight_gradient(dy, x, axes, group).reshape(w.shape)
     return like(_correlate(dy, w, axes, group), x), like(dw, w), _bias_gradient(dy)
 
@@ -158,8 +159,3 @@ def _check_channels(op: str, x: Array, w: Array, channels: int, group: int) -> N
         raise GeometryError(
             f"{op}: W of shape {list(w.shape)} in {group} groups does not fit {list(x.shape)}"
         )
-
-
-def _check_dy(op: str, dy: Array, expected: Shape) -> None:
-    if dy.shape != expected:
-        raise GeometryError(f"{op}: dY has shape {list(dy.shape)}, expected {list(expected)}")

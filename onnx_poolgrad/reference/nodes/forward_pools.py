@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.window import Axis, Window, flag
 from onnx_poolgrad.reference.arrays import Array, like, wide
-from onnx_poolgrad.reference.checks import check_indices
+from onnx_poolgrad.reference.checks import check_indices, check_shape
 from onnx_poolgrad.reference.pooling import NO_WINNER, counts, find_winners
 from onnx_poolgrad.reference.taps import cells_under, output_shape, taps
 
@@ -43,14 +42,6 @@ def global_average_pool(x: Array) -> Array:
     return like(wide(x).mean(axis=tuple(range(2, x.ndim)), keepdims=True), x)
 
 
-def global_max_pool(x: Array) -> Array:
-    return like(wide(x).max(axis=tuple(range(2, x.ndim)), keepdims=True), x)
-
-
-def global_lp_pool(x: Array, p: float = 2) -> Array:
-    return like((np.abs(wide(x)) ** p).sum(axis=tuple(range(2, x.ndim)), keepdims=True) ** (1 / float(p)), x)
-
-
 def max_unpool(x: Array, indices: Array, shape: Array | None = None, **attributes: Any) -> Array:
     """Indices are flat over the output, as MaxPool's are over its input. The last of equal indices stays."""
     if shape is None:
@@ -60,8 +51,7 @@ def max_unpool(x: Array, indices: Array, shape: Array | None = None, **attribute
             for i, size in enumerate(x.shape[2:])
         ]
         shape = np.array([*x.shape[:2], *sizes])
-    if indices.shape != x.shape:
-        raise GeometryError(f"MaxUnpool: Indices has shape {list(indices.shape)}, expected {list(x.shape)}")
+    check_shape("MaxUnpool", "Indices", indices, x.shape)
     y = np.zeros(shape.tolist(), x.dtype)
     check_indices("MaxUnpool", indices, y.size)
     y.put(indices, x)

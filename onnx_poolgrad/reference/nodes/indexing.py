@@ -66,24 +66,6 @@ def scatter_nd(x: Array, indices: Array, updates: Array, reduction: str = "none"
     return _scatter(x, tuple(np.moveaxis(indices, -1, 0)), updates, reduction)
 
 
-def pad(x: Array, pads: Any, value: Any = None, axes: Any = None, mode: Any = "constant") -> Array:
-    """Negative pads crop, and do so first."""
-    widths = np.zeros((x.ndim, 2), np.int64)
-    widths[np.arange(x.ndim) if axes is None else axes] = np.reshape(pads, (2, -1)).T
-    shape = np.add(x.shape, widths.sum(axis=1))
-    if (shape < 0).any():
-        raise GeometryError(f"Pad: pads is {np.ravel(pads).tolist()}, which crops more than {list(x.shape)}")
-    kept = x[tuple(slice(max(0, -begin), end if end < 0 else None) for begin, end in widths)]
-    if mode != "constant":
-        return np.asarray(np.pad(kept, widths.clip(min=0), mode))
-    y = np.zeros(shape, x.dtype) if value is None else np.full(shape, np.ravel(value)[0], x.dtype)
-    if kept.size:
-        y[tuple(slice(at, at + size) for at, size in zip(widths[:, 0].clip(0), kept.shape, strict=True))] = (
-            kept
-        )
-    return y
-
-
 def flatten(x: Array, axis: int = 1) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 

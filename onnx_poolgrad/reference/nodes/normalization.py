@@ -1,4 +1,4 @@
-"""Batch, layer and local response normalisation, and Dropout."""
+"""Batch, layer and RMS normalisation, and Dropout."""
 
 from __future__ import annotations
 
@@ -95,12 +95,6 @@ def simplified_layer_normalization_grad(
     unit, scaled = wide(x) * wide(inverse), wide(dy) * wide(scale)
     overlap = (scaled * unit).mean(tuple(range(axis % x.ndim, x.ndim)), keepdims=True)
     return like((scaled - unit * overlap) * wide(inverse), x), unbroadcast(wide(dy) * unit, scale)
-
-
-def lrn(x: Array, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Array:
-    squares = np.pad(wide(x) ** 2, [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (x.ndim - 2))
-    sums = wide(sum(squares[:, first : first + x.shape[1]] for first in range(size)))
-    return like(wide(x) / (bias + float(alpha) / size * sums) ** beta, x)
 
 
 def dropout(

@@ -12,6 +12,7 @@ import numpy as np
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.reference.arrays import Array, like, wide
+from onnx_poolgrad.reference.nodes.activations import sigmoid
 
 _USUAL_ACTIVATIONS = (["sigmoid", "tanh"], ["sigmoid", "tanh", "tanh"])
 _NEUTRAL = ("direction", "hidden_size", "linear_before_reset")
@@ -60,10 +61,6 @@ def _by_direction(
     )
 
 
-def _sigmoid(x: Array) -> Array:
-    return 0.5 + 0.5 * np.tanh(x / 2)
-
-
 def _or_zeros(value: Array | None, *shape: int) -> Array:
     return np.zeros(shape) if value is None else value
 
@@ -77,7 +74,7 @@ def _lstm(x: Array, w: Array, r: Array, b: Array | None, *first: Array | None) -
     bias, steps = _or_zeros(b, 2 * len(r)).reshape(2, -1).sum(0), []
     for row in x:
         *sums, candidate = np.split(row @ w.T + h @ r.T + bias, 4, 1)
-        i, o, f, g = *map(_sigmoid, sums), np.tanh(candidate)
+        i, o, f, g = *map(sigmoid, sums), np.tanh(candidate)
         c = f * c + i * g
         h = o * np.tanh(c)
         steps.append((h, c, np.hstack([i, o, f, g])))
@@ -104,7 +101,7 @@ def _gru(is_linear: int, x: Array, w: Array, r: Array, b: Array | None, h0: Arra
     h, (outer, inner) = _or_zeros(h0, x.shape[1], size), _or_zeros(b, 6 * size).reshape(2, -1)
     for row in x:
         given, recalled = np.split(row @ w.T + outer, 3, 1), np.split(h @ r.T + inner, 3, 1)
-        z, reset = _sigmoid(given[0] + recalled[0]), _sigmoid(given[1] + recalled[1])
+        z, reset = sigmoid(given[0] + recalled[0]), sigmoid(given[1] + recalled[1])
         memory = reset * recalled[2] if is_linear else (reset * h) @ r[2 * size :].T + inner[2 * size :]
         g = np.tanh(given[2] + memory)
         h = (1 - z) * g + z * h

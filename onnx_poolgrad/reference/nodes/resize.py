@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
 from onnx_poolgrad.reference.arrays import Array, Shape, along, like, wide
+from onnx_poolgrad.reference.checks import check_shape
 
 # A scale such as 1.3 is not exact in float32, so a coordinate this near to halfway counts as halfway.
 TIE_WIDTH = 1e-6
@@ -48,14 +49,11 @@ def resize_grad(
                 "ResizeGrad: dY does not tell the scale that keep_aspect_ratio_policy chose"
             )
         sizes = np.array([dy.shape[axis] for axis in _resized_axes(x.ndim, attributes)])
-    shape, samplings = (
-        list(x.shape),
-        list(_samplings(x.shape, _given(roi), _given(scales), sizes, attributes)),
-    )
+    shape = list(x.shape)
+    samplings = list(_samplings(x.shape, _given(roi), _given(scales), sizes, attributes))
     for sampling in samplings:
         shape[sampling.axis] = sampling.cells.shape[1]
-    if list(dy.shape) != shape:
-        raise GeometryError(f"ResizeGrad: dY has shape {list(dy.shape)}, expected {shape}")
+    check_shape("ResizeGrad", "dY", dy, tuple(shape))
 
     gradient = wide(dy)
     for axis, cells, weights, _ in samplings:
