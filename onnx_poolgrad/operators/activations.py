@@ -8,29 +8,22 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
-from onnx_poolgrad.operators.registry import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, one_of
 
-ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu", "silu", "hard_swish", "gelu", "gelu_tanh")
+ACTIVATIONS = one_of(("none", "relu", "relu6", "leaky_relu", "silu", "hard_swish", "gelu", "gelu_tanh"))
 JUDGED_BY_RESULT = ("relu", "relu6", "leaky_relu")
 """The gradient of these can be told from Y as well as from X."""
 ACTIVATION_ATTRIBUTES = ("activation", "alpha")
 BY_PRODUCT = "by_product"
 """Says that dY is finite at dead units, so that the fallback may multiply by a mask, which is faster."""
 
+_VALID = {"activation": ACTIVATIONS}
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
-
-
-def check_activation(given: Mapping[str, Any], where: str) -> None:
-    if given.get("activation", "none") not in ACTIVATIONS:
-        raise GeometryError(
-            f"{where}: activation is {given['activation']!r}, expected one of {', '.join(ACTIVATIONS)}"
-        )
 
 
 def activation_gradient(b: Builder, dy: ir.Value, x: ir.Value, **settings: Any) -> ir.Value:
@@ -113,16 +106,7 @@ def _backward(b: Builder, node: ir.Node) -> Replacement:
 
 
 OPERATORS = [
-    Operator(
-        "Activation",
-        ("X", "Gate"),
-        ("Y",),
-        ACTIVATION_ATTRIBUTES,
-        like(0),
-        _forward,
-        check_activation,
-        has_kernel=in_float32,
-    ),
+    Operator("Activation", ("X", "Gate"), ("Y",), ACTIVATION_ATTRIBUTES, like(0), _forward, _VALID),
     Operator(
         "ActivationGrad",
         ("dY", "X", "Gate"),
@@ -130,7 +114,6 @@ OPERATORS = [
         (*ACTIVATION_ATTRIBUTES, BY_PRODUCT),
         like(1, 2),
         _backward,
-        check_activation,
-        has_kernel=in_float32,
+        _VALID,
     ),
 ]

@@ -17,8 +17,8 @@ from onnx_poolgrad.graph.facts import Fact, input_fact
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.convolution.products import plus
-from onnx_poolgrad.operators.dropout import check_ratio, dropped, kept_cells
-from onnx_poolgrad.operators.registry import Operator, in_float32
+from onnx_poolgrad.operators.dropout import RATIO, dropped, kept_cells
+from onnx_poolgrad.operators.registry import Operator
 
 SWAP_TIME_AND_HEADS = [0, 2, 1, 3]
 _OPERANDS = ("Q", "K", "V", "Bias", "key")
@@ -100,8 +100,6 @@ def _forward_shapes(node: ir.Node) -> list[Fact]:
     return [Fact(dtype, [*q[:3], v[3]]), Fact(dtype, [*rows, 2])]
 
 
-_KEY = {"key": ir.DataType.INT64}
-
 OPERATORS = [
     Operator(
         "FusedAttention",
@@ -110,9 +108,7 @@ OPERATORS = [
         _ATTRIBUTES,
         _forward_shapes,
         _forward,
-        check_ratio,
-        _KEY,
-        in_float32,
+        {"ratio": RATIO},
     ),
     Operator(
         "FusedAttentionGrad",
@@ -121,8 +117,6 @@ OPERATORS = [
         _ATTRIBUTES,
         like(1, 2, 3),
         _backward,
-        check_ratio,
-        _KEY,
-        in_float32,
+        {"ratio": RATIO},
     ),
 ]

@@ -14,7 +14,7 @@ from onnx_poolgrad.graph.facts import Fact, input_fact
 from onnx_poolgrad.graph.nodes import attributes, is_absent, rank_of, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.guards import checked, range_faults
-from onnx_poolgrad.operators.registry import Operator, in_float32, never
+from onnx_poolgrad.operators.registry import Operator, never
 
 
 def label_shares(
@@ -93,8 +93,6 @@ OPERATORS = [
         (),
         _loss_shapes,
         _cross_entropy,
-        integers={"labels": ir.DataType.INT64},
-        has_kernel=in_float32,
     ),
     Operator(
         "CrossEntropyGrad",

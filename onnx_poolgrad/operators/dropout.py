@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.convolution.products import plus
-from onnx_poolgrad.operators.registry import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, Valid
 
 PRIME = 2**31 - 1
 KEY_LENGTH = 4
+RATIO = Valid(lambda ratio: isinstance(ratio, float) and 0 <= ratio < 1, "at least 0 and less than 1")
 
 
 def random_key(b: Builder, seed: int | None = None) -> ir.Value:
@@ -53,11 +52,6 @@ def dropped(b: Builder, x: ir.Value, kept: ir.Value | None, ratio: float) -> ir.
     return x if kept is None else b.shaped_like(b.Where(kept, b.Mul(x, 1 / (1 - ratio)), 0), x)
 
 
-def check_ratio(given: Mapping[str, Any], where: str) -> None:
-    if not isinstance(ratio := given.get("ratio", 0.0), float) or not 0 <= ratio < 1:
-        raise GeometryError(f"{where}: ratio is {ratio!r}, expected at least 0 and less than 1")
-
-
 def _dropout(b: Builder, node: ir.Node) -> Replacement:
     (x, key, addend), ratio = required_inputs(node, 3), attributes(node).get("ratio", 0.0)
     return plus(b, dropped(b, x, kept_cells(b, x, key, ratio), ratio), addend)
@@ -71,8 +65,6 @@ OPERATORS = [
         ("ratio",),
         like(0),
         _dropout,
-        check_ratio,
-        {"key": ir.DataType.INT64},
-        in_float32,
+        {"ratio": RATIO},
     )
 ]

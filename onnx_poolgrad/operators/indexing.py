@@ -12,7 +12,7 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import Fact, input_fact, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import rank_of, required_inputs
-from onnx_poolgrad.operators.registry import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator
 
 
 def listed_sizes(b: Builder, x_shape: ir.Value) -> list[Size]:
@@ -144,22 +144,6 @@ def _table_shape(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 0).dtype, listed_dims(node.inputs[2]) or [None, None])]
 
 
-def _table_ranks(node: ir.Node) -> list[Fact]:
-    dy, indices = input_fact(node, 0), input_fact(node, 1)
-    ranks = [Fact(fact.dtype, [None] * len(fact.dims or ())) for fact in (dy, indices)]
-    return [*ranks, Fact(ir.DataType.INT64, [None, None])]
-
-
 OPERATORS = [
-    Operator(
-        "EmbeddingGrad",
-        ("dY", "indices", "x_shape"),
-        ("dX",),
-        (),
-        _table_shape,
-        _table_gradient,
-        integers={"indices": ir.DataType.INT64, "x_shape": ir.DataType.INT64},
-        has_kernel=in_float32,
-        assumed=_table_ranks,
-    ),
+    Operator("EmbeddingGrad", ("dY", "indices", "x_shape"), ("dX",), (), _table_shape, _table_gradient),
 ]

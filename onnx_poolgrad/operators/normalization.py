@@ -11,7 +11,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement
@@ -19,14 +18,14 @@ from onnx_poolgrad.graph.facts import Dim, Fact, input_fact
 from onnx_poolgrad.graph.nodes import attributes, is_absent, rank_of, required_inputs
 from onnx_poolgrad.operators.activations import (
     ACTIVATION_ATTRIBUTES,
+    ACTIVATIONS,
     BY_PRODUCT,
     activated,
     before_activation,
-    check_activation,
 )
-from onnx_poolgrad.operators.registry import Operator, in_float32
+from onnx_poolgrad.operators.registry import POSITIVE, Operator, in_float32, one_of
 
-_KINDS = ("batch", "group", "last", "rms")
+_VALID = {"activation": ACTIVATIONS, "over": one_of(("batch", "group", "last", "rms")), "groups": POSITIVE}
 _SHARED = ("over", "groups", "channels_last", *ACTIVATION_ATTRIBUTES)
 
 
@@ -206,12 +205,8 @@ def _forward_shapes(node: ir.Node) -> list[Fact]:
     x, given = input_fact(node, 0), attributes(node)
     dims: list[Dim] = list(x.dims or [None, None])
     if input_fact(node, 5).dims == [0]:
-        rows = dims[:-1]
-        count = (
-            math.prod(n for n in rows if isinstance(n, int))
-            if all(isinstance(n, int) for n in rows)
-            else None
-        )
+        rows = [size for size in dims[:-1] if isinstance(size, int)]
+        count = math.prod(rows) if rows == dims[:-1] else None
         by_kind = {
             "batch": [dims[-1 if _has_channels_last(given) else 1]],
             "group": [dims[0], given.get("groups", 1)],
@@ -226,14 +221,6 @@ def _backward_shapes(node: ir.Node) -> list[Fact]:
     return [x, weights, weights, x if given.get("with_sum") else Fact(x.dtype, [0])]
 
 
-def _check(given: Mapping[str, Any], where: str) -> None:
-    check_activation(given, where)
-    if given.get("over", "batch") not in _KINDS:
-        raise GeometryError(f"{where}: over is {given['over']!r}, expected one of {', '.join(_KINDS)}")
-    if not isinstance(groups := given.get("groups", 1), int) or groups < 1:
-        raise GeometryError(f"{where}: groups is {groups!r}, expected at least 1")
-
-
 def _has_kernel(node: ir.Node) -> bool:
     return in_float32(node) and bool(attributes(node).get("channels_last", 1))
 
@@ -246,7 +233,7 @@ OPERATORS = [
         (*_SHARED, "epsilon"),
         _forward_shapes,
         normalized_in_parts,
-        _check,
+        _VALID,
         has_kernel=_has_kernel,
     ),
     Operator(
@@ -256,7 +243,7 @@ OPERATORS = [
         (*_SHARED, "frozen", "with_sum", BY_PRODUCT),
         _backward_shapes,
         _backward,
-        _check,
+        _VALID,
         has_kernel=_has_kernel,
     ),
 ]

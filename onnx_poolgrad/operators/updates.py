@@ -16,7 +16,7 @@ from onnx_poolgrad.graph.facts import Fact, dims_of, fact_of, input_fact
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
-from onnx_poolgrad.operators.registry import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator
 
 _CLIPPING_EPS = 1e-6  # PyTorch's
 
@@ -76,7 +76,6 @@ OPERATORS = [
         (),
         like(0, 0, 0),
         functools.partial(_form, _adamw_update),
-        has_kernel=in_float32,
         assumed=_assumed,
     ),
     Operator(
@@ -86,16 +85,7 @@ OPERATORS = [
         (),
         like(0, 2),
         functools.partial(_form, _sgd_update),
-        has_kernel=in_float32,
         assumed=_assumed,
     ),
-    Operator(
-        "L2Norm",
-        ("X",),
-        ("Y",),
-        (),
-        lambda node: [Fact(input_fact(node, 0).dtype, [1])],
-        _l2_norm,
-        has_kernel=in_float32,
-    ),
+    Operator("L2Norm", ("X",), ("Y",), (), lambda node: [Fact(input_fact(node, 0).dtype, [1])], _l2_norm),
 ]

@@ -23,7 +23,7 @@ from onnx_poolgrad.graph.domains import CONTRIB_DOMAIN, DOMAIN, PYTHON_DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, model_nodes, required_inputs
 from onnx_poolgrad.operators.guards import checked
-from onnx_poolgrad.operators.registry import SCHEMAS, in_any_type
+from onnx_poolgrad.operators.registry import INTEGER_TYPES, SCHEMAS, in_any_type
 from onnx_poolgrad.rewrites.backends.backend import Compilation
 from onnx_poolgrad.rewrites.backends.functions import add_functions
 
@@ -74,7 +74,7 @@ def _python_call(b: Builder, node: ir.Node) -> Replacement:
     *results, faults = b.multi(
         _python_name(node.op_type, wide),
         *(
-            b.cast(value, schema.integers.get(name, wide))
+            b.cast(value, INTEGER_TYPES.get(name, wide))
             for name, value in zip(schema.inputs, inputs, strict=True)
         ),
         outputs=len(schema.outputs) + 1,
@@ -84,11 +84,11 @@ def _python_call(b: Builder, node: ir.Node) -> Replacement:
     )
     faults.dtype = ir.DataType.INT64
     for name, result in zip(schema.outputs, results, strict=True):
-        result.dtype = schema.integers.get(name, wide)
+        result.dtype = INTEGER_TYPES.get(name, wide)
     # Nothing may read any result of a failed call. onnxruntime cannot multiply bytes, as the check does.
     safe = (b.cast(y, ir.DataType.INT64) if y.dtype == ir.DataType.UINT8 else y for y in results)
     return [
-        b.cast(checked(b, result, [faults], _COMPLAINT), schema.integers.get(name, dtype_of(inputs[0])))
+        b.cast(checked(b, result, [faults], _COMPLAINT), INTEGER_TYPES.get(name, dtype_of(inputs[0])))
         for name, result in zip(schema.outputs[: len(node.outputs)], safe, strict=False)
     ]
 
@@ -108,7 +108,7 @@ def _declare_operators() -> None:
         for dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
             # Its type numbers are ONNX's.
             inputs, outputs = (
-                [schema.integers.get(name, dtype) for name in names]
+                [INTEGER_TYPES.get(name, dtype) for name in names]
                 for names in (schema.inputs, schema.outputs)
             )
             onnx_op(

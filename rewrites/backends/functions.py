@@ -19,7 +19,7 @@ from onnx_poolgrad.errors import UnsupportedError, warn
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals
-from onnx_poolgrad.graph.facts import Fact
+from onnx_poolgrad.graph.facts import Fact, listed_dims
 from onnx_poolgrad.graph.nodes import all_graphs, attributes, dtype_of, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import tidy
@@ -94,9 +94,11 @@ def _signature(node: ir.Node) -> _Signature:
 
 
 def _ranks(node: ir.Node) -> list[Fact]:
-    inputs = required_inputs(node, len(node.inputs))
-    ranks = [None if x.shape is None else [0] if is_absent(x) else [None] * len(x.shape) for x in inputs]
-    return list(map(Fact, map(dtype_of, inputs), ranks))
+    facts = []
+    for name, x in zip(SCHEMAS[node.op_type].inputs, required_inputs(node, len(node.inputs)), strict=True):
+        dims = listed_dims(x) if name == "x_shape" else x.shape
+        facts.append(Fact(dtype_of(x), None if dims is None else [0] if is_absent(x) else [None] * len(dims)))
+    return facts
 
 
 @functools.lru_cache(maxsize=1024)

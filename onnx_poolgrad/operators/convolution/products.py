@@ -8,7 +8,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Fact, input_fact
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
-from onnx_poolgrad.operators.registry import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator
 
 
 def plus(b: Builder, result: ir.Value, addend: ir.Value) -> ir.Value:
@@ -47,15 +47,7 @@ def _gradient_shapes(node: ir.Node) -> list[Fact]:
 
 
 OPERATORS = [
-    Operator(
-        "MatrixProduct",
-        ("X", "W", "Addend"),
-        ("Y",),
-        ("transposed",),
-        _product_shapes,
-        _product,
-        has_kernel=in_float32,
-    ),
+    Operator("MatrixProduct", ("X", "W", "Addend"), ("Y",), ("transposed",), _product_shapes, _product),
     Operator(
         "MatrixProductWeightGrad",
         ("dY", "X"),
@@ -63,6 +55,5 @@ OPERATORS = [
         ("transposed", "with_bias"),
         _gradient_shapes,
         _weight_gradient,
-        has_kernel=in_float32,
     ),
 ]

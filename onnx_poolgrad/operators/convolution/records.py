@@ -6,7 +6,7 @@ fusion or the standard form takes away again.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -23,7 +23,7 @@ from onnx_poolgrad.operators.convolution.gradients import bias_gradient, fitting
 from onnx_poolgrad.operators.convolution.inputs import convolve, convolve_transposed
 from onnx_poolgrad.operators.convolution.products import plus, rows_of
 from onnx_poolgrad.operators.convolution.weights import weight_gradient
-from onnx_poolgrad.operators.registry import SCHEMAS, Operator, in_float32
+from onnx_poolgrad.operators.registry import POSITIVE, SCHEMAS, Operator, in_float32
 
 _ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "auto_pad", "group", "channels_last")
 _T = TypeVar("_T")
@@ -131,15 +131,8 @@ def _assumed(node: ir.Node) -> list[Fact]:
     return facts
 
 
-def _check(given: Mapping[str, Any], where: str) -> None:
-    Window.from_attributes(given, where)
-    if not isinstance(groups := given.get("group", 1), int) or groups < 1:
-        raise GeometryError(f"{where}: group is {groups!r}, expected at least 1")
-
-
 _TRAITS: dict[str, Any] = {
-    "check": _check,
-    "integers": {"x_shape": ir.DataType.INT64},
+    "valid": {"group": POSITIVE},
     "has_kernel": lambda node: in_float32(node) and _is_last(node),
     "assumed": _assumed,
 }

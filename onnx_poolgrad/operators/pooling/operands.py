@@ -14,12 +14,11 @@ from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.graph.window import MAX_SPATIAL_AXES
 from onnx_poolgrad.operators.guards import checked, shape_faults
-from onnx_poolgrad.operators.registry import SCHEMAS
+from onnx_poolgrad.operators.registry import INTEGER_TYPES, SCHEMAS
 
 Item = TypeVar("Item")
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-INTEGER_TYPES = {"x_shape": ir.DataType.INT64, "Indices": ir.DataType.INT64, "Positions": ir.DataType.UINT8}
 
 
 def tensor_rank(node: ir.Node) -> int:

@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.shape_rules import like, pooled, shaped_by
-from onnx_poolgrad.graph.window import NO_POSITION, WINDOW_ATTRIBUTES, Window, adaptive_output_size, flag
+from onnx_poolgrad.graph.window import WINDOW_ATTRIBUTES
 from onnx_poolgrad.operators.pooling import forms
-from onnx_poolgrad.operators.pooling.operands import INTEGER_TYPES, element_type, tensor_rank
-from onnx_poolgrad.operators.registry import SCHEMAS, Operator
+from onnx_poolgrad.operators.pooling.operands import element_type, tensor_rank
+from onnx_poolgrad.operators.registry import INTEGER_TYPES, SCHEMAS, Operator, Valid, in_any_type
 
 _WINDOWED = (*WINDOW_ATTRIBUTES, "channels_last")
 _ADAPTIVE = ("output_size", "channels_last")
-
-
-def _check(name: str, attributes: Mapping[str, Any], where: str) -> None:
-    for setting in ("channels_last", "count_include_pad", "storage_order"):
-        flag(where, setting, attributes.get(setting))
-    divisor = attributes.get("divisor_override", 0)
-    if not isinstance(divisor, Integral) or int(divisor) < 0:
-        raise GeometryError(f"{where}: divisor_override is {divisor!r}, expected an integer of at least 0")
-    if "output_size" in SCHEMAS[name].attributes:
-        adaptive_output_size(attributes, where)
-    if "kernel_shape" in SCHEMAS[name].attributes:
-        taps = Window.from_attributes(attributes, where).taps
-        if "Positions" in name and taps > NO_POSITION:
-            raise GeometryError(f"{where}: the window has {taps} taps, expected at most {NO_POSITION}")
+_FLAG = Valid(lambda flag: flag is None or (isinstance(flag, Integral) and int(flag) in (0, 1)), "0 or 1")
+_VALID = {
+    **dict.fromkeys(("channels_last", "count_include_pad", "storage_order"), _FLAG),
+    "divisor_override": Valid(lambda n: isinstance(n, Integral) and int(n) >= 0, "an integer of at least 0"),
+}
 
 
 def _assumed(node: ir.Node) -> list[Fact]:
@@ -43,8 +31,7 @@ def _assumed(node: ir.Node) -> list[Fact]:
 
 def _pool(name: str, inputs: str, outputs: str, *rest: Any) -> Operator:
     names = tuple(inputs.split()), tuple(outputs.split())
-    check = functools.partial(_check, name)
-    return Operator(name, *names, *rest, check=check, integers=INTEGER_TYPES, assumed=_assumed)  # type: ignore[misc]
+    return Operator(name, *names, *rest, valid=_VALID, has_kernel=in_any_type, assumed=_assumed)  # type: ignore[misc]
 
 
 OPERATORS = [

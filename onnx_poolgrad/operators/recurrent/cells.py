@@ -13,8 +13,6 @@ from onnx_poolgrad.operators.recurrent.curves import ROLES, Curve
 
 Values = list[ir.Value]
 
-GATES = {"rnn": 1, "gru": 3, "lstm": 4}
-
 
 def parts(b: Builder, x: ir.Value, count: int, axis: int = -1) -> Values:
     return list(b.multi("Split", x, outputs=count, axis=axis, num_outputs=count if b.opset >= 18 else None))

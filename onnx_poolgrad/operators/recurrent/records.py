@@ -7,8 +7,7 @@ of the outputs, and are left to other operators. Beyond an entry's length all ou
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -20,14 +19,19 @@ from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, input_fact
 from onnx_poolgrad.graph.loops import item_of, stack_of
 from onnx_poolgrad.graph.nodes import attributes, describe, is_absent, required_inputs
 from onnx_poolgrad.operators.guards import checked, range_faults, shape_faults
-from onnx_poolgrad.operators.recurrent.cells import CELLS, GATES, Values
+from onnx_poolgrad.operators.recurrent.cells import CELLS, Values
 from onnx_poolgrad.operators.recurrent.curves import PARAMETERS, ROLES
-from onnx_poolgrad.operators.registry import Operator, in_float32
+from onnx_poolgrad.operators.registry import Operator, Valid, one_of
 
 _ATTRIBUTES = (
     *("cell", "reverse", "clip", "input_forget"),
     *(f"{role}{suffix}" for role in ROLES for suffix in ("", "_alpha", "_beta")),
 )
+_VALID = {
+    "cell": one_of(CELLS),
+    "clip": Valid(lambda clip: isinstance(clip, float) and clip >= 0, "a float that is not negative"),
+    **dict.fromkeys(ROLES, one_of(PARAMETERS)),
+}
 
 _Step = Callable[[Builder, Values, Values], tuple[Values, Values]]
 """The states and one time's items give the next states, and the pieces to stack."""
@@ -138,20 +142,6 @@ def _backward_shapes(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 6).dtype, dims) for dims in shapes]
 
 
-def _check(given: Mapping[str, Any], where: str) -> None:
-    for name, options in {"cell": GATES, **dict.fromkeys(ROLES, PARAMETERS)}.items():
-        if name in given and given[name] not in options:
-            raise GeometryError(f"{where}: {name} is {given[name]!r}, expected one of {', '.join(options)}")
-    if not isinstance(clip := given.get("clip", 0.0), float) or not clip >= 0:
-        raise GeometryError(f"{where}: clip is {clip!r}, expected a float that is not negative")
-
-
-_TRAITS: dict[str, Any] = {
-    "check": _check,
-    "integers": {"lengths": ir.DataType.INT64},
-    "has_kernel": in_float32,
-}
-
 OPERATORS = [
     Operator(
         "Recurrence",
@@ -160,7 +150,7 @@ OPERATORS = [
         _ATTRIBUTES,
         _forward_shapes,
         _forward,
-        **_TRAITS,
+        _VALID,
     ),
     Operator(
         "RecurrenceGrad",
@@ -169,6 +159,6 @@ OPERATORS = [
         _ATTRIBUTES,
         _backward_shapes,
         _backward,
-        **_TRAITS,
+        _VALID,
     ),
 ]

@@ -8,7 +8,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.regions.taps import INT64, Boxes, Taps
-from onnx_poolgrad.operators.registry import Operator
+from onnx_poolgrad.operators.registry import Operator, in_any_type
 
 
 def _standard_form(b: Builder, node: ir.Node) -> ir.Value:
@@ -38,5 +38,13 @@ def _taps(boxes: Boxes, axis: int) -> Taps:
 
 
 OPERATORS = [
-    Operator("MaxRoiPoolGrad", ("dY", "X", "rois"), ("dX",), ("spatial_scale",), like(1), _standard_form)
+    Operator(
+        "MaxRoiPoolGrad",
+        ("dY", "X", "rois"),
+        ("dX",),
+        ("spatial_scale",),
+        like(1),
+        _standard_form,
+        has_kernel=in_any_type,
+    )
 ]

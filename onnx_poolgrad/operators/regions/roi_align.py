@@ -7,25 +7,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.regions.taps import INT64, Boxes, Taps
-from onnx_poolgrad.operators.registry import Operator
+from onnx_poolgrad.operators.registry import Operator, Valid, in_any_type, one_of
 
 _MOST_SAMPLES = 1024
-_CHOICES = {"mode": ("avg", "max"), "coordinate_transformation_mode": ("half_pixel", "output_half_pixel")}
-
-
-def _check(given: Mapping[str, Any], where: str) -> None:
-    for name, known in _CHOICES.items():
-        if given.get(name, known[0]) not in known:
-            raise GeometryError(f"{where}: {name} is {given[name]!r}, expected {' or '.join(known)}")
-    if given.get("sampling_ratio", 0) not in range(_MOST_SAMPLES + 1):
-        raise GeometryError(
-            f"{where}: sampling_ratio is {given['sampling_ratio']!r}, expected 0 to {_MOST_SAMPLES}"
-        )
+_VALID = {
+    "mode": one_of(("avg", "max")),
+    "coordinate_transformation_mode": one_of(("half_pixel", "output_half_pixel")),
+    "sampling_ratio": Valid(lambda count: count in range(_MOST_SAMPLES + 1), f"0 to {_MOST_SAMPLES}"),
+}
 
 
 def _standard_form(b: Builder, node: ir.Node) -> ir.Value:
@@ -91,7 +84,7 @@ OPERATORS = [
         ("mode", "sampling_ratio", "spatial_scale", "coordinate_transformation_mode"),
         like(1),
         _standard_form,
-        _check,
-        integers={"batch_indices": INT64},
+        _VALID,
+        in_any_type,
     )
 ]
