@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from onnx_poolgrad.operators.registry import SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS, never
 from tests.support import native
 from tests.support.pooling import OPS, Case, assert_close
 
@@ -105,7 +105,9 @@ def test_misspelt_attribute(op, name, value):
 
 @pytest.mark.parametrize("op", OPS)
 def test_attribute_of_another_op(op):
-    others = {name for schema in SCHEMAS.values() for name in schema.attributes} - {*SCHEMAS[op].attributes}
+    # The library cannot list a node's attributes, and so finds only the names that its own operators have.
+    native_ops = [schema for schema in SCHEMAS.values() if schema.has_kernel is not never]
+    others = {name for schema in native_ops for name in schema.attributes} - {*SCHEMAS[op].attributes}
     for name in others:
         with pytest.raises(Exception, match=f"unknown attribute '{name}'"):
             native.session(open_model(sound_case(op, **{name: 1})))
