@@ -109,6 +109,18 @@ def test_grid_sample(mode, corners, padding):
     assert_gradients_match(got, {"x": x.grad.numpy(), "grid": grid.grad.numpy()}, 5e-5)
 
 
+def test_a_sample_on_the_border_itself_does_not_move():
+    text = 'y = GridSample<padding_mode = "border", align_corners = 1>(x, grid)'
+    example = case(text, x=IMAGE, grid=(2, 1, 3, 2))
+    feeds = example.feeds(np.float32)
+    feeds["grid"][:] = [[-1, 1], [1, 0.3], [0.3, -1]]
+    x, grid = (torch.tensor(array, requires_grad=True) for array in feeds.values())
+    y = functional.grid_sample(x, grid, padding_mode="border", align_corners=True)
+    y.backward(dy := y.detach().cos())
+    got = gradients(example.model(), feeds, {"y": dy.numpy()}, example.wrt)
+    assert_gradients_match(got, {"x": x.grad.numpy(), "grid": grid.grad.numpy()}, 5e-5)
+
+
 def test_the_determinant_of_a_large_matrix():
     example = case("y = Det(x)", low=-0.5, high=0.5, x=(2, 34, 34))
     feeds = example.feeds(np.float32)

@@ -2,35 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
-from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
 from onnx_poolgrad.operators.pooling.sweeps import column, times
 
 
-def conv_as_matmul(b: Builder, node: ir.Node) -> ir.Value:
-    """Gathers each window's cells into a column, and multiplies by the weights."""
-    (x, weights), given = required_inputs(node, 2), _explicit_attributes(node)
-    filters, _, *kernel = b.sizes(weights)
-    rank, groups = len(kernel), given.get("group", 1)
-    x = _padded(b, x, given.get("pads", ()))
-    batch, channels, *sizes = b.sizes(x, rank + 2)
-
-    outputs: list[Size] = []
+def window_columns(
+    b: Builder, x: ir.Value, kernel: Sequence[Size], given: Mapping[str, Any]
+) -> tuple[ir.Value, list[Size]]:
+    """Each window's cells as [batch, channels, *kernel, *windows], and the numbers of windows."""
+    rank, pads = len(kernel), given.get("pads", ())
+    x = b.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]]) if any(pads) else x
+    sizes = b.sizes(x, rank + 2)[2:]
+    counts: list[Size] = []
     for index in reversed(range(rank)):
         stride, dilation = (given.get(name, [1] * rank)[index] for name in ("strides", "dilations"))
-        outputs.insert(0, (sizes[index] - (kernel[index] - 1) * dilation - 1) // stride + 1)
-        cells = b.Add(times(b, column(b, kernel[index]), dilation), times(b, b.arange(outputs[0]), stride))
+        counts.insert(0, (sizes[index] - (kernel[index] - 1) * dilation - 1) // stride + 1)
+        cells = b.Add(times(b, column(b, kernel[index]), dilation), times(b, b.arange(counts[0]), stride))
         x = b.Gather(x, cells, axis=2 + index)
-    taps_first = [0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 3 + 2 * rank, 2)]
-    depth = channels // groups * product(kernel)
-    patches = b.reshape(b.Transpose(x, perm=taps_first), [batch, groups, depth, product(outputs)])
-    y = b.MatMul(b.reshape(weights, [groups, filters // groups, depth]), patches)
-    return _with_bias(b, b.reshape(y, [batch, filters, *outputs]), node)
+    return b.Transpose(x, perm=[0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 3 + 2 * rank, 2)]), counts
+
+
+def filtered_columns(
+    b: Builder, node: ir.Node, columns: ir.Value, counts: Sequence[Size], bias: ir.Value | None
+) -> ir.Value:
+    """A convolution's result, from the cells of its windows. The node's first inputs are X and W."""
+    (x, weights), groups = required_inputs(node, 2), attributes(node).get("group", 1)
+    batch, (filters, _, *kernel) = b.size(x, 0), b.sizes(weights)
+    depth = b.size(x, 1) // groups * product(kernel)
+    columns = b.reshape(columns, [batch, groups, depth, product(counts)])
+    y = b.MatMul(b.reshape(weights, [groups, filters // groups, depth]), columns)
+    y = b.reshape(y, [batch, filters, *counts])
+    return y if bias is None else b.Add(y, b.Unsqueeze(bias, list(range(1, len(counts) + 1))))
+
+
+def conv_as_matmul(b: Builder, node: ir.Node) -> ir.Value:
+    x, weights = required_inputs(node, 2)
+    columns, counts = window_columns(b, x, b.sizes(weights)[2:], _explicit_attributes(node))
+    return filtered_columns(b, node, columns, counts, optional_input(node, 2))
 
 
 def conv_transpose_as_conv(b: Builder, node: ir.Node) -> ir.Value:
@@ -66,13 +81,3 @@ def _explicit_attributes(node: ir.Node) -> dict[str, Any]:
     if given.get("auto_pad", "NOTSET").startswith("SAME") or "output_shape" in given:
         raise UnsupportedError("this engine needs its padding given as pads")
     return given
-
-
-def _padded(b: Builder, x: ir.Value, pads: list[int]) -> ir.Value:
-    rank = len(pads) // 2
-    return b.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]]) if any(pads) else x
-
-
-def _with_bias(b: Builder, y: ir.Value, node: ir.Node) -> ir.Value:
-    bias = optional_input(node, 2)
-    return y if bias is None else b.Add(y, b.Unsqueeze(bias, list(range(1, rank_of(y) - 1))))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 
 import onnx_ir as ir
@@ -12,6 +11,8 @@ from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
+from onnx_poolgrad.operators.convolution.substitutes import window_columns
+from onnx_poolgrad.operators.sampling import grid_sampled
 
 
 def _space_to_depth(b: Builder, node: ir.Node) -> Replacement | None:
@@ -52,17 +53,10 @@ def _columns_to_image(b: Builder, node: ir.Node) -> Replacement | None:
         return None
     rank = len(image)
     pads = given.get("pads", [0] * 2 * rank)
-    strides, dilations = (given.get(name, [1] * rank) for name in ("strides", "dilations"))
     padded = [size + pads[axis] + pads[rank + axis] for axis, size in enumerate(image)]
-    taps = starts = b.constant([0])
-    for size, width, stride, dilation in zip(padded, kernel, strides, dilations, strict=True):
-        count = (size - (width - 1) * dilation - 1) // stride + 1
-        taps, starts = (
-            b.Reshape(b.Add(b.Unsqueeze(b.Mul(cells, size), [1]), b.Mul(b.arange(n), step)), [-1])
-            for cells, n, step in ((taps, width, dilation), (starts, count, stride))
-        )
+    numbers = b.reshape(b.arange(math.prod(padded)), [1, 1, *padded])
+    cells = b.Reshape(window_columns(b, numbers, kernel, given | {"pads": ()})[0], [-1])
     batch, channels = b.size(x, 0), b.size(x, 1) // math.prod(kernel)
-    cells = b.Reshape(b.Add(b.Unsqueeze(taps, [1]), starts), [-1])
     sizes = [batch, channels, b.size(cells, 0)]
     zeros = b.zeros([batch, channels, math.prod(padded)], x)
     sums = b.ScatterElements(zeros, b.Expand(cells, sizes), b.reshape(x, sizes), axis=2, reduction="add")
@@ -74,34 +68,10 @@ def _columns_to_image(b: Builder, node: ir.Node) -> Replacement | None:
 
 def _grid_sample(b: Builder, node: ir.Node) -> Replacement | None:
     (x, grid), given = required_inputs(node, 2), attributes(node)
-    padding = given.get("padding_mode", "zeros")
     is_linear = given.get("mode", "linear") in ("linear", "bilinear")
-    if not is_linear or padding == "reflection" or grid.dtype != ir.DataType.FLOAT:
+    if not is_linear or given.get("padding_mode") == "reflection" or grid.dtype != ir.DataType.FLOAT:
         return None
-    (batch, channels, *spatial), outputs = b.sizes(x), b.sizes(grid)[1:-1]
-    grid = b.reshape(grid, [batch, 1, product(outputs), len(spatial)])
-    pairs = []
-    for index, size in enumerate(reversed(spatial)):  # The grid lists the last axis first.
-        last, stride = b.scalar(size - 1, grid), product(spatial[len(spatial) - index :])
-        span = last if given.get("align_corners") else b.Add(last, 1)
-        place = b.Div(b.Add(b.Mul(b.Gather(grid, index, axis=3), span), last), 2)
-        place = b.Clip(place, 0, last) if padding == "border" else place
-        low, pair = b.Floor(place), []
-        for cell in (low, b.Add(low, 1)):
-            inside = b.Clip(cell, 0, last)
-            weight = b.Where(b.Equal(inside, cell), b.Sub(1, b.Abs(b.Sub(place, cell))), 0)
-            pair.append((b.Mul(b.cast(inside, ir.DataType.INT64), stride), b.cast_like(weight, x)))
-        pairs.append(pair)
-    planes, sizes, terms = (
-        b.reshape(x, [batch, channels, product(spatial)]),
-        [batch, channels, product(outputs)],
-        [],
-    )
-    for corner in itertools.product(*pairs):
-        offsets, weights = zip(*corner, strict=True)
-        items = b.GatherElements(planes, b.Expand(functools.reduce(b.Add, offsets), sizes), axis=2)
-        terms.append(functools.reduce(b.Mul, weights, items))
-    return b.reshape(functools.reduce(b.Add, terms), [batch, channels, *outputs])
+    return grid_sampled(b, x, grid, given)
 
 
 def _antialiased_resize(b: Builder, node: ir.Node) -> Replacement | None:
