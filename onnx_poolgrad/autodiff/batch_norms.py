@@ -36,15 +36,11 @@ def _spell_out(node: ir.Node, opset: int) -> None:
 
 def _copied(node: ir.Node, opset: int) -> ir.Node:
     """Puts a copy in the node's place, whose results reach the node's values through Identity nodes."""
-    assert node.graph is not None
     b = Builder(opset, stem(node) or label(node))
     outputs, (copy,) = b.copy(node, *node.inputs), b.nodes
     copy.meta.update(node.meta)
     copy.metadata_props.update(node.metadata_props)
-    node.graph.insert_before(node, copy)
-    hand_over_outputs(
-        node, [new if old.name else None for old, new in zip(node.outputs, outputs, strict=True)]
-    )
+    hand_over_outputs(node, b, outputs)
     return copy
 
 

@@ -22,7 +22,7 @@ from onnx_poolgrad.autodiff.sums import added, is_sequence
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
-from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
+from onnx_poolgrad.graph.editing import Refusals, discard, each_its_own, needed_for
 from onnx_poolgrad.graph.facts import fact_of, may_equal
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import captured, label
@@ -47,13 +47,12 @@ def differentiate(
     open_recurrent_layers(model, seeds, wrt)
     hold_draws(model.graph, model.opset_imports[""])
     mark_shared_sizes(model.graph, seeds.values())
-    b, refusals = WeightKeepingBuilder(model.opset_imports[""]), Refusals()
+    b = WeightKeepingBuilder(model.opset_imports[""])
     try:
-        gradients = sweep(b, list(model.graph), seeds, wrt, refusals)
-        refusals.raise_any("cannot differentiate the model")
-        results = _each_its_own(b, gradients)
-        needed = needed_for(b.nodes, results)
-        model.graph.extend(needed)
+        gradients = sweep(b, list(model.graph), seeds, wrt, "cannot differentiate the model")
+        own = iter(each_its_own(b, list(filter(None, gradients))))
+        results = [gradient and next(own) for gradient in gradients]
+        model.graph.extend(needed_for(b.nodes, results))
     finally:
         discard(b)
     mark_finite_gradients(model.graph)
@@ -67,12 +66,12 @@ def sweep(
     nodes: Sequence[ir.Node],
     seeds: Mapping[ir.Value, ir.Value],
     wrt: Sequence[ir.Value],
-    refusals: Refusals,
+    failure: str,
 ) -> list[ir.Value | None]:
-    """Walks sorted nodes backwards. The results are worthless if anything was refused."""
+    """Walks sorted nodes backwards. `failure` heads the list of those that are refused."""
     dependents = find_dependents(nodes, wrt)
     totals = {value: _fitted(b, seed, value) for value, seed in seeds.items() if value in dependents}
-    passed = []
+    passed, refusals = [], Refusals()
     for node in reversed(nodes):
         if not any(output in totals for output in node.outputs):
             continue
@@ -92,17 +91,13 @@ def sweep(
                 gradient = b.shaped_like(added(b, totals[value], gradient), value)
             totals[value] = gradient
     refuse_doubts(passed)
+    refusals.raise_any(failure)
     return [totals.get(value) for value in wrt]
 
 
-def stand_in(value: ir.Value) -> ir.Value:
-    """A value of the same type and shape, of whose contents nothing is known."""
-    return ir.Value(name=value.name, type=value.type, shape=value.shape)
-
-
 def gradient_stand_in(value: ir.Value) -> ir.Value:
-    """The same, in the type of the value's gradient."""
-    twin = stand_in(value)
+    """A value of the type and shape of this one's gradient, of whose contents nothing is known."""
+    twin = ir.Value(name=value.name, type=value.type, shape=value.shape)
     if (dtype := gradient_type(value)) is not None and dtype != value.dtype:
         twin.type = ir.TensorType(dtype)
     return twin
@@ -142,15 +137,3 @@ def _fitted(b: Builder, gradient: ir.Value, value: ir.Value) -> ir.Value:
     if not may_equal(got.dims, expected.dims):
         raise ModelError(f"the gradient of {value.name!r} has shape {got.dims}, expected {expected.dims}")
     return b.shaped_like(gradient, value)
-
-
-def _each_its_own(b: Builder, gradients: Sequence[ir.Value | None]) -> list[ir.Value | None]:
-    free = {output for node in b.nodes if node.op_type != "Constant" for output in node.outputs}
-    results: list[ir.Value | None] = []
-    for gradient in gradients:
-        if gradient is None or gradient in free:
-            results.append(gradient)
-            free.discard(gradient)
-        else:
-            results.extend(b.multi("Identity", gradient, outputs=1))
-    return results

@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.editing import mend
 from onnx_poolgrad.graph.facts import input_fact
 from onnx_poolgrad.graph.fills import fill_of
-from onnx_poolgrad.graph.nodes import attributes, label, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.graph.pytorch_calls import call_of, is_from_pytorch
 from onnx_poolgrad.graph.shape_inference import infer_model
 
 
 def mend_exporter_faults(model: ir.Model) -> None:
     """Takes an inferred model, and leaves it inferred."""
-    has_changed = False
     mends = _MENDS | (_MENDS_OF_MEANING if is_from_pytorch(model) else {})
-    for node in list(model.graph.all_nodes()):
-        if node.domain or node.op_type not in mends or node.graph is None:
-            continue
-        b, before = (
-            WeightKeepingBuilder(model.opset_imports[""], label(node)),
-            (node.inputs, attributes(node)),
-        )
-        mends[node.op_type](b, node)
-        node.graph.insert_before(node, b.nodes)
-        has_changed |= before != (node.inputs, attributes(node))
-    if has_changed:
+    if mend(model, {("", op_type): function for op_type, function in mends.items()}):
         infer_model(model)
 
 
@@ -92,10 +80,9 @@ def _set(node: ir.Node, name: str, items: list[int]) -> None:
     node.attributes.add(ir.AttrInt64s(name, items))
 
 
-_Mends = dict[str, Callable[[Builder, ir.Node], None]]
-_MENDS: _Mends = {"Conv": _convolution, "ConvTranspose": _convolution}
+_MENDS = {"Conv": _convolution, "ConvTranspose": _convolution}
 # These count on what PyTorch meant.
-_MENDS_OF_MEANING: _Mends = {
+_MENDS_OF_MEANING = {
     "Add": _masking,
     "Col2Im": _fold,
     "Conv": _short_convolution,

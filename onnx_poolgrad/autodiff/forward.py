@@ -14,12 +14,16 @@ from onnx_poolgrad.autodiff.running_statistics import restore_running_statistics
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.autodiff.training_modes import restore_training_modes
 from onnx_poolgrad.graph import known_values
+from onnx_poolgrad.graph.bodies import replay
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.editing import discard
+from onnx_poolgrad.graph.editing import Rule, discard, needed_for
 from onnx_poolgrad.graph.facts import Fact, dims_of
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import (
+    OpKey,
     all_graphs,
+    detach,
+    inner_nodes,
     is_used,
     label,
     op_key,
@@ -79,20 +83,25 @@ def simplify_forward(model: ir.Model) -> None:
 def _simplify_once(graph: ir.Graph, opset: int) -> bool:
     has_changed = False
     for node in graph:
-        if op_key(node) == ("", "If") and (condition := known_values.constant_list(optional_input(node, 0))):
-            _inline_branch(graph, node, "then_branch" if condition[0] else "else_branch")
-            has_changed = True
-        elif (unpack := SEQUENCE_READERS.get(op_key(node))) is not None:
+        if (simplify := _SIMPLIFIERS.get(op_key(node))) is not None:
             b = WeightKeepingBuilder(opset, stem(node) or label(node))
-            if (result := unpack(b, node)) is not None:
-                graph.insert_before(node, b.nodes)
-                hand_over_outputs(node, [result])
+            if (results := simplify(b, node)) is not None:
+                hand_over_outputs(node, b, [results] if isinstance(results, ir.Value) else results)
                 has_changed = True
+                continue
             discard(b)
-        else:
-            for body in subgraphs(node):
-                has_changed |= _simplify_once(body, opset)
+        for body in subgraphs(node):
+            has_changed |= _simplify_once(body, opset)
     return has_changed
+
+
+def _taken_branch(b: Builder, node: ir.Node) -> list[ir.Value] | None:
+    if not (condition := known_values.constant_list(optional_input(node, 0))):
+        return None
+    return replay(b, node.attributes["then_branch" if condition[0] else "else_branch"].as_graph(), [])
+
+
+_SIMPLIFIERS: dict[OpKey, Rule] = {("", "If"): _taken_branch, **SEQUENCE_READERS}
 
 
 def demand_output(node: ir.Node, index: int, fact: Fact) -> ir.Value:
@@ -110,8 +119,8 @@ def demand_output(node: ir.Node, index: int, fact: Fact) -> ir.Value:
     return output
 
 
-def hand_over_outputs(node: ir.Node, results: Sequence[ir.Value | None]) -> None:
-    """Removes a node, whose output values live on as Identity of `results`. None drops one."""
+def hand_over_outputs(node: ir.Node, b: Builder, results: Sequence[ir.Value | None]) -> None:
+    """Replaces a node, whose output values live on as Identity of `results`. None drops one."""
     graph, outputs = node.graph, list(node.outputs)
     assert graph is not None
     uses = [list(output.uses()) for output in outputs]
@@ -121,37 +130,19 @@ def hand_over_outputs(node: ir.Node, results: Sequence[ir.Value | None]) -> None
     copies = [
         ir.Node("", "Identity", [new], outputs=[old])
         for old, new in zip(outputs, results, strict=True)
-        if new
+        if new and old.name
     ]
     for output, listed in zip(outputs, uses, strict=True):
         for user, index in listed:
             user.replace_input_with(index, output)
     for copy in copies:
         give_provisional_name(copy, f"{stem(node) or label(copy)}/Identity")
-    graph.insert_before(node, copies)
+    graph.insert_before(node, [*needed_for(b.nodes, results), *copies])
+    discard(b)
+    for inner in inner_nodes(node):
+        detach(inner)
     makers = [value.producer() for value in node.inputs if value and isinstance(value.type, ir.SequenceType)]
     graph.remove(node, safe=True)
     for maker in makers:
         if maker is not None and maker.graph is graph and not any(map(is_used, maker.outputs)):
             graph.remove(maker, safe=True)
-
-
-def _inline_branch(graph: ir.Graph, node: ir.Node, name: str) -> None:
-    branch = node.attributes[name].as_graph()
-    results, nodes = list(branch.outputs), list(branch)
-    branch.outputs.clear()
-    for value in list(branch.initializers.values()):
-        assert value.name is not None and value.const_value is not None
-        del branch.initializers[value.name]
-        nodes.insert(
-            0, ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)], outputs=[value])
-        )
-    branch.remove(list(branch))
-    # Another branch may use the same names.
-    for value in (output for inner in nodes for output in inner.outputs if output.name):
-        give_provisional_name(value, stem(value))
-    graph.insert_before(node, nodes)
-    for dropped in (inner for body in subgraphs(node) for inner in body.all_nodes()):
-        for index in range(len(dropped.inputs)):
-            dropped.replace_input_with(index, None)
-    hand_over_outputs(node, results)

@@ -10,7 +10,7 @@ from onnx_poolgrad.autodiff.forward import hand_over_outputs
 from onnx_poolgrad.autodiff.reach import sources
 from onnx_poolgrad.autodiff.registry import RULES, Definition, Forward
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.editing import Refusals, discard, needed_for
+from onnx_poolgrad.graph.editing import Refusals, discard
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import is_used, label, op_key, subgraphs
 from onnx_poolgrad.graph.opsets import OWN_DEFINITIONS, has_definition, spell_out
@@ -76,7 +76,5 @@ def put_definition_in_place(
         needed = {i for i, output in enumerate(node.outputs) if is_used(output) or output in kept}
         results = [built.get(i) if i in needed else None for i in range(len(node.outputs))]
         if all(results[i] is not None for i in needed):
-            assert node.graph is not None
-            node.graph.insert_before(node, needed_for(b.nodes, results))
-            hand_over_outputs(node, results)
+            hand_over_outputs(node, b, results)
     discard(b)

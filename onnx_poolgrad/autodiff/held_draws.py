@@ -15,7 +15,7 @@ from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import replace
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.graph.loops import Loop, is_loop
-from onnx_poolgrad.graph.nodes import label, subgraphs
+from onnx_poolgrad.graph.nodes import inner_nodes, label, subgraphs
 from onnx_poolgrad.operators.draws import DRAWS
 from onnx_poolgrad.operators.dropout import KEY_LENGTH, hashed, hashed_uniform, random_key
 
@@ -32,7 +32,7 @@ def hold_draws(graph: ir.Graph, opset: int) -> None:
 
 
 def _draws_inside(node: ir.Node) -> bool:
-    return any(is_random(inner) for body in subgraphs(node) for inner in body.all_nodes())
+    return any(map(is_random, inner_nodes(node)))
 
 
 def _derived(b: Builder, key: ir.Value, number: ir.Value) -> ir.Value:

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.editing import discard, needed_for
+from onnx_poolgrad.graph.editing import discard, each_its_own, needed_for
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.names import give_provisional_name, name_provisionally, stem
 from onnx_poolgrad.graph.shape_inference import assume, declare
@@ -33,11 +33,7 @@ def loop_inputs(b: Builder) -> list[ir.Value]:
 
 def as_body(b: Builder, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> ir.Graph:
     """Takes the nodes that the results need from an inner builder, which is then spent."""
-    free = {output for node in b.nodes if node.op_type != "Constant" for output in node.outputs}
-    outputs = []
-    for result in results:
-        outputs.append(result if result in free else b.multi("Identity", result, outputs=1)[0])
-        free.discard(result)
+    outputs = each_its_own(b, results)
     body = ir.Graph(inputs, outputs, nodes=needed_for(b.nodes, outputs), name="body")
     discard(b)
     return body

@@ -5,21 +5,35 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.engines import ONNXRUNTIME, Engine
 from onnx_poolgrad.errors import ModelError, UnsupportedError
-from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.names import is_provisional, stem
-from onnx_poolgrad.graph.nodes import captured, describe, detach, is_used, label, op_name, subgraphs
+from onnx_poolgrad.graph.nodes import (
+    OpKey,
+    attributes,
+    captured,
+    describe,
+    detach,
+    inner_nodes,
+    is_used,
+    label,
+    op_key,
+    op_name,
+    subgraphs,
+)
 from onnx_poolgrad.graph.shape_inference import assume, declare, declared
 
 Replacement = ir.Value | Sequence[ir.Value | None]
 Rule = Callable[[Builder, ir.Node], Replacement | None]
 """Builds a node's outputs anew: None in place of an unused one, or None alone to keep the node."""
+Mends = Mapping[OpKey, Callable[[Builder, ir.Node], None]]
+"""Each may change a node's attributes, or build other inputs for it."""
 
 _OUTPUT_PLACES = "onnx_poolgrad.output_places"
 
@@ -108,6 +122,21 @@ def expand(
     graph.remove(replaced)  # at once, since each call goes through all the graph's outputs
 
 
+def mend(model: ir.Model, mends: Mends) -> bool:
+    """Changes nodes in place, in subgraphs too. Returns whether any has changed."""
+    has_changed = False
+    for node in [node for node in model.graph.all_nodes() if op_key(node) in mends]:
+        assert node.graph is not None
+        b, before = (
+            WeightKeepingBuilder(model.opset_imports[""], label(node)),
+            (node.inputs, attributes(node)),
+        )
+        mends[op_key(node)](b, node)
+        node.graph.insert_before(node, b.nodes)
+        has_changed |= before != (node.inputs, attributes(node))
+    return has_changed
+
+
 def replace(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
     """Puts the builder's nodes in the node's place. The new outputs take over the old ones' names."""
     assert node.graph is not None
@@ -119,18 +148,13 @@ def stand_in_for(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
     """`replace`, but the node stays in its graph, reading nothing and read by nothing."""
     graph = node.graph
     assert graph is not None
-    fresh = {output for made in builder.nodes if made.op_type != "Constant" for output in made.outputs}
     values = [outputs] if isinstance(outputs, ir.Value) else list(outputs)
     values += [None] * (len(node.outputs) - len(values))
     for old, new in zip(node.outputs, values, strict=False):
         if new is None and is_used(old):
             raise UnsupportedError(f"its output {old.name!r} is not supported")
-    for old, new in zip(node.outputs, values, strict=False):
-        if new is None or not old.name:
-            continue
-        if new not in fresh:
-            (new,) = builder.multi("Identity", new, outputs=1)
-        fresh.discard(new)
+    pairs = [(old, new) for old, new in zip(node.outputs, values, strict=False) if new and old.name]
+    for (old, _), new in zip(pairs, each_its_own(builder, [new for _, new in pairs]), strict=True):
         take_over(old, new)
     if len(builder.nodes) and (first := next((value for value in values if value), None)) is not None:
         _inherit_description(node, first.producer(), builder)
@@ -140,11 +164,21 @@ def stand_in_for(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
     detach(node)
 
 
+def each_its_own(b: Builder, results: Sequence[ir.Value]) -> list[ir.Value]:
+    """Copies the results that are constant, repeated or not the builder's, so that each may be named."""
+    free = {output for node in b.nodes if node.op_type != "Constant" for output in node.outputs}
+    own = []
+    for result in results:
+        own.append(result if result in free else b.multi("Identity", result, outputs=1)[0])
+        free.discard(result)
+    return own
+
+
 def discard(builder: Builder) -> None:
     """Lets go of the builder's nodes that no graph took, so that they count as nobody's consumer."""
     for node in builder.nodes:
         if node.graph is None:
-            for dropped in (node, *(inner for body in subgraphs(node) for inner in body.all_nodes())):
+            for dropped in (node, *inner_nodes(node)):
                 detach(dropped)
 
 

@@ -123,6 +123,11 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return found
 
 
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
+    """Those of its subgraphs, however deep."""
+    return [inner for body in subgraphs(node) for inner in body.all_nodes()]
+
+
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     """A graph and those nested in it, each before its children."""
     graphs = [graph]

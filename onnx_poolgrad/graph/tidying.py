@@ -15,6 +15,7 @@ from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
     detach,
+    inner_nodes,
     is_used,
     model_nodes,
     op_key,
@@ -44,9 +45,8 @@ def remove_unused(root: ir.Graph, spared: Unused = ()) -> None:
     unused = []
     for node in reversed(root):
         if node not in spared and not any(map(is_used, node.outputs)):
-            for inner in (inner for body in subgraphs(node) for inner in body.all_nodes()):
-                detach(inner)
-            detach(node)
+            for dropped in (node, *inner_nodes(node)):
+                detach(dropped)
             unused.append(node)
         else:
             for body in subgraphs(node):

@@ -14,10 +14,11 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.bodies import replay
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.matching import look_through, made_by
-from onnx_poolgrad.graph.names import give_provisional_name
-from onnx_poolgrad.graph.nodes import all_graphs, subgraphs
+from onnx_poolgrad.graph.nodes import inner_nodes, is_used
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.io.preparation import prepare
@@ -66,30 +67,23 @@ def apply_eval_patch(model: ir.Model) -> set[ir.Node]:
         return set()
     prepare(patch, model.opset_imports[""])
     graph, values = model.graph, named_values(model.graph)
-    results = {value.name or "": value for value in patch.graph.outputs}
-    patch.graph.outputs[:] = [value for name, value in results.items() if name in values]
+    patch.graph.outputs[:] = [value for value in patch.graph.outputs if value.name in values]
     remove_unused(patch.graph)
-    patch.graph.outputs.clear()
-    for source in filter(ir.Value.uses, patch.graph.inputs):
-        if source.name not in values:
-            raise UnsupportedError(
-                f"in eval() the module reads {source.name!r}, which the model no longer has; make the "
-                "change to the module itself, and export it again"
-            )
-        source.replace_all_uses_with(values[source.name])
-    nodes = list(patch.graph)
-    for part in all_graphs(patch.graph):
-        for value in (output for node in part for output in node.outputs if output.name):
-            give_provisional_name(value, f"eval/{value.name}")
-    patch.graph.remove(nodes)
-    graph.extend(nodes)
-    for name, result in results.items():
-        if name in values:
-            _put_in_place(values[name], result, nodes)
+    patch.graph.inputs[:] = list(filter(is_used, patch.graph.inputs))
+    if lost := [value.name for value in patch.graph.inputs if value.name not in values]:
+        raise UnsupportedError(
+            f"in eval() the module reads {lost[0]!r}, which the model no longer has; make the "
+            "change to the module itself, and export it again"
+        )
+    b = Builder(model.opset_imports[""])
+    results = replay(b, patch.graph, [values[value.name or ""] for value in patch.graph.inputs])
+    graph.extend(b.nodes)
+    for site, result in zip(patch.graph.outputs, results, strict=True):
+        _put_in_place(values[site.name or ""], result, b.nodes)
     graph.sort()
     remove_unused(graph)
     infer_model(model)
-    return {inner for node in nodes for inner in (node, *_inner_nodes(node))}
+    return {inner for node in b.nodes for inner in (node, *inner_nodes(node))}
 
 
 def _put_in_place(old: ir.Value, result: ir.Value, added: list[ir.Node]) -> None:
@@ -105,10 +99,6 @@ def _put_in_place(old: ir.Value, result: ir.Value, added: list[ir.Node]) -> None
         for reader, index in old.uses():
             reader.replace_input_with(index, maker.inputs[0])
     site.replace_input_with(0, new)
-
-
-def _inner_nodes(node: ir.Node) -> list[ir.Node]:
-    return [inner for body in subgraphs(node) for inner in body.all_nodes()]
 
 
 def _patch_of(model: ir.Model) -> ir.Model | None:

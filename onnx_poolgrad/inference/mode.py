@@ -8,7 +8,7 @@ from onnx_poolgrad.autodiff.exporter_faults import mend_exporter_faults
 from onnx_poolgrad.autodiff.running_statistics import tracks_nothing, uses_batch_statistics
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, mend
 from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.nodes import (
     OpKey,
@@ -34,7 +34,7 @@ def set_inference_mode(model: ir.Model, noise: str | None = "keep") -> None:
 
     expand(model.graph, model.opset_imports[""], rule_for, Refusals())
     settle_noise(model, noise, spared=from_eval)
-    _widen_masks(model)
+    mend(model, _MASKS)
 
 
 def mend_early_record(model: ir.Model) -> None:
@@ -42,14 +42,8 @@ def mend_early_record(model: ir.Model) -> None:
     infer_model(model)
     mend_exporter_faults(model)
     settle_noise(model, "keep", spared=())
-    _widen_masks(model)
+    mend(model, _MASKS)
     tidy(model)
-
-
-def _widen_masks(model: ir.Model) -> None:
-    for node in list(model.graph.all_nodes()):
-        if op_key(node) == ("", "Attention"):
-            _widen_mask(node, model.opset_imports[""])
 
 
 def _batch_norm(b: Builder, node: ir.Node) -> Replacement | None:
@@ -78,20 +72,20 @@ def _max_pool(b: Builder, node: ir.Node) -> Replacement | None:
     return b.MaxPool(node.inputs[0], **attributes(node))
 
 
-def _widen_mask(node: ir.Node, opset: int) -> None:
+def _widen_mask(b: Builder, node: ir.Node) -> None:
     """onnxruntime broadcasts Attention's mask over samples and heads, but not over queries or keys."""
     (query, key), mask, past = required_inputs(node, 2), optional_input(node, 3), optional_input(node, 4)
-    if mask is None or node.graph is None or query.shape is None or key.shape is None:
+    if mask is None or query.shape is None or key.shape is None:
         return
-    b, dims = Builder(opset, node.name or "mask"), [1, 1, *dims_of(mask)]
+    dims = [1, 1, *dims_of(mask)]
     keys: Size = 1
     if dims[-1] == 1 and mask.shape is not None:
         keys = b.size(key, -2) + (0 if past is None else b.size(past, 2))
     if dims[-2] is None or dims[-2] != dims_of(query)[-2] or dims[-1] == 1 or len(dims) < 4:
         node.replace_input_with(3, b.Expand(mask, [b.size(query, -2), keys]))
-        node.graph.insert_before(node, b.nodes)
 
 
+_MASKS = {("", "Attention"): _widen_mask}
 _MODES: dict[OpKey, Rule] = {
     ("", "BatchNormalization"): _batch_norm,
     ("", "Dropout"): _dropout,

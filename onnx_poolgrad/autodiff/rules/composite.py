@@ -15,7 +15,6 @@ from onnx_poolgrad.autodiff.registry import Backward, Definition, Forward, Gradi
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.editing import Refusals
 from onnx_poolgrad.graph.nodes import detach
 from onnx_poolgrad.graph.opsets import has_definition
 
@@ -50,9 +49,8 @@ def through(definition: Definition, b: Builder, n: Backward) -> list[ir.Value | 
             raise UnsupportedError(f"gradients do not pass through its output {original.name!r}")
         if dy is not None and y is not None:
             seeds[y] = b.Add(seeds[y], dy) if y in seeds else dy
-    refusals = Refusals()
-    gradients = sweep(b, b.nodes[first:], seeds, list(variables.values()), refusals)
-    refusals.raise_any("its definition cannot be differentiated")
+    failure = "its definition cannot be differentiated"
+    gradients = sweep(b, b.nodes[first:], seeds, list(variables.values()), failure)
     results: list[ir.Value | None] = [None] * len(inputs)
     for (index, variable), gradient in zip(variables.items(), gradients, strict=True):
         _measure_before_quantizing(variable, n.input(index))

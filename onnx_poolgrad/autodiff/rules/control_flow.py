@@ -18,7 +18,7 @@ from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.bodies import as_body, body_input, control_flow, inner_builder, loop_inputs, replay
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.drawing import is_random
-from onnx_poolgrad.graph.editing import Refusals, needed_for
+from onnx_poolgrad.graph.editing import needed_for
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.loops import Loop
 from onnx_poolgrad.graph.nodes import captured, describe
@@ -44,10 +44,7 @@ def _through(
             seeds[b.multi("Identity", y, outputs=1)[0]] = (
                 dy if fits else b.Reshape(dy, b.shape(y), allowzero=b.opset >= 14 or None)
             )
-    refusals = Refusals()
-    results = sweep(b, b.nodes[first:], seeds, wrt, refusals)
-    refusals.raise_any("its body cannot be differentiated")
-    return results
+    return sweep(b, b.nodes[first:], seeds, wrt, "its body cannot be differentiated")
 
 
 def _wanted_outer_values(n: Backward) -> dict[int, ir.Value]:
@@ -64,8 +61,7 @@ def _if(b: Builder, n: Backward) -> Gradients:
         branches[name] = as_body(
             inner, [], [dx or zeros_like(inner, x) for dx, x in zip(found, wrt, strict=True)]
         )
-    results = dict(zip(outer, control_flow(b, "If", [n.x], wrt, **branches), strict=True))
-    return [results.get(index) for index in range(len(n.wanted))]
+    return _listed(b, n, dict(zip(outer, control_flow(b, "If", [n.x], wrt, **branches), strict=True)))
 
 
 class _Turn:

@@ -48,9 +48,8 @@ def _convert_pair(opset: int, kind: str, node: ir.Node, readers: list[ir.Node]) 
         for reader, b in zip(readers, builders[1:], strict=True):
             seeds = {y: dy for at, y in enumerate(outputs) if (dy := optional_input(reader, first_seed + at))}
             wanted = {at: x for at, x in enumerate(weights) if x and output_is_used(reader, at)}
-            refusals = Refusals()
-            gradients = sweep(b, builders[0].nodes, seeds, list(wanted.values()), refusals)
-            refusals.raise_any("the layer cannot be differentiated")
+            failure = "the layer cannot be differentiated"
+            gradients = sweep(b, builders[0].nodes, seeds, list(wanted.values()), failure)
             results: list[ir.Value | None] = [None] * len(weights)
             for (at, x), gradient in zip(wanted.items(), gradients, strict=True):
                 results[at] = gradient or b.zeros(b.shape(x), x)
