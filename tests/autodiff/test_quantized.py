@@ -65,6 +65,42 @@ def test_a_learnt_scale_and_a_narrower_range_match_pytorch(between, top, domain)
     assert_gradients_match(got, {"x": x.grad.numpy(), "s": scale.grad.numpy()})
 
 
+_PICKS = np.array([[3, 3, 0], [1, 2, 1], [0, 0, 0], [2, 3, 1]])[None, None]
+
+
+@pytest.mark.parametrize(
+    ("between", "moved"),
+    [
+        ("GatherElements<axis = 3>(q, picks)", lambda y: y.gather(3, torch.tensor(_PICKS))),
+        ("GatherElements<axis = -2>(q, picks)", lambda y: y.gather(2, torch.tensor(_PICKS))),
+        # ONNX counts the place in a block before the channel, and PyTorch after it.
+        (
+            "SpaceToDepth<blocksize = 2>(q)",
+            lambda y: torch.pixel_unshuffle(y, 2).unflatten(1, (3, 4)).transpose(1, 2).flatten(1, 2),
+        ),
+    ],
+)
+@pytest.mark.parametrize("target", ["custom", "standard"])
+def test_levels_that_are_picked_or_rearranged_match_pytorch(between, moved, target):
+    text = f"q = QuantizeLinear(x, s, z) m = {between} y = DequantizeLinear(m, s, z)"
+    picks = {"picks": _PICKS.astype(np.int32)} if "picks" in between else {}
+    example = case(text, x=(2, 3, 4, 6), s=np.array(0.011), z=np.array(100, np.uint8), **picks)
+    feeds = example.feeds(np.float32)
+    x, scale = (torch.tensor(feeds[name], requires_grad=True) for name in "xs")
+    y = moved(torch._fake_quantize_learnable_per_tensor_affine(x, scale[None], torch.tensor([100.0]), 0, 255))
+    np.testing.assert_allclose(run_model(example.model(), feeds)["y"], y.detach(), atol=1e-6)
+    y.backward(dy := torch.randn(y.shape, generator=torch.Generator().manual_seed(0)))
+    got = exported_gradients(example.model(), feeds, dy.numpy(), ["x", "s"], target=target)
+    assert_gradients_match(got, {"x": x.grad.numpy(), "s": scale.grad.numpy()})
+
+
+def test_quantized_indices_are_refused():
+    text = """q = QuantizeLinear(x, s) i = Cast<to = 6>(q) m = GatherElements(q, i)
+        y = DequantizeLinear(m, s)"""
+    with pytest.raises(UnsupportedError, match="quantised numbers as indices"):
+        backward_model(case(text, x=(2, 3), s=np.array(0.1)).model(), ["x"])
+
+
 def test_blocks_of_four_bits_pass_the_gradient_inside_their_range():
     text = """q = QuantizeLinear<axis = 1, block_size = 2, output_dtype = 22>(x, s)
         y = DequantizeLinear<axis = 1, block_size = 2>(q, s)"""
