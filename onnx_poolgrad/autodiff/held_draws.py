@@ -64,7 +64,7 @@ def _turn_of(b: Builder, loop: Loop) -> ir.Value:
         return loop.body.inputs[0]
     node, count = loop.node, b.size(loop.scanned[0], loop.listed("scan_input_axes", 1)[0])
     node.resize_inputs(len(node.inputs) + 1)
-    node.replace_input_with(len(node.inputs) - 1, b.Range(0, b.scalar(count), 1))
+    node.replace_input_with(len(node.inputs) - 1, b.arange(count))
     node.attributes.add(ir.AttrInt64("num_scan_inputs", len(loop.scanned) + 1))
     loop.lengthen("scan_input_axes", "scan_input_directions")
     loop.body.inputs.append(turn := body_input(b, Fact(ir.DataType.INT64, [])))

@@ -12,6 +12,7 @@ from onnx_poolgrad.autodiff.quantized import is_level_type, is_quantized
 from onnx_poolgrad.autodiff.registry import FLAT_OPS, RULES
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.nodes import captured, op_key, subgraphs
+from onnx_poolgrad.graph.walking import downstream
 
 Source = tuple[int, ir.Value]
 
@@ -51,31 +52,22 @@ def sources(node: ir.Node) -> Iterator[Source]:
 
 def find_dependents(nodes: Iterable[ir.Node], roots: Iterable[ir.Value]) -> set[ir.Value]:
     """The roots and all values from which a gradient would flow to one. The nodes are sorted."""
-    found = {value for value in roots if is_differentiable(value)}
-    for node in nodes:
-        if any(value in found for _, value in sources(node)):
-            found.update(filter(is_differentiable, node.outputs))
-    return found
-
-
-def find_roles(
-    model: ir.Model, outputs: Iterable[ir.Value], through_flat_steps: bool = False
-) -> dict[ir.Value, Role]:
-    """Each value of the sorted main graph that a gradient from `outputs` can reach, with its role.
-
-    `through_flat_steps` adds those whose contents matter to the outputs, though their gradient is zero.
-    """
-    return _roles(model.graph, outputs, through_flat_steps)
+    found = downstream(nodes, roots, lambda node: (value for _, value in sources(node)))
+    return set(filter(is_differentiable, found))
 
 
 def find_reached(graph: ir.Graph, outputs: Iterable[ir.Value]) -> set[ir.Value]:
     """The outputs and all values that a gradient from them can reach."""
-    return set(_roles(graph, outputs))
+    return set(find_roles(graph, outputs))
 
 
-def _roles(
+def find_roles(
     graph: ir.Graph, outputs: Iterable[ir.Value], through_flat_steps: bool = False
 ) -> dict[ir.Value, Role]:
+    """Each value of a sorted graph that a gradient from `outputs` can reach, with its role.
+
+    `through_flat_steps` adds those whose contents matter to the outputs, though their gradient is zero.
+    """
     roles = {value: Role.OPERAND for value in outputs if is_differentiable(value)}
     for node in reversed(graph):
         carried = Role(0)
@@ -95,7 +87,7 @@ def _roles(
 def _roles_inside(bodies: Iterable[ir.Graph]) -> dict[ir.Value, Role]:
     roles: dict[ir.Value, Role] = {}
     for body in bodies:
-        for value, role in _roles(body, body.outputs).items():
+        for value, role in find_roles(body, body.outputs).items():
             roles[value] = roles.get(value, role) | role
     return roles
 

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff.training_modes import training_batch_norm
 from onnx_poolgrad.errors import UnsupportedError, some_names
 from onnx_poolgrad.graph import traits
-from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import replace
 from onnx_poolgrad.graph.matching import look_through, made_by
@@ -22,6 +21,7 @@ from onnx_poolgrad.graph.nodes import (
     output_is_used,
     required_inputs,
 )
+from onnx_poolgrad.graph.opsets import training_batch_norm
 from onnx_poolgrad.graph.pytorch_calls import (
     CALL_KEY,
     PER_INSTANCE_KEY,
@@ -154,7 +154,9 @@ def _from_noted_instance_norm(node: ir.Node, statistics: list[str], opset: int) 
             f"the file lacks the running statistics that {describe(node)} uses in eval(); {_WAY_OUT}"
         )
     momentum = 1.0 - call_of(node).argument(6, "momentum")
-    _as_batch_norm(node, [*node.inputs, *stored], opset, momentum=momentum, **attributes(node))
+    _as_batch_norm(
+        Builder(opset, label(node)), node, [*node.inputs, *stored], momentum=momentum, **attributes(node)
+    )
 
 
 def _from_tiled_instance_norm(node: ir.Node, opset: int) -> None:
@@ -173,10 +175,9 @@ def _from_tiled_instance_norm(node: ir.Node, opset: int) -> None:
     b = Builder(opset, label(node))
     for index, neutral in enumerate((1, 0)):
         operands[index] = operands[index] or b.Expand(b.constant_like(neutral, x), [b.size(x, 1)])
-    assert node.graph is not None
-    node.graph.insert_before(node, b.nodes)
     settings = {name: attributes(node).get(name) for name in ("epsilon", "momentum")}
-    _as_batch_norm(readers[0], [x, *operands], opset, **settings)
+    _as_batch_norm(b, readers[0], [x, *operands], **settings)
+    assert node.graph is not None
     node.graph.remove(node, safe=True)
 
 
@@ -185,9 +186,8 @@ def _untiled(value: ir.Value) -> ir.Value | None:
     return look_through(value, traits.REPEATING) if made_by(value, "Tile") else None
 
 
-def _as_batch_norm(node: ir.Node, inputs: list[ir.Value | None], opset: int, **settings: object) -> None:
+def _as_batch_norm(b: Builder, node: ir.Node, inputs: list[ir.Value | None], **settings: object) -> None:
     """An InstanceNorm with running statistics is a BatchNorm in all but its training pass."""
-    b = WeightKeepingBuilder(opset, label(node))
-    y = training_batch_norm(b, inputs, **settings)
+    y = training_batch_norm(b, inputs, **settings)[0]
     b.nodes[-1].metadata_props[PER_INSTANCE_KEY] = "1"
     replace(node, b, y)

@@ -47,7 +47,7 @@ def _piece(b: Builder, split: ir.Node, index: int) -> ir.Value | None:
     dims = [] if lengths is None else fact_of(lengths).dims
     start: Size
     if dims == []:
-        length = 1 if lengths is None else b.unpack(b.Reshape(b.cast(lengths, ir.DataType.INT64), [1]), 1)[0]
+        length = 1 if lengths is None else b.as_size(lengths)
         start = length * (index if index >= 0 else (b.size(x, axis) + length - 1) // length + index)
     elif lengths is not None and dims and isinstance(count := dims[0], int) and -count <= index < count:
         sizes = b.unpack(b.cast(lengths, ir.DataType.INT64), count)

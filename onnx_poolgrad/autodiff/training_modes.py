@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Replacement, replace
 from onnx_poolgrad.graph.matching import ANY, match, op, past
 from onnx_poolgrad.graph.nodes import (
@@ -20,6 +16,7 @@ from onnx_poolgrad.graph.nodes import (
     output_is_used,
     required_inputs,
 )
+from onnx_poolgrad.graph.opsets import training_batch_norm
 from onnx_poolgrad.graph.pytorch_calls import CALL_KEY, Call, call_of
 
 _IN_TRAINING = ("_native_batch_norm_legit_functional", "_native_batch_norm_legit")
@@ -70,18 +67,12 @@ def smoothed_cross_entropy(
     return b.NegativeLogLikelihoodLoss(blended, labels, weights, **settings)
 
 
-def training_batch_norm(b: Builder, inputs: Sequence[ir.Value | None], **settings: Any) -> ir.Value:
-    if b.opset < 14:  # It has no training_mode.
-        return b.multi("BatchNormInternal", *inputs, outputs=3, domain=MICROSOFT, **settings)[0]
-    return b.multi("BatchNormalization", *inputs, outputs=3, training_mode=1, **settings)[0]
-
-
 def _batch_statistics(b: Builder, node: ir.Node, call: Call) -> Replacement | None:
     is_training = call.function in _IN_TRAINING and call.argument(5, "training") is True
     if not is_training or len(node.outputs) > 1:
         return None
     settings = {"epsilon": attributes(node).get("epsilon"), "momentum": 1.0 - call.argument(6, "momentum")}
-    return training_batch_norm(b, node.inputs, **settings)
+    return training_batch_norm(b, node.inputs, **settings)[0]
 
 
 def _smoothed(b: Builder, node: ir.Node, call: Call) -> Replacement | None:

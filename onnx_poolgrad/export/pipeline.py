@@ -200,7 +200,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     added, adapted = _add_weights(model, options, predictions, outputs)
     refuse_adapters_in_eval(model, adapted)
     check.note_forward(model, fresh=added if options.classes is not None else ())
-    roles = find_roles(model, [*graph.outputs, *predictions])
+    roles = find_roles(model.graph, [*graph.outputs, *predictions])
     seeded = [] if options.loss.has_loss else predictions
     extras = _find_wrt(model, options.wrt, roles, seeded)
 

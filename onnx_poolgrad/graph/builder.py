@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -154,6 +155,9 @@ class Builder:
             for index, item in enumerate(known)
         ]
 
+    def as_size(self, item: ir.Value) -> Size:
+        return self.unpack(self.Reshape(self.cast(item, ir.DataType.INT64), [1]), 1)[0]
+
     def vector(self, sizes: Sequence[Size]) -> ir.Value:
         if not any(isinstance(size, RunTimeSize) for size in sizes):
             return self.constant(list(sizes), ir.DataType.INT64)
@@ -297,10 +301,7 @@ Size = int | RunTimeSize
 
 
 def product(sizes: Sequence[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)
 
 
 def _size_of(builder: Builder, value: ir.Value) -> Size:

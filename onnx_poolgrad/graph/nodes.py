@@ -114,12 +114,8 @@ def tensor_of(value: ir.Value) -> ir.TensorProtocol:
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
     for attribute in node.attributes.data.values():
-        if attribute.type not in _GRAPH_TYPES or attribute.is_ref():
-            continue
-        if attribute.type == ir.AttributeType.GRAPH:
-            found.append(attribute.as_graph())
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            found.extend(attribute.as_graphs())
+        if attribute.type in _GRAPH_TYPES and not attribute.is_ref():
+            found += [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
     return found
 
 

@@ -7,6 +7,7 @@ weight. Here it sees one node at a time, and only those that need it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx
 import onnx.version_converter
@@ -256,10 +257,10 @@ def _special_case(
         return _early_dropout
     if op == "Reshape" and target < 14 and "allowzero" in node.attributes:
         return _reshape_without_allowzero
-    if has_early_batch_statistics(node, source):
-        return _early_batch_norm
-    if op == "BatchNormalization" and target < 14 and attributes(node).get("training_mode"):
-        return _batch_norm_to_lower
+    if has_early_batch_statistics(node, source) or (
+        op == "BatchNormalization" and target < 14 and attributes(node).get("training_mode")
+    ):
+        return _batch_norm
     if op == "GroupNormalization" and source < 21 <= target:
         return _per_group_norm
     if (op == "GroupNormalization" and target < 21 <= source) or (
@@ -349,22 +350,20 @@ def _reshape_without_allowzero(b: Builder, node: ir.Node) -> ir.Value:
     return b.Reshape(*node.inputs)
 
 
-def _early_batch_norm(b: Builder, node: ir.Node) -> Replacement:
+def _batch_norm(b: Builder, node: ir.Node) -> Replacement:
     """Before opset 14 the extra outputs were what asked for batch statistics."""
     given = {name: value for name, value in attributes(node).items() if name != "spatial"}
-    if not any(output.name for output in node.outputs[1:]):
+    if not given.pop("training_mode", 0) and not any(output.name for output in node.outputs[1:]):
         return b.BatchNormalization(*node.inputs, **given)
     if output_is_used(node, 3) or output_is_used(node, 4):
         raise UnsupportedError("later opsets have no saved mean and variance")
-    if b.opset < 14:
-        return b.multi("BatchNormInternal", *node.inputs, outputs=3, domain=MICROSOFT, **given)
-    return b.multi("BatchNormalization", *node.inputs, outputs=3, training_mode=1, **given)
+    return training_batch_norm(b, node.inputs, **given)
 
 
-def _batch_norm_to_lower(b: Builder, node: ir.Node) -> Replacement:
-    """Opset 13 has no training_mode, so the node takes the form that is spelt out later."""
-    given = {name: value for name, value in attributes(node).items() if name != "training_mode"}
-    return b.multi("BatchNormInternal", *node.inputs, outputs=3, domain=MICROSOFT, **given)
+def training_batch_norm(b: Builder, inputs: Sequence[ir.Value | None], **settings: Any) -> Sequence[ir.Value]:
+    if b.opset < 14:  # It has no training_mode, so the node takes the form that is spelt out later.
+        return b.multi("BatchNormInternal", *inputs, outputs=3, domain=MICROSOFT, **settings)
+    return b.multi("BatchNormalization", *inputs, outputs=3, training_mode=1, **settings)
 
 
 def _per_group_norm(b: Builder, node: ir.Node) -> ir.Value:

@@ -197,7 +197,7 @@ def test_roles():
     vectors = dict.fromkeys(("scale", "bias", "mean", "variance"), (2,))
     model = load_model(case(text, x=IMAGE, **vectors, log_high=(), scales=(4,), shared=(), like=()).model())
     prepare(model)
-    roles = find_roles(model, model.graph.outputs)
+    roles = find_roles(model.graph, model.graph.outputs)
     assert {value.name: roles.get(value) for value in model.graph.inputs} == {
         **dict.fromkeys(("x", "scale", "bias"), Role.OPERAND),
         **dict.fromkeys(("mean", "variance", "log_high", "scales"), Role.SETTING),

@@ -12,12 +12,7 @@ from onnx_poolgrad.autodiff.rules.common import plus
 from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.autodiff.rules.quantized_products import scaled_product
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph.attention import (
-    after_past,
-    by_heads,
-    heads_joined,
-    scaled_scores,
-)
+from onnx_poolgrad.graph.attention import after_past, by_heads, heads_joined, scaled_scores
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.nodes import dtype_of, rank_of
 from onnx_poolgrad.operators.guards import checked

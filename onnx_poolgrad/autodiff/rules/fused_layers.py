@@ -61,7 +61,7 @@ def _skip_simplified_norm(b: Builder, n: Forward) -> list[ir.Value | None]:
 def _embedding_norm(b: Builder, n: Forward) -> list[ir.Value]:
     batch, length = b.sizes(n.x, 2)
     words, mask = b.Gather(n.input(2), n.x), n.optional(7)
-    places = b.Gather(n.input(3), n.optional(8) or b.Range(0, b.scalar(length), 1))
+    places = b.Gather(n.input(3), n.optional(8) or b.arange(length))
     total = b.shaped_like(b.Add(words, places), words)
     if n.optional(1) is not None:
         total = b.shaped_like(b.Add(total, b.Gather(n.input(4), n.input(1))), words)

@@ -13,13 +13,7 @@ from onnx_poolgrad.autodiff.registry import Forward
 from onnx_poolgrad.autodiff.rules.common import plus
 from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.autodiff.rules.fused_attention import has_present, lowest, parts, scores_of
-from onnx_poolgrad.graph.attention import (
-    by_heads,
-    for_each_head,
-    heads_joined,
-    rotated,
-    soft_capped,
-)
+from onnx_poolgrad.graph.attention import by_heads, for_each_head, heads_joined, rotated, soft_capped
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.padding_masks import padding_mask
 from onnx_poolgrad.operators.guards import checked
@@ -73,7 +67,7 @@ def _grouped(b: Builder, n: Forward) -> list[ir.Value]:
 
 
 def _lay_out(b: Builder, n: Forward, steps: Size, new_keys: Size) -> _Cache:
-    (longest,) = b.unpack(b.Reshape(b.cast(n.input(6), _INT64), [1]), 1)
+    longest = b.as_size(n.input(6))
     totals = b.Reshape(b.Add(b.cast(n.input(5), _INT64), 1), [-1, 1])
     ranks, order = b.arange(steps), None
     if (mask := padding_mask(n.node)) is not None:

@@ -81,7 +81,7 @@ def _scatter(b: Builder, n: Backward) -> Gradients:
 def _cache_update(b: Builder, n: Backward) -> Gradients:
     update, starts, rank = n.input(1), n.optional(2), rank_of(n.x)
     axis = n.attributes.get("axis", -2) % rank
-    places = b.Reshape(b.Range(0, b.scalar(b.size(update, axis)), 1), [-1, *[1] * (rank - 1 - axis)])
+    places = b.Reshape(b.arange(b.size(update, axis)), [-1, *[1] * (rank - 1 - axis)])
     if starts is not None:
         places = b.Mod(b.Add(places, b.Reshape(starts, [-1, *[1] * (rank - 1)])), b.size(n.x, axis))
     places = b.Expand(places, b.shape(update))

@@ -73,7 +73,7 @@ def _fold_by_scatter(
     b: Builder, dy: ir.Value, mode: str, axis: int, size: Size, begin: Size, end: Size
 ) -> ir.Value:
     """General, and twenty times slower. Padding 0, 1, 2... the same way tells each cell's original."""
-    originals = b.Pad(b.Range(0, b.scalar(size), 1), [begin, end], mode=mode)
+    originals = b.Pad(b.arange(size), [begin, end], mode=mode)
     shape = b.sizes(dy)
     shape[axis] = size
     return gather_gradient(b, dy, originals, b.vector(shape), axis)

@@ -30,7 +30,7 @@ def spread(b: Builder, setting: ir.Value, x: ir.Value, axis: int, block: int = 0
     """A scale or a zero point, as floats that broadcast against X."""
     setting = b.cast(setting, FLOAT)
     if block:
-        return b.Gather(setting, b.Div(b.Range(0, b.scalar(b.size(x, axis)), 1), block), axis=axis)
+        return b.Gather(setting, b.Div(b.arange(b.size(x, axis)), block), axis=axis)
     if fact_of(setting).dims == [1]:
         return b.reshape(setting, [])
     if rank_of(setting) != 1 or axis == -1:

@@ -8,12 +8,8 @@ from onnx_poolgrad.operators.indexing import slice_gradient
 
 
 @rule("Identity", sequences=True)
-def _identity(b: Builder, n: Backward) -> Gradients:
-    return n.dy
-
-
 @rule("Expand", broadcasts=True)
-def _expand(b: Builder, n: Backward) -> Gradients:
+def _identity(b: Builder, n: Backward) -> Gradients:
     return n.dy
 
 

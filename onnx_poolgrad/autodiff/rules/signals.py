@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.composite import defines
-from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.nodes import rank_of
 
 _INT64 = ir.DataType.INT64
@@ -48,18 +48,14 @@ def _fourier(b: Builder, n: Backward) -> Gradients:
     return grown(dx, b.Sub(b.shape(n.x), b.Shape(dx)))
 
 
-def _size_in(b: Builder, scalar: ir.Value) -> Size:
-    return b.unpack(b.Reshape(b.cast(scalar, _INT64), [1]), 1)[0]
-
-
 @defines("STFT", settings=[2])
 def _short_time(b: Builder, n: Forward) -> list[ir.Value]:
     signal, window = b.Unsqueeze(n.x, [2]) if rank_of(n.x) == 2 else n.x, n.optional(2)
     samples = b.size(signal, 1)
-    hop, listed = _size_in(b, n.input(1)), n.optional(3)
-    length = _size_in(b, listed) if listed else b.size(window, 0) if window else samples
+    hop, listed = b.as_size(n.input(1)), n.optional(3)
+    length = b.as_size(listed) if listed else b.size(window, 0) if window else samples
     starts = b.Range(0, b.scalar(samples - length + 1), hop)
-    frames = b.Gather(signal, b.Add(b.Unsqueeze(starts, [1]), b.Range(0, b.scalar(length), 1)), axis=1)
+    frames = b.Gather(signal, b.Add(b.Unsqueeze(starts, [1]), b.arange(length)), axis=1)
     if window is not None:
         frames = b.shaped_like(b.Mul(frames, b.Unsqueeze(window, [1])), frames)
     return [_transform(b, frames, 2, onesided=n.attributes.get("onesided", 1))]

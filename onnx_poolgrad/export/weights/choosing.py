@@ -33,9 +33,9 @@ class Weights:
         adapted: Sequence[ir.Value] = (),
     ) -> None:
         self._model, self._added = model, added
-        self._reachable = find_roles(model, predictions).keys() - set(statistics)
-        self._bearing = find_roles(model, predictions, through_flat_steps=True)
-        roles = find_roles(model, [*model.graph.outputs, *predictions])
+        self._reachable = find_roles(model.graph, predictions).keys() - set(statistics)
+        self._bearing = find_roles(model.graph, predictions, through_flat_steps=True)
+        roles = find_roles(model.graph, [*model.graph.outputs, *predictions])
         bearing = {x: role for x, role in self._bearing.items() if is_differentiable(x)}
         self._verdicts = judge(model, bearing | roles) | dict.fromkeys([*adapted, *added])
         self._verdicts |= dict.fromkeys(statistics, Reason.STATISTIC)
