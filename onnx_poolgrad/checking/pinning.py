@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
-from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, op_key, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import find_unused, tidy
+from onnx_poolgrad.operators.draws import DRAWS
 
 _KINKED = {"Abs", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min", "PRelu", "ReduceMax", "Relu"}
 
@@ -33,10 +34,7 @@ def fix_dropout_masks(model: ir.Model) -> None:
 
 
 def _is_random(node: ir.Node) -> bool:
-    training = optional_input(node, 2)
-    if op_key(node) == ("", "RandomUniform"):
-        return True
-    return op_key(node) == ("", "Dropout") and training is not None and constant_list(training) != [False]
+    return op_key(node) in (("", "Dropout"), ("", "RandomUniform")) and is_random(node)
 
 
 def _patterned(b: Builder, node: ir.Node) -> Replacement:
@@ -44,12 +42,8 @@ def _patterned(b: Builder, node: ir.Node) -> Replacement:
         given = {"low": 0.0, "high": 1.0, **attributes(node)}
         drawn = np.random.default_rng(0).uniform(given["low"], given["high"], given["shape"])
         return b.constant_like(drawn, node.outputs[0])
-    (x,), ratio = required_inputs(node, 1), optional_input(node, 1) or b.constant(0.5)
-    is_active = b.And(node.inputs[2], b.Greater(ratio, 0))
-    is_third = b.Equal(b.Mod(_coordinate_sums(b, x), 3), 2)
-    mask = b.Not(b.And(b.reshape(is_third, b.shape(x)), is_active))
-    scale = b.Where(is_active, b.cast_like(b.Div(1, b.Sub(1, ratio)), x), 1)
-    return b.Where(mask, b.Mul(x, scale), 0), mask
+    is_kept = b.Less(b.Mod(_coordinate_sums(b, *required_inputs(node, 1)), 3), 2)
+    return DRAWS["Dropout"](b, node, lambda shape: b.reshape(b.cast(is_kept, ir.DataType.FLOAT), shape))
 
 
 def _coordinate_sums(b: Builder, x: ir.Value) -> ir.Value:

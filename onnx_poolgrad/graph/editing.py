@@ -97,6 +97,11 @@ def first_of(*rules: Rule | None) -> Rule | None:
     return apply if given else None
 
 
+def forms_of(domain: str = "", /, **rules: Rule) -> Callable[[ir.Node], Rule | None]:
+    """Looks a node's rule up by its operator."""
+    return lambda node: rules.get(node.op_type) if node.domain == domain else None
+
+
 def expand(
     graph: ir.Graph,
     opset: int,

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.graph.facts import Dim, fact_of, shown_dims
+from onnx_poolgrad.graph.facts import Dim, fact_of, may_equal, shown_dims
 from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import optional_input
 
@@ -46,12 +46,11 @@ def shape_faults(
     dims = fact_of(value).dims
     if dims is not None:
         static = [size if isinstance(size, int) else None for size in expected]
-        pairs = list(zip(dims, static, strict=False))
-        if len(dims) != len(static) or any(isinstance(d, int) and s not in (None, d) for d, s in pairs):
+        if not may_equal(dims, static):
             raise GeometryError(f"{name} has shape {shown_dims(dims)}, expected {shown_dims(static)}")
         # No engine checks that a graph's inputs agree in the sizes that share a name.
         trusted = [*(() if value.is_graph_input() else symbols), *[None] * len(dims)]
-        if all(dim in (size, symbol) for (dim, size), symbol in zip(pairs, trusted, strict=False)):
+        if all(dim in (size, symbol) for dim, size, symbol in zip(dims, static, trusted, strict=False)):
             return []
     return [b.ReduceSum(b.Abs(b.Sub(b.shape(value), b.vector(expected))), keepdims=1)]
 

@@ -20,7 +20,7 @@ from onnx_poolgrad import reference
 from onnx_poolgrad.errors import PoolGradError, UsageError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import CONTRIB_DOMAIN, DOMAIN, PYTHON_DOMAIN
-from onnx_poolgrad.graph.editing import Refusals, Replacement, expand
+from onnx_poolgrad.graph.editing import Refusals, Replacement, expand, forms_of
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, model_nodes, required_inputs
 from onnx_poolgrad.operators.guards import checked
 from onnx_poolgrad.operators.registry import INTEGER_TYPES, SCHEMAS, in_any_type
@@ -59,12 +59,8 @@ def write_python_calls(job: Compilation) -> None:
 
 
 def _write_body(body: ir.Model, refusals: Refusals) -> None:
-    expand(
-        body.graph,
-        body.opset_imports[""],
-        lambda node: _python_call if node.domain == DOMAIN else None,
-        refusals,
-    )
+    calls = forms_of(DOMAIN, **dict.fromkeys(SCHEMAS, _python_call))
+    expand(body.graph, body.opset_imports[""], calls, refusals)
 
 
 def _python_call(b: Builder, node: ir.Node) -> Replacement:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import TO_CHANNELS_FIRST, Builder
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of, forms_of
 from onnx_poolgrad.graph.facts import Dim, Fact, dims_of, fact_of, is_float, listed_dims, reduced_axes
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.matching import Match, made_by, match, op
@@ -22,7 +22,6 @@ from onnx_poolgrad.graph.nodes import (
     attributes,
     is_absent,
     is_used,
-    op_key,
     optional_input,
     output_is_used,
     rank_of,
@@ -96,14 +95,14 @@ def simplify_transposes(graph: ir.Graph, opset: int, refusals: Refusals) -> None
         known = [size if isinstance(size, int) else -1 for size in sizes]
         return b.reshape(found[0], known if known.count(-1) == 1 and 0 not in known else sizes)
 
-    expand(graph, opset, lambda node: as_reshape if op_key(node) == ("", "Transpose") else None, refusals)
+    expand(graph, opset, forms_of(Transpose=as_reshape), refusals)
 
 
 def _to_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def moved_shape(b: Builder, shape: ir.Value, rank: int) -> ir.Value:
+def _moved_shape(b: Builder, shape: ir.Value, rank: int) -> ir.Value:
     """A shape with the channels last. That of a tensor which is handed on was made from such a one."""
     if gather := made_by(shape, "Gather"):
         source, order = required_inputs(gather, 2)
@@ -168,18 +167,21 @@ def _elementwise(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     return b.copy(node, *map(aligned, node.inputs))
 
 
-def _flagged(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
-    """One of our operators that has both layouts."""
-    if attributes(node).get("channels_last"):
-        return None
+def moved_inputs(b: Builder, node: ir.Node) -> list[ir.Value]:
+    """Those of one of our operators that has both layouts, with the channels last."""
     inputs = list(required_inputs(node, len(node.inputs)))
     rank = rank_of(inputs[0])
     for index, (name, x) in enumerate(zip(SCHEMAS[node.op_type].inputs, inputs, strict=True)):
         if name == "x_shape":
-            inputs[index] = b.Gather(x, _to_last(rank))
-        elif rank_of(x) == rank > 2:
+            inputs[index] = _moved_shape(b, x, rank)
+        elif name != "W" and rank_of(x) == rank > 2:
             inputs[index] = b.channels_last(x)
-    return b.copy(node, *inputs, channels_last=1)
+    return inputs
+
+
+def _flagged(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    is_last = attributes(node).get("channels_last")
+    return None if is_last else b.copy(node, *moved_inputs(b, node), channels_last=1)
 
 
 def _max_pool(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
@@ -320,7 +322,7 @@ def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
 def _resampling_gradient(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
     dy, x_shape, *others = required_inputs(node, 4)
     axes = [_moved_axis(axis, rank_of(dy)) for axis in attributes(node)["axes"]]
-    return b.copy(node, b.channels_last(dy), moved_shape(b, x_shape, rank_of(dy)), *others, axes=axes)
+    return b.copy(node, b.channels_last(dy), _moved_shape(b, x_shape, rank_of(dy)), *others, axes=axes)
 
 
 def _fenced_resize(b: Builder, node: ir.Node) -> Replacement | None:

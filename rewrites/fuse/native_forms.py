@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
@@ -25,12 +27,12 @@ from onnx_poolgrad.operators.convolution.geometry import (
     Convolution,
     is_input_gradient,
     skips_cells,
-    static,
     window_of,
 )
+from onnx_poolgrad.operators.pooling.sweeps import window_sweeps
 from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.operators.stock_norms import Norm, layer_norm, like
-from onnx_poolgrad.rewrites.fuse.layout import is_handed_on, moved_shape
+from onnx_poolgrad.rewrites.fuse.layout import is_handed_on, moved_inputs
 
 
 def native_form(node: ir.Node) -> Rule | None:
@@ -66,18 +68,11 @@ def _conv(b: Builder, node: ir.Node) -> Replacement | None:
 
 def _with_channels_last(b: Builder, node: ir.Node) -> Replacement | None:
     """One of our convolutions, as a gradient rule writes it."""
-    given = attributes(node)
-    if given.pop("channels_last", 1) or skips_cells(window := Window.from_attributes(given)):
+    given, inputs = attributes(node), required_inputs(node, len(node.inputs))
+    has_addend = SCHEMAS[node.op_type].inputs[-1] == "Addend" and not is_absent(inputs[-1])
+    if given.get("channels_last", 1) or skips_cells(Window.from_attributes(given)) or has_addend:
         return None
-    inputs = list(required_inputs(node, len(node.inputs)))
-    for index, name in enumerate(SCHEMAS[node.op_type].inputs):
-        if name in ("X", "dY"):
-            inputs[index] = b.channels_last(inputs[index])
-        elif name == "x_shape":
-            inputs[index] = moved_shape(b, inputs[index], window.rank + 2)
-        elif name == "Addend" and not is_absent(inputs[index]):
-            return None
-    results = b.multi(node.op_type, *inputs, outputs=len(node.outputs), domain=DOMAIN, **given)
+    results = b.copy(node, *moved_inputs(b, node), channels_last=None)
     return results if node.op_type == "ConvolutionWeightGrad" else b.channels_first(results[0])
 
 
@@ -86,24 +81,17 @@ def _average_pool(b: Builder, node: ir.Node) -> Replacement | None:
     (x,), given = required_inputs(node, 1), attributes(node)
     try:
         window, sizes = Window.from_attributes(given), b.sizes(x)
-        axes = window.axes(spatial) if (spatial := static(sizes[2:])) else None
+        if len(sizes) != window.rank + 2 or not isinstance(sizes[1], int) or not is_handed_on(x):
+            return None
+        sweeps = window_sweeps(b, window, sizes[2:])
     except ModelError:
         return None
-    overhangs = (
-        any(axis.reach > axis.pad_begin + axis.size + axis.pad_end for axis in axes)
-        if axes
-        else window.ceil_mode
-    )
-    is_plain = not overhangs and not window.is_same and max(window.pads) < min(window.kernel_shape)
-    if not is_plain or max(window.dilations) > 1 or not isinstance(sizes[1], int) or not is_handed_on(x):
+    has_plain_pads = not window.is_same and max(window.pads) < min(window.kernel_shape)
+    if not has_plain_pads or max(window.dilations) > 1 or any(sweep.may_overhang for sweep in sweeps):
         return None
-    x = b.channels_last(x)
-    if (
-        axes
-        and all(axis.size == axis.output * axis.kernel and axis.kernel == axis.stride for axis in axes)
-        and not any(window.pads)
-    ):
-        tiles = [axis.output for axis in axes]
+    x, tiles = b.channels_last(x), [sweep.output for sweep in sweeps]
+    is_divided = all(sweep.static and sweep.size == sweep.output * sweep.kernel for sweep in sweeps)
+    if is_divided and window.strides == window.kernel_shape and not any(window.pads):
         return b.channels_first(
             b.op("AdaptiveAveragePool", x, domain=DOMAIN, output_size=tiles, channels_last=1)
         )
@@ -176,18 +164,11 @@ def _activation(b: Builder, node: ir.Node) -> Replacement | None:
     return b.op("Activation", x, b.absent(x), domain=DOMAIN, activation=kind, alpha=alpha) if kind else None
 
 
-def _sum(b: Builder, node: ir.Node) -> Replacement:
-    total, *others = required_inputs(node, len(node.inputs))
-    for other in others:
-        total = b.Add(total, other)
-    return total
-
-
 _FORMS: dict[OpKey, Rule] = {
     ("", "AveragePool"): _average_pool,
     **{("", name): _conv for name in traits.CONVOLUTIONS},
     **{("", name): _matrix_product for name in traits.MATRIX_PRODUCTS},
-    ("", "Sum"): _sum,
+    ("", "Sum"): lambda b, node: functools.reduce(b.Add, required_inputs(node, len(node.inputs))),
     ("", "Transpose"): _flipped_weight_gradient,
     **{("", name): _norm for name in (*traits.CHANNEL_NORMS, "RMSNormalization")},
     ("", "LayerNormalization"): layer_norm,

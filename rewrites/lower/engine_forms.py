@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import onnx_ir as ir
 
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule
-from onnx_poolgrad.graph.nodes import (
-    attributes,
-    optional_input,
-    output_is_used,
-    rank_of,
-    required_inputs,
-)
+from onnx_poolgrad.graph.editing import Refusals, Replacement, forms_of
+from onnx_poolgrad.graph.nodes import attributes, optional_input, output_is_used, rank_of, required_inputs
 from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
+from onnx_poolgrad.operators.draws import DRAWS
 from onnx_poolgrad.rewrites.lower.devices.hashes import by_estimate
 from onnx_poolgrad.rewrites.lower.devices.placement import is_static, reads_data
-
-
-def forms_of(**rules: Rule) -> Callable[[ir.Node], Rule | None]:
-    """Looks a standard node's rule up by its operator."""
-    return lambda node: None if node.domain else rules.get(node.op_type)
 
 
 def refuse_lacking_types(root: ir.Graph, engine: Engine, refusals: Refusals) -> None:
@@ -50,12 +37,9 @@ def _dropout(b: Builder, node: ir.Node) -> Replacement | None:
         return None
     if known_values.constant_list(ratio) == [0] and not output_is_used(node, 1):
         return x
-    single = ir.DataType.FLOAT
-    share = b.Mul(b.constant(0.5) if ratio is None else b.cast(ratio, single), b.cast(is_training, single))
-    seed: Any = attributes(node).get("seed")
-    noise = b.RandomUniformLike(x, dtype=int(single), seed=None if seed is None else float(seed))
-    mask = b.GreaterOrEqual(noise, share)
-    return b.Where(mask, b.Div(x, b.cast_like(b.Sub(1, share), x)), 0), mask
+    seed = attributes(node).get("seed")
+    noise = b.RandomUniformLike(x, dtype=int(ir.DataType.FLOAT), seed=None if seed is None else float(seed))
+    return DRAWS["Dropout"](b, node, lambda shape: noise)
 
 
 def _dropout_with_unused_mask(b: Builder, node: ir.Node) -> Replacement | None:

@@ -7,12 +7,12 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.editing import forms_of
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, op_key, rank_of, required_inputs
 from onnx_poolgrad.graph.shape_rules import misjudged_sizes
 from onnx_poolgrad.operators.convolution.geometry import Convolution, skips_cells
 from onnx_poolgrad.operators.convolution.inputs import convolve
-from onnx_poolgrad.rewrites.lower.engine_forms import forms_of
 
 
 def _conv_with_same_padding(b: Builder, node: ir.Node) -> ir.Value | None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder, Operand
-from onnx_poolgrad.graph.editing import Replacement
+from onnx_poolgrad.graph.editing import Replacement, forms_of
 from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.facts import dims_of, is_float
 from onnx_poolgrad.graph.matching import made_by
@@ -19,7 +19,6 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
 )
 from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
-from onnx_poolgrad.rewrites.lower.engine_forms import forms_of
 
 
 def _conv(b: Builder, node: ir.Node) -> Replacement | None:

@@ -19,6 +19,7 @@ from onnx_poolgrad.graph.facts import dims_of, is_float
 from onnx_poolgrad.graph.matching import look_through
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs, sort, subgraphs
 from onnx_poolgrad.graph.waiting import delayed, ordering_token
+from onnx_poolgrad.graph.walking import downstream
 from onnx_poolgrad.rewrites.memory.segments import best_cuts
 
 _CHEAP = ("Activation", "Normalization", "SeededDropout")
@@ -70,15 +71,11 @@ class _Passes:
 
     def _activations(self, graph: ir.Graph) -> dict[ir.Value, int]:
         """The bytes of each forward tensor that follows from the data, and is no mere statistic."""
-        from_data = {value for value in graph.inputs if not value.is_initializer()}
-        sizes: dict[ir.Value, int] = {}
+        data = [value for value in graph.inputs if not value.is_initializer()]
+        from_data, sizes = downstream(self.forward, data, _contents_read), dict[ir.Value, int]()
         for node in self.forward:
-            if not from_data.isdisjoint(_contents_read(node)):
-                from_data.update(node.outputs)
-                counted = node.outputs[:1] if node.op_type.endswith("Normalization") else node.outputs
-                sizes |= {
-                    y: _bytes(y) for y in counted if y.name and y.shape is not None and len(y.shape) > 1
-                }
+            counted = node.outputs[:1] if node.op_type.endswith("Normalization") else node.outputs
+            sizes |= {y: _bytes(y) for y in counted if y in from_data and y.name and len(dims_of(y)) > 1}
         return sizes
 
     def cheap_values(self) -> set[ir.Value]:

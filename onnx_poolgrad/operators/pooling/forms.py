@@ -13,7 +13,7 @@ from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.matching import made_by
-from onnx_poolgrad.graph.nodes import output_is_used, required_inputs
+from onnx_poolgrad.graph.nodes import output_is_used
 from onnx_poolgrad.graph.window import NO_POSITION, Window
 from onnx_poolgrad.operators.guards import checked, range_faults
 from onnx_poolgrad.operators.pooling import maxima, sums
@@ -95,10 +95,9 @@ def max_pool_grad_from_indices(b: Builder, node: ir.Node) -> Replacement:
     if b.opset < ADDING_SCATTER_OPSET:
         if pool is None:
             raise UnsupportedError(f"it needs an adding scatter, which opset {b.opset} lacks; write opset 16")
-        x = op.to_first(op.widened(required_inputs(pool, 1)[0]))
-        return op.result(
-            maxima.gradient_by_masks(b, op.dy(outputs), x, adaptive_sweeps(b, op.spatial, outputs))
-        )
+        sweeps = adaptive_sweeps(b, op.spatial, outputs)
+        stages = maxima.staged_maxima(b, Operands(b, pool).x(), sweeps)[1]
+        return op.result(maxima.gradient_from_stages(b, op.dy(outputs), stages, sweeps))
 
     dy, sizes = op.stored_dy(outputs), op.stored(op.x_sizes)
     if pool is None:

@@ -36,10 +36,6 @@ def staged_maxima(b: Builder, x: ir.Value, sweeps: Sequence[Sweep]) -> tuple[ir.
     return x, stages
 
 
-def gradient_by_masks(b: Builder, dy: ir.Value, x: ir.Value, sweeps: Sequence[Sweep]) -> ir.Value:
-    return gradient_from_stages(b, dy, staged_maxima(b, x, sweeps)[1], sweeps)
-
-
 def gradient_from_stages(
     b: Builder, dy: ir.Value, stages: Sequence[ir.Value], sweeps: Sequence[Sweep]
 ) -> ir.Value:
@@ -54,7 +50,7 @@ def gradient_from_stages(
 def route_by_masks(
     b: Builder, dy: ir.Value, coordinates: Sequence[ir.Value], sweeps: Sequence[Sweep]
 ) -> ir.Value:
-    """As `gradient_by_masks`, from given winners. Their rows need not agree, so axes cannot go one by one."""
+    """The same from whole coordinates. Their rows need not agree, so axes cannot go one by one."""
     masks: list[ir.Value] = []
     for index, sweep in reversed(list(enumerate(sweeps))):
         windows, cells = _candidates(b, sweep)
@@ -77,7 +73,8 @@ def _winners(b: Builder, x: ir.Value, sweep: Sweep) -> ir.Value:
     # The least key wins: NaNs come before maxima and maxima before the rest, each kind in cell order.
     nan, best, beaten = (sweep.aligned(b.cast(b.Add(cells, sweep.size * i), INT32), 2) for i in range(3))
     keys = b.Where(b.Equal(taps, taps), b.Where(is_beaten, beaten, best), nan)
-    return remainder(b, b.reduce("ReduceMin", keys, [sweep.axis]), sweep.size)
+    least = b.reduce("ReduceMin", keys, [sweep.axis])
+    return b.Sub(least, b.Mul(b.Div(least, sweep.size), sweep.size))  # WebGPU lacks Mod.
 
 
 def _candidates(b: Builder, sweep: Sweep) -> tuple[ir.Value, ir.Value]:
@@ -85,11 +82,6 @@ def _candidates(b: Builder, sweep: Sweep) -> tuple[ir.Value, ir.Value]:
     table = sweep.windows_over_cells()
     cells = b.Where(b.Less(table.positions, table.filler), b.arange(sweep.size), -1)
     return b.Min(table.positions, table.filler - 1), b.cast(cells, INT32)
-
-
-def remainder(b: Builder, values: ir.Value, divisor: Size) -> ir.Value:
-    """Mod, which WebGPU lacks, for values that are not negative."""
-    return b.Sub(values, b.Mul(b.Div(values, divisor), divisor))
 
 
 def where_not_empty(b: Builder, values: ir.Value, sweeps: Sequence[WindowSweep], other: float) -> ir.Value:

@@ -7,7 +7,7 @@ it does not. Both leave nothing for a second rewrite to change.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -68,8 +68,7 @@ def _windowed_pool(b: Builder, node: ir.Node) -> Replacement | None:
         total, indices = sums.window_sums(b, _widened(b, x), sweeps), []
         y = sums.divided_by_counts(b, total, sweeps, bool(given.get("count_include_pad")))
     else:
-        p, indices = given.get("p", 2), []
-        y = b.Pow(sums.window_sums(b, _power(b, _widened(b, x), p), sweeps), _exponent(b, 1 / p, x))
+        y, indices = _p_norms(b, x, given.get("p", 2), lambda z: sums.window_sums(b, z, sweeps)), []
     return [b.cast_like(y, x), *indices]
 
 
@@ -79,12 +78,12 @@ def _global_pool(b: Builder, node: ir.Node) -> Replacement | None:
     is_dropped = node.op_type == "GlobalLpPool" and b.opset >= _REVISED_POOLS_OPSET
     if x.dtype not in (_DOUBLE, _BFLOAT16) and not is_dropped and b.engine.has(node.op_type):
         return None
-    axes, wide = list(range(2, rank_of(x))), _widened(b, x)
+    axes = list(range(2, rank_of(x)))
     if node.op_type == "GlobalLpPool":
-        p = attributes(node).get("p", 2)
-        y = b.Pow(b.reduce("ReduceSum", _power(b, wide, p), axes, keepdims=True), _exponent(b, 1 / p, x))
+        y = _p_norms(b, x, attributes(node).get("p", 2), lambda z: b.reduce("ReduceSum", z, axes, True))
     else:
-        y = b.reduce("ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean", wide, axes, True)
+        reduction = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
+        y = b.reduce(reduction, _widened(b, x), axes, keepdims=True)
     return b.cast_like(y, x)
 
 
@@ -147,9 +146,6 @@ def _lowest(x: ir.Value) -> float:
     return -math.inf if x.dtype is None or x.dtype in FLOAT_TYPES else int(x.dtype.min)
 
 
-def _power(b: Builder, x: ir.Value, p: float) -> ir.Value:
-    return b.Pow(b.Abs(x), _exponent(b, p, x))
-
-
-def _exponent(b: Builder, p: float, x: ir.Value) -> ir.Value:
-    return b.constant(p, b.accumulator_type(x))
+def _p_norms(b: Builder, x: ir.Value, p: float, summed: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    power, root = (b.constant(exponent, b.accumulator_type(x)) for exponent in (p, 1 / p))
+    return b.Pow(summed(b.Pow(b.Abs(_widened(b, x)), power)), root)

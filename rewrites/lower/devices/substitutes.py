@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import Replacement, Rule
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.opsets import spell_out
@@ -115,10 +116,7 @@ def _one_hot(b: Builder, node: ir.Node) -> Replacement | None:
 
 
 def _idle_dropout(b: Builder, node: ir.Node) -> Replacement | None:
-    ratio, is_training = (known_values.constant_list(optional_input(node, i)) for i in (1, 2))
-    if optional_input(node, 2) is not None and [0] not in (ratio, is_training):
-        return None
-    return _first(node), b.Expand(b.constant(True), b.shape(_first(node)))
+    return None if is_random(node) else (_first(node), b.Expand(b.constant(True), b.shape(_first(node))))
 
 
 _RULES: dict[str, Rule] = {
