@@ -11,8 +11,12 @@ import numpy as np
 from onnx_poolgrad.errors import UsageError
 
 
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
 def checked_count(name: str, value: int, least: int) -> int:
-    if not isinstance(value, Integral) or value < least:
+    if not is_integer(value) or value < least:
         raise UsageError(f"{name} is {value!r}, expected an integer of at least {least}")
     return int(value)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
 
 import numpy as np
 import onnx_ir as ir
@@ -33,11 +32,6 @@ _AFTER_A_LAST_LAYER = {
 _IN_A_SQUASHING = ("Exp", "Log", "Neg", "Reciprocal")
 _NOT_WIDENED = ("Concat", "Gather", "Slice", "Split")
 _SHAPE_INPUTS = {"Reshape": 1, "Resize": 3}
-
-
-def check_classes(classes: object) -> None:
-    if isinstance(classes, bool) or not isinstance(classes, Integral) or int(classes) < 1:
-        raise UsageError(f"the number of classes is {classes!r}, expected an integer of at least 1")
 
 
 def replace_heads(model: ir.Model, predictions: Sequence[ir.Value], classes: int) -> list[ir.Value]:

@@ -11,9 +11,7 @@ from onnx_poolgrad.format.signature import Signature
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import describe
-from onnx_poolgrad.inference.forward_record import (
-    forward_with_weights,
-)
+from onnx_poolgrad.inference.forward_record import forward_with_weights
 from onnx_poolgrad.rewrites.backends.catalogue import choose_backend, for_users_net
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place

@@ -40,6 +40,13 @@ def is_flipped(value: ir.Value) -> bool | None:
     return flipped
 
 
+def weight_inputs(node: ir.Node) -> tuple[int, ...]:
+    """The inputs at which one of ONNX's own layers may read its weight."""
+    if node.domain or node.op_type not in traits.PRODUCTS:
+        return ()
+    return (1,) if node.op_type in traits.CONVOLUTIONS else (1, 0)
+
+
 def output_axis(layer: ir.Node, index: int) -> int:
     """The axis of the layer's input `index`, a weight, along which the layer's outputs lie."""
     if layer.op_type in (*traits.CONVOLUTIONS, "FusedConv"):

@@ -13,21 +13,21 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.arguments import is_integer
 from onnx_poolgrad.errors import ModelError, UsageError
-from onnx_poolgrad.export.layers import is_flipped, output_axis, stored_source, view_flips
+from onnx_poolgrad.export.layers import is_flipped, output_axis, stored_source, view_flips, weight_inputs
 from onnx_poolgrad.export.patterns import Finder
 from onnx_poolgrad.export.quantized_layers import QuantizedLayer, opened, quantized_layers
 from onnx_poolgrad.export.weights.aliases import Aliases, add_names
 from onnx_poolgrad.format.interface import Interface, name_of
-from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.editing import take_over
+from onnx_poolgrad.graph.editing import become_last, take_over
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, op_key, optional_input, required_inputs
 from onnx_poolgrad.graph.tidying import remove_unused
@@ -49,7 +49,7 @@ class Lora:
 
     def __post_init__(self) -> None:
         rank, alpha = self.rank, self.alpha
-        if isinstance(rank, bool) or not isinstance(rank, Integral) or not 1 <= int(rank) <= _HIGHEST_RANK:
+        if not is_integer(rank) or not 1 <= rank <= _HIGHEST_RANK:
             raise UsageError(f"the LoRA rank is {rank!r}, expected an integer from 1 to {_HIGHEST_RANK}")
         if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
             raise UsageError(f"the LoRA alpha is {alpha!r}, expected a finite number above 0")
@@ -100,7 +100,7 @@ def add_adapters(model: ir.Model, lora: Lora, spared: Sequence[ir.Value] = ()) -
     for weight, adapter in adapters.items():
         # Only when all readers are found, since a layer may read its weight twice.
         for branch in list(_adapt_readers(interface, weight, adapter, flipped=False)):
-            add_to_result(*branch)
+            _add_to_result(*branch)
     merged = {name_of(weight): {"scale": new.scale, "axis": new.axis} for weight, new in adapters.items()}
     model.metadata_props[LORA_KEY] = json.dumps(merged)
     adapters |= _adapt_quantized(model, quantized, lora)
@@ -122,7 +122,7 @@ def _adapt_quantized(
         )
     for view, weight in {layer.floats: layer.weight for layer in layers if layer.end is None}.items():
         for branch in list(_adapt_readers(interface, view, adapters[weight], flipped=False)):
-            add_to_result(*branch)
+            _add_to_result(*branch)
     for layer in layers:
         if layer.end is None:
             continue
@@ -133,25 +133,19 @@ def _adapt_quantized(
         else:
             left, right = adapter.factors(b, False, x)
             change = b.MatMul(b.Mul(b.MatMul(x, left), adapter.scale), right)
-        add_to_result(b, opened(model, layer), change)
+        _add_to_result(b, opened(model, layer), change)
     return adapters
 
 
-def add_to_result(b: Builder, node: ir.Node, change: ir.Value) -> None:
+def _add_to_result(b: Builder, node: ir.Node, change: ir.Value) -> None:
     """The node itself becomes the Add, so that its result stays the value that callers hold."""
-    graph, (result,) = node.graph, node.outputs
-    assert graph is not None
     (plain,) = b.copy(node, *node.inputs)
     copy = b.nodes[-1]
     copy.name, node.name = node.name, node.name and f"{node.name}/lora"
     copy.metadata_props.update(node.metadata_props)
     node.metadata_props.clear()
-    node.attributes.clear()
-    node.domain, node.op_type, node.version = "", "Add", None
-    node.resize_inputs(2)
-    node.replace_input_with(0, b.shaped_like(plain, result))
-    node.replace_input_with(1, change)
-    graph.insert_before(node, b.nodes)
+    b.Add(b.shaped_like(plain, node.outputs[0]), change)
+    become_last(node, b)
 
 
 def merge_adapters(forward: ir.Model, step: ir.Model) -> None:
@@ -182,15 +176,10 @@ def _chosen_weights(
     """Each float weight with its axis of outputs, and the layers of the quantised ones."""
     axes: dict[ir.Value, int] = {}
     for layer in graph.all_nodes():
-        for index in (
-            (1, 0)
-            if layer.op_type in traits.PRODUCTS and not layer.domain
-            else (1,) * (op_key(layer) in _FUSED)
-        ):
+        for index in (1,) if op_key(layer) in _FUSED else weight_inputs(layer):
             operand = optional_input(layer, index)
             weight = stored_source(operand)
-            is_data = index == 0 and "Conv" in layer.op_type
-            if operand is None or weight is None or is_data or not _can_be_adapted(weight, graph):
+            if operand is None or weight is None or not _can_be_adapted(weight, graph):
                 continue
             flipped = is_flipped(operand)
             axes.setdefault(weight, 0 if flipped is None else output_axis(layer, index) ^ flipped)

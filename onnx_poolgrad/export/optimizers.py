@@ -20,7 +20,7 @@ from onnx_poolgrad.format.recipe import LEARNING_RATE
 from onnx_poolgrad.format.roles import STATE_PREFIX
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 
 OPTIMIZER_KEY = "onnx_poolgrad.optimizer"
 NO_DECAY_KEY = "onnx_poolgrad.no_decay"
@@ -95,10 +95,7 @@ class AdamW:
         )
         root = b.Sqrt(square_bias)
         retained = {True: b.Sub(1, b.Mul(rate, self.weight_decay)), False: b.constant_like(1, rate)}
-        factors = (
-            b.Div(b.Mul(rate, root), mean_bias),
-            b.Mul(root, self.eps),
-        )
+        factors = (b.Div(b.Mul(rate, root), mean_bias), b.Mul(root, self.eps))
 
         def update(name: str, weight: ir.Value, gradient: ir.Value, decays: bool) -> ir.Value:
             rates = [b.constant_like(1 - beta, weight) for beta in self.betas]
@@ -199,7 +196,6 @@ def add_optimizer(
 
 
 def _in_float32(weight: ir.Value) -> ir.TensorProtocol:
-    half = weight.const_value
-    assert half is not None
+    half = tensor_of(weight)
     shape = ir.Shape(half.shape.numpy())
     return ir.LazyTensor(lambda: ir.Tensor(half.numpy().astype(np.float32)), ir.DataType.FLOAT, shape)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from types import SimpleNamespace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from onnx_poolgrad.arguments import checked_count
 from onnx_poolgrad.autodiff import Role, differentiate, find_roles, prepare_forward
 from onnx_poolgrad.autodiff.detaching import forget_doubts
 from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
@@ -17,7 +17,7 @@ from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError, warn
 from onnx_poolgrad.export import storage
 from onnx_poolgrad.export.batch_opening import fixed_sizes, open_batch
-from onnx_poolgrad.export.heads import check_classes, replace_heads
+from onnx_poolgrad.export.heads import replace_heads
 from onnx_poolgrad.export.inference_model import warn_if_unshippable
 from onnx_poolgrad.export.lora import DEFAULT_ALPHA, DEFAULT_RANK, Lora, add_adapters
 from onnx_poolgrad.export.losses.building import add_loss, matching_dims
@@ -93,7 +93,7 @@ class ExportOptions:
         if self.optimizer is None and self.learning_rate is not None:
             raise UsageError("a learning rate needs an optimizer")
         if self.classes is not None:
-            check_classes(self.classes)
+            checked_count("the number of classes", self.classes, 1)
 
 
 @without_collection()
@@ -157,33 +157,19 @@ def export_training_graph(
 
 def export_options(keywords: Mapping[str, Any]) -> ExportOptions:
     """From the arguments of `export_training_graph`, or the command's flags, which have the same names."""
-    given = SimpleNamespace(**keywords)
-    settings = {name: keywords[name] for name in ("momentum", "weight_decay", "betas", "eps")}
+
+    def given(*names: str) -> dict[str, Any]:
+        return {name: keywords[name] for name in names}
+
+    globs: dict[str, Any] = {key: listed(keywords[key]) for key in ("train", "freeze", "wrt", "no_decay")}
     return ExportOptions(
-        LossOptions(
-            given.loss,
-            given.prediction,
-            given.loss_weights,
-            given.loss_output,
-            given.class_weights,
-            given.ignore_index,
-            given.class_axis,
-            given.label_smoothing,
-        ),
-        choose_optimizer(given.optimizer, **settings),
-        given.learning_rate,
-        listed(given.train),
-        listed(given.freeze),
-        listed(given.wrt),
-        given.seed_input,
-        choose_backend(given.target, given.engine),
-        RewriteOptions(opset=given.opset, recompute=given.recompute),
-        classes=given.classes,
-        lora=Lora(listed(given.lora), given.lora_rank, given.lora_alpha),
-        no_decay=listed(given.no_decay),
-        check=given.check,
-        inference_noise=given.inference_noise,
-        plain_gradients=given.plain_gradients,
+        LossOptions(**given(*(each.name for each in fields(LossOptions)))),
+        choose_optimizer(keywords["optimizer"], **given("momentum", "weight_decay", "betas", "eps")),
+        backend=choose_backend(**given("target", "engine")),
+        rewrite=RewriteOptions(**given("opset", "recompute")),
+        lora=Lora(listed(keywords["lora"]), keywords["lora_rank"], keywords["lora_alpha"]),
+        **given("learning_rate", "seed_input", "classes", "check", "inference_noise", "plain_gradients"),
+        **globs,
     )
 
 
@@ -282,7 +268,7 @@ def _open_batch(model: ir.Model, options: ExportOptions) -> dict[str, int]:
     is_built_in = loss.has_loss and all(isinstance(each, str) for each in loss.losses)
     # A GPU leaves the arithmetic of open sizes to the CPU.
     is_for_gpu = bool(options.backend.engine.kernels)
-    if not sizes or loss.output is not None or (sizes[0] > 1 and (is_for_gpu or not is_built_in)):
+    if not sizes or loss.loss_output is not None or (sizes[0] > 1 and (is_for_gpu or not is_built_in)):
         return {}
     if computes_in_eval(model):  # Those nodes may count on the batch size too.
         return {}
@@ -304,9 +290,8 @@ def _add_weights(
             model, class_predictions(options.loss, predictions, outputs.values()), options.classes
         )
     adapters = add_adapters(model, options.lora, spared=heads) if options.lora.patterns else {}
-    return [*heads, *(factor for adapter in adapters.values() for factor in (adapter.a, adapter.b))], list(
-        adapters
-    )
+    factors = [factor for adapter in adapters.values() for factor in (adapter.a, adapter.b)]
+    return [*heads, *factors], list(adapters)
 
 
 def _find_wrt(

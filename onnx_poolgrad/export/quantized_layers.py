@@ -10,8 +10,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.fused_nodes import put_definition_in_place
 from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.export.layers import output_axis, view_flips
-from onnx_poolgrad.graph import traits
+from onnx_poolgrad.export.layers import output_axis, view_flips, weight_inputs
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input
 
 _PACKED = ("MatMulBnb4", "MatMulNBits")
@@ -67,11 +66,7 @@ def _readers(dequantizer: ir.Node) -> Iterator[QuantizedLayer]:
         for reader, index in view.uses():
             if (flips := view_flips(reader)) is not None:
                 views.append((reader.outputs[0], flipped != flips))
-            elif (
-                reader.op_type in traits.PRODUCTS
-                and not reader.domain
-                and index in (1, int("Conv" in reader.op_type))
-            ):
+            elif index in weight_inputs(reader):
                 yield QuantizedLayer(reader, weight, sizes, output_axis(reader, index) ^ flipped, views[0][0])
 
 

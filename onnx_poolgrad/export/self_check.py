@@ -22,9 +22,10 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.extraction import extract, named_values
 from onnx_poolgrad.graph.facts import is_float
-from onnx_poolgrad.graph.nodes import attributes, captured, op_key, optional_input, subgraphs
+from onnx_poolgrad.graph.nodes import attributes, captured, inner_nodes
 from onnx_poolgrad.graph.pytorch_calls import call_of, differs_in_eval
 from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.graph.walking import downstream
 from onnx_poolgrad.operators.dropout import KEY_LENGTH
 from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.probing.inputs import is_mask, other_samples
@@ -148,8 +149,6 @@ def _is_not_as_meant(node: ir.Node) -> bool:
     """Whether onnxruntime's result of a node in the user's file is no yardstick."""
     if node.op_type == "SoftmaxCrossEntropyLoss":  # PyTorch's exporter only notes its smoothing.
         return bool(call_of(node).argument(5, "label_smoothing"))
-    if op_key(node) == ("", "Attention"):  # onnxruntime 1.24 departs from ONNX in these forms.
-        return bool(attributes(node).get("softcap")) or optional_input(node, 6) is not None
     return is_random(node) or may_be_inexact(node)
 
 
@@ -165,12 +164,8 @@ def _reached(
     is_source: Callable[[ir.Node], bool] = lambda node: False,
     roots: Collection[ir.Value] = (),
 ) -> set[str]:
-    found: set[ir.Value | None] = set(roots)
-    for node in graph:
-        nested = (inner for body in subgraphs(node) for inner in body.all_nodes())
-        if any(map(is_source, (node, *nested))) or not found.isdisjoint([*node.inputs, *captured(node)]):
-            found.update(node.outputs)
-    return {name_of(value) for value in found if value is not None}
+    sources = [y for node in graph if any(map(is_source, (node, *inner_nodes(node)))) for y in node.outputs]
+    return set(map(name_of, downstream(graph, [*roots, *sources])))
 
 
 def _last_of(step: ir.Graph, names: Collection[str]) -> list[str]:

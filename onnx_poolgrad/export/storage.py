@@ -105,10 +105,7 @@ def _copy_if_stored(value: ir.Value) -> ir.Value:
 def _store_in_place_of(node: ir.Node, tensor: ir.TensorProtocol) -> ir.Value:
     graph, (old,) = node.graph, node.outputs
     assert graph is not None
-    shape = ir.Shape(tensor.shape.numpy())
-    new = ir.Value(
-        name=old.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=lazy_copy(tensor)
-    )
+    new = ir.val(old.name, const_value=lazy_copy(tensor))
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(node, safe=True)
     graph.register_initializer(new)

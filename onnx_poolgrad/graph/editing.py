@@ -187,6 +187,20 @@ def discard(builder: Builder) -> None:
                 detach(dropped)
 
 
+def become_last(node: ir.Node, builder: Builder) -> None:
+    """Turns the node into the builder's last one, so that whoever holds its result still does."""
+    assert node.graph is not None
+    *earlier, last = builder.nodes
+    node.graph.insert_before(node, earlier)
+    node.domain, node.op_type, node.version = last.domain, last.op_type, None
+    node.attributes.clear()
+    node.attributes.update(last.attributes)
+    node.resize_inputs(len(last.inputs))
+    for index, value in enumerate(last.inputs):
+        node.replace_input_with(index, value)
+    detach(last)
+
+
 def needed_for(nodes: Sequence[ir.Node], results: Sequence[ir.Value | None]) -> list[ir.Node]:
     read, kept = set(results), []
     for node in reversed(nodes):

@@ -84,7 +84,7 @@ def evaluate(op: str, given: dict[str, Any], arrays: Sequence[Array | None]) -> 
     elif any(partial):
         rule = _PARTIAL.get(op, _unknown)
     else:
-        rule = _ARITHMETIC.get(op, _unknown)
+        rule = NUMPY_FORMS.get(op, _unknown)
     try:
         with np.errstate(all="raise"):
             result = rule(given, *arrays)
@@ -227,7 +227,8 @@ _PARTIAL: dict[str, Callable[..., Any]] = {
     "Sub": _on_known_items(lambda a, b: a - b, 0),
 }
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+# Each takes the attributes, and then the inputs.
+NUMPY_FORMS: dict[str, Callable[..., Any]] = {
     "Add": _elementwise(np.add),
     "And": _elementwise(np.logical_and),
     "Cast": _cast,

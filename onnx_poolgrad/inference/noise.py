@@ -5,7 +5,7 @@ Each draw is followed as a table of its quantiles. So a layer is told by what it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.fills import fill_of
-from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.known_values import NUMPY_FORMS, Array
 from onnx_poolgrad.graph.matching import SCALED, Matcher, factor_of
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input
 from onnx_poolgrad.graph.pytorch_calls import is_from_pytorch
@@ -28,21 +28,7 @@ from onnx_poolgrad.graph.tidying import remove_unused
 
 _QUANTILES = 2**16
 _MOVING = traits.CASTS | traits.REARRANGING | traits.REPEATING
-_ITEMWISE: dict[str, Callable[..., Array]] = {
-    "Add": np.add,
-    "Div": np.divide,
-    "Equal": np.equal,
-    "Floor": np.floor,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Sub": np.subtract,
-    "Where": np.where,
-}
+_ITEMWISE = traits.ARITHMETIC | traits.COMPARISONS | {"Floor", "Neg", "Not", "Where"}
 _LAYERS = traits.PRODUCTS | {"Concat"}
 
 
@@ -159,7 +145,7 @@ def _followed(node: ir.Node, known: dict[ir.Value | None, _Noisy]) -> _Noisy | N
     def at(signal: int) -> Array:
         given = (item.offset + (0 if item.gain is None else item.gain * signal) for item in operands)
         with np.errstate(all="ignore"):
-            return np.broadcast_to(1.0 * _ITEMWISE[node.op_type](*given), _QUANTILES)
+            return np.broadcast_to(1.0 * NUMPY_FORMS[node.op_type]({}, *given), _QUANTILES)
 
     return _Noisy(draw, at(0), at(1) - at(0), signals.pop()) if signals else _Noisy(draw, at(0))
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.editing import discard
+from onnx_poolgrad.graph.editing import become_last, discard
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.matching import (
     ANY,
@@ -27,7 +27,7 @@ from onnx_poolgrad.graph.matching import (
     op,
     single_number,
 )
-from onnx_poolgrad.graph.nodes import all_graphs, attributes, is_used, label, op_key, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, required_inputs
 
 _PASSING = {*traits.ARITHMETIC, *traits.CASTS, *traits.MOVING, "Clip", "Concat", "Max", "Min", "Neg", "Where"}
 _MOST_STEPS = 6
@@ -86,12 +86,11 @@ def stabilise_logarithms(model: ir.Model, wrt: Collection[ir.Value]) -> None:
         return None
 
     for op_type, form in (("Log", exact_logarithm), ("Sigmoid", _exact_sigmoid)):
-        for graph in all_graphs(model.graph):
-            for node in [node for node in graph if op_key(node) == ("", op_type)]:
-                b = WeightKeepingBuilder(model.opset_imports[""], label(node))
-                if node.outputs[0].dtype is not None and form(b, node) is not None:
-                    _become_last(graph, node, b)
-                discard(b)
+        for node in [node for node in model.graph.all_nodes() if op_key(node) == ("", op_type)]:
+            b = WeightKeepingBuilder(model.opset_imports[""], label(node))
+            if node.outputs[0].dtype is not None and form(b, node) is not None:
+                become_last(node, b)
+            discard(b)
 
 
 def may_be_inexact(node: ir.Node) -> bool:
@@ -113,17 +112,6 @@ def _producer(wrt: set[ir.Value], value: ir.Value) -> ir.Node | None:
     if (cast := made_by(value, *traits.CASTS)) and (source := cast.inputs[0]) and source.dtype == value.dtype:
         return _producer(wrt, source)
     return value.producer()
-
-
-def _become_last(graph: ir.Graph, node: ir.Node, b: Builder) -> None:
-    """The node of one input turns into the builder's last one, so that whoever holds its value still does."""
-    *earlier, last = b.nodes
-    graph.insert_before(node, earlier)
-    node.op_type = last.op_type
-    node.attributes.update(last.attributes)
-    node.resize_inputs(len(last.inputs))
-    for index, value in enumerate(last.inputs):
-        node.replace_input_with(index, value)
 
 
 def _exact_sigmoid(b: Builder, node: ir.Node) -> ir.Value | None:

@@ -64,7 +64,7 @@ class Averaging:
         self.terms: list[Term] = []
         """With these summed or averaged over the parts, the graph gives the whole batch's loss."""
         self.has_all_terms = True
-        self._known: dict[ir.Value, tuple[Kind, tuple[ir.Value, ...]]] = {}
+        self._classify = functools.cache(self._classify_anew)
         self.kind, self.divisors = self._classify(loss)
         """A mean's gradient is its parts' mean, weighted by the divisors, if those agree in their ratios."""
         sources = [maker.inputs[0] for term in self.terms if (maker := term.value.producer())]
@@ -115,11 +115,6 @@ class Averaging:
         if isinstance(self._batch, str) and self._batch in dims:
             return dims.index(self._batch) in axes
         return (self._axis if list(dims[self._axis : self._axis + 1]) == [self._batch] else 0) in axes
-
-    def _classify(self, value: ir.Value) -> tuple[Kind, tuple[ir.Value, ...]]:
-        if value not in self._known:
-            self._known[value] = self._classify_anew(value)
-        return self._known[value]
 
     def _classify_anew(self, value: ir.Value) -> tuple[Kind, tuple[ir.Value, ...]]:
         node = value.producer()

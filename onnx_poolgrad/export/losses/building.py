@@ -15,14 +15,14 @@ from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.export.losses.averaging import label_shares
 from onnx_poolgrad.export.losses.axes import batch_axis, class_axis
 from onnx_poolgrad.export.losses.class_labels import IGNORED_PLACE, ClassLabels, Label, find_class_labels
-from onnx_poolgrad.export.losses.ctc import ALL_FRAMES, add_lengths, ctc_loss, note_labels
+from onnx_poolgrad.export.losses.ctc import ALL_FRAMES, add_lengths, ctc_loss, note_labels, shifted
 from onnx_poolgrad.export.losses.options import CROSS_ENTROPIES, WITH_LOGITS, Loss, LossFunction, LossOptions
 from onnx_poolgrad.export.losses.predictions import is_float
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.format.interface import LABELS, TARGET, Interface, name_of, public_dims
 from onnx_poolgrad.format.loss_notes import UNPADDED, Probabilities, add_note
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, shown_dims
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.operators.guards import checked, shape_faults
 
@@ -40,14 +40,14 @@ def add_loss(
 ) -> ir.Value:
     """Adds the losses and their data inputs, and returns their weighted sum. `outputs` are the net's."""
     b = WeightKeepingBuilder(interface.opset, "loss")
-    if options.output is not None:
-        total = _scalar(b, predictions[0], f"--loss-output {options.output!r}")
+    if options.loss_output is not None:
+        total = _scalar(b, predictions[0], f"--loss-output {options.loss_output!r}")
     else:
         writer = _LossWriter(b, interface, options, outputs)
         parts = [writer.write(*pair) for pair in zip(options.losses, predictions, strict=True)]
         widest = max(parts, key=lambda part: dtype_of(part).bitwidth)
         parts = [b.cast_like(part, widest) for part in parts]
-        for index, weight in enumerate(() if options.weights is None else options.weights):
+        for index, weight in enumerate(options.loss_weights or ()):
             parts[index] = parts[index] if weight == 1 else b.Mul(parts[index], float(weight))
         total = functools.reduce(b.Add, parts)
     interface.add_nodes(b)
@@ -129,7 +129,7 @@ class _LossWriter:
         """Moves the labels, since a slice of the logits would be a copy of the step's largest tensor."""
         b, ignored = self._b, self._options.ignored
         given = self._input(output, LABELS, dims[:2])
-        labels = _next(b, given, ignored)
+        labels = shifted(b, given, 1, True, ignored)
         if (mask := _attention_mask(self._data)) is not None:
             labels = _without_padding(b, labels, mask, ignored)
         return self._by_rows(scores, given, labels, ignored)
@@ -192,8 +192,7 @@ def _users_loss(b: Builder, function: LossFunction, scores: ir.Value, target: ir
 def _scalar(b: Builder, value: ir.Value, name: str) -> ir.Value:
     dims = fact_of(value).dims
     if any(size != 1 for size in dims or ()):
-        shown = ", ".join(str(size) if isinstance(size, int) else "?" for size in dims or ())
-        raise UsageError(f"{name} has the shape [{shown}], but a loss is a scalar")
+        raise UsageError(f"{name} has the shape {shown_dims(dims or ())}, but a loss is a scalar")
     value = b.cast(value, b.accumulator_type(value))
     return value if dims == [] else b.Reshape(value, b.vector([]))
 
@@ -210,16 +209,12 @@ def matching_dims(interface: Interface, output: ir.Value) -> list[Dim] | None:
     return [inferred if axis > 0 and named in taken else named for axis, (named, inferred) in pairs]
 
 
-def _next(b: Builder, rows: ir.Value, filler: int) -> ir.Value:
-    return b.Slice(b.Pad(rows, [0, 0, 0, 1], filler), [1], [2**31], [1])
-
-
 def _without_padding(b: Builder, labels: ir.Value, mask: ir.Value, ignored: int) -> ir.Value:
     """Padding neither predicts nor is predicted, so its side does not matter."""
     time, scope = b.size(labels, 1), b.scope
     # The mask may cover the past too, or leave out tokens that the net puts in front.
     mask = b.Slice(b.Pad(b.cast(mask, ir.DataType.INT64), [0, time, 0, 0], 1), [-time], [2**31], [1])
-    counts = b.Greater(b.Mul(mask, _next(b, mask, 0)), 0)
+    counts = b.Greater(b.Mul(mask, shifted(b, mask, 1, True, 0)), 0)
     b.scope = f"{scope}/{UNPADDED}"
     labels = b.Where(counts, labels, ignored)
     b.scope = scope

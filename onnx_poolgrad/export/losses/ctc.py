@@ -146,7 +146,7 @@ def _other_times(
     never, surely = b.constant_like(_NEVER, emitted), b.constant_like(0, emitted)
     first = b.Where(b.Equal(b.Range(0, b.size(states, 1), 1), start), surely, never)
     # A path may leap over a blank, but not between two equal labels.
-    leap = b.Where(b.Equal(states, _shifted(b, states, 2, is_reversed, BLANK)), never, surely)
+    leap = b.Where(b.Equal(states, shifted(b, states, 2, is_reversed, BLANK)), never, surely)
     scanned = b.multi(
         "Scan",
         first,
@@ -171,8 +171,8 @@ def _one_time(outer: Builder, dtype: ir.DataType, is_reversed: bool) -> ir.Graph
     ]
     ways = [
         last,
-        _shifted(b, last, 1, is_reversed, _NEVER),
-        b.Add(_shifted(b, last, 2, is_reversed, _NEVER), leap),
+        shifted(b, last, 1, is_reversed, _NEVER),
+        b.Add(shifted(b, last, 2, is_reversed, _NEVER), leap),
     ]
     best = b.Max(*ways)
     arrived = b.Add(best, b.Log(functools.reduce(b.Add, (b.Exp(b.Sub(way, best)) for way in ways))))
@@ -180,8 +180,8 @@ def _one_time(outer: Builder, dtype: ir.DataType, is_reversed: bool) -> ir.Graph
     return ir.Graph(inputs, outputs, nodes=b.nodes, name=b.scope)
 
 
-def _shifted(b: Builder, x: ir.Value, count: int, is_reversed: bool, filler: float) -> ir.Value:
-    """Each state gets the value of the one `count` places before it on a path."""
+def shifted(b: Builder, x: ir.Value, count: int, is_reversed: bool, filler: float) -> ir.Value:
+    """Each item of a row gets the value of the one `count` places before it, or if reversed, after it."""
     if is_reversed:
         return b.Slice(b.Pad(x, [0, 0, 0, count], filler), [count], [2**31], [1])
     return b.Slice(b.Pad(x, [0, count, 0, 0], filler), [0], [-count], [1])

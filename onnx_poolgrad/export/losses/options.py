@@ -5,11 +5,12 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import onnx_ir as ir
 
+from onnx_poolgrad.arguments import is_integer
 from onnx_poolgrad.choices import LOSSES
 from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.graph.builder import Builder
@@ -29,12 +30,12 @@ _LARGEST_FLOAT32 = 3.4e38
 
 @dataclass(frozen=True)
 class LossOptions:
-    """As the user gave them. Each setting holds for all the losses that have it."""
+    """Export's keywords, as the user gave them. Each setting holds for all the losses that have it."""
 
     loss: Loss | Sequence[Loss] | None = DEFAULT_LOSS
     prediction: str | Sequence[str] | None = None
-    weights: Sequence[float] | None = None
-    output: str | None = None
+    loss_weights: Sequence[float] | None = None
+    loss_output: str | None = None
     """The model's own loss."""
     class_weights: Sequence[float] | None = None
     ignore_index: int | None = None
@@ -53,7 +54,7 @@ class LossOptions:
     @property
     def losses(self) -> list[Loss]:
         """Those that export adds."""
-        return [] if self.output is not None else [loss for loss in self._given if loss != "none"]
+        return [] if self.loss_output is not None else [loss for loss in self._given if loss != "none"]
 
     @property
     def predictions(self) -> list[str]:
@@ -61,7 +62,7 @@ class LossOptions:
 
     @property
     def has_loss(self) -> bool:
-        return bool(self.losses) or self.output is not None
+        return bool(self.losses) or self.loss_output is not None
 
     @property
     def ignored(self) -> int:
@@ -80,16 +81,16 @@ class LossOptions:
                 "export sees no data, so it cannot balance the class weights; "
                 "give len(labels) / (classes * np.bincount(labels))"
             )
-        for field, what in (("weights", "loss weights"), ("class_weights", "class weights")):
+        for field in ("loss_weights", "class_weights"):
             if (given := getattr(self, field)) is not None:
-                object.__setattr__(self, field, _numbers(given, what))
+                object.__setattr__(self, field, _numbers(given, field.replace("_", " ")))
         names = self.prediction if isinstance(self.prediction, list | tuple) else [self.prediction]
         if self.prediction is not None and not all(isinstance(name, str) for name in names):
             raise UsageError(
                 f"the prediction is {self.prediction!r}, expected a tensor's name or a list of them"
             )
-        if not isinstance(self.output, str | None):
-            raise UsageError(f"the loss output is {self.output!r}, expected a tensor's name")
+        if not isinstance(self.loss_output, str | None):
+            raise UsageError(f"the loss output is {self.loss_output!r}, expected a tensor's name")
         if not _is_finite(self.label_smoothing) or not 0 <= self.label_smoothing <= 1:
             raise UsageError(
                 f"the label smoothing is {self.label_smoothing!r}, expected a number from 0 to 1"
@@ -101,13 +102,13 @@ class LossOptions:
                 raise UsageError(f"unknown loss {loss!r}; choose one of {', '.join(LOSSES)}")
         if self.is_list and (not self._given or "none" in self._given):
             raise UsageError("a list of losses needs at least one, and cannot hold none")
-        if self.output is not None and self._given not in ([DEFAULT_LOSS], ["none"]):
+        if self.loss_output is not None and self._given not in ([DEFAULT_LOSS], ["none"]):
             raise UsageError("--loss-output names the model's own loss, so it cannot go with --loss")
         count, named = len(self.losses), len(self.predictions)
         if count and named not in (0, count):
             raise UsageError(f"each loss needs one prediction; there are {count} and {named}")
-        if self.weights is not None and len(self.weights) != count:
-            raise UsageError(f"each loss needs one weight; there are {count} and {len(self.weights)}")
+        if self.loss_weights is not None and len(self.loss_weights) != count:
+            raise UsageError(f"each loss needs one weight; there are {count} and {len(self.loss_weights)}")
 
     def _check_settings(self) -> None:
         for is_given, need, takers in (
@@ -118,12 +119,12 @@ class LossOptions:
         ):
             if is_given and not any(loss in takers for loss in self.losses):
                 raise UsageError(f"{need} {' or '.join(takers)}")
-        if self.class_axis is not None and not _is_integer(self.class_axis):
+        if self.class_axis is not None and not is_integer(self.class_axis):
             raise UsageError(f"the class axis is {self.class_axis!r}, expected an integer")
         if self.class_weights is not None and min(self.class_weights) < 0:
             raise UsageError("class weights must be finite and not negative")
         index = self.ignore_index
-        if index is not None and not (_is_integer(index) and abs(int(index)) < 2**63):
+        if index is not None and not (is_integer(index) and abs(int(index)) < 2**63):
             raise UsageError(f"the ignored index is {index!r}, expected a 64-bit integer")
 
 
@@ -139,10 +140,6 @@ def _numbers(given: Any, what: str) -> list[float]:
     if not any(numbers):
         raise UsageError(f"the {what} are all 0, so nothing would be learnt")
     return [float(number) for number in numbers]
-
-
-def _is_integer(number: object) -> bool:
-    return isinstance(number, Integral) and not isinstance(number, bool)
 
 
 def _is_finite(number: object) -> bool:

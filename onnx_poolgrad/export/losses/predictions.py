@@ -18,7 +18,7 @@ from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.matching import look_through, made_by, op
 from onnx_poolgrad.graph.nodes import is_used
-from onnx_poolgrad.graph.walking import upstream
+from onnx_poolgrad.graph.walking import item_inputs, upstream
 from onnx_poolgrad.io.models.map_types import holds_maps
 
 _SCORES_NAME = re.compile(r"logit|(?<![a-z])prob(?!e|lem)", re.IGNORECASE)
@@ -27,8 +27,8 @@ _SCORES_NAME = re.compile(r"logit|(?<![a-z])prob(?!e|lem)", re.IGNORECASE)
 def find_predictions(model: ir.Model, options: LossOptions) -> list[ir.Value]:
     """One for each loss. With the model's own loss it is that, and with none all that gets a gradient."""
     graph, count = model.graph, len(options.losses)
-    if options.output is not None:
-        return [_named(graph, options.output, "--loss-output")]
+    if options.loss_output is not None:
+        return [_named(graph, options.loss_output, "--loss-output")]
     if options.predictions:
         return [_named(graph, name, "--prediction") for name in options.predictions]
     scores = map(_scores_in, graph.outputs) if count else filter(is_float, graph.outputs)
@@ -38,7 +38,7 @@ def find_predictions(model: ir.Model, options: LossOptions) -> list[ir.Value]:
     if not count:
         return list(dict.fromkeys(graph.outputs))
     if count == 1:
-        return [_choose(graph, options.losses[0], candidates)]
+        return [_choose(options.losses[0], candidates)]
     if len(candidates) != count:
         raise UsageError(
             f"there are {count} losses, and the model's float outputs are "
@@ -59,10 +59,10 @@ def judged_values(options: LossOptions, predictions: list[ir.Value]) -> list[ir.
 def plain_net(graph: ir.Graph, options: LossOptions) -> tuple[list[str], dict[str, ir.Value]]:
     """The inference model's inputs and outputs: the model's, without what serves only its own loss."""
     outputs = {name_of(value): value for value in graph.outputs}
-    if options.output is None:
+    if options.loss_output is None:
         return [name_of(value) for value in graph.inputs], outputs
     outputs |= {name: _named(graph, name, "--prediction") for name in options.predictions}
-    outputs.pop(options.output, None)
+    outputs.pop(options.loss_output, None)
     if not outputs:
         warn(
             "the model gives only its loss, so there will be no inference model; "
@@ -76,7 +76,7 @@ def class_predictions(
     options: LossOptions, predictions: list[ir.Value], outputs: Iterable[ir.Value]
 ) -> list[ir.Value]:
     """Those that have classes: all that are judged against labels, or else the first."""
-    if options.output is not None:
+    if options.loss_output is not None:
         named = [
             value
             for value in outputs
@@ -115,14 +115,14 @@ def _scores_in(output: ir.Value) -> ir.Value | None:
     return output if is_float(output) else None
 
 
-def _choose(graph: ir.Graph, loss: Loss, candidates: list[ir.Value]) -> ir.Value:
+def _choose(loss: Loss, candidates: list[ir.Value]) -> ir.Value:
     """The first float output, unless the graph shows that it is not what the loss takes."""
     candidates = [value for value in candidates if value.shape != []] or candidates
     chosen = candidates[0]
     if len(candidates) == 1:
         return chosen
     origins = {value: _origin(value) for value in candidates}
-    inner = _feeding_layers(graph, origins)
+    inner = _feeding_layers(origins)
     if loss in WITH_LOGITS and not _is_called_scores(chosen):
         last = [value for value in candidates if value not in inner and "aux" not in name_of(value).lower()]
         shown = [value for value in last if _is_called_scores(value) or _is_squashed_for(loss, value)]
@@ -151,16 +151,11 @@ def _origin(value: ir.Value) -> ir.Value:
     return bare(strip(op({*traits.RESHAPING, "Transpose"}, "x"), value))
 
 
-def _feeding_layers(graph: ir.Graph, origins: dict[ir.Value, ir.Value]) -> set[ir.Value]:
+def _feeding_layers(origins: dict[ir.Value, ir.Value]) -> set[ir.Value]:
     """The outputs, such as embeddings or attention weights, from which a further layer makes another."""
-    read: set[ir.Value | None] = set(origins)
-    ahead_of_a_layer: set[ir.Value | None] = set()
-    for node in reversed(graph):
-        if node.op_type != "Shape" and not read.isdisjoint(node.outputs):
-            read.update(node.inputs)
-            if is_layer(node) or not ahead_of_a_layer.isdisjoint(node.outputs):
-                ahead_of_a_layer.update(node.inputs)
-    return {value for value, origin in origins.items() if origin in ahead_of_a_layer}
+    layers = [node for y in upstream(origins, item_inputs) if (node := y.producer()) and is_layer(node)]
+    read = set(upstream([x for layer in layers for x in item_inputs(layer)], item_inputs))
+    return {value for value, origin in origins.items() if origin in read}
 
 
 def _is_called_scores(value: ir.Value) -> bool:

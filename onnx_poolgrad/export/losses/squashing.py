@@ -17,14 +17,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.losses import spelt_out
 from onnx_poolgrad.export.losses.class_axes import axis_after
-from onnx_poolgrad.export.losses.spelt_out import (
-    COMPLEMENT,
-    GUARDED,
-    bare,
-    match,
-    number_in,
-    strip,
-)
+from onnx_poolgrad.export.losses.spelt_out import COMPLEMENT, GUARDED, bare, match, number_in, strip
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import dims_of, reduced_axes

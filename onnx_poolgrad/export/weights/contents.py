@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.nodes import tensor_of
 from onnx_poolgrad.io.models.external import StreamedTensor
 
 _LARGEST_READ = 2**18
@@ -18,8 +19,7 @@ _MASKING = -1e4
 
 def sample(value: ir.Value) -> Array:
     """The tensor, or the first rows of a large one."""
-    tensor = value.const_value
-    assert tensor is not None
+    tensor = tensor_of(value)
     dims = list(tensor.shape.numpy())
     if tensor.size <= _LARGEST_READ:
         return np.asarray(tensor.numpy())
