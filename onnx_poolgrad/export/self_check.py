@@ -15,7 +15,7 @@ from onnx_poolgrad.errors import PoolGradError, UnsupportedError, quietly
 from onnx_poolgrad.export.inference_model import inference_model
 from onnx_poolgrad.format.interface import LOSS, name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
-from onnx_poolgrad.format.recipe import RUN_SEED
+from onnx_poolgrad.format.recipe import GRADIENT_NORM, RUN_SEED, STATUS
 from onnx_poolgrad.format.roles import SEED
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
@@ -170,9 +170,8 @@ def _reached(
 
 def _last_of(step: ir.Graph, names: Collection[str]) -> list[str]:
     """The tensors among `names` that come last on the way to the loss. Fusion leaves few others."""
-    needed: set[ir.Value | None] = {
-        y for y in step.outputs if not name_of(y).endswith((GRAD_SUFFIX, NEXT_SUFFIX))
-    }
+    results = (y for y in step.outputs if y.name not in (GRADIENT_NORM, STATUS))
+    needed: set[ir.Value | None] = {y for y in results if not name_of(y).endswith((GRAD_SUFFIX, NEXT_SUFFIX))}
     found = []
     for node in reversed(step):
         wanted = [output for output in node.outputs if output in needed]

@@ -28,10 +28,11 @@ def wrong_step(monkeypatch):
         ((), {}),
         ((), {"loss": "none", "target": "standard"}),
         ((), {"classes": 7}),
+        ((), {"optimizer": "sgd"}),
         ((nn.BatchNorm2d(4),), {}),
         ((nn.Dropout(),), {}),
     ],
-    ids=["plain", "no loss", "new head", "batch statistics", "dropout"],
+    ids=["plain", "no loss", "new head", "optimizer", "batch statistics", "dropout"],
 )
 @pytest.mark.parametrize("batch_size", [None, 1])
 def test_a_wrong_forward_pass_is_refused(wrong_step, layers, options, batch_size):
