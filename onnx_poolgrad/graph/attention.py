@@ -81,9 +81,7 @@ def attention(b: Builder, node: ir.Node, opset: int) -> list[ir.Value]:
 
     is_blind = None
     if bias is not None and _may_hide_rows(node):
-        is_blind = b.Equal(
-            b.reduce("ReduceMax", b.cast(bias, b.accumulator_type(bias)), [-1], True), -math.inf
-        )
+        is_blind = b.Equal(b.reduce("ReduceMax", b.widened(bias), [-1], True), -math.inf)
 
     def unless_blind(x: ir.Value) -> ir.Value:
         """A query that sees no key gives zeros. Its softmax runs without the mask, which would make NaN."""

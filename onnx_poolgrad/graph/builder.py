@@ -223,6 +223,9 @@ class Builder:
         """The type in which to sum X: float32 for the half types."""
         return ir.DataType.DOUBLE if dtype_of(x) == ir.DataType.DOUBLE else ir.DataType.FLOAT
 
+    def widened(self, x: ir.Value) -> ir.Value:
+        return self.cast(x, self.accumulator_type(x))
+
     def _operands(
         self, inputs: Sequence[Operand], schema: onnx.defs.OpSchema | None
     ) -> list[ir.Value | None]:

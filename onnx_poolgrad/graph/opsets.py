@@ -128,7 +128,7 @@ def has_definition(op_type: str) -> bool:
 def _standardised(b: Builder, node: ir.Node, opset: int) -> list[ir.Value]:
     """MeanVarianceNormalization. ONNX's older body subtracts two mean squares, which loses small spreads."""
     (x,), given = required_inputs(node, 1), attributes(node)
-    wide, axes = b.cast(x, b.accumulator_type(x)), given.get("axes", (0, 2, 3)) or range(rank_of(x))
+    wide, axes = b.widened(x), given.get("axes", (0, 2, 3)) or range(rank_of(x))
     centred = b.Sub(wide, b.reduce("ReduceMean", wide, axes, keepdims=True))
     cells = b.scalar(product([b.size(x, axis) for axis in axes]), wide)
     deviation = b.Div(b.reduce("ReduceL2", centred, axes, keepdims=True), b.Sqrt(cells))

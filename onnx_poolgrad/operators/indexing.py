@@ -75,7 +75,7 @@ def slice_gradient(
 
 def scatter_add(b: Builder, shape: Operand, indices: ir.Value, updates: ir.Value, axis: int) -> ir.Value:
     """Adds updates into zeros. onnxruntime has no adding scatter for the half types."""
-    wide = b.cast(updates, b.accumulator_type(updates))
+    wide = b.widened(updates)
     return b.cast_like(
         b.ScatterElements(b.zeros(shape, wide), indices, wide, axis=axis, reduction="add"), updates
     )

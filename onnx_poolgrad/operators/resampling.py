@@ -118,7 +118,7 @@ def _standard_form(b: Builder, node: ir.Node) -> ir.Value:
     axes, old = settings.pop("axes"), listed_sizes(b, x_shape)
     new = b.sizes(dy, len(old))
     changes = b.minimum(sum((new[axis] - old[axis]) * (new[axis] - old[axis]) for axis in axes), 1)
-    dx = b.cast(dy, b.accumulator_type(dy))
+    dx = b.widened(dy)
     for axis, place in sorted((axis, place) for place, axis in enumerate(axes)):
         scale = None if is_absent(scales) else b.Gather(scales, [place])
         region = None if is_absent(roi) else b.Gather(roi, [place, len(axes) + place])

@@ -18,7 +18,7 @@ def _deformable(b: Builder, n: Forward) -> list[ir.Value]:
     moved, samples = n.attributes.get("offset_group", 1), product(kernel) * product(counts)
     x = b.reshape(n.x, [batch, moved, channels // moved, product(spatial)])
     offsets = b.reshape(n.input(2), [batch * moved, product(kernel), rank, product(counts)])
-    offsets = b.cast(offsets, b.accumulator_type(offsets))
+    offsets = b.widened(offsets)
     places = []
     for axis in range(rank):
         start = b.cast_like(_unmoved_places(b, n, axis, kernel, counts), offsets)

@@ -26,7 +26,7 @@ _ACTIVATION_SETTINGS = {
 
 def _rms_norm(b: Builder, x: ir.Value, scale: ir.Value, epsilon: float, axis: int = -1) -> list[ir.Value]:
     """The result, and the root by which it was divided."""
-    wide, axes = b.cast(x, b.accumulator_type(x)), range(axis % rank_of(x), rank_of(x))
+    wide, axes = b.widened(x), range(axis % rank_of(x), rank_of(x))
     root = b.Sqrt(b.Add(b.reduce("ReduceMean", b.Mul(wide, wide), axes, keepdims=True), epsilon))
     return [b.Mul(b.cast_like(b.Div(wide, root), scale), scale), root]
 

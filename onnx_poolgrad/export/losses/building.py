@@ -69,7 +69,7 @@ class _LossWriter:
             )
         b = self._b
         if (squashing := find_squashing(output) if loss in WITH_LOGITS else None) is None:
-            scores = b.cast(output, b.accumulator_type(output))
+            scores = b.widened(output)
         else:
             scores = b.shaped_like(squashing.build(b, loss == "bce"), output)
         if not isinstance(loss, str):
@@ -193,7 +193,7 @@ def _scalar(b: Builder, value: ir.Value, name: str) -> ir.Value:
     dims = fact_of(value).dims
     if any(size != 1 for size in dims or ()):
         raise UsageError(f"{name} has the shape {shown_dims(dims or ())}, but a loss is a scalar")
-    value = b.cast(value, b.accumulator_type(value))
+    value = b.widened(value)
     return value if dims == [] else b.Reshape(value, b.vector([]))
 
 

@@ -88,7 +88,7 @@ def _squashed_here(value: ir.Value, node: ir.Node, x: ir.Value, depth: int) -> S
         plain = {name: setting for name, setting in given.items() if not name.startswith("activation")}
         return Squashing(
             tuple(filter(None, node.inputs)),
-            lambda b, _: _widened(b, b.op(op_type.removeprefix("Fused"), *node.inputs, **plain)),
+            lambda b, _: b.widened(b.op(op_type.removeprefix("Fused"), *node.inputs, **plain)),
         )
     if "HardSigmoid" in (op_type, given.get("activation")) or given.get("activation") == "Sigmoid":
         return _from_probabilities(value)
@@ -104,7 +104,7 @@ def _squashed_here(value: ir.Value, node: ir.Node, x: ir.Value, depth: int) -> S
 
 
 def _sigmoid(x: ir.Value, factor: float) -> Squashing:
-    return Squashing((x,), lambda b, _: _widened(b, x) if factor == 1 else b.Mul(_widened(b, x), factor))
+    return Squashing((x,), lambda b, _: b.widened(x) if factor == 1 else b.Mul(b.widened(x), factor))
 
 
 def _softmax(value: ir.Value, x: ir.Value, axes: Sequence[int], is_log: bool = False) -> Squashing:
@@ -114,7 +114,7 @@ def _softmax(value: ir.Value, x: ir.Value, axes: Sequence[int], is_log: bool = F
                 f"{value.name!r} is a softmax over one class, which is 1 whatever the net learns; "
                 f"to train its input, give --prediction {x.name!r}"
             )
-        return _log_odds(b, _widened(b, x), axes) if as_odds else _widened(b, x)
+        return _log_odds(b, b.widened(x), axes) if as_odds else b.widened(x)
 
     dims = dims_of(x)
     long_axes = [axis % len(dims) for axis in axes if dims and (dims[axis] != 1 or len(axes) == 1)]
@@ -242,7 +242,7 @@ def _from_probabilities(
     value: ir.Value, is_softmax: bool = False, axis: int | None = None, ceiling: float = 1
 ) -> Squashing:
     def build(b: Builder, as_odds: bool) -> ir.Value:
-        p = _widened(b, value)
+        p = b.widened(value)
         least = float(np.finfo(dtype_of(p).numpy()).tiny) ** 0.5  # whose inverse is far from overflowing
         logs = b.Log(b.Max(p, least))
         if is_softmax and not as_odds:
@@ -286,7 +286,3 @@ def _is_mask(value: ir.Value) -> bool:
     if (m := match(op(traits.CASTS, "x"), value)) and m["x"].dtype == ir.DataType.BOOL:
         return True
     return (number := number_in(value)) is not None and 0 <= number <= 1
-
-
-def _widened(b: Builder, x: ir.Value) -> ir.Value:
-    return b.cast(x, b.accumulator_type(x))

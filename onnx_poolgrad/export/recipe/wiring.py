@@ -167,7 +167,7 @@ class _Wiring:
         return self._named(result, self._b.Sum(zero, *sizes)) if sizes else zero
 
     def _size(self, b: Builder, x: ir.Value) -> ir.Value:
-        wide = b.cast(x, b.accumulator_type(x))
+        wide = b.widened(x)
         if x.dtype == _HALF:  # onnxruntime may hand it on unrounded, which would hide an overflow.
             wide = b.Div(b.Mul(wide, _HALF_TO_FLOAT_RANGE), _HALF_TO_FLOAT_RANGE)
         return b.cast(b.ReduceL1(wide, keepdims=0), self._real)

@@ -161,7 +161,7 @@ def share_stages(root: ir.Graph, opset: int, gradients: list[ir.Node]) -> Winner
         if window is None or x.shape is None or x.dtype is None or output_is_used(pool, 1):
             continue
         sweeps = window_sweeps(b, window, b.sizes(x)[2:])
-        y, stages = maxima.staged_maxima(b, b.cast(x, b.accumulator_type(x)), sweeps)
+        y, stages = maxima.staged_maxima(b, b.widened(x), sweeps)
         replace(pool, b, b.cast_like(maxima.where_not_empty(b, y, sweeps, -math.inf), x))
         shared |= dict.fromkeys(group, stages)
     return shared

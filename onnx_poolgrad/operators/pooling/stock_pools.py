@@ -59,13 +59,13 @@ def _windowed_pool(b: Builder, node: ir.Node) -> Replacement | None:
         wide = b.cast(x, ir.DataType.FLOAT) if x.dtype == _BFLOAT16 else x
         y, *indices = _with_explicit_pads(b, node, wide, sweeps, [pad for pad in pads if pad])
     elif node.op_type == "MaxPool":
-        y, coordinates = maxima.maxima(b, _widened(b, x), sweeps)
+        y, coordinates = maxima.maxima(b, b.widened(x), sweeps)
         y = maxima.where_not_empty(b, y, sweeps, _lowest(x))
         spatial = range(2, len(x_sizes))
         order = [0, 1, *(reversed(spatial) if given.get("storage_order") else spatial)]
         indices = [maxima.where_not_empty(b, maxima.flat_indices(b, coordinates, x_sizes, order), sweeps, -1)]
     elif node.op_type == "AveragePool":
-        total, indices = sums.window_sums(b, _widened(b, x), sweeps), []
+        total, indices = sums.window_sums(b, b.widened(x), sweeps), []
         y = sums.divided_by_counts(b, total, sweeps, bool(given.get("count_include_pad")))
     else:
         y, indices = _p_norms(b, x, given.get("p", 2), lambda z: sums.window_sums(b, z, sweeps)), []
@@ -83,7 +83,7 @@ def _global_pool(b: Builder, node: ir.Node) -> Replacement | None:
         y = _p_norms(b, x, attributes(node).get("p", 2), lambda z: b.reduce("ReduceSum", z, axes, True))
     else:
         reduction = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
-        y = b.reduce(reduction, _widened(b, x), axes, keepdims=True)
+        y = b.reduce(reduction, b.widened(x), axes, keepdims=True)
     return b.cast_like(y, x)
 
 
@@ -135,11 +135,7 @@ def _with_explicit_pads(
         return [b.AveragePool(x, **{**given, "count_include_pad": None})]
     # The overhang is padding now and was counted, so the last windows are scaled back up.
     taps = sweeps[0].window.taps
-    return [sums.divided_by_counts(b, b.AveragePool(_widened(b, x), **given), sweeps, True, scale=taps)]
-
-
-def _widened(b: Builder, x: ir.Value) -> ir.Value:
-    return b.cast(x, b.accumulator_type(x))
+    return [sums.divided_by_counts(b, b.AveragePool(b.widened(x), **given), sweeps, True, scale=taps)]
 
 
 def _lowest(x: ir.Value) -> float:
@@ -148,4 +144,4 @@ def _lowest(x: ir.Value) -> float:
 
 def _p_norms(b: Builder, x: ir.Value, p: float, summed: Callable[[ir.Value], ir.Value]) -> ir.Value:
     power, root = (b.constant(exponent, b.accumulator_type(x)) for exponent in (p, 1 / p))
-    return b.Pow(summed(b.Pow(b.Abs(_widened(b, x)), power)), root)
+    return b.Pow(summed(b.Pow(b.Abs(b.widened(x)), power)), root)

@@ -24,7 +24,7 @@ from onnx_poolgrad.graph.nodes import (
 def scale(b: Builder, node: ir.Node) -> ir.Value:
     x, factor = required_inputs(node, 2)
     # In a half type the factor, often a count of elements, could overflow.
-    wide = x if x.dtype is None else b.cast(x, b.accumulator_type(x))
+    wide = x if x.dtype is None else b.widened(x)
     factor = b.cast_like(b.reshape(factor, []), wide)
     return b.cast_like(b.op("Div" if attributes(node).get("scale_down") else "Mul", wide, factor), x)
 
@@ -80,7 +80,7 @@ def batch_scale(b: Builder, node: ir.Node) -> Replacement:
 
 def reduce_all_l2(b: Builder, node: ir.Node) -> ir.Value:
     parts = required_inputs(node, max(len(node.inputs), 1))
-    squares = [b.ReduceSumSquare(b.cast(x, b.accumulator_type(x)), keepdims=0) for x in parts]
+    squares = [b.ReduceSumSquare(b.widened(x), keepdims=0) for x in parts]
     return b.cast(b.Sqrt(b.Sum(*squares)), node.outputs[0].dtype or dtype_of(parts[0]))
 
 
