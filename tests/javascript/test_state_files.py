@@ -14,6 +14,7 @@ import onnx_poolgrad as pg
 from tests.javascript.hosts import JavaScriptError
 from tests.javascript.support import OPEN, assert_close
 from tests.support.quantized import PRODUCTS, stored_as_weights
+from tests.support.recipe import half_batches, half_step_graph
 from tests.support.small_nets import dense, net, normal, step_of
 from tests.support.training import assert_same_bits, classifier, forward_of, labelled
 
@@ -180,3 +181,14 @@ def test_a_damaged_file_is_named(node, exported, state, cause):
     state.write_bytes(DAMAGES[cause](state))
     with pytest.raises(JavaScriptError, match=f"(Model|Data)Error: .*{cause}"):
         node.run(LOAD, path=path, state=state)
+
+
+def test_an_edited_half_weight_wins_over_its_float32_copy(node, tmp_path):
+    onnx.save(half_step_graph(), path := tmp_path / "step.onnx")
+    code = """await trainer.step(batch);
+    const state = await trainer.state();
+    state.b2.data[0] = 7;
+    await trainer.loadState(state);
+    return [state, await trainer.state()].map((each) => each["optimizer/b2/float32"]);"""
+    before, after = node.run(OPEN + code, path=path, batch=half_batches()[0])
+    assert after.tolist() == [7, *before[1:]]

@@ -14,6 +14,9 @@ from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY, forward_with_weights
 
+_MIXING_KEY = "onnx_poolgrad.mixes_samples"
+"""Tells a host which cannot infer shapes that the loss of some batches does not give that of all."""
+
 
 def loss_model(step: ir.Model) -> tuple[ir.Model, ir.Value]:
     """The inferred net and its loss, as they were before compiling if the step graph records that."""
@@ -34,6 +37,8 @@ def add_divisors(b: Builder, step: ir.Model, real: ir.DataType) -> tuple[list[ir
     """
     model, loss = loss_model(step)
     averaging, sources = Averaging(model, loss, *batch_of(model), real), named_values(step.graph)
+    if not averaging.has_all_terms:
+        step.metadata_props[_MIXING_KEY] = "true"
     if averaging.kind == Kind.MEAN:
         # Where a divisor needs the size of the net's result, the step's own forward pass gives that.
         own = [

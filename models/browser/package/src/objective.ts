@@ -35,6 +35,7 @@ export class Objective {
   constructor(
     private readonly graph: GraphProto,
     private readonly loss: string,
+    private readonly mixesSamples: boolean,
   ) {
     this.#makers = producers(graph);
     const last = this.#makers.get(this.#source(loss));
@@ -71,6 +72,7 @@ export class Objective {
 
   /** With these summed or averaged over some batches, the rest of the graph gives the loss of all as one batch. */
   terms(): Term[] | undefined {
+    if (this.mixesSamples) return undefined;
     const perSample = new Set(namesOf(dataInputs(this.graph)));
     const [reduced, mixed] = [new Map<string, NodeProto>(), new Set<string>()];
     for (const node of this.graph.node) {

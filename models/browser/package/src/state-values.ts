@@ -29,7 +29,21 @@ export function fittedState(values: Data, state: Slot[], variances: string[]): T
       tensors.set(slot.name, tensor);
     }
   }
+  for (const [name, half] of tensors) {
+    const master = tensors.get(`optimizer/${name}/float32`);
+    if (master) tensors.set(`optimizer/${name}/float32`, withEdits(master, half));
+  }
   return tensors;
+}
+
+/** Where a half weight is not its float32 copy's rounding it has been edited, and the next update must see that. */
+function withEdits(master: Tensor, half: Tensor): Tensor {
+  const [eps, least] = half.type === "float16" ? [2 ** -10, 2 ** -24] : [2 ** -7, 2 ** -133];
+  const data = (half.data as Float32Array).map((given, at) => {
+    const precise = master.data[at] as number;
+    return Math.abs(precise - given) <= eps * Math.abs(given) + least ? precise : given;
+  });
+  return { ...master, data };
 }
 
 /** The names of a net's running variances. */

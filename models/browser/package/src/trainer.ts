@@ -9,7 +9,7 @@ import { withRecipe } from "./format-1/splicing.js";
 import { type Forward, forwardOf, forwardPart, hasForward, inferenceModel, withResults } from "./forward.js";
 import { type Model, namesOf } from "./graph.js";
 import { checkNotedInputs, encodeLabels } from "./loss-notes.js";
-import { isSource, readBytes, readModel, writeModel } from "./model-file.js";
+import { isSource, metadata, readBytes, readModel, writeModel } from "./model-file.js";
 import { Objective } from "./objective.js";
 import { checkedCount, checkedNumber, checkOptions } from "./options.js";
 import { epochBatches, type PlannedBatch, type Position } from "./position.js";
@@ -81,7 +81,8 @@ export class Trainer {
     checkEngine(model, runtime.backend);
     const { data, optional, loss } = this.#roles;
     this.#layout = new DataFormat(data, new BatchAxes(data, this.#net.graph), optional);
-    this.#objective = new Objective(this.#net.graph, hasForward(model) ? this.#forward.loss : loss.name);
+    const mixesSamples = metadata(model, "mixes_samples") !== undefined;
+    this.#objective = new Objective(this.#net.graph, hasForward(model) ? this.#forward.loss : loss.name, mixesSamples);
     this.#state = new State(runtime, model, whole, this.#roles, { ...options });
   }
 
