@@ -19,7 +19,6 @@ from onnx_poolgrad.export.optimizers import (
     make_optimizer,
 )
 from onnx_poolgrad.export.recipe import add_recipe
-from onnx_poolgrad.export.recipe.scaling import ones_like
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.migrations import RECIPE_KEY, scalars_of_format_1
@@ -44,10 +43,6 @@ def open_step_graph(step: ModelSource, optimizer: str | None, settings: Mapping[
         rewrite_in_place(model)
     check_trainable(model.graph)
     roles = Roles(model.graph)
-    for value in model.graph.inputs:
-        if value.name == roles.loss + GRAD_SUFFIX and not value.is_initializer():
-            value.const_value = ones_like(value)
-            model.graph.register_initializer(value)
     if roles.has_optimizer:
         _check_optimizer(model, optimizer, settings)
     if not roles.has_recipe:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.export.randomness import draw_from_step_count
 from onnx_poolgrad.export.recipe.decisions import Decisions, first_values
-from onnx_poolgrad.export.recipe.scaling import largest_scale
+from onnx_poolgrad.export.recipe.scaling import largest_scale, ones_like
 from onnx_poolgrad.export.recipe.shares import add_divisors
 from onnx_poolgrad.format import recipe as names
 from onnx_poolgrad.format.interface import Interface, name_of
@@ -97,6 +97,9 @@ class _Wiring:
         b, graph = self._b, self._graph
         has_loss = self._roles.has_loss
         seed = self._stored.get(self._roles.loss + GRAD_SUFFIX) if has_loss else None
+        if seed is not None and not seed.is_initializer():
+            seed.const_value = ones_like(seed)
+            graph.register_initializer(seed)
         most = largest_scale(graph, seed)
         divisors, is_mean = [b.constant(1, self._real)], False
         if has_loss:
