@@ -112,7 +112,7 @@ OWN_LOSSES = {
     "ratio": "a = ReduceSum <keepdims = 0> (e)  b = ReduceSum <keepdims = 0> (x)  loss = Div (a, b)",
     "root": "m = ReduceMean <axes = [0]> (e)  r = Sqrt (m)  loss = ReduceMean <keepdims = 0> (r)",
     "maximum": "loss = ReduceMax <keepdims = 0> (e)",
-    "weighted by the batch": "s = Softmax <axis = 0> (e)  t = Mul (s, e)  loss = ReduceMean <keepdims = 0> (t)",
+    "softmax": "s = Softmax <axis = 0> (e)  t = Mul (s, e)  loss = ReduceMean <keepdims = 0> (t)",
 }
 
 
@@ -126,7 +126,7 @@ def test_a_models_own_loss_is_scored_as_one_batch_or_with_a_warning(node, export
     scores, loss = node.run(OPEN + code, path=path, data=data)
     (expected,) = onnxruntime.InferenceSession(forward.SerializeToString()).run(None, data)
     assert loss == pytest.approx(expected, 1e-5)
-    if case in ("maximum", "weighted by the batch"):
+    if case in ("maximum", "softmax"):
         assert "mean over the batches" in node.warnings[0]
     else:
         assert scores["loss"] == pytest.approx(expected, 1e-5) and not node.warnings
