@@ -36,7 +36,7 @@ class _Heads:
         self.stays = b.Equal(bias, 0) if self.given.get("overwrites") and not is_absent(bias) else None
         self.scores = b.Where(self.stays, products, bias) if self.stays else plus(b, products, bias)
         if self.given.get("causal"):
-            queries, keys = (b.Range(0, b.scalar(b.size(x, 2)), 1) for x in (self.q, self.k))
+            queries, keys = (b.arange(b.size(x, 2)) for x in (self.q, self.k))
             later = b.Where(b.Greater(keys, b.Unsqueeze(queries, [1])), b.constant_like(-math.inf, self.q), 0)
             self.scores = b.Add(self.scores, later)
         self.kept = kept_cells(b, self.scores, operands[4], self.ratio)

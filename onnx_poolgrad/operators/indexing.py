@@ -67,8 +67,8 @@ def slice_gradient(
             margins[axis] = (first, size - first - kept)
             continue
         # Each cell of X reads its place in dY, or a zero appended for those that the slice skipped.
-        cells = b.Slice(b.Range(0, size, 1), [start], [end], [0], [step])
-        places = b.ScatterElements(b.Expand(b.scalar(kept), [size]), cells, b.Range(0, kept, 1))
+        cells = b.Slice(b.arange(size), [start], [end], [0], [step])
+        places = b.ScatterElements(b.Expand(b.scalar(kept), [size]), cells, b.arange(kept))
         dx = b.Gather(_pad_axes(b, dx, len(sizes), {axis: (0, 1)}), places, axis=axis)
     return _pad_axes(b, dx, len(sizes), margins) if margins else dx
 
@@ -115,7 +115,7 @@ def gather_nd_gradient(
         raise UnsupportedError("the last size of its indices must be known")
     indexed = batch_dims + depth
     rows, columns = product(sizes[:indexed]), product(sizes[indexed:])
-    numbers = b.reshape(b.Range(0, b.scalar(rows), 1), sizes[:indexed])
+    numbers = b.reshape(b.arange(rows), sizes[:indexed])
     picked = b.GatherND(numbers, b.cast(indices, ir.DataType.INT64), batch_dims=batch_dims)
     picked = b.Reshape(picked, [-1])
     dy = b.reshape(dy, [b.size(picked, 0), columns])

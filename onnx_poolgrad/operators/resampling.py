@@ -138,7 +138,7 @@ def _transpose_axis(
     reads_two = stretch.mode != "cubic" and not stretch.settings.get("antialias") and stretch.region is None
     if is_long and reads_two and b.opset >= 16:
         return _scatter_to_neighbours(b, stretch, b.reshape(dy, [outer, stretch.resized, inner]))
-    cells = b.Range(0, stretch.size, 1)
+    cells = b.arange(stretch.size)
     identity = b.cast(b.Equal(b.Unsqueeze(cells, [1]), cells), ir.DataType.FLOAT)
     weights = b.cast_like(stretch.apply(b, identity, stretch.size), dy)
     if inner == 1:
@@ -148,7 +148,7 @@ def _transpose_axis(
 
 def _scatter_to_neighbours(b: Builder, stretch: _Stretch, dy: ir.Value) -> ir.Value:
     """For long axes, where a matrix of weights would be huge. Resizing 0, 1, 2... tells each source."""
-    cells = b.Range(0, stretch.size, 1)
+    cells = b.arange(stretch.size)
     source = b.Reshape(stretch.apply(b, b.cast(cells, ir.DataType.FLOAT), 1), [1, -1, 1])
     shape = [b.size(dy, 0), stretch.size, b.size(dy, 2)]
 

@@ -41,7 +41,7 @@ def plus(b: Builder, x: ir.Value, term: ir.Value | None) -> ir.Value:
 
 def is_diagonal(b: Builder, size: Size) -> ir.Value:
     """A square of booleans."""
-    cells = b.Range(0, b.scalar(size), 1)
+    cells = b.arange(size)
     return b.Equal(b.Unsqueeze(cells, [1]), cells)
 
 

@@ -33,7 +33,7 @@ def _unmoved_places(b: Builder, n: Forward, axis: int, kernel: list[Size], count
     """Where each tap of each window lies on one axis, as [taps, windows]."""
 
     def along(sizes: list[Size], steps: str) -> ir.Value:
-        numbers = b.Div(b.Range(0, b.scalar(product(sizes)), 1), product(sizes[axis + 1 :]))
+        numbers = b.Div(b.arange(product(sizes)), product(sizes[axis + 1 :]))
         return b.Mul(b.Mod(numbers, sizes[axis]), n.attributes.get(steps, [1] * len(sizes))[axis])
 
     pad = n.attributes.get("pads", [0] * len(kernel))[axis]

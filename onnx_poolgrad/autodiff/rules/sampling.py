@@ -22,7 +22,7 @@ def _grid_sample(b: Builder, n: Forward) -> list[ir.Value]:
 def _affine_grid(b: Builder, n: Backward) -> Gradients:
     """Each place is theta times a cell's coordinates and a 1. The identity's grid tells the coordinates."""
     batch, rank, _ = b.sizes(n.x, 3)
-    rows, columns = (b.Range(0, b.scalar(count), 1) for count in (rank, rank + 1))
+    rows, columns = (b.arange(count) for count in (rank, rank + 1))
     identity = b.cast_like(b.Equal(b.Reshape(rows, [1, -1, 1]), columns), n.x)
     one_image = b.Concat([1], b.Slice(n.input(1), [1], [rank + 2]), axis=0)
     cells = b.reshape(b.AffineGrid(identity, one_image, **n.attributes), [-1, rank])

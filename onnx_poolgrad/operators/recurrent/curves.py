@@ -43,7 +43,7 @@ class Curve(NamedTuple):
 
     def __call__(self, b: Builder, x: ir.Value) -> ir.Value:
         name, alpha, beta, _ = self
-        x = self._bounded(b, x)
+        x = b.Clip(x, -self.clip, self.clip) if self.clip else x
         if name in ("Affine", "HardSigmoid"):
             line = b.Add(b.Mul(x, alpha), beta)
             return line if name == "Affine" else b.Clip(line, 0, 1)
@@ -63,9 +63,6 @@ class Curve(NamedTuple):
         """The gradient of X, where Y is the curve's value."""
         dx = self._unbounded_back(b, dy, x, y)
         return b.Where(b.Greater(b.Abs(x), self.clip), 0, dx) if self.clip else dx
-
-    def _bounded(self, b: Builder, x: ir.Value) -> ir.Value:
-        return b.Clip(x, -self.clip, self.clip) if self.clip else x
 
     def _unbounded_back(self, b: Builder, dy: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
         name, alpha, beta, _ = self

@@ -48,7 +48,7 @@ def recurrent_layer(
     if lengths is not None:
         lengths = b.cast(lengths, ir.DataType.INT64)
         # A NaN in the padding would otherwise reach W's gradient.
-        times = b.Unsqueeze(b.Range(0, b.scalar(b.size(x, 0)), 1), [1, 2])
+        times = b.Unsqueeze(b.arange(b.size(x, 0)), [1, 2])
         x = b.shaped_like(b.Where(b.Less(times, b.Unsqueeze(lengths, [1])), x, 0), x)
 
     results = []

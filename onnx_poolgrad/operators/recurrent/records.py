@@ -43,7 +43,7 @@ def _over_time(
     """A Scan. Where an entry has ended, its states stay and its pieces are zero."""
     masks = []
     if not is_absent(lengths):
-        times = b.Range(0, b.scalar(b.size(scanned[0], 0)), 1)
+        times = b.arange(b.size(scanned[0], 0))
         masks = [b.Less(b.Unsqueeze(times, [1, 2]), b.Unsqueeze(lengths, [1]))]
     inner = inner_builder(b)
     before, items = [body_input(inner, x) for x in states], [body_input(inner, item_of(x)) for x in scanned]

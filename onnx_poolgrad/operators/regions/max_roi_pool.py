@@ -30,7 +30,7 @@ def _taps(boxes: Boxes, axis: int) -> Taps:
 
     start, end = (rounded(boxes.side(index - axis)) for index in (1, 3))
     step = b.Div(b.Max(b.Add(b.Sub(end, start), 1), 1), bins)
-    numbers = b.Unsqueeze(b.cast_like(b.Range(0, bins, 1), step), [1])
+    numbers = b.Unsqueeze(b.cast_like(b.arange(bins), step), [1])
     edges = b.Floor(b.Mul(numbers, step)), b.Ceil(b.Mul(b.Add(numbers, 1), step))
     first, stop = (b.Min(b.Max(b.Add(edge, start), 0), size) for edge in edges)
     cells = b.Add(first, boxes.count_to_most(b.Sub(stop, first)))

@@ -54,7 +54,7 @@ def _taps(boxes: Boxes, axis: int, given: Mapping[str, Any]) -> tuple[Taps, ir.V
     )
     samples, bin_numbers = (
         boxes.count_to_most(count),
-        b.Unsqueeze(b.cast_like(b.Range(0, bins, 1), step), [1]),
+        b.Unsqueeze(b.cast_like(b.arange(bins), step), [1]),
     )
     place = b.Add(
         b.Add(start, b.Mul(bin_numbers, step)), b.Div(b.Mul(b.Add(samples, 0.5), step), b.Max(count, 1))
