@@ -65,6 +65,13 @@ def quietly() -> Iterator[None]:
         _IS_QUIET.reset(token)
 
 
+def root_cause(error: BaseException, stop_at: tuple[type, ...] = ()) -> BaseException:
+    """The innermost error that this one was raised from, or the first of a type in `stop_at`."""
+    while error.__cause__ is not None and not isinstance(error, stop_at):
+        error = error.__cause__
+    return error
+
+
 def plain(text: object) -> str:
     """Text with line breaks, terminal escapes and other control characters spelt out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))

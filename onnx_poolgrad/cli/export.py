@@ -9,13 +9,12 @@ import onnx_ir as ir
 from onnx_poolgrad.cli.output import say
 from onnx_poolgrad.cli.replacing import converting
 from onnx_poolgrad.cli.weight_list import show_weights
-from onnx_poolgrad.data.batches import shape_text
 from onnx_poolgrad.export.inference_model import inference_model
 from onnx_poolgrad.export.losses.options import DEFAULT_LOSS
 from onnx_poolgrad.export.pipeline import export_in_place, export_options
 from onnx_poolgrad.export.weights.listing import list_step
 from onnx_poolgrad.format.roles import Roles
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import fact_of, shape_text
 from onnx_poolgrad.io.models import load_model, save_model
 
 

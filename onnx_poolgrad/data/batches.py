@@ -15,7 +15,7 @@ from onnx_poolgrad.errors import DataError, UsageError, warn
 from onnx_poolgrad.export.batch_axes import BatchAxes, open_dims
 from onnx_poolgrad.export.losses.averaging import Kind
 from onnx_poolgrad.format.interface import is_answer, name_of
-from onnx_poolgrad.graph.facts import Dim, fact_of
+from onnx_poolgrad.graph.facts import fact_of, may_equal, shape_text
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.io.arrays import ArrayFile, outline_of
@@ -131,6 +131,11 @@ class DataFormat:
     def take(self, arrays: Arrays, indices: Array) -> Arrays:
         return self.convert(self.rows(arrays, indices))
 
+    def filled(self, batch: Arrays) -> Arrays:
+        """Repeats the samples of a batch that is short of the fixed size."""
+        count, size = self.count(batch), self.fixed_batch_size or 0
+        return self.take(batch, np.arange(size) % count) if 0 < count < size else batch
+
     def batch_size(self, wanted: int | None, usual: int = 0, ranks: int = 1) -> int:
         """The number of samples in a step, over all ranks."""
         if wanted is not None and wanted < 1:
@@ -214,16 +219,10 @@ class DataFormat:
             raise self.misfit(f"the numbers of samples differ: {counts}")
 
     def _check_shape(self, name: str, array: Array, free_axis: int | None) -> None:
-        dims = self.dims[name]
-        if dims is None:
-            fits = array.ndim > 0
-        else:
+        if (dims := self.dims[name]) is not None:
             dims = [1, *dims] if self.axes.is_stacked(name, array) else dims
-            sizes = [
-                pair for axis, pair in enumerate(zip(dims, array.shape, strict=False)) if axis != free_axis
-            ]
-            fits = len(dims) == array.ndim and all(a == b for a, b in sizes if isinstance(a, int))
-        if not fits:
+            dims = [None if axis == free_axis else size for axis, size in enumerate(dims)]
+        if not may_equal(dims, array.shape) or (dims is None and not array.ndim):
             raise self.misfit(f"{name!r} has the shape {list(array.shape)}")
 
     def misfit(self, fault: str) -> DataError:
@@ -238,10 +237,6 @@ def non_finite(arrays: Arrays, only_nan: bool = False) -> list[str]:
     return [
         name for name, pair in extremes.items() if (np.isnan(pair) if only_nan else ~np.isfinite(pair)).any()
     ]
-
-
-def shape_text(dims: Sequence[Dim] | None) -> str:
-    return "of any shape" if dims is None else f"[{', '.join('?' if d is None else str(d) for d in dims)}]"
 
 
 def _names(names: set[Any]) -> str:

@@ -14,7 +14,8 @@ from onnx_poolgrad.data.batches import Data
 from onnx_poolgrad.data.fingerprints import hash_bytes, scramble
 from onnx_poolgrad.data.images.folder import ImageFolder
 from onnx_poolgrad.data.samples import Samples
-from onnx_poolgrad.errors import DataError, ModelError
+from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.graph.known_values import Array
 
@@ -124,11 +125,8 @@ def _draws(prints: Array, depth: int) -> Array:
 def _read(metadata: Mapping[str, str]) -> dict[str, Array]:
     if SPLIT_KEY not in metadata:
         return {_BY_ORDER: _NONE} if Position.read(metadata).steps else {}
-    try:
-        entries = json.loads(metadata[SPLIT_KEY]).items()
-        return {name: np.frombuffer(base64.b64decode(text), "<u8") for name, text in entries}
-    except (ValueError, TypeError, AttributeError) as fault:
-        raise ModelError(f"the metadata entry {SPLIT_KEY} is damaged") from fault
+    with json_entry(metadata, SPLIT_KEY) as entries:
+        return {name: np.frombuffer(base64.b64decode(text), "<u8") for name, text in entries.items()}
 
 
 def _text(record: Mapping[str, Array]) -> str:

@@ -25,6 +25,7 @@ from onnx_poolgrad.export.patterns import Finder
 from onnx_poolgrad.export.quantized_layers import QuantizedLayer, opened, quantized_layers
 from onnx_poolgrad.export.weights.aliases import Aliases, add_names
 from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import become_last, take_over
@@ -151,11 +152,8 @@ def _add_to_result(b: Builder, node: ir.Node, change: ir.Value) -> None:
 def merge_adapters(forward: ir.Model, step: ir.Model) -> None:
     """Moves the adapters of a step graph's recorded net into its weights, each computed when it is read."""
     stored = forward.graph.initializers
-    try:
-        noted = json.loads(step.metadata_props.get(LORA_KEY, "{}"))
+    with json_entry(step.metadata_props, LORA_KEY) as noted:
         entries = [(name, float(entry["scale"]), int(entry["axis"])) for name, entry in noted.items()]
-    except (AttributeError, KeyError, TypeError, ValueError) as fault:
-        raise ModelError(f"the step graph's metadata entry {LORA_KEY} is damaged") from fault
     for name, scale, axis in entries:
         values = [stored.get(name + suffix) for suffix in ("", A_SUFFIX, B_SUFFIX)]
         weight, a, b = (None if value is None else value.const_value for value in values)

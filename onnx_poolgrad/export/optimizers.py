@@ -13,9 +13,10 @@ import onnx_ir as ir
 
 from onnx_poolgrad.arguments import checked_number
 from onnx_poolgrad.choices import OPTIMIZERS
-from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.recipe import LEARNING_RATE
 from onnx_poolgrad.format.roles import STATE_PREFIX
 from onnx_poolgrad.graph.builder import Builder
@@ -161,10 +162,8 @@ def exempt_from_decay(model: ir.Model, weights: Sequence[ir.Value]) -> None:
 
 
 def _exempt_from_decay(model: ir.Model) -> set[str]:
-    try:
-        return set(json.loads(model.metadata_props.get(NO_DECAY_KEY, "[]")))
-    except (ValueError, TypeError) as fault:
-        raise ModelError(f"the metadata entry {NO_DECAY_KEY} is damaged") from fault
+    with json_entry(model.metadata_props, NO_DECAY_KEY, "[]") as names:
+        return set(names)
 
 
 def add_optimizer(

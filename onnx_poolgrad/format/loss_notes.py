@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import DataError, ModelError
+from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.graph.known_values import Array
 
 UNPADDED = "labels_without_padding"
@@ -44,7 +45,5 @@ def add_note(model: ir.Model, note: Note) -> None:
 
 
 def read_notes(metadata: Mapping[str, str], kind: type[_Note]) -> list[_Note]:
-    try:
-        return [kind(**fields) for fields in json.loads(metadata.get(kind.KEY, "[]"))]
-    except (TypeError, ValueError) as fault:
-        raise ModelError(f"the step graph's metadata entry {kind.KEY} is damaged") from fault
+    with json_entry(metadata, kind.KEY, "[]") as notes:
+        return [kind(**fields) for fields in notes]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.graph.known_values import Array
 
 POSITION_KEY = "onnx_poolgrad.position"
@@ -38,13 +38,10 @@ class Position:
 
     @classmethod
     def read(cls, metadata: Mapping[str, str]) -> Position:
-        try:
-            fields = json.loads(metadata.get(POSITION_KEY, "{}"))
-            if all(isinstance(number, int) and number >= 0 for number in fields.values()):
-                return cls(**fields)
-        except (ValueError, TypeError, AttributeError):
-            pass
-        raise ModelError(f"the metadata entry {POSITION_KEY} is damaged")
+        with json_entry(metadata, POSITION_KEY) as fields:
+            if not all(isinstance(number, int) and number >= 0 for number in fields.values()):
+                raise ValueError(fields)
+            return cls(**fields)
 
     def write(self, metadata: MutableMapping[str, str]) -> None:
         metadata[POSITION_KEY] = json.dumps(

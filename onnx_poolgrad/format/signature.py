@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
+from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, may_equal
 from onnx_poolgrad.graph.nodes import all_graphs, label, op_key
 from onnx_poolgrad.graph.shape_inference import declare, infer_model
 from onnx_poolgrad.graph.tidying import tidy
@@ -43,11 +42,8 @@ class Signature:
 
     @classmethod
     def read(cls, step: ir.Model) -> Signature:
-        try:
-            fields = json.loads(step.metadata_props.get(SIGNATURE_KEY, "{}"))
+        with json_entry(step.metadata_props, SIGNATURE_KEY) as fields:
             return cls(**{name: type(empty)(fields.get(name, empty)) for name, empty in vars(cls()).items()})
-        except (AttributeError, TypeError, ValueError) as fault:
-            raise ModelError(f"the step graph's metadata entry {SIGNATURE_KEY} is damaged") from fault
 
     def write(self, step: ir.Model) -> None:
         if self != Signature():
@@ -60,7 +56,8 @@ class Signature:
             if (value := graph.initializers.get(name)) is not None and value.const_value is not None:
                 stored = value.const_value.shape.numpy()
                 value.dtype = value.const_value.dtype
-                value.shape = ir.Shape(dims if dims is not None and _fits(stored, dims) else stored)
+                # A new last layer has other sizes than the file's.
+                value.shape = ir.Shape(dims if dims is not None and may_equal(stored, dims) else stored)
                 declare(value, fact_of(value))
                 graph.inputs.append(value)
         places = {name: place for place, name in enumerate(self.inputs)}
@@ -92,10 +89,3 @@ def switches(graph: ir.Graph) -> set[ir.Value]:
     ifs = [node for body in all_graphs(graph) for node in body if op_key(node) == ("", "If")]
     found = upstream((value for node in ifs for value in node.inputs if value is not None), item_inputs)
     return {value for value in found if value.const_value is not None and value.const_value.size == 1}
-
-
-def _fits(shape: Sequence[int], dims: list[Dim]) -> bool:
-    """A new last layer has other sizes than the file's."""
-    return len(shape) == len(dims) and all(
-        a == b for a, b in zip(shape, dims, strict=True) if isinstance(b, int)
-    )

@@ -79,5 +79,10 @@ def may_equal(a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> bool:
     return len(a) == len(b) and all(p == q for p, q in pairs if isinstance(p, int) and isinstance(q, int))
 
 
+def shape_text(dims: Sequence[Dim] | None) -> str:
+    return "of any shape" if dims is None else f"[{', '.join('?' if d is None else str(d) for d in dims)}]"
+
+
 def shown_dims(dims: Sequence[Dim]) -> str:
-    return "[" + ", ".join(str(dim) if isinstance(dim, int) else "?" for dim in dims) + "]"
+    """`shape_text` without the symbols, which inference may have made up."""
+    return shape_text([dim if isinstance(dim, int) else None for dim in dims])

@@ -9,10 +9,10 @@ from __future__ import annotations
 import base64
 from collections.abc import Collection
 
-import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.format.metadata import decode_model
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.bodies import replay
 from onnx_poolgrad.graph.builder import Builder
@@ -105,6 +105,6 @@ def _patch_of(model: ir.Model) -> ir.Model | None:
     if (text := model.metadata_props.get(_KEY)) is None:
         return None
     try:
-        return ir.serde.deserialize_model(onnx.ModelProto.FromString(base64.b64decode(text)))
-    except Exception as fault:  # the three decoders share no narrower base
+        return decode_model(text)
+    except ValueError as fault:
         raise ModelError(f"the model's metadata entry {_KEY} is damaged") from fault

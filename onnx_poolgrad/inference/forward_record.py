@@ -6,17 +6,16 @@ beforehand, in inference mode, and takes its weights from the step graph's input
 
 from __future__ import annotations
 
-import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
+from onnx_poolgrad.format.metadata import decode_model, encode_model, json_entry
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.graph.tidying import import_used_domains, tidy
@@ -69,7 +68,7 @@ def record_forward(
     for described in parts:
         described.doc_string = None
         described.metadata_props.clear()
-    encoded = base64.b64encode(ir.serde.serialize_model(forward).SerializeToString()).decode()
+    encoded = encode_model(forward)
     record = {"inputs": list(inputs), "outputs": list(outputs), "model": encoded, _IS_SETTLED: True}
     model.metadata_props[FORWARD_KEY] = json.dumps(record)
 
@@ -90,17 +89,14 @@ def record_generated_forward(model: ir.Model) -> None:
 
 def forward_with_weights(step: ir.Model) -> ForwardRecord:
     """The recorded net, which shares the step graph's stored tensors."""
-    if (text := step.metadata_props.get(FORWARD_KEY)) is None:
+    if FORWARD_KEY not in step.metadata_props:
         raise ModelError(
             "the graph does not record its forward model; "
             "those from `onnx-poolgrad export` and `onnx-poolgrad rewrite --checkpoint` do"
         )
-    try:
-        fields = json.loads(text)
-        forward = ir.serde.deserialize_model(onnx.ModelProto.FromString(base64.b64decode(fields["model"])))
+    with json_entry(step.metadata_props, FORWARD_KEY) as fields:
+        forward = decode_model(fields["model"])
         record = ForwardRecord(forward, list(fields["inputs"]), list(fields["outputs"]))
-    except Exception as fault:  # the three decoders share no narrower base
-        raise ModelError(f"the step graph's metadata entry {FORWARD_KEY} is damaged") from fault
     sources = {value.name: value for value in (*step.graph.inputs, *step.graph.initializers.values())}
     for value in forward.graph.inputs:
         if (source := sources.get(value.name)) is None:

@@ -17,7 +17,7 @@ from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.extraction import named_values
-from onnx_poolgrad.graph.nodes import is_used, required_inputs
+from onnx_poolgrad.graph.nodes import is_used, required_inputs, tensor_of
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.inference.forward_record import forward_with_weights
 from onnx_poolgrad.io.models import load_model, to_proto
@@ -100,8 +100,7 @@ def _check_trained(graph: ir.Graph, trained: Collection[str]) -> None:
 
 
 def _copy_of(value: ir.Value) -> onnx.TensorProto:
-    assert value.const_value is not None
-    return onnx.numpy_helper.from_array(value.const_value.numpy(), value.name)
+    return onnx.numpy_helper.from_array(tensor_of(value).numpy(), value.name)
 
 
 def _eval_model(step: ir.Model, count: int, parameters: Collection[str]) -> ir.Model:

@@ -11,8 +11,9 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from onnx_poolgrad.errors import DataError, ModelError, PoolGradError, UnsupportedError
+from onnx_poolgrad.errors import DataError, ModelError, PoolGradError, UnsupportedError, root_cause
 from onnx_poolgrad.io.models import ModelSource, load_model, to_proto
+from onnx_poolgrad.io.models.protos import describe_proto
 from onnx_poolgrad.reference.operators import OPERATORS
 from onnx_poolgrad.reference.preparation import prepare
 
@@ -59,24 +60,23 @@ class _Evaluator(ReferenceEvaluator):
 
 
 def _naming_failures(run: Callable[..., Any], node: onnx.NodeProto) -> Callable[..., Any]:
-    where = f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
-
     def run_node(*inputs: Any, **options: Any) -> Any:
         try:
             return run(*inputs, **options)
         except PoolGradError as error:
-            raise type(error)(f"{error} (in {where})") from error
+            raise type(error)(f"{error} (in {describe_proto(node)})") from error
         except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
             kind = UnsupportedError if isinstance(error, NotImplementedError) else ModelError
-            raise kind(f"the reference evaluator failed in {where}: {_cause(error)}") from error
+            raise kind(
+                f"the reference evaluator failed in {describe_proto(node)}: {_cause(error)}"
+            ) from error
 
     return run_node
 
 
 def _cause(error: BaseException) -> str:
     """The first line of the innermost error: onnx wraps it in pages of context."""
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = root_cause(error)
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 

@@ -17,7 +17,7 @@ from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.known_values import constant
-from onnx_poolgrad.graph.nodes import attributes, is_used, model_nodes, optional_input, subgraphs
+from onnx_poolgrad.graph.nodes import attributes, is_used, model_nodes, optional_input, subgraphs, tensor_of
 from onnx_poolgrad.graph.pytorch_calls import STACK_KEY, TRAINING_ONLY_KEY
 from onnx_poolgrad.graph.tidying import remove_unused, tidy
 from onnx_poolgrad.inference.eval_patch import write_eval_patch
@@ -76,8 +76,7 @@ def _cut_out(patch: ir.Graph, paired: dict[ir.Value, ir.Value], sites: dict[str,
     remove_unused(patch)
     patch.inputs.extend(filter(is_used, sources.values()))
     for name, value in list(patch.initializers.items()):
-        assert value.const_value is not None
-        node = ir.node("Constant", [], {"value": value.const_value}, outputs=[ir.Value(name=name)])
+        node = ir.node("Constant", [], {"value": tensor_of(value)}, outputs=[ir.Value(name=name)])
         value.replace_all_uses_with(node.outputs[0])
         patch.insert_before(patch[0], node)
         del patch.initializers[name]

@@ -179,16 +179,12 @@ class Fitting:
                     first_digest=reached.first_digest or digest,
                     digest=digest,
                 )
-                yield _Batch(number, self._filled(shard or self._layout.empty_batch()), samples, reached)
+                shard = shard or self._layout.empty_batch()
+                shard = shard if self._layout.takes_any_batch else self._layout.filled(shard)
+                yield _Batch(number, shard, samples, reached)
         if not reached.samples:
             hint = "" if begun is self._begun else " this time; it must start again for each epoch"
             raise DataError(f"the data gave no samples{hint}")
-
-    def _filled(self, shard: Arrays) -> Arrays:
-        """A graph that takes only whole batches sees some samples of a short one twice."""
-        count, size = self._layout.count(shard), self._layout.fixed_batch_size or 0
-        is_short = 0 < count < size and not self._layout.takes_any_batch
-        return self._layout.take(shard, np.arange(size) % count) if is_short else shard
 
 
 def _digest(shard: Arrays) -> list[int]:

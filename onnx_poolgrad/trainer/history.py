@@ -9,7 +9,7 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.trainer.evaluation import Scores
 from onnx_poolgrad.trainer.fitting import Progress
@@ -59,14 +59,11 @@ class History:
     @classmethod
     def read(cls, metadata: Mapping[str, str]) -> History:
         ended = Position.read(metadata).epochs
-        try:
-            fields = json.loads(metadata.get(HISTORY_KEY, "{}"))
+        with json_entry(metadata, HISTORY_KEY) as fields:
             # Divergence may have taken the state back into an epoch that had ended.
             lines = [_line(line) for line in fields.get("lines", []) if line["epoch"] <= ended]
             kinds = {"tally": Tally, "best": Best, "unfinished": Unfinished}
             return cls(lines, **{name: _typed(kind, fields.get(name, {})) for name, kind in kinds.items()})
-        except (ValueError, TypeError, AttributeError, KeyError) as fault:
-            raise ModelError(f"the metadata entry {HISTORY_KEY} is damaged") from fault
 
     def write(self, metadata: MutableMapping[str, str]) -> None:
         metadata[HISTORY_KEY] = json.dumps(dataclasses.asdict(self))

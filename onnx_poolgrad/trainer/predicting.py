@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.data.batches import Arrays, Data, DataFormat
+from onnx_poolgrad.data.batches import Data, DataFormat
 from onnx_poolgrad.data.objective import Objective
 from onnx_poolgrad.errors import DataError, ModelError
 from onnx_poolgrad.format.interface import name_of
@@ -44,14 +44,10 @@ class Predictor:
             results = self._session.fetch(state, arrays)
         else:
             parts = [
-                self._session.fetch(state, self._filled(piece, size)) for piece in self._layout.cut(arrays)
+                self._session.fetch(state, self._layout.filled(piece)) for piece in self._layout.cut(arrays)
             ]
             results = {name: self._joined(name, [part[name] for part in parts], count) for name in parts[0]}
         return {name: results[inner] for name, inner in self._outputs.items()}
-
-    def _filled(self, piece: Arrays, size: int) -> Arrays:
-        count = self._layout.count(piece)
-        return piece if count == size else self._layout.take(piece, np.arange(size) % count)
 
     def _joined(self, name: str, parts: list[Any], count: int) -> Any:
         """A result of the fixed batch size's runs, as one run on `count` samples would give it."""

@@ -22,7 +22,7 @@ from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.format.recipe import ACCUMULATED_SHARE, STEPS
 from onnx_poolgrad.format.roles import STATE_PREFIX, Roles, accumulator_name
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.sessions import Buffers
@@ -40,7 +40,7 @@ class State:
         """Takes the graph's defaults over, one at a time. From then on they show the present values."""
         roles, stored = Roles(graph), graph.initializers
         self.names, self._accumulators = roles.state, roles.accumulators
-        self.scalars = {name: np.array(_default_of(stored[name]).numpy()) for name in roles.scalars}
+        self.scalars = {name: np.array(tensor_of(stored[name]).numpy()) for name in roles.scalars}
         """The recipe's settings and counters. They are replaced, never changed."""
         self.move(position)
         self.buffers: Buffers = {}
@@ -56,7 +56,7 @@ class State:
                 self._kinds[name][1],
             )
         for name in self.saved_names():
-            self.put(name, np.broadcast_to(_default_of(stored[name]).numpy(), self._kinds[name][1]))
+            self.put(name, np.broadcast_to(tensor_of(stored[name]).numpy(), self._kinds[name][1]))
             stored[name].const_value = self.tensor(name)
         self.show(graph)
 
@@ -154,13 +154,8 @@ class State:
                 yield master, precise
 
 
-def _default_of(value: ir.Value) -> ir.TensorProtocol:
-    assert value.const_value is not None
-    return value.const_value
-
-
 def _kind_of(value: ir.Value) -> Kind:
-    return dtype_of(value), tuple(_default_of(value).shape.numpy())
+    return dtype_of(value), tuple(tensor_of(value).shape.numpy())
 
 
 def _aligned(like: Array) -> Array:

@@ -17,6 +17,7 @@ from onnx_poolgrad.data.images.samples import CLASS_NAMES_KEY
 from onnx_poolgrad.errors import DataError, FileError, some_names
 from onnx_poolgrad.export.lora import A_SUFFIX, LORA_KEY
 from onnx_poolgrad.export.optimizers import OPTIMIZER_KEY
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.roles import Roles
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.walking import uses_past
@@ -40,14 +41,11 @@ class Meaning:
 
     def check(self, saved: Mapping[str, str]) -> None:
         """Raises if the tensors of a file with this metadata would mean something else here."""
-        try:
-            other = json.loads(saved.get(MEANING_KEY, "{}"))
+        with json_entry(saved, MEANING_KEY, error=FileError) as other:
             unlike = {
                 kind: {name: old for name, old in other.get(kind, {}).items() if own.get(name, old) != old}
                 for kind, own in (self._own.items() if other else ())
             }
-        except (ValueError, AttributeError) as fault:
-            raise FileError(f"the state's metadata entry {MEANING_KEY} is damaged") from fault
         for name, alpha in unlike.get("lora_alpha", {}).items():
             raise DataError(
                 f"the adapter of {name!r} was trained with an alpha of {alpha}, and this graph's is "

@@ -6,14 +6,13 @@ the same net in forms that it does.
 
 from __future__ import annotations
 
-import base64
 import json
 
-import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.engines import ONNXRUNTIME
 from onnx_poolgrad.errors import PoolGradError, quietly
+from onnx_poolgrad.format.metadata import decode_model, encode_model
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import attributes, model_nodes
@@ -34,13 +33,13 @@ def record_engine(model: ir.Model, portable: Backend) -> None:
         metadata[ENGINE_KEY] = portable.engine.name
     try:
         fields = json.loads(metadata[FORWARD_KEY])
-        forward = ir.serde.deserialize_model(onnx.ModelProto.FromString(base64.b64decode(fields["model"])))
+        forward = decode_model(fields["model"])
     except Exception:  # There is no record, or a damaged one, which is reported to whoever needs it.
         return
     fields.pop("portable", None)
     needs_forms = not is_default or any(map(_needs_a_form, model_nodes(forward)))
     if needs_forms and _lower(forward, portable):
-        fields["portable"] = base64.b64encode(ir.serde.serialize_model(forward).SerializeToString()).decode()
+        fields["portable"] = encode_model(forward)
     metadata[FORWARD_KEY] = json.dumps(fields)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -10,7 +10,7 @@ from onnx_poolgrad.errors import warn
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, expand
-from onnx_poolgrad.graph.facts import Dim, Fact, fact_of, may_equal
+from onnx_poolgrad.graph.facts import Fact, fact_of, may_equal, shape_text
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model, is_own_symbol
 
@@ -34,8 +34,8 @@ def repair_label_shapes(model: ir.Model) -> None:
             labels.shape = ir.Shape(needed)
             declare(labels, Fact(labels.dtype, needed))
             warn(
-                f"repaired input {labels.name!r}: it was declared {_text(stated)}, "
-                f"and the loss needs {_text(needed)}"
+                f"repaired input {labels.name!r}: it was declared {shape_text(stated)}, "
+                f"and the loss needs {shape_text(needed)}"
             )
 
 
@@ -50,8 +50,7 @@ def repair_split_gradients(model: ir.Model, refusals: Refusals) -> None:
     faulty = {node: split for node in model.graph if (split := _split_joined_in_part(node, splits))}
 
     def filled(b: Builder, node: ir.Node) -> ir.Value:
-        message = f"repaired {describe(node)}: it left out the unused outputs of {describe(faulty[node])}"
-        warn(message)
+        warn(f"repaired {describe(node)}: it left out the unused outputs of {describe(faulty[node])}")
         present = {value.name: value for value in node.inputs if value is not None}
         parts = [
             present.get(f"{y.name}{GRAD_SUFFIX}") or b.zeros(b.shape(y), y) for y in faulty[node].outputs
@@ -74,7 +73,3 @@ def _split_joined_in_part(node: ir.Node, splits: Mapping[str, ir.Node]) -> ir.No
         return None
     whole = split.inputs[0]
     return split if whole and (node.outputs[0].name or "").startswith(f"{whole.name}{GRAD_SUFFIX}") else None
-
-
-def _text(dims: Sequence[Dim]) -> str:
-    return "[" + ", ".join("?" if dim is None else str(dim) for dim in dims) + "]"

@@ -17,6 +17,7 @@ from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
 from onnx_poolgrad.data.images.samples import CLASS_NAMES_KEY
 from onnx_poolgrad.errors import PoolGradError
 from onnx_poolgrad.format.roles import Roles
+from onnx_poolgrad.graph.nodes import tensor_of
 from onnx_poolgrad.io.models import data_files_of, load_model, to_proto
 from onnx_poolgrad.io.safe_writing import is_stream
 from onnx_poolgrad.trainer.history import Best
@@ -92,7 +93,7 @@ def holds_net(path: str, model: ir.Model) -> bool:
         _outline(first) == _outline(second)
         and first.initializers.keys() == second.initializers.keys()
         and all(
-            np.array_equal(_array(x), _array(second.initializers[name]))
+            np.array_equal(tensor_of(x).numpy(), tensor_of(second.initializers[name]).numpy())
             for name, x in first.initializers.items()
         )
     )
@@ -103,11 +104,6 @@ def _outline(graph: ir.Graph) -> list[object]:
     return [(node.domain, node.op_type, node.input, node.output, node.attribute) for node in nodes]
 
 
-def _array(value: ir.Value) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]]:
-    assert value.const_value is not None
-    return value.const_value.numpy()
-
-
 def _take_weights(step: ir.Graph, plain: ir.Graph) -> None:
     trained = set(Roles(step).trained)
     for name, value in step.initializers.items():
@@ -115,7 +111,7 @@ def _take_weights(step: ir.Graph, plain: ir.Graph) -> None:
         if old is not None and new is not None and (old.dtype, old.shape) == (new.dtype, new.shape):
             value.const_value = new
         elif name in trained:  # An adapter, which the file has merged into its weight.
-            value.const_value = ir.tensor(np.zeros_like(_array(value)), name=name)
+            value.const_value = ir.tensor(np.zeros_like(tensor_of(value).numpy()), name=name)
 
 
 def _feeding(metadata: dict[str, str]) -> list[str]:

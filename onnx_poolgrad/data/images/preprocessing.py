@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from onnx_poolgrad.data.batches import shape_text
 from onnx_poolgrad.data.images.files import MOST_PIXELS, read_image
-from onnx_poolgrad.errors import DataError, ModelError, UsageError
-from onnx_poolgrad.graph.facts import Dim
+from onnx_poolgrad.errors import DataError, UsageError
+from onnx_poolgrad.format.metadata import json_entry
+from onnx_poolgrad.graph.facts import Dim, shape_text
 from onnx_poolgrad.graph.known_values import Array
 
 PREPROCESSING_KEY = "image_preprocessing"
@@ -136,8 +136,5 @@ def _numbers(value: Any) -> tuple[float, ...]:
 
 
 def _recorded(metadata: Mapping[str, str]) -> dict[str, Any]:
-    try:
-        fields = json.loads(metadata.get(PREPROCESSING_KEY, "{}"))
+    with json_entry(metadata, PREPROCESSING_KEY) as fields:
         return checked_options(**{name: fields.get(name) for name in _OPTIONS})
-    except (ValueError, AttributeError) as fault:
-        raise ModelError(f"the metadata entry {PREPROCESSING_KEY} is damaged") from fault

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import FileError, warn
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
-from onnx_poolgrad.graph.nodes import is_used
+from onnx_poolgrad.graph.facts import fact_of, may_equal
+from onnx_poolgrad.graph.nodes import is_used, tensor_of
 from onnx_poolgrad.io.checkpoints.reading import read_checkpoint
 from onnx_poolgrad.io.checkpoints.schema import MOMENTS, Checkpoint, Tensors
 from onnx_poolgrad.io.files import AnyPath
@@ -50,19 +51,14 @@ def take_carried(graph: ir.Graph) -> Tensors:
     carried: Tensors = {}
     for name, value in list(graph.initializers.items()):
         if name.startswith(_CARRIED) and value.is_graph_input() and not is_used(value):
-            assert value.const_value is not None
-            carried[name.removeprefix(_CARRIED)] = value.const_value
+            carried[name.removeprefix(_CARRIED)] = tensor_of(value)
             graph.inputs.remove(value)
             del graph.initializers[name]
     return carried
 
 
 def fits(tensor: ir.TensorProtocol, value: ir.Value) -> bool:
-    if value.shape is None:
-        return tensor.dtype == value.dtype
-    pairs = zip(value.shape, tensor.shape, strict=False)
-    same_sizes = all(wanted == size for wanted, size in pairs if isinstance(wanted, int))
-    return tensor.dtype == value.dtype and len(value.shape) == len(tensor.shape) and same_sizes
+    return tensor.dtype == value.dtype and may_equal(tensor.shape.numpy(), fact_of(value).dims)
 
 
 def _adamw_state(checkpoint: Checkpoint, path: AnyPath) -> Tensors:

@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnx_poolgrad.errors import FileError, ModelError, UnsupportedError, UsageError
+from onnx_poolgrad.errors import FileError, ModelError, UnsupportedError, UsageError, root_cause
 from onnx_poolgrad.graph.nodes import describe, sort, subgraphs
 from onnx_poolgrad.io.file_kinds import HEAD_BYTES, recognise
 from onnx_poolgrad.io.files import as_path, reading
@@ -132,9 +132,7 @@ def _deserialize(proto: onnx.ModelProto, left_out: _LeftOut, path: Path | None) 
     try:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, TypeError) as fault:
-        cause: BaseException = fault
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
+        cause = root_cause(fault)
         kind = UnsupportedError if isinstance(cause, NotImplementedError) else ModelError
         summary = str(cause).partition(". ")[0].partition("\n")[0][:200]
         raise kind(f"the model cannot be read: {summary}") from fault

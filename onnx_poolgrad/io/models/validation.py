@@ -170,9 +170,4 @@ def _check_text(*names: str | bytes) -> None:
 
 
 def _repeated(names: Iterable[str]) -> str | None:
-    seen: set[str] = set()
-    for name in names:
-        if name in seen:
-            return name
-        seen.add(name)
-    return None
+    return next((name for name, count in collections.Counter(names).items() if count > 1), None)

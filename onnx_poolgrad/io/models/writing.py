@@ -20,7 +20,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from onnx_poolgrad.errors import FileError, ModelError, PoolGradError
+from onnx_poolgrad.errors import FileError, ModelError, PoolGradError, root_cause
 from onnx_poolgrad.io import files, safe_writing
 from onnx_poolgrad.io.models import wire
 from onnx_poolgrad.io.models.external import DataFile, FileTensor, append_tensor, load_weights, write_tensor
@@ -49,9 +49,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
         restore_map_types(proto.graph)
         return proto
     except ir.serde.SerdeError as fault:
-        cause: BaseException = fault
-        while cause.__cause__ is not None and not isinstance(cause, PoolGradError):
-            cause = cause.__cause__
+        cause = root_cause(fault, stop_at=(PoolGradError,))
         if isinstance(cause, PoolGradError | MemoryError):
             raise cause from None
         raise ModelError(f"the model cannot be written: {cause}") from fault
