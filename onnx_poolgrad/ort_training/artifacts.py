@@ -62,22 +62,22 @@ def generate_artifacts(
     trained, frozen = names_of(requires_grad or ()), names_of(frozen_params or ())
     if both := sorted(set(trained) & set(frozen)):
         raise ApiError(f"{both[0]!r} is in both requires_grad and frozen_params")
-    judge = _block("loss", loss, LossType, onnxblock.loss) or onnxblock.blocks.PassThrough()
-    updater = _block("optimizer", optimizer, OptimType, onnxblock.optim)
+    loss_block = _block("loss", loss, LossType, onnxblock.loss) or onnxblock.blocks.PassThrough()
+    optimizer_block = _block("optimizer", optimizer, OptimType, onnxblock.optim)
     folder = Path(os.fsdecode(artifact_directory or "."))
     check_writable(folder / f"{prefix}training_model.onnx")
 
     forward = model if isinstance(model, onnx.ModelProto) else to_proto(load_model(model))
-    block = _WithLoss(judge, names_of(additional_output_names or ()))
+    block = _WithLoss(loss_block, names_of(additional_output_names or ()))
     for name in (*trained, *frozen):
         block.requires_grad(name, name not in frozen)
     with onnxblock.base(forward):
         block(*names_of(loss_input_names or [output.name for output in forward.graph.output]))
     models = dict(zip(("training", "eval"), block.to_model_proto(), strict=True))
-    if updater is not None:
+    if optimizer_block is not None:
         opset = next(entry.version for entry in models["training"].opset_import if not entry.domain)
         with onnxblock.empty_base(opset) as built:
-            updater(block.parameters())
+            optimizer_block(block.parameters())
         models["optimizer"] = built.model
 
     for kind, proto in models.items():

@@ -15,12 +15,13 @@ from onnx_poolgrad.trainer.evaluation import Scores
 from onnx_poolgrad.trainer.fitting import Progress
 
 HISTORY_KEY = "onnx_poolgrad.history"
+_EPOCH_LOSS = "tally"  # its key in the stored JSON
 
 Line = dict[str, float | None]
 
 
 @dataclass(frozen=True)
-class Tally:
+class EpochLoss:
     """The training loss of an epoch, up to a batch."""
 
     epoch: int = 0
@@ -52,7 +53,7 @@ class Unfinished:
 @dataclass
 class History:
     lines: list[Line] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
+    epoch_loss: EpochLoss = field(default_factory=EpochLoss)
     best: Best = field(default_factory=Best)
     unfinished: Unfinished = field(default_factory=Unfinished)
 
@@ -62,21 +63,24 @@ class History:
         with json_entry(metadata, HISTORY_KEY) as fields:
             # Divergence may have taken the state back into an epoch that had ended.
             lines = [_line(line) for line in fields.get("lines", []) if line["epoch"] <= ended]
-            kinds = {"tally": Tally, "best": Best, "unfinished": Unfinished}
-            return cls(lines, **{name: _typed(kind, fields.get(name, {})) for name, kind in kinds.items()})
+            kinds = {_EPOCH_LOSS: EpochLoss, "best": Best, "unfinished": Unfinished}
+            return cls(lines, *(_typed(kind, fields.get(key, {})) for key, kind in kinds.items()))
 
     def write(self, metadata: MutableMapping[str, str]) -> None:
-        metadata[HISTORY_KEY] = json.dumps(dataclasses.asdict(self))
+        fields = dataclasses.asdict(self)
+        fields[_EPOCH_LOSS] = fields.pop("epoch_loss")
+        metadata[HISTORY_KEY] = json.dumps(fields)
 
     def add_step(self, progress: Progress) -> None:
-        follows = (self.tally.epoch, self.tally.batch + 1) == (progress.epoch, progress.batch)
-        samples, total = (self.tally.samples, self.tally.total) if follows else (0, 0.0)
+        last = self.epoch_loss
+        follows = (last.epoch, last.batch + 1) == (progress.epoch, progress.batch)
+        samples, total = (last.samples, last.total) if follows else (0, 0.0)
         if progress.batch_loss is not None:
             samples, total = samples + progress.samples, total + progress.batch_loss * progress.samples
-        self.tally = Tally(progress.epoch, progress.batch, samples, total)
+        self.epoch_loss = EpochLoss(progress.epoch, progress.batch, samples, total)
 
     def end_epoch(self, held_out: Scores | None) -> Line:
-        line: Line = {"epoch": self.tally.epoch, "loss": self.tally.loss}
+        line: Line = {"epoch": self.epoch_loss.epoch, "loss": self.epoch_loss.loss}
         if held_out is not None:
             line["held_out_loss"] = held_out.loss
             if held_out.accuracy is not None:

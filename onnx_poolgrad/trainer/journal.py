@@ -48,7 +48,7 @@ class Journal:
     def __init__(self, state: State, take: Callable[[Step], float | None], ranks: Ranks) -> None:
         self._state, self._take, self._ranks = state, take, ranks
         self._snapshot: _Snapshot | None = None
-        self._proven: tuple[_Snapshot, int] | None = None
+        self._last_good: tuple[_Snapshot, int] | None = None
         """The steps that lead to the last state which gave a finite loss."""
         self._is_kept = True
 
@@ -60,15 +60,15 @@ class Journal:
         loss = self._take(step)
         if (snapshot := self._snapshot) is not None:
             if loss is not None:
-                self._prove((snapshot, snapshot.steps))
+                self._set_last_good((snapshot, snapshot.steps))
             snapshot.steps += 1
         return loss
 
     def go_back(self) -> None:
         """Returns to the last state whose loss was finite."""
-        if self._proven is None:
+        if self._last_good is None:
             return
-        (snapshot, steps), state = self._proven, self._state
+        (snapshot, steps), state = self._last_good, self._state
         snapshot.file.seek(0)
         with uninterrupted():
             for name in snapshot.names:
@@ -79,20 +79,20 @@ class Journal:
                     self._take(pickle.load(snapshot.file))
 
     def close(self) -> None:
-        self._prove(None)
+        self._set_last_good(None)
         if self._snapshot is not None:
             _discard(self._snapshot)
         self._snapshot = None
 
     def _take_snapshot(self) -> None:
         old, self._snapshot = self._snapshot, _Snapshot(self._state)
-        if old is not None and (self._proven is None or self._proven[0] is not old):
+        if old is not None and (self._last_good is None or self._last_good[0] is not old):
             _discard(old)
 
-    def _prove(self, proven: tuple[_Snapshot, int] | None) -> None:
-        if self._proven is not None and self._proven[0] is not self._snapshot:
-            _discard(self._proven[0])
-        self._proven = proven
+    def _set_last_good(self, last_good: tuple[_Snapshot, int] | None) -> None:
+        if self._last_good is not None and self._last_good[0] is not self._snapshot:
+            _discard(self._last_good[0])
+        self._last_good = last_good
 
     def _writing(self, write: Callable[[], None]) -> None:
         has_failed = False

@@ -23,25 +23,25 @@ from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.walking import uses_past
 from onnx_poolgrad.io.models.mapping import MappedTensor
 
-MEANING_KEY = "onnx_poolgrad.trained_with"
+TRAINED_WITH_KEY = "onnx_poolgrad.trained_with"
 
 _NOTES = (CLASS_NAMES_KEY, PREPROCESSING_KEY)
 _ITEMS_READ = 64
 
 
-class Meaning:
+class Compatibility:
     """`chosen` are the optimizer's settings that the trainer was given, and which win over a file's."""
 
     def __init__(self, step: ir.Model, forward: ir.Model, chosen: Collection[str]) -> None:
         self._step, self._forward, self._chosen = step, forward, chosen
 
     def write(self, metadata: MutableMapping[str, str]) -> None:
-        metadata[MEANING_KEY] = json.dumps(self._own)
+        metadata[TRAINED_WITH_KEY] = json.dumps(self._own)
         metadata.update(notes_in(self._step.metadata_props))
 
     def check(self, saved: Mapping[str, str]) -> None:
         """Raises if the tensors of a file with this metadata would mean something else here."""
-        with json_entry(saved, MEANING_KEY, error=FileError) as other:
+        with json_entry(saved, TRAINED_WITH_KEY, error=FileError) as other:
             unlike = {
                 kind: {name: old for name, old in other.get(kind, {}).items() if own.get(name, old) != old}
                 for kind, own in (self._own.items() if other else ())

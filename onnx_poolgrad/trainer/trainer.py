@@ -40,7 +40,7 @@ from onnx_poolgrad.trainer.parallel import Communicator, Ranks
 from onnx_poolgrad.trainer.predicting import Predictor
 from onnx_poolgrad.trainer.signals import uninterrupted
 from onnx_poolgrad.trainer.state import State
-from onnx_poolgrad.trainer.state_meaning import Meaning, notes_in
+from onnx_poolgrad.trainer.state_meaning import Compatibility, notes_in
 from onnx_poolgrad.trainer.state_values import variances_of
 from onnx_poolgrad.trainer.step_graph import open_step_graph
 from onnx_poolgrad.trainer.stepping import Step, Stepper
@@ -113,7 +113,7 @@ class Trainer:
         data = {*roles.data, *roles.optional} - {roles.loss + GRAD_SUFFIX, SEED}
         self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
         chosen = [name for name, value in (settings | {"name": optimizer}).items() if value is not None]
-        self._meaning = Meaning(model, self._objective.model, chosen)
+        self._compatibility = Compatibility(model, self._objective.model, chosen)
         self._journal: Journal | None = None
         self._check_ranks_agree()
 
@@ -193,7 +193,7 @@ class Trainer:
         with self._ranks.failing_together():
             if not isinstance(values, Mapping):
                 values = StateFile(values)
-                self._meaning.check(values.metadata)
+                self._compatibility.check(values.metadata)
                 if POSITION_KEY in values.metadata:
                     resumed = self._resumed(values.metadata, recipe.saved_scalars(values.metadata))
             state.check(values, resumed[0] if resumed else None, variances_of(self._objective.model))
@@ -213,7 +213,7 @@ class Trainer:
         """Writes `state()` and the counters as a safetensors file. Under MPI, only rank 0 does."""
         if self._ranks.rank == 0:
             metadata = self._counters()
-            self._meaning.write(metadata)
+            self._compatibility.write(metadata)
             carry_split(self.metadata, metadata)
             write_state(path, {name: self._state.array(name) for name in self._state.saved_names()}, metadata)
 

@@ -32,7 +32,7 @@ from onnx_poolgrad.cli.train.outputs import Outputs
 
 def after_step(self, original=Outputs.after_step):
     original(self)
-    if (self.history.tally.epoch, self.history.tally.batch) == (3, 3):
+    if (self.history.epoch_loss.epoch, self.history.epoch_loss.batch) == (3, 3):
         os.kill(os.getpid(), signal.SIGKILL)
 
 Outputs.after_step = after_step

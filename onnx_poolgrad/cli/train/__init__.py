@@ -71,10 +71,10 @@ def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitSta
             nonlocal has_stepped
             has_stepped = True
             history.add_step(progress)
-            display.show_step(history.tally, progress.batches)
+            display.show_step(history.epoch_loss, progress.batches)
             if progress.batch == progress.batches:
                 scores = _score(trainer, data)
-                display.show_epoch(history.tally, scores)
+                display.show_epoch(history.epoch_loss, scores)
                 outputs.after_epoch(scores)
             outputs.after_step()
             return bool(received or display.fault)

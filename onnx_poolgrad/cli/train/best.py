@@ -30,12 +30,12 @@ class BestFile:
     def __init__(self, options: argparse.Namespace, trainer: Trainer, data: TrainingData) -> None:
         self._options, self._trainer, self._data = options, trainer, data
         self._path: str = options.keep_best
-        self._held_out = data.held_out_digest(json.dumps(_feeding(trainer.metadata)))
+        self._held_out = data.held_out_digest(json.dumps(_image_settings(trainer.metadata)))
 
-    def standing(self, noted: Best) -> Best | None:
+    def present_score(self, noted: Best) -> Best | None:
         """How the file fares on this run's held-out data, or None if it has no such score."""
         try:
-            model, own = load_model(self._path), self._contest()
+            model, own = load_model(self._path), self._digests()
         except PoolGradError:
             return None
         if noted.epoch and noted.contest == own:
@@ -50,9 +50,9 @@ class BestFile:
         return Best(noted.epoch if is_own else 0, loss, own)
 
     def written(self, epoch: int, loss: float) -> Best:
-        return Best(epoch, loss, self._contest())
+        return Best(epoch, loss, self._digests())
 
-    def _contest(self) -> str:
+    def _digests(self) -> str:
         path = Path(self._path)
         files = [] if is_stream(path) else [path, *sorted(data_files_of(path))]
         return f"{self._held_out} {digest_of(files)}"
@@ -60,19 +60,19 @@ class BestFile:
     def _score(self, model: ir.Model) -> float | None:
         """Puts the file's weights into the step graph, if that gives the file's net."""
         options = self._options
-        if _feeding(model.metadata_props) != _feeding(self._trainer.metadata):
+        if _image_settings(model.metadata_props) != _image_settings(self._trainer.metadata):
             return None
         with warnings.catch_warnings(action="ignore"):  # The run itself has given them.
             step = load_model(self._trainer.step_graph())
             _take_weights(step.graph, model.graph)
             try:
-                rival = Trainer(to_proto(step), threads=options.threads, providers=options.provider)
-                if not holds_net(self._path, load_model(rival.inference_model())):
+                candidate = Trainer(to_proto(step), threads=options.threads, providers=options.provider)
+                if not holds_net(self._path, load_model(candidate.inference_model())):
                     return None
             except PoolGradError:
                 return None
             assert self._data.held_out is not None
-            loss = rival.evaluate(self._data.held_out).loss
+            loss = candidate.evaluate(self._data.held_out).loss
         return loss if math.isfinite(loss) else None
 
 
@@ -114,6 +114,6 @@ def _take_weights(step: ir.Graph, plain: ir.Graph) -> None:
             value.const_value = ir.tensor(np.zeros_like(tensor_of(value).numpy()), name=name)
 
 
-def _feeding(metadata: dict[str, str]) -> list[str]:
+def _image_settings(metadata: dict[str, str]) -> list[str]:
     """How images and their classes are given to the net when it is scored."""
     return [metadata.get(CLASS_NAMES_KEY, ""), metadata.get(PREPROCESSING_KEY, "").partition(', "flip"')[0]]

@@ -49,7 +49,7 @@ class TrainingData:
         )
         return cls(training, held_out, has_images[0], sources[-1], fraction)
 
-    def held_out_digest(self, feeding: str) -> str:
+    def held_out_digest(self, image_settings: str) -> str:
         """Of its content, wherever that lies."""
         source = self.scored_from
         content: object
@@ -59,7 +59,7 @@ class TrainingData:
             )
         else:
             content = digest_of(_files_of(source))
-        return hashlib.sha256(repr((content, self.fraction, feeding)).encode()).hexdigest()
+        return hashlib.sha256(repr((content, self.fraction, image_settings)).encode()).hexdigest()
 
 
 def digest_of(paths: Iterable[Path]) -> str:

@@ -11,7 +11,7 @@ from rich import progress
 from onnx_poolgrad.cli.output import abandon_stdout, console, say
 from onnx_poolgrad.errors import plain
 from onnx_poolgrad.trainer.evaluation import Scores
-from onnx_poolgrad.trainer.history import Tally
+from onnx_poolgrad.trainer.history import EpochLoss
 
 
 class Display:
@@ -41,11 +41,11 @@ class Display:
             with self._writing():
                 self._bar.stop()
 
-    def show_step(self, tally: Tally, batches: int | None) -> None:
-        self._bar.update(self._task, description=_heading(tally), completed=tally.batch, total=batches)
+    def show_step(self, so_far: EpochLoss, batches: int | None) -> None:
+        self._bar.update(self._task, description=_heading(so_far), completed=so_far.batch, total=batches)
 
-    def show_epoch(self, tally: Tally, held_out: Scores | None) -> None:
-        self.say(_heading(tally) + (f"  {scores_text(held_out)}" if held_out else ""))
+    def show_epoch(self, so_far: EpochLoss, held_out: Scores | None) -> None:
+        self.say(_heading(so_far) + (f"  {scores_text(held_out)}" if held_out else ""))
         self._bar.reset(self._task)
 
     def say(self, text: str) -> None:
@@ -69,5 +69,5 @@ def scores_text(scores: Scores) -> str:
     return f"held-out loss {scores.loss:.4g}{accuracy}"
 
 
-def _heading(tally: Tally) -> str:
-    return f"epoch {tally.epoch}  loss {tally.loss:.4g}"
+def _heading(so_far: EpochLoss) -> str:
+    return f"epoch {so_far.epoch}  loss {so_far.loss:.4g}"

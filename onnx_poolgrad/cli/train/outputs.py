@@ -51,9 +51,9 @@ class Outputs:
                 del start
                 if options.keep_best:
                     self._best_file = BestFile(options, self._trainer, data)
-                    standing = self._best_file.standing(history.best)
-                    history.best = standing or Best()
-                    earlier += [] if standing else [options.keep_best]
+                    score = self._best_file.present_score(history.best)
+                    history.best = score or Best()
+                    earlier += [] if score else [options.keep_best]
             for path in filter(holds_weights, [] if options.overwrite else earlier):
                 claims.enter_context(keeping_earlier(path))
 
@@ -62,7 +62,7 @@ class Outputs:
         with self._ranks.failing_together():
             if self._best_file and held_out and is_beaten(history.best, held_out.loss):
                 self._trainer.save(self._options.keep_best, inference=True)
-                history.best = self._best_file.written(history.tally.epoch, held_out.loss)
+                history.best = self._best_file.written(history.epoch_loss.epoch, held_out.loss)
                 self._is_save_due = True  # Or a resumed run would not know what it has to beat.
         self._is_save_due = self._ranks.any(self._is_save_due)
         with self._ranks.failing_together():

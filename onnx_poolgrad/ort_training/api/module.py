@@ -104,7 +104,7 @@ class Module:
         except (DataError, RuntimeError) as fault:
             raise ApiError(f"the model failed on these inputs: {fault}") from fault
         if self.training:
-            self._absorb(results)
+            self._accumulate(results)
         outputs = [results[name] for name in net.outputs]
         if user_inputs and all(isinstance(value, onnxruntime.OrtValue) for value in user_inputs):
             outputs = list(map(_ort_value, outputs))
@@ -187,7 +187,7 @@ class Module:
         """Views of the parameters, whose arrays stay the same once a nominal checkpoint has been filled."""
         return to_buffers({name: parameter.data for name, parameter in self._state.parameters})
 
-    def _absorb(self, results: dict[str, Any]) -> None:
+    def _accumulate(self, results: dict[str, Any]) -> None:
         moved = {
             name: results[name + NEXT_SUFFIX] for name in self._step.slots if name + NEXT_SUFFIX in results
         }
