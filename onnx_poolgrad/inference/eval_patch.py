@@ -6,13 +6,12 @@ each output takes the place of its namesake. `torch/eval_difference.py` writes i
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Collection
 
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
-from onnx_poolgrad.format.metadata import decode_model
+from onnx_poolgrad.format.metadata import decode_model, encode_model
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.bodies import replay
 from onnx_poolgrad.graph.builder import Builder
@@ -27,9 +26,7 @@ _KEY = "onnx_poolgrad.eval_patch"
 
 
 def write_eval_patch(model: ir.Model, patch: ir.Model) -> None:
-    model.metadata_props[_KEY] = base64.b64encode(
-        ir.serde.serialize_model(patch).SerializeToString()
-    ).decode()
+    model.metadata_props[_KEY] = encode_model(patch)
 
 
 def drop_eval_patch(model: ir.Model) -> None:
