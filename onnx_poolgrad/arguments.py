@@ -23,7 +23,8 @@ def checked_count(name: str, value: int, least: int) -> int:
 
 def checked_number(name: str, value: Any, below: float = math.inf) -> float:
     number = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-    if not isinstance(number, Real) or not 0 <= float(number) < below:
+    is_huge = isinstance(number, int) and number.bit_length() > 1023  # float() would overflow.
+    if is_huge or not isinstance(number, Real) or not 0 <= float(number) < below:
         limit = "" if below == math.inf else f" and below {below:g}"
         raise UsageError(f"{name} is {value!r}, expected a finite number of at least 0{limit}")
     return float(number)

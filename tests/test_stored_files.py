@@ -13,6 +13,8 @@ Its folder between-updates has a float16 net with class weights, and a recipe th
     stopped.onnx             after 11 steps of four epochs on data.npz; stopped.safetensors is its state
     finished.npz             the last three epochs' losses, and the weights, as that release went on to them
 
+format-1/constant-gradient.onnx is export --optimizer adamw --target extensions of the loss mean(x w) + s.
+
 format-1/native-layers has the kinds of file that came with the operators for layers:
 
     exported.onnx            export --optimizer adamw
@@ -100,6 +102,15 @@ def test_a_checkpoint_that_is_saved_again_has_its_recipe_for_a_bare_session(path
     bare = BareLoop(trainer.step_graph())
     for _ in range(4):
         assert bare.step(DATA)["loss"] == pytest.approx(trainer.step(DATA), rel=1e-4)
+
+
+def test_an_optimizer_that_has_a_constant_gradient_built_in_still_trains():
+    with pytest.warns(pg.PoolGradWarning, match="'s'.*constant gradient"):
+        trainer = pg.Trainer(LAYERS.parent / "constant-gradient.onnx", learning_rate=0.5)
+    before = trainer.state()
+    trainer.step({"x": np.ones((2, 4), "f")})
+    for name in ("w", "s"):  # AdamW's first step is as long as the rate.
+        np.testing.assert_allclose(trainer.state()[name], before[name] * (1 - 0.5 * 0.01) - 0.5, atol=1e-6)
 
 
 def test_a_step_of_native_layers_gives_the_truth(with_or_without_library):

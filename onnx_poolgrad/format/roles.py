@@ -25,8 +25,12 @@ class Roles:
         outputs = {name_of(value) for value in graph.outputs}
         stored = [name_of(value) for value in graph.inputs if value.is_initializer()]
         self.loss = name_of(graph.outputs[0]) if graph.outputs else ""
-        self.has_loss = bool(graph.outputs) and all(size == 1 for size in graph.outputs[0].shape or ())
         self.data = [name_of(value) for value in graph.inputs if not value.is_initializer()]
+        shape = graph.outputs[0].shape if graph.outputs else [0]
+        # An output of unknown rank whose gradient must be fed is that of `--loss none`.
+        self.has_loss = (
+            self.loss + GRAD_SUFFIX not in self.data if shape is None else all(n == 1 for n in shape)
+        )
         self.has_optimizer = LEARNING_RATE in stored
         self.has_recipe = STEPS in stored
         self.scalars = [name for name in stored if name in SETTINGS or name in COUNTERS]

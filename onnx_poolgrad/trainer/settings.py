@@ -45,12 +45,18 @@ def with_values(scalars: Arrays, values: Mapping[str, Any]) -> Arrays:
     changed = dict(scalars)
     for name in values.keys() & scalars.keys():
         value, like = values[name], scalars[name]
+        is_count = like.dtype.kind == "i"
+        limit = len(Schedule) if name == names.SCHEDULE else _MOST + 1 if is_count else math.inf
         for item in np.ravel(np.asarray(value, object)):
-            checked_number(name, item, _MOST + 1 if like.dtype.kind == "i" else math.inf)
+            if is_count:
+                checked_count(name, item, 0)
+            if checked_number(name, item, limit) < 1 and name in (names.ACCUMULATE, names.LOSS_SCALE):
+                raise UsageError(f"{name} is {item!r}, expected at least 1")
         if np.shape(value) != like.shape:
             raise UsageError(f"{name} is {value!r}, expected the shape {list(like.shape)}")
-        with np.errstate(over="ignore"):
-            changed[name] = np.array(value, like.dtype)
+        # An infinite loss scale could be halved for ever, and an infinite setting could not be read again.
+        largest = _MOST if is_count else float(np.finfo(like.dtype).max)
+        changed[name] = np.array(np.minimum(np.asarray(value, float), largest), like.dtype)
     return changed
 
 

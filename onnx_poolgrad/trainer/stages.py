@@ -29,7 +29,8 @@ class Stages:
     def __init__(self, step: ir.Model, roles: Roles) -> None:
         self._step, self._roles = step, roles
         values, stored = named_values(step.graph), step.graph.initializers
-        cuts = [source + name for source in _SOURCES for name in roles.trained]
+        self._names = set(values)
+        cuts = [source + name for source in (names.FRESH, names.TOTAL) for name in roles.trained]
         if lacking := [x for x in (*FACTORS, names.DIVISORS, names.WEIGHTS_SIZE, *cuts) if x not in values]:
             raise ModelError(f"the graph has lost its recipe's value {lacking[0]!r}; export it again")
         self.gradients = {name: _chosen(values[names.FRESH + name]) for name in roles.trained}
@@ -97,7 +98,9 @@ class Stages:
         return part
 
     def _cut(self, outputs: Sequence[str], source: str | None, scalars: Sequence[str] = ()) -> ir.Model:
-        given = [*scalars, *(source + name for name in self._roles.trained if source)]
+        # An optimizer of format 1 may have a constant gradient built in, and so read no CLIPPED value.
+        cuts = (source + name for name in self._roles.trained if source)
+        given = [*scalars, *filter(self._names.__contains__, cuts)]
         part = extract(self._step, list(dict.fromkeys(outputs)), given)
         for value in (*part.graph.inputs, *part.graph.outputs):
             if (fact := self.facts.get(name_of(value))) and fact.dtype and fact.dims is not None:

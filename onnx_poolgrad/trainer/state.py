@@ -17,7 +17,6 @@ from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.errors import DataError, some_names
 from onnx_poolgrad.export.optimizers import MASTER_SUFFIX
 from onnx_poolgrad.export.patterns import near_names
-from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.format.recipe import ACCUMULATED_SHARE, STEPS
 from onnx_poolgrad.format.roles import STATE_PREFIX, Roles, accumulator_name
@@ -95,9 +94,7 @@ class State:
         np.copyto(self._on_host[name], array)
 
     def take(self, results: Buffers) -> None:
-        """Takes each result, under the name of its state with or without `_next`."""
-        for following, buffer in results.items():
-            name = following.removesuffix(NEXT_SUFFIX)
+        for name, buffer in results.items():
             if buffer.device_name() == HOST:
                 self.put(name, to_array(buffer))
             else:

@@ -19,13 +19,14 @@ from onnx_poolgrad.export.optimizers import (
     make_optimizer,
 )
 from onnx_poolgrad.export.recipe import add_recipe
+from onnx_poolgrad.export.recipe.decisions import first_values
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.migrations import RECIPE_KEY, scalars_of_format_1
-from onnx_poolgrad.format.recipe import ACCUMULATED_SHARE, ACCUMULATED_STEPS
+from onnx_poolgrad.format.recipe import ACCUMULATED_RATIOS, ACCUMULATED_SHARE, ACCUMULATED_STEPS
 from onnx_poolgrad.format.roles import Roles, accumulator_name
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.models import ModelSource, load_model
 from onnx_poolgrad.rewrites.backends.catalogue import choose_backend, for_users_net
@@ -47,6 +48,7 @@ def open_step_graph(step: ModelSource, optimizer: str | None, settings: Mapping[
         _check_optimizer(model, optimizer, settings)
     if not roles.has_recipe:
         _complete(model, None if roles.has_optimizer else make_optimizer(optimizer or "adamw", **settings))
+    _check_recipe(model.graph)
     return model
 
 
@@ -98,6 +100,23 @@ def _complete(model: ir.Model, optimizer: Optimizer | None) -> None:
         stored[name].const_value = ir.tensor(array, name=name)
     tidy(model)
     rewrite_in_place(model, for_users_net(choose_backend(target, engine)))
+
+
+def _check_recipe(graph: ir.Graph) -> None:
+    """The defaults are a checkpoint, which any host may have written."""
+    roles, stored = Roles(graph), graph.initializers
+    shapes: dict[str, list[tuple[int, ...]]] = {
+        name: [()] for name in (*first_values(ir.DataType.FLOAT, 1, 1), *roles.scalars)
+    }
+    if ACCUMULATED_RATIOS in shapes:
+        shapes[ACCUMULATED_RATIOS] = [(tensor_of(stored[ACCUMULATED_RATIOS]).size,)]
+    for name in roles.trained:
+        dims = tuple(tensor_of(stored[name]).shape.numpy())
+        shapes[accumulator_name(name)] = [dims, (1,) * len(dims)]
+    for name, allowed in shapes.items():
+        default = tensor_of(stored[name]) if name in stored else None
+        if default is None or default.dtype != stored[name].dtype or default.shape.numpy() not in allowed:
+            raise ModelError(f"the default of {name!r} is missing or damaged")
 
 
 def _check_optimizer(model: ir.Model, name: str | None, settings: Mapping[str, Any]) -> None:

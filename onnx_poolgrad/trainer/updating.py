@@ -73,12 +73,13 @@ class Updater:
 
     def _advance(self, session: Session, gradients: Gradients, bounds: Bounds) -> None:
         try:
-            self._state.take(session.advance(self._state.buffers, gradients.factors, _passed(gradients)))
+            results = session.advance(self._state.buffers, gradients.factors, _passed(gradients))
         except DataError as fault:  # such as a lack of memory
             self._state.bounds = Bounds(math.inf, math.inf)
             raise PoolGradError(
                 f"an update broke off, so only some weights may have moved: {fault}"
             ) from fault
+        self._state.take({name.removesuffix(NEXT_SUFFIX): buffer for name, buffer in results.items()})
         self._state.bounds = bounds
 
     def _session(self, stage: Callable[[str], ir.Model], source: str) -> Session:

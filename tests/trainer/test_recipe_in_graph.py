@@ -1,6 +1,7 @@
 """A bare session that feeds each `_next` back trains as Trainer does."""
 
 import copy
+import json
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ from torch import nn
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.format.recipe import Status
+from onnx_poolgrad.io.state_files import StateFile, write_state
 from tests.support.graphs import parse
 from tests.support.recipe import NAN_AT, RECIPE, BareLoop, half_batches, half_step_graph
 from tests.support.training import assert_same_bits, classifier, forward_of, labelled, stored, torch_loss
@@ -198,3 +200,89 @@ def test_means_that_are_out_of_proportion_are_refused():
     resumed.step(even)
     assert bare.state["recipe/updates"] == 1
     assert_same_state(bare, resumed)
+
+
+def linear(nodes, signature="(float[n, 2] x) => (float[n, 2] y)", stored="", opset=17):
+    return parse(f"g {signature} <float[2, 2] w = {{1, 2, 3, 4}} {stored}> {{ {nodes} }}", opset, ())
+
+
+def test_a_batch_of_a_summed_loss_counts_by_its_weight():
+    forward = linear("a = MatMul(x, w) y = ReduceSum<keepdims = 0>(a)", "(float[n, 2] x) => (float y)")
+    bare = BareLoop(pg.export_training_graph(forward, optimizer="sgd", loss_output="y", learning_rate=1))
+    for weight in (0.25, 0.5, 3):
+        settings = {"recipe/batch_weight": np.array(weight, "f"), "recipe/accumulate": np.array(3, np.int32)}
+        bare.step({"x": np.ones((1, 2), "f")} | settings)
+    np.testing.assert_allclose(bare.state["w"], np.array([[1, 2], [3, 4]]) - 3.75)
+
+
+def test_the_loss_scale_reaches_the_gradient_of_every_output():
+    forward = parse(
+        "g (float16[n] x) => (float16 y, float16[n] z) { z = Mul(x, w) y = ReduceSum<keepdims = 0>(z) }",
+        domains=(),
+    )
+    forward.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1, np.float16), "w"))
+    bare = BareLoop(pg.export_training_graph(forward, None, "sgd", learning_rate=1))
+    outputs = bare.step({"x": np.float16([1]), "y_grad": np.array(0.25, "e"), "z_grad": np.float16([0.5])})
+    assert (outputs["w_grad"].item(), bare.state["w"].item()) == (0.75, 0.25)
+
+
+def test_an_output_of_unknown_rank_is_not_taken_for_a_loss():
+    forward = linear("a = MatMul(x, w) y = Reshape(a, s)", "(float[n, 2] x, int64[k] s) => (float[] y)")
+    bare = BareLoop(pg.export_training_graph(forward, None, "sgd", learning_rate=1))
+    bare.step({"x": np.eye(2, dtype="f"), "s": np.array([4]), "y_grad": np.ones(4, "f")})
+    np.testing.assert_array_equal(bare.state["w"], [[0, 1], [2, 3]])
+
+
+def test_the_recipe_is_valid_at_the_lowest_opset():
+    step = pg.export_training_graph(linear("y = MatMul(x, w)", opset=13), optimizer="sgd", opset=13)
+    onnx.checker.check_model(step, full_check=True)
+
+
+def test_a_net_may_use_names_like_the_step_graphs():
+    forward = linear(
+        """"recipe/rate" = MatMul(x, w)
+        y, p, q = BatchNormalization<training_mode = 1, momentum = 0.5>("recipe/rate", s, b, m_next, v)""",
+        stored="".join(f", float[2] {name} = {{1, 1}}" for name in ("s", "b", "m_next", "v")),
+    )
+    trainer = pg.Trainer(pg.export_training_graph(forward, optimizer="sgd"))
+    trainer.step({"x": np.eye(2, dtype="f"), "labels": np.array([0, 1])})
+    np.testing.assert_allclose(trainer.state()["m_next"], [1.5, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "default"),
+    [
+        ("recipe/accumulate", np.int32(0)),
+        ("recipe/accumulate", np.int32([2, 2])),
+        ("recipe/accumulate", np.float32(2.5)),
+        ("recipe/schedule", np.int32(4)),
+        ("recipe/loss_scale", np.float32(0)),
+        ("recipe/accumulated_share", None),
+        ("optimizer/w1/accumulated", np.zeros((1, 8), "f")),
+    ],
+)
+def test_a_damaged_default_is_named(name, default):
+    step = half_step_graph()
+    (tensor,) = (tensor for tensor in step.graph.initializer if tensor.name == name)
+    step.graph.initializer.remove(tensor)
+    if default is not None:
+        step.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(default), name))
+    with pytest.raises(pg.PoolGradError, match=name):
+        pg.Trainer(step)
+
+
+def test_a_state_files_scalars_are_checked_and_kept_finite(tmp_path):
+    trainer, path = pg.Trainer(half_step_graph(), max_grad_norm=1e300), tmp_path / "state.safetensors"
+    trainer.save_state(path)
+    metadata = StateFile(path).metadata
+
+    def load(name, value):
+        write_state(path, trainer.state(), {**metadata, "onnx_poolgrad.scalars": json.dumps({name: value})})
+        trainer.load_state(path)
+
+    for name, value in [("accumulate", 0), ("accumulate", 2.5), ("steps", 10**400), ("loss_scale", 10**400)]:
+        with pytest.raises(pg.PoolGradError, match=name):
+            load(f"recipe/{name}", value)
+    load("recipe/loss_scale", 1e300)
+    batch = half_batches()[0]
+    assert pg.Trainer(trainer.step_graph()).step(batch) == trainer.step(batch)

@@ -1,6 +1,7 @@
 """The recipe's arithmetic on scalars. It knows nothing of the weights.
 
 Counts are int32, and finiteness is a comparison, so that a GPU can run all of it.
+Before opset 16, ONNX infers no shape for GreaterOrEqual, and an output needs one.
 """
 
 from __future__ import annotations
@@ -72,7 +73,8 @@ class Decisions:
         if is_mean:
             new, old = (b.Div(x, b.Where(self._has_gradient, total, 1)) for x in (share, earlier))
         else:
-            new, old = b.Min(share, 1), b.Min(earlier, 1)
+            new = b.Where(self.has_loss, inputs[names.BATCH_WEIGHT], 0)
+            old = b.cast_like(b.Greater(earlier, 0), earlier)
         self.new_factor = b.Div(new, inputs[names.LOSS_SCALE]) if largest_scale > 1 else new
         self.old_factor = old
         total_updates = inputs[names.TOTAL_UPDATES]
@@ -100,8 +102,8 @@ class Decisions:
         """`statistics` and `update` are finite if all the values that are proposed for those are."""
         b, inputs, has_loss = self._b, self._inputs, self.has_loss
         held_steps = b.Add(inputs[names.ACCUMULATED_STEPS], 1)
-        is_due = b.GreaterOrEqual(held_steps, inputs[names.ACCUMULATE])
-        is_early, wants_update = b.Not(is_due), b.And(is_due, self._has_gradient)
+        is_early = b.Less(held_steps, inputs[names.ACCUMULATE])
+        wants_update = b.And(b.Not(is_early), self._has_gradient)
         is_loss_finite, is_norm_finite = self._is_finite(loss), self._is_finite(norm)
         is_batch_sound = b.Or(b.Not(has_loss), b.And(is_loss_finite, self._is_finite(statistics)))
         is_update_sound = b.Or(b.Not(wants_update), self._is_finite(update))
@@ -120,7 +122,7 @@ class Decisions:
         updates, counts = b.And(is_taken, wants_update), b.And(is_taken, has_loss)
 
         def held(name: str, value: ir.Value) -> ir.Value:
-            return b.Where(is_taken, b.Where(is_due, 0, value), inputs[name])
+            return b.Where(is_taken, b.Where(is_early, value, 0), inputs[name])
 
         counters = {
             names.STEPS: b.Add(inputs[names.STEPS], b.cast(is_taken, ir.DataType.INT32)),
@@ -146,7 +148,7 @@ class Decisions:
     def _rescaled(self, counts: ir.Value, overflows: ir.Value) -> dict[str, ir.Value]:
         b, scale = self._b, self._inputs[names.LOSS_SCALE]
         steps = b.Add(self._inputs[names.STEPS_AT_SCALE], b.cast(counts, ir.DataType.INT32))
-        grows = b.GreaterOrEqual(steps, _GROWTH_INTERVAL)
+        grows = b.Greater(steps, _GROWTH_INTERVAL - 1)
         grown = b.Where(grows, b.Min(b.Mul(scale, 2), self._largest_scale), scale)
         return {
             names.LOSS_SCALE: b.Where(overflows, b.Mul(scale, 0.5), grown),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.errors import ModelError, warn
 from onnx_poolgrad.export.randomness import draw_from_step_count
 from onnx_poolgrad.export.recipe.decisions import Decisions, first_values
 from onnx_poolgrad.export.recipe.scaling import largest_scale, ones_like
@@ -58,7 +58,7 @@ class _Wiring:
         factor = self._named(names.CLIPPING_FACTOR, decisions.clipping_factor(norm))
         statistics = self._sum_of_sizes(names.STATISTICS_SIZE, roles.statistics)
         rate = self._named(names.RATE, decisions.rate())
-        _redirect(self._stored[names.LEARNING_RATE], optimizer, lambda _: rate)
+        _redirect(self._stored[names.LEARNING_RATE], dict.fromkeys(optimizer, rate))
         self._interface.add_nodes(b)
         graph.insert_after(graph[-1], list(optimizer))
         for name, gradient in gradients.items():
@@ -106,8 +106,8 @@ class _Wiring:
             divisors, is_mean = add_divisors(b, self._model, self._real)
         for name, first in first_values(self._real, len(divisors), most).items():
             self._stored[name] = self._interface.add_stored_input(name, ir.tensor(first))
-        if seed is not None and most > 1:
-            self._scale(seed, self._stored[names.LOSS_SCALE])
+        if most > 1:
+            self._scale(self._stored[names.LOSS_SCALE])
         listed = b.Concat(*(b.Reshape(divisor, [1]) for divisor in divisors), axis=0)
         # The weight also keeps the divisors of a fixed batch size from being folded into their readers.
         weighted = self._named(names.DIVISORS, b.Mul(listed, self._stored[names.BATCH_WEIGHT]))
@@ -116,11 +116,13 @@ class _Wiring:
         self._named(names.OLD_FACTOR, decisions.old_factor)
         return decisions
 
-    def _scale(self, seed: ir.Value, scale: ir.Value) -> None:
+    def _scale(self, scale: ir.Value) -> None:
         """Only the optimizer's side sees the scale. The `_grad` outputs stay the true gradients."""
-        b, first, readers = self._b, Builder(self._b.opset, "loss_scale"), dict.fromkeys(seed.consumers(), 0)
-        scaled = first.Mul(seed, first.cast_like(scale, seed))
-        _redirect(seed, readers, lambda _: scaled)
+        b, first = self._b, Builder(self._b.opset, "loss_scale")
+        for seed in filter(None, (self._stored.get(name + GRAD_SUFFIX) for name in self._results)):
+            readers = seed.consumers()
+            scaled = first.Mul(seed, first.cast_like(scale, seed))
+            _redirect(seed, dict.fromkeys(readers, scaled))
         self._graph.insert_before(self._graph[0], first.nodes)
         for name, value in self._results.items():
             source = name.removesuffix(GRAD_SUFFIX)
@@ -151,13 +153,14 @@ class _Wiring:
         b = Builder(self._b.opset, "recipe")
         clipped = self._named(names.CLIPPED + name, b.Mul(total, b.cast_like(factor, total)))
         readers = sorted(filter(optimizer.__contains__, gradient.consumers()), key=optimizer.__getitem__)
+        if not readers:
+            warn(f"{name!r} has a constant gradient, which this file never clips or sums; export it again")
+            return
         # Narrowing it for a Cast to widen would lose what loss scaling has saved.
         _redirect(
-            gradient,
-            optimizer,
-            lambda node: clipped if node.op_type == "Cast" else b.cast_like(clipped, gradient),
+            gradient, {x: clipped if x.op_type == "Cast" else b.cast_like(clipped, gradient) for x in readers}
         )
-        self._graph.insert_before(readers[0], b.nodes) if readers else self._graph.extend(b.nodes)
+        self._graph.insert_before(readers[0], b.nodes)
 
     def _sum_of_sizes(self, result: str, state: Sequence[str]) -> ir.Value:
         sizes = [
@@ -211,7 +214,7 @@ class _Wiring:
         new.name, outputs[outputs.index(old)] = name, new
 
 
-def _redirect(old: ir.Value, readers: dict[ir.Node, int], new: Callable[[ir.Node], ir.Value]) -> None:
+def _redirect(old: ir.Value, new_by_reader: dict[ir.Node, ir.Value]) -> None:
     for node, index in list(old.uses()):
-        if node in readers:
-            node.replace_input_with(index, new(node))
+        if node in new_by_reader:
+            node.replace_input_with(index, new_by_reader[node])
