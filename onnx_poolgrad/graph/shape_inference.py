@@ -19,7 +19,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, listed_dims
+from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, dims_of, fact_of, listed_dims
 from onnx_poolgrad.graph.loops import Loop, common, fact_of_items, is_loop
 from onnx_poolgrad.graph.node_signatures import inferred_once
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
@@ -249,9 +249,12 @@ def _refine(node: ir.Node) -> None:
             [true.get(axis, dim) for axis, dim in enumerate(known_values.dims(output.shape))]
         )
     elif op == "Attention":
-        # onnx takes a symbolic size for 0 here.
+        # onnx takes a symbolic size for 0 here, also where it adds the past keys to the new ones.
         for part in node.outputs:
             part.shape = part.shape and _shape([dim or None for dim in known_values.dims(part.shape)])
+        lengths = [dims[-2] for keys in node.inputs[1:5:3] if len(dims := dims_of(keys)) > 1]
+        if len(node.outputs) > 3 and not _is_settled(lengths) and (scores := dims_of(node.outputs[3])):
+            node.outputs[3].shape = _shape([*scores[:-1], None])
     elif op == "SequenceAt":
         assume(output, fact_of_items(node.inputs[0]))
     elif op == "ConcatFromSequence" and (items := fact_of_items(node.inputs[0]).dims) is not None:

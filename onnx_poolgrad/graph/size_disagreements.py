@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Mends, mend
-from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.graph.facts import dims_of, may_equal
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input
 from onnx_poolgrad.graph.shape_inference import infer_model
@@ -41,7 +41,7 @@ def _spell_out_open_ends(b: Builder, node: ir.Node) -> None:
 def _scalar_bounds(b: Builder, node: ir.Node) -> None:
     """onnxruntime runs a Range on vectors of one item, but does not load one whose ranks it can infer."""
     for index, bound in enumerate(node.inputs):
-        if bound is not None and bound.shape:
+        if (dims := dims_of(bound)) and may_equal(dims, [1] * len(dims)):
             node.replace_input_with(index, b.Squeeze(bound))
 
 

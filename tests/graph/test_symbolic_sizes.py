@@ -39,8 +39,8 @@ def test_windows_with_one_symbol_have_one_count_at_every_size():
     assert {key: found for key, found in counts.items() if len(found) > 1} == {}
 
 
-def inferred(inputs, nodes):
-    text = f'<ir_version: 10, opset_import: ["": 21]> net ({inputs}) => (float[] y) {{ {nodes} }}'
+def inferred(inputs, nodes, opset=21):
+    text = f'<ir_version: 10, opset_import: ["": {opset}]> net ({inputs}) => (float[] y) {{ {nodes} }}'
     model = load_model(onnx.parser.parse_model(text))
     prepare(model)
     return ["?" if str(dim).startswith("?") else dim for dim in fact_of(model.graph.outputs[0]).dims]
@@ -59,6 +59,17 @@ def test_what_is_left_for_the_minus_one_of_a_reshape(target, expected):
     assert (
         inferred("float[N, 6, W] x", f"s = Constant<value_ints = [{target}]>() y = Reshape(x, s)") == expected
     )
+
+
+@pytest.mark.parametrize(("past", "new", "total"), [(2, 5, 7), ("P", 5, "?"), (2, "T", "?")])
+def test_attention_scores_count_the_past_keys_too(past, new, total):
+    inputs = f"float[N, 2, 3, 4] q, float[N, 2, {new}, 4] k, float[N, 2, {past}, 4] p"
+    assert inferred(inputs, 'o, a, b, y = Attention(q, k, k, "", p, p)', opset=23) == ["N", 2, 3, total]
+
+
+def test_a_range_takes_vectors_of_one_item_and_leaves_longer_ones_to_the_runtime():
+    assert inferred("float[1] a, float b", "y = Range(a, b, b)") == ["?"]
+    assert inferred("float[3] a, float b", "r = Range(a, b, b) y = Neg(a)") == [3]
 
 
 def test_einsum_broadcasts():
