@@ -6,10 +6,9 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.facts import dims_of
-from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.facts import dims_of, reduced_axes
 from onnx_poolgrad.graph.matching import match, op, past
-from onnx_poolgrad.graph.nodes import attributes, optional_input
+from onnx_poolgrad.graph.nodes import optional_input
 
 GROUPED_ATTENTION = (MICROSOFT, "GroupQueryAttention")
 _RETYPED = op(traits.VIEWS | {"Cast"}, "x")
@@ -21,6 +20,5 @@ def padding_mask(attention: ir.Node) -> ir.Value | None:
     """The [batch, time] mask, where the node's `seqlens_k` is the sum of its rows less one."""
     if not (found := match(_LAST_PLACE, optional_input(attention, 5))):
         return None
-    mask, total = found["mask"], found.node("total")
-    axes = constant_list(optional_input(total, 1)) or attributes(total).get("axes", ())
-    return mask if len(dims_of(mask)) == 2 and list(axes) in ([1], [-1]) else None
+    mask = found["mask"]
+    return mask if len(dims_of(mask)) == 2 and reduced_axes(found.node("total")) == [1] else None
