@@ -23,7 +23,7 @@ def said(folder, program, chosen=None):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize("module", ["runtime", "training", "ort_training.api", "checking"])
+@pytest.mark.parametrize("module", ["runtime.opening", "trainer.trainer", "ort_training.api", "checking"])
 def test_it_is_off_before_we_import_onnxruntime(tmp_path, module):
     assert said(tmp_path, f"import onnx_poolgrad.{module}") == "started with 1\n"
 
