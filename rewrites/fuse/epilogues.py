@@ -19,6 +19,7 @@ from onnx_poolgrad.graph.matching import (
     op,
     readers,
 )
+from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import attributes, detach, is_absent, op_key, required_inputs, sort
 from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.operators.activations import (
@@ -88,7 +89,7 @@ def _fuse_sum(add: ir.Node, places: dict[ir.Node, int]) -> list[ir.Node]:
     if not fits or (maker.op_type == "Normalization" and "activation" in maker.attributes):
         return []
     _set_input(maker, "Addend", addend)
-    take_over(add.outputs[0], y)
+    _become(add.outputs[0], y)
     detach(add)
     return [add]
 
@@ -116,7 +117,7 @@ def _fuse_activation(activation: ir.Node, places: dict[ir.Node, int]) -> list[ir
         return []
 
     norm.attributes.update({name: activation.attributes[name] for name in settings})
-    take_over(y, norm.outputs[0])
+    _become(y, norm.outputs[0])
     if addend is not None:
         _set_input(norm, "Addend", addend)
         argument.replace_all_uses_with(norm.outputs[0])
@@ -133,6 +134,12 @@ def _fuse_activation(activation: ir.Node, places: dict[ir.Node, int]) -> list[ir
         assume(backward.outputs[3], Fact(y.dtype, fact_of(y).dims))
         take_over(mask.outputs[0], backward.outputs[3])
     return [activation, mask, *filter(None, [add])]
+
+
+def _become(result: ir.Value, fused: ir.Value) -> None:
+    """The fused node's output now holds another tensor, so it must not keep the name that the user knows."""
+    give_provisional_name(fused, stem(result))
+    take_over(result, fused)
 
 
 def _later_operand(add: ir.Node, places: dict[ir.Node, int]) -> tuple[ir.Node, ir.Value] | None:

@@ -8,6 +8,7 @@ from torch import nn
 import onnx_poolgrad as pg
 from onnx_poolgrad.export import pipeline as export
 from onnx_poolgrad.export import self_check
+from tests.support.graphs import parse
 from tests.support.training import classifier, forward_of
 
 
@@ -75,3 +76,17 @@ def test_a_saturated_activation_is_no_fault():
     nn.init.constant_(layer.weight, 0.01), nn.init.constant_(layer.bias, -5.0)
     step = pg.export_training_graph(forward_of(nn.Sequential(layer, nn.GELU())), "mse")
     assert "Activation" in {node.op_type for node in step.graph.node}
+
+
+def test_a_product_that_takes_in_a_fused_nodes_bias_is_not_compared_under_its_old_name():
+    forward = parse(
+        """g (float[n, 2, 3] x) => (float[n, 2, 3] y)
+        <float[3, 3] w = {1, 2, 3, 4, -5, 6, 7, 8, -9}, float[3] scale = {1, 2, 3},
+         float[3] shift = {1, 0, 2}, float[3] bias = {5, -7, 9}> {
+            product = MatMul(x, w)
+            y = com.microsoft.SkipLayerNormalization(product, x, scale, shift, bias)
+        }""",
+        domains=("com.microsoft",),
+    )
+    step = pg.export_training_graph(forward, "mse")
+    assert "product" not in {name for node in step.graph.node for name in node.output}
