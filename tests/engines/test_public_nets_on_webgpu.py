@@ -141,6 +141,10 @@ def test_a_net_follows_the_cpus_losses(name, monkeypatch, tmp_path):
     )
     np.testing.assert_allclose(losses, expected, rtol=2e-3)
     assert np.mean(losses[-4:]) < 0.9 * np.mean(losses[:4])
+    # The host decides on the step from a few numbers. All tensors stay on the GPU.
+    (deciding,) = (session for session in watch.sessions if len(session.get_providers()) == 1)
+    assert all(port.shape in ([], [1]) for port in (*deciding.get_inputs(), *deciding.get_outputs()))
+    watch.sessions.remove(deciding)
     kernels = watch.kernels()
     assert len(kernels) > 100 * STEPS
     assert not {kernel["op_name"] for kernel in kernels if kernel["provider"] != "WebGpuExecutionProvider"}
