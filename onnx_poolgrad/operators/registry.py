@@ -37,6 +37,9 @@ def one_of(names: Collection[str]) -> Valid:
 
 POSITIVE = Valid(lambda count: isinstance(count, int) and count >= 1, "at least 1")
 
+PRECISION = {"precision": one_of(("float32", "mixed"))}
+"""`mixed` allows a kernel to multiply in 16 bits, where that is faster. The standard form ignores it."""
+
 
 def in_any_type(node: ir.Node) -> bool:
     return True
@@ -75,6 +78,10 @@ class Operator:
 
     For an int64 `x_shape`, the fact is that of X.
     """
+
+    @property
+    def takes_precision(self) -> bool:
+        return "precision" in self.attributes
 
 
 SCHEMAS: dict[str, Operator] = {}

@@ -304,6 +304,12 @@ def test_bad_tensor(op, changes, message):
         ("Convolution", {**WINDOW, "pads": [1, 1]}, r"pads is \[1, 1\], expected 4 values"),
         ("Convolution", {**WINDOW, "with_bias": 1}, "unknown attribute 'with_bias'"),
         ("ConvolutionWeightGrad", {**WINDOW, "with_bias": 2}, "with_bias is 2, expected 0 or 1"),
+        (
+            "Convolution",
+            {**WINDOW, "precision": "half"},
+            "precision is 'half', expected one of float32, mixed",
+        ),
+        ("MatrixProduct", {"precision": "half"}, "precision is 'half', expected one of float32, mixed"),
         ("MatrixProduct", {"transpose": 1}, "unknown attribute 'transpose'"),
     ],
 )

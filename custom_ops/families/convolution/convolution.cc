@@ -21,7 +21,8 @@ class Convolution {
         window_(attributes, false),
         groups_(attributes.integer("group", 1, kMaxAttribute)),
         with_bias_(pass == Pass::WeightGrad && attributes.flag("with_bias")),
-        allows_winograd_(allows_winograd()) {}
+        allows_winograd_(allows_winograd()),
+        allows_int16_(is_mixed(attributes)) {}
 
   Problem check(const Inputs& inputs) const {
     const Shape& x = checked_x(inputs);
@@ -56,6 +57,7 @@ class Convolution {
       problem.addend = checked_addend(inputs.shapes.back(), pass_ == Pass::Forward ? y : x);
     problem.with_bias = with_bias_;
     problem.allows_winograd = allows_winograd_;
+    problem.allows_int16 = allows_int16_;
     return problem;
   }
 
@@ -111,15 +113,16 @@ class Convolution {
   Pass pass_;
   SlidingWindow window_;
   int64_t groups_;
-  bool with_bias_, allows_winograd_;
+  bool with_bias_, allows_winograd_, allows_int16_;
 };
 
 bool define_convolutions() {
   const std::vector<Kernel<Problem>> kernels = {
       POOLGRAD_BUILDS(depthwise), POOLGRAD_BUILDS(winograd), POOLGRAD_BUILDS(direct), {"general", {general}}};
   const std::vector<ElementType> types = {ElementType::Float32};
-  const Attributes window = SlidingWindow::attributes_and({{"group", 1}});
-  const Attributes window_and_bias = SlidingWindow::attributes_and({{"group", 1}, {"with_bias", 0}});
+  const Attributes window = SlidingWindow::attributes_and({{"group", 1}, precision()});
+  const Attributes window_and_bias =
+      SlidingWindow::attributes_and({{"group", 1}, precision(), {"with_bias", 0}});
   const Port x{"X"}, w{"W"}, dy{"dY"}, addend{"Addend"}, x_shape{"x_shape", ElementType::Int64, true};
 
   define<Convolution>({"Convolution", {x, w, addend}, {{"Y"}}, types, window, {{2, 0}}}, kernels,

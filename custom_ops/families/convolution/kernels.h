@@ -12,6 +12,11 @@ POOLGRAD_DECLARE_BUILDS(direct, Problem)
 
 Plan* general(const Problem& problem, const Tuning& tuning);
 
+inline Attribute precision() { return {"precision", "float32"}; }
+inline bool is_mixed(const Attributes& attributes) {
+  return attributes.choice("precision", {"float32", "mixed"}) == 1;
+}
+
 inline Addend checked_addend(const Shape& addend, const Shape& result) {
   if (addend == absent()) return Addend::None;
   if (addend == Shape{result.back()}) return Addend::Bias;

@@ -10,7 +10,8 @@ class MatrixProduct {
   MatrixProduct(const Attributes& attributes, Pass pass)
       : pass_(pass),
         transposed_(attributes.flag("transposed")),
-        with_bias_(pass == Pass::WeightGrad && attributes.flag("with_bias")) {}
+        with_bias_(pass == Pass::WeightGrad && attributes.flag("with_bias")),
+        allows_int16_(is_mixed(attributes)) {}
 
   Problem check(const Inputs& inputs) const {
     const bool forward = pass_ == Pass::Forward;
@@ -40,6 +41,7 @@ class MatrixProduct {
     problem.in_stride = transposed_ ? 1 : problem.out;
     if (forward) problem.addend = checked_addend(inputs.shapes[2], y);
     problem.with_bias = with_bias_;
+    problem.allows_int16 = allows_int16_;
     return problem;
   }
 
@@ -60,7 +62,7 @@ class MatrixProduct {
   Shape w_shape(int64_t in, int64_t out) const { return transposed_ ? Shape{out, in} : Shape{in, out}; }
 
   Pass pass_;
-  bool transposed_, with_bias_;
+  bool transposed_, with_bias_, allows_int16_;
 };
 
 bool define_products() {
@@ -69,11 +71,12 @@ bool define_products() {
   const Attribute transposed{"transposed", 0}, with_bias{"with_bias", 0};
   const Port x{"X"}, w{"W"}, dy{"dY"}, addend{"Addend"};
 
-  define<MatrixProduct>({"MatrixProduct", {x, w, addend}, {{"Y"}}, types, {transposed}, {{2, 0}}}, kernels,
-                        Pass::Forward);
+  define<MatrixProduct>(
+      {"MatrixProduct", {x, w, addend}, {{"Y"}}, types, {transposed, precision()}, {{2, 0}}}, kernels,
+      Pass::Forward);
   return define<MatrixProduct>(
-      {"MatrixProductWeightGrad", {dy, x}, {{"dW"}, {"dB"}}, types, {transposed, with_bias}}, kernels,
-      Pass::WeightGrad);
+      {"MatrixProductWeightGrad", {dy, x}, {{"dW"}, {"dB"}}, types, {transposed, with_bias, precision()}},
+      kernels, Pass::WeightGrad);
 }
 
 [[maybe_unused]] const bool kDefined = define_products();

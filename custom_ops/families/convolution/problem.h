@@ -17,7 +17,7 @@ struct Problem {
   int64_t out_stride, in_stride;
   Addend addend;
   bool with_bias;
-  bool allows_winograd;
+  bool allows_winograd, allows_int16;
 };
 
 }  // namespace poolgrad::convolution

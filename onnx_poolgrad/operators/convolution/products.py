@@ -8,7 +8,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Fact, input_fact
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
-from onnx_poolgrad.operators.registry import Operator
+from onnx_poolgrad.operators.registry import PRECISION, Operator
 
 
 def plus(b: Builder, result: ir.Value, addend: ir.Value) -> ir.Value:
@@ -47,13 +47,22 @@ def _gradient_shapes(node: ir.Node) -> list[Fact]:
 
 
 OPERATORS = [
-    Operator("MatrixProduct", ("X", "W", "Addend"), ("Y",), ("transposed",), _product_shapes, _product),
+    Operator(
+        "MatrixProduct",
+        ("X", "W", "Addend"),
+        ("Y",),
+        ("transposed", *PRECISION),
+        _product_shapes,
+        _product,
+        PRECISION,
+    ),
     Operator(
         "MatrixProductWeightGrad",
         ("dY", "X"),
         ("dW", "dB"),
-        ("transposed", "with_bias"),
+        ("transposed", "with_bias", *PRECISION),
         _gradient_shapes,
         _weight_gradient,
+        PRECISION,
     ),
 ]

@@ -23,9 +23,18 @@ from onnx_poolgrad.operators.convolution.gradients import bias_gradient, fitting
 from onnx_poolgrad.operators.convolution.inputs import convolve, convolve_transposed
 from onnx_poolgrad.operators.convolution.products import plus, rows_of
 from onnx_poolgrad.operators.convolution.weights import weight_gradient
-from onnx_poolgrad.operators.registry import POSITIVE, SCHEMAS, Operator, in_float32
+from onnx_poolgrad.operators.registry import POSITIVE, PRECISION, SCHEMAS, Operator, in_float32
 
-_ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "auto_pad", "group", "channels_last")
+_ATTRIBUTES = (
+    "kernel_shape",
+    "strides",
+    "pads",
+    "dilations",
+    "auto_pad",
+    "group",
+    "channels_last",
+    *PRECISION,
+)
 _T = TypeVar("_T")
 
 
@@ -132,7 +141,7 @@ def _assumed(node: ir.Node) -> list[Fact]:
 
 
 _TRAITS: dict[str, Any] = {
-    "valid": {"group": POSITIVE},
+    "valid": {"group": POSITIVE, **PRECISION},
     "has_kernel": lambda node: in_float32(node) and _is_last(node),
     "assumed": _assumed,
 }
