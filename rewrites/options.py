@@ -16,3 +16,5 @@ class RewriteOptions:
     """The caller checks integer inputs against their limits, and feeds them in the type that they get."""
     recompute: bool = False
     """Keeps only a few of the forward pass's tensors, and computes the rest again."""
+    precision: str | None = None
+    """None leaves the graph's own."""

@@ -7,7 +7,15 @@ from argparse import ArgumentParser
 from typing import Any
 
 import onnx_poolgrad
-from onnx_poolgrad.choices import ENGINES, INFERENCE_NOISES, LOSSES, OPTIMIZERS, SCHEDULES, TARGETS
+from onnx_poolgrad.choices import (
+    ENGINES,
+    INFERENCE_NOISES,
+    LOSSES,
+    OPTIMIZERS,
+    PRECISIONS,
+    SCHEDULES,
+    TARGETS,
+)
 
 
 def build_parser() -> ArgumentParser:
@@ -115,6 +123,7 @@ def _export(parser: ArgumentParser) -> None:
     group.add_argument(
         "--recompute", action="store_true", help="keep fewer activations, and compute the rest again"
     )
+    _add_precision(group)
     group.add_argument(
         "--no-check",
         dest="check",
@@ -264,6 +273,13 @@ def _add_recipe(parser: ArgumentParser) -> None:
     group.add_argument("--warmup", type=int, metavar="N", help="updates over which it first rises")
     group.add_argument(
         "--total-updates", type=int, metavar="N", help="where the schedule ends (default: with this run)"
+    )
+    _add_precision(group)
+
+
+def _add_precision(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--precision", choices=PRECISIONS, help="mixed: products and kept activations in 16 bits"
     )
 
 

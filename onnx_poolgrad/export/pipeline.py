@@ -32,6 +32,7 @@ from onnx_poolgrad.export.losses.predictions import (
 )
 from onnx_poolgrad.export.optimizers import Optimizer, add_optimizer, choose_optimizer, exempt_from_decay
 from onnx_poolgrad.export.patterns import Finder, Patterns, listed
+from onnx_poolgrad.export.precision import with_default_precision
 from onnx_poolgrad.export.quantized_weights import dequantize_late
 from onnx_poolgrad.export.randomness import repeat_draws, take_seed_as_input
 from onnx_poolgrad.export.recipe import add_recipe
@@ -43,6 +44,7 @@ from onnx_poolgrad.export.weights.listing import record_reasons
 from onnx_poolgrad.export.weights.sharing import restore_parameters
 from onnx_poolgrad.format.interface import LOSS, Interface, name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
+from onnx_poolgrad.format.precision import checked_precision
 from onnx_poolgrad.format.signature import Signature, switches
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder
@@ -129,6 +131,7 @@ def export_training_graph(
     engine: str = "onnxruntime",
     opset: int | None = None,
     recompute: bool = False,
+    precision: str | None = None,
     check: bool = True,
 ) -> onnx.ModelProto:
     """Returns the step graph of a forward model, a ModelProto or a path, which is left alone.
@@ -137,8 +140,9 @@ def export_training_graph(
     inner tensors whose gradients are wanted too. `prediction` names the tensor that the loss judges, by
     default the first output. With `seed_input`, the input `random_seed` decides all masks and noise. Settings
     that are None take PyTorch's defaults. Weight decay spares what the globs of `no_decay` match.
-    `recompute` saves memory, and takes up to a third more time. `check` compares the result with the
-    model on plain onnxruntime, where that is cheap.
+    `recompute` saves memory, and takes up to a third more time. `precision` is "float32", or "mixed" for
+    products and kept activations in 16 bits. `check` compares the result with the model on plain onnxruntime,
+    where that is cheap.
 
     `loss` is a name, a function `f(b, prediction, target)` that builds a scalar, or a list of those, with a
     `prediction` and one of `loss_weights` for each. `loss_output` names the model's own loss instead.
@@ -166,7 +170,9 @@ def export_options(keywords: Mapping[str, Any]) -> ExportOptions:
         LossOptions(**given(*(each.name for each in fields(LossOptions)))),
         choose_optimizer(keywords["optimizer"], **given("momentum", "weight_decay", "betas", "eps")),
         backend=choose_backend(**given("target", "engine")),
-        rewrite=RewriteOptions(**given("opset", "recompute")),
+        rewrite=RewriteOptions(
+            **given("opset", "recompute"), precision=checked_precision(keywords["precision"])
+        ),
         lora=Lora(listed(keywords["lora"]), keywords["lora_rank"], keywords["lora_alpha"]),
         **given("learning_rate", "seed_input", "classes", "check", "inference_noise", "plain_gradients"),
         **globs,
@@ -176,6 +182,7 @@ def export_options(keywords: Mapping[str, Any]) -> ExportOptions:
 @without_collection()
 def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph = model.graph
+    rewrite = with_default_precision(options.rewrite, model)
     signature, check = Signature.of(model), SelfCheck(model, options.check)
     normalize(model, options.rewrite.opset)
     dump(model, "export-normalize")
@@ -237,7 +244,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     inline_functions(model)
     dump(model, "export-updates")
     # The net may hold onnxruntime's own forward nodes, and a user's rule may write any.
-    Compilation(model, options.backend, options.rewrite).run((convert_nodes, *options.backend.passes))
+    Compilation(model, options.backend, rewrite).run((convert_nodes, *options.backend.passes))
     signature.write(model)
     check.compare(model, has_inference_model=bool(outputs))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.format.precision import PRECISION_KEY, checked_precision
 
 if TYPE_CHECKING:
     import onnx
@@ -23,6 +24,7 @@ def export_module(
     *,
     follow_eval: bool = True,
     plain_gradients: bool = False,
+    precision: str | None = None,
     **options: Any,
 ) -> onnx.ModelProto:
     """Returns a module's forward model, and writes it to `path` if one is given. The module is left alone.
@@ -33,13 +35,17 @@ def export_module(
 
     With `follow_eval`, the model notes what the module does otherwise in `eval()`, for the inference model.
     `plain_gradients` accepts a `torch.autograd.Function` or a hook, and differentiates the forward code.
+    The model notes a `precision`, as the default for its step graph.
     """
     from onnx_poolgrad.io.models import save_model, to_proto
 
+    checked_precision(precision)
     with _needing_pytorch():
         from onnx_poolgrad.torch.exporting import export_model
     arguments = example if isinstance(example, tuple) else (example,)
     model = export_model(module, arguments, options, follow_eval, plain_gradients)
+    if precision is not None:
+        model.metadata_props[PRECISION_KEY] = precision
     if path is not None:
         save_model(model, path)
     return to_proto(model)

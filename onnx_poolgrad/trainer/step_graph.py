@@ -23,21 +23,26 @@ from onnx_poolgrad.export.recipe.decisions import first_values
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.migrations import RECIPE_KEY, scalars_of_format_1
+from onnx_poolgrad.format.precision import precision_in
 from onnx_poolgrad.format.recipe import ACCUMULATED_RATIOS, ACCUMULATED_SHARE, ACCUMULATED_STEPS
 from onnx_poolgrad.format.roles import Roles, accumulator_name
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.models import ModelSource, load_model
+from onnx_poolgrad.rewrites.backends.backend import Backend
 from onnx_poolgrad.rewrites.backends.catalogue import choose_backend, for_users_net
 from onnx_poolgrad.rewrites.backends.engine_record import ENGINE_KEY
 from onnx_poolgrad.rewrites.backends.extensions import uses_extensions
+from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.runtime.opening import needs_rewrite
 from onnx_poolgrad.trainer.settings import with_values
 
 
-def open_step_graph(step: ModelSource, optimizer: str | None, settings: Mapping[str, Any]) -> ir.Model:
+def open_step_graph(
+    step: ModelSource, optimizer: str | None, settings: Mapping[str, Any], precision: str | None = None
+) -> ir.Model:
     """One that onnxruntime can run, with an optimizer and the recipe."""
     model = load_model(step)
     if needs_rewrite(model):
@@ -46,8 +51,13 @@ def open_step_graph(step: ModelSource, optimizer: str | None, settings: Mapping[
     roles = Roles(model.graph)
     if roles.has_optimizer:
         _check_optimizer(model, optimizer, settings)
-    if not roles.has_recipe:
-        _complete(model, None if roles.has_optimizer else make_optimizer(optimizer or "adamw", **settings))
+    if not roles.has_recipe or precision not in (None, precision_in(model.metadata_props)):
+        backend = _backend_of(model)
+        if not roles.has_recipe:
+            _complete(
+                model, None if roles.has_optimizer else make_optimizer(optimizer or "adamw", **settings)
+            )
+        rewrite_in_place(model, backend, RewriteOptions(precision=precision))
     _check_recipe(model.graph)
     return model
 
@@ -72,13 +82,16 @@ def check_trainable(graph: ir.Graph) -> None:
         )
 
 
-def _complete(model: ir.Model, optimizer: Optimizer | None) -> None:
-    """Adds the optimizer, if one is given, and the recipe, which takes over where one of format 1 stood."""
-    graph, roles = model.graph, Roles(model.graph)
+def _backend_of(model: ir.Model) -> Backend:
     target = (
         "extensions" if uses_extensions(model) else "custom" if DOMAIN in model.opset_imports else "standard"
     )
-    engine = model.metadata_props.get(ENGINE_KEY, "onnxruntime")
+    return for_users_net(choose_backend(target, model.metadata_props.get(ENGINE_KEY, "onnxruntime")))
+
+
+def _complete(model: ir.Model, optimizer: Optimizer | None) -> None:
+    """Adds the optimizer, if one is given, and the recipe, which takes over where one of format 1 stood."""
+    graph, roles = model.graph, Roles(model.graph)
     scalars = scalars_of_format_1(model.metadata_props)
     model.metadata_props.pop(RECIPE_KEY, None)
     # Format 1 kept these as initializers that no node read.
@@ -99,7 +112,6 @@ def _complete(model: ir.Model, optimizer: Optimizer | None) -> None:
     for name, array in with_values(firsts, scalars).items():
         stored[name].const_value = ir.tensor(array, name=name)
     tidy(model)
-    rewrite_in_place(model, for_users_net(choose_backend(target, engine)))
 
 
 def _check_recipe(graph: ir.Graph) -> None:

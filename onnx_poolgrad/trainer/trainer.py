@@ -18,10 +18,11 @@ from onnx_poolgrad.data.batches import Arrays, Data, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
 from onnx_poolgrad.data.sources import Source
 from onnx_poolgrad.data.splitting import carry_split
-from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
+from onnx_poolgrad.errors import DataError, DivergenceError, UsageError, warn
 from onnx_poolgrad.export.inference_model import inference_model
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.position import POSITION_KEY, Position
+from onnx_poolgrad.format.precision import checked_precision
 from onnx_poolgrad.format.recipe import LEARNING_RATE, RUN_SEED
 from onnx_poolgrad.format.roles import SEED, Roles
 from onnx_poolgrad.graph.known_values import Array
@@ -54,7 +55,8 @@ class Trainer:
 
     The weights move at every `accumulate`th step, by gradients clipped to `max_grad_norm`. `schedule` is
     "cosine", "linear", "constant" or a function from the number of updates to the rate; `warmup` and
-    `total_updates` count updates. Those that are None are as last saved. `providers` are onnxruntime's.
+    `total_updates` count updates. `precision` is "float32" or "mixed". Those that are None are as last
+    saved. `providers` are onnxruntime's.
 
     Threads may share it. Their calls take turns, and come between the steps of a `fit`.
     """
@@ -78,13 +80,16 @@ class Trainer:
         warmup: int | None = None,
         total_updates: int | None = None,
         providers: Sequence[Provider] | None = None,
+        precision: str | None = None,
     ) -> None:
         self._lock, self._fit_lock, self._is_fitting = Lock(), Lock(), False
         self._ranks = Ranks(communicator)
         threads = self._ranks.threads_each() if threads is None else checked_count("threads", threads, 1)
         self._placement = Placement(threads, providers)
         settings = {"momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
-        self._model = model = open_step_graph(step, optimizer, settings)
+        self._model = model = open_step_graph(step, optimizer, settings, checked_precision(precision))
+        if precision == "mixed" and not self._placement.backend.has_kernels:
+            warn(f"{self._placement.name} has no mixed precision, so the graph runs in its own types")
         self._roles = roles = Roles(model.graph)
         self._seed = None if seed is None else checked_count("the seed", seed, 0)
         self._function = schedule if callable(schedule) else None

@@ -38,7 +38,7 @@ def _lower_fallback(body: ir.Model, refusals: Refusals) -> None:
 def _passes(before: tuple[Pass, ...], *after: Pass) -> tuple[Pass, ...]:
     """A back end's own passes go `before` and `after` its nodes are lowered."""
     first = p.remove_unused, p.refuse_unknown_nodes, p.warn_of_changed_pools
-    return *first, *before, p.lower, p.measure_early, *after, p.finish, record_engine
+    return *first, *before, p.set_precision, p.lower, p.measure_early, *after, p.finish, record_engine
 
 
 _TO_STANDARD = p.recompute, p.share_winners

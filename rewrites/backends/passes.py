@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.errors import UsageError, warn
 from onnx_poolgrad.format.keys import FORMAT_KEY, FORMAT_VERSION, GRAD_SUFFIX
+from onnx_poolgrad.format.precision import precision_in
 from onnx_poolgrad.graph import tidying
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Rule, expand, first_of
@@ -18,7 +19,7 @@ from onnx_poolgrad.rewrites.backends.backend import Compilation
 from onnx_poolgrad.rewrites.fuse import fuse
 from onnx_poolgrad.rewrites.fuse.epilogues import part_residual_masks
 from onnx_poolgrad.rewrites.lower import devices, engine_forms
-from onnx_poolgrad.rewrites.memory import recomputing
+from onnx_poolgrad.rewrites.memory import precision, recomputing
 from onnx_poolgrad.rewrites.read import blockers, reading, training_nodes
 
 
@@ -63,6 +64,18 @@ def recompute(job: Compilation) -> None:
         part_residual_masks(job.graph, job.opset)
     if job.is_fused or job.options.recompute:
         recomputing.recompute(job.graph, job.opset, in_segments=job.options.recompute)
+
+
+def set_precision(job: Compilation) -> None:
+    """Only our kernels have mixed precision."""
+    present = precision_in(job.model.metadata_props)
+    wanted = job.options.precision or present
+    if not job.backend.has_kernels:
+        if job.options.precision == "mixed":
+            warn(f"the {job.backend.target} target has no mixed precision, so the graph keeps its own types")
+        wanted = "float32"
+    if wanted != present:
+        (precision.to_mixed if wanted == "mixed" else precision.to_float32)(job.model)
 
 
 def share_winners(job: Compilation) -> None:

@@ -22,7 +22,7 @@ from onnx_poolgrad.trainer.parallel import Ranks, launched_communicator
 from onnx_poolgrad.trainer.trainer import Trainer
 
 _OPTIMIZER_FLAGS = ("momentum", "weight_decay", "betas", "eps")
-_RECIPE_FLAGS = ("accumulate", "max_grad_norm", "schedule", "warmup", "total_updates")
+_RECIPE_FLAGS = ("accumulate", "max_grad_norm", "schedule", "warmup", "total_updates", "precision")
 _SIGNALLED = 128
 _STOP_SIGNALS = (
     "SIGINT",
