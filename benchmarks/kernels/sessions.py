@@ -40,6 +40,7 @@ class BoundSession:
         options.log_severity_level = 3
         # Long enough to last from one call to the next, as PyTorch's threads do, and no longer.
         options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
+        options.add_session_config_entry("onnx_poolgrad.threads", str(threads))
         options.register_custom_ops_library(pg.get_library_path())
         self._arrays = (inputs, outputs)  # the binding holds only their addresses
         self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

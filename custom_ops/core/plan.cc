@@ -1,11 +1,9 @@
 #include "core/plan.h"
 
-#include <atomic>
 #include <cstring>
 #include <exception>
 #include <memory>
 #include <mutex>
-#include <utility>
 #include <vector>
 
 namespace poolgrad {
@@ -64,12 +62,7 @@ void Call::run_tasks(int64_t tasks, void (*body)(const void*, int64_t), const vo
   std::mutex mutex;
   std::exception_ptr failure;
   int64_t failed = tasks;
-  static std::atomic<int64_t> phases{0};
-  const int64_t phase = ++phases;
-  std::atomic<int64_t> threads{0};
   auto guarded = [&](int64_t task) {
-    thread_local int64_t last_phase = 0;
-    if (std::exchange(last_phase, phase) != phase) ++threads;
     try {
       body(state, task);
     } catch (...) {
@@ -82,7 +75,6 @@ void Call::run_tasks(int64_t tasks, void (*body)(const void*, int64_t), const vo
     (*static_cast<decltype(guarded)*>(run))(static_cast<int64_t>(i));
   };
   executor.parallel_for(tasks, each, &guarded);
-  threads_seen = max(threads_seen, threads);
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -55,18 +55,14 @@ void Runner::run(const Inputs& inputs, const void* const* data, const MakeOutput
   for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = make_output(i, planned->outputs[i]);
 
   const Call call{data, outputs.data(), executor};
-  const bool served = !planned->plan || planned->plan->run(call);
-  for (int64_t cores = cores_; cores < call.threads_seen; cores = cores_) {
-    cores_.compare_exchange_weak(cores, 2 * cores);
-  }
-  if (served) return;
+  if (!planned->plan || planned->plan->run(call)) return;
   size_t kernel = planned->kernel + 1;
-  while (!first_plan(inputs, planned->cores, kernel)->run(call)) ++kernel;
+  while (!first_plan(inputs, kernel)->run(call)) ++kernel;
 }
 
-std::unique_ptr<Plan> Runner::first_plan(const Inputs& inputs, int64_t cores, size_t& kernel) const {
+std::unique_ptr<Plan> Runner::first_plan(const Inputs& inputs, size_t& kernel) const {
   Tuning tuning = kTuning;
-  tuning.cores = cores;
+  tuning.cores = cores_;
   for (; kernel < op_.kernels.size(); ++kernel) {
     for (int isa = isa_; isa >= 0; --isa) {
       if (Plan* plan = instance_.plan(inputs, kernel, isa, tuning)) return std::unique_ptr<Plan>(plan);
@@ -78,8 +74,7 @@ std::unique_ptr<Plan> Runner::first_plan(const Inputs& inputs, int64_t cores, si
 Runner::Planned* Runner::acquire(const Inputs& inputs) {
   const std::lock_guard<std::mutex> lock(mutex_);
   const auto found = std::find_if(recent_.begin(), recent_.end(), [&](const Planned& entry) {
-    return entry.inputs.shapes == inputs.shapes && entry.inputs.sizes == inputs.sizes &&
-           entry.cores == cores_;
+    return entry.inputs.shapes == inputs.shapes && entry.inputs.sizes == inputs.sizes;
   });
   if (found != recent_.end()) {
     recent_.splice(recent_.begin(), recent_, found);
@@ -88,7 +83,6 @@ Runner::Planned* Runner::acquire(const Inputs& inputs) {
     std::list<Planned> made(1);
     Planned& planned = made.front();
     planned.inputs = inputs;
-    planned.cores = cores_;
     planned.outputs = instance_.output_shapes(inputs);
     int64_t bytes = 0;
     for (size_t i = 0; i < planned.outputs.size(); ++i) {
@@ -97,7 +91,7 @@ Runner::Planned* Runner::acquire(const Inputs& inputs) {
       bytes += count * element_size(port.type.value_or(inputs.type));
       check_fits_in_memory(planned.outputs[i], bytes);
     }
-    if (bytes > 0) planned.plan = first_plan(inputs, planned.cores, planned.kernel);
+    if (bytes > 0) planned.plan = first_plan(inputs, planned.kernel);
 
     size_t newer = 0;
     recent_.remove_if([&](const Planned& entry) { return ++newer >= kCachedShapes && entry.users == 0; });

@@ -17,8 +17,8 @@ class Runner {
  public:
   using MakeOutput = std::function<void*(size_t index, const Shape& shape)>;
 
-  Runner(const Operator& op, const Attributes& attributes)
-      : op_(op), instance_(op.instantiate(attributes)), isa_(chosen_isa()) {}
+  Runner(const Operator& op, const Attributes& attributes, int64_t cores)
+      : op_(op), instance_(op.instantiate(attributes)), isa_(chosen_isa()), cores_(cores) {}
 
   // After an Error the outputs hold arbitrary values.
   void run(const Inputs& inputs, const void* const* data, const MakeOutput& make_output,
@@ -28,7 +28,6 @@ class Runner {
   struct Planned {
     Inputs inputs;
     Shapes outputs;
-    int64_t cores = 0;
     size_t kernel = 0;
     std::unique_ptr<Plan> plan;  // null if every output is empty
     // Counted here because a shared_ptr would tie the binary to a recent glibc. Rises only under the mutex.
@@ -38,13 +37,12 @@ class Runner {
   Planned* acquire(const Inputs& inputs);
 
   // Moves `kernel` on to the first that does not decline.
-  std::unique_ptr<Plan> first_plan(const Inputs& inputs, int64_t cores, size_t& kernel) const;
+  std::unique_ptr<Plan> first_plan(const Inputs& inputs, size_t& kernel) const;
 
   const Operator& op_;
   const Instance instance_;
   const Isa isa_;
-  // onnxruntime does not tell the size of its pool, so this doubles whenever more threads than it turn up.
-  std::atomic<int64_t> cores_{2};
+  const int64_t cores_;
   std::mutex mutex_;
   std::list<Planned> recent_;  // most recently used first
 };

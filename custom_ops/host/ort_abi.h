@@ -134,7 +134,9 @@ struct OrtApi {
   POOLGRAD_CALL(RegisterCustomOpsLibrary_V2, OrtSessionOptions* options, const ORTCHAR_T* path);
   POOLGRAD_SKIP(229, 236);
   POOLGRAD_CALL(HasSessionConfigEntry, const OrtSessionOptions* options, const char* key, int* found);
-  POOLGRAD_SKIP(238, 243);
+  POOLGRAD_CALL(GetSessionConfigEntry, const OrtSessionOptions* options, const char* key, char* value,
+                size_t* size);
+  POOLGRAD_SKIP(239, 243);
   POOLGRAD_CALL(KernelInfo_GetNodeName, const OrtKernelInfo* info, char* name, size_t* size);
   POOLGRAD_SKIP(245, 267);
   POOLGRAD_CALL(ShapeInferContext_GetInputTypeShape, const OrtShapeInferContext* context, size_t index,

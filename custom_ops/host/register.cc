@@ -1,7 +1,9 @@
 // The library's one exported function, and the op descriptions that it gives to onnxruntime.
+#include <charconv>
 #include <climits>
 #include <list>
 #include <mutex>
+#include <thread>
 
 #include "host/in_place.h"
 #include "host/node.h"
@@ -17,12 +19,13 @@ namespace {
 
 constexpr char kDomain[] = "onnx_poolgrad";
 constexpr char kRegisteredKey[] = "onnx_poolgrad.registered";
+constexpr char kThreadsKey[] = "onnx_poolgrad.threads";
 
 // One op for one element type. onnxruntime merges those of one name into a schema, and infers types from it.
 class CustomOp : public OrtCustomOp {
  public:
-  CustomOp(const OrtApi& api, const Operator& defined, ElementType type, uint32_t op_version)
-      : OrtCustomOp{}, api_(api), op_(defined), type_(type) {
+  CustomOp(const OrtApi& api, const Operator& defined, ElementType type, uint32_t op_version, int64_t threads)
+      : OrtCustomOp{}, api_(api), op_(defined), type_(type), threads_(threads) {
     version = op_version;
     offer_in_place(*this, defined);
     GetName = [](const OrtCustomOp* op) { return self(op).op_.name; };
@@ -62,7 +65,7 @@ class CustomOp : public OrtCustomOp {
     std::string where;
     if (auto* status = guarded(api_, kDomain, [&] { where = describe_node(api_, info, op_); })) return status;
     return guarded(api_, where.c_str(), [&] {
-      *node = new Node{api_, op_, type_, where, {op_, read_attributes(api_, info, op_)}};
+      *node = new Node{api_, op_, type_, where, {op_, read_attributes(api_, info, op_), threads_}};
     });
   }
 
@@ -77,31 +80,52 @@ class CustomOp : public OrtCustomOp {
   const OrtApi& api_;
   const Operator& op_;
   const ElementType type_;
+  const int64_t threads_;
 };
 
 struct Domain {
   const OrtApi* api;
+  int64_t threads;
   OrtCustomOpDomain* handle;
   std::list<CustomOp> ops;
 };
 
-// One for each copy of onnxruntime in the process. Options and sessions point into it without saying when
-// they stop, and may outlive static destructors, so it is never freed.
-OrtCustomOpDomain* domain_for(const OrtApi& api, uint32_t op_version) {
+// One for each copy of onnxruntime in the process, and each thread count. Options and sessions point into it
+// without saying when they stop, and may outlive static destructors, so it is never freed.
+OrtCustomOpDomain* domain_for(const OrtApi& api, uint32_t op_version, int64_t threads) {
   static auto& mutex = *new std::mutex;
   static auto& domains = *new std::list<Domain>;
   const std::lock_guard<std::mutex> lock(mutex);
   for (const Domain& domain : domains) {
-    if (domain.api == &api) return domain.handle;
+    if (domain.api == &api && domain.threads == threads) return domain.handle;
   }
-  Domain domain{&api, nullptr, {}};
+  Domain domain{&api, threads, nullptr, {}};
   check(api, api.CreateCustomOpDomain(kDomain, &domain.handle));
   for (const Operator& op : operators()) {
     for (const ElementType type : op.types) {
-      check(api, api.CustomOpDomain_Add(domain.handle, &domain.ops.emplace_back(api, op, type, op_version)));
+      const CustomOp& added = domain.ops.emplace_back(api, op, type, op_version, threads);
+      check(api, api.CustomOpDomain_Add(domain.handle, &added));
     }
   }
   return domains.emplace_back(std::move(domain)).handle;
+}
+
+// onnxruntime does not tell the size of its pool. Unless the host does, it is taken to fill the machine.
+int64_t threads_of(const OrtApi& api, const OrtSessionOptions* options) {
+  int is_told = 0;
+  check(api, api.HasSessionConfigEntry(options, kThreadsKey, &is_told));
+  if (!is_told) return max(1, std::thread::hardware_concurrency());
+  size_t size = 0;
+  check(api, api.GetSessionConfigEntry(options, kThreadsKey, nullptr, &size));
+  std::string value(size, '\0');
+  check(api, api.GetSessionConfigEntry(options, kThreadsKey, value.data(), &size));
+  value.resize(size - 1);
+  int threads = 0;
+  const char* const end = value.data() + value.size();
+  if (std::from_chars(value.data(), end, threads).ptr != end || threads < 1) {
+    fail(kThreadsKey, " is '", printable(value), "', expected a positive whole number");
+  }
+  return threads;
 }
 
 void register_ops(const OrtApi& api, OrtSessionOptions* options, uint32_t op_version) {
@@ -109,7 +133,7 @@ void register_ops(const OrtApi& api, OrtSessionOptions* options, uint32_t op_ver
   int registered = 0;
   check(api, api.HasSessionConfigEntry(options, kRegisteredKey, &registered));
   if (registered) return;
-  check(api, api.AddCustomOpDomain(options, domain_for(api, op_version)));
+  check(api, api.AddCustomOpDomain(options, domain_for(api, op_version, threads_of(api, options))));
   check(api, api.AddSessionConfigEntry(options, kRegisteredKey, "1"));
 }
 

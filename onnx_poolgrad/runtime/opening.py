@@ -27,6 +27,7 @@ CPU = "CPUExecutionProvider"
 
 _ERRORS_ONLY = 3
 _HAS_EXTENSIONS = "onnx_poolgrad.has_extensions"
+_THREADS = "onnx_poolgrad.threads"
 
 
 def create_session(
@@ -57,11 +58,14 @@ def open_session(
 ) -> onnxruntime.InferenceSession:
     """A session on a model that needs no rewrite."""
     options = onnxruntime.SessionOptions() if options is None else options
-    if extensions.uses_extensions(model) and not _is_marked(options):
+    if extensions.uses_extensions(model) and not _has_entry(options, _HAS_EXTENSIONS):
+        # Options that register it twice open no session any more.
         extensions.register(options)
         options.add_session_config_entry(_HAS_EXTENSIONS, "1")
     # Without the library our nodes still run, as the functions that they carry.
     if any(node.domain == DOMAIN for node in model_nodes(model)) and (library := find_library()):
+        if options.intra_op_num_threads > 0 and not _has_entry(options, _THREADS):
+            options.add_session_config_entry(_THREADS, str(options.intra_op_num_threads))
         options.register_custom_ops_library(str(library))
     chosen_level = options.log_severity_level
     if chosen_level < 0:
@@ -103,9 +107,8 @@ def runtime_message(error: Exception) -> str:
     return " ".join(str(error).split(" : ", 3)[-1].split())
 
 
-def _is_marked(options: onnxruntime.SessionOptions) -> bool:
-    """Options that register onnxruntime-extensions twice open no session any more."""
+def _has_entry(options: onnxruntime.SessionOptions, key: str) -> bool:
     try:
-        return bool(options.get_session_config_entry(_HAS_EXTENSIONS))
+        return bool(options.get_session_config_entry(key))
     except RuntimeError:
         return False

@@ -49,6 +49,20 @@ def test_many_threads_create_sessions():
         list(pool.map(lambda _: assert_works(native.session(CASE.model())), range(36)))
 
 
+@pytest.mark.parametrize("told", ["", "0", "-2", "two", "2.5", "99999999999999999999"])
+def test_a_bad_thread_count_is_refused(told):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("onnx_poolgrad.threads", told)
+    with pytest.raises(Exception, match=f"onnx_poolgrad.threads is '{told}', expected a positive whole"):
+        options.register_custom_ops_library(get_library_path())
+
+
+def test_the_thread_count_need_not_be_told():
+    options = ort.SessionOptions()
+    options.register_custom_ops_library(get_library_path())
+    assert_works(native.session(CASE.model(), session_options=options))
+
+
 def test_registered_twice(tmp_path):
     options = native.options()
     options.register_custom_ops_library(get_library_path())

@@ -28,6 +28,7 @@ def options(threads=1):
     result.intra_op_num_threads = threads
     result.log_severity_level = 4
     result.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    result.add_session_config_entry("onnx_poolgrad.threads", str(threads))
     result.register_custom_ops_library(get_library_path())
     return result
 
