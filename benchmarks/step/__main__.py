@@ -1,17 +1,17 @@
-"""Times one AdamW step beside PyTorch at its best, and prints a Markdown table."""
+"""Times one AdamW step, and other jobs, beside PyTorch at its best, and prints a Markdown table."""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import math
 import os
-import statistics
-import subprocess
 import sys
 import time
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,47 +19,13 @@ import onnx
 import onnxruntime
 import torch
 
-from benchmarks.environments import ALLOCATOR, AVX2_CAP
+from benchmarks.environments import AVX2_CAP
 from benchmarks.step import files, report
-from benchmarks.step.nets import NETS
-from benchmarks.step.workers import CHANNELS_FIRST, CHANNELS_LAST, OURS, RECOMPUTING
+from benchmarks.step.nets import KINDS, NETS
+from benchmarks.step.racing import ROOT, Worker, best_of_pytorch
+from benchmarks.step.workers import COMMAND, EVALUATE, FIT, ONNXRUNTIME, OURS, PREDICT, Contender
 
-ROOT = Path(__file__).resolve().parents[2]
-SPIN_DOWN_SECONDS = 0.1
 EARLIER = "the earlier release"
-
-
-class Worker:
-    def __init__(self, contender: str, folder: Path, threads: int, options: argparse.Namespace) -> None:
-        settings = (AVX2_CAP if options.avx2 else {}) | (ALLOCATOR if options.tuned_malloc else {})
-        command = [sys.executable, "-m", "benchmarks.step.workers"]
-        if contender == EARLIER:
-            command = [options.beside, "-I", str(Path(__file__).with_name("workers.py"))]
-            contender, folder = OURS, earlier_folder(folder, options.beside)
-        self.process = subprocess.Popen(
-            [*command, contender, str(folder), str(threads), options.provider],
-            cwd=ROOT,
-            env=os.environ | settings | {"OMP_NUM_THREADS": str(threads)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        self.turns: list[float] = []
-
-    def answer(self) -> float:
-        assert self.process.stdout is not None
-        return float(self.process.stdout.readline() or sys.exit(f"{self.process.args!r} ended early"))
-
-    def take_turn(self) -> None:
-        time.sleep(SPIN_DOWN_SECONDS)
-        print(file=self.process.stdin, flush=True)
-        self.turns.append(self.answer())
-
-    def seconds(self) -> float:
-        return statistics.median(self.turns)
-
-    def peak_megabytes(self) -> float:
-        return float(self.process.communicate()[0])
 
 
 def earlier_folder(folder: Path, python: str) -> Path:
@@ -85,36 +51,41 @@ def peak_rate() -> float:
 
 
 def measure(folder: Path, flops: float, threads: int, options: argparse.Namespace) -> Iterator[report.Result]:
-    net = NETS[folder.name]
-    mine = [OURS, RECOMPUTING][: 1 + options.recompute]
-    layouts = [CHANNELS_FIRST, CHANNELS_LAST][: 1 + (len(net.batch_shape) > 3)]
-    peers = [EARLIER] if options.beside else layouts
-    workers = {name: Worker(name, folder, threads, options) for name in mine + peers}
-    losses = {name: worker.answer() for name, worker in workers.items()}
-    # The two draw different masks for dropout.
-    is_random = any(
+    net, settings = NETS[folder.name], AVX2_CAP if options.avx2 else {}
+    size, is_mixed = options.batch or net.batch_shape[0], options.precision == "mixed"
+    ours = Contender(OURS, str(folder), net.call, size, threads, options.provider, is_mixed=is_mixed)
+    mine = {"": Worker(ours, settings)}
+    if options.recompute:
+        mine[f", {files.RECOMPUTING}"] = Worker(replace(ours, graph=files.RECOMPUTING), settings)
+    if options.beside:
+        earlier = replace(ours, folder=str(earlier_folder(folder, options.beside)), is_mixed=False)
+        peers = {"": Worker(earlier, settings, options.beside)}
+    else:
+        peers = {"": best_of_pytorch(ours, len(net.batch_shape) > 3, settings)}
+        if net.call in (EVALUATE, PREDICT):
+            peers[f", beside {ONNXRUNTIME}"] = Worker(replace(ours, side=ONNXRUNTIME), settings)
+    workers = [*mine.values(), *peers.values()]
+    # The sides draw different masks for dropout, and shuffle differently.
+    is_random = net.call in (FIT, COMMAND) or any(
         node.op_type in ("Dropout", "Bernoulli") or "Random" in node.op_type for node in _nodes(folder)
     )
-    if not np.allclose(list(losses.values()), losses[peers[0]], rtol=0.15 if is_random else 1e-3):
-        sys.exit(f"{folder.name}: the first losses disagree: {losses}")
-    for name in peers:
-        workers[name].take_turn()
-    peer, *slower = sorted((workers[name] for name in peers), key=Worker.seconds)
-    for worker in slower:
-        worker.peak_megabytes()
+    results = [worker.first_result for worker in workers]
+    if not np.allclose(results, results[-1], rtol=0.15 if is_random else 2e-2 if is_mixed else 1e-3):
+        sys.exit(f"{folder.name}: the first results disagree: {results}")
     for _ in range(options.rounds):
-        for worker in (*(workers[name] for name in mine), peer):
+        for worker in workers:
             worker.take_turn()
-    peer_peak = peer.peak_megabytes()
-    for name in mine:
+    peaks = {worker: worker.finish() for worker in workers}
+    for (our_label, own), (peer_label, peer) in itertools.product(mine.items(), peers.items()):
         yield report.Result(
-            *((folder.name, net.kind) if name == OURS else (f"{folder.name}, {name}", f"{net.kind}, {name}")),
+            folder.name + our_label + peer_label,
+            net.kind + our_label + peer_label,
             threads=threads,
-            seconds=workers[name].seconds(),
+            seconds=own.seconds(),
             peer_seconds=peer.seconds(),
             floor_seconds=flops / peak_rate() / threads,
-            megabytes=workers[name].peak_megabytes(),
-            peer_megabytes=peer_peak,
+            megabytes=peaks[own],
+            peer_megabytes=peaks[peer],
         )
 
 
@@ -124,12 +95,12 @@ def _nodes(folder: Path) -> list[onnx.NodeProto]:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
-    parser.add_argument("--nets", nargs="+", choices=NETS, default=list(NETS), metavar="NET")
+    parser.add_argument("--nets", nargs="+", choices=[*NETS, *KINDS], default=KINDS, metavar="NET_OR_KIND")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], metavar="N")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender (default: 5)")
     parser.add_argument("--batch", type=int, metavar="N", help="a batch size in place of each net's own")
     parser.add_argument("--avx2", action="store_true", help="cap both sides to AVX2")
-    parser.add_argument("--tuned-malloc", action="store_true", help="spare both sides their page faults")
+    parser.add_argument("--precision", choices=["float32", "mixed"], default="float32")
     parser.add_argument("--recompute", action="store_true", help="also time the step with recompute=True")
     parser.add_argument("--provider", default="", help="an execution provider; PyTorch then uses CUDA")
     parser.add_argument("--profile", action="store_true", help="print our time by operator")
@@ -154,7 +125,7 @@ def main() -> None:
     options = parse_options()
     results, profiles, peer = [], [], EARLIER if options.beside else "PyTorch"
     print(report.HEADER.format(peer=peer) + "\n" + "|---" * (report.HEADER.count("|") - 1) + "|")
-    for name in options.nets:
+    for name in (name for name, net in NETS.items() if {name, net.kind} & set(options.nets)):
         folder = options.cache.absolute() / name
         files.write_forward(folder)
         flops = files.write_step(folder, options.batch, options.recompute)
@@ -166,7 +137,7 @@ def main() -> None:
                 print(result.row(), flush=True)
         if options.profile:
             profiles.append(f"{name}: {report.time_by_operator(folder, options.threads[-1])}")
-    print("", *report.summaries(results, peer), *profiles, sep="\n")
+    print("", *report.summaries(results), *profiles, sep="\n")
     if options.chart:
         report.draw(results, options.chart)
 

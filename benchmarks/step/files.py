@@ -13,6 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import onnx_poolgrad as pg
 from benchmarks.step.nets import NETS
+from benchmarks.step.workers import EVALUATE, PREDICT
+
+RECOMPUTING = "recomputing"
 
 
 def write_forward(folder: Path) -> None:
@@ -21,25 +24,31 @@ def write_forward(folder: Path) -> None:
         return
     folder.mkdir(parents=True, exist_ok=True)
     net = NETS[folder.name]
-    module, example = net.seeded(), torch.from_numpy(net.batch()["input"][:2])
+    module, example = (
+        net.seeded(),
+        torch.from_numpy(np.resize(net.batch()["input"], (2, *net.batch_shape[1:]))),
+    )
     pg.torch.export_module(module, example, folder / "forward.onnx", input_names=["input"])
     with FlopCounterMode(display=False) as counter, torch.backends.mkldnn.flags(enabled=False):
         module(example)
     # The backward pass has the forward products twice, or once where the weights are frozen.
-    passes = 2 if net.is_adapted else 3
+    passes = 1 if net.call in (EVALUATE, PREDICT) or net.head else 2 if net.is_adapted else 3
     (folder / "facts.json").write_text(json.dumps({"flops": passes * counter.get_total_flops() / 2}))
 
 
 def write_step(folder: Path, batch_size: int | None, recompute: bool) -> float:
-    """Returns the operations in the step's products."""
+    """Returns the operations in the job's products."""
     net = NETS[folder.name]
-    size = batch_size or net.batch_shape[0]
+    size = (batch_size or net.batch_shape[0]) * net.batches
     batch = {name: np.resize(array, (size, *array.shape[1:])) for name, array in net.batch().items()}
     np.savez(folder / "batch.npz", **batch)
-    for name in ("step", "recomputing")[: 1 + recompute]:
-        options = {**net.export, **({"recompute": True} if name == "recomputing" else {})}
+    for name in ("step", RECOMPUTING)[: 1 + recompute]:
+        options = {**net.export, **({"recompute": True} if name == RECOMPUTING else {})}
+        options |= {"train": [f"{net.head}.*"]} if net.head else {}
         step = pg.export_training_graph(folder / "forward.onnx", optimizer="adamw", **options)
         onnx.save(step, folder / f"{name}.onnx")
+    if net.call in (EVALUATE, PREDICT):
+        pg.Trainer(folder / "step.onnx").save(folder / "inference.onnx", inference=True)
     return size * float(json.loads((folder / "facts.json").read_text())["flops"])
 
 

@@ -40,19 +40,23 @@ class Result:
 
     def row(self) -> str:
         return (
-            f"| {self.net} | {self.threads} | {1e3 * self.seconds:.0f} | {1e3 * self.peer_seconds:.0f} "
-            f"| {self.speed:.2f} | {1e3 * self.floor_seconds:.0f} | {self.megabytes:.0f} "
+            f"| {self.net} | {self.threads} | {_ms(self.seconds)} | {_ms(self.peer_seconds)} "
+            f"| {self.speed:.2f} | {_ms(self.floor_seconds)} | {self.megabytes:.0f} "
             f"| {self.peer_megabytes:.0f} | {self.memory:.2f} |"
         )
 
 
-def summaries(results: Sequence[Result], peer: str) -> list[str]:
+def _ms(seconds: float) -> str:
+    return f"{1e3 * seconds:.{2 if seconds < 0.01 else 0}f}"
+
+
+def summaries(results: Sequence[Result]) -> list[str]:
     groups = collections.defaultdict(list)
     for result in results:
         groups[result.kind, result.threads].append(result)
     return [
         f"{kind}, {threads} thread(s): {statistics.geometric_mean(r.speed for r in group):.2f} times "
-        f"{peer}'s speed (least {min(r.speed for r in group):.2f}), in "
+        f"the peer's speed (least {min(r.speed for r in group):.2f}), in "
         f"{statistics.geometric_mean(r.memory for r in group):.2f} of its memory "
         f"(most {max(r.memory for r in group):.2f})"
         for (kind, threads), group in groups.items()

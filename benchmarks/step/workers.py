@@ -1,16 +1,21 @@
 """One contender in a process of its own, so that each has its own runtime, threads and peak memory.
 
-It prints its first loss, then answers each line on stdin with the seconds that a step takes, and at the end
-of input prints its peak memory in MB beyond what the imports took.
+It prints its first result, then answers each line on stdin with the seconds that its job takes, and at the
+end of input prints its peak memory in MB beyond what the imports took. An earlier release runs this file too,
+so our side imports nothing else from the benchmark.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import json
+import resource
+import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,59 +23,152 @@ import numpy as np
 
 LEARNING_RATE = 1e-4
 SHORTEST_TURN = 0.3
-OURS, RECOMPUTING, CHANNELS_FIRST, CHANNELS_LAST = "step", "recomputing", "channels first", "channels last"
+OURS, PYTORCH, ONNXRUNTIME = "ours", "PyTorch", "onnxruntime"
+# What a job calls. The last is the whole `train` command, from start to exit.
+STEP, FIT, EVALUATE, PREDICT, COMMAND = "step", "fit", "evaluate", "predict", "command"
 
-Step = Callable[[], float]
-Start = Callable[[dict[str, Any]], Step]
+Data = dict[str, Any]
+Job = Callable[[], float]
 
 
-def ours(folder: Path, threads: int, provider: str, name: str) -> Start:
+@dataclass(frozen=True)
+class Contender:
+    side: str
+    folder: str
+    call: str
+    batch_size: int
+    threads: int
+    provider: str = ""
+    graph: str = "step"
+    is_mixed: bool = False
+    is_channels_last: bool = False
+
+    def as_argument(self) -> str:
+        return json.dumps(asdict(self))
+
+    def path(self, name: str) -> Path:
+        return Path(self.folder, name)
+
+
+def ours(contender: Contender) -> Callable[[Data], Job]:
     from onnx_poolgrad import Trainer
 
-    def start(batch: dict[str, Any]) -> Step:
-        options = {"providers": [provider]} if provider else {}
-        trainer = Trainer(folder / f"{name}.onnx", learning_rate=LEARNING_RATE, threads=threads, **options)
-        return lambda: trainer.step(batch)
+    def start(data: Data) -> Job:
+        options: dict[str, Any] = {"providers": [contender.provider]} if contender.provider else {}
+        options |= {"precision": "mixed"} if contender.is_mixed else {}
+        graph, size = contender.path(f"{contender.graph}.onnx"), contender.batch_size
+        trainer = Trainer(graph, learning_rate=LEARNING_RATE, threads=contender.threads, **options)
+        return {
+            STEP: lambda: trainer.step(data),
+            FIT: lambda: trainer.fit(data, 1, size)[0],
+            EVALUATE: lambda: trainer.evaluate(data, size)["loss"],
+            PREDICT: lambda: _checksum(*trainer.predict(data).values()),
+        }[contender.call]
 
     return start
 
 
-def pytorch(folder: Path, threads: int, provider: str, layout: str) -> Start:
+def plain_onnxruntime(contender: Contender) -> Callable[[Data], Job]:
+    import onnxruntime
+
+    def start(data: Data) -> Job:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = contender.threads
+        session = onnxruntime.InferenceSession(contender.path("inference.onnx"), options)
+        parts = np.split(data["input"], len(data["input"]) // contender.batch_size)
+
+        def evaluate() -> float:
+            scores = np.concatenate([session.run(None, {"input": part})[0] for part in parts])
+            return float(np.mean(np.logaddexp.reduce(scores, 1) - scores[range(len(scores)), data["labels"]]))
+
+        if contender.call == EVALUATE:
+            return evaluate
+        return lambda: _checksum(*session.run(None, {"input": data["input"]}))
+
+    return start
+
+
+def pytorch(contender: Contender) -> Callable[[Data], Job]:
     import torch
     import torch._dynamo  # the first optimizer would import it, and be charged for its memory
 
     from benchmarks.step.nets import NETS
 
-    net, device = NETS[folder.name], "cuda" if provider else "cpu"
-    with torch.device("meta"), contextlib.suppress(NotImplementedError):
+    net, device = NETS[Path(contender.folder).name], "cuda" if contender.provider else "cpu"
+    with torch.device("meta"), contextlib.suppress(NotImplementedError, RuntimeError):
         net.for_pytorch()  # Only for its imports, so it may fail for want of values.
-    torch.set_num_threads(threads)
+    torch.set_num_threads(contender.threads)
+    precision = functools.partial(torch.autocast, device, torch.bfloat16, contender.is_mixed)
 
-    def start(batch: dict[str, Any]) -> Step:
+    def start(data: Data) -> Job:
         module = net.for_pytorch().to(device)
-        x, labels = torch.from_numpy(batch["input"]), torch.from_numpy(batch["labels"])
-        if layout == CHANNELS_LAST:
-            order = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
-            module, x = module.to(memory_format=order), x.contiguous(memory_format=order)
+        if contender.call in (EVALUATE, PREDICT):
+            module.eval()
+        inputs, labels = torch.from_numpy(data["input"]), torch.from_numpy(data["labels"])
+        if contender.is_channels_last:
+            order = torch.channels_last if inputs.ndim == 4 else torch.channels_last_3d
+            module, inputs = module.to(memory_format=order), inputs.contiguous(memory_format=order)
         trained = [weight for weight in module.parameters() if weight.requires_grad]
         optimizer = torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
 
-        def step() -> float:
+        def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+            with precision() if contender.is_mixed else contextlib.nullcontext():
+                return net.loss(module(x.to(device)), y.to(device))
+
+        def step(x: torch.Tensor = inputs, y: torch.Tensor = labels) -> float:
             optimizer.zero_grad()
-            loss = net.loss(module(x.to(device)), labels.to(device))
+            loss = loss_of(x, y)
             loss.backward()
             optimizer.step()
             return loss.item()
 
-        return step
+        # Indexing a tensor is far faster than a DataLoader.
+        def fit() -> float:
+            batches = torch.randperm(len(inputs)).split(contender.batch_size)
+            return float(np.mean([step(inputs[rows], labels[rows]) for rows in batches]))
+
+        @torch.inference_mode()
+        def evaluate() -> float:
+            batches = zip(inputs.split(contender.batch_size), labels.split(contender.batch_size), strict=True)
+            return float(np.mean([loss_of(x, y).item() for x, y in batches]))
+
+        @torch.inference_mode()
+        def predict() -> float:
+            with precision():
+                return _checksum(module(inputs.to(device)).float().cpu().numpy())
+
+        return {STEP: step, FIT: fit, EVALUATE: evaluate, PREDICT: predict}[contender.call]
 
     return start
 
 
-CONTENDERS = {
-    **{name: functools.partial(ours, name=name) for name in (OURS, RECOMPUTING)},
-    **{layout: functools.partial(pytorch, layout=layout) for layout in (CHANNELS_FIRST, CHANNELS_LAST)},
-}
+def command(contender: Contender) -> Callable[[Data], Job]:
+    """Ours is the `train` command, and PyTorch's a script that fits for one epoch."""
+    output, log = contender.path("trained.onnx"), contender.path("log.jsonl")
+
+    def train() -> float:
+        for path in (output, log):
+            path.unlink(missing_ok=True)
+        flags = {"data": contender.path("batch.npz"), "output": output, "log": log, "lr": LEARNING_RATE}
+        flags |= {"batch-size": contender.batch_size, "threads": contender.threads}
+        flags |= {"precision": "mixed"} if contender.is_mixed else {}
+        words = [sys.executable, "-m", "onnx_poolgrad", "train", str(contender.path("step.onnx"))]
+        words += [f"--{flag}={value}" for flag, value in flags.items()]
+        subprocess.run(words, check=True, capture_output=True)
+        return float(json.loads(log.read_text())["loss"])
+
+    def script() -> float:
+        words = [sys.executable, "-m", "benchmarks.step.workers", replace(contender, call=FIT).as_argument()]
+        return float(subprocess.check_output(words, stdin=subprocess.DEVNULL).split()[0])
+
+    return lambda data: train if contender.side == OURS else script
+
+
+SIDES = {OURS: ours, PYTORCH: pytorch, ONNXRUNTIME: plain_onnxruntime}
+
+
+def _checksum(scores: np.ndarray) -> float:
+    return float(np.abs(scores).mean())
 
 
 def megabytes(field: str) -> float:
@@ -78,19 +176,22 @@ def megabytes(field: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
-def serve(contender: str, folder: Path, threads: int, provider: str) -> None:
-    start = CONTENDERS[contender](folder, threads, provider)
+def serve(contender: Contender) -> None:
+    start = (command if contender.call == COMMAND else SIDES[contender.side])(contender)
     imported = megabytes("VmRSS")
-    step = start(dict(np.load(folder / "batch.npz")))
-    print(step(), flush=True)
+    job = start(dict(np.load(contender.path("batch.npz"))))
+    print(job(), flush=True)
     for _ in sys.stdin:
         began, count = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - began) < SHORTEST_TURN:
-            step()
+            job()
             count += 1
         print(elapsed / count, flush=True)
-    print(megabytes("VmHWM") - imported, flush=True)
+    if contender.call == COMMAND:
+        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024, flush=True)
+    else:
+        print(megabytes("VmHWM") - imported, flush=True)
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    serve(Contender(**json.loads(sys.argv[1])))

@@ -1,0 +1,78 @@
+"""Has our worker and its peer's best take turns."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.environments import ALLOCATOR
+from benchmarks.step.workers import PYTORCH, Contender
+
+ROOT = Path(__file__).resolve().parents[2]
+SPIN_DOWN_SECONDS = 0.1
+
+
+class Worker:
+    def __init__(self, contender: Contender, settings: Mapping[str, str], python: str | None = None) -> None:
+        """`python` has an earlier release installed, and must not see this checkout."""
+        script = str(Path(__file__).with_name("workers.py"))
+        program = [python, "-I", script] if python else [sys.executable, "-m", "benchmarks.step.workers"]
+        self.contender = contender
+        self.process = subprocess.Popen(
+            [*program, contender.as_argument()],
+            cwd=ROOT,
+            env={**os.environ, **settings, "OMP_NUM_THREADS": str(contender.threads)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.turns: list[float] = []
+        self.first_result = self._answer()
+        self.rival_megabytes = float("inf")
+
+    def _answer(self) -> float:
+        assert self.process.stdout is not None
+        return float(self.process.stdout.readline() or sys.exit(f"{self.process.args!r} ended early"))
+
+    def take_turn(self) -> Worker:
+        time.sleep(SPIN_DOWN_SECONDS)
+        print(file=self.process.stdin, flush=True)
+        self.turns.append(self._answer())
+        return self
+
+    def seconds(self) -> float:
+        return statistics.median(self.turns)
+
+    def finish(self) -> float:
+        """Ends the process, and returns its peak memory in MB."""
+        return min(float(self.process.communicate()[0]), self.rival_megabytes)
+
+
+def best_of_pytorch(ours: Contender, has_layouts: bool, settings: Mapping[str, str]) -> Worker:
+    """The fastest of its layouts and types. It gets its best time and its least memory of both allocators."""
+    # Without instructions for bfloat16 it is many times slower.
+    has_bfloat16 = ours.provider or (not settings and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    tried = [
+        replace(ours, side=PYTORCH, is_channels_last=is_last, is_mixed=is_mixed)
+        for is_last in (False, True)[: 1 + has_layouts]
+        for is_mixed in (False, True)[: 1 + bool(ours.is_mixed and has_bfloat16)]
+    ]
+    tuned, *slower = _ranked([Worker(each, {**settings, **ALLOCATOR}).take_turn() for each in tried])
+    for worker in slower:
+        worker.finish()
+    best, rival = _ranked([tuned, Worker(tuned.contender, settings).take_turn()])
+    best.rival_megabytes = rival.finish()
+    best.turns.clear()  # The turn that won is a lucky one.
+    return best
+
+
+def _ranked(workers: Sequence[Worker]) -> list[Worker]:
+    return sorted(workers, key=Worker.seconds)
