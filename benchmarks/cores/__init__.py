@@ -1,0 +1,1 @@
+"""A simulation of a training step on many cores."""
