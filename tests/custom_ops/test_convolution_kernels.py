@@ -37,11 +37,14 @@ class Layer:
         rng = np.random.default_rng(0)
         w_shape = (self.channels, self.x_shape[-1] // self.options.get("group", 1), *self.kernel)
         x, w = (rng.standard_normal(shape, np.float32) for shape in (self.x_shape, w_shape))
+        dy = rng.standard_normal(self.forward(torch.tensor(x), torch.tensor(w)).shape, np.float32)
+        return (x, w, dy), self.true_results(x, w, dy)
+
+    def true_results(self, x, w, dy):
         leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in (x, w)]
         y = self.forward(*leaves)
-        dy = rng.standard_normal(y.shape, np.float32)
         gradients = torch.autograd.grad(y, leaves, torch.tensor(dy, dtype=torch.float64))
-        return (x, w, dy), [tensor.detach().numpy() for tensor in (y, *gradients)]
+        return [tensor.detach().numpy() for tensor in (y, *gradients)]
 
     def run(self, x, w, dy, y_addend=NOTHING, dx_addend=NOTHING, **session):
         """Y, dX, dW and dB."""

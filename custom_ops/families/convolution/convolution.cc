@@ -2,16 +2,17 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/runner.h"
 #include "core/window.h"
 #include "families/convolution/kernels.h"
 
 namespace poolgrad::convolution {
 namespace {
 
-bool allows_winograd() {
-  const char* value = std::getenv("ONNX_POOLGRAD_WINOGRAD");
-  const Attributes setting = {{"ONNX_POOLGRAD_WINOGRAD", value && *value ? value : "1"}};
-  return setting.choice("ONNX_POOLGRAD_WINOGRAD", {"0", "1"}) == 1;
+// The number of the option that an environment variable names.
+int setting(const char* name, const char* usual, std::initializer_list<const char*> options) {
+  const char* value = std::getenv(name);
+  return Attributes{{name, value && *value ? value : usual}}.choice(name, options);
 }
 
 class Convolution {
@@ -21,8 +22,7 @@ class Convolution {
         window_(attributes, false),
         groups_(attributes.integer("group", 1, kMaxAttribute)),
         with_bias_(pass == Pass::WeightGrad && attributes.flag("with_bias")),
-        allows_winograd_(allows_winograd()),
-        allows_int16_(is_mixed(attributes)) {}
+        arithmetic_(attributes) {}
 
   Problem check(const Inputs& inputs) const {
     const Shape& x = checked_x(inputs);
@@ -56,8 +56,7 @@ class Convolution {
     if (pass_ != Pass::WeightGrad)
       problem.addend = checked_addend(inputs.shapes.back(), pass_ == Pass::Forward ? y : x);
     problem.with_bias = with_bias_;
-    problem.allows_winograd = allows_winograd_;
-    problem.allows_int16 = allows_int16_;
+    arithmetic_.allow_in(problem);
     return problem;
   }
 
@@ -113,12 +112,16 @@ class Convolution {
   Pass pass_;
   SlidingWindow window_;
   int64_t groups_;
-  bool with_bias_, allows_winograd_, allows_int16_;
+  bool with_bias_;
+  Arithmetic arithmetic_;
 };
 
 bool define_convolutions() {
-  const std::vector<Kernel<Problem>> kernels = {
-      POOLGRAD_BUILDS(depthwise), POOLGRAD_BUILDS(winograd), POOLGRAD_BUILDS(direct), {"general", {general}}};
+  const std::vector<Kernel<Problem>> kernels = {POOLGRAD_BUILDS(depthwise),
+                                                POOLGRAD_BUILDS(int16),
+                                                POOLGRAD_BUILDS(winograd),
+                                                POOLGRAD_BUILDS(direct),
+                                                {"general", {general}}};
   const std::vector<ElementType> types = {ElementType::Float32};
   const Attributes window = SlidingWindow::attributes_and({{"group", 1}, precision()});
   const Attributes window_and_bias =
@@ -136,4 +139,18 @@ bool define_convolutions() {
 [[maybe_unused]] const bool kDefined = define_convolutions();
 
 }  // namespace
+
+Arithmetic::Arithmetic(const Attributes& attributes)
+    : allows_winograd_(setting("ONNX_POOLGRAD_WINOGRAD", "1", {"0", "1"}) == 1),
+      most_lanes_(4 << chosen_isa()) {
+  if (attributes.choice("precision", {"float32", "mixed"}) == 0) return;
+  int16_ = static_cast<Int16>(setting("ONNX_POOLGRAD_INT16", "auto", {"never", "auto", "always"}));
+}
+
+void Arithmetic::allow_in(Problem& problem) const {
+  problem.allows_winograd = allows_winograd_;
+  problem.int16 = int16_;
+  problem.most_lanes = most_lanes_;
+}
+
 }  // namespace poolgrad::convolution

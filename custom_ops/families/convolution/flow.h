@@ -16,6 +16,8 @@ struct Flow : Problem {
   int64_t source_size(int axis) const { return reversed ? axes[axis].output : axes[axis].size; }
   int64_t result_size(int axis) const { return reversed ? axes[axis].size : axes[axis].output; }
 
+  int64_t weights() const { return groups * out * in * taps; }
+
   // In multiplications that take as long.
   double cost_of_writing() const { return 16 * static_cast<double>(result_cells * groups * columns); }
 

@@ -7,15 +7,25 @@
 namespace poolgrad::convolution {
 
 POOLGRAD_DECLARE_BUILDS(depthwise, Problem)
+POOLGRAD_DECLARE_BUILDS(int16, Problem)
 POOLGRAD_DECLARE_BUILDS(winograd, Problem)
 POOLGRAD_DECLARE_BUILDS(direct, Problem)
 
 Plan* general(const Problem& problem, const Tuning& tuning);
 
 inline Attribute precision() { return {"precision", "float32"}; }
-inline bool is_mixed(const Attributes& attributes) {
-  return attributes.choice("precision", {"float32", "mixed"}) == 1;
-}
+
+// The arithmetic that a node's attributes and the environment allow.
+class Arithmetic {
+ public:
+  explicit Arithmetic(const Attributes& attributes);
+  void allow_in(Problem& problem) const;
+
+ private:
+  bool allows_winograd_;
+  Int16 int16_ = Int16::Never;
+  int64_t most_lanes_;
+};
 
 inline Addend checked_addend(const Shape& addend, const Shape& result) {
   if (addend == absent()) return Addend::None;

@@ -11,7 +11,7 @@ class MatrixProduct {
       : pass_(pass),
         transposed_(attributes.flag("transposed")),
         with_bias_(pass == Pass::WeightGrad && attributes.flag("with_bias")),
-        allows_int16_(is_mixed(attributes)) {}
+        arithmetic_(attributes) {}
 
   Problem check(const Inputs& inputs) const {
     const bool forward = pass_ == Pass::Forward;
@@ -41,7 +41,7 @@ class MatrixProduct {
     problem.in_stride = transposed_ ? 1 : problem.out;
     if (forward) problem.addend = checked_addend(inputs.shapes[2], y);
     problem.with_bias = with_bias_;
-    problem.allows_int16 = allows_int16_;
+    arithmetic_.allow_in(problem);
     return problem;
   }
 
@@ -62,11 +62,13 @@ class MatrixProduct {
   Shape w_shape(int64_t in, int64_t out) const { return transposed_ ? Shape{out, in} : Shape{in, out}; }
 
   Pass pass_;
-  bool transposed_, with_bias_, allows_int16_;
+  bool transposed_, with_bias_;
+  Arithmetic arithmetic_;
 };
 
 bool define_products() {
-  const std::vector<Kernel<Problem>> kernels = {POOLGRAD_BUILDS(direct), {"general", {general}}};
+  const std::vector<Kernel<Problem>> kernels = {
+      POOLGRAD_BUILDS(int16), POOLGRAD_BUILDS(direct), {"general", {general}}};
   const std::vector<ElementType> types = {ElementType::Float32};
   const Attribute transposed{"transposed", 0}, with_bias{"with_bias", 0};
   const Port x{"X"}, w{"W"}, dy{"dY"}, addend{"Addend"};

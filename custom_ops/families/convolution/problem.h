@@ -7,6 +7,7 @@ namespace poolgrad::convolution {
 
 enum class Pass { Forward, InputGrad, WeightGrad };
 enum class Addend { None, Bias, Full };
+enum class Int16 { Never, WhereFaster, Always };
 
 // X is [batch, sizes, groups * in], and Y is [batch, outputs, groups * out]. The weight of an output channel,
 // an input channel of its group and a tap is at output * out_stride + input * in_stride + tap.
@@ -17,7 +18,9 @@ struct Problem {
   int64_t out_stride, in_stride;
   Addend addend;
   bool with_bias;
-  bool allows_winograd, allows_int16;
+  bool allows_winograd;
+  Int16 int16;
+  int64_t most_lanes;  // of the widest build that may run
 };
 
 }  // namespace poolgrad::convolution

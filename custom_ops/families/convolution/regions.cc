@@ -10,47 +10,62 @@ constexpr int64_t kMostStretches = 1 << 12, kMostRegions = 1 << 20, kMostTaps = 
 
 }  // namespace
 
+int64_t phases_along(const Flow& flow, int axis) {
+  return flow.reversed ? min(flow.axes[axis].stride, flow.axes[axis].size) : 1;
+}
+
+Phase phase_of(const Flow& flow, int along, int64_t x) {
+  const Axis& axis = flow.axes[along];
+  if (!flow.reversed)
+    return {{axis.output, 0, -axis.pad_begin, 0, axis.kernel}, {1, axis.stride, 1, axis.dilation}};
+  // Reversed, tap t of cell x lies on dY's cell (x - lead + t * dilation) / stride, if that is whole.
+  const int64_t common = std::gcd(axis.stride, axis.dilation), period = axis.stride / common;
+  const int64_t lead = (axis.kernel - 1) * axis.dilation - axis.pad_begin;
+  int64_t tap = 0;
+  while (tap < axis.kernel && (x - lead + tap * axis.dilation) % axis.stride != 0) ++tap;
+  return {{ceil_div(axis.size - x, axis.stride), x, (x - lead + tap * axis.dilation) / axis.stride, tap,
+           ceil_div(axis.kernel - tap, period)},
+          {axis.stride, 1, period, axis.dilation / common}};
+}
+
+Range Phase::taps_inside(int64_t cell, int64_t size) const {
+  const int64_t source = all.source + cell * steps.source;
+  const auto taps_before = [&](int64_t limit) {
+    return min(all.taps, ceil_div(max(0, limit - source), steps.source_of_tap));
+  };
+  return {taps_before(0), taps_before(size)};
+}
+
+int64_t Phase::cells_alike(int64_t cell, int64_t size) const {
+  const auto [first, end] = taps_inside(cell, size);
+  const int64_t source = all.source + cell * steps.source;
+  int64_t count = all.count - cell;
+  if (first > 0) count = min(count, ceil_div(-(source + (first - 1) * steps.source_of_tap), steps.source));
+  if (end > 0) count = min(count, ceil_div(size - (source + (end - 1) * steps.source_of_tap), steps.source));
+  return count;
+}
+
 Regions::Regions(const Flow& flow) : flow_(flow) {
   int64_t regions = 1;
   for (int i = 0; i < kMaxAxes; ++i) {
-    const Axis& axis = flow.axes[i];
-    if (!flow.reversed) {
-      lines_[i] = {1, axis.stride, 1, axis.dilation, {}};
-      add_phase(i, {axis.output, 0, -axis.pad_begin, 0, axis.kernel});
-    } else {
-      // Reversed, tap t of cell x lies on dY's cell (x - lead + t * dilation) / stride, if that is whole.
-      const int64_t common = std::gcd(axis.stride, axis.dilation), period = axis.stride / common;
-      const int64_t lead = (axis.kernel - 1) * axis.dilation - axis.pad_begin;
-      lines_[i] = {axis.stride, 1, period, axis.dilation / common, {}};
-      for (int64_t x = 0; fit_ && x < min(axis.stride, axis.size); ++x) {
-        int64_t tap = 0;
-        while (tap < axis.kernel && (x - lead + tap * axis.dilation) % axis.stride != 0) ++tap;
-        add_phase(i, {ceil_div(axis.size - x, axis.stride), x, (x - lead + tap * axis.dilation) / axis.stride,
-                      tap, ceil_div(axis.kernel - tap, period)});
-      }
-    }
+    for (int64_t x = 0; fit_ && x < phases_along(flow, i); ++x) add_phase(i, phase_of(flow, i, x));
     regions *= static_cast<int64_t>(lines_[i].stretches.size());
   }
   fit_ = fit_ && regions <= kMostRegions && flow.taps <= kMostTaps;
 }
 
-// Cuts a phase, whose taps may lie outside the source, wherever one of them enters or leaves it.
-void Regions::add_phase(int axis, Stretch phase) {
+// Cuts a phase wherever one of its taps enters or leaves the source.
+void Regions::add_phase(int axis, const Phase& phase) {
   Line& line = lines_[axis];
-  const int64_t size = flow_.source_size(axis), step = line.source_step, spacing = line.source_step_of_tap;
-  for (int64_t cell = 0; fit_ && cell < phase.count;) {
-    const int64_t source = phase.source + cell * step;
-    const auto taps_before = [&](int64_t limit) {
-      return min(phase.taps, ceil_div(max(0, limit - source), spacing));
-    };
-    const int64_t first = taps_before(0), end = taps_before(size);
-    int64_t count = phase.count - cell;
-    if (first > 0) count = min(count, ceil_div(-(source + (first - 1) * spacing), step));
-    if (end > 0) count = min(count, ceil_div(size - (source + (end - 1) * spacing), step));
-    line.stretches.push_back({count, phase.result + cell * line.result_step, source + first * spacing,
-                              phase.tap + first * line.tap_step, end - first});
+  const auto& [all, steps] = phase;
+  line.steps = steps;
+  for (int64_t cell = 0; fit_ && cell < all.count; cell += line.stretches.back().count) {
+    const Range taps = phase.taps_inside(cell, flow_.source_size(axis));
+    line.stretches.push_back({phase.cells_alike(cell, flow_.source_size(axis)),
+                              all.result + cell * steps.result,
+                              all.source + cell * steps.source + taps.begin * steps.source_of_tap,
+                              all.tap + taps.begin * steps.tap, length(taps)});
     fit_ = line.stretches.size() <= kMostStretches;
-    cell += count;
   }
 }
 
@@ -100,9 +115,9 @@ void Regions::list_taps(const Region& region, std::vector<Segment>& taps, std::v
         int64_t cell = 0, number = 0;
         bool is_fresh = true;
         for (int i = 0; i < kMaxAxes; ++i) {
-          cell = cell * flow_.source_size(i) + along[i] * lines_[i].source_step_of_tap;
-          number = number * flow_.axes[i].kernel + region[i]->tap + along[i] * lines_[i].tap_step;
-          is_fresh = is_fresh && along[i] >= region[i]->taps - lines_[i].source_step;
+          cell = cell * flow_.source_size(i) + along[i] * lines_[i].steps.source_of_tap;
+          number = number * flow_.axes[i].kernel + region[i]->tap + along[i] * lines_[i].steps.tap;
+          is_fresh = is_fresh && along[i] >= region[i]->taps - lines_[i].steps.source;
         }
         taps.push_back({cell * flow_.groups * flow_.depth, number, 1});
         if (is_fresh) fresh.push_back(taps.back().a);
@@ -122,13 +137,14 @@ void Regions::list_cells(const Region& region, Range cells, int64_t* source_at, 
   for (int64_t left = length(cells); left > 0;) {
     int64_t source = image, result = image;
     for (int i = 0; i < kMaxAxes; ++i) {
-      source =
-          has_taps ? source * flow_.source_size(i) + region[i]->source + along[i] * lines_[i].source_step : 0;
-      result = result * flow_.result_size(i) + region[i]->result + along[i] * lines_[i].result_step;
+      source = has_taps
+                   ? source * flow_.source_size(i) + region[i]->source + along[i] * lines_[i].steps.source
+                   : 0;
+      result = result * flow_.result_size(i) + region[i]->result + along[i] * lines_[i].steps.result;
     }
     const int64_t run = min(left, region[kWidth]->count - along[kWidth]);
-    const int64_t source_step = has_taps && run > 1 ? lines_[kWidth].source_step * source_channels : 0;
-    const int64_t result_step = run > 1 ? lines_[kWidth].result_step * result_channels : 0;
+    const int64_t source_step = has_taps && run > 1 ? lines_[kWidth].steps.source * source_channels : 0;
+    const int64_t result_step = run > 1 ? lines_[kWidth].steps.result * result_channels : 0;
     source *= source_channels;
     result *= result_channels;
     for (int64_t i = 0; i < run; ++i, source += source_step, result += result_step) {

@@ -8,6 +8,30 @@
 
 namespace poolgrad::convolution {
 
+// Cells along one axis that have the same taps, and where the first of each lies.
+struct Stretch {
+  int64_t count, result, source, tap, taps;
+};
+
+struct Steps {
+  int64_t result, source;      // from one cell of a stretch to the next
+  int64_t tap, source_of_tap;  // from one of their taps to the next
+};
+
+// The cells along an axis that would have the same taps if the source had no end. Only a strided dX has
+// more than one phase.
+struct Phase {
+  // Those of a cell's taps that land on a source of this size, and how many cells from it on have the same.
+  Range taps_inside(int64_t cell, int64_t size) const;
+  int64_t cells_alike(int64_t cell, int64_t size) const;
+
+  Stretch all;
+  Steps steps;
+};
+
+int64_t phases_along(const Flow& flow, int axis);
+Phase phase_of(const Flow& flow, int along, int64_t x);  // whose first cell is x
+
 // Cells of one region: where each one's first tap lies in the source, and where it lies in the result.
 struct Cells {
   int64_t count;
@@ -33,20 +57,14 @@ class Regions {
              const std::function<void(const Cells&)>& body) const;
 
  private:
-  // Cells along one axis that have the same taps. Their steps are the Line's.
-  struct Stretch {
-    int64_t count, result, source, tap, taps;
-  };
-
   struct Line {
-    int64_t result_step, source_step;      // from one cell of a stretch to the next
-    int64_t tap_step, source_step_of_tap;  // from one of their taps to the next
+    Steps steps;
     std::vector<Stretch> stretches;
   };
 
   using Region = const Stretch* [kMaxAxes];
 
-  void add_phase(int axis, Stretch phase);
+  void add_phase(int axis, const Phase& phase);
   void list_taps(const Region& region, std::vector<Segment>& taps, std::vector<int64_t>& fresh) const;
   void list_cells(const Region& region, Range cells, int64_t* source_at, int64_t* result_at) const;
 

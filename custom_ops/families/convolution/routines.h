@@ -3,7 +3,7 @@
 #pragma once
 
 #include "families/convolution/problem.h"
-#include "gemm/operands.h"
+#include "gemm/int16.h"
 
 namespace poolgrad::convolution {
 
@@ -62,10 +62,13 @@ struct Routines {
   void (*correlate)(const Stencil& stencil, Rows<const float> dy, float* sums);
 
   const Filter* filters;  // up to one of no taps
+
+  const gemm::Int16Routines& int16;
 };
 
 // Each returns null to decline.
 using Planner = Plan*(const Problem& problem, const Tuning& tuning, const Routines& routines);
-Planner plan_depthwise, plan_direct, plan_direct_weight_grad, plan_winograd, plan_winograd_weight_grad;
+Planner plan_depthwise, plan_direct, plan_direct_weight_grad, plan_int16, plan_winograd,
+    plan_winograd_weight_grad;
 
 }  // namespace poolgrad::convolution

@@ -134,22 +134,28 @@ void Panels::unpack(Range panels, Range depths, const float* packed, float* weig
   }
 }
 
+void sum_parts(const Flow& flow, const Tuning& tuning, const Call& call, int64_t parts, float* sum,
+               const std::function<void(float*)>& body) {
+  if (flow.with_bias) sum_bias_grad(flow, tuning, call);
+  const Scratch partial(parts > 1 ? parts * flow.weights() * kFloatBytes : 0);
+  body(parts > 1 ? partial.as<float>() : sum);
+  if (parts > 1) add_parts(tuning, call, partial.as<float>(), parts, flow.weights(), sum);
+}
+
 void sum_weight_grads(const Problem& problem, const Tuning& tuning, const Call& call, int64_t parts,
                       int64_t blocks, const std::function<void(int64_t, int64_t, float*)>& body) {
   const Flow flow(problem);
-  if (flow.with_bias) sum_bias_grad(flow, tuning, call);
-  const int64_t count = flow.groups * flow.out * flow.in * flow.taps;
-  const Scratch partial(parts > 1 ? parts * count * kFloatBytes : 0);
-  float* const first = parts > 1 ? partial.as<float>() : call.output<float>(0);
-  call.parallel(parts * blocks,
-                [&](int64_t task) { body(task / blocks, task % blocks, first + task / blocks * count); });
-  if (parts > 1) add_parts(tuning, call, first, parts, count, call.output<float>(0));
+  sum_parts(flow, tuning, call, parts, call.output<float>(0), [&](float* first) {
+    call.parallel(parts * blocks, [&](int64_t task) {
+      body(task / blocks, task % blocks, first + task / blocks * flow.weights());
+    });
+  });
 }
 
 // The parts take a few blocks of memory at most, unless a sum would be too long for float32.
 int64_t parts_for(const Flow& flow, const Tuning& tuning, int64_t terms, int64_t least) {
   constexpr int64_t kMostParts = 128, kBlocksOfMemory = 16, kLongestSum = 1 << 17;
-  const int64_t bytes = flow.groups * flow.out * flow.in * flow.taps * kFloatBytes;
+  const int64_t bytes = flow.weights() * kFloatBytes;
   const int64_t cheap = min(min(kMostParts, terms / least), kBlocksOfMemory * tuning.block_bytes / bytes);
   return max(ceil_div(terms, kLongestSum), cheap);
 }

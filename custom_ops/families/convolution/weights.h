@@ -36,8 +36,11 @@ class Panels {
   const Routines& routines_;
 };
 
-// Computes dW as the sum of `parts` gradients, and dB. Calls body(part, block, dW of that part) for each part
-// and each of `blocks`, which together must write all of that dW.
+// Computes dB, and the `sum` of `parts` gradients of W. body(first) must write those, one after another.
+void sum_parts(const Flow& flow, const Tuning& tuning, const Call& call, int64_t parts, float* sum,
+               const std::function<void(float*)>& body);
+
+// The same for dW, with a task body(part, block, dW of that part) for each part and each of `blocks`.
 void sum_weight_grads(const Problem& problem, const Tuning& tuning, const Call& call, int64_t parts,
                       int64_t blocks, const std::function<void(int64_t, int64_t, float*)>& body);
 

@@ -52,10 +52,10 @@ std::optional<Tiles> Tiles::choose(const Flow& flow, const Routines& routines) {
     for (const Filter* h : filters_for(flow.axes[kHeight], routines)) {
       for (const Filter* w : filters_for(flow.axes[kWidth], routines)) {
         if (d->error_growth * h->error_growth * w->error_growth > kMostErrorGrowth) continue;
-        const Tiles tiles(flow, d, h, w);
-        const double cost = cost_of(tiles, flow, padded_depth, columns);
-        if (cost >= least) continue;
-        least = cost;
+        Tiles tiles(flow, d, h, w);
+        tiles.cost = cost_of(tiles, flow, padded_depth, columns);
+        if (tiles.cost >= least) continue;
+        least = tiles.cost;
         best = tiles;
       }
     }

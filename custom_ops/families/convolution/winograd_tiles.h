@@ -49,6 +49,7 @@ class Tiles {
   }
 
   int64_t count = 1, points = 1;
+  double cost = 0;  // for one group, in multiplications that take as long
   const Filter* filters[kMaxAxes];
 
  private:

@@ -15,11 +15,15 @@ constexpr int64_t tile_rows(int64_t vectors) { return min(kMostTileRows, kRegist
 template <int Height, int Vectors, bool Pinned>
 class Tile {
  public:
-  POOLGRAD_INLINED Tile() {
+  POOLGRAD_INLINED Tile() : Tile([](int, int) POOLGRAD_INLINED { return Floats{}; }) {}
+
+  // Vector j of row i starts as first(i, j).
+  template <class First>
+  POOLGRAD_INLINED explicit Tile(First first) {
     POOLGRAD_UNROLL
     for (int i = 0; i < Height; ++i) {
       POOLGRAD_UNROLL
-      for (int j = 0; j < Vectors; ++j) sums_[i][j] = Floats{};
+      for (int j = 0; j < Vectors; ++j) sums_[i][j] = first(i, j);
     }
   }
 

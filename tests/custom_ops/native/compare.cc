@@ -143,6 +143,7 @@ class Comparison {
     for (int64_t i = 0; i < actual.size(); ++i) {
       const double got = actual.get(i), wanted = expected[i];
       if (got == wanted || (std::isnan(got) && std::isnan(wanted))) continue;
+      if (trial_.spreads_non_finite && !std::isfinite(got)) continue;
       const double bound = bounds_.empty() ? largest : bounds_[output].get(i);
       const double slack = tolerance * bound + last_bit * std::abs(wanted) + subnormal;
       if (tolerance == 0 || !std::isfinite(got) || !std::isfinite(wanted) || std::abs(got - wanted) > slack) {

@@ -61,6 +61,12 @@ inline __m512 multiply_add(const __m512& a, const __m512& b, const __m512& c) {
   return as<__m512>(parts);
 }
 
+inline __m512i multiply_pairs(const __m512i& a, const __m512i& b) {
+  const auto half = [](const __m512i& whole, int i) { return _mm256_loadu_si256((const __m256i*)&whole + i); };
+  const __m256i parts[] = {_mm256_madd_epi16(half(a, 0), half(b, 0)), _mm256_madd_epi16(half(a, 1), half(b, 1))};
+  return as<__m512i>(parts);
+}
+
 inline void stream(void* to, const __m512i& value) {
   if (reinterpret_cast<uintptr_t>(to) % sizeof value != 0) std::abort();  // as the instruction would fault
   std::memcpy(to, &value, sizeof value);
@@ -78,5 +84,6 @@ inline void stream(void* to, const __m512i& value) {
 #define _mm512_cvtepi32_epi8 emulated::each_lane<__m128i, uint8_t, uint32_t>
 #define _mm512_cvtepi32_epi16 emulated::each_lane<__m256i, uint16_t, uint32_t>
 #define _mm512_fmadd_ps emulated::multiply_add
+#define _mm512_madd_epi16 emulated::multiply_pairs
 #define _mm512_permutexvar_ps emulated::permute
 #define _mm512_stream_si512 emulated::stream

@@ -57,6 +57,9 @@ struct Trial {
   double tolerance = 1e-5;
   std::vector<int> terms;
   double term_size = 0;  // stands in for the largest result where all of a few results may cancel
+
+  // An inf or NaN must reach its results, but as either, and may spoil others too.
+  bool spreads_non_finite = false;
 };
 
 // Sets a trial's attributes and shapes, and may throw Error. An operator without a drawer gets inputs of one

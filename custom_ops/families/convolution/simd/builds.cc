@@ -8,8 +8,9 @@ namespace {
 
 using namespace gemm::POOLGRAD_ISA;
 
-constexpr Routines kRoutines = {kL,           widest_for,   tile_rows,     multiply,  copy_rows, pack_strip,
-                                unpack_strip, kStencilRows, apply_stencil, correlate, kFilters};
+constexpr Routines kRoutines = {kL,         widest_for,    tile_rows,    multiply,      copy_rows,
+                                pack_strip, unpack_strip,  kStencilRows, apply_stencil, correlate,
+                                kFilters,   kInt16Routines};
 
 // Empty sums are left to the general kernel, and few columns to the narrower build that is asked next.
 Plan* plan_with(Planner* planner, const Problem& problem, const Tuning& tuning, int64_t columns) {
@@ -25,6 +26,10 @@ int64_t columns_of(const Problem& problem) {
 
 Plan* depthwise(const Problem& problem, const Tuning& tuning) {
   return plan_with(plan_depthwise, problem, tuning, problem.groups * problem.in);
+}
+
+Plan* int16(const Problem& problem, const Tuning& tuning) {
+  return plan_with(plan_int16, problem, tuning, columns_of(problem));
 }
 
 Plan* winograd(const Problem& problem, const Tuning& tuning) {

@@ -36,5 +36,6 @@ POOLGRAD_INLINE void prefetch_ahead(const Stencil& s, int64_t row, int64_t c, Ro
 }
 
 extern const Filter kFilters[];
+extern const gemm::Int16Routines kInt16Routines;
 
 }  // namespace poolgrad::convolution::POOLGRAD_ISA

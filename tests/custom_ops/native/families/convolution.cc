@@ -1,3 +1,4 @@
+#include <cmath>
 #include <cstdlib>
 
 #include "core/window.h"
@@ -54,6 +55,32 @@ Shape draw_addend(Choices& choices, const Shape& result) {
   return choices.pick(options);
 }
 
+// Each of the `terms` of a sum is at most 1, and off by about 1e-4. Now and then the operands are so small
+// and so large that their squares leave float32's range.
+void sometimes_mix(Choices& choices, Trial& trial, double terms) {
+  if (!choices.one_in(2)) return;
+  setenv("ONNX_POOLGRAD_INT16", choices.one_in(8) ? "auto" : "always", 1);
+  trial.set({"precision", "mixed"});
+  trial.tolerance = 5e-4;
+  trial.terms = {};
+  trial.term_size = std::sqrt(terms);
+  trial.spreads_non_finite = trial.values == Values::NonFinite;
+  if (!choices.one_in(4)) return;
+  trial.fill = [exponent = static_cast<int>(choices.between(30, 110))](const Trial&, Tensors& inputs,
+                                                                       Random&) {
+    for (int i = 0; i < 2; ++i) {
+      for (int64_t j = 0; j < inputs[i].size(); ++j)
+        inputs[i].set(j, std::ldexp(inputs[i].get(j), i == 0 ? -exponent : exponent));
+    }
+  };
+}
+
+double count_of(const Shape& shape, int first, int end) {
+  double count = 1;
+  for (int i = first; i < end; ++i) count *= static_cast<double>(shape[i]);
+  return count;
+}
+
 void draw_convolution(Choices& choices, Trial& trial) {
   // Winograd spreads an inf or NaN, which the other kernels must not.
   setenv("ONNX_POOLGRAD_WINOGRAD", trial.values == Values::NonFinite ? "0" : "1", 1);
@@ -90,6 +117,9 @@ void draw_convolution(Choices& choices, Trial& trial) {
   }
   trial.tolerance = 2e-5;
   if (trial.values == Values::NonFinite) trial.terms = {0, 1, static_cast<int>(trial.op->inputs.size()) - 1};
+  const double in_filter =
+      count_of(w, 2, rank_of(w)) * static_cast<double>(trial.is("Convolution") ? in : out);
+  sometimes_mix(choices, trial, trial.is("ConvolutionWeightGrad") ? count_of(y, 0, rank + 1) : in_filter);
 }
 
 void draw_product(Choices& choices, Trial& trial) {
@@ -109,6 +139,9 @@ void draw_product(Choices& choices, Trial& trial) {
     trial.set({"with_bias", choices.one_in(2)});
   }
   trial.terms = {0, 1, 2};
+  const int last = rank_of(x) - 1;
+  sometimes_mix(choices, trial,
+                trial.is("MatrixProduct") ? count_of(x, last, last + 1) : count_of(x, 0, last));
 }
 
 [[maybe_unused]] const bool kRegistered =

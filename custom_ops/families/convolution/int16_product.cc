@@ -1,0 +1,230 @@
+#include "families/convolution/int16_product.h"
+
+#include <numeric>
+
+namespace poolgrad::convolution {
+namespace {
+
+using gemm::Layout, gemm::Prefetch, gemm::Quantised, gemm::Source;
+
+constexpr int64_t kSharedBlocks = 32;  // of the last-level cache
+
+// A task with fewer lines than this would wait for the other operand.
+constexpr int64_t kFewestLines = 32;
+
+constexpr int64_t kRowsAtOnce = 4096;  // whose offsets are listed
+
+Range block_from(int64_t begin, int64_t size, Range all) { return {begin, min(all.end, begin + size)}; }
+
+Source part_of(Source source, int64_t line, int64_t depth) {
+  const int64_t offset = source.is_along_lines ? line * source.pitch + depth : depth * source.pitch + line;
+  source.data = static_cast<const char*>(source.data) + offset * element_size(source.type);
+  return source;
+}
+
+Prefetch prefetch_of(const Operand& operand, Range lines, Range depths) {
+  if (operand.gather || length(lines) <= 0 || length(depths) <= 0) return {};
+  const Source source = part_of(operand.source, lines.begin, depths.begin);
+  const int64_t size = element_size(source.type);
+  return {reinterpret_cast<uintptr_t>(source.data), length(source.is_along_lines ? depths : lines) * size,
+          source.pitch * size, length(source.is_along_lines ? lines : depths)};
+}
+
+}  // namespace
+
+// Room for quantised runs.
+class Int16Product::Store {
+ public:
+  Store(const Side& side, int64_t lines, int64_t runs, int64_t pitch)
+      : lines_(round_up(lines, side.granule)),
+        runs_(runs),
+        pitch_(pitch),
+        memory_(runs * lines_ * (pitch + 1) * kFloatBytes) {}
+
+  Quantised from(int64_t run, int64_t line) const {
+    return Quantised{memory_.as<uint32_t>(), memory_.as<float>() + runs_ * lines_ * pitch_, lines_, pitch_}
+        .from(run, line);
+  }
+
+ private:
+  int64_t lines_, runs_, pitch_;
+  Scratch memory_;
+};
+
+// One slab of the depth, whose shared operands fit the last-level cache.
+struct Int16Product::Job {
+  const Operand &a, &b;
+  const Result& c;
+  const Store &shared_a, &shared_b;
+  int64_t slab;
+};
+
+Int16Product::Int16Product(int64_t rows, int64_t columns, int64_t depth, int64_t parts, const Tuning& tuning,
+                           const gemm::Int16Routines& routines)
+    : routines_(routines),
+      a_{Layout::Rows, rows, routines.tile_rows, std::lcm(routines.tile_rows, routines.lanes)},
+      b_{Layout::Panels, columns, routines.panel_columns, routines.panel_columns},
+      depth_(depth),
+
+      run_(block_size(max(1, depth), min(gemm::kMostInRun, tuning.tile_bytes / 32), 2 * routines.lanes)),
+      runs_(max(1, ceil_div(depth, run_))),
+      parts_(min(parts, runs_)),
+      pitch_(run_ / 2) {
+  cut_into_tasks(tuning);
+  cut_into_blocks(tuning);
+}
+
+// Tasks divide the side with more lines, and share the other. Only many cores make them divide both.
+void Int16Product::cut_into_tasks(const Tuning& tuning) {
+  const double cells = static_cast<double>(a_.lines) * static_cast<double>(b_.lines);
+  const int64_t wanted = tasks_for(cells * static_cast<double>(depth_ + 16), tuning);
+  Side &longer = a_.lines >= b_.lines ? a_ : b_, &shorter = a_.lines >= b_.lines ? b_ : a_;
+  const auto divide = [&](Side& side) {
+    const int64_t most = ceil_div(side.lines, round_up(kFewestLines, side.tile));
+    while (side.tasks < most && !is_enough(parts_ * a_.tasks * b_.tasks, wanted, tuning)) ++side.tasks;
+  };
+  divide(longer);
+  if (2 * parts_ * longer.tasks < wanted) divide(shorter);
+  longer.is_shared = shorter.tasks > 1;
+  shorter.is_shared = longer.tasks > 1 || a_.lines * pitch_ * kFloatBytes > tuning.block_bytes;
+  quantising_tasks_ = wanted;
+}
+
+// A block of B stays in the second-level cache while the rows pass, beside the next block's source.
+void Int16Product::cut_into_blocks(const Tuning& tuning) {
+  const int64_t line_bytes = pitch_ * kFloatBytes, runs_in_part = ceil_div(runs_, parts_);
+  const int64_t shared_bytes = ((a_.is_shared ? a_.lines : 0) + (b_.is_shared ? b_.lines : 0)) * line_bytes;
+  const int64_t fitting = kSharedBlocks * tuning.block_bytes / max(1, parts_ * shared_bytes);
+  slabs_ = ceil_div(runs_in_part, max(1, fitting));
+  runs_in_slab_ = ceil_div(runs_in_part, slabs_);
+
+  const bool is_alone = !a_.is_shared && !b_.is_shared;
+  runs_in_block_ =
+      is_alone ? 1 : block_size(runs_in_slab_, tuning.tile_bytes / (routines_.tile_rows * line_bytes));
+  const int64_t lines_in_cache = tuning.block_bytes / (runs_in_block_ * line_bytes);
+  const auto block_of = [&](const Side& side, int64_t most) {
+    return block_size(ceil_div(side.lines, side.tasks), max(side.tile, most / side.tile * side.tile),
+                      side.tile);
+  };
+  b_.block = block_of(b_, lines_in_cache / 2);
+  a_.block = block_of(a_, a_.is_shared ? kRowsAtOnce : lines_in_cache / 4);
+  // Or each block of rows would quantise B again.
+  if (!b_.is_shared) a_.block = a_.lines;
+}
+
+Range Int16Product::runs_of(int64_t part, int64_t slab) const {
+  const Range all = portion(runs_, part, parts_);
+  return block_from(min(all.end, all.begin + slab * runs_in_slab_), runs_in_slab_, all);
+}
+
+Range Int16Product::depths_of(Range runs) const {
+  return {min(depth_, runs.begin * run_), min(depth_, runs.end * run_)};
+}
+
+void Int16Product::quantise(const Side& side, const Operand& operand, Range lines, Range runs,
+                            const Quantised& to) const {
+  const bool along = operand.source.is_along_lines;
+  // A line's runs are read in turn, as they lie.
+  const int64_t step = round_up(along ? 48 : operand.gather ? 128 : length(lines), side.granule);
+  const int64_t pitch = spread_pitch((along ? run_ : step) + routines_.lanes);
+  const Scratch gathered(operand.gather ? (along ? step : run_) * pitch * kFloatBytes : 0);
+  for (int64_t line = lines.begin; line < lines.end; line += step) {
+    const Range some = block_from(line, step, lines);
+    for (int64_t run = runs.begin; run < runs.end; ++run) {
+      const Range depths = depths_of({run, run + 1});
+      if (operand.gather) operand.gather(some, depths, {gathered.as<float>(), pitch});
+      const Source source = operand.gather ? Source{gathered.as<float>(), ElementType::Float32, pitch, along}
+                                           : part_of(operand.source, line, depths.begin);
+      routines_.quantise(source, length(some), length(depths), side.layout,
+                         to.from(run - runs.begin, line - lines.begin));
+    }
+  }
+}
+
+void Int16Product::quantise_shared(const Call& call, const Job& job) const {
+  const auto share = [&](const Side& side, const Operand& operand, const Store& store) {
+    // Each task reads long stretches of memory.
+    const int64_t granules = ceil_div(side.lines, side.granule);
+    const int64_t run_cuts = min(
+        runs_in_slab_, ceil_div(quantising_tasks_, parts_ * (operand.source.is_along_lines ? granules : 1)));
+    const int64_t line_cuts = min(granules, ceil_div(quantising_tasks_, parts_ * run_cuts));
+    call.parallel(parts_ * run_cuts * line_cuts, [&](int64_t task) {
+      const int64_t part = task / (run_cuts * line_cuts);
+      const Range all = runs_of(part, job.slab),
+                  own = portion(length(all), task / line_cuts % run_cuts, run_cuts);
+      const Range lines = portion(side.lines, task % line_cuts, line_cuts, side.granule);
+      quantise(side, operand, lines, {all.begin + own.begin, all.begin + own.end},
+               store.from(part * runs_in_slab_ + own.begin, lines.begin));
+    });
+  };
+
+  if (a_.is_shared) share(a_, job.a, job.shared_a);
+  if (b_.is_shared) share(b_, job.b, job.shared_b);
+}
+
+void Int16Product::run_task(const Job& job, int64_t part, Range rows, Range columns) const {
+  const Range runs = runs_of(part, job.slab);
+  const Store own_a(a_, a_.is_shared ? 0 : a_.block, runs_in_block_, pitch_);
+  const Store own_b(b_, b_.is_shared ? 0 : b_.block, runs_in_block_, pitch_);
+  const Scratch offsets(a_.block * int64_t{sizeof(int64_t)});
+  auto* const at = offsets.as<int64_t>();
+  const Result& c = job.c;
+
+  for (int64_t row = rows.begin; row < rows.end; row += a_.block) {
+    const Range some_rows = block_from(row, a_.block, rows);
+    if (c.locate) c.locate(some_rows, at);
+    for (int64_t i = 0; !c.locate && i < length(some_rows); ++i)
+      at[i] = (part * a_.lines + row + i) * c.pitch;
+    for (int64_t run = runs.begin; run < runs.end; run += runs_in_block_) {
+      const Range some_runs = block_from(run, runs_in_block_, runs);
+      const int64_t in_slab = part * runs_in_slab_ + run - runs.begin;
+      const bool is_first = job.slab == 0 && run == runs.begin, is_last = some_runs.end == runs.end;
+      const Range next_depths =
+          depths_of(block_from(is_last ? runs.begin : some_runs.end, runs_in_block_, runs));
+      gemm::Int16Block block{};
+      block.rows = length(some_rows);
+      block.runs = length(some_runs);
+      block.steps = pitch_;
+      block.last_steps = gemm::steps_for(length(depths_of({some_runs.end - 1, some_runs.end})));
+      block.a = a_.is_shared ? job.shared_a.from(in_slab, row) : own_a.from(0, 0);
+      if (!a_.is_shared) quantise(a_, job.a, some_rows, some_runs, block.a);
+      for (int64_t column = columns.begin; column < columns.end; column += b_.block) {
+        const Range some_columns = block_from(column, b_.block, columns);
+        const bool ends_row = some_columns.end == columns.end;
+        block.columns = length(some_columns);
+        block.b = b_.is_shared ? job.shared_b.from(in_slab, column) : own_b.from(0, 0);
+        if (!b_.is_shared) quantise(b_, job.b, some_columns, some_runs, block.b);
+        block.c = {c.data + column, at};
+        block.addend = sums_so_far(block.c, is_first);
+        if (is_first && c.addend) block.addend = {c.addend + column, c.adds_bias ? nullptr : at};
+        // After a task's last block, its thread most likely takes the next task.
+        if (!b_.is_shared) {
+          const int64_t next = ends_row && !is_last ? columns.begin : some_columns.end;
+          block.upcoming[0] = prefetch_of(job.b, block_from(next, b_.block, {0, b_.lines}),
+                                          ends_row ? next_depths : depths_of(some_runs));
+        }
+        if (!a_.is_shared && ends_row) {
+          block.upcoming[1] = prefetch_of(
+              job.a, is_last ? block_from(some_rows.end, a_.block, {0, a_.lines}) : some_rows, next_depths);
+        }
+        routines_.multiply(block);
+      }
+    }
+  }
+}
+
+void Int16Product::run(const Call& call, const Operand& a, const Operand& b, const Result& c) const {
+  const Store shared_a(a_, a_.is_shared ? a_.lines : 0, parts_ * runs_in_slab_, pitch_);
+  const Store shared_b(b_, b_.is_shared ? b_.lines : 0, parts_ * runs_in_slab_, pitch_);
+  for (int64_t slab = 0; slab < slabs_; ++slab) {
+    const Job job = {a, b, c, shared_a, shared_b, slab};
+    quantise_shared(call, job);
+    call.parallel(parts_ * a_.tasks * b_.tasks, [&](int64_t task) {
+      run_task(job, task / (a_.tasks * b_.tasks),
+               portion(a_.lines, task / b_.tasks % a_.tasks, a_.tasks, a_.tile),
+               portion(b_.lines, task % b_.tasks, b_.tasks, b_.tile));
+    });
+  }
+}
+
+}  // namespace poolgrad::convolution

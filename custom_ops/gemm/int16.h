@@ -1,0 +1,71 @@
+// The operands of a product in scaled 16-bit integers. Portable code may include this.
+//
+// The inner dimension is cut into runs. A line, which is a row of A or a column of B, has a scale of its own
+// in each run. That brings the run's Euclidean norm to at most 46,000, so by the Cauchy-Schwarz inequality no
+// sum of products passes 2^31. An element is then off by at most norm / 65,534, or by norm / 92,000 if none
+// dominates its run. Each run's sums are scaled back, and added to C in float32.
+//
+// An inf or NaN spoils its run's scale, and so every result that reads that run.
+#pragma once
+
+#include "gemm/operands.h"
+
+namespace poolgrad::gemm {
+
+constexpr int64_t kMostInRun = 384;
+
+// A word holds two elements: one from each half of the run. The tile takes this many words at a time.
+constexpr int64_t kStepsAtOnce = 4;
+POOLGRAD_INLINE constexpr int64_t steps_for(int64_t depth) {
+  return round_up(ceil_div(depth, 2), kStepsAtOnce);
+}
+
+// Rows hold a line's words side by side, as A needs. Panels hold the words of one step for a tile's columns.
+enum class Layout { Rows, Panels };
+
+// Some lines of one run, unquantised. Either the lines or the run's elements lie `pitch` apart.
+struct Source {
+  const void* data;
+  ElementType type;
+  int64_t pitch;
+  bool is_along_lines;  // whether a line's elements are side by side
+};
+
+// Quantised runs. There must be room for whole panels of lines, and `pitch` is in whole vectors.
+//
+// A line's `root` is the square root of what one integer stands for. Two of those can be multiplied without
+// overflow or underflow, however large or small the operands are.
+struct Quantised {
+  POOLGRAD_INLINED Quantised from(int64_t run, int64_t line) const {
+    return {words + (run * lines + line) * pitch, roots + run * lines + line, lines, pitch};
+  }
+
+  uint32_t* words;
+  float* roots;
+  int64_t lines, pitch;  // in a run; words for each line
+};
+
+// Prefetches `rows` stretches of `bytes`, `pitch` apart, while a product runs.
+struct Prefetch {
+  uintptr_t at;
+  int64_t bytes, pitch, rows;
+};
+
+// C = A B + addend. The addend is as in Product.
+struct Int16Block {
+  int64_t rows, columns;
+  int64_t runs, steps, last_steps;
+  Quantised a, b;
+  Rows<float> c;
+  Rows<const float> addend;
+  Prefetch upcoming[2];
+};
+
+struct Int16Routines {
+  int64_t lanes, tile_rows, panel_columns;
+  double (*speedup)();  // of the tile, over the one in float32
+  void (*quantise)(const Source& source, int64_t lines, int64_t depth, Layout layout, const Quantised& to);
+  void (*multiply)(const Int16Block& block);
+};
+
+}  // namespace poolgrad::gemm
