@@ -106,12 +106,12 @@ struct InferenceAttributes {
   void read(const char* name, float& value) const { copy(name, ORT_OP_ATTR_FLOAT, &value, sizeof value); }
 
   void read(const char* name, Integers& values) const {
-    int64_t buffer[64];
+    int64_t buffer[256];
     values.assign(buffer, buffer + copy(name, ORT_OP_ATTR_INTS, buffer, sizeof buffer) / sizeof(int64_t));
   }
 
   void read(const char* name, std::string& value) const {
-    char buffer[64] = {};  // only some versions of onnxruntime write the terminator
+    char buffer[2048] = {};  // only some versions of onnxruntime write the terminator
     if (copy(name, ORT_OP_ATTR_STRING, buffer, sizeof buffer - 1) > 0) value = buffer;
   }
 

@@ -10,11 +10,14 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import dims_of, fact_of
-from onnx_poolgrad.graph.nodes import subgraphs
+from onnx_poolgrad.graph.nodes import op_key, subgraphs
 
 _TRUSTED = "onnx_poolgrad.trusted_sizes"
 _DOUBTFUL = "onnx_poolgrad.doubtful_sizes"
+_SCORES = {(DOMAIN, "CrossEntropy"): slice(0, 1), (DOMAIN, "CrossEntropyGrad"): slice(1, 2)}
+"""Labels must fit the scores, and so lend no size to the gradients."""
 
 _Origins = dict[str, frozenset[ir.Value]]
 """For each symbol of a value, the inputs from which it may have that size."""
@@ -36,10 +39,11 @@ def _mark(graph: ir.Graph, origins: dict[ir.Value | None, _Origins]) -> None:
             )
             _mark(body, origins)
         joined: _Origins = {}
-        for source in (*node.inputs, *(y for body in bodies for y in body.outputs)):
+        operands = node.inputs[_SCORES.get(op_key(node), slice(None))]
+        for source in (*operands, *(y for body in bodies for y in body.outputs)):
             for symbol, inputs in origins[source].items():
                 joined[symbol] = joined.get(symbol, inputs) | inputs
-        for operand in filter(None, node.inputs):
+        for operand in filter(None, operands):
             if narrower := {
                 symbol for symbol, inputs in origins[operand].items() if inputs != joined[symbol]
             }:

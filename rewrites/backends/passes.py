@@ -16,7 +16,7 @@ from onnx_poolgrad.operators.pooling import disputed, pairs, winners
 from onnx_poolgrad.operators.pooling.stock_pools import explicit_pool
 from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.rewrites.backends.backend import Compilation
-from onnx_poolgrad.rewrites.fuse import fuse
+from onnx_poolgrad.rewrites.fuse import elementwise, fuse
 from onnx_poolgrad.rewrites.fuse.epilogues import part_residual_masks
 from onnx_poolgrad.rewrites.lower import devices, engine_forms
 from onnx_poolgrad.rewrites.memory import precision, recomputing
@@ -76,6 +76,11 @@ def set_precision(job: Compilation) -> None:
         wanted = "float32"
     if wanted != present:
         (precision.to_mixed if wanted == "mixed" else precision.to_float32)(job.model)
+
+
+def fuse_elementwise(job: Compilation) -> None:
+    if job.is_fused:
+        elementwise.fuse_elementwise(job.graph, job.opset, job.spared)
 
 
 def share_winners(job: Compilation) -> None:

@@ -30,9 +30,9 @@ from onnx_poolgrad.graph.nodes import (
 )
 from onnx_poolgrad.graph.shape_inference import assume
 from onnx_poolgrad.graph.window import NO_POSITION
+from onnx_poolgrad.operators.long_sums import is_long
 from onnx_poolgrad.operators.pooling.pairs import window_of
 from onnx_poolgrad.operators.registry import SCHEMAS
-from onnx_poolgrad.rewrites.fuse.long_sums import is_long, reduce_in_stages
 
 _Moved = Callable[[Builder, ir.Node], Sequence[ir.Value] | None]
 """Builds a node's outputs with channels last, or gives None."""
@@ -75,7 +75,7 @@ class Layout:
             return first_of(moving, _fenced_resize)
         images = node.inputs if op_type in _ELEMENTWISE or op_type == "Concat" else node.inputs[:1]
         if not any(map(is_handed_on, images)):
-            return _rows_first if op_type in ("ReduceMean", "ReduceSum") and self._shapes else None
+            return None
         if op_type == "Shape" or op_type in traits.REDUCTIONS:
             return _shape if op_type == "Shape" else _reduction
         moved = _flagged if op_type in _POOLS and node.domain == DOMAIN else _MOVED.get(op_type)
@@ -198,18 +198,8 @@ def _global_average(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
         return None
     x, cells = b.channels_last(x), range(1, rank_of(x) - 1)
     if any(is_long(x, axis) for axis in cells):
-        return [reduce_in_stages(b, "ReduceMean", x, cells)]
+        return [b.reduce("ReduceMean", x, cells, keepdims=True)]
     return [b.op("AdaptiveAveragePool", x, domain=DOMAIN, output_size=[1] * len(cells), channels_last=1)]
-
-
-def _rows_first(b: Builder, node: ir.Node) -> Replacement | None:
-    """onnxruntime may move this sum in front of a Transpose that we have left, so it too goes in stages."""
-    (x,), axes = required_inputs(node, 1), sorted(set(reduced_axes(node) or ()))
-    if x.dtype != ir.DataType.FLOAT or 1 in axes or sum(axis > 1 for axis in axes) < 2:
-        return None
-    for axis in reversed(axes):
-        x = b.reduce(node.op_type, x, [axis], keepdims=bool(attributes(node).get("keepdims", 1)))
-    return x
 
 
 def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
@@ -220,7 +210,7 @@ def _reduction(b: Builder, node: ir.Node) -> Replacement | None:
         return x if node.op_type in ("ReduceSum", "ReduceMean") else None
     rank = rank_of(x)
     moved = sorted({_moved_axis(axis, rank) for axis in axes})
-    y = reduce_in_stages(b, node.op_type, b.channels_last(x), moved)
+    y = b.reduce(node.op_type, b.channels_last(x), moved, keepdims=True)
     _mark_as_moved(b)
     if given.get("keepdims", 1):
         return b.channels_first(y)

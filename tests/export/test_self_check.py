@@ -8,7 +8,7 @@ from torch import nn
 import onnx_poolgrad as pg
 from onnx_poolgrad.export import pipeline as export
 from onnx_poolgrad.export import self_check
-from tests.support.graphs import parse
+from tests.support.graphs import operators, parse
 from tests.support.training import classifier, forward_of
 
 
@@ -75,7 +75,7 @@ def test_a_saturated_activation_is_no_fault():
     layer = nn.Linear(8, 4)
     nn.init.constant_(layer.weight, 0.01), nn.init.constant_(layer.bias, -5.0)
     step = pg.export_training_graph(forward_of(nn.Sequential(layer, nn.GELU())), "mse")
-    assert "Activation" in {node.op_type for node in step.graph.node}
+    assert "Activation" in operators(step)
 
 
 def test_a_product_that_takes_in_a_fused_nodes_bias_is_not_compared_under_its_old_name():

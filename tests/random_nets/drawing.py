@@ -15,7 +15,14 @@ from tests.random_nets.layers import CURVES, IMAGE_LAYERS, SEQUENCE_LAYERS, WIDT
 EXPORTERS = ("torchscript", "dynamo", "optimised dynamo")
 # Only the dynamo exporter notes a `detach()`, and only unoptimised files are sure to keep it.
 _DETACHING = [name for name in CURVES if "detached" in name]
-_DRAWN_AGAIN = ("after a norm", "resize", "reduction", "stock attention", "attention, filled with -1e9")
+_DRAWN_AGAIN = (
+    "after a norm",
+    "broadcast",
+    "resize",
+    "reduction",
+    "stock attention",
+    "attention, filled with -1e9",
+)
 FIRST_LAYERS = [
     (is_image, name)
     for is_image, layers in ((False, SEQUENCE_LAYERS), (True, IMAGE_LAYERS))

@@ -278,7 +278,29 @@ def fixed(function, *makers):
     return lambda random: Layer(function, *(make() if callable(make) else make for make in makers))
 
 
+def broadcast(random, is_image):
+    """Element-wise chains on operands that repeat along some axes, whose gradients end in sums."""
+    one, other = (random.sample(range(3 + is_image), random.randint(1, 3)) for _ in range(2))
+    curve = random.choice([torch.tanh, torch.erf, torch.sigmoid, F.elu, F.softsign, F.hardsigmoid, F.mish])
+    function = random.choice(
+        [
+            lambda x, a, b, w: curve(x * a + w) * b,
+            lambda x, a, b, w: torch.where(x > a, x * w, curve(b).expand_as(x)),
+            lambda x, a, b, w: curve(a * b * w) + x / (1 + a * a),
+            lambda x, a, b, w: (y := curve(x * w)) * y.mean(one, keepdim=True) + torch.maximum(y, b),
+            lambda x, a, b, w: (y := curve(x - a)) * torch.sin(y * w) - b.expand_as(x),
+            lambda x, a, b, w: curve(x * w).sum(other).sum() / 1000 + (x * a).clamp(-1, 1),
+        ]
+    )
+
+    def layer(x, w):
+        return function(x, x.mean(one, keepdim=True) + 0.3, x.cos().mean(other, keepdim=True), w)
+
+    return Layer(layer, random.choice([(WIDTH, 1, 1) if is_image else (WIDTH,), (1,), ()]))
+
+
 SEQUENCE_LAYERS = {
+    "broadcast": lambda random: broadcast(random, is_image=False),
     **{name: curve(name) for name in CURVES},
     **{f"attention, {name}": attention(name) for name in MASKINGS},
     "stock attention": stock_attention,
@@ -292,6 +314,7 @@ SEQUENCE_LAYERS = {
     "overlapping halves": fixed(lambda x: torch.cat([x[..., 3:], x[..., :3] * x[..., 2:5]], -1)),
 }
 IMAGE_LAYERS = {
+    "broadcast": lambda random: broadcast(random, is_image=True),
     **{name: curve(name) for name in CURVES},
     "after a norm": lambda random: after_norm(random, is_image=True),
     "shuffle": shuffle((0, 2, 1, 3, 4)),

@@ -1,5 +1,7 @@
 """Small models made from nodes or from ONNX's text form."""
 
+import collections
+
 import numpy as np
 import onnx
 from onnx import helper
@@ -30,3 +32,12 @@ def model_of(nodes, feeds, outputs, constants=None, symbolic=(), opset=17):
 def parse(text, opset=17, domains=(MICROSOFT,)):
     imports = "".join(f', "{domain}": 1' for domain in domains)
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}{imports}]>\n{text}')
+
+
+def operators(model):
+    """How often each occurs, also as an activation among an Elementwise node's steps."""
+    programs = (
+        item.s.decode() for node in model.graph.node for item in node.attribute if item.name == "steps"
+    )
+    fused = [word.partition(":")[0] for program in programs for word in program.split() if ":" in word]
+    return collections.Counter([*(node.op_type for node in model.graph.node), *fused])

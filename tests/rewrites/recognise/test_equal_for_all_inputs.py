@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import onnx_poolgrad as pg
 from tests.random_nets import layers
 from tests.random_nets.layers import Layer
+from tests.support.graphs import operators
 from tests.support.sessions import run_model
 
 
@@ -81,7 +82,7 @@ MISSES["silu with a faint tail"] = lambda x: x * (torch.sigmoid(x) + 1e-7 * torc
 def test_only_an_equal_formula_is_fused(name):
     forward = exported(lambda x: (FUSED | MISSES)[name](x).sin(), [normal(2, 5, 8)])
     step = pg.export_training_graph(forward, "none", wrt="a")
-    assert any(node.op_type in ("Activation", "Normalization") for node in step.graph.node) == (name in FUSED)
+    assert bool({"Activation", "Normalization"} & operators(step).keys()) == (name in FUSED)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Layers become native operators however they are written, and their gradients stay PyTorch's."""
 
-import collections
 import copy
 import math
 
@@ -15,16 +14,13 @@ import onnx_poolgrad as pg
 from onnx_poolgrad import reference
 from onnx_poolgrad.cli import main
 from tests.support.gradients import assert_gradients_match, export_from_torch, torch_gradients
+from tests.support.graphs import operators
 from tests.support.sessions import run_model
 
 TIME, WIDTH, HEADS = 6, 16, 4
 LOWEST = torch.finfo(torch.float32).min
 SEEN = torch.ones(TIME, TIME).tril().bool()
 SEEN_BY_SOME = SEEN.tril(-2)  # The first two queries see nothing.
-
-
-def operators(step):
-    return collections.Counter(node.op_type for node in step.graph.node)
 
 
 def three_ways(step, feeds):
