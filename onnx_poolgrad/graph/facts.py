@@ -9,10 +9,8 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph.known_values import constant_list, contents, dims
 from onnx_poolgrad.graph.nodes import attributes, optional_input
-
-Dim = int | str | None
-OWN_SYMBOL = "?"
-"""Opens the symbols that inference makes up."""
+from onnx_poolgrad.graph.size_products import OWN_SYMBOL as OWN_SYMBOL
+from onnx_poolgrad.graph.size_products import Dim as Dim
 
 
 class Fact(NamedTuple):

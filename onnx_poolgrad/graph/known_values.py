@@ -17,6 +17,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.nodes import attributes
+from onnx_poolgrad.graph.size_products import Dim, quotient
 
 Array = npt.NDArray[Any]
 
@@ -198,13 +199,17 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda given, *arrays: function(*arrays)
 
 
-def _on_known_items(function: Callable[[int, int], int | None], neutral: int) -> Callable[..., Any]:
+def _on_known_items(
+    function: Callable[[int, int], int | None],
+    neutral: int,
+    on_symbols: Callable[[Dim, Dim], Dim] = _unknown,
+) -> Callable[..., Any]:
     def item(a: Any, b: Any) -> Any:
         if isinstance(a, int) and isinstance(b, int):
             return function(a, b)
-        return a if b == neutral else None
+        return a if b == neutral else on_symbols(a, b)
 
-    return lambda given, a, b: np.frompyfunc(item, 2, 1)(a.astype(object), b.astype(object))
+    return lambda given, a, b: np.array(np.frompyfunc(item, 2, 1)(a.astype(object), b.astype(object)), object)
 
 
 # These only move their first input's items, so they serve partly known shapes too.
@@ -222,8 +227,10 @@ _MOVES: dict[str, Callable[..., Any]] = {
 _PARTIAL: dict[str, Callable[..., Any]] = {
     "Add": _on_known_items(lambda a, b: a + b, 0),
     "Cast": lambda given, x: x if given["to"] == ir.DataType.INT64 else None,
-    "Div": _on_known_items(lambda a, b: a // b if a >= 0 and b > 0 else None, 1),
-    "Mul": _on_known_items(lambda a, b: a * b, 1),
+    "Div": _on_known_items(
+        lambda a, b: a // b if a >= 0 and b > 0 else None, 1, lambda a, b: quotient([a], [b])
+    ),
+    "Mul": _on_known_items(lambda a, b: a * b, 1, lambda a, b: quotient([a, b])),
     "Sub": _on_known_items(lambda a, b: a - b, 0),
 }
 

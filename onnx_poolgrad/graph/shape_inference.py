@@ -7,10 +7,8 @@ known gets a symbol of its own, so that two sizes with the same symbol are equal
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 
 import onnx
@@ -24,6 +22,7 @@ from onnx_poolgrad.graph.loops import Loop, common, fact_of_items, is_loop
 from onnx_poolgrad.graph.node_signatures import inferred_once
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, misjudged_sizes, symbolic_count, takes_all
+from onnx_poolgrad.graph.size_products import quotient
 from onnx_poolgrad.graph.window import Window
 
 ONNX_FAULTS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
@@ -270,7 +269,8 @@ def _refine(node: ir.Node) -> None:
         copies = not attributes(node).get("allowzero")
         kept = [*(source or []), *[None] * len(target)]
         target = [kept[i] if dim == 0 and copies else dim for i, dim in enumerate(target)]
-        assume(output, Fact(None, [_remaining(source, target) if dim == -1 else dim for dim in target]))
+        rest = None if source is None else quotient(source, [dim for dim in target if dim != -1])
+        assume(output, Fact(None, [rest if dim == -1 else dim for dim in target]))
     elif op == "Expand" and source is not None and (target := listed_dims(node.inputs[1])) is not None:
         pairs = itertools.zip_longest(reversed(source), reversed(target), fillvalue=1)
         assume(output, Fact(None, [b if a == 1 else a if b in (1, a) else None for a, b in pairs][::-1]))
@@ -279,6 +279,11 @@ def _refine(node: ir.Node) -> None:
         output.shape = _shape(
             [*known_values.dims(output.shape)[:2], *attributes(node).get("output_shape", ())]
         )
+    elif op == "Range" and [known_values.constant_list(x) for x in node.inputs[::2]] == [[0], [1]]:
+        if (end := known_values.contents(node.inputs[1])) is not None and isinstance(end.flat[0], str):
+            assume(output, Fact(None, [end.flat[0]]))
+    elif op == "Tile" and source and len(repeats := listed_dims(node.inputs[1]) or []) == len(source):
+        assume(output, Fact(None, list(map(quotient, zip(source, repeats, strict=True)))))
     elif op == "Slice" and takes_all(node):
         assume(output, Fact(None, source))
     elif op in ("MaxUnpool", "Slice", "Pad", "Split", "Tile") and source is not None:
@@ -295,21 +300,6 @@ def _refine(node: ir.Node) -> None:
         window = Window.from_attributes(attributes(node))
         spatial = [symbolic_count(window, i, size) for i, size in enumerate(source[2 : 2 + window.rank])]
         assume(output, Fact(None, [None, None, *spatial]))
-
-
-def _remaining(source: Sequence[Dim] | None, target: Sequence[Dim]) -> Dim:
-    """What a Reshape's -1 stands for, if the symbols on the two sides cancel."""
-    if source is None or None in source or None in target:
-        return None
-    sides = source, [dim for dim in target if dim != -1]
-    had, used = (collections.Counter(dim for dim in dims if isinstance(dim, str)) for dims in sides)
-    total, taken = (math.prod(dim for dim in dims if isinstance(dim, int)) for dims in sides)
-    left = list((had - used).elements())
-    if used - had or not taken or total % taken:
-        return None
-    if not left:
-        return total // taken
-    return left[0] if len(left) == 1 and total == taken else None
 
 
 def _infer_call(node: ir.Node, function: ir.Function) -> None:

@@ -61,6 +61,29 @@ def test_what_is_left_for_the_minus_one_of_a_reshape(target, expected):
     )
 
 
+@pytest.mark.parametrize(
+    ("there", "back", "expected"),
+    [
+        ("-1, 4", "-1, 6, 4", ["N", 6, 4]),
+        ("-1, 8", "-1, 3, 8", ["N", 3, 8]),
+        ("-1, 4", "-1, 3, 4", ["?", 3, 4]),
+        ("-1, 16", "-1, 6, 4", ["?", 6, 4]),
+    ],
+)
+def test_a_multiple_of_a_size_is_followed_through_reshapes(there, back, expected):
+    nodes = f"s = Constant<value_ints = [{there}]>() t = Constant<value_ints = [{back}]>()"
+    assert inferred("float[N, 6, 4] x", f"{nodes} m = Reshape(x, s) y = Reshape(m, t)") == expected
+
+
+@pytest.mark.parametrize(("divisor", "expected"), [(6, "N"), (3, "?"), (4, "?")])
+def test_only_an_exact_quotient_of_sizes_is_known(divisor, expected):
+    nodes = (
+        f"s = Shape<end = 1>(x) six = Constant<value_ints = [6]>() d = Constant<value_ints = [{divisor}]>()"
+        " m = Mul(six, s) q = Div(m, d) y = ConstantOfShape(q)"
+    )
+    assert inferred("float[N, 2] x", nodes) == [expected]
+
+
 @pytest.mark.parametrize(("past", "new", "total"), [(2, 5, 7), ("P", 5, "?"), (2, "T", "?")])
 def test_attention_scores_count_the_past_keys_too(past, new, total):
     inputs = f"float[N, 2, 3, 4] q, float[N, 2, {new}, 4] k, float[N, 2, {past}, 4] p"

@@ -17,6 +17,7 @@ from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, listed_dims
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
 from onnx_poolgrad.graph.shape_inference import is_own_symbol
+from onnx_poolgrad.graph.size_products import is_product
 from onnx_poolgrad.graph.walking import item_inputs
 from onnx_poolgrad.operators.guards import is_guard
 
@@ -122,7 +123,13 @@ class Averaging:
             return Kind.FIXED, ()
         if node is None or value in self._per_sample or node.op_type == "Shape" or self._reduces_batch(node):
             return self._term(value)
-        if (sizes := known_values.contents(value)) is not None and sizes.size == 1:
+        sizes = known_values.contents(value)
+        if (
+            sizes is not None
+            and sizes.size == 1
+            and sizes.item() is not None
+            and not is_product(sizes.item())
+        ):
             return self._term(value)
         operands = [x for x in (node.inputs[:1] if node.op_type == "CastLike" else node.inputs) if x]
         parts = [self._classify(x) for x in operands]
