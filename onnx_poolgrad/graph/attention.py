@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -18,6 +19,7 @@ from onnx_poolgrad.graph.nodes import attributes, dtype_of, optional_input, rank
 from onnx_poolgrad.graph.shape_inference import assume
 
 _OPSET_OF_SHORT_MASKS = 24
+_FARTHEST = 2**30  # WebGPU counts in 32 bits.
 
 
 def by_heads(b: Builder, x: ir.Value, heads: Size) -> ir.Value:
@@ -74,7 +76,7 @@ def attention(b: Builder, node: ir.Node, opset: int) -> list[ir.Value]:
     copies = b.size(query, 1) // b.size(key, 1)
     scores = scaled_scores(b, query, for_each_head(b, key, copies), given.get("scale"))
     capped = soft_capped(b, scores, given.get("softcap", 0))
-    bias = _bias(b, node, opset, query, b.size(key, 2))
+    bias = attention_bias(b, node, opset, query, b.size(key, 2))
 
     def plus(term: ir.Value | None) -> ir.Value:
         return capped if term is None else b.shaped_like(b.Add(capped, term), capped)
@@ -103,7 +105,7 @@ def _may_hide_rows(node: ir.Node) -> bool:
     return has_window or any(optional_input(node, index) is not None for index in (3, 6))
 
 
-def _bias(b: Builder, node: ir.Node, opset: int, query: ir.Value, length: Size) -> ir.Value | None:
+def attention_bias(b: Builder, node: ir.Node, opset: int, query: ir.Value, length: Size) -> ir.Value | None:
     """What is added to the scores: -inf for each key that a query does not see."""
     tests, bias = _key_tests(b, node, b.size(query, 2), length), None
     if (mask := optional_input(node, 3)) is not None:
@@ -138,10 +140,17 @@ def _key_tests(b: Builder, node: ir.Node, steps: Size, length: Size) -> list[ir.
         places = b.Add(places, b.size(past, 2))
     elif filled is not None:
         places = b.Add(places, b.Sub(filled, steps))
-    if (ahead := 0 if given.get("is_causal") else given.get("right_window_size", -1)) >= 0:
-        tests.append(b.Less(keys, b.Add(places, ahead + 1)))
+    return tests + window_tests(b, given, places, keys, given.get("is_causal"))
+
+
+def window_tests(
+    b: Builder, given: Mapping[str, Any], places: ir.Value, keys: ir.Value, is_causal: object
+) -> list[ir.Value]:
+    tests = []
+    if (ahead := 0 if is_causal else given.get("right_window_size", -1)) >= 0:
+        tests.append(b.Less(keys, b.Add(places, min(ahead, _FARTHEST) + 1)))
     if (behind := given.get("left_window_size", -1)) >= 0:
-        tests.append(b.Greater(keys, b.Sub(places, behind + 1)))
+        tests.append(b.Greater(keys, b.Sub(places, min(behind, _FARTHEST) + 1)))
     return tests
 
 

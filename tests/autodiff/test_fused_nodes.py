@@ -25,6 +25,20 @@ def test_fused_node_matches_its_kernel(example):
     assert_gradients_match(gradients(model, feeds, seeds, example.wrt), got)
 
 
+@pytest.mark.parametrize("example", [case for case in FUSED_CASES if "Attention" in case.text], ids=str)
+def test_attention_gets_the_native_kernel(example):
+    """But for a softmax with a key more, which takes weight and has no value."""
+    model, feeds, rng = example.model(), example.feeds(np.float32), np.random.default_rng(0)
+    outputs = run_model(model, feeds)
+    seeds = {name: rng.standard_normal(y.shape, np.float32) for name, y in outputs.items()}
+    step = pg.export_training_graph(with_open_batch(model), "none", wrt=example.wrt)
+    has_sink = "smooth_softmax" in example.text or "sink" in example.inputs
+    assert any(node.op_type.endswith("AttentionGrad") for node in step.graph.node) != has_sink
+    results = run_model(step, feeds | {f"{name}_grad": seed for name, seed in seeds.items()})
+    assert_gradients_match({name: results[name] for name in outputs}, outputs)
+    assert_slopes_match(model, feeds, seeds, {name: results[f"{name}_grad"] for name in example.wrt})
+
+
 @pytest.mark.parametrize(
     ("example", "reason"),
     [

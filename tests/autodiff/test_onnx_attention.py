@@ -156,6 +156,14 @@ def test_both_passes_match_pytorch(example, symbolic, options):
     assert_gradients_match({name: results[f"{name}_grad"] for name in expected}, expected)
 
 
+@pytest.mark.parametrize("example", [case for case in CASES if "y = Attention" in case.text], ids=str)
+def test_attention_in_float32_gets_the_native_kernel(example):
+    step = pg.export_training_graph(inside_a_net(example.model()), "none", wrt=example.wrt)
+    assert sum(node.op_type.endswith("AttentionGrad") for node in step.graph.node) == (
+        "softmax_precision" not in example.text
+    )
+
+
 def test_attention_in_a_branch_is_ours_too():
     example = attention("is_causal = 1, softcap = 1.5", **HEADS, m=BLIND)
     _, seeds, expected = truth(example)

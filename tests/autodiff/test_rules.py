@@ -151,7 +151,10 @@ def test_the_manual_lists_the_ops_with_a_rule():
     inner = {
         ("com.microsoft", "BatchNormInternal"),
         ("onnx_poolgrad", "Recurrence"),
-        *(("onnx_poolgrad", op) for op in ("Activation", "FusedAttention", "Normalization", "SeededDropout")),
+        *(
+            ("onnx_poolgrad", op)
+            for op in ("Activation", "BiasedAttention", "FusedAttention", "Normalization", "SeededDropout")
+        ),
     }
     assert listed == RULES.keys() - inner
 
@@ -162,7 +165,9 @@ def test_every_rule_has_a_case():
     apart = {("com.microsoft", "BatchNormInternal"), ("", "GridSample"), ("", "AffineGrid")}
     apart |= {("", "SwiGLU"), ("", "RoiAlign"), ("", "MaxRoiPool")}  # below, and in tests/operators
     apart |= {("onnx_poolgrad", "Activation"), ("onnx_poolgrad", "Normalization")}  # in test_recognition.py
-    apart |= {("onnx_poolgrad", "FusedAttention"), ("onnx_poolgrad", "SeededDropout")}  # there too
+    apart |= {
+        ("onnx_poolgrad", op) for op in ("BiasedAttention", "FusedAttention", "SeededDropout")
+    }  # there too
     apart |= {(node.domain, node.op_type) for example in FUSED_CASES for node in parse_nodes(example.text)}
     apart |= {("", "DFT"), ("", "STFT"), ("", "DeformConv")}  # in test_signals_and_sampling.py
     apart |= {(node.domain, node.op_type) for example in BY_KERNEL for node in parse_nodes(example.text)}

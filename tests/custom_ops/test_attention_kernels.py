@@ -1,4 +1,6 @@
-"""FusedAttention and FusedAttentionGrad."""
+"""FusedAttention, BiasedAttention and their gradients."""
+
+import itertools
 
 import numpy as np
 import pytest
@@ -31,39 +33,56 @@ def operands(batch=2, heads=4, groups=2, queries=83, keys=107, key_width=20, val
     }
 
 
-def judged(feeds, dy, causal, ratio, overwrites):
-    """Y, Statistics and the three gradients."""
-    leaves = [leaf(feeds[name]) for name in "QKV"]
-    k, v = (each.repeat_interleave(dy.shape[1] // each.shape[1], 1) for each in leaves[1:])
-    scores = SCALE * leaves[0] @ k.mT + (torch.tensor(feeds["Bias"]) if feeds["Bias"].size else 0)
-    if overwrites:
-        scores = torch.where(torch.tensor(feeds["Bias"] == 0), scores, torch.tensor(feeds["Bias"]))
-    if causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[2:]).triu(1).bool(), -np.inf)
+def judged(feeds, dy, bias, given):
+    """Y, Statistics and the gradients."""
+    leaves = [leaf(feeds[name]) for name in "QKV"] + ([] if bias is None else [leaf(bias)])
+    k, v = (each.repeat_interleave(dy.shape[1] // each.shape[1], 1) for each in leaves[1:3])
+    scores, added = SCALE * leaves[0] @ k.mT, sum(leaves[3:])
+    mask = torch.tensor(feeds["Bias"] if feeds["Bias"].size else 0.0).double()
+    if cap := given.get("softcap"):
+        scores = cap * (scores / cap).tanh()
+    if given.get("overwrites"):
+        scores = torch.where(mask == 0, scores + added, mask)
+    else:
+        scores = scores + (
+            torch.where(mask == 0, added, mask) if given.get("overwrites_bias") else added + mask
+        )
+    right = 0 if given.get("causal") else given.get("right_window_size", 10**6)
+    seen = torch.ones(scores.shape[2:]).tril(right).triu(-given.get("left_window_size", 10**6))
+    scores = scores.masked_fill(seen == 0, -np.inf)
     largest = scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
     powers = (scores - largest).exp()
     sums = powers.sum(-1, keepdim=True)
-    y = powers / (sums + (sums == 0)) * torch.tensor(dropout_factors(scores.shape, ratio)) @ v
+    y = powers / (sums + (sums == 0)) * torch.tensor(dropout_factors(scores.shape, given.get("ratio", 0))) @ v
     return y, torch.cat([largest, sums], -1).detach(), *torch.autograd.grad(y, leaves, leaf(dy))
 
 
-def check(feeds, causal=0, ratio=0.0, time_first=0, overwrites=0):
+def check(feeds, causal=0, ratio=0.0, time_first=0, bias=None, **attributes):
+    """With a `bias` the operator is BiasedAttention, and the feeds' Bias is its Mask."""
+    attributes |= {"scale": SCALE, "causal": causal, "ratio": ratio, "time_first": time_first}
     dy = normal(3, *feeds["Q"].shape[:3], feeds["V"].shape[3])
-    expected_y, expected_statistics, *gradients = judged(feeds, dy, causal, ratio, overwrites)
+    expected_y, expected_statistics, *gradients = judged(feeds, dy, bias, attributes)
 
     def turned(array):
         return np.ascontiguousarray(array.swapaxes(1, 2)) if time_first else array
 
-    feeds = {**feeds, **{name: turned(feeds[name]) for name in "QKV"}, "key": KEY if ratio else KEY[:0]}
-    attributes = {"scale": SCALE, "causal": causal, "ratio": ratio, "time_first": time_first}
-    attributes["overwrites"] = overwrites
-    for y, statistics in on_each_isa("FusedAttention", feeds, OUTPUTS, **attributes):
+    op, mask = ("FusedAttention", "Bias") if bias is None else ("BiasedAttention", "Mask")
+    feeds = {name: turned(feeds[name]) for name in "QKV"} | {
+        mask: feeds["Bias"],
+        "key": KEY if ratio else KEY[:0],
+    }
+    feeds |= {} if bias is None else {"Bias": bias}
+    for y, statistics in on_each_isa(op, feeds, OUTPUTS, **attributes):
         assert_near(turned(y), expected_y)
         np.testing.assert_allclose(statistics, expected_statistics, rtol=5e-6, atol=5e-6)
     feeds = {"dY": turned(dy), **feeds, "Y": y, "Statistics": statistics}
-    for results in on_each_isa("FusedAttentionGrad", feeds, GRADIENTS, **attributes):
-        for result, gradient in zip(results, gradients, strict=True):
+    for results in on_each_isa(f"{op}Grad", feeds, [*GRADIENTS, "dBias"][: len(gradients)], **attributes):
+        for result, gradient in zip(results[:3], gradients[:3], strict=True):
             assert_near(turned(result), gradient, 5e-6)
+        if bias is not None and bias.shape[3] > 1:
+            assert_near(results[3], gradients[3], 5e-6)
+        elif bias is not None:  # A softmax ignores what is added to a whole row.
+            np.testing.assert_allclose(results[3], gradients[3], atol=1e-4)
 
 
 @pytest.mark.parametrize("time_first", [0, 1])
@@ -104,6 +123,47 @@ def test_a_bias_that_overwrites(shape, fill):
     bias = np.float32(np.where(normal(4, *shape) > 0, 0, fill))
     bias[0, 0, 0] = fill
     check(operands() | {"Bias": bias}, ratio=0.25, overwrites=1)
+
+
+@pytest.mark.parametrize("shape", list(itertools.product((1, 2), (1, 4), (1, 83), (1, 107))), ids=str)
+def test_a_trained_bias_broadcasts(shape):
+    check(operands(), bias=normal(5, *shape))
+
+
+@pytest.mark.parametrize("sizes", [(300, 3, 3, 49, 49, 8, 8), (2, 2, 1, 900, 900, 4, 4)], ids=str)
+def test_a_bias_is_summed_over_several_waves(sizes):
+    check(operands(*sizes), time_first=1, bias=normal(5, 1, sizes[1], *sizes[3:5]))
+
+
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST])
+@pytest.mark.parametrize("kind", [{}, {"overwrites": 1}, {"overwrites_bias": 1}], ids=str)
+@pytest.mark.parametrize("softcap", [0.0, 1.5])
+def test_a_bias_beside_a_mask(softcap, kind, fill):
+    query, key = np.ogrid[:83, :107]
+    mask = np.float32(np.where([[key > query + 40], [key < 2 * query]], 0, fill))
+    check(operands() | {"Bias": mask}, ratio=0.25, bias=normal(5, 1, 4, 83, 107), softcap=softcap, **kind)
+
+
+@pytest.mark.parametrize("window", [(1, 0), (30, 0), (5, 100), (130, 17)], ids=str)
+@pytest.mark.parametrize("lengths", [(300, 300), (300, 90)], ids=str)
+def test_a_window(window, lengths):
+    feeds = operands(1, 2, 1, *lengths)
+    check(feeds, ratio=0.25, left_window_size=window[0], right_window_size=window[1], softcap=2.0)
+
+
+def test_a_key_that_outweighs_its_mask_is_not_skipped():
+    feeds = operands(1, 1, 1, 20, 300, 4, 4) | {"Bias": np.zeros((1, 1, 1, 300), np.float32)}
+    feeds["Bias"][..., 100:], feeds["K"][0, 0, 250], feeds["Q"] = -1e9, 1e12, abs(feeds["Q"])
+    for y, _ in on_each_isa("FusedAttention", feeds, OUTPUTS):
+        assert_near(y[0, 0], np.tile(feeds["V"][0, 0, 250], (20, 1)))
+
+
+def test_a_plain_softmax_of_no_keys_is_nan_in_both_passes():
+    feeds = operands(1, 1, 1, 9, 9) | {"Bias": np.full((1, 1, 1, 1), -np.inf, np.float32)}
+    y, statistics = one_node.run("FusedAttention", feeds, OUTPUTS, plain_softmax=1)
+    feeds = {"dY": np.ones_like(y), **feeds, "Y": y, "Statistics": statistics}
+    for results in on_each_isa("FusedAttentionGrad", feeds, GRADIENTS, plain_softmax=1):
+        assert all(np.isnan(result).all() for result in [y, *results])
 
 
 def test_a_row_that_sees_nothing_keeps_its_gradient_to_itself():
@@ -152,6 +212,8 @@ def test_empty_sizes(empty):
             {},
             r"Statistics has shape \[1, 4, 5\], expected \[1, 4, 5, 2\]",
         ),
+        ({}, {"softcap": -1.0}, "softcap is negative"),
+        ({}, {"left_window_size": -2}, "left_window_size is -2"),
         ({}, {"ratio": 0.1}, r"key has shape \[0\], expected \[4\]"),
         ({"key": -KEY}, {"ratio": 0.1}, "key holds -1234567891"),
     ],

@@ -188,6 +188,9 @@ MASKINGS = {
     "filled and then biased": lambda s, seen: (s.masked_fill(~seen, -30) + later(s) * 2).softmax(-1),
     "biased": lambda s, seen: (s - 20 * later(s)).softmax(-1),
     "capped": lambda s, seen: (2 * torch.tanh(s / 2)).softmax(-1),
+    "capped and filled": lambda s, seen: (2 * torch.tanh(s / 2)).masked_fill(~seen, -1e9).softmax(-1),
+    "biased and then capped": lambda s, seen: (2 * torch.tanh(s / 2 - later(s).to(s.dtype))).softmax(-1),
+    "in a window": lambda s, seen: (s + torch.where(later(s) | later(s).T.tril(-2), LOWEST, 0)).softmax(-1),
     "clamped": lambda s, seen: s.clamp(max=1).softmax(-1),
     "negated": lambda s, seen: (s * -2).softmax(-1),
     "across queries": lambda s, seen: s.softmax(-2),
@@ -209,6 +212,41 @@ def attention(name):
 
         narrow = WIDTH // HEADS * key_heads
         return Layer(attend, dense(), dense(narrow), dense(narrow), reads_mask=True)
+
+    return make
+
+
+BIASINGS = {
+    "added": lambda s, bias, seen: s + bias,
+    "with a mask": lambda s, bias, seen: s + (bias - 30 * ~seen),
+    "behind a mask": lambda s, bias, seen: s + torch.where(seen | ~later(s), bias, LOWEST),
+    "and then filled": lambda s, bias, seen: (s + bias).masked_fill(~seen, -1e9),
+    "after a cap": lambda s, bias, seen: 2 * torch.tanh(s) + bias,
+    "before a cap": lambda s, bias, seen: 2 * torch.tanh(s + bias),
+    "as a factor": lambda s, bias, seen: s * bias,
+    "in a stack": lambda s, bias, seen: (s.flatten(0, 1) + bias.expand_as(s).flatten(0, 1)).view(s.shape),
+    "across the stack": lambda s, bias, seen: (s.reshape(HEADS, -1, *s.shape[2:]) + bias[:1, :1]).view(
+        s.shape
+    ),
+}
+
+
+def biased_attention(name):
+    def make(random):
+        bias_of = random.choice(
+            [
+                lambda x: x @ x.transpose(-1, -2) / 4,
+                lambda x: x[..., :1].transpose(-1, -2),
+                lambda x: x[:1, :1, :, :1] * x[:1, :1, :, 1:2].transpose(-1, -2),
+            ]
+        )
+
+        def attend(x, mask, packed):
+            q, k, v, source = map(split_heads, packed(x).chunk(4, -1))
+            scores = BIASINGS[name](q @ k.transpose(-1, -2) * 0.7, bias_of(source), mask[:, None, None] > 0)
+            return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2) + x
+
+        return Layer(attend, dense(4 * WIDTH), reads_mask=True)
 
     return make
 
@@ -303,6 +341,7 @@ SEQUENCE_LAYERS = {
     "broadcast": lambda random: broadcast(random, is_image=False),
     **{name: curve(name) for name in CURVES},
     **{f"attention, {name}": attention(name) for name in MASKINGS},
+    **{f"attention, bias {name}": biased_attention(name) for name in BIASINGS},
     "stock attention": stock_attention,
     "after a norm": lambda random: after_norm(random, is_image=False),
     "gated": fixed(lambda x, a, b: F.silu(a(x)) * b(x), dense, dense),

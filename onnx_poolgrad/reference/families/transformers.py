@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,20 +30,31 @@ def seeded_dropout(x: Array, key: Array, addend: Array, ratio: float = 0.0, **_:
 
 
 class _Attention:
-    def __init__(self, q: Array, k: Array, v: Array, bias: Array, key: Array, given: dict[str, Any]) -> None:
+    def __init__(self, operands: Sequence[Array], given: dict[str, Any]) -> None:
+        q, k, v, mask, key, bias = operands
         self.time_first, self.scale = given.get("time_first"), given.get("scale", 1.0)
         self.q, k, v = (self.turned(wide(x)) for x in (q, k, v))
         self.groups = k.shape[1]
         self.k, self.v = (np.repeat(x, self.q.shape[1] // self.groups, 1) for x in (k, v))
-        scores = plus(self.scale * np.einsum("bhqd,bhkd->bhqk", self.q, self.k), bias)
-        self.is_overwritten = bias != 0 if given.get("overwrites") and bias.size else np.False_
-        scores = np.where(self.is_overwritten, bias, scores) if self.is_overwritten.any() else scores
-        if given.get("causal"):
-            scores = np.where(np.tri(scores.shape[2], scores.shape[3]) > 0, scores, -np.inf)
+        scores = self.scale * np.einsum("bhqd,bhkd->bhqk", self.q, self.k)
+        self.slopes = np.ones(())
+        if cap := given.get("softcap"):
+            self.slopes, scores = 1 - np.tanh(scores / cap) ** 2, cap * np.tanh(scores / cap)
+        is_masked = mask != 0 if mask.size else np.False_
+        self.lacks_product = is_masked & bool(given.get("overwrites"))
+        self.lacks_bias = self.lacks_product | (is_masked & bool(given.get("overwrites_bias")))
+        scores = np.where(self.lacks_product, 0, scores)
+        scores = plus(scores + np.where(self.lacks_bias, 0, bias if bias.size else 0), mask)
+        ahead = np.arange(scores.shape[3]) - np.arange(scores.shape[2])[:, None]
+        right = 0 if given.get("causal") else given.get("right_window_size", -1)
+        for distance, reach in ((ahead, right), (-ahead, given.get("left_window_size", -1))):
+            scores = np.where((distance > reach) & (reach >= 0), -np.inf, scores)
         largest = scores.max(-1, keepdims=True, initial=-np.inf)
         self.largest = np.where(largest == -np.inf, 0, largest)
         powers = np.exp(scores - self.largest)
         self.sums = powers.sum(-1, keepdims=True)
+        if given.get("plain_softmax"):
+            self.sums = np.where(self.sums == 0, np.nan, self.sums)
         self.weights = powers / np.where(self.sums == 0, 1, self.sums)
         self.factors = _dropout_factors(scores.shape, key, given.get("ratio", 0.0))
 
@@ -53,22 +65,32 @@ class _Attention:
         return wide(x.reshape(len(x), self.groups, x.shape[1] // self.groups, *x.shape[2:]).sum(2))
 
 
-def attention(q: Array, k: Array, v: Array, bias: Array, key: Array, **given: Any) -> tuple[Array, Array]:
-    a = _Attention(q, k, v, bias, key, given)
+def biased_attention(*operands: Array, **given: Any) -> tuple[Array, Array]:
+    a, q = _Attention(operands, given), operands[0]
     return like(a.turned(a.weights * a.factors @ a.v), q), like(np.concatenate([a.largest, a.sums], -1), q)
 
 
-def attention_grad(
-    dy: Array, q: Array, k: Array, v: Array, bias: Array, key: Array, *_: Array, **given: Any
-) -> tuple[Array, ...]:
-    a = _Attention(q, k, v, bias, key, given)
+def biased_attention_grad(dy: Array, *operands: Array, **given: Any) -> tuple[Array, ...]:
+    a, bias = _Attention(operands[:6], given), operands[5]
     d_mixed = np.where(a.sums == 0, 0, a.turned(wide(dy)))
     d_weights = np.einsum("bhqd,bhkd->bhqk", d_mixed, a.v) * a.factors
-    d_scores = a.scale * a.weights * (d_weights - (a.weights * d_weights).sum(-1, keepdims=True))
-    d_scores = np.where(a.is_overwritten, 0, d_scores)
-    dk = a.by_group(np.einsum("bhqk,bhqd->bhkd", d_scores, a.q))
+    d_scores = a.weights * (d_weights - (a.weights * d_weights).sum(-1, keepdims=True))
+    d_products = np.where(a.lacks_product, 0, a.scale * a.slopes * d_scores)
+    dk = a.by_group(np.einsum("bhqk,bhqd->bhkd", d_products, a.q))
     dv = a.by_group(np.einsum("bhqk,bhqd->bhkd", a.weights * a.factors, d_mixed))
-    return tuple(like(a.turned(gradient), q) for gradient in (d_scores @ a.k, dk, dv))
+    d_bias = np.zeros(0)
+    if bias.ndim == 4 and not given.get("frozen_bias"):
+        shared = tuple(axis for axis in range(4) if bias.shape[axis] == 1)
+        d_bias = np.where(a.lacks_bias, 0, d_scores).sum(shared, keepdims=True)
+    return tuple(like(gradient, dy) for gradient in (*map(a.turned, (d_products @ a.k, dk, dv)), d_bias))
+
+
+def attention(*operands: Array, **given: Any) -> tuple[Array, Array]:
+    return biased_attention(*operands, np.zeros(0), **given)
+
+
+def attention_grad(*inputs: Array, **given: Any) -> tuple[Array, ...]:
+    return biased_attention_grad(*inputs[:6], np.zeros(0), **given)[:3]
 
 
 def cross_entropy(logits: Array, labels: Array, shares: Array, **_: Any) -> tuple[Array, Array]:
@@ -95,6 +117,8 @@ def embedding_grad(dy: Array, indices: Array, x_shape: Array, **_: Any) -> Array
 
 
 FUNCTIONS = {
+    "BiasedAttention": biased_attention,
+    "BiasedAttentionGrad": biased_attention_grad,
     "CrossEntropy": cross_entropy,
     "CrossEntropyGrad": cross_entropy_grad,
     "EmbeddingGrad": embedding_grad,

@@ -118,6 +118,24 @@ def stacked(q, k, v, table):
     return torch.bmm(torch.bmm(q * 0.5, k.transpose(1, 2)).softmax(-1), v).view(-1, HEADS, TIME, 4)
 
 
+def in_windows(q, k, v, table):
+    """As Swin: each sample has two windows, with a mask for each."""
+    q, k, v = (x.reshape(-1, 2, TIME, 4) for x in (q, k, v))
+    scores = q @ k.transpose(-1, -2) + torch.stack([table, table.T])
+    scores = scores.view(-1, 2, 2, TIME, TIME) - 3.0 * torch.stack([SEEN, ~SEEN])[None, :, None]
+    return (scores.view(-1, 2, TIME, TIME).softmax(-1) @ v).view(-1, HEADS, TIME, 4)
+
+
+def disentangled(q, k, v, table):
+    """As DeBERTa: the heads are a stack but for the mask, and the bias comes from the queries and keys."""
+    q, k, v = (x.reshape(-1, TIME, 4) for x in (q, k, v))
+    distances = (torch.arange(TIME) - torch.arange(TIME)[:, None]).abs().expand(q.shape[0], -1, -1)
+    by_query, by_key = (torch.gather(x @ table[:4], -1, distances) / 3 for x in (q, k))
+    scores = torch.bmm(q, k.transpose(1, 2) / 3) + (by_query + by_key.transpose(1, 2))
+    weights = scores.view(-1, HEADS, TIME, TIME).masked_fill(~SEEN_BY_SOME, LOWEST).softmax(-1)
+    return torch.bmm(weights.view(-1, TIME, TIME), v).view(-1, HEADS, TIME, 4)
+
+
 @pytest.mark.parametrize(
     ("attend", "is_fused"),
     [
@@ -130,17 +148,54 @@ def stacked(q, k, v, table):
         (fused(), True),
         (fused(is_causal=True, scale=0.7), True),
         (fused(attn_mask=SEEN.T), True),
-        (by_hand(lambda s, table: s + table), False),
-        (by_hand(lambda s, table: s * table[0, 0]), False),
+        (by_hand(lambda s, table: s + table), True),
+        (by_hand(lambda s, table: (table[0] + s) / 3 + table.T), True),
+        (by_hand(lambda s, table: s + (table + ~SEEN * LOWEST)), True),
+        (by_hand(lambda s, table: s + torch.where(SEEN, table, LOWEST)), True),
+        (by_hand(lambda s, table: s + table.masked_fill(~SEEN, -math.inf) + table[0]), True),
+        (by_hand(lambda s, table: (s + table).masked_fill(~SEEN_BY_SOME, -1e9)), True),
+        (by_hand(lambda s, table: s.masked_fill(~SEEN, -math.inf) + table), True),
+        (by_hand(lambda s, table: 3 * (s / 2).tanh() + table), True),
+        (by_hand(lambda s, _: s.tanh().masked_fill(~SEEN, LOWEST)), True),
+        (in_windows, True),
+        (disentangled, True),
+        (
+            lambda q, k, v, table: by_hand(torch.add)(
+                *(x.view(-1, 2, 2, TIME, 4) for x in (q, k, v)), table
+            ).flatten(1, 2),
+            True,
+        ),
+        (lambda q, k, v, table: F.scaled_dot_product_attention(q, k, v, table), True),
+        (by_hand(lambda s, table: (s + table).tanh()), False),
+        (by_hand(lambda s, _: s.tanh().tanh()), False),
+        (by_hand(lambda s, _: -2 * s.tanh()), False),
+        (by_hand(lambda s, table: s.tanh() * table[0, 0]), False),
+        (by_hand(lambda s, table: s * table[0]), False),
+        (by_hand(lambda s, table: s.masked_fill(~SEEN, -1e4) + table), False),
+        (by_hand(lambda s, table: (s.view(-1, TIME, HEADS, TIME) + table[:HEADS]).view(s.shape)), False),
+        (
+            by_hand(
+                lambda s, table: (s.view(-1, 2, TIME, TIME) + table.expand(2, -1, -1).cumsum(0)).view(s.shape)
+            ),
+            False,
+        ),
+        (by_hand(lambda s, table: s * table[0, 0]), True),
         (by_hand(lambda s, _: s.masked_fill(~SEEN, -3)), False),
-        (by_hand(lambda s, _: s.masked_fill(~SEEN, LOWEST).masked_fill(~SEEN_BY_SOME.T, LOWEST)), False),
+        (by_hand(lambda s, _: s.masked_fill(~SEEN, LOWEST).masked_fill(~SEEN_BY_SOME.T, LOWEST)), True),
+        (by_hand(lambda s, _: s.masked_fill(~SEEN, -1e9).masked_fill(~SEEN_BY_SOME.T, LOWEST)), False),
         (lambda q, k, v, _: (q @ k.transpose(-1, -2)).softmax(-2) @ v, False),
         (lambda q, k, v, _: (q[:1] @ k.transpose(-1, -2)).softmax(-1) @ v, None),
     ],
 )
 def test_attention(attend, is_fused):
     found = checked_step(Attention(attend), (2, TIME, WIDTH), opset_version=17)
-    assert is_fused is None or found["FusedAttentionGrad"] == is_fused
+    assert is_fused is None or found["FusedAttentionGrad"] + found["BiasedAttentionGrad"] == is_fused
+
+
+@pytest.mark.parametrize("attend", [in_windows, disentangled])
+def test_regrouped_attention_as_dynamo_writes_it(attend):
+    found = checked_step(Attention(attend), (2, TIME, WIDTH), dynamo=True, optimize=False)
+    assert (found["BiasedAttentionGrad"], found["Softmax"]) == (1, 0)
 
 
 @pytest.mark.parametrize("opset", [20, 23])

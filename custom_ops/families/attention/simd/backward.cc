@@ -1,164 +1,248 @@
-// FusedAttentionGrad's vector kernel. It works out each block's weights again from the statistics.
-#include "families/attention/simd/scores.h"
-#include "simd/spans.h"
+// The vector kernel of attention's gradient: how its blocks of queries are shared out.
+//
+// Each cell of dK, dV and dBias takes the blocks' terms one by one, in a fixed order. With enough groups, a
+// task takes whole groups and adds as it goes. Else each block is a task and keeps its terms apart, and they
+// are added afterwards. Both ways give the same bits. What is kept apart is kept for one wave of tasks at a
+// time.
+#include "families/attention/simd/query_block.h"
 
 namespace poolgrad::attention::POOLGRAD_ISA {
 namespace {
 
-// A part sums dK and dV by itself. Their number must not depend on the machine, or the bits would.
-constexpr int64_t kWantedParts = 8;
+// Whether several scores share a cell of dBias.
+bool sums_bias(const Problem& problem) {
+  return problem.trains_bias &&
+         problem.bias.count < problem.batch * problem.heads * problem.queries * problem.keys;
+}
 
-// A row of a part's sums holds a key's dK and then its dV, each padded to whole panels.
-struct SumWidths {
-  explicit SumWidths(const Problem& problem)
-      : key(round_up(problem.key_width, kPanel)), value(round_up(problem.value_width, kPanel)) {}
+// A block's rows of scores' gradients, where they are kept for dBias.
+int64_t kept_rows(const Problem& problem) {
+  return sums_bias(problem) ? min(kQueryBlock, problem.queries) : 0;
+}
 
-  int64_t both() const { return key + value; }
+// How many cores some work is worth.
+int64_t cores_for(int64_t bytes, const Tuning& tuning) {
+  return min(tuning.cores, 1 + bytes / tuning.task_bytes);
+}
 
-  int64_t key, value;
+// How many tasks that each keep so many bytes make a wave.
+int64_t wave_of(int64_t bytes, const Tuning& tuning) {
+  return tuning.cores * max(2, 4 * tuning.block_bytes / bytes);
+}
+
+Range share_of(int64_t count, int64_t part, int64_t parts) {
+  return {count * part / parts, count * (part + 1) / parts};
+}
+
+POOLGRAD_INLINE void add_row(const float* from, Range range, float* to) {
+  for_each_vector(range, [&](auto at) POOLGRAD_INLINED { at.store(to, at.load(to) + at.load(from)); });
+}
+
+// The scores' gradients on their way into dBias, for a wave of blocks.
+class BiasGradient {
+ public:
+  BiasGradient(const Shared& shared, int64_t blocks)
+      : problem_(shared.problem),
+        call_(shared.call),
+        rows_(kept_rows(problem_)),
+        kept_(blocks * rows_, problem_.keys) {
+    if (rows_ > 0) std::memset(call_.output<float>(3), 0, problem_.bias.count * sizeof(float));
+  }
+
+  Rows for_block(int64_t block, Place place) const {
+    if (rows_ > 0) return kept_.from(block * rows_, 0);
+    return {problem_.trains_bias ? call_.output<float>(3) + problem_.bias.at(place) : nullptr, problem_.keys};
+  }
+
+  // A task owns some rows of each block. If the rows share their cells, it owns some keys.
+  template <class PlaceOf>
+  void add(int64_t blocks, const PlaceOf& place_of, const Tuning& tuning) const {
+    if (rows_ == 0) return;
+    const Term& bias = problem_.bias;
+    const bool by_rows = bias.steps.time != 0;
+    const int64_t most = by_rows ? rows_ : bias.key_step == 0 ? 1 : ceil_div(problem_.keys, kInLine<float>);
+    const int64_t tasks = min(most, cores_for(blocks * rows_ * problem_.keys * kSize<float>, tuning));
+    call_.parallel(tasks, [&](int64_t task) {
+      const Range rows = by_rows ? share_of(rows_, task, tasks) : Range{0, rows_};
+      const Range keys = by_rows ? Range{0, problem_.keys} : share_of(problem_.keys, task, tasks);
+      for (int64_t block = 0; block < blocks; ++block) {
+        const Place place = place_of(block);
+        const Rows to = {call_.output<float>(3) + bias.at(place), bias.steps.time};
+        for (int64_t row = rows.begin; row < min(rows.end, problem_.queries - place.time); ++row) {
+          const float* const from = kept_[block * rows_ + row];
+          if (bias.key_step != 0) {
+            add_row(from, keys, to[row]);
+            continue;
+          }
+          double sum = *to[row];
+          for (int64_t key = 0; key < problem_.keys; ++key) sum += from[key];
+          *to[row] = static_cast<float>(sum);
+        }
+      }
+    });
+  }
+
+ private:
+  const Problem& problem_;
+  const Call& call_;
+  int64_t rows_;
+  Matrix kept_;
 };
 
-// What a block of queries brings. dY is divided by the softmax's sum here, which spares the weights that.
-struct Queries {
-  Queries(const Problem& problem, const Operands& operands, const Call& call, Place place,
-          const Scores& scores)
-      : widths(problem), rows(kQueryBlock, widths.both() + 16), dy_columns(problem.value_width) {
-    for (int64_t query = 0; query < scores.queries(); ++query) {
-      const float* const statistics = call.input<float>(7) + 2 * (place.row + query);
-      largest[query] = statistics[0];
-      if (statistics[1] == 0) {
-        std::memset(rows[query], 0, widths.both() * sizeof(float));
-        continue;
-      }
-      const int64_t offset = problem.y.at(place.entry, place.head, place.time + query);
-      const float *const dy = call.input<float>(0) + offset, *const y = call.input<float>(6) + offset;
-      Floats products{};
-      for_each_vector({0, problem.value_width}, [&](auto at) POOLGRAD_INLINED {
-        products = multiply_add(at.load(dy), at.load(y), products);
-      });
-      averages[query] = sum_of_lanes(products) / statistics[1];
-      copy_row(operands.q + problem.q.at(place.entry, place.head, place.time + query), problem.key_width,
-               problem.scale, rows[query], widths.key);
-      copy_row(dy, problem.value_width, operands.mask.factor / statistics[1], rows[query] + widths.key,
-               widths.value);
-    }
-    transpose(rows.from(0, widths.key), scores.queries(), problem.value_width, 1, dy_columns.all(),
-              scores.panels() * kPanel);
+// A group's rows of dK and dV.
+struct Results {
+  Results(const Shared& shared, Place at)
+      : dk{shared.call.output<float>(1) + shared.problem.k.at(at.entry, at.group, 0), shared.problem.k.time},
+        dv{shared.call.output<float>(2) + shared.problem.v.at(at.entry, at.group, 0), shared.problem.v.time} {
   }
 
-  SumWidths widths;
-  Matrix rows;  // Q and dY, laid out as the sums are
-  Matrix dy_columns;
-  float largest[kQueryBlock] = {};
-  float averages[kQueryBlock] = {};  // of the weights' gradients, by weight
+  Rows dk, dv;
 };
 
-// For a vector of queries: turns the scores into weights, and the weights' gradients into the scores'.
-void weigh(const Problem& problem, const Scores& scores, const Queries& queries, int64_t query, int64_t keys,
-           Rows gradients) {
-  const Rows column = scores.all().from(0, query);
-  const Floats largest = load(queries.largest + query), average = load(queries.averages + query);
-  const auto sweep = [&](auto next_mask) POOLGRAD_INLINED {
-    for (int64_t key = 0; key < keys; ++key) {
-      const Floats weight = exponential(load(column[key]) - largest);
-      const Ints<float> kept = next_mask();
-      store(gradients[key], weight * (keep(kept, load(gradients[key])) - average));
-      store(column[key], keep(kept, weight));
-    }
-  };
-  if (problem.ratio == 0) return sweep([] { return ~Ints<float>{}; });
-  auto hashes = scores.hashes(query);
-  sweep([&]() POOLGRAD_INLINED { return hashes.next(); });
-}
-
-// Adds a block to dK and dV. The keys that only later panels see need only those panels' queries.
-void add_to_sums(const Scores& scores, const Queries& queries, const Matrix& gradients, Rows sums) {
-  for (int64_t panel = 0, key = 0; panel < scores.panels(); key = scores.live(panel++)) {
-    const int64_t first = panel * kPanel;
-    for (int64_t column = 0; column < queries.widths.both() && key < scores.live(panel); column += kPanel) {
-      const Rows block = column < queries.widths.key ? gradients.all() : scores.all();
-      multiply(row_major(block.from(key, first)), queries.rows.from(first, column), scores.live(panel) - key,
-               scores.queries() - first, sums.from(key, column), true);
-    }
-  }
-}
-
-void pass_back(const Problem& problem, const Operands& operands, const Call& call, Place place,
-               const GroupRows& keys, const GroupRows& values, Rows sums) {
-  Scores scores(problem, operands, place);
-  const Queries queries(problem, operands, call, place, scores);
-  const Matrix gradients(kKeyBlock), dq(problem.key_width);
-  dq.clear();
-  for (int64_t first_key = 0; first_key < scores.keys_seen(); first_key += kKeyBlock) {
-    scores.begin(first_key, queries.largest);
-    for (int64_t panel = 0; panel < scores.panels(); ++panel) {
-      const int64_t live = scores.live(panel), first = panel * kPanel;
-      if (live == 0) continue;
-      multiply(row_major(values.from(first_key)), queries.dy_columns.from(0, first), live,
-               problem.value_width, gradients.from(0, first), false);
-      scores.compute(panel, keys.from(first_key));
-      for (int64_t query = first; query < first + kPanel; query += kLanes<float>) {
-        weigh(problem, scores, queries, query, live, gradients.from(0, query));
-      }
-      scores.clear_overwritten(panel, gradients.from(0, first));
-      multiply(transposed(keys.from(first_key)), gradients.from(0, first), problem.key_width, live,
-               dq.from(0, first), true);
-    }
-    add_to_sums(scores, queries, gradients, sums.from(first_key, 0));
-  }
-  const Rows to = {call.output<float>(0) + problem.q.at(place.entry, place.head, place.time), problem.q.time};
-  transpose(dq.all(), problem.key_width, scores.queries(), problem.scale, to, problem.key_width);
-}
-
-void serve_part(const Problem& problem, const Operands& operands, const Call& call, const Parts& parts,
-                int64_t part, Rows sums) {
-  const Place group = place_in_group(problem, part / parts.in_group, 0, 0);
-  const GroupRows keys(operands.k, problem.k, group, problem.keys, problem.key_width);
-  const GroupRows values(operands.v, problem.v, group, problem.keys, problem.value_width);
-  std::memset(sums.data, 0, problem.keys * sums.pitch * sizeof(float));
-  parts.for_each_block(problem, part,
-                       [&](Place place) { pass_back(problem, operands, call, place, keys, values, sums); });
-}
-
-// Adds up a group's parts, whose sums follow one another, and writes its dK and dV.
-void write_group(const Problem& problem, const Call& call, int64_t unit, int64_t parts, Rows sums) {
+void serve_group(const Shared& shared, int64_t unit, const BiasGradient& d_bias, int64_t first_block) {
+  const Problem& problem = shared.problem;
+  const Place group = place_in_group(problem, unit, 0, 0);
+  const GroupRows keys(shared.operands.k, problem.k, group, problem.keys, problem.key_width);
+  const GroupRows values(shared.operands.v, problem.v, group, problem.keys, problem.value_width);
   const SumWidths widths(problem);
-  const Place at = place_in_group(problem, unit, 0, 0);
-  for (int64_t key = 0; key < problem.keys; ++key) {
-    for (int64_t part = 1; part < parts; ++part) {
-      const float* const more = sums[part * problem.keys + key];
-      for (int64_t i = 0; i < widths.both(); i += kLanes<float>)
-        store(sums[key] + i, load(sums[key] + i) + load(more + i));
-    }
-    copy_row(sums[key], problem.key_width, 1, call.output<float>(1) + problem.k.at(at.entry, at.group, key),
-             0);
-    copy_row(sums[key] + widths.key, problem.value_width, 1,
-             call.output<float>(2) + problem.v.at(at.entry, at.group, key), 0);
+  const Matrix rows(problem.keys, widths.pitch());
+  rows.clear();
+  Sums sums = {rows.all(), {0, problem.keys}};
+  for (int64_t block = 0; block < blocks_in_group(problem); ++block) {
+    const Place place = place_of_block(problem, unit, block);
+    pass_back(shared, place, keys.all(), values.all(), sums, d_bias.for_block(first_block + block, place));
   }
+  const Results results(shared, group);
+  for (int64_t key = 0; key < problem.keys; ++key) {
+    copy_row(rows[key], problem.key_width, 1, results.dk[key], 0);
+    copy_row(rows[key] + widths.key, problem.value_width, 1, results.dv[key], 0);
+  }
+}
+
+void by_groups(const Shared& shared, const Tuning& tuning) {
+  const Problem& problem = shared.problem;
+  const int64_t units = problem.batch * problem.groups, blocks = blocks_in_group(problem);
+  const int64_t kept_bytes = blocks * kept_rows(problem) * problem.keys * kSize<float>;
+  const int64_t wave = kept_bytes == 0 ? units : min(units, wave_of(kept_bytes, tuning));
+  const BiasGradient d_bias(shared, wave * blocks);
+  for (int64_t first = 0; first < units; first += wave) {
+    const int64_t count = min(wave, units - first);
+    const Split split(count, work_of(problem) / units * count, tuning);
+    shared.call.parallel(split.tasks, [&](int64_t task) {
+      for (int64_t i = split.of(task).begin; i < split.of(task).end; ++i)
+        serve_group(shared, first + i, d_bias, i * blocks);
+    });
+    const auto place_of = [&](int64_t i) { return place_of_block(problem, first + i / blocks, i % blocks); };
+    d_bias.add(count * blocks, place_of, tuning);
+  }
+}
+
+// The blocks go by time first, so that those of a wave see about as many keys.
+class ByBlocks {
+ public:
+  ByBlocks(const Shared& shared, const Tuning& tuning)
+      : shared_(shared),
+        problem_(shared.problem),
+        tuning_(tuning),
+        widths_(problem_),
+        units_(problem_.batch * problem_.groups),
+        blocks_(units_ * blocks_in_group(problem_)),
+        wave_(min(blocks_,
+                  wave_of(problem_.keys * (widths_.pitch() + kept_rows(problem_)) * kSize<float>, tuning))),
+        keys_(units_ * problem_.keys, problem_.key_width),
+        values_(units_ * problem_.keys, problem_.value_width),
+        rows_(wave_ * problem_.keys, widths_.pitch()),
+        sums_(wave_ * kSize<Sums>),
+        d_bias_(shared, wave_) {}
+
+  void run() const {
+    const Split split(units_ * problem_.keys, 2 * units_ * problem_.keys * widths_.both() * kSize<float>,
+                      tuning_);
+    shared_.call.parallel(split.tasks, [&](int64_t task) { prepare(split.of(task)); });
+    for (int64_t first = 0; first < blocks_; first += wave_) {
+      const int64_t count = min(wave_, blocks_ - first);
+      // Under a causal mask the last block takes longest.
+      shared_.call.parallel(count, [&](int64_t task) { serve(first, count - 1 - task); });
+      const int64_t tasks = cores_for(count * problem_.keys * widths_.both() * kSize<float>, tuning_);
+      shared_.call.parallel(tasks, [&](int64_t task) { add(first, count, task, tasks); });
+      d_bias_.add(count, [&](int64_t i) { return place_of(first + i); }, tuning_);
+    }
+  }
+
+ private:
+  int64_t unit_of(Place place) const { return place.entry * problem_.groups + place.group; }
+
+  Place place_of(int64_t block) const {
+    const int64_t heads = problem_.heads / problem_.groups;
+    return place_in_group(problem_, block / heads % units_, block % heads,
+                          block / heads / units_ * kQueryBlock);
+  }
+
+  // Copies rows of K and V, as dK and dV may have their buffers, and clears those.
+  void prepare(Range rows) const {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const Place at = place_in_group(problem_, row / problem_.keys, 0, 0);
+      const int64_t k = problem_.k.at(at.entry, at.group, row % problem_.keys);
+      const int64_t v = problem_.v.at(at.entry, at.group, row % problem_.keys);
+      copy_row(shared_.operands.k + k, problem_.key_width, 1, keys_[row], 0);
+      copy_row(shared_.operands.v + v, problem_.value_width, 1, values_[row], 0);
+      std::memset(shared_.call.output<float>(1) + k, 0, problem_.key_width * sizeof(float));
+      std::memset(shared_.call.output<float>(2) + v, 0, problem_.value_width * sizeof(float));
+    }
+  }
+
+  void serve(int64_t first, int64_t block) const {
+    const Place place = place_of(first + block);
+    const int64_t row = unit_of(place) * problem_.keys;
+    Sums sums = {rows_.from(block * problem_.keys, 0), {}};
+    pass_back(shared_, place, keys_.from(row, 0), values_.from(row, 0), sums,
+              d_bias_.for_block(block, place));
+    sums_.as<Sums>()[block] = sums;
+  }
+
+  // Short runs of keys are dealt to the tasks in turn, since a wave may use only some keys.
+  void add(int64_t first, int64_t count, int64_t task, int64_t tasks) const {
+    constexpr int64_t kRun = 16;
+    for (int64_t block = 0; block < count; ++block) {
+      const Place place = place_of(first + block);
+      const Results results(shared_, place);
+      const auto [rows, used] = sums_.as<Sums>()[block];
+      for (int64_t run = (task + unit_of(place)) % tasks * kRun; run < used.end; run += tasks * kRun) {
+        for (int64_t key = max(run, used.begin); key < min(run + kRun, used.end); ++key) {
+          add_row(rows[key], {0, problem_.key_width}, results.dk[key]);
+          add_row(rows[key] + widths_.key, {0, problem_.value_width}, results.dv[key]);
+        }
+      }
+    }
+  }
+
+  const Shared& shared_;
+  const Problem& problem_;
+  const Tuning& tuning_;
+  SumWidths widths_;
+  int64_t units_, blocks_, wave_;
+  Matrix keys_, values_, rows_;
+  Scratch sums_;
+  BiasGradient d_bias_;
+};
+
+bool goes_by_groups(const Problem& problem, const Tuning& tuning) {
+  const int64_t units = problem.batch * problem.groups, blocks = blocks_in_group(problem);
+  if (blocks == 1) return true;
+  // If the times share a cell of dBias, the two ways would add to it in different orders.
+  if (sums_bias(problem) && problem.bias.steps.time == 0) return false;
+  if (blocks * kept_rows(problem) * problem.keys * kSize<float> > 8 * tuning.block_bytes) return false;
+  // Going by blocks costs about a fifth more, which is worth it only if more than that would be idle.
+  return 5 * units >= 4 * round_up(units, cores_for(work_of(problem), tuning));
 }
 
 }  // namespace
 
 Plan* blocks_backward(const Problem& problem, const Tuning& tuning) {
-  if (problem.keys == 0 || problem.queries == 0 || problem.heads == 0) return nullptr;
-  const Parts parts(problem, kWantedParts, tuning);
+  if (work_of(problem) == 0) return nullptr;
   return plan_of([=](const Call& call) {
-    const Operands operands(problem, call, 1);
-    const bool whole = parts.in_group == 1;  // then a task's sums need not outlive it
-    const int64_t pitch = SumWidths(problem).both() + 16;
-    const Matrix kept(whole ? 0 : parts.split.units * problem.keys, pitch);
-    call.parallel(parts.split.tasks, [&](int64_t task) {
-      const Matrix own(whole ? problem.keys : 0, pitch);
-      for (int64_t part = parts.split.of(task).begin; part < parts.split.of(task).end; ++part) {
-        serve_part(problem, operands, call, parts, part,
-                   whole ? own.all() : kept.from(part * problem.keys, 0));
-        if (whole) write_group(problem, call, part, 1, own.all());
-      }
-    });
-    if (whole) return true;
-    call.parallel(problem.batch * problem.groups, [&](int64_t unit) {
-      write_group(problem, call, unit, parts.in_group, kept.from(unit * parts.in_group * problem.keys, 0));
-    });
+    const Shared shared(problem, call, tuning);
+    goes_by_groups(problem, tuning) ? by_groups(shared, tuning) : ByBlocks(shared, tuning).run();
     return true;
   });
 }

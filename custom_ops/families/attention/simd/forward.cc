@@ -1,4 +1,4 @@
-// FusedAttention's vector kernel. Each query keeps a running maximum, sum and weighted sum of the values,
+// Attention's vector kernel. Each query keeps a running maximum, sum and weighted sum of the values,
 // which are scaled down whenever a block of keys raises the maximum.
 #include "families/attention/simd/scores.h"
 
@@ -21,8 +21,10 @@ struct Running {
 POOLGRAD_INLINE Floats base_of(Floats largest) { return largest == kNoScore ? Floats{} : largest; }
 
 // Turns the scores of a vector of queries into weights.
-void weigh(const Problem& problem, const Scores& scores, int64_t query, int64_t keys, Running& running) {
-  const Rows column = scores.all().from(0, query);
+void weigh(const Problem& problem, const Scores& scores, int64_t query, Running& running) {
+  const Range live = scores.live(query / kPanel);
+  const int64_t keys = length(live);
+  const Rows column = scores.all().from(live.begin, query);
   const Floats before = load(running.largest + query);
   Floats largest = before;
   for (int64_t key = 0; key < keys; ++key) largest = larger(load(column[key]), largest);
@@ -48,7 +50,10 @@ void weigh(const Problem& problem, const Scores& scores, int64_t query, int64_t 
 void write_results(const Problem& problem, const Call& call, Place place, int64_t queries, float factor,
                    Running& running) {
   for (int64_t query = 0; query < queries; query += kLanes<float>) {
-    const Floats sum = load(running.sums + query), share = factor / sum;
+    Floats sum = load(running.sums + query);
+    if (problem.plain_softmax) sum = sum == 0.0F ? splat(__builtin_nanf("")) : sum;
+    store(running.sums + query, sum);
+    const Floats share = factor / sum;
     const Rows values = running.values.from(0, query);
     for (int64_t row = 0, end = running.width; row < end; ++row)
       store(values[row], keep(sum != 0.0F, load(values[row]) * share));
@@ -63,40 +68,53 @@ void write_results(const Problem& problem, const Call& call, Place place, int64_
   }
 }
 
-void attend(const Problem& problem, const Operands& operands, const Call& call, Place place,
-            const GroupRows& keys, const GroupRows& values) {
-  Scores scores(problem, operands, place);
+void attend(const Shared& shared, Place place, ConstRows keys, ConstRows values) {
+  const Problem& problem = shared.problem;
+  Scores scores(shared, place, keys);
   Running running(problem.value_width);
-  for (int64_t first_key = 0; first_key < scores.keys_seen(); first_key += kKeyBlock) {
-    scores.begin(first_key, running.largest);
+  // A finite mask rules keys out only beside a far larger score, so the blocks that it shows come first.
+  const Range seen = scores.keys_seen();
+  const int64_t blocks = ceil_div(length(seen), kKeyBlock);
+  const int64_t start = (scores.first_key_shown() - seen.begin) / kKeyBlock;
+  for (int64_t block = 0; block < blocks; ++block) {
+    const int64_t first_key = seen.begin + (start + block) % blocks * kKeyBlock;
+    if (!scores.begin(first_key, running.largest)) continue;
     for (int64_t panel = 0; panel < scores.panels(); ++panel) {
-      const int64_t live = scores.live(panel), first = panel * kPanel;
-      if (live == 0) continue;
-      const Rows weights = scores.compute(panel, keys.from(first_key));
-      for (int64_t query = first; query < first + kPanel; query += kLanes<float>)
-        weigh(problem, scores, query, live, running);
-      multiply(transposed(values.from(first_key)), weights, problem.value_width, live,
-               running.values.from(0, first), true);
+      const Range live = scores.live(panel);
+      const int64_t first = panel * kPanel;
+      if (length(live) == 0) continue;
+      scores.compute(panel);
+      for (int64_t query = first; query < first + kPanel; query += kL) weigh(problem, scores, query, running);
+      multiply(transposed(values.from(first_key + live.begin, 0)), scores.all().from(live.begin, first),
+               problem.value_width, length(live), running.values.from(0, first), true);
     }
   }
-  write_results(problem, call, place, scores.queries(), operands.mask.factor, running);
+  write_results(problem, shared.call, place, scores.queries(), shared.operands.dropout.factor, running);
+}
+
+// A group's blocks of queries are dealt in turn to its parts, which evens out a causal mask.
+void serve_part(const Shared& shared, int64_t unit, int64_t part, int64_t parts) {
+  const Problem& problem = shared.problem;
+  const Place group = place_in_group(problem, unit, 0, 0);
+  const GroupRows keys(shared.operands.k, problem.k, group, problem.keys, problem.key_width);
+  const GroupRows values(shared.operands.v, problem.v, group, problem.keys, problem.value_width);
+  for (int64_t block = part; block < blocks_in_group(problem); block += parts)
+    attend(shared, place_of_block(problem, unit, block), keys.all(), values.all());
 }
 
 }  // namespace
 
 Plan* blocks(const Problem& problem, const Tuning& tuning) {
   if (problem.keys == 0) return nullptr;
-  const Parts parts(problem, 4 * tuning.cores, tuning);
+  const int64_t units = problem.batch * problem.groups;
+  const int64_t wanted = min(4 * tuning.cores, 1 + work_of(problem) / tuning.task_bytes);
+  const int64_t parts = min(blocks_in_group(problem), ceil_div(wanted, units));
+  const Split split(units * parts, work_of(problem), tuning);
   return plan_of([=](const Call& call) {
-    const Operands operands(problem, call, 0);
-    call.parallel(parts.split.tasks, [&](int64_t task) {
-      for (int64_t part = parts.split.of(task).begin; part < parts.split.of(task).end; ++part) {
-        const Place group = place_in_group(problem, part / parts.in_group, 0, 0);
-        const GroupRows keys(operands.k, problem.k, group, problem.keys, problem.key_width);
-        const GroupRows values(operands.v, problem.v, group, problem.keys, problem.value_width);
-        parts.for_each_block(problem, part,
-                             [&](Place place) { attend(problem, operands, call, place, keys, values); });
-      }
+    const Shared shared(problem, call, tuning);
+    call.parallel(split.tasks, [&](int64_t task) {
+      for (int64_t part = split.of(task).begin; part < split.of(task).end; ++part)
+        serve_part(shared, part / parts, part % parts, parts);
     });
     return true;
   });

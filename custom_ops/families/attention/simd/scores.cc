@@ -1,113 +1,202 @@
 #include "families/attention/simd/scores.h"
 
+#include "simd/tanh.h"
+
 namespace poolgrad::attention::POOLGRAD_ISA {
 namespace {
 
-// As many bytes as an elementwise kernel would move in the same time.
-int64_t work_of(const Problem& problem) {
-  return 32 * problem.batch * problem.heads * problem.queries * problem.keys;
+// With inf for NaN, which a maximum would lose.
+POOLGRAD_INLINE Floats size_of(Floats x) { return smaller(magnitude(x), splat(-kNoScore)); }
+
+float least_of(const float* numbers, int64_t count) {
+  float least = numbers[0];
+  for (int64_t i = 1; i < count && !__builtin_isnan(least); ++i)
+    least = least <= numbers[i] ? least : numbers[i];
+  return least;
 }
 
-template <class Replacement>
-POOLGRAD_INLINE void replace_where_filled(Rows fills, int64_t keys, Rows panel, Replacement replacement) {
-  for (int64_t key = 0; key < keys; ++key) {
-    for (int64_t query = 0; query < kPanel; query += kLanes<float>) {
-      const Floats fill = load(fills[key] + query);
-      store(panel[key] + query, fill == 0.0F ? load(panel[key] + query) : replacement(fill));
-    }
+// Calls visit(key, query) for each vector in some rows of a panel.
+template <class Visit>
+POOLGRAD_INLINE void for_each_in_panel(Range keys, Visit visit) {
+  for (int64_t key = keys.begin; key < keys.end; ++key) {
+    POOLGRAD_UNROLL
+    for (int64_t query = 0; query < kPanel; query += kL) visit(key, query);
   }
 }
 
 }  // namespace
 
-GroupRows::GroupRows(const float* tensor, const Steps& steps, Place at, int64_t keys, int64_t width)
-    : copy_(steps.time == width ? 0 : keys, width),
-      rows_{tensor + steps.at(at.entry, at.group, 0), steps.time} {
-  if (steps.time == width) return;
-  for (int64_t key = 0; key < keys; ++key) copy_row(rows_[key], width, 1, copy_[key], width);
-  rows_ = copy_.all();
-}
-
-Parts::Parts(const Problem& problem, int64_t wanted, const Tuning& tuning)
-    : blocks_in_head(ceil_div(problem.queries, kQueryBlock)),
-      blocks_in_group(blocks_in_head * (problem.heads / problem.groups)),
-      in_group(min(blocks_in_group, ceil_div(min(wanted, 1 + work_of(problem) / tuning.task_bytes),
-                                             problem.batch * problem.groups))),
-      split(problem.batch * problem.groups * in_group, work_of(problem), tuning) {}
-
-Scores::Scores(const Problem& problem, const Operands& operands, Place place)
-    : problem_(problem),
-      operands_(operands),
+Scores::Scores(const Shared& shared, Place place, ConstRows keys)
+    : problem_(shared.problem),
+      operands_(shared.operands),
       place_(place),
-      queries_(min(kQueryBlock, problem.queries - place.time)),
-      scaled_queries_(problem.key_width),
+      keys_(keys),
+      queries_(min(kQueryBlock, problem_.queries - place.time)),
+      scaled_queries_(problem_.key_width),
       scores_(kKeyBlock),
-      fills_(problem.overwrites ? kKeyBlock : 0) {
-  const ConstRows q = {operands.q + problem.q.at(place.entry, place.head, place.time), problem.q.time};
-  transpose(q, queries_, problem.key_width, problem.scale, scaled_queries_.all(), panels() * kPanel);
+      slopes_(problem_.softcap == 0 ? 0 : kKeyBlock, kPanel),
+      spare_(problem_.overwrites_bias ? kKeyBlock : 0, kPanel) {
+  const ConstRows q = {operands_.q + problem_.q.at(place.entry, place.head, place.time), problem_.q.time};
+  transpose(q, queries_, problem_.key_width, problem_.scale, scaled_queries_.all(), panels() * kPanel);
+  for (int64_t panel = 0; panel < panels(); ++panel, place.time += kPanel) {
+    biases_[panel] = shared.bias.at(place);
+    masks_[panel] = shared.mask.at(place);
+  }
 }
 
-void Scores::load_bias(int64_t keys) const {
-  const int64_t key_step = problem_.bias_key_step, columns = panels() * kPanel;
-  const ConstRows bias = {
-      operands_.bias + problem_.bias.at(place_.entry, place_.head, place_.time) + first_key_ * key_step,
-      problem_.bias.time};
-  const Rows to = biases();
-  if (bias.pitch != 0 && key_step != 0) return transpose(bias, queries_, keys, 1, to, columns, kNoScore);
-  for (int64_t key = 0; key < keys; ++key) {
-    if (bias.pitch != 0) {
-      copy_row(bias.data, queries_, 1, to[key], columns);
-      continue;
+// No score of a vector of keys is higher, if no product is larger. Rounding keeps the order of sums.
+Floats Scores::highest(int64_t panel, int64_t key, float product) const {
+  const Floats mask = masks_[panel].top(key);
+  if (problem_.overwrites) return mask < 0.0F ? mask : splat(-kNoScore);
+  const Floats bias = biases_[panel].top(key);
+  if (problem_.overwrites_bias) return product + (mask < 0.0F ? mask : larger(bias, mask));
+  return product + bias + mask;
+}
+
+int64_t Scores::first_key_shown() const {
+  constexpr float kHiding = -1e3F;
+  for (int64_t key = keys_seen().begin; key < keys_seen().end; key += kL) {
+    if (largest_lane(highest(0, key, 0)) > kHiding) return key;
+  }
+  return keys_seen().begin;
+}
+
+// Takes from both ends the keys whose weights are exactly 0, and returns whether there were any.
+bool Scores::trim(int64_t panel, Range& keys, float least, float product) const {
+  const auto is_ruled_out = [&](int64_t key) {
+    const float top = largest_lane(smaller(highest(panel, first_key_ + key, product), splat(-kNoScore)));
+    return top - least < kLeastExponent || (top == kNoScore && least == kNoScore);
+  };
+  const int64_t before = length(keys);
+  while (length(keys) > 0 && is_ruled_out(keys.begin)) keys.begin = min(keys.end, keys.begin + kL);
+  while (length(keys) > kL && is_ruled_out(keys.end - kL)) keys.end -= kL;
+  return length(keys) < before;
+}
+
+// A bound on the block's products, which the cap can only shrink.
+float Scores::largest_product(int64_t keys) {
+  if (query_size_ < 0) {
+    Floats most{};
+    for (int64_t query = 0; query < queries_; query += kL) {
+      Floats sum{};
+      for (int64_t i = 0; i < problem_.key_width; ++i) sum += magnitude(load(scaled_queries_[i] + query));
+      most = larger(size_of(sum), most);
     }
-    const Floats value = splat(bias.data[key * key_step]);
-    for (int64_t query = 0; query < columns; query += kLanes<float>) store(to[key] + query, value);
+    query_size_ = largest_lane(most);
   }
+  Floats most{};
+  for (int64_t key = first_key_; key < first_key_ + keys; ++key) {
+    Floats row{};
+    for_each_vector({0, problem_.key_width},
+                    [&](auto at) POOLGRAD_INLINED { row = larger(size_of(at.load(keys_[key])), row); });
+    most = larger(row, most);
+  }
+  return 2 * query_size_ * largest_lane(most);  // twice, for the rounding
 }
 
-// A finite bias rules a key out only beside a far larger score: a row that is all -3.4e38 attends evenly.
-bool Scores::is_ruled_out(int64_t key, int64_t panel, const float* largest) const {
-  constexpr float kBeyondAnyProduct = 1e35F;
-  Floats alive{};
-  for (int64_t query = panel * kPanel; query < (panel + 1) * kPanel; query += kLanes<float>) {
-    alive = load(biases()[key] + query) <= load(largest + query) - kBeyondAnyProduct ? alive : splat(1.0F);
-  }
-  return largest_lane(alive) == 0;
-}
-
-void Scores::begin(int64_t first_key, const float* largest) {
+bool Scores::begin(int64_t first_key, const float* largest) {
   first_key_ = first_key;
-  const int64_t keys = min(kKeyBlock, keys_seen() - first_key);
-  if (operands_.bias) load_bias(keys);
-  for (int64_t panel = 0, least = 0; panel < panels(); ++panel) {
-    int64_t live = problem_.causal ? min(keys, place_.time + (panel + 1) * kPanel - first_key) : keys;
-    while (operands_.bias && live > least && is_ruled_out(live - 1, panel, largest)) --live;
-    live_[panel] = least = max(least, live);
+  const int64_t keys = min(kKeyBlock, keys_seen().end - first_key);
+  float product = problem_.overwrites ? 0 : -1;  // found only if the terms alone would rule a key out
+  for (int64_t panel = 0; panel < panels(); ++panel) {
+    const int64_t first = panel * kPanel, count = min(kPanel, queries_ - first);
+    const Range seen = problem_.seen_by({place_.time + first, place_.time + first + count});
+    Range& live = live_[panel];
+    live.end = max(0, min(keys, seen.end - first_key));
+    live.begin = min(live.end, max(0, seen.begin - first_key));
+    if (operands_.bias || operands_.mask) {
+      const float least = least_of(largest + first, count);
+      if (Range trial = live; product < 0 && trim(panel, trial, least, 0)) product = largest_product(keys);
+      if (product >= 0) trim(panel, live, least, product);
+    }
+    if (length(live) == 0) live = {keys, 0};
   }
+  for (int64_t panel = 1; panel < panels(); ++panel)
+    live_[panel].end = max(live_[panel].end, live_[panel - 1].end);
+  for (int64_t panel = panels() - 2; panel >= 0; --panel)
+    live_[panel].begin = min(live_[panel].begin, live_[panel + 1].begin);
+  bool counts = false;
+  for (int64_t panel = 0; panel < panels(); ++panel) {
+    live_[panel].begin = min(live_[panel].begin, live_[panel].end);
+    counts |= length(live_[panel]) > 0;
+  }
+  return counts;
 }
 
-Rows Scores::compute(int64_t panel, ConstRows keys) const {
-  const Rows scores = scores_.from(0, panel * kPanel);
-  multiply(row_major(keys), scaled_queries_.from(0, panel * kPanel), live(panel), problem_.key_width, scores,
-           operands_.bias != nullptr && !problem_.overwrites);
-  if (problem_.overwrites) {
-    replace_where_filled(fills_.from(0, panel * kPanel), live(panel), scores,
-                         [](Floats fill) { return fill; });
+void Scores::cap(Rows scores, Range keys) const {
+  const float cap = problem_.softcap, inverse = 1 / cap;
+  const Rows slopes = slopes_.all();
+  for_each_in_panel(keys, [&](int64_t key, int64_t query) POOLGRAD_INLINED {
+    const Floats level = hyperbolic_tangent(load(scores[key] + query) * inverse);
+    store(scores[key] + query, level * cap);
+    store(slopes[key] + query, multiply_add(-level, level, splat(1.0F)));
+  });
+}
+
+void Scores::add_terms(int64_t panel) const {
+  const Range keys = live(panel);
+  const Rows scores = scores_.from(0, panel * kPanel), both = spare_.all();
+  const PanelTerm bias = biases_[panel].from(first_key_), mask = masks_[panel].from(first_key_);
+  if (!problem_.overwrites_bias || mask.is_zero(keys)) {
+    bias.add_to(scores, keys);
+    return problem_.overwrites ? mask.overwrite(scores, keys) : mask.add_to(scores, keys);
   }
-  if (!problem_.causal) return scores;
-  const int64_t diagonal = place_.time + panel * kPanel - first_key_;  // the first query's last key
-  for (int64_t key = max(0, diagonal + 1); key < live(panel); ++key) {
-    for (int64_t query = 0; query < kPanel; query += kLanes<float>) {
-      const auto unseen = lane_numbers<int32_t>() < static_cast<int32_t>(key - diagonal - query);
-      store(scores[key] + query, unseen ? splat(kNoScore) : load(scores[key] + query));
+  spare_.clear();
+  bias.add_to(both, keys);
+  mask.overwrite(both, keys);
+  for_each_in_panel(keys, [&](int64_t key, int64_t query) POOLGRAD_INLINED {
+    store(scores[key] + query, load(scores[key] + query) + load(both[key] + query));
+  });
+}
+
+void Scores::hide_beyond_window(int64_t panel) const {
+  const Range keys = live(panel);
+  for (int64_t query = panel * kPanel; query < (panel + 1) * kPanel; query += kL) {
+    const Rows column = scores_.from(0, query);
+    const int64_t own = place_.time + query - first_key_;  // the first lane's place among the block's keys
+    const int64_t first = own - problem_.behind, last = own + problem_.ahead;  // of its keys
+    for (int64_t key = max(keys.begin, last + 1); key < keys.end; ++key) {
+      const auto unseen = lane_numbers<int32_t>() < static_cast<int32_t>(min(kL, key - last));
+      store(column[key], unseen ? splat(kNoScore) : load(column[key]));
+    }
+    for (int64_t key = keys.begin; key < min(keys.end, first + kL - 1); ++key) {
+      const auto unseen = lane_numbers<int32_t>() > static_cast<int32_t>(max(-1, key - first));
+      store(column[key], unseen ? splat(kNoScore) : load(column[key]));
     }
   }
-  return scores;
 }
 
-void Scores::clear_overwritten(int64_t panel, Rows gradients) const {
-  if (!problem_.overwrites) return;
-  replace_where_filled(fills_.from(0, panel * kPanel), live(panel), gradients,
-                       [](Floats) { return Floats{}; });
+void Scores::compute(int64_t panel) const {
+  const Range keys = live(panel);
+  const Rows scores = scores_.from(0, panel * kPanel);
+  multiply(row_major(keys_.from(first_key_ + keys.begin, 0)), scaled_queries_.from(0, panel * kPanel),
+           length(keys), problem_.key_width, scores.from(keys.begin, 0), false);
+  if (problem_.softcap != 0) cap(scores, keys);
+  add_terms(panel);
+  hide_beyond_window(panel);
+}
+
+void Scores::pass_back(int64_t panel, Rows gradients, Rows d_bias) const {
+  const Range keys = live(panel);
+  const PanelTerm mask = masks_[panel].from(first_key_);
+  if (problem_.overwrites) mask.clear(gradients, keys);
+  if (d_bias.data) {
+    Rows shown = gradients;
+    if (problem_.overwrites_bias && !mask.is_zero(keys)) {
+      shown = spare_.all();
+      for_each_in_panel(keys, [&](int64_t key, int64_t query) POOLGRAD_INLINED {
+        store(shown[key] + query, load(gradients[key] + query));
+      });
+      mask.clear(shown, keys);
+    }
+    transpose(shown.from(keys.begin, 0), length(keys), min(kPanel, queries_ - panel * kPanel), 1,
+              d_bias.from(panel * kPanel, first_key_ + keys.begin), length(keys));
+  }
+  if (problem_.softcap == 0) return;
+  const Rows slopes = slopes_.all();
+  for_each_in_panel(keys, [&](int64_t key, int64_t query) POOLGRAD_INLINED {
+    store(gradients[key] + query, load(gradients[key] + query) * load(slopes[key] + query));
+  });
 }
 
 }  // namespace poolgrad::attention::POOLGRAD_ISA

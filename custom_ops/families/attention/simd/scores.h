@@ -1,115 +1,64 @@
-// Scores, a block at a time. A block has a row for each key and a column for each query, so that a softmax
-// never looks across lanes, and K and V need no transposing.
+// Scores, a block at a time.
 #pragma once
 
-#include "families/attention/problem.h"
+#include "families/attention/simd/terms.h"
 #include "families/dropout/simd/hashes.h"
-#include "gemm/simd/packing.h"
-#include "gemm/simd/strided.h"
-#include "simd/functions.h"
 
 namespace poolgrad::attention::POOLGRAD_ISA {
-
-using namespace gemm::POOLGRAD_ISA;
-using Rows = gemm::View<float>;
-using ConstRows = gemm::View<const float>;
-
-constexpr int64_t kQueryBlock = 64, kKeyBlock = 96;
-constexpr int64_t kPanels = kQueryBlock / kPanel;
-constexpr float kNoScore = -__builtin_inff();
-
-// Rows in scratch.
-class Matrix {
- public:
-  Matrix(int64_t rows, int64_t pitch)
-      : scratch_(rows * pitch * kSize<float>), bytes_(rows * pitch * kSize<float>), pitch_(pitch) {}
-
-  // With a column for each of a block's queries. The spare ones spread a panel over the cache's sets.
-  explicit Matrix(int64_t rows) : Matrix(rows, kQueryBlock + 16) {}
-
-  Rows from(int64_t row, int64_t column) const {
-    return Rows{scratch_.as<float>(), pitch_}.from(row, column);
-  }
-  Rows all() const { return from(0, 0); }
-  float* operator[](int64_t row) const { return all()[row]; }
-  void clear() const { std::memset(scratch_.as<float>(), 0, bytes_); }
-
- private:
-  Scratch scratch_;
-  int64_t bytes_, pitch_;
-};
-
-// One group's keys or values. Rows that lie apart are copied together, or they would crowd a few cache sets.
-class GroupRows {
- public:
-  GroupRows(const float* tensor, const Steps& steps, Place at, int64_t keys, int64_t width);
-
-  ConstRows from(int64_t key) const { return rows_.from(key, 0); }
-
- private:
-  Matrix copy_;
-  ConstRows rows_;
-};
-
-// A group's blocks of queries are dealt in turn to its parts, which evens out a causal mask.
-struct Parts {
-  // Makes about `wanted` parts in all, if there are fewer groups and enough work.
-  Parts(const Problem& problem, int64_t wanted, const Tuning& tuning);
-
-  // Calls visit(place) for the first query of each block of a part, which is flat in [batch, groups, parts].
-  template <class Visit>
-  void for_each_block(const Problem& problem, int64_t part, const Visit& visit) const {
-    for (int64_t block = part % in_group; block < blocks_in_group; block += in_group) {
-      visit(place_in_group(problem, part / in_group, block / blocks_in_head,
-                           block % blocks_in_head * kQueryBlock));
-    }
-  }
-
-  int64_t blocks_in_head, blocks_in_group, in_group;
-  Split split;
-};
 
 // One block of queries, against each block of keys in turn. Both directions get the same bits from it.
 class Scores {
  public:
-  Scores(const Problem& problem, const Operands& operands, Place place);
+  Scores(const Shared& shared, Place place, ConstRows keys);
 
   int64_t queries() const { return queries_; }
   int64_t panels() const { return ceil_div(queries_, kPanel); }
-  int64_t keys_seen() const {
-    return problem_.causal ? min(problem_.keys, place_.time + queries_) : problem_.keys;
-  }
+  Range keys_seen() const { return problem_.seen_by({place_.time, place_.time + queries_}); }
 
-  // Moves to a block of keys. `largest` holds, for each query, a score that it is known to reach.
-  void begin(int64_t first_key, const float* largest);
+  // The first of those that no term seems to hide from the first panel, or else the first of all.
+  int64_t first_key_shown() const;
 
-  // How many of the block's keys may count for a panel. It never falls from one panel to the next.
-  int64_t live(int64_t panel) const { return live_[panel]; }
+  // Moves to the keys from this one on, and returns whether any of them counts. `largest` holds, for each
+  // query, a score that it is known to reach.
+  bool begin(int64_t first_key, const float* largest);
 
-  // Works out a panel's live rows, given the block's keys.
-  Rows compute(int64_t panel, ConstRows keys) const;
+  // The block's keys that may count for a panel. The panels for which one key counts are neighbours.
+  Range live(int64_t panel) const { return live_[panel]; }
 
-  // Zeroes a panel's gradients where the bias took the score's place.
-  void clear_overwritten(int64_t panel, Rows gradients) const;
+  // Works out a panel's live rows.
+  void compute(int64_t panel) const;
+
+  // Turns the gradients of a panel's scores into those of its products. Writes those of the bias to
+  // `d_bias`, a row for each of the block's queries, unless that has no data.
+  void pass_back(int64_t panel, Rows gradients, Rows d_bias) const;
 
   Rows all() const { return scores_.all(); }
 
-  // The dropout mask of a vector of queries, key after key.
+  // The dropout mask of a vector of queries, key after key from the first live one.
   POOLGRAD_INLINED dropout::POOLGRAD_ISA::Hashes hashes(int64_t query) const {
-    return {operands_.mask, (place_.row + query) * problem_.keys + first_key_, problem_.keys, 1};
+    const int64_t key = first_key_ + live(query / kPanel).begin;
+    return {operands_.dropout, (place_.row + query) * problem_.keys + key, problem_.keys, 1};
   }
 
  private:
-  Rows biases() const { return problem_.overwrites ? fills_.all() : scores_.all(); }
-  void load_bias(int64_t keys) const;
-  bool is_ruled_out(int64_t key, int64_t panel, const float* largest) const;
+  Floats highest(int64_t panel, int64_t key, float product) const;
+  bool trim(int64_t panel, Range& keys, float least, float product) const;
+  float largest_product(int64_t keys);
+  void cap(Rows scores, Range keys) const;
+  void add_terms(int64_t panel) const;
+  void hide_beyond_window(int64_t panel) const;
 
   const Problem& problem_;
   const Operands& operands_;
   Place place_;
-  int64_t queries_, first_key_ = 0, live_[kPanels] = {};
+  ConstRows keys_;
+  int64_t queries_, first_key_ = 0;
+  float query_size_ = -1;  // bounds the sum of a scaled query's magnitudes, once it is needed
+  Range live_[kPanels] = {};
+  PanelTerm biases_[kPanels] = {}, masks_[kPanels] = {};
   Matrix scaled_queries_, scores_;
-  Matrix fills_;  // a bias that overwrites; one that is added starts out in `scores_`
+  Matrix slopes_;  // of the soft cap, for the last panel
+  Matrix spare_;   // a panel, for a mask that overwrites the bias
 };
 
 }  // namespace poolgrad::attention::POOLGRAD_ISA

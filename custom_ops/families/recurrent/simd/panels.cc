@@ -3,7 +3,7 @@
 #include "families/recurrent/sweep.h"
 #include "gemm/simd/packing.h"
 #include "gemm/simd/strided.h"
-#include "simd/functions.h"
+#include "simd/tanh.h"
 
 namespace poolgrad::recurrent::POOLGRAD_ISA {
 namespace {
@@ -23,12 +23,7 @@ struct Vectors {
 
   POOLGRAD_INLINE static Floats exp(Floats x) { return bounded_exponential(clamped(x, -80, 80)); }
   POOLGRAD_INLINE static Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
-
-  // Near 0 the quotient would cancel, so the series takes over.
-  POOLGRAD_INLINE static Floats tanh(Floats x) {
-    const Floats series = x * polynomial(x * x, 1.0F, -1.0F / 3, 2.0F / 15, -17.0F / 315);
-    return magnitude(x) < 0.25F ? series : 1.0F - 2.0F / (1.0F + exp(x + x));
-  }
+  POOLGRAD_INLINE static Floats tanh(Floats x) { return hyperbolic_tangent(x); }
 
   static Floats softplus(Floats x) {
     const Floats small = exp(-magnitude(x));

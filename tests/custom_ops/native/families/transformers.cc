@@ -35,15 +35,21 @@ void draw_dropout(Choices& choices, Trial& trial) {
   };
 }
 
-// Rules out the later keys, the earlier ones, a triangle or a scattering.
+bool is_gradient(const Trial& trial) {
+  return trial.is("FusedAttentionGrad") || trial.is("BiasedAttentionGrad");
+}
+bool is_biased(const Trial& trial) { return trial.is("BiasedAttention") || trial.is("BiasedAttentionGrad"); }
+
+// Rules out the later keys, the earlier ones, a triangle, a scattering or all but a band.
 void fill_bias(Tensor& bias, bool overwrites, Random& random) {
   if (bias.size() == 0) return;
   const int64_t keys = bias.shape()[3], edge = static_cast<int64_t>(random()) % keys,
-                pattern = static_cast<int64_t>(random() % 4);
+                pattern = static_cast<int64_t>(random() % 5);
   const double nothing = random() % 2 == 0 ? -INFINITY : -FLT_MAX;
   for (int64_t i = 0; i < bias.size(); ++i) {
     const int64_t key = i % keys, query = i / keys % bias.shape()[2];
-    const bool hidden[] = {key > edge, key < edge, key >= query, random() % 3 == 0};
+    const bool hidden[] = {key > edge,
+                           key<edge, key >= query, random() % 3 == 0, std::abs(key - query)> edge};
     if (overwrites && random() % 8 != 0) bias.set(i, 0);
     if (hidden[pattern]) bias.set(i, nothing);
   }
@@ -51,18 +57,22 @@ void fill_bias(Tensor& bias, bool overwrites, Random& random) {
 
 // The gradient gets the forward pass's true results, but for a Y that keeps the gradients from cancelling.
 void fill_attention(const Trial& trial, Tensors& inputs, Random& random) {
-  const int first = trial.is("FusedAttention") ? 0 : 1;
-  fill_bias(inputs[first + 3], trial.attributes.flag("overwrites"), random);
+  const int first = is_gradient(trial) ? 1 : 0, count = is_biased(trial) ? 6 : 5;
+  const bool overwrites =
+      trial.attributes.flag("overwrites") || (is_biased(trial) && trial.attributes.flag("overwrites_bias"));
+  fill_bias(inputs[first + 3], overwrites, random);
+  if (is_biased(trial) && random() % 4 == 0) fill_bias(inputs[first + 5], false, random);
   fill_key(inputs[first + 4], false, random);
   if (first == 1) {
-    Trial forward(operator_named("FusedAttention"), ElementType::Float32);
+    Trial forward(operator_named(is_biased(trial) ? "BiasedAttention" : "FusedAttention"),
+                  ElementType::Float32);
     forward.attributes = trial.attributes;
     Tensors operands;
-    for (int i = 0; i < 5; ++i) {
+    for (int i = 0; i < count; ++i) {
       forward.inputs.shapes[i] = inputs[i + 1].shape();
       operands.emplace_back(inputs[i + 1].type(), inputs[i + 1].shape(), inputs[i + 1].values());
     }
-    inputs[7] = std::move(run_general(forward, operands)[1]);
+    inputs[count + 2] = std::move(run_general(forward, operands)[1]);
   }
   if (trial.stray && random() % 4 == 0) fill_key(inputs[first + 4], true, random);
 }
@@ -72,12 +82,20 @@ void draw_attention(Choices& choices, Trial& trial) {
   trial.set({"time_first", time_first ? 1 : 0});
   trial.set({"causal", choices.one_in(2) ? 1 : 0});
   trial.set({"overwrites", choices.one_in(3) ? 1 : 0});
+  if (is_biased(trial))
+    trial.set({"overwrites_bias", !trial.attributes.flag("overwrites") && choices.one_in(3) ? 1 : 0});
+  if (trial.is("BiasedAttentionGrad")) trial.set({"frozen_bias", choices.one_in(6) ? 1 : 0});
+  for (const char* side : {"left_window_size", "right_window_size"})
+    trial.set({side, choices.one_in(3) ? static_cast<int>(choices.between(0, 120)) : -1});
   const int64_t longest = is_long ? 210 : 40, widest = is_long ? 9 : 36;
   Shape sizes = {choices.between(1, is_long ? 1 : 2), choices.between(1, 2),      choices.between(0, longest),
                  choices.between(0, longest),         choices.between(2, widest), choices.between(2, widest)};
   sometimes_spoil(choices, trial, sizes);
   // A huge scale would make the weights hang on the last bit of each score.
   trial.set({"scale", choices.one_in(2) ? 1.0F : -0.3F});
+  trial.set({"softcap", choices.one_in(3) ? 1.5F : 0.0F});
+  // Which keys' gradients a row of NaN reaches depends on the blocks.
+  trial.set({"plain_softmax", !is_gradient(trial) && choices.one_in(3) ? 1 : 0});
   if (trial.attributes.real("ratio") == 0) trial.set({"ratio", choices.pick(kRatios)});
 
   const int64_t batch = sizes[0], groups = sizes[1], queries = sizes[2], keys = sizes[3];
@@ -85,24 +103,31 @@ void draw_attention(Choices& choices, Trial& trial) {
   const auto laid_out = [&](int64_t count, int64_t time, int64_t width) {
     return time_first ? Shape{batch, time, count, width} : Shape{batch, count, time, width};
   };
-  Shape bias = {batch, heads, queries, keys};
-  trial.cost = 8 * static_cast<double>(checked_count("the scores", bias));
-  for (int64_t& size : bias) size = choices.one_in(3) ? 1 : size;
+  const Shape scores = {batch, heads, queries, keys};
+  trial.cost = 8 * static_cast<double>(checked_count("the scores", scores));
+  const auto term = [&](int64_t odds_of_none) {
+    Shape shape = scores;
+    for (int64_t& size : shape) size = choices.one_in(3) ? 1 : size;
+    return choices.one_in(odds_of_none) ? absent() : shape;
+  };
   const int64_t value_width = choices.one_in(2) ? sizes[4] : sizes[5];
   Shapes& shapes = trial.inputs.shapes;
   shapes = {laid_out(heads, queries, sizes[4]),
             laid_out(groups, keys, sizes[4]),
             laid_out(groups, keys, value_width),
-            choices.one_in(3) ? absent() : bias,
+            term(3),
             {4}};
-  if (trial.is("FusedAttentionGrad")) {
+  if (is_biased(trial)) shapes.push_back(term(8));
+  if (is_gradient(trial)) {
     const Shape y = laid_out(heads, queries, value_width);
     shapes.insert(shapes.begin(), y);
     shapes.insert(shapes.end(), {y, {batch, heads, queries, 2}});
   }
   // Whether a NaN behind a mask reaches a result depends on the blocks.
   if (trial.values == Values::NonFinite) trial.values = Values::Spread;
-  trial.term_size = 0.1;
+  // The terms of a bias for whole rows all but cancel.
+  const bool has_row_bias = trial.is("BiasedAttentionGrad") && shapes[6].back() == 1;
+  trial.term_size = has_row_bias ? 2 : 0.1;
   trial.fill = fill_attention;
 }
 
@@ -135,7 +160,8 @@ void draw_embedding(Choices& choices, Trial& trial) {
 
 [[maybe_unused]] const bool kRegistered =
     register_drawer({"SeededDropout"}, draw_dropout) &&
-    register_drawer({"FusedAttention", "FusedAttentionGrad"}, draw_attention) &&
+    register_drawer({"FusedAttention", "FusedAttentionGrad", "BiasedAttention", "BiasedAttentionGrad"},
+                    draw_attention) &&
     register_drawer({"CrossEntropy"}, draw_cross_entropy) &&
     register_drawer({"EmbeddingGrad"}, draw_embedding);
 
