@@ -11,9 +11,7 @@ from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement, Rule
-from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import (
     OpKey,
     attributes,
@@ -32,6 +30,7 @@ from onnx_poolgrad.operators.convolution.geometry import (
 from onnx_poolgrad.operators.pooling.sweeps import window_sweeps
 from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.operators.stock_norms import Norm, layer_norm, like
+from onnx_poolgrad.rewrites.fuse import products
 from onnx_poolgrad.rewrites.fuse.layout import is_handed_on, moved_inputs
 
 
@@ -107,39 +106,6 @@ def _average_pool(b: Builder, node: ir.Node) -> Replacement | None:
     return b.channels_first(y)
 
 
-def _untransposed(w: ir.Value) -> tuple[ir.Value, bool]:
-    node = made_by(w, "Transpose")
-    is_flipped = node is not None and tuple(attributes(node).get("perm", (1, 0))) == (1, 0)
-    return (required_inputs(node, 1)[0], True) if node and is_flipped else (w, False)
-
-
-def _matrix_product(b: Builder, node: ir.Node) -> Replacement | None:
-    (x, w), bias, given = required_inputs(node, 2), optional_input(node, 2), attributes(node)
-    ranks = [len(dims_of(value)) for value in (x, w)]
-    is_scaled = given.get("alpha", 1) != 1 or given.get("beta", 1) != 1
-    if ranks[0] < 2 or ranks[1] != 2 or is_scaled:
-        return None
-    if given.get("transA"):
-        if bias is not None or given.get("transB") or ranks[0] != 2:
-            return None
-        return b.multi("MatrixProductWeightGrad", w, x, outputs=2, domain=DOMAIN)[0]
-    w, is_flipped = _untransposed(w)
-    is_flipped ^= bool(given.get("transB"))
-    y = b.op("MatrixProduct", x, w, b.absent(x), domain=DOMAIN, transposed=is_flipped or None)
-    return y if bias is None else b.Add(y, bias)
-
-
-def _flipped_weight_gradient(b: Builder, node: ir.Node) -> Replacement | None:
-    source, is_flipped = _untransposed(node.outputs[0])
-    maker = made_by(source, "MatrixProductWeightGrad", domain=DOMAIN)
-    if not is_flipped or maker is None or len(source.uses()) > 1:
-        return None
-    flipped = not attributes(maker).get("transposed")
-    return b.multi(
-        "MatrixProductWeightGrad", *maker.inputs, outputs=2, domain=DOMAIN, transposed=flipped or None
-    )[0]
-
-
 def _norm(b: Builder, node: ir.Node) -> Replacement | None:
     is_batch_norm = node.op_type == "BatchNormalization"
     if is_batch_norm and (len(node.outputs) > 1 or attributes(node).get("training_mode")):
@@ -167,9 +133,10 @@ def _activation(b: Builder, node: ir.Node) -> Replacement | None:
 _FORMS: dict[OpKey, Rule] = {
     ("", "AveragePool"): _average_pool,
     **{("", name): _conv for name in traits.CONVOLUTIONS},
-    **{("", name): _matrix_product for name in traits.MATRIX_PRODUCTS},
+    **{("", name): products.matrix_product for name in traits.MATRIX_PRODUCTS},
+    ("", "Einsum"): products.einsum,
     ("", "Sum"): lambda b, node: functools.reduce(b.Add, required_inputs(node, len(node.inputs))),
-    ("", "Transpose"): _flipped_weight_gradient,
+    ("", "Transpose"): products.flipped_weight_gradient,
     **{("", name): _norm for name in (*traits.CHANNEL_NORMS, "RMSNormalization")},
     ("", "LayerNormalization"): layer_norm,
     **{("", name): _activation for name in ("Clip", "Gelu", "HardSwish", "LeakyRelu", "Relu", "Swish")},
