@@ -26,7 +26,7 @@ enum class Layout { Rows, Panels };
 // Some lines of one run, unquantised. Either the lines or the run's elements lie `pitch` apart.
 struct Source {
   const void* data;
-  ElementType type;
+  ElementType type;  // float32, or across the lines also bfloat16
   int64_t pitch;
   bool is_along_lines;  // whether a line's elements are side by side
 };

@@ -1,5 +1,8 @@
 """Products and convolutions in scaled int16, against float64, within what their rounding allows."""
 
+import itertools
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -124,6 +127,24 @@ def test_layer(name):
             error = results[i] - (exact + addend)
             assert (np.abs(error) <= widest[i] - plain[i] + FLOAT_ERROR * (plain[i] + np.abs(addend))).all()
             assert np.linalg.norm(error) < np.linalg.norm(rounded[i] - exact)
+
+
+@pytest.mark.parametrize("precision", ["float32", "mixed"])
+@pytest.mark.parametrize("name", ["1x1", "1x1, stride 2", "3x3, stride 2", "3x3, grouped", "stem"])
+def test_a_weight_gradient_reads_bfloat16_as_it_would_the_same_floats(name, precision, monkeypatch):
+    monkeypatch.setenv("ONNX_POOLGRAD_WINOGRAD", "0")
+    layer = LAYERS[name]
+    (x, _, dy), _ = layer.draw()
+    narrow, nodes = x.astype(ml_dtypes.bfloat16), [("ConvolutionWeightGrad", layer.attributes)]
+    if name == "1x1":
+        nodes += [("MatrixProductWeightGrad", {"transposed": transposed}) for transposed in (0, 1)]
+    for (op, attributes), isa in itertools.product(nodes, native.ISAS):
+        given = {"isa": isa, "precision": precision, "with_bias": 1, **attributes}
+        actual, expected = (
+            one_node.run(op, {"dY": dy, "X": stored}, ["dW", "dB"], **given)
+            for stored in (narrow, narrow.astype(np.float32))
+        )
+        assert_same_bits(actual, expected)
 
 
 def test_only_mixed_precision_and_the_switch_allow_it(monkeypatch):

@@ -17,8 +17,9 @@ int setting(const char* name, const char* usual, std::initializer_list<const cha
 
 class Convolution {
  public:
-  Convolution(const Attributes& attributes, Pass pass)
+  Convolution(const Attributes& attributes, Pass pass, ElementType x_type = ElementType::Float32)
       : pass_(pass),
+        x_type_(x_type),
         window_(attributes, false),
         groups_(attributes.integer("group", 1, kMaxAttribute)),
         with_bias_(pass == Pass::WeightGrad && attributes.flag("with_bias")),
@@ -56,6 +57,7 @@ class Convolution {
     if (pass_ != Pass::WeightGrad)
       problem.addend = checked_addend(inputs.shapes.back(), pass_ == Pass::Forward ? y : x);
     problem.with_bias = with_bias_;
+    problem.x_type = x_type_;
     arithmetic_.allow_in(problem);
     return problem;
   }
@@ -110,6 +112,7 @@ class Convolution {
   }
 
   Pass pass_;
+  ElementType x_type_;
   SlidingWindow window_;
   int64_t groups_;
   bool with_bias_;
@@ -132,8 +135,10 @@ bool define_convolutions() {
                       Pass::Forward);
   define<Convolution>({"ConvolutionInputGrad", {dy, w, x_shape, addend}, {{"dX"}}, types, window, {{3, 0}}},
                       kernels, Pass::InputGrad);
-  return define<Convolution>({"ConvolutionWeightGrad", {dy, x}, {{"dW"}, {"dB"}}, types, window_and_bias},
-                             kernels, Pass::WeightGrad);
+  Signature weight_grad = {"ConvolutionWeightGrad", {dy, x}, {{"dW"}, {"dB"}}, types, window_and_bias};
+  define<Convolution>(weight_grad, kernels, Pass::WeightGrad);
+  weight_grad.inputs[1].type = ElementType::BFloat16;
+  return define<Convolution>(weight_grad, plain_kernels(), Pass::WeightGrad, ElementType::BFloat16);
 }
 
 [[maybe_unused]] const bool kDefined = define_convolutions();

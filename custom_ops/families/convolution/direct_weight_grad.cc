@@ -27,10 +27,11 @@ Flow exchanged(Flow flow) {
   return flow;
 }
 
-// What follows these rows in memory, if the task reads most of it: `width` floats of each row.
-gemm::Upcoming after(Rows<const float> from, int64_t rows, int64_t width) {
+// What follows these rows in memory, if the task reads most of it: `width` elements of each row.
+gemm::Upcoming after(const AnyRows& from, int64_t rows, int64_t width) {
   const int64_t span = from.at[rows - 1] - from.at[0];
-  return {from.data + from.at[rows - 1], span <= 2 * rows * width ? span * kFloatBytes : 0};
+  return {from.from(from.at[rows - 1], nullptr).data,
+          span <= 2 * rows * width ? span * element_size(from.type) : 0};
 }
 
 // Where a task keeps its copies and sums.
@@ -114,8 +115,8 @@ class DirectWeightGrad final : public Plan {
       panel.columns = round_up(panel.columns, routines_.lanes);
     }
     const Range channels = panels_.channels(block.panels);
-    const float* for_a = call.input<float>(exchanges_ ? 0 : 1) + panels_.source_channels(block.panels).begin;
-    const float* for_b = call.input<float>(exchanges_ ? 1 : 0);
+    const AnyRows dy = {call.inputs[0]}, x = {call.inputs[1], nullptr, flow_.x_type};
+    const int64_t first_of_a = panels_.source_channels(block.panels).begin + block.depths.begin;
     std::vector<int64_t> sums_at(flow_.taps * depth);
     std::vector<Segment> segments;
     bool is_first = sums_in_dw_;
@@ -132,9 +133,10 @@ class DirectWeightGrad final : public Plan {
           sums_at[rows++] = (segment.b + i) * (sums_in_dw_ ? flow_.depth_stride : pitch);
         }
       }
-      const Rows<const float> a = {for_a + block.depths.begin,
-                                   exchanges_ ? cells.result_at : cells.source_at};
-      const Rows<const float> b = {for_b + channels.begin, exchanges_ ? cells.source_at : cells.result_at};
+      const AnyRows a =
+          exchanges_ ? dy.from(first_of_a, cells.result_at) : x.from(first_of_a, cells.source_at);
+      const AnyRows b =
+          exchanges_ ? x.from(channels.begin, cells.source_at) : dy.from(channels.begin, cells.result_at);
       routines_.copy_rows(a, cells.count, block.a, block.a_pitch, list_of(a_pieces));
       routines_.copy_rows(b, cells.count, block.b, pitch, list_of(b_pieces));
 

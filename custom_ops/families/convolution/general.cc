@@ -2,6 +2,7 @@
 // judge.
 #include <algorithm>
 
+#include "core/half.h"
 #include "families/convolution/kernels.h"
 
 namespace poolgrad::convolution {
@@ -54,6 +55,7 @@ void compute_cell(const Problem& p, const Call& call, int64_t cell, double* sums
     call.output<float>(0)[cell * channels + c] = static_cast<float>(sums[c]);
 }
 
+template <class X>
 void compute_filter(const Problem& p, const Call& call, int64_t channel, double* sums) {
   const int64_t cells = p.batch * product(p, &Axis::output), channels = p.groups * p.out;
   const auto* dy = call.input<float>(0);
@@ -62,8 +64,8 @@ void compute_filter(const Problem& p, const Call& call, int64_t channel, double*
     for (int64_t cell = 0; cell < cells; ++cell) {
       const int64_t other = cell_across(p, cell, tap);
       if (other == kNoCell) continue;
-      const float* x = call.input<float>(1) + (other * p.groups + channel / p.out) * p.in;
-      for (int64_t k = 0; k < p.in; ++k) sums[k] += double{x[k]} * dy[cell * channels + channel];
+      const X* x = call.input<X>(1) + (other * p.groups + channel / p.out) * p.in;
+      for (int64_t k = 0; k < p.in; ++k) sums[k] += double{widen(x[k])} * dy[cell * channels + channel];
     }
     float* dw = call.output<float>(0) + channel * p.out_stride + tap;
     for (int64_t k = 0; k < p.in; ++k) dw[k * p.in_stride] = static_cast<float>(sums[k]);
@@ -82,11 +84,14 @@ Plan* general(const Problem& problem, const Tuning& tuning) {
       problem.batch * product(problem, problem.pass == Pass::InputGrad ? &Axis::size : &Axis::output);
   const int64_t channels = problem.groups * (problem.pass == Pass::InputGrad ? problem.in : problem.out);
   const Split split(by_filter ? channels : cells, cells * channels * 16, tuning);
+  const auto compute = !by_filter                                ? compute_cell
+                       : problem.x_type == ElementType::BFloat16 ? compute_filter<BFloat16>
+                                                                 : compute_filter<float>;
   return plan_of([=](const Call& call) {
     call.parallel(split.tasks, [&](int64_t task) {
       const Scratch sums((by_filter ? problem.in : channels) * int64_t{sizeof(double)});
       for (int64_t unit = split.of(task).begin; unit < split.of(task).end; ++unit) {
-        (by_filter ? compute_filter : compute_cell)(problem, call, unit, sums.as<double>());
+        compute(problem, call, unit, sums.as<double>());
       }
     });
     return true;

@@ -71,7 +71,7 @@ Plan* plan_result(const Flow& flow, const std::vector<Patches>& phases, const Tu
                   flow.addend == Addend::Bias};
       if (!patches.is_dense()) {
         a.gather = [&](Range cells, Range depths, gemm::View<float> to) {
-          patches.gather(source, cells, depths, to);
+          patches.gather({source}, cells, depths, to);
         };
         c.locate = [&](Range cells, int64_t* at) { patches.locate(cells, at); };
       }
@@ -90,8 +90,8 @@ Plan* plan_weights(const Flow& flow, const Patches& patches, const Tuning& tunin
   const Int16Product product(exchanges ? flow.columns : depths, columns, patches.cells, parts, tuning,
                              routines.int16);
   return plan_of([=, &routines](const Call& call) {
-    const auto* source = call.input<float>(1);
-    Operand x = {{source, ElementType::Float32, flow.depth, false}};
+    const AnyRows source = {call.inputs[1], nullptr, flow.x_type};
+    Operand x = {{source.data, source.type, flow.depth, false}};
     const Operand dy = {{call.input<float>(0), ElementType::Float32, flow.columns, false}};
     if (!patches.is_dense()) {
       x.gather = [&](Range lines, Range cells, gemm::View<float> to) {
@@ -127,7 +127,7 @@ bool is_faster(const Flow& flow, const std::vector<Patches>& phases, const Routi
     cost += cells * depth * (columns / routines.int16.speedup() + of_quantising + of_gathering) +
             cells * columns * (sums_cells ? of_quantising : of_scaling) + depth * columns * of_quantising;
   }
-  const std::optional<Tiles> tiles = Tiles::choose(flow, routines);
+  const auto tiles = flow.x_type == ElementType::Float32 ? Tiles::choose(flow, routines) : std::nullopt;
   return cost < (tiles ? tiles->cost : Regions(flow).products());
 }
 

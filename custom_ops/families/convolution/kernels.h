@@ -13,6 +13,11 @@ POOLGRAD_DECLARE_BUILDS(direct, Problem)
 
 Plan* general(const Problem& problem, const Tuning& tuning);
 
+// Those that form every product as it stands. Their dW also takes X in bfloat16.
+inline std::vector<Kernel<Problem>> plain_kernels() {
+  return {POOLGRAD_BUILDS(int16), POOLGRAD_BUILDS(direct), {"general", {general}}};
+}
+
 inline Attribute precision() { return {"precision", "float32"}; }
 
 // The arithmetic that a node's attributes and the environment allow.

@@ -7,8 +7,9 @@ namespace {
 
 class MatrixProduct {
  public:
-  MatrixProduct(const Attributes& attributes, Pass pass)
+  MatrixProduct(const Attributes& attributes, Pass pass, ElementType x_type = ElementType::Float32)
       : pass_(pass),
+        x_type_(x_type),
         transposed_(attributes.flag("transposed")),
         with_bias_(pass == Pass::WeightGrad && attributes.flag("with_bias")),
         arithmetic_(attributes) {}
@@ -41,6 +42,7 @@ class MatrixProduct {
     problem.in_stride = transposed_ ? 1 : problem.out;
     if (forward) problem.addend = checked_addend(inputs.shapes[2], y);
     problem.with_bias = with_bias_;
+    problem.x_type = x_type_;
     arithmetic_.allow_in(problem);
     return problem;
   }
@@ -62,13 +64,13 @@ class MatrixProduct {
   Shape w_shape(int64_t in, int64_t out) const { return transposed_ ? Shape{out, in} : Shape{in, out}; }
 
   Pass pass_;
+  ElementType x_type_;
   bool transposed_, with_bias_;
   Arithmetic arithmetic_;
 };
 
 bool define_products() {
-  const std::vector<Kernel<Problem>> kernels = {
-      POOLGRAD_BUILDS(int16), POOLGRAD_BUILDS(direct), {"general", {general}}};
+  const std::vector<Kernel<Problem>> kernels = plain_kernels();
   const std::vector<ElementType> types = {ElementType::Float32};
   const Attribute transposed{"transposed", 0}, with_bias{"with_bias", 0};
   const Port x{"X"}, w{"W"}, dy{"dY"}, addend{"Addend"};
@@ -76,9 +78,11 @@ bool define_products() {
   define<MatrixProduct>(
       {"MatrixProduct", {x, w, addend}, {{"Y"}}, types, {transposed, precision()}, {{2, 0}}}, kernels,
       Pass::Forward);
-  return define<MatrixProduct>(
-      {"MatrixProductWeightGrad", {dy, x}, {{"dW"}, {"dB"}}, types, {transposed, with_bias, precision()}},
-      kernels, Pass::WeightGrad);
+  Signature weight_grad = {
+      "MatrixProductWeightGrad", {dy, x}, {{"dW"}, {"dB"}}, types, {transposed, with_bias, precision()}};
+  define<MatrixProduct>(weight_grad, kernels, Pass::WeightGrad);
+  weight_grad.inputs[1].type = ElementType::BFloat16;
+  return define<MatrixProduct>(weight_grad, kernels, Pass::WeightGrad, ElementType::BFloat16);
 }
 
 [[maybe_unused]] const bool kDefined = define_products();

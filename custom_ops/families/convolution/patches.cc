@@ -81,7 +81,7 @@ void Patches::list_pieces(int64_t image, const Place& along, Range columns,
   }
 }
 
-void Patches::gather(const float* source, Range rows, Range columns, gemm::View<float> to) const {
+void Patches::gather(const AnyRows& source, Range rows, Range columns, gemm::View<float> to) const {
   if (length(columns) == 0) return;
   const Phase& width = phases_[kWidth];
   const int64_t size = flow_.source_size(kWidth);
@@ -96,7 +96,8 @@ void Patches::gather(const float* source, Range rows, Range columns, gemm::View<
     int64_t copied = 0;
     for (const Piece& piece : pieces) copied += piece.count;
     for (int64_t i = 0; copied < length(columns) && i < count; ++i) std::fill_n(to[i], length(columns), 0.0F);
-    if (copied > 0) routines_->copy_rows({source, at.data()}, count, to.data, to.pitch, list_of(pieces));
+    if (copied > 0)
+      routines_->copy_rows(source.from(0, at.data()), count, to.data, to.pitch, list_of(pieces));
     to = to.from(count, 0);
     row += count;
   }

@@ -21,7 +21,7 @@ class Patches {
   bool is_dense() const;
 
   // Each row of `to` must have room for one more vector.
-  void gather(const float* source, Range rows, Range columns, gemm::View<float> to) const;
+  void gather(const AnyRows& source, Range rows, Range columns, gemm::View<float> to) const;
 
   // The offsets of the rows' cells in the result.
   void locate(Range rows, int64_t* at) const;

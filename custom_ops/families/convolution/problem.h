@@ -18,6 +18,7 @@ struct Problem {
   int64_t out_stride, in_stride;
   Addend addend;
   bool with_bias;
+  ElementType x_type;  // only dW may have an X in bfloat16
   bool allows_winograd;
   Int16 int16;
   int64_t most_lanes;  // of the widest build that may run

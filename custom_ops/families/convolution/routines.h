@@ -1,5 +1,5 @@
 // The inner loops, which simd/ and gemm/simd/ build for each instruction set. The kernels that arrange them
-// are portable, and compiled once. All offsets are in floats.
+// are portable, and compiled once. All offsets count elements.
 #pragma once
 
 #include "families/convolution/problem.h"
@@ -11,6 +11,17 @@ using gemm::List, gemm::Panel, gemm::Piece, gemm::Rows, gemm::Segment, gemm::Str
 using Product = gemm::Product<>;
 
 constexpr int64_t kLineFloats = kInLine<float>;
+
+// Rows in float32 or bfloat16.
+struct AnyRows {
+  POOLGRAD_INLINED AnyRows from(int64_t offset, const int64_t* rows_at) const {
+    return {static_cast<const char*>(data) + offset * element_size(type), rows_at, type};
+  }
+
+  const void* data;
+  const int64_t* at = nullptr;
+  ElementType type = ElementType::Float32;
+};
 
 // Rows of a depthwise convolution that have the same taps. A tap's `b` is its number. It has `width`
 // rows of packed weights, of which row r carries each channel c of the source to channel c ^ r of the result.
@@ -52,7 +63,7 @@ struct Routines {
   int64_t (*tile_rows)(int64_t widest);
   void (*multiply)(const Product& product);
 
-  void (*copy_rows)(Rows<const float> from, int64_t rows, float* to, int64_t pitch, List<Piece> pieces);
+  void (*copy_rows)(const AnyRows& from, int64_t rows, float* to, int64_t pitch, List<Piece> pieces);
   void (*pack)(const Strip& strip, const float* weights, float* packed);
   void (*unpack)(const Strip& strip, const float* packed, float* weights);
 

@@ -236,6 +236,10 @@ void quantise_as(View<const E> source, int64_t lines, int64_t depth, const Quant
 
 template <Layout To>
 void quantise_to(const Source& source, int64_t lines, int64_t depth, const Quantised& to) {
+  if (source.type == ElementType::BFloat16) {
+    return quantise_as<BFloat16, false, To>({static_cast<const BFloat16*>(source.data), source.pitch}, lines,
+                                            depth, to);
+  }
   const View<const float> from = {static_cast<const float*>(source.data), source.pitch};
   source.is_along_lines ? quantise_as<float, true, To>(from, lines, depth, to)
                         : quantise_as<float, false, To>(from, lines, depth, to);

@@ -10,6 +10,8 @@ from onnx_poolgrad.graph.facts import Fact, input_fact
 from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
 from onnx_poolgrad.operators.registry import PRECISION, Operator
 
+_WITH_NARROW_X = ir.DataType.FLOAT, ir.DataType.BFLOAT16
+
 
 def plus(b: Builder, result: ir.Value, addend: ir.Value) -> ir.Value:
     return result if is_absent(addend) else b.Add(result, addend)
@@ -17,6 +19,12 @@ def plus(b: Builder, result: ir.Value, addend: ir.Value) -> ir.Value:
 
 def rows_of(b: Builder, x: ir.Value) -> ir.Value:
     return b.Flatten(x, axis=-1)
+
+
+def gradient_and_input(b: Builder, node: ir.Node) -> tuple[ir.Value, ir.Value]:
+    """A weight gradient's dY and X. Beside a float32 dY, X may be bfloat16."""
+    dy, x = required_inputs(node, 2)
+    return dy, b.cast(x, ir.DataType.FLOAT) if (dy.dtype, x.dtype) == _WITH_NARROW_X else x
 
 
 def _product(b: Builder, node: ir.Node) -> Replacement:
@@ -27,7 +35,7 @@ def _product(b: Builder, node: ir.Node) -> Replacement:
 
 
 def _weight_gradient(b: Builder, node: ir.Node) -> Replacement:
-    (dy, x), given = (rows_of(b, value) for value in required_inputs(node, 2)), attributes(node)
+    (dy, x), given = (rows_of(b, value) for value in gradient_and_input(b, node)), attributes(node)
     dw = b.Gemm(dy, x, transA=1) if given.get("transposed") else b.Gemm(x, dy, transA=1)
     return dw, b.reduce("ReduceSum", dy, [0]) if given.get("with_bias") else b.absent(dy)
 

@@ -21,7 +21,7 @@ from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.operators.convolution.geometry import Convolution
 from onnx_poolgrad.operators.convolution.gradients import bias_gradient, fitting
 from onnx_poolgrad.operators.convolution.inputs import convolve, convolve_transposed
-from onnx_poolgrad.operators.convolution.products import plus, rows_of
+from onnx_poolgrad.operators.convolution.products import gradient_and_input, plus, rows_of
 from onnx_poolgrad.operators.convolution.weights import weight_gradient
 from onnx_poolgrad.operators.registry import POSITIVE, PRECISION, SCHEMAS, Operator, in_float32
 
@@ -96,7 +96,7 @@ def _input_gradient(b: Builder, node: ir.Node) -> Replacement:
 
 
 def _weight_gradient(b: Builder, node: ir.Node) -> Replacement:
-    (dy, x), rank = required_inputs(node, 2), _window(node).rank
+    (dy, x), rank = gradient_and_input(b, node), _window(node).rank
     if _is_dense(node):
         dw = b.Unsqueeze(b.Gemm(rows_of(b, dy), rows_of(b, x), transA=1), list(range(2, rank + 2)))
     else:

@@ -26,7 +26,7 @@ def convolution_input_grad(
 def convolution_weight_grad(
     dy: Array, x: Array, with_bias: int = 0, channels_last: int = 1, **window: Any
 ) -> tuple[Array, Array]:
-    dy, x = channels_first(dy, channels_last), channels_first(x, channels_last)
+    dy, x = channels_first(dy, channels_last), channels_first(like(x, dy), channels_last)
     w = np.zeros((dy.shape[1], x.shape[1] // window.get("group", 1), *window["kernel_shape"]), x.dtype)
     _, dw, db = conv_grad(dy, x, w, **window)
     return dw, db if with_bias else db[:0]
@@ -41,7 +41,7 @@ def matrix_product_weight_grad(
 ) -> tuple[Array, Array]:
     rows = list(range(x.ndim - 1))
     dw, db = np.tensordot(wide(x), wide(dy), (rows, rows)), wide(dy).sum(tuple(rows))
-    return like(dw.T if transposed else dw, x), like(db if with_bias else db[:0], x)
+    return like(dw.T if transposed else dw, dy), like(db if with_bias else db[:0], dy)
 
 
 FUNCTIONS = {

@@ -8,7 +8,13 @@ namespace {
 
 using namespace gemm::POOLGRAD_ISA;
 
-constexpr Routines kRoutines = {kL,         widest_for,    tile_rows,    multiply,      copy_rows,
+void copy_any_rows(const AnyRows& from, int64_t rows, float* to, int64_t pitch, List<Piece> pieces) {
+  if (from.type == ElementType::BFloat16)
+    return copy_rows<BFloat16>({static_cast<const BFloat16*>(from.data), from.at}, rows, to, pitch, pieces);
+  copy_rows<float>({static_cast<const float*>(from.data), from.at}, rows, to, pitch, pieces);
+}
+
+constexpr Routines kRoutines = {kL,         widest_for,    tile_rows,    multiply,      copy_any_rows,
                                 pack_strip, unpack_strip,  kStencilRows, apply_stencil, correlate,
                                 kFilters,   kInt16Routines};
 
