@@ -13,6 +13,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from onnx_poolgrad.errors import DataError
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.io.models.tensors import tensors
 from onnx_poolgrad.probing.inputs import IMAGE_SIZES, MOST_ELEMENTS, complete_inputs
 from onnx_poolgrad.runtime.opening import open_session, runtime_message, to_array, to_buffer
@@ -24,9 +25,15 @@ TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-
 
 
 class Probe:
-    """A session that keeps quiet. One that `is_literal` runs the nodes as they stand, unoptimised."""
+    """A session that keeps quiet. One that `is_literal` runs the nodes as they stand, unoptimised.
+
+    The model's products lose their mixed precision, whose rounding could not be told from a fault.
+    """
 
     def __init__(self, model: ir.Model, is_literal: bool = False, seconds: float | None = None) -> None:
+        for node in model.graph.all_nodes():
+            if node.domain == DOMAIN:
+                node.attributes.pop("precision", None)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

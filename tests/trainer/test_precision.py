@@ -47,6 +47,14 @@ def test_a_trainer_trains_as_if_the_graph_were_exported_in_its_precision(forward
     assert_same_bits(changed.state(), trained(export(forward, precision=wanted)).state())
 
 
+def test_export_does_not_take_the_rounding_of_products_for_a_fault(monkeypatch):
+    """Each narrow norm of this net magnifies it."""
+    monkeypatch.setenv("ONNX_POOLGRAD_INT16", "always")
+    torch.manual_seed(0)
+    layers = [layer for _ in range(30) for layer in (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())]
+    assert is_mixed(export(forward_of(classifier(*layers)), precision="mixed"))
+
+
 def test_float32_is_the_default(forward):
     assert not is_mixed(pg.Trainer(export(forward)).step_graph())
 
