@@ -52,16 +52,14 @@ def check_inputs(op_type: str, inputs: Sequence[Array], attributes: Mapping[str,
         _check_planes(op_type, dy, x_shape, channels_last)
     if "Indices" in named:
         check_shape(op_type, "Indices", named["Indices"], dy.shape)
-        check_indices(op_type, named["Indices"], math.prod(x_shape))
+        indices, size = named["Indices"], math.prod(x_shape)
+        if (outside := indices[(indices < 0) | (indices >= size)]).size:
+            raise GeometryError(
+                f"{op_type}: Indices holds the index {outside[0]}, expected 0 <= index < {size}"
+            )
     if "Positions" in named:
         check_shape(op_type, "Positions", named["Positions"], dy.shape)
         _check_positions(op_type, channels_first(named["Positions"], channels_last), axes)
-
-
-def check_indices(op: str, indices: Array, size: int) -> None:
-    outside = indices[(indices < 0) | (indices >= size)]
-    if outside.size:
-        raise GeometryError(f"{op}: Indices holds the index {outside[0]}, expected 0 <= index < {size}")
 
 
 def _typed_inputs(op: str, inputs: Sequence[Array]) -> dict[str, Array]:

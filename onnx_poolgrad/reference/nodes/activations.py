@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,6 @@ def erf(x: Array) -> Array:
 
 
 def gelu(x: Array, bias: Array | None = None, approximate: str = "none") -> Array:
-    """Also BiasGelu."""
     if approximate == "tanh":
         return fast_gelu(x, bias)
     z = _biased(x, bias)
@@ -75,14 +75,18 @@ def log_softmax(x: Array, *, opset: int, axis: int | None = None) -> Array:
     return like(log_probabilities(x, _softmax_axes(x, axis, opset)), x)
 
 
-def softmax_grad(dy: Array, y: Array, *, version: int, axis: int | None = None) -> Array:
+def softmax_grad(dy: Array, y: Array, axis: int | None = None, version: int = 1) -> Array:
     inner = (wide(dy) * wide(y)).sum(axis=_softmax_axes(y, axis, version), keepdims=True)
     return like(wide(y) * (wide(dy) - inner), dy)
 
 
-def log_softmax_grad(dy: Array, y: Array, *, version: int, axis: int | None = None) -> Array:
+def log_softmax_grad(dy: Array, y: Array, axis: int | None = None, version: int = 1) -> Array:
     total = wide(dy).sum(axis=_softmax_axes(y, axis, version), keepdims=True)
     return like(wide(dy) - np.exp(wide(y)) * total, dy)
+
+
+bias_gelu, bias_gelu_grad_dx, bias_fast_gelu_grad_dx = gelu, gelu_grad, fast_gelu_grad
+softmax_grad_13, log_softmax_grad_13 = (partial(f, version=13) for f in (softmax_grad, log_softmax_grad))
 
 
 def log_probabilities(x: Array, axes: Shape) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,17 +34,16 @@ def gemm(
     return like(product, a)
 
 
-def reduce(
-    reduction: Callable[..., Any],
-    x: Array,
-    axes: Any = None,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
+def reduce_sum(
+    x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0, how: Any = np.sum
 ) -> Array:
     listed = () if axes is None else tuple(np.ravel(axes).tolist())
     if noop_with_empty_axes and not listed:
         return x
-    return like(reduction(_exact(x), axis=listed or None, keepdims=bool(keepdims)), x)
+    return like(how(_exact(x), axis=listed or None, keepdims=bool(keepdims)), x)
+
+
+reduce_mean, reduce_sum_training = partial(reduce_sum, how=np.mean), reduce_sum
 
 
 def scale(x: Array, factor: Array, scale_down: int = 0) -> Array:

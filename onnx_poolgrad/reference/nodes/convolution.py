@@ -1,21 +1,18 @@
-"""Convolutions and their gradients, each a matrix product with the input's unfolded windows."""
+"""Convolutions and their gradients, each a sum of one matrix product for each tap."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.window import Axis, Window
-from onnx_poolgrad.reference.arrays import Array, Shape, along, like, wide
+from onnx_poolgrad.reference.arrays import Array, along, like, wide
 from onnx_poolgrad.reference.checks import check_shape
 from onnx_poolgrad.reference.taps import output_shape, taps
-
-# The batch is unfolded in parts of about this many values, which bounds the memory.
-UNFOLDED_VALUES = 1 << 23
 
 
 def conv(x: Array, w: Array, b: Array | None = None, group: int = 1, **attributes: Any) -> Array:
@@ -33,8 +30,8 @@ def conv_grad(dy: Array, x: Array, w: Array, group: int = 1, **attributes: Any) 
     _check_channels("ConvGrad", x, w, w.shape[1] * group, group)
     axes = _conv_axes(x, w, attributes)
     check_shape("ConvGrad", "dY", dy, (len(x), len(w), *(axis.output for axis in axes)))
-    dw = _weight_gradient(x, dy, axes, group).reshape(w.shape)
-    return like(_spread(dy, w, axes, group), x), like(dw, w), _bias_gradient(dy)
+    dx, dw = _spread(dy, w, axes, group), _weight_gradient(x, dy, w, axes, group)
+    return like(dx, x), dw, _bias_gradient(dy)
 
 
 def conv_transpose_grad(
@@ -44,64 +41,44 @@ def conv_transpose_grad(
     _check_channels("ConvTransposeGrad", x, w, w.shape[0], group)
     axes = _transpose_axes(x, w, attributes)
     check_shape("ConvTransposeGrad", "dY", dy, (len(x), w.shape[1] * group, *(axis.size for axis in axes)))
-    dw = _weight_gradient(dy, x, axes, group).reshape(w.shape)
-    return like(_correlate(dy, w, axes, group), x), like(dw, w), _bias_gradient(dy)
+    dx, dw = _correlate(dy, w, axes, group), _weight_gradient(dy, x, w, axes, group)
+    return like(dx, x), dw, _bias_gradient(dy)
 
 
 def _correlate(x: Array, w: Array, axes: Sequence[Axis], group: int) -> Array:
-    filters = _filters(w, group)
-    y = np.empty(output_shape((len(x), len(w)), axes))
-    for part in _batch_parts(x.shape, axes):
-        y[part] = (filters @ _unfold(x[part], axes, group)).reshape(y[part].shape)
+    y, filters = np.zeros(output_shape((len(x), len(w)), axes)), _filters(w, group)
+    for tap in taps(axes):
+        windows = y[tap.windows]
+        windows += (filters[tap.number] @ _by_group(x[tap.cells], group)).reshape(windows.shape)
     return y
 
 
 def _spread(y: Array, w: Array, axes: Sequence[Axis], group: int) -> Array:
     """The transpose of `_correlate` in x."""
-    filters = _filters(w, group).swapaxes(1, 2)
-    x = np.zeros((len(y), w.shape[1] * group, *(axis.size for axis in axes)))
-    for part in _batch_parts(x.shape, axes):
-        columns = (filters @ _by_group(y[part], group)).reshape(*x[part].shape[:2], -1, *y.shape[2:])
-        for tap in taps(axes):
-            x[part][tap.cells] += columns[:, :, tap.number][tap.windows]
+    x, filters = np.zeros((len(y), w.shape[1] * group, *(axis.size for axis in axes))), _filters(w, group)
+    for tap in taps(axes):
+        cells = x[tap.cells]
+        cells += (filters[tap.number].swapaxes(1, 2) @ _by_group(y[tap.windows], group)).reshape(cells.shape)
     return x
 
 
-def _weight_gradient(x: Array, y: Array, axes: Sequence[Axis], group: int) -> Array:
+def _weight_gradient(x: Array, y: Array, w: Array, axes: Sequence[Axis], group: int) -> Array:
     """The transpose of `_correlate` in w."""
-    dw = np.zeros((group, y.shape[1] // group, x.shape[1] // group * _tap_count(axes)))
-    for part in _batch_parts(x.shape, axes):
-        for output, columns in zip(_by_group(y[part], group), _unfold(x[part], axes, group), strict=True):
-            dw += output @ columns.swapaxes(1, 2)
-    return dw
-
-
-def _unfold(x: Array, axes: Sequence[Axis], group: int) -> Array:
-    """[batch, group, a group's channels and taps, windows], with zeros for padding."""
-    outputs = [axis.output for axis in axes]
-    columns = np.zeros((*x.shape[:2], _tap_count(axes), *outputs))
+    dw = np.zeros_like(_filters(w, group))
     for tap in taps(axes):
-        columns[:, :, tap.number][tap.windows] = x[tap.cells]
-    return columns.reshape(len(x), group, -1, math.prod(outputs))
+        windows, cells = _by_group(y[tap.windows], group), _by_group(x[tap.cells], group)
+        dw[tap.number] = sum(map(np.matmul, windows, cells.swapaxes(2, 3)))
+    return like(np.moveaxis(dw, 0, -1).reshape(w.shape), w)
 
 
 def _filters(w: Array, group: int) -> Array:
-    return wide(w).reshape(group, len(w) // group, math.prod(w.shape[1:]))
+    """[tap, group, a group's outputs, a group's inputs]."""
+    grouped = wide(w).reshape(group, len(w) // group, w.shape[1], math.prod(w.shape[2:]))
+    return np.ascontiguousarray(np.moveaxis(grouped, -1, 0))
 
 
-def _by_group(y: Array, group: int) -> Array:
-    return wide(y).reshape(len(y), group, y.shape[1] // group, -1)
-
-
-def _tap_count(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.kernel for axis in axes)
-
-
-def _batch_parts(x_shape: Shape, axes: Sequence[Axis]) -> Iterator[slice]:
-    per_sample = x_shape[1] * math.prod(axis.kernel * axis.output for axis in axes)
-    if per_sample:
-        step = max(1, UNFOLDED_VALUES // per_sample)
-        yield from (slice(start, start + step) for start in range(0, x_shape[0], step))
+def _by_group(x: Array, group: int) -> Array:
+    return wide(x).reshape(len(x), group, x.shape[1] // group, math.prod(x.shape[2:]))
 
 
 def _with_bias(y: Array, b: Array | None) -> Array:

@@ -9,7 +9,6 @@ import numpy as np
 
 from onnx_poolgrad.graph.window import Axis, Window, flag
 from onnx_poolgrad.reference.arrays import Array, like, wide
-from onnx_poolgrad.reference.checks import check_indices, check_shape
 from onnx_poolgrad.reference.pooling import NO_WINNER, counts, find_winners
 from onnx_poolgrad.reference.taps import cells_under, output_shape, taps
 
@@ -40,22 +39,6 @@ def lp_pool(x: Array, p: float = 2, **attributes: Any) -> Array:
 
 def global_average_pool(x: Array) -> Array:
     return like(wide(x).mean(axis=tuple(range(2, x.ndim)), keepdims=True), x)
-
-
-def max_unpool(x: Array, indices: Array, shape: Array | None = None, **attributes: Any) -> Array:
-    """Indices are flat over the output, as MaxPool's are over its input. The last of equal indices stays."""
-    if shape is None:
-        window = Window.from_attributes(attributes, "MaxUnpool")
-        sizes = [
-            (size - 1) * window.strides[i] + window.kernel_shape[i] - sum(window.pads[i :: window.rank])
-            for i, size in enumerate(x.shape[2:])
-        ]
-        shape = np.array([*x.shape[:2], *sizes])
-    check_shape("MaxUnpool", "Indices", indices, x.shape)
-    y = np.zeros(shape.tolist(), x.dtype)
-    check_indices("MaxUnpool", indices, y.size)
-    y.put(indices, x)
-    return y
 
 
 def _axes(op: str, x: Array, attributes: dict[str, Any]) -> tuple[Axis, ...]:

@@ -40,7 +40,7 @@ def shrunken_gather(x: Array, indices: Array, axis: int = 0) -> Array:
     return np.asarray(np.take(x, indices, axis))
 
 
-def triangle(x: Array, offset: Array | None = None, upper: int = 1) -> Array:
+def trilu(x: Array, offset: Array | None = None, upper: int = 1) -> Array:
     return (np.triu if upper else np.tril)(x, 0 if offset is None else offset.item())
 
 

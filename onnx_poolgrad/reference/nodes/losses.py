@@ -52,17 +52,24 @@ def softmax_cross_entropy_loss_grad(
     return like(gradient if bias is None else gradient + wide(bias), log_prob)
 
 
-def older_cross_entropy(scores: Array, *answers: Array, reduction: str = "mean") -> tuple[Array, Array]:
-    """SoftmaxCrossEntropy and its Sparse form, which have the classes on the last axis."""
+def softmax_cross_entropy(scores: Array, *answers: Array, reduction: str = "mean") -> tuple[Array, Array]:
+    """It and its Sparse form have the classes on the last axis."""
     log_prob, shares = log_probabilities(scores, (-1,)), _shares(scores, reduction, *answers)
     return like(-np.where(shares != 0, shares * log_prob, 0).sum(), scores), like(log_prob, scores)
 
 
-def older_cross_entropy_grad(
+def softmax_cross_entropy_grad(
     d_loss: Array, log_prob: Array, *answers: Array, reduction: str = "mean"
 ) -> Array:
     shares = _shares(log_prob, reduction, *answers)
     return like(d_loss.item() * (np.exp(wide(log_prob)) * shares.sum(-1, keepdims=True) - shares), log_prob)
+
+
+sparse_softmax_cross_entropy = softmax_cross_entropy
+sparse_softmax_cross_entropy_grad = softmax_cross_entropy_grad
+softmax_cross_entropy_loss_internal = softmax_cross_entropy_loss
+softmax_cross_entropy_loss_internal_grad = softmax_cross_entropy_loss_grad
+negative_log_likelihood_loss_internal = negative_log_likelihood_loss_internal2 = negative_log_likelihood_loss
 
 
 def _shares(scores: Array, reduction: str, labels: Array, weights: Array | None = None) -> Array:

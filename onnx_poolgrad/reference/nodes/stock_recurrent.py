@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def _curves(cell: str, way: int, given: dict[str, Any]) -> dict[str, Any]:
     return curves
 
 
-def layer(cell: str, x: Array, /, *operands: Array | None, **given: Any) -> tuple[Array, ...]:
+def _layer(cell: str, x: Array, /, *operands: Array | None, **given: Any) -> tuple[Array, ...]:
     w, r, bias, lengths, h, c, peepholes = [*operands, *[None] * 7][:7]
     assert w is not None and r is not None
     if given.get("layout"):
@@ -58,3 +59,6 @@ def layer(cell: str, x: Array, /, *operands: Array | None, **given: Any) -> tupl
     if given.get("layout"):
         return like(y.transpose(2, 1, 0, 3), x), *(like(state.swapaxes(0, 1), x) for state in last)
     return like(y.swapaxes(0, 1), x), *(like(state, x) for state in last)
+
+
+rnn, gru, lstm = (partial(_layer, cell) for cell in ("rnn", "gru", "lstm"))

@@ -4,7 +4,6 @@ import torch
 from torch.nn import functional
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.reference.nodes import convolution
 from tests.support.pooling import assert_close
 from tests.support.single_node import on_onnxruntime, on_reference
 
@@ -41,9 +40,7 @@ def on_pytorch(op_type, x, w, b, group, strides, dilations, pads, output_padding
 
 @RANKS
 @pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
-def test_forward_and_gradients_match_pytorch(op_type, rank, monkeypatch):
-    # So small that some of these batches are unfolded in parts.
-    monkeypatch.setattr(convolution, "UNFOLDED_VALUES", 500)
+def test_forward_and_gradients_match_pytorch(op_type, rank):
     for inputs, attributes in random_convolutions(op_type, rank, 20):
         tensors = [torch.tensor(value, requires_grad=True) for value in inputs]
         y = on_pytorch(op_type, *tensors, **attributes)

@@ -206,11 +206,13 @@ def test_adamw(mode):
         optimizer.step()
         parameter *= 1 - 0.1 * 0.5 * mode
         inputs = np.array([0.1]), np.array([step]), weights, [gradient], first, second
-        _, weights, first, second = updates.adamw(*inputs, epsilon=0.01, weight_decay=0.5, adam_mode=mode)
+        _, weights, first, second = updates.adamw_optimizer(
+            *inputs, epsilon=0.01, weight_decay=0.5, adam_mode=mode
+        )
         assert_close(weights, [parameter.numpy()])
 
 
 def test_sgd():
     rate, weights, gradients = np.array([0.5]), [np.array([1.0, 2])], [np.array([4.0, -2])]
-    assert_close(updates.sgd(rate, weights, gradients)[1], [np.array([-1.0, 3])])
-    assert_close(updates.sgd(rate, weights, gradients, np.array([False]))[1], weights)
+    assert_close(updates.sgd_optimizer_v2(rate, weights, gradients)[1], [np.array([-1.0, 3])])
+    assert_close(updates.sgd_optimizer_v2(rate, weights, gradients, np.array([False]))[1], weights)
