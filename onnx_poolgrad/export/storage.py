@@ -11,9 +11,10 @@ from onnx_poolgrad.autodiff.running_statistics import (
     unchain_statistics,
     uses_batch_statistics,
 )
-from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.export.weights.names import has_pytorch_names
 from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.format.recipe import LEARNING_RATE
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.matching import look_through
 from onnx_poolgrad.graph.names import is_provisional
@@ -85,6 +86,9 @@ def split_statistics(model: ir.Model) -> list[ir.Value]:
 def make_inputs(graph: ir.Graph, stored: set[ir.Value]) -> None:
     for value in graph.initializers.values():
         if value in stored:
+            # A trainer may add the recipe later, and would take the weight for a part of it.
+            if value.name == LEARNING_RATE or name_of(value).startswith("recipe/"):
+                raise ModelError(f"a step graph keeps the name {value.name!r} for itself; rename that weight")
             declare(value, fact_of(value))
             graph.inputs.append(value)
 

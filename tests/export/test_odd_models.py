@@ -11,6 +11,7 @@ import onnx_poolgrad as pg
 from onnx_poolgrad.errors import DataError, PoolGradWarning
 from tests.support.gradients import export_from_torch
 from tests.support.graphs import parse
+from tests.support.heads import net
 from tests.support.sessions import open_session, run_model
 from tests.support.training import assert_gradients_match
 
@@ -239,3 +240,12 @@ def test_dropout_ahead_of_all_weights_still_drops():
     ones = np.ones(4000, "f")
     loss = run_model(pg.export_training_graph(forward, "mse"), {"x": ones, "target": -ones})["loss"]
     assert loss == 1  # Each result is 0 or -2.
+
+
+@pytest.mark.parametrize("optimizer", [None, "sgd"])
+@pytest.mark.parametrize("name", ["recipe/seed", "recipe/steps", "learning_rate"])
+def test_a_weight_with_a_name_of_the_recipe_is_refused(name, optimizer):
+    model = net("y = Relu(z)")
+    model.graph.node[0].input[1] = model.graph.initializer[0].name = name
+    with pytest.raises(pg.PoolGradError, match=f"{name}.*rename that weight"):
+        pg.export_training_graph(model, "mse", optimizer, train=name)
