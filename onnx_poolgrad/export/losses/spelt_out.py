@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -11,32 +10,12 @@ from onnx_poolgrad.export.layers import stored_source
 from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.facts import dims_of, is_float, reduced_axes
 from onnx_poolgrad.graph.fills import fill_of
-from onnx_poolgrad.graph.matching import (
-    SCALED,
-    Match,
-    Matcher,
-    Operand,
-    Pattern,
-    factor_of,
-    made_by,
-    number,
-    op,
-    optional,
-    past,
-)
+from onnx_poolgrad.graph.matching import Match, Matcher, Operand, Pattern, made_by, number, op, optional, past
 from onnx_poolgrad.graph.nodes import attributes, optional_input
 
 _GUARD = 2e-3
 """A bound or a summand up to this size only keeps a probability off 0 or 1."""
 _PASSING = {*traits.CASTS, "DequantizeLinear", "Dropout", "Identity"}
-_ONE_NORMS = (("Normalizer", "L1"), ("LpNormalization", 1))
-
-
-class Reduction(NamedTuple):
-    """Broadcasts against its source."""
-
-    source: ir.Value
-    axes: list[int]
 
 
 def bare(value: ir.Value) -> ir.Value:
@@ -103,6 +82,10 @@ def _times(x: Operand, factor: float) -> Pattern:
     return op.Div(x, 1 / factor) | _with_number(["Mul"], x, factor)
 
 
+def _minus(x: Operand) -> Pattern:
+    return _times(x, -1) | op.Neg(x)
+
+
 def _inverse(x: Operand) -> Pattern:
     plain = op.Div(1, x) | op.Reciprocal(x) | op.Pow(x, -1)
     return plain | op.Mul(1, plain)
@@ -142,56 +125,30 @@ GUARDED = (
     | _with_number(["Min"], "x", number(lambda high: abs(high - 1) <= _GUARD))
 )
 """A positive "x" with the Clip or the epsilon that keeps its logarithm finite."""
-COMPLEMENT = op.Sub(1, "x") | _plus_one(_times("x", -1) | op.Neg("x"))
+COMPLEMENT = op.Sub(1, "x") | _plus_one(_minus("x"))
+LOG_SIGMOID = _minus(op.Softplus(_minus("x"))) | op.Sub("x", op.Softplus("x"))
 
-_SIGMOIDS = [
+SIGMOIDS = [
     (_inverse(_plus_one(op.Exp(op.Neg("x")))), 1),
     (_inverse(_plus_one(op.Exp("x"))), -1),
     (_quotient("power", _plus_one(op.Exp("x").named("power"))), 1),
     (_times(_plus_one(op.Tanh("x")), 0.5) | _with_number(["Add"], _times(op.Tanh("x"), 0.5), 0.5), 2),
 ]
+"""Each with the c for which it is sigmoid(c * x)."""
 _AS_A_NORM = op.Abs("x") | op.Pow("x", 1)
 """What PyTorch's older exporter writes around the sum of a 1-norm."""
 _TOTAL = past(_AS_A_NORM, _reduction(past(_AS_A_NORM, "x"), "ReduceSum", "ReduceL1"))
-_NORMALISED = _quotient("x", optional(["Expand"], past(GUARDED, _TOTAL)))
-_LOG_NORMALISED = op.Sub("x", _log_sum_exp("x") | op.Add("shift", _log_sum_exp(op.Sub("x", "shift"))))
+NORMALISED = _quotient("x", optional(["Expand"], past(GUARDED, _TOTAL)))
+LOG_NORMALISED = op.Sub("x", _log_sum_exp("x") | op.Add("shift", _log_sum_exp(op.Sub("x", "shift"))))
 _LESS_MAXIMUM = op.Sub("x", _reduction("x", "ReduceMax"))
 
 
-def scaled(value: ir.Value) -> tuple[ir.Value, float] | None:
-    """The x and c of c * x."""
-    found = match(SCALED, value)
-    if not found or ("factor" in found and len(dims_of(found["factor"])) > len(dims_of(found["x"]))):
-        return None
-    return found["x"], factor_of(found)
-
-
-def sigmoid_of(value: ir.Value) -> tuple[ir.Value, float] | None:
-    """The x and c for which the value is sigmoid(c * x)."""
-    return next(((m["x"], factor) for pattern, factor in _SIGMOIDS if (m := match(pattern, value))), None)
-
-
-def normalised(value: ir.Value) -> Reduction | None:
-    """The sum in x / sum(x)."""
-    node = bare(value).producer()
-    if node is not None and (x := optional_input(node, 0)) is not None and dims_of(x):
-        given = attributes(node)
-        if (node.op_type, given.get("norm", given.get("p"))) in _ONE_NORMS:
-            return Reduction(x, [given.get("axis", -1) % len(dims_of(x))])
-    return _reduction_in(_NORMALISED, value)
-
-
-def log_normalised(value: ir.Value) -> Reduction | None:
-    """The sum in x - log(sum(exp(x)))."""
-    return _reduction_in(_LOG_NORMALISED, value)
+def axes_of(found: Match) -> list[int]:
+    """Those of the sum in NORMALISED, x / sum(x), or in LOG_NORMALISED, x - log(sum(exp(x)))."""
+    return reduced_axes(found.node("total")) or []
 
 
 def without_maximum(value: ir.Value, axes: list[int]) -> ir.Value:
     """The x of x - max(x), which has the same softmax."""
-    most = _reduction_in(_LESS_MAXIMUM, value)
-    return most.source if most and set(axes) <= set(most.axes) else value
-
-
-def _reduction_in(pattern: Pattern, value: ir.Value) -> Reduction | None:
-    found = match(pattern, value)
-    return Reduction(found["x"], reduced_axes(found.node("total")) or []) if found else None
+    most = match(_LESS_MAXIMUM, value)
+    return most["x"] if most and set(axes) <= set(axes_of(most)) else value

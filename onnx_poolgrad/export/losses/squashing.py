@@ -17,11 +17,11 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.losses import spelt_out
 from onnx_poolgrad.export.losses.class_axes import axis_after
-from onnx_poolgrad.export.losses.spelt_out import COMPLEMENT, GUARDED, bare, match, number_in, strip
+from onnx_poolgrad.export.losses.spelt_out import COMPLEMENT, GUARDED, axes_of, bare, match, number_in, strip
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import dims_of, reduced_axes
-from onnx_poolgrad.graph.matching import ANY, op
+from onnx_poolgrad.graph.matching import ANY, SCALED, factor_of, op
 from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of
 
 _MOVING = traits.MOVING - {"GatherElements", "GatherND"}
@@ -31,6 +31,7 @@ _AVERAGING = (
     *("ReduceMax", "ReduceMean", "ReduceMin", "Relu", "Resize"),
 )
 _FUSED = ("FusedConv", "FusedGemm")
+_ONE_NORMS = (("Normalizer", "L1"), ("LpNormalization", 1))
 _POSITIVE = op(("Exp", "Sigmoid", "Softmax", "Softplus"))
 _RESHAPED = op(traits.RESHAPING, "x")
 _DEEPEST = 32
@@ -92,12 +93,17 @@ def _squashed_here(value: ir.Value, node: ir.Node, x: ir.Value, depth: int) -> S
         )
     if "HardSigmoid" in (op_type, given.get("activation")) or given.get("activation") == "Sigmoid":
         return _from_probabilities(value)
-    if spelt := spelt_out.sigmoid_of(value):
-        return _sigmoid(*spelt)
-    if total := spelt_out.log_normalised(value):
-        return _softmax(value, spelt_out.without_maximum(*total), total.axes, is_log=True)
-    if total := spelt_out.normalised(value):
-        return _normalised(value, total, depth)
+    for pattern, factor in spelt_out.SIGMOIDS:
+        if m := match(pattern, value):
+            return _sigmoid(m["x"], factor)
+    if m := match(spelt_out.LOG_SIGMOID, value):
+        return dataclasses.replace(_sigmoid(m["x"], 1), is_log=True)
+    if m := match(spelt_out.LOG_NORMALISED, value):
+        return _softmax(value, spelt_out.without_maximum(m["x"], axes_of(m)), axes_of(m), is_log=True)
+    if (op_type, given.get("norm", given.get("p"))) in _ONE_NORMS and dims_of(x):
+        return _normalised(value, x, [given.get("axis", -1) % len(dims_of(x))], depth)
+    if m := match(spelt_out.NORMALISED, value):
+        return _normalised(value, m["x"], axes_of(m), depth)
     if (m := match(COMPLEMENT, value)) and (found := _find(m["x"], depth)) and _is_probability(found):
         return Squashing(found.sources, lambda b, _: b.Neg(found.build(b, True)))
     return None
@@ -122,17 +128,17 @@ def _softmax(value: ir.Value, x: ir.Value, axes: Sequence[int], is_log: bool = F
     return Squashing((x,), build, is_softmax=True, axis=axis, is_log=is_log)
 
 
-def _normalised(value: ir.Value, total: spelt_out.Reduction, depth: int) -> Squashing | None:
+def _normalised(value: ir.Value, x: ir.Value, axes: list[int], depth: int) -> Squashing | None:
     """x / sum(x), which is a softmax if x is positive."""
-    if m := match(op.Exp("x"), total.source):
-        return _softmax(value, spelt_out.without_maximum(m["x"], total.axes), total.axes)
-    axis = total.axes[0] if len(total.axes) == 1 else None
-    found = _find(total.source, depth)
+    if m := match(op.Exp("x"), x):
+        return _softmax(value, spelt_out.without_maximum(m["x"], axes), axes)
+    axis = axes[0] if len(axes) == 1 else None
+    found = _find(x, depth)
     if found and found.is_softmax and not found.is_log and found.axis == axis:
         sources = found.sources
         if len(sources) == 1 and dims_of(sources[0]) == dims_of(value):  # It summed to 1 already.
             return found
-    is_positive = match(_POSITIVE | op.Mul(_POSITIVE, ANY), total.source)
+    is_positive = match(_POSITIVE | op.Mul(_POSITIVE, ANY), x)
     return _from_probabilities(value, True, axis) if is_positive or (found and not found.is_log) else None
 
 
@@ -207,8 +213,8 @@ def _two_classes(
 def _mixed(value: ir.Value, node: ir.Node, depth: int) -> Squashing | None:
     """Means, products and the like of probabilities."""
     op_type, factor = node.op_type, 1.0
-    if product := spelt_out.scaled(value):
-        inputs, factor = [product[0]], product[1]
+    if (m := match(SCALED, value)) and len(dims_of(m.values.get("factor"))) <= len(dims_of(m["x"])):
+        inputs, factor = [m["x"]], factor_of(m)
     elif op_type in (*_AVERAGING, "ReduceSum"):
         inputs = [x for x in node.inputs[:1] if x is not None]
         if op_type == "ReduceSum":

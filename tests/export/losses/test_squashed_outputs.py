@@ -48,6 +48,9 @@ SIGMOIDS = {
     "tanh": "h = Mul(z, half) t = Tanh(h) s = Add(t, one) y = Mul(half, s)",
     "complement": "n = Neg(z) p = Sigmoid(n) y = Sub(one, p)",
     "clipped": "p = Sigmoid(z) l = Max(p, eps) y = Min(l, nearly)",
+    "log, by softplus": "n = Neg(z) s = Softplus(n) y = Neg(s)",
+    "log, as a difference": "s = Softplus(z) y = Sub(z, s)",
+    "exp of log": "n = Mul(z, minus) s = Softplus(n) l = Neg(s) y = Exp(l)",
     "joined": "a, b = Split<axis = 1, num_outputs = 2>(z) p = Sigmoid(a) y = Concat<axis = 1>(p, b)",
 }
 TWO_CLASSES = "s = Sigmoid(z) t = Sub(one, s) y = Concat<axis = 1>(t, s)"
