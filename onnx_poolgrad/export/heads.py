@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError, UsageError
-from onnx_poolgrad.export.layers import is_flipped, output_axis, stored_source
+from onnx_poolgrad.export.layers import before_views, output_axis, stored_source
 from onnx_poolgrad.export.losses.class_axes import axis_after
 from onnx_poolgrad.export.losses.class_labels import renumber_classes
 from onnx_poolgrad.export.losses.squashing import find_squashing
@@ -165,9 +165,10 @@ class _Head:
         operand = required_inputs(node, index + 1)[index]
         if (old := stored_source(operand, _QUANTIZED)) is None:
             raise UnsupportedError(f"--classes cannot replace {describe(node)}: its bias is not stored")
-        sizes, flipped = _static_sizes(operand), is_flipped(operand)
+        sizes, (source, flipped) = _static_sizes(operand), before_views(operand)
+        flipped = flipped and source is old
         sizes[axis] = self._classes
-        bound, dtype = 1 / math.sqrt(self._fan_in), dtype_of(operand if flipped is None else old)
+        bound, dtype = 1 / math.sqrt(self._fan_in), dtype_of(old if source is old else operand)
         array = self._random.uniform(-bound, bound, sizes[::-1] if flipped else sizes).astype(dtype.numpy())
         new = self._interface.add_initializer(self._interface.unused_name(name_of(old)), ir.tensor(array))
         self._replaced[new] = name_of(old)

@@ -1,16 +1,41 @@
-"""Finds the stored weight behind a dense or convolutional layer."""
+"""Finds the stored weight behind a dense or convolutional layer, in floats or quantised."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.detaching import is_detach
+from onnx_poolgrad.autodiff.fused_nodes import put_definition_in_place
+from onnx_poolgrad.autodiff.registry import RULES
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import traits
-from onnx_poolgrad.graph.nodes import attributes, optional_input
+from onnx_poolgrad.graph.domains import MICROSOFT
+from onnx_poolgrad.graph.facts import is_float
+from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input
 
 _REARRANGING = traits.CASTS | traits.VIEWS | {"Slice", "Split", "Transpose"}
+_FUSED = {(MICROSOFT, op_type) for op_type in ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")}
+_PACKED = ("MatMulBnb4", "MatMulNBits")
+_ON_FLOATS = (*_PACKED, "DynamicQuantizeMatMul")
+_ON_LEVELS = ("ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QAttention")
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: ir.Node
+    weight: ir.Value
+    """As stored."""
+    sizes: Sequence[int]
+    """Of the weight that the stored one stands for."""
+    axis: int
+    """The axis of `sizes` that holds the outputs."""
+    floats: ir.Value
+    """The weight in floats if the graph has it, or else the layer's input before any quantisation."""
+    end: ir.Node | None = None
+    """Where the graph has no such weight, the node that gives the layer's result in floats."""
 
 
 def stored_source(value: ir.Value | None, also_through: Collection[str] = ()) -> ir.Value | None:
@@ -30,21 +55,12 @@ def view_flips(node: ir.Node) -> bool | None:
     return False if node.op_type in (*traits.CASTS, "Identity") else None
 
 
-def is_flipped(value: ir.Value) -> bool | None:
-    """Whether a value is its stored source transposed; None if it is more than a view of that."""
+def before_views(value: ir.Value) -> tuple[ir.Value, bool]:
+    """The value that this one is a view of, and whether it is that transposed."""
     flipped = False
-    while (node := value.producer()) is not None:
-        if (flips := view_flips(node)) is None or node.inputs[0] is None:
-            return None
+    while (node := value.producer()) and (flips := view_flips(node)) is not None and node.inputs[0]:
         value, flipped = node.inputs[0], flipped != flips
-    return flipped
-
-
-def weight_inputs(node: ir.Node) -> tuple[int, ...]:
-    """The inputs at which one of ONNX's own layers may read its weight."""
-    if node.domain or node.op_type not in traits.PRODUCTS:
-        return ()
-    return (1,) if node.op_type in traits.CONVOLUTIONS else (1, 0)
+    return value, flipped
 
 
 def output_axis(layer: ir.Node, index: int) -> int:
@@ -52,3 +68,71 @@ def output_axis(layer: ir.Node, index: int) -> int:
     if layer.op_type in (*traits.CONVOLUTIONS, "FusedConv"):
         return int(layer.op_type == "ConvTranspose")
     return index ^ int(bool(attributes(layer).get("transB" if index else "transA")))
+
+
+def layers_of(graph: ir.Graph) -> Iterator[Layer]:
+    """Those whose weight is a matrix or a filter that the graph itself stores."""
+    for node in graph.all_nodes():
+        found = [_weight_at(node, index) for index in _weight_inputs(node)]
+        if node.graph is graph and node.op_type in (*_ON_FLOATS, *_ON_LEVELS):
+            found.append(_whole_layer(node))
+        yield from (x for x in found if x and x.floats.graph is graph and len(x.sizes) >= 2)
+
+
+def opened(model: ir.Model, layer: Layer) -> ir.Node:
+    """The layer's end. A QAttention is spelt out first, since its product ends inside it."""
+    end, others = layer.end, set(layer.weight.consumers())
+    if layer.node.op_type == "QAttention" and (definition := RULES[op_key(layer.node)].expansion):
+        put_definition_in_place(model, layer.node, definition, set())
+        end = next((_rescaling(node) for node in layer.weight.consumers() if node not in others), None)
+    if end is None:
+        raise UnsupportedError(f"{describe(layer.node)} has a form that cannot take an adapter")
+    return end
+
+
+def _unquantized(levels: ir.Value | None) -> ir.Value | None:
+    maker = levels and levels.producer()
+    return maker.inputs[0] if maker and maker.op_type.endswith("QuantizeLinear") else None
+
+
+def _weight_inputs(node: ir.Node) -> tuple[int, ...]:
+    if not node.domain and node.op_type in traits.PRODUCTS:
+        return (1,) if node.op_type in traits.CONVOLUTIONS else (1, 0)
+    return (1,) if op_key(node) in _FUSED else ()
+
+
+def _weight_at(node: ir.Node, index: int) -> Layer | None:
+    if (operand := optional_input(node, index)) is None:
+        return None
+    floats, flipped = before_views(operand)
+    axis, weight = output_axis(node, index) ^ flipped, stored_source(floats)
+    if (maker := floats.producer()) and maker.op_type == "DequantizeLinear":
+        weight = _unquantized(maker.inputs[0]) or maker.inputs[0]
+    elif maker and weight:  # The layer reads a part of it, or another shape.
+        floats, axis = weight, 0
+    if weight is None or weight.const_value is None or not is_float(floats):
+        return None
+    return Layer(node, weight, weight.const_value.shape.numpy(), axis, floats)
+
+
+def _whole_layer(node: ir.Node) -> Layer | None:
+    x = node.inputs[0] if node.op_type in _ON_FLOATS else _unquantized(node.inputs[0])
+    weight, end = optional_input(node, 1), node if node.domain else _rescaling(node)
+    if x is None or end is None or weight is None or weight.const_value is None:
+        return None
+    given, is_convolution = attributes(node), node.op_type == "ConvInteger"
+    sizes = (given["K"], given["N"]) if node.op_type in _PACKED else weight.const_value.shape.numpy()
+    if given.get("group", 1) != 1 or not given.get("transB", 1) or (len(sizes) != 2 and not is_convolution):
+        return None
+    return Layer(node, weight, sizes, int(not is_convolution), x, end)
+
+
+def _rescaling(node: ir.Node) -> ir.Node | None:
+    """The Mul that follows the Cast of an integer product, perhaps after the Add of a bias."""
+    for op_type in ("Add", "Cast", "Mul"):
+        readers = node.outputs[0].consumers()
+        if len(readers) == 1 and readers[0].op_type == op_type:
+            node = readers[0]
+        elif op_type != "Add":
+            return None
+    return node

@@ -20,17 +20,16 @@ import onnx_ir as ir
 
 from onnx_poolgrad.arguments import is_integer
 from onnx_poolgrad.errors import ModelError, UsageError
-from onnx_poolgrad.export.layers import is_flipped, output_axis, stored_source, view_flips, weight_inputs
+from onnx_poolgrad.export.layers import Layer, layers_of, opened, stored_source, view_flips
 from onnx_poolgrad.export.patterns import Finder
-from onnx_poolgrad.export.quantized_layers import QuantizedLayer, opened, quantized_layers
 from onnx_poolgrad.export.weights.aliases import Aliases, add_names
 from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import become_last, take_over
+from onnx_poolgrad.graph.facts import is_float
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.graph.nodes import attributes, dtype_of, op_key, optional_input, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs, tensor_of
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.graph.walking import reads_items, uses_past
 
@@ -39,7 +38,6 @@ A_SUFFIX, B_SUFFIX = ".lora_A", ".lora_B"
 DEFAULT_RANK, DEFAULT_ALPHA = 8, 16
 
 _HIGHEST_RANK = 4096
-_FUSED = {(MICROSOFT, op_type) for op_type in ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")}
 
 
 @dataclass(frozen=True)
@@ -67,10 +65,9 @@ class Adapter:
     """The stored weight's axis of outputs."""
 
     @classmethod
-    def new(
-        cls, interface: Interface, name: str, sizes: Sequence[int], axis: int, dtype: ir.DataType, lora: Lora
-    ) -> Adapter:
-        """For a weight of these sizes. A is drawn as PEFT does it, from a seed that the name gives."""
+    def new(cls, interface: Interface, layer: Layer, lora: Lora) -> Adapter:
+        """A is drawn as PEFT does it, from a seed that the weight's name gives."""
+        name, sizes, axis, dtype = name_of(layer.weight), layer.sizes, layer.axis, dtype_of(layer.floats)
         inputs = [size for index, size in enumerate(sizes) if index != axis]
         bound = 1 / math.sqrt(max(math.prod(inputs), 1))
         a = np.random.default_rng(zlib.crc32(name.encode())).uniform(-bound, bound, [lora.rank, *inputs])
@@ -90,43 +87,26 @@ class Adapter:
 
 def add_adapters(model: ir.Model, lora: Lora, spared: Sequence[ir.Value] = ()) -> dict[ir.Value, Adapter]:
     """Takes an inferred model, and leaves it inferred. Returns each chosen weight with its adapter."""
-    interface, adapters = Interface(model), {}
-    axes, quantized = _chosen_weights(model.graph, lora.patterns, aliases := Aliases(model))
-    names = {weight: aliases.of(weight) for weight in (*axes, *(each.weight for each in quantized))}
-    for weight, axis in axes.items():
-        if weight not in spared:
-            assert weight.shape is not None
-            sizes, dtype = weight.shape.numpy(), dtype_of(weight)
-            adapters[weight] = Adapter.new(interface, name_of(weight), sizes, axis, dtype, lora)
-    for weight, adapter in adapters.items():
-        # Only when all readers are found, since a layer may read its weight twice.
-        for branch in list(_adapt_readers(interface, weight, adapter, flipped=False)):
-            _add_to_result(*branch)
-    merged = {name_of(weight): {"scale": new.scale, "axis": new.axis} for weight, new in adapters.items()}
+    interface, aliases = Interface(model), Aliases(model)
+    layers = [
+        each for each in _chosen_layers(model.graph, lora.patterns, aliases) if each.weight not in spared
+    ]
+    adapters: dict[ir.Value, Adapter] = {}
+    merged = {}
+    for layer in layers:
+        if layer.weight not in adapters:
+            new = adapters[layer.weight] = Adapter.new(interface, layer, lora)
+            for factor, suffix in ((new.a, A_SUFFIX), (new.b, B_SUFFIX)):
+                add_names(factor, [name + suffix for name in aliases.of(layer.weight)])
+            # Rounding a quantised weight after merging would undo the training.
+            if layer.floats is layer.weight:
+                merged[name_of(layer.weight)] = {"scale": new.scale, "axis": new.axis}
     model.metadata_props[LORA_KEY] = json.dumps(merged)
-    adapters |= _adapt_quantized(model, quantized, lora)
-    for weight, adapter in adapters.items():
-        for factor, suffix in ((adapter.a, A_SUFFIX), (adapter.b, B_SUFFIX)):
-            add_names(factor, [name + suffix for name in names[weight]])
-    return adapters
-
-
-def _adapt_quantized(
-    model: ir.Model, layers: Sequence[QuantizedLayer], lora: Lora
-) -> dict[ir.Value, Adapter]:
-    """These branches stay in the inference model, as rounding a merged weight would undo the training."""
-    interface, adapters = Interface(model), {}
-    for layer in {layer.weight: layer for layer in layers}.values():
-        dtype = dtype_of(layer.floats)
-        adapters[layer.weight] = Adapter.new(
-            interface, name_of(layer.weight), layer.sizes, layer.axis, dtype, lora
-        )
     for view, weight in {layer.floats: layer.weight for layer in layers if layer.end is None}.items():
+        # Only when all readers are found, since a layer may read its weight twice.
         for branch in list(_adapt_readers(interface, view, adapters[weight], flipped=False)):
             _add_to_result(*branch)
-    for layer in layers:
-        if layer.end is None:
-            continue
+    for layer in (layer for layer in layers if layer.end is not None):
         adapter, x = adapters[layer.weight], layer.floats
         b = WeightKeepingBuilder(interface.opset, name_of(layer.weight) + "/lora")
         if layer.node.op_type == "ConvInteger":
@@ -168,37 +148,21 @@ def merge_adapters(forward: ir.Model, step: ir.Model) -> None:
     remove_unused(forward.graph)
 
 
-def _chosen_weights(
-    graph: ir.Graph, patterns: Sequence[str], aliases: Aliases
-) -> tuple[dict[ir.Value, int], list[QuantizedLayer]]:
-    """Each float weight with its axis of outputs, and the layers of the quantised ones."""
-    axes: dict[ir.Value, int] = {}
-    for layer in graph.all_nodes():
-        for index in (1,) if op_key(layer) in _FUSED else weight_inputs(layer):
-            operand = optional_input(layer, index)
-            weight = stored_source(operand)
-            if operand is None or weight is None or not _can_be_adapted(weight, graph):
-                continue
-            flipped = is_flipped(operand)
-            axes.setdefault(weight, 0 if flipped is None else output_axis(layer, index) ^ flipped)
-    quantized = list(quantized_layers(graph))
-    names = {weight: aliases.of(weight) for weight in (*axes, *(each.weight for each in quantized))}
-    for each in quantized:
-        names[each.weight].append(each.node.name or "")
+def _chosen_layers(graph: ir.Graph, patterns: Sequence[str], aliases: Aliases) -> list[Layer]:
+    """A weight that some layer reads in floats is adapted before any quantisation."""
+    layers = list(layers_of(graph))
+    plain = {layer.weight for layer in layers if layer.floats is layer.weight}
+    layers = [layer for layer in layers if layer.floats is layer.weight or layer.weight not in plain]
+    names = {layer.weight: aliases.of(layer.weight) for layer in layers}
     # A name in full may be any stored matrix, such as an embedding.
-    for name in patterns:
-        weight = graph.initializers.get(name)
-        if weight is not None and weight not in names and _can_be_adapted(weight, graph):
-            axes[weight] = int(any(node.op_type == "Gather" for node in weight.consumers()))
-            names[weight] = [name]
+    for weight in filter(None, map(graph.initializers.get, patterns)):
+        sizes, readers = tensor_of(weight).shape.numpy(), weight.consumers()
+        if weight not in names and is_float(weight) and len(sizes) >= 2 and readers:
+            axis = int(any(node.op_type == "Gather" for node in readers))
+            layers.append(Layer(readers[0], weight, sizes, axis, weight))
+            names[weight] = [name_of(weight)]
     chosen = set(Finder(names).matching(patterns, "--lora", "MatMul, Gemm or Conv, nor the weight of one"))
-    floats = {weight: axis for weight, axis in axes.items() if weight in chosen}
-    return floats, [each for each in quantized if each.weight in chosen and each.weight not in floats]
-
-
-def _can_be_adapted(weight: ir.Value, graph: ir.Graph) -> bool:
-    is_stored = weight.is_initializer() and weight.graph is graph
-    return is_stored and dtype_of(weight).is_floating_point() and len(weight.shape or ()) >= 2
+    return [layer for layer in layers if layer.weight in chosen]
 
 
 def _adapt_readers(
