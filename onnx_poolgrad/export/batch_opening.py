@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import PoolGradError, UnsupportedError
 from onnx_poolgrad.export.batch_tracing import Axes, Edit, apply_edits, find_edits, resize_inputs
+from onnx_poolgrad.export.losses.predictions import scores_in
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph.extraction import extract, named_values
 from onnx_poolgrad.graph.facts import Fact, dims_of, fact_of
 from onnx_poolgrad.graph.names import settle_names
-from onnx_poolgrad.graph.nodes import all_graphs, required_inputs
+from onnx_poolgrad.graph.nodes import all_graphs
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model
 from onnx_poolgrad.graph.tidying import import_used_domains, remove_unused, tidy
 from onnx_poolgrad.inference.mode import set_inference_mode
@@ -122,7 +123,7 @@ class _Trial:
 
     def __init__(self, model: ir.Model, judged: Sequence[str]) -> None:
         values = named_values(model.graph)
-        outputs = [_before_maps(value) for value in model.graph.outputs]
+        outputs = [scores_in(value) or value for value in model.graph.outputs]
         self._names = list(dict.fromkeys([*map(name_of, outputs), *(x for x in judged if x in values)]))
         self._tolerance = tolerance_of(values.values())
         self._weights = _stand_ins(model.graph)
@@ -177,11 +178,6 @@ class _Trial:
         tidy(net)
         import_used_domains(net)
         return net
-
-
-def _before_maps(value: ir.Value) -> ir.Value:
-    node = value.producer()
-    return required_inputs(node, 1)[0] if node is not None and node.op_type == "ZipMap" else value
 
 
 def _stand_ins(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:

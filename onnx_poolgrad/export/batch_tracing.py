@@ -6,8 +6,9 @@ The net is inferred twice, at its own batch size and at a multiple. The axis tha
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -26,78 +27,58 @@ from onnx_poolgrad.graph.walking import item_inputs
 
 Axes = Mapping[str, int]
 """Where each batched input has its samples."""
+Edit = Callable[[Builder, ir.Node, Size], None]
+"""Fits a node to a batch size."""
 
 _FACTOR = 7
 _SIZES_AT = {"Expand": 1, "Reshape": 1, "Resize": 3}
 
 
-@dataclass(frozen=True)
-class BatchAxis:
+class BatchAxis(NamedTuple):
     """The batch's axis in a tensor. If that merges it with others, a sample takes `run` indices in a row."""
 
     axis: int
     run: int = 1
 
 
-@dataclass(frozen=True)
-class Resizing:
+def _resize(dims: Sequence[Dim], axis: int, b: Builder, node: ir.Node, batch: Size) -> None:
     """Makes a node's result have `dims`, with the size at `axis` multiplied by the batch size."""
-
-    dims: Sequence[Dim]
-    axis: int
-
-    def apply(self, b: Builder, node: ir.Node, batch: Size) -> None:
-        index = _SIZES_AT.get(node.op_type)
-        sizes: list[Size] = [size if isinstance(size, int) else -1 for size in self.dims]
-        own, place = sizes[self.axis], self.axis
-        if index is None:
-            node.op_type, index = "Reshape", 1
-            node.attributes.clear()
-            node.resize_inputs(2)
-        else:
-            given = optional_input(node, index)
-            assert given is not None
-            listed = attributes(node).get("axes") or range(len(sizes))
-            length = (fact_of(given).dims or [None])[0]
-            sizes = b.unpack(given, length if isinstance(length, int) else len(listed))
-            place = [axis % len(self.dims) for axis in listed][-len(sizes) :].index(self.axis)
-        sizes[place] = -1 if own == -1 else batch * own
-        node.replace_input_with(index, b.vector(sizes))
+    index = _SIZES_AT.get(node.op_type)
+    sizes: list[Size] = [size if isinstance(size, int) else -1 for size in dims]
+    own = sizes[axis]
+    if index is None:
+        node.op_type, index = "Reshape", 1
+        node.attributes.clear()
+        node.resize_inputs(2)
+    else:
+        given = optional_input(node, index)
+        assert given is not None
+        listed = attributes(node).get("axes") or range(len(sizes))
+        length = (fact_of(given).dims or [None])[0]
+        sizes = b.unpack(given, length if isinstance(length, int) else len(listed))
+        axis = [each % len(dims) for each in listed][-len(sizes) :].index(axis)
+    sizes[axis] = -1 if own == -1 else batch * own
+    node.replace_input_with(index, b.vector(sizes))
 
 
-@dataclass(frozen=True)
-class Repetition:
+def _repeat(index: int, axis: int, shape: Sequence[int], b: Builder, node: ir.Node, batch: Size) -> None:
     """Gives each sample the first row of an input that depends on none, such as a class token."""
-
-    index: int
-    axis: int
-    shape: Sequence[int]
-
-    def apply(self, b: Builder, node: ir.Node, batch: Size) -> None:
-        row = node.inputs[self.index]
-        if self.shape[self.axis] > 1:
-            (row,) = b.multi("Slice", row, [0], [1], [self.axis], outputs=1)
-        sizes = [batch if axis == self.axis else 1 for axis in range(len(self.shape))]
-        node.replace_input_with(self.index, b.multi("Expand", row, b.vector(sizes), outputs=1)[0])
+    row = node.inputs[index]
+    if shape[axis] > 1:
+        (row,) = b.multi("Slice", row, [0], [1], [axis], outputs=1)
+    sizes = [batch if each == axis else 1 for each in range(len(shape))]
+    node.replace_input_with(index, b.multi("Expand", row, b.vector(sizes), outputs=1)[0])
 
 
-@dataclass(frozen=True)
-class Offsetting:
-    """Repeats indices into the only sample for each sample, `step` further on each time."""
-
-    step: Sequence[int]
-    rank: int
-
-    def apply(self, b: Builder, node: ir.Node, batch: Size) -> None:
-        x, indices = required_inputs(node, 2)
-        samples = b.arange(batch)
-        rows = b.size(x, 0)  # If it is open, a sample's share may differ from the traced one.
-        step = b.vector([self.step[0] if isinstance(rows, int) else rows // batch, *self.step[1:]])
-        offsets = b.Mul(b.Unsqueeze(samples, list(range(1, self.rank))), step)
-        node.replace_input_with(1, b.Add(indices, b.cast_like(offsets, indices)))
-
-
-Edit = Resizing | Repetition | Offsetting
+def _offset(run: int, shape: Sequence[int], b: Builder, node: ir.Node, batch: Size) -> None:
+    """Repeats indices of this shape into the only sample for each sample, `run` rows further on each time."""
+    x, indices = required_inputs(node, 2)
+    samples = b.arange(batch)
+    rows = b.size(x, 0)  # If it is open, a sample's share may differ from the traced one.
+    later_axes = 0 if node.op_type == "Gather" else shape[-1] - 1
+    step = b.vector([run if isinstance(rows, int) else rows // batch, *[0] * later_axes])
+    offsets = b.Mul(b.Unsqueeze(samples, list(range(1, len(shape)))), step)
+    node.replace_input_with(1, b.Add(indices, b.cast_like(offsets, indices)))
 
 
 def apply_edits(model: ir.Model, axes: Axes, edits: Mapping[ir.Node, Sequence[Edit]]) -> None:
@@ -109,7 +90,7 @@ def apply_edits(model: ir.Model, axes: Axes, edits: Mapping[ir.Node, Sequence[Ed
     batch = b.size(source, axes[name_of(source)])
     for node, listed in edits.items():
         for edit in listed:
-            edit.apply(b, node, batch)
+            edit(b, node, batch)
         model.graph.insert_before(node, [made for made in b.nodes if made.graph is None])
 
 
@@ -165,9 +146,6 @@ class _Tracer:
             edits = self._spread_constant(node)
         elif node.op_type in traits.RECURRENT or (has_samples and not self._keeps_batch(node)):
             edits = self._repairs(node, dims)
-        for edit in edits:
-            if isinstance(edit, Repetition) and edit.shape[edit.axis] > 1:
-                self._check_rows_are_copies(node.inputs[edit.index], edit.axis - len(edit.shape))
         if edits:
             apply_edits(self._model, self._axes, {node: edits})
             refresh(node, self._model)
@@ -180,18 +158,19 @@ class _Tracer:
         self._from_samples.update(node.outputs if has_samples else ())
         return edits
 
-    def _check_rows_are_copies(self, value: ir.Value | None, from_end: int) -> None:
-        """Rows that an exporter folded are. Those of a tensor with a name may be equal only until trained."""
-        pending, is_pytorch = [value], is_from_pytorch(self._model)
+    def _repetition(self, node: ir.Node, index: int, axis: int, shape: Sequence[int]) -> Edit:
+        """Rows that an exporter folded are copies. Those of a named tensor may differ once it is trained."""
+        pending, is_pytorch = [node.inputs[index]] * (shape[axis] > 1), is_from_pytorch(self._model)
         for current in pending:
             if current is None or self._size not in self._fixed.get(current, ()):
                 continue
-            if (node := current.producer()) is None:
+            if (maker := current.producer()) is None:
                 is_folded = naming_of(name_of(current), is_pytorch) in (Naming.LITERAL, Naming.MADE_UP)
                 if not is_folded and is_float(current):
                     raise UnsupportedError(f"{current.name!r} has a row for each place in the batch")
-            elif node.op_type not in traits.REPEATING or self._has_rows(node.inputs[0], from_end):
-                pending.extend(x for x in node.inputs if x not in pending)
+            elif maker.op_type not in traits.REPEATING or self._has_rows(maker.inputs[0], axis - len(shape)):
+                pending.extend(x for x in maker.inputs if x not in pending)
+        return partial(_repeat, index, axis, shape)
 
     def _has_rows(self, value: ir.Value | None, from_end: int) -> bool:
         shape = () if value is None else self._fixed.get(value, ())
@@ -245,14 +224,14 @@ class _Tracer:
         inner = [place for place in places if place.axis < len(after) - 1]
         return next(iter([*native, *own, *inner[::-1], *places]), None)
 
-    def _resizing(self, node: ir.Node, axis: int, dims: Sequence[Dim] | None) -> Resizing:
+    def _resizing(self, node: ir.Node, axis: int, dims: Sequence[Dim] | None) -> Edit:
         fixed = self._fixed[node.outputs[0]]
         sizes = list(dims if dims is not None and len(dims) == len(fixed) else [None] * len(fixed))
         if isinstance(sizes[axis], int) or fixed[axis] == self._size:
             sizes[axis] = fixed[axis] // self._size
-        return Resizing(sizes, axis)
+        return partial(_resize, sizes, axis)
 
-    def _offsetting(self, node: ir.Node) -> Offsetting | None:
+    def _offsetting(self, node: ir.Node) -> Edit | None:
         """Exports of `x[:, :2] = y`, and of a look-up in an attention mask, index the batch too."""
         if node.op_type not in ("Gather", "GatherND", "ScatterND") or node.domain or self._size > 1:
             return None
@@ -260,13 +239,8 @@ class _Tracer:
         shape, place = self._fixed.get(indices, ()), self._batch_axes.get(x)
         if place is None or place != BatchAxis(0, self._fixed[x][0]) or indices in self._batch_axes:
             return None
-        if (
-            len(shape) < 2
-            or shape[0] != 1
-            or any(attributes(node).get(key) for key in ("axis", "batch_dims"))
-        ):
-            return None
-        return Offsetting([place.run, *[0] * (0 if node.op_type == "Gather" else shape[-1] - 1)], len(shape))
+        is_by_rows = not any(attributes(node).get(key) for key in ("axis", "batch_dims"))
+        return partial(_offset, place.run, shape) if is_by_rows and len(shape) > 1 and shape[0] == 1 else None
 
     def _spread_constant(self, node: ir.Node) -> list[Edit]:
         """An exporter may have folded a state to the old batch's size, before it is expanded to the new."""
@@ -274,10 +248,8 @@ class _Tracer:
         shape, sizes = self._fixed.get(x, ()), listed_dims(target) or []
         if x in self._batch_axes or self._size == 1 or len(shape) != len(sizes):
             return []
-        grown = (self._size, self._size * _FACTOR)
-        return [
-            Repetition(0, i, shape) for i, pair in enumerate(zip(shape, sizes, strict=True)) if pair == grown
-        ]
+        grown = [i for i, size in enumerate(shape) if size == self._size and sizes[i] == size * _FACTOR]
+        return [self._repetition(node, 0, axis, shape) for axis in grown]
 
     def _repairs(self, node: ir.Node, dims: Sequence[Dim] | None) -> list[Edit]:
         batched = [value for value in node.inputs if value is not None and value in self._batch_axes]
@@ -297,5 +269,5 @@ class _Tracer:
             if node.op_type in traits.RECURRENT:
                 axis = 0 if index == 4 else axis if index in (5, 6) else -1
             if axis >= 0 and shape[axis] == self._size:
-                edits.append(Repetition(index, axis, shape))
+                edits.append(self._repetition(node, index, axis, shape))
         return edits

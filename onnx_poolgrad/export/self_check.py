@@ -80,12 +80,17 @@ class SelfCheck:
             return
 
         def difference(model: ir.Model, names: Collection[str]) -> str | None:
-            ours, inputs = Probe(model, seconds=_SECONDS), set(map(name_of, model.graph.inputs))
-
-            def run(batch: Arrays) -> Arrays:
-                return ours.run({name: array for name, array in batch.items() if name in inputs})
-
-            return self._difference(run, theirs, feeds, expected, names)
+            """Rounding can tip a Round or a TopK, so it counts only if a second batch shows it too."""
+            ours = Probe(model, seconds=_SECONDS)
+            if not (suspects := self._distances(ours.run(feeds), expected, names)):
+                return None
+            second = other_samples(feeds, [name for name in feeds if not is_mask(name)], 1)
+            wanted, noise = theirs.run(second), theirs.run(nudged(second))
+            for name, far in self._distances(ours.run(second), wanted, suspects).items():
+                if far > _NOISE_MARGIN * distance(noise[name], wanted[name]):
+                    off = f"{far:.2%} off what onnxruntime computes from the model"
+                    return f"{name!r} is {off}, on a made-up batch"
+            return None
 
         found = None
         # A step that cannot run says so itself, at once. Some are meant for other engines.
@@ -104,28 +109,6 @@ class SelfCheck:
                     found = str(fault)
         if found:
             raise UnsupportedError(f"in the inference model, {found}{_WAY_OUT}")
-
-    def _difference(
-        self,
-        run: Callable[[Arrays], Arrays],
-        theirs: Probe,
-        feeds: Arrays,
-        expected: Arrays,
-        names: Collection[str],
-    ) -> str | None:
-        """Rounding can tip a Round or a TopK, so a difference counts only if a second batch shows it too."""
-        suspects = self._distances(run(feeds), expected, names)
-        if not suspects:
-            return None
-        feeds = other_samples(feeds, [name for name in feeds if not is_mask(name)], 1)
-        expected = theirs.run(feeds)
-        noise = theirs.run(nudged(feeds))
-        for name, far in self._distances(run(feeds), expected, suspects).items():
-            if far > _NOISE_MARGIN * distance(noise[name], expected[name]):
-                return (
-                    f"{name!r} is {far:.2%} off what onnxruntime computes from the model, on a made-up batch"
-                )
-        return None
 
     def _distances(self, got: Arrays, expected: Arrays, names: Collection[str]) -> dict[str, float]:
         floats = [name for name in got if name in names and expected[name].dtype.kind in "fV"]

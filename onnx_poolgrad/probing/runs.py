@@ -33,9 +33,11 @@ class Probe:
         if is_literal:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session, self._seconds = open_session(model, options), seconds
+        self._inputs = {value.name for value in model.graph.inputs}
 
     def run(self, feeds: Arrays) -> Arrays:
         session, options = self._session, onnxruntime.RunOptions()
+        feeds = {name: x for name, x in feeds.items() if name in self._inputs}
         # A loop may never end on made-up data.
         timer = threading.Timer(self._seconds or threading.TIMEOUT_MAX, setattr, (options, "terminate", True))
         timer.start()

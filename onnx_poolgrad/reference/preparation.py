@@ -9,7 +9,8 @@ from onnx_ir.passes.common import InlinePass
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
-from onnx_poolgrad.graph.nodes import model_nodes
+from onnx_poolgrad.graph.matching import look_through, made_by
+from onnx_poolgrad.graph.nodes import model_nodes, required_inputs
 from onnx_poolgrad.graph.window import WINDOW_ATTRIBUTES, Window
 from onnx_poolgrad.operators.registry import SCHEMAS
 
@@ -64,10 +65,8 @@ def _unbound_gradients(
 def _linked_inputs(node: ir.Node, pools: Sequence[ir.Node]) -> list[ir.Value | None]:
     """The input of the forward node that made Indices, or that the gradient or its dY is named after."""
     if node.op_type == "MaxPoolGrad":
-        source = _producer(node.inputs[1])
-        while source is not None and source.op_type == "Identity":
-            source = _producer(source.inputs[0])
-        return [source.inputs[0]] if source is not None and source.op_type == "MaxPool" else []
+        source = made_by(look_through(required_inputs(node, 2)[1], ["Identity"]), "MaxPool")
+        return [source.inputs[0]] if source else []
     dy_name = node.inputs[0] and node.inputs[0].name
     linked = [pool for pool in pools if pool.name and (node.name or "").startswith(f"{pool.name}_Grad/")]
     linked = linked or [pool for pool in pools if dy_name == f"{pool.outputs[0].name}_grad"]
@@ -97,10 +96,6 @@ def _bind(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
     node.resize_inputs(count + len(inputs))
     for index, value in enumerate(inputs, count):
         node.replace_input_with(index, value)
-
-
-def _producer(value: ir.Value | None) -> ir.Node | None:
-    return None if value is None else value.producer()
 
 
 def _window(node: ir.Node) -> Window:

@@ -84,8 +84,9 @@ class _LossWriter:
             )
         batch = batch_axis(self._data, output)
         axis = class_axis(self._interface.graph, loss, output, squashing, batch, self._options.class_axis)
-        if (weights := self._options.class_weights) is not None and loss in CROSS_ENTROPIES:
-            _check_weights(weights, dims[axis])
+        weights = self._options.class_weights if loss in CROSS_ENTROPIES else None
+        if weights is not None and isinstance(dims[axis], int) and len(weights) != dims[axis]:
+            raise UsageError(f"{len(weights)} class weights were given for {dims[axis]} classes")
         if loss == "cross-entropy":
             own = find_class_labels([output, *(squashing.sources if squashing else ())], dims[axis])
             return self._classes(output, scores, dims, axis, own)
@@ -255,8 +256,3 @@ _ELEMENTWISE: dict[str, Callable[[Builder, ir.Value, ir.Value], ir.Value]] = {
     "huber": _huber,
     "bce": lambda b, logits, target: b.Sub(b.Softplus(logits), b.Mul(logits, target)),
 }
-
-
-def _check_weights(weights: Sequence[float], classes: Dim) -> None:
-    if isinstance(classes, int) and len(weights) != classes:
-        raise UsageError(f"{len(weights)} class weights were given for {classes} classes")

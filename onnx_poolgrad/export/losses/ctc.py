@@ -18,8 +18,9 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import DataError
 from onnx_poolgrad.format.interface import Interface
 from onnx_poolgrad.format.loss_notes import add_note
+from onnx_poolgrad.graph.bodies import as_body, body_input, inner_builder
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of
+from onnx_poolgrad.graph.facts import Dim, Fact, dims_of, fact_of
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.graph.pytorch_calls import detach_note
@@ -164,11 +165,8 @@ def _other_times(
 
 
 def _one_time(outer: Builder, dtype: ir.DataType, is_reversed: bool) -> ir.Graph:
-    b = Builder(outer.opset, f"{outer.scope}/{'back' if is_reversed else 'forth'}")
-    last, leap, emitted = inputs = [
-        ir.Value(name=f"{b.scope}/{name}", type=ir.TensorType(dtype), shape=ir.Shape([None, None]))
-        for name in ("last", "leap", "emitted")
-    ]
+    b = inner_builder(outer)
+    last, leap, emitted = inputs = [body_input(b, Fact(dtype, [None, None])) for _ in range(3)]
     ways = [
         last,
         shifted(b, last, 1, is_reversed, _NEVER),
@@ -176,8 +174,7 @@ def _one_time(outer: Builder, dtype: ir.DataType, is_reversed: bool) -> ir.Graph
     ]
     best = b.Max(*ways)
     arrived = b.Add(best, b.Log(functools.reduce(b.Add, (b.Exp(b.Sub(way, best)) for way in ways))))
-    outputs = [b.Add(arrived, emitted), b.Identity(leap), b.Identity(arrived)]
-    return ir.Graph(inputs, outputs, nodes=b.nodes, name=b.scope)
+    return as_body(b, inputs, [b.Add(arrived, emitted), leap, arrived])
 
 
 def shifted(b: Builder, x: ir.Value, count: int, is_reversed: bool, filler: float) -> ir.Value:

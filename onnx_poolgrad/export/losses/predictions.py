@@ -31,7 +31,7 @@ def find_predictions(model: ir.Model, options: LossOptions) -> list[ir.Value]:
         return [_named(graph, options.loss_output, "--loss-output")]
     if options.predictions:
         return [_named(graph, name, "--prediction") for name in options.predictions]
-    scores = map(_scores_in, graph.outputs) if count else filter(is_float, graph.outputs)
+    scores = map(scores_in, graph.outputs) if count else filter(is_float, graph.outputs)
     candidates = [value for value in dict.fromkeys(scores) if value is not None]
     if not candidates:
         raise ModelError("the model has no float output; name an inner tensor with --prediction")
@@ -108,7 +108,7 @@ def _named(graph: ir.Graph, name: str, option: str) -> ir.Value:
     return values[name]
 
 
-def _scores_in(output: ir.Value) -> ir.Value | None:
+def scores_in(output: ir.Value) -> ir.Value | None:
     """A float output itself, or the tensor whose rows a classifier from skl2onnx gives as maps."""
     if node := made_by(look_through(output, ["Identity"]), "ZipMap", domain="ai.onnx.ml"):
         return node.inputs[0]
