@@ -7,6 +7,11 @@ std::vector<Operator>& operators() {
   return all;
 }
 
+const Port& Signature::port(const std::vector<Port>& ports, size_t repeated, size_t index) {
+  if (index < ports.size() || repeated == 0) return ports.at(index);
+  return ports[ports.size() - repeated + (index - ports.size()) % repeated];
+}
+
 int64_t checked_count(const std::string& name, const Shape& shape) {
   int64_t count = 1, bound = 1;
   for (const int64_t size : shape) {

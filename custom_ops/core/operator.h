@@ -44,12 +44,22 @@ struct InPlace {
   int input, output;
 };
 
+// So many ports at the end of each list, which a node may hold any number of times, but at least once.
+struct Repeats {
+  size_t inputs = 0, outputs = 0;
+};
+
 struct Signature {
+  const Port& input(size_t index) const { return port(inputs, repeats.inputs, index); }
+  const Port& output(size_t index) const { return port(outputs, repeats.outputs, index); }
+  static const Port& port(const std::vector<Port>& ports, size_t repeated, size_t index);
+
   const char* name;
   std::vector<Port> inputs, outputs;
   std::vector<ElementType> types;  // those that a node may have
   Attributes attributes;
   std::vector<InPlace> in_place = {};  // NOLINT(readability-redundant-member-init): so it may be left out
+  Repeats repeats = {};
 };
 
 inline std::vector<ElementType> real_types() {

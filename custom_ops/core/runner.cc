@@ -92,7 +92,7 @@ Runner::Planned* Runner::acquire(const Inputs& inputs) {
     planned.outputs = instance_.output_shapes(inputs);
     int64_t bytes = 0;
     for (size_t i = 0; i < planned.outputs.size(); ++i) {
-      const Port& port = op_.outputs[i];
+      const Port& port = op_.output(i);
       const int64_t count = checked_count(text(port.name) + "'s shape", planned.outputs[i]);
       bytes += count * element_size(port.type.value_or(inputs.type));
       check_fits_in_memory(planned.outputs[i], bytes);

@@ -1,6 +1,5 @@
 #include "host/node.h"
 
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <utility>
@@ -44,15 +43,22 @@ std::string fresh_symbol() {
   return "poolgrad_" + text(process) + "_" + text(next++);
 }
 
+void check_input_count(const Operator& op, size_t count) {
+  const auto least = static_cast<int64_t>(op.inputs.size()), more = static_cast<int64_t>(op.repeats.inputs);
+  const int64_t further = static_cast<int64_t>(count) - least;
+  if (further == 0 || (further > 0 && more > 0 && further % more == 0)) return;
+  fail("the node has ", least + further, " inputs, expected ", least, " and then groups of ", more);
+}
+
 // The definition called `name` that takes inputs of these types, and the node's type under it.
 std::pair<const Operator&, ElementType> definition_for(const std::string& name,
                                                        const std::vector<ONNXTensorElementDataType>& types) {
   for (const Operator& op : operators()) {
     if (op.name != name) continue;
     for (const ElementType node_type : op.types) {
-      const auto fits = [&](const Port& port, auto type) { return type_of(port, node_type) == type; };
-      if (std::equal(op.inputs.begin(), op.inputs.end(), types.begin(), types.end(), fits))
-        return {op, node_type};
+      size_t fitting = 0;
+      while (fitting < types.size() && type_of(op.input(fitting), node_type) == types[fitting]) ++fitting;
+      if (fitting == types.size()) return {op, node_type};
     }
   }
   fail("no kernel takes inputs of these types");
@@ -71,7 +77,10 @@ std::string describe_node(const OrtApi& api, const OrtKernelInfo* info, const Op
 
 void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operator& first) {
   Shapes shapes;
-  std::vector<ONNXTensorElementDataType> types(first.inputs.size());
+  size_t count = 0;
+  check(api, api.ShapeInferContext_GetInputCount(context, &count));
+  check_input_count(first, count);
+  std::vector<ONNXTensorElementDataType> types(count);
   std::vector<std::string> symbols;  // of the sizes kUnknown - 1, kUnknown - 2, ...
   for (size_t i = 0; i < types.size(); ++i) {
     OrtTensorTypeAndShapeInfo* info = nullptr;  // owned by the context
@@ -90,6 +99,7 @@ void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operat
   const auto [op, node_type] = definition_for(first.name, types);
   const Inputs inputs{node_type, shapes, Shapes(shapes.size())};
   Shapes outputs = op.instantiate(read_attributes(api, context, op)).output_shapes(inputs);
+  if (op.repeats.outputs > 0) return;  // The context does not tell whether the node has so many.
   for (size_t i = 0; i < outputs.size(); ++i) {
     Shape& shape = outputs[i];
     if (shape.empty()) continue;  // it may be the copy of a shape of unknown rank
@@ -111,11 +121,20 @@ void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operat
 }
 
 void Node::run(OrtKernelContext* context) {
-  const size_t count = op.inputs.size();
+  size_t count = 0, outputs = 0;
+  check(api, api.KernelContext_GetInputCount(context, &count));
+  check(api, api.KernelContext_GetOutputCount(context, &outputs));
+  check_input_count(op, count);
+  if (op.repeats.outputs > 0) {
+    const size_t expected =
+        op.outputs.size() + (count - op.inputs.size()) / op.repeats.inputs * op.repeats.outputs;
+    if (outputs != expected)
+      fail("the node has ", int64_t(outputs), " outputs, expected ", int64_t(expected));
+  }
   Inputs inputs{type, Shapes(count), Shapes(count)};
   std::vector<const void*> data(count);
   for (size_t i = 0; i < count; ++i) {
-    const char* name = op.inputs[i].name;
+    const char* name = op.input(i).name;
     const OrtValue* value = nullptr;
     check(api, api.KernelContext_GetInput(context, i, &value));
     if (!value) fail("input ", name, " is missing");
@@ -124,7 +143,7 @@ void Node::run(OrtKernelContext* context) {
     const Owned<OrtTensorTypeAndShapeInfo> owned(info, api.ReleaseTensorTypeAndShapeInfo);
     const Shape& shape = inputs.shapes[i] = shape_of(api, info);
     data[i] = data_of(api, value);
-    if (!op.inputs[i].holds_sizes) continue;
+    if (!op.input(i).holds_sizes) continue;
     if (shape.size() != 1) fail(name, " has rank ", rank_of(shape), ", expected a 1-D tensor");
     const auto* sizes = static_cast<const int64_t*>(data[i]);
     inputs.sizes[i].assign(sizes, sizes + shape[0]);
@@ -132,7 +151,7 @@ void Node::run(OrtKernelContext* context) {
   const auto make_output = [&](size_t i, const Shape& shape) {
     OrtValue* value = nullptr;
     check(api, api.KernelContext_GetOutput(context, i, shape.data(), shape.size(), &value));
-    if (!value) fail("output ", op.outputs[i].name, " is missing");
+    if (!value) fail("output ", op.output(i).name, " is missing");
     return data_of(api, value);
   };
   runner.run(inputs, data.data(), make_output, OrtExecutor(api, context));

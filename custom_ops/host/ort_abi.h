@@ -60,7 +60,8 @@ typedef enum OrtOpAttrType {
   ORT_OP_ATTR_STRING = 5
 } OrtOpAttrType;
 typedef enum OrtCustomOpInputOutputCharacteristic {
-  INPUT_OUTPUT_REQUIRED = 0
+  INPUT_OUTPUT_REQUIRED = 0,
+  INPUT_OUTPUT_VARIADIC = 2
 } OrtCustomOpInputOutputCharacteristic;
 
 struct OrtApiBase {
@@ -113,7 +114,8 @@ struct OrtApi {
   POOLGRAD_CALL(KernelInfoGetAttribute_int64, const OrtKernelInfo* info, const char* name, int64_t* value);
   POOLGRAD_CALL(KernelInfoGetAttribute_string, const OrtKernelInfo* info, const char* name, char* text,
                 size_t* size);
-  POOLGRAD_SKIP(88, 89);
+  POOLGRAD_CALL(KernelContext_GetInputCount, const OrtKernelContext* context, size_t* count);
+  POOLGRAD_CALL(KernelContext_GetOutputCount, const OrtKernelContext* context, size_t* count);
   POOLGRAD_CALL(KernelContext_GetInput, const OrtKernelContext* context, size_t index, const OrtValue** value);
   POOLGRAD_CALL(KernelContext_GetOutput, OrtKernelContext* context, size_t index, const int64_t* dims,
                 size_t rank, OrtValue** value);
@@ -136,7 +138,8 @@ struct OrtApi {
   POOLGRAD_CALL(HasSessionConfigEntry, const OrtSessionOptions* options, const char* key, int* found);
   POOLGRAD_SKIP(238, 243);
   POOLGRAD_CALL(KernelInfo_GetNodeName, const OrtKernelInfo* info, char* name, size_t* size);
-  POOLGRAD_SKIP(245, 267);
+  POOLGRAD_SKIP(245, 266);
+  POOLGRAD_CALL(ShapeInferContext_GetInputCount, const OrtShapeInferContext* context, size_t* count);
   POOLGRAD_CALL(ShapeInferContext_GetInputTypeShape, const OrtShapeInferContext* context, size_t index,
                 OrtTensorTypeAndShapeInfo** info);
   POOLGRAD_CALL(ShapeInferContext_GetAttribute, const OrtShapeInferContext* context, const char* name,
@@ -165,7 +168,10 @@ struct OrtCustomOp {
   POOLGRAD_SLOT(OrtCustomOpInputOutputCharacteristic, GetInputCharacteristic, const OrtCustomOp* op, size_t index);
   POOLGRAD_SLOT(OrtCustomOpInputOutputCharacteristic, GetOutputCharacteristic, const OrtCustomOp* op, size_t index);
   POOLGRAD_SLOT(OrtMemType, GetInputMemoryType, const OrtCustomOp* op, size_t index);
-  POOLGRAD_SKIP(13, 16);
+  POOLGRAD_SLOT(int, GetVariadicInputMinArity, const OrtCustomOp* op);
+  POOLGRAD_SLOT(int, GetVariadicInputHomogeneity, const OrtCustomOp* op);
+  POOLGRAD_SLOT(int, GetVariadicOutputMinArity, const OrtCustomOp* op);
+  POOLGRAD_SLOT(int, GetVariadicOutputHomogeneity, const OrtCustomOp* op);
   POOLGRAD_CALL(CreateKernelV2, const OrtCustomOp* op, const OrtApi* api, const OrtKernelInfo* info, void** kernel);
   POOLGRAD_CALL(KernelComputeV2, void* kernel, OrtKernelContext* context);
   POOLGRAD_CALL(InferOutputShapeFn, const OrtCustomOp* op, OrtShapeInferContext* context);

@@ -18,6 +18,12 @@ namespace {
 constexpr char kDomain[] = "onnx_poolgrad";
 constexpr char kRegisteredKey[] = "onnx_poolgrad.registered";
 
+// onnxruntime lets only the last port repeat, so that one stands for all the repeats.
+OrtCustomOpInputOutputCharacteristic characteristic(const std::vector<Port>& ports, size_t repeated,
+                                                    size_t index) {
+  return repeated > 0 && index + 1 == ports.size() ? INPUT_OUTPUT_VARIADIC : INPUT_OUTPUT_REQUIRED;
+}
+
 // One op for one element type. onnxruntime merges those of one name into a schema, and infers types from it.
 class CustomOp : public OrtCustomOp {
  public:
@@ -38,8 +44,14 @@ class CustomOp : public OrtCustomOp {
     GetOutputType = [](const OrtCustomOp* op, size_t i) {
       return type_of(self(op).op_.outputs[i], self(op).type_);
     };
-    GetInputCharacteristic = [](const OrtCustomOp*, size_t) { return INPUT_OUTPUT_REQUIRED; };
-    GetOutputCharacteristic = GetInputCharacteristic;
+    GetInputCharacteristic = [](const OrtCustomOp* op, size_t i) {
+      return characteristic(self(op).op_.inputs, self(op).op_.repeats.inputs, i);
+    };
+    GetOutputCharacteristic = [](const OrtCustomOp* op, size_t i) {
+      return characteristic(self(op).op_.outputs, self(op).op_.repeats.outputs, i);
+    };
+    GetVariadicInputMinArity = GetVariadicOutputMinArity = [](const OrtCustomOp*) { return 1; };
+    GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](const OrtCustomOp*) { return 1; };
     GetInputMemoryType = [](const OrtCustomOp*, size_t) { return OrtMemTypeDefault; };
 
     InferOutputShapeFn = [](const OrtCustomOp* op, OrtShapeInferContext* context) {

@@ -81,8 +81,12 @@ class Runner:
         changed = [
             name for name in self._inputs if name not in passing and bound.get(name) is not lasting[name]
         ]
-        overwritten = self._overwritten if is_in_place else {}
-        fresh = [name for name in self._devices if name not in overwritten]
+        if is_in_place and self._is_bound_in_place and not changed:
+            overwritten, fresh = {}, []
+        else:
+            given = {name: name for name in self._devices if name in lasting}
+            overwritten = self._overwritten | given if is_in_place else {}
+            fresh = [name for name in self._devices if name not in overwritten]
         try:
             for name in passed:
                 binding.bind_ortvalue_input(name, passing[name])

@@ -1,39 +1,37 @@
-"""Runs a graph of a few numbers on the CPU, where binding them anew would cost more than the nodes do."""
+"""Runs a graph on the CPU whose few numbers stay bound, as binding them would cost more than their nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
-import onnxruntime
 
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
+from onnx_poolgrad.format.roles import SEED
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.runtime.opening import open_session, to_buffer
+from onnx_poolgrad.runtime.placement import Placement
+from onnx_poolgrad.runtime.sessions import Buffers, Session, to_buffers
 
 
 class ScalarSession:
-    """The inputs and outputs must have types and static shapes. An input that is never fed holds 0."""
+    """The `scalars` among the inputs hold 0 until they are fed. The `state` moves in place, where it can."""
 
-    def __init__(self, model: ir.Model) -> None:
-        graph, options = model.graph, onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
+    def __init__(self, part: ir.Model, scalars: Collection[str], state: Buffers, on: Placement | int) -> None:
+        inputs = [x for x in part.graph.inputs if x.name in scalars]
+        outputs = [y for y in part.graph.outputs if name_of(y).removesuffix(NEXT_SUFFIX) not in state]
         self._inputs, self._outputs = (
             {name_of(x): np.zeros(x.shape.numpy() if x.shape else (), dtype_of(x).numpy()) for x in values}
-            for values in (graph.inputs, graph.outputs)
+            for values in (inputs, outputs)
         )
-        self._session = open_session(model, options)
-        self._binding = self._session.io_binding()
-        for name, array in self._inputs.items():
-            self._binding.bind_ortvalue_input(name, to_buffer(array))
-        for name, array in self._outputs.items():
-            self._binding.bind_ortvalue_output(name, to_buffer(array))
+        self._bound = state | to_buffers(self._inputs | self._outputs)
+        self._session = Session(part, [*self._bound, SEED], on)
 
-    def run(self, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
-        for name in self._inputs.keys() & feeds.keys():
-            self._inputs[name][...] = feeds[name]
-        self._session.run_with_iobinding(self._binding)
+    def run(self, scalars: Mapping[str, npt.ArrayLike], data: Mapping[str, Array]) -> dict[str, Array]:
+        for name, array in self._inputs.items():
+            array[...] = scalars.get(name, 0)
+        self._session.advance(self._bound, data, {})
         return {name: array.copy() for name, array in self._outputs.items()}

@@ -98,7 +98,10 @@ class Session:
         return self._run(state, data, passing or {}, is_in_place=False)
 
     def advance(self, state: Buffers, data: Mapping[str, Array], passing: Buffers) -> Buffers:
-        """Writes each `<name>_next` over `<name>` where that is safe, and returns the other outputs."""
+        """Writes each output into its buffer in `state`, or `<name>_next` over `<name>` where that is safe.
+
+        Returns the other outputs.
+        """
         return self._run(state, data, passing, is_in_place=True)
 
     def fetch(self, state: Buffers, data: Mapping[str, Array]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.roles import Roles, accumulator_name
 from onnx_poolgrad.graph.extraction import extract, named_values
 from onnx_poolgrad.graph.facts import Fact, fact_of
-from onnx_poolgrad.graph.nodes import required_inputs
+from onnx_poolgrad.graph.nodes import required_inputs, tensor_of
 
 _SOURCES = (names.FRESH, names.TOTAL, names.CLIPPED)
 FACTORS = (names.NEW_FACTOR, names.OLD_FACTOR, names.CLIPPING_FACTOR, names.RATE)
@@ -39,10 +39,12 @@ class Stages:
         self.sizes = [name for name in (names.WEIGHTS_SIZE, names.MOMENTS_SIZE) if name in values]
         self.statistics_size = [name for name in (names.STATISTICS_SIZE,) if name in values]
         real = stored[names.ACCUMULATED_SHARE].dtype
+        ratios = stored.get(names.ACCUMULATED_RATIOS)
+        self.means = 1 if ratios is None else tensor_of(ratios).size
         scalars = (*FACTORS, names.GRADIENT_NORM, *self.sizes, *self.statistics_size)
         self.facts = dict.fromkeys(scalars, Fact(real, [])) | {
             names.RATE: fact_of(stored[names.LEARNING_RATE]),
-            names.DIVISORS: Fact(real, fact_of(stored.get(names.ACCUMULATED_RATIOS)).dims or [1]),
+            names.DIVISORS: Fact(real, [self.means]),
             roles.loss: fact_of(values[roles.loss]),
         }
         """Of the values at which the graph is cut. A file does not tell them."""
@@ -55,7 +57,7 @@ class Stages:
         """The loss, the gradients and their norm, and the proposed statistics and their size."""
         roles = self._roles
         tensors = [*self.gradients.values(), *(self.proposals[name] for name in roles.statistics)]
-        part = self._cut([roles.loss, *tensors, names.GRADIENT_NORM, *self.statistics_size], names.TOTAL)
+        part = self.cut([roles.loss, *tensors, names.GRADIENT_NORM, *self.statistics_size], names.TOTAL)
         values = named_values(part.graph)
         for name, gradient in self.gradients.items():
             total = values[names.TOTAL + name]
@@ -69,10 +71,10 @@ class Stages:
         """From scalars alone: the status, the factors on the gradients, the rate and the next counters."""
         counters = [name + NEXT_SUFFIX for name in self._roles.scalars if name in names.COUNTERS]
         measures = [self._roles.loss, names.DIVISORS, names.GRADIENT_NORM, *self.statistics_size, *self.sizes]
-        return self._cut([names.STATUS, *FACTORS, *counters], None, measures)
+        return self.cut([names.STATUS, *FACTORS, *counters], None, measures)
 
     def norm(self, source: str) -> ir.Model:
-        return self._cut([names.GRADIENT_NORM], source, FACTORS)
+        return self.cut([names.GRADIENT_NORM], source, FACTORS)
 
     def accumulation(self, source: str) -> ir.Model:
         totals = {accumulator_name(name): names.TOTAL + name for name in self._roles.trained}
@@ -84,20 +86,20 @@ class Stages:
 
     def trial(self, source: str) -> ir.Model:
         """The sizes of the update's results, of which it keeps none."""
-        return self._cut(self.sizes, source, FACTORS)
+        return self.cut(self.sizes, source, FACTORS)
 
     def diagnosis(self, source: str) -> ir.Model:
         """A trial with a size for each tensor."""
         updated = self._roles.trained + self._roles.moments
-        return self._cut([names.SIZE + name for name in updated], source, FACTORS)
+        return self.cut([names.SIZE + name for name in updated], source, FACTORS)
 
     def _advancing(self, results: Mapping[str, str], source: str) -> ir.Model:
-        part = self._cut(list(results.values()), source, FACTORS)
+        part = self.cut(list(results.values()), source, FACTORS)
         for name, value in zip(results, part.graph.outputs, strict=True):
             value.name = name + NEXT_SUFFIX
         return part
 
-    def _cut(self, outputs: Sequence[str], source: str | None, scalars: Sequence[str] = ()) -> ir.Model:
+    def cut(self, outputs: Sequence[str], source: str | None, scalars: Sequence[str] = ()) -> ir.Model:
         # An optimizer of format 1 may have a constant gradient built in, and so read no CLIPPED value.
         cuts = (source + name for name in self._roles.trained if source)
         given = [*scalars, *filter(self._names.__contains__, cuts)]

@@ -17,16 +17,19 @@ from onnx_poolgrad.data.objective import Objective
 from onnx_poolgrad.errors import DivergenceError, PoolGradError, UsageError
 from onnx_poolgrad.export.randomness import draw_seed
 from onnx_poolgrad.format import recipe as names
+from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.format.recipe import Status
 from onnx_poolgrad.format.roles import SEED, Roles, accumulator_name
+from onnx_poolgrad.runtime.library import find_library
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.scalars import ScalarSession
 from onnx_poolgrad.runtime.sessions import Buffers, Session, number_in
 from onnx_poolgrad.trainer.bounds import LIMIT
 from onnx_poolgrad.trainer.combining import Combiner
+from onnx_poolgrad.trainer.joining import LARGEST_NORM, USUAL, joined_step
 from onnx_poolgrad.trainer.parallel import Ranks
 from onnx_poolgrad.trainer.parts import UNLIKE, Plan, Planner, Run
 from onnx_poolgrad.trainer.settings import lack_of_rate, with_values
@@ -36,7 +39,7 @@ from onnx_poolgrad.trainer.state import State
 from onnx_poolgrad.trainer.updating import Gradients, Updater, WouldOverflow, largest
 
 _READ_BY_BACKWARD = (names.RUN_SEED, names.STEPS, names.LOSS_SCALE)
-_ACCUMULATED_NEXT = names.ACCUMULATED_STEPS + NEXT_SUFFIX
+_NEXT = {name: name + NEXT_SUFFIX for name in names.COUNTERS}
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,9 @@ class Stepper:
         self._state, self._objective, self._ranks = state, objective, ranks
         self._planner = Planner(model, objective, layout, ranks)
         self._stages = stages = Stages(model, roles)
-        self._updater = Updater(model, stages, state, placement)
+        self._updater, self._placement = Updater(model, stages, state, placement), placement
         self._statistics = {name: stages.proposals[name] for name in roles.statistics}
-        kept = [*stages.gradients.values(), *self._statistics.values()]
-        self._session = Session(stages.backward(), [*roles.state, *roles.scalars, SEED], placement, kept)
-        self._decision = ScalarSession(stages.decision())
+        self._may_join = ranks.size == 1 and placement.backend.has_kernels and bool(find_library())
         self._takes_seed = any(value.name == SEED for value in model.graph.inputs)
 
     def step(self, step: Step) -> float | None:
@@ -88,12 +89,16 @@ class Stepper:
         scalars = with_values(state.scalars, step.settings) if step.settings else state.scalars
         is_whole = int(scalars[names.ACCUMULATE]) == 1 and not scalars[names.ACCUMULATED_STEPS]
         plan = self._planner.plan(state.buffers, step.batch, is_whole)
+        if self._may_join and (loss := self._step_at_once(plan, scalars, step.reached)) is not None:
+            return loss
+        # Only one of the two ways keeps a session, as each has room for all activations.
+        self._may_join, self._joined = False, None
         status = Status.OVERFLOWED
         while status == Status.OVERFLOWED:
             backward = None  # The last try's gradients must go before the next are made.
             backward = self._backward(plan, scalars)
             decision, norm = self._decide(scalars, plan, backward)
-            counters = {name: decision[name + NEXT_SUFFIX] for name in names.COUNTERS if name in scalars}
+            counters = _counters(decision)
             status, scalars = Status(int(decision[names.STATUS])), scalars | counters
         assert backward is not None
         try:
@@ -110,14 +115,33 @@ class Stepper:
             state.move(step.reached)
         return backward.loss if status == Status.TAKEN else None
 
+    def _step_at_once(self, plan: Plan, scalars: Arrays, reached: Position) -> float | None:
+        """None, with the state as it was, if the step needs the stages."""
+        state, after, rate = self._state, self._state.bounds.after, float(scalars[names.LEARNING_RATE])
+        is_usual = self._is_one_run(plan) and all(scalars[name].item() == x for name, x in USUAL.items())
+        if not (is_usual and after(self._updater.optimizer, rate, LARGEST_NORM).are_within(math.inf) and self._joined):
+            return None
+        with uninterrupted():
+            results = self._joined.run(scalars, plan.runs[0].batch | self._seeds(plan.runs[0]))
+            if results[_NEXT[names.STEPS]].item() == scalars[names.STEPS].item():
+                return None
+            state.bounds = after(self._updater.optimizer, rate, float(results[names.GRADIENT_NORM]))
+            state.scalars = state.scalars | _counters(results)
+            state.move(reached)
+        return float(results[self._roles.loss].item())
+
+    def _is_one_run(self, plan: Plan) -> bool:
+        whole = plan.share if self._objective.is_mean else 1
+        return self._ranks.size == 1 and bool(plan.share) and [run.weight for run in plan.runs] == [whole]
+
     def _backward(self, plan: Plan, scalars: Arrays) -> _Backward:
         if not plan.share:  # Any finite gradients will do, as their factor is 0.
             held = {name: self._state.buffers.get(accumulator_name(name)) for name in self._roles.trained}
             return _Backward(0, held, 0, {}, 0)
-        divisor = plan.share if self._objective.is_mean else 1
-        if self._ranks.size == 1 and [run.weight for run in plan.runs] == [divisor]:
+        if self._is_one_run(plan):
             loss, results = self._run(plan.runs[0], scalars)
         else:
+            divisor = plan.share if self._objective.is_mean else 1
             self._combiner.clear()
             with self._ranks.failing_together():
                 for run in plan.runs:
@@ -134,37 +158,39 @@ class Stepper:
 
     def _run(self, run: Run, scalars: Arrays) -> tuple[float, Buffers]:
         feeds = run.batch | {name: scalars[name] for name in _READ_BY_BACKWARD if name in scalars}
-        is_first = not (self._ranks.rank or run.part)
-        if self._takes_seed or (names.RUN_SEED in feeds and not is_first):
-            seed = draw_seed(self._state.position.mask_entropy(self._ranks.rank, run.part))
-            feeds |= {SEED: seed} if self._takes_seed else {names.RUN_SEED: seed.astype(np.int32)}
-        results = self._session.run(self._state.buffers, feeds)
+        results = self._session.run(self._state.buffers, feeds | self._seeds(run))
         return number_in(results[self._roles.loss]), results
+
+    def _seeds(self, run: Run) -> Arrays:
+        if not (self._takes_seed or self._ranks.rank or run.part):
+            return {}
+        seed = draw_seed(self._state.position.mask_entropy(self._ranks.rank, run.part))
+        return {SEED: seed} if self._takes_seed else {names.RUN_SEED: seed.astype(np.int32)}
 
     def _decide(self, scalars: Arrays, plan: Plan, backward: _Backward) -> tuple[Arrays, float]:
         """Also gives the norm of the totals. It takes the update for finite, which `Updater` then proves."""
         measures: dict[str, npt.ArrayLike] = {
             **scalars,
             self._roles.loss: backward.loss,
-            names.DIVISORS: np.multiply(plan.divisors[: self._means], scalars[names.BATCH_WEIGHT]),
+            names.DIVISORS: np.multiply(plan.divisors[: self._stages.means], scalars[names.BATCH_WEIGHT]),
             names.STATISTICS_SIZE: backward.statistics_size,
             names.GRADIENT_NORM: backward.norm,
         }
-        decision = self._decision.run(measures)
+        decision = self._decision.run(measures, {})
         norm = float(decision[names.NEW_FACTOR]) * backward.norm
         # A total that only goes back into the accumulators need not be measured to be known as finite.
-        if decision[names.OLD_FACTOR] and (not decision[_ACCUMULATED_NEXT] or backward.norm > LIMIT):
+        if decision[names.OLD_FACTOR] and (not decision[_NEXT[names.ACCUMULATED_STEPS]] or backward.norm > LIMIT):
             norm = self._updater.norm(Gradients(backward.gradients, names.FRESH, _factors(decision)))
         if norm == backward.norm:
             return decision, norm
-        return self._decision.run(measures | {names.GRADIENT_NORM: norm}), norm
+        return self._decision.run(measures | {names.GRADIENT_NORM: norm}, {}), norm
 
     def _prepare(
         self, backward: _Backward, decision: Arrays, norm: float, has_loss: bool
     ) -> Callable[[], None]:
         factors = _factors(decision)
         gradients = Gradients(backward.gradients, names.FRESH, factors)
-        if decision[names.UPDATES + NEXT_SUFFIX] == self._state.scalars[names.UPDATES]:
+        if decision[_NEXT[names.UPDATES]] == self._state.scalars[names.UPDATES]:
             return self._updater.prepare_accumulation(gradients) if has_loss else lambda: None
         clipping = factors[names.CLIPPING_FACTOR]
         if not factors[names.OLD_FACTOR]:  # Each product that is left out saves a pass over the gradients.
@@ -186,14 +212,29 @@ class Stepper:
         return WouldOverflow(largest(sizes))
 
     @functools.cached_property
-    def _means(self) -> int:
-        return np.size(self._state.scalars.get(names.ACCUMULATED_RATIOS, 1))
+    def _joined(self) -> ScalarSession | None:
+        part, fed = joined_step(self._stages, self._roles), self._state.scalars.keys() - USUAL.keys()
+        return part and ScalarSession(part, fed, self._state.buffers, self._placement)
+
+    @functools.cached_property
+    def _session(self) -> Session:
+        roles, kept = self._roles, [*self._stages.gradients.values(), *self._statistics.values()]
+        return Session(self._stages.backward(), [*roles.state, *roles.scalars, SEED], self._placement, kept)
+
+    @functools.cached_property
+    def _decision(self) -> ScalarSession:
+        part = self._stages.decision()
+        return ScalarSession(part, set(map(name_of, part.graph.inputs)), {}, 1)
 
     @functools.cached_property
     def _combiner(self) -> Combiner:
         facts, statistics = self._stages.facts, [*self._statistics.values(), *self._stages.statistics_size]
         gradients = {name: facts[name] for name in self._stages.gradients.values()}
         return Combiner(gradients, {name: facts[name] for name in statistics}, self._ranks)
+
+
+def _counters(results: Arrays) -> Arrays:
+    return {name: results[following] for name, following in _NEXT.items() if following in results}
 
 
 def _factors(decision: Arrays) -> Arrays:

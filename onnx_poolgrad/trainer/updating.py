@@ -41,7 +41,7 @@ class Updater:
 
     def __init__(self, step: ir.Model, stages: Stages, state: State, placement: Placement) -> None:
         self._stages, self._state, self._placement = stages, state, placement
-        self._optimizer = stored_optimizer(step)
+        self.optimizer = stored_optimizer(step)
         types = {step.graph.initializers[name].dtype for name in stages.gradients}
         self._weight_limit = _LARGEST_FLOAT16 if ir.DataType.FLOAT16 in types else math.inf
         self._sessions: dict[tuple[str, str], Session] = {}
@@ -56,7 +56,7 @@ class Updater:
 
     def prepare_update(self, gradients: Gradients, norm: float, rate: float) -> Callable[[], None]:
         """`norm` is that of the clipped gradients. The trial is left out where bounds foretell its result."""
-        bounds = self._state.bounds.after(self._optimizer, rate, norm)
+        bounds = self._state.bounds.after(self.optimizer, rate, norm)
         if not bounds.are_within(self._weight_limit):
             sizes = self._measure(self._stages.trial, gradients)
             bounds = Bounds(sizes[names.WEIGHTS_SIZE], sizes.get(names.MOMENTS_SIZE, 0))

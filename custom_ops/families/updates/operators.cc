@@ -1,8 +1,10 @@
-// AdamWUpdate and SgdUpdate, which take one step for one weight, and L2Norm for a gradient's norm.
+// AdamWUpdate and SgdUpdate take one step for one weight. AdamWUpdates and SgdUpdates hold those ports once
+// for each of many weights, after `is_taken`, without which they change nothing, and a `factor` on the
+// gradients. L2Norm gives the norm of all its inputs together.
 #include <cmath>
 
 #include "core/operator.h"
-#include "families/updates/problem.h"
+#include "families/updates/sharing.h"
 
 namespace poolgrad::updates {
 
@@ -12,83 +14,101 @@ POOLGRAD_DECLARE_BUILDS(l2_norm, Problem)
 
 namespace {
 
-void adamw_step(const Problem& /*problem*/, const Call& call, Range range) {
-  const AdamW rule(call);
-  for (int64_t i = range.begin; i < range.end; ++i) {
-    const float w = call.input<float>(0)[i], g = call.input<float>(1)[i];
-    const float mean = call.input<float>(2)[i] * (1 - rule.mean_rate) + g * rule.mean_rate;
-    const float square = call.input<float>(3)[i] * (1 - rule.square_rate) + g * rule.square_rate * g;
-    call.output<float>(0)[i] = w * rule.retained - mean / (std::sqrt(square) + rule.eps) * rule.step_size;
-    call.output<float>(1)[i] = mean;
-    call.output<float>(2)[i] = square;
+void adamw_step(const Weight& weight, Range items) {
+  const AdamW rule(weight);
+  for (int64_t i = items.begin; i < items.end; ++i) {
+    const float w = weight.inputs[0][i], g = weight.inputs[1][i] * weight.factor;
+    const float mean = weight.inputs[2][i] * (1 - rule.mean_rate) + g * rule.mean_rate;
+    const float square = weight.inputs[3][i] * (1 - rule.square_rate) + g * rule.square_rate * g;
+    weight.outputs[0][i] = w * rule.retained - mean / (std::sqrt(square) + rule.eps) * rule.step_size;
+    weight.outputs[1][i] = mean;
+    weight.outputs[2][i] = square;
   }
 }
 
-void sgd_step(const Problem& problem, const Call& call, Range range) {
-  const Sgd rule(call);
-  for (int64_t i = range.begin; i < range.end; ++i) {
-    const float w = call.input<float>(0)[i];
-    float g = call.input<float>(1)[i] + rule.weight_decay * w;
-    if (problem.has_velocity) call.output<float>(1)[i] = g = rule.momentum * call.input<float>(2)[i] + g;
-    call.output<float>(0)[i] = w - rule.learning_rate * g;
+void sgd_step(const Weight& weight, Range items) {
+  const Sgd rule(weight);
+  for (int64_t i = items.begin; i < items.end; ++i) {
+    const float w = weight.inputs[0][i];
+    float g = weight.inputs[1][i] * weight.factor + rule.weight_decay * w;
+    if (weight.has_moments) weight.outputs[1][i] = g = rule.momentum * weight.inputs[2][i] + g;
+    weight.outputs[0][i] = w - rule.learning_rate * g;
   }
 }
 
-template <void (*Step)(const Problem&, const Call&, Range)>
+template <Step kStep>
 Plan* general_update(const Problem& problem, const Tuning& tuning) {
-  const Split split(problem.count, 16 * problem.count, tuning);
-  return plan_of([=](const Call& call) {
-    call.parallel(split.tasks, [&](int64_t task) { Step(problem, call, split.of(task)); });
-    return true;
-  });
+  return plan_update(problem, tuning, kStep);
 }
 
-Plan* general_norm(const Problem& problem, const Tuning& /*tuning*/) {
-  return plan_of([=](const Call& call) {
-    const float* x = call.input<float>(0);
+Plan* general_norm(const Problem& problem, const Tuning& tuning) {
+  return plan_norm(problem, tuning, [](const float* x, Range items) {
     double sum = 0;
-    for (int64_t i = 0; i < problem.count; ++i) sum += double{x[i]} * x[i];
-    *call.output<float>(0) = static_cast<float>(std::sqrt(sum));
-    return true;
+    for (int64_t i = items.begin; i < items.end; ++i) sum += double{x[i]} * x[i];
+    return sum;
   });
 }
 
-// The inputs are W, dW, `moments` more tensors, and scalars.
+// A weight's inputs are W, dW, its moments and scalars. Its outputs are the next W and moments.
 class Update {
  public:
-  Update(const Attributes& /*attributes*/, const std::vector<Port>& ports, size_t moments)
-      : ports_(ports), moments_(moments) {}
+  Update(const Attributes& /*attributes*/, const Signature& signature, int leading)
+      : signature_(signature),
+        layout_{{},
+                leading,
+                static_cast<int>(signature.inputs.size()) - leading,
+                static_cast<int>(signature.outputs.size())} {}
 
   Problem check(const Inputs& inputs) const {
-    const Shape& w = inputs.shapes[0];
-    Problem problem{checked_count("W's shape", w), false};
-    for (size_t i = 1; i < ports_.size(); ++i) {
-      if (ports_[i].name == text("Velocity")) {
-        problem.has_velocity = check_optional(ports_[i].name, inputs.shapes[i], w);
-      } else {
-        check_shape(ports_[i].name, inputs.shapes[i], i < 2 + moments_ ? w : Shape{});
+    Problem problem = layout_;
+    for (int i = 0; i < layout_.leading; ++i) check_shape(signature_.inputs[i].name, inputs.shapes[i], {});
+    for (size_t first = layout_.leading; first < inputs.shapes.size(); first += layout_.inputs) {
+      const Shape& w = inputs.shapes[first];
+      Problem::Tensor tensor{checked_count("W's shape", w), true};
+      for (int i = 1; i < layout_.inputs; ++i) {
+        const char* name = signature_.input(first + i).name;
+        if (name == text("Velocity")) {
+          tensor.has_moments = check_optional(name, inputs.shapes[first + i], w);
+        } else {
+          check_shape(name, inputs.shapes[first + i], i <= layout_.outputs ? w : Shape{});
+        }
       }
+      problem.tensors.push_back(tensor);
     }
     return problem;
   }
 
   Shapes output_shapes(const Inputs& inputs) const {
-    Shapes shapes = {inputs.shapes[0]};
-    for (size_t i = 0; i < moments_; ++i) shapes.push_back(inputs.shapes[2 + i]);
+    Shapes shapes;
+    for (size_t first = layout_.leading; first < inputs.shapes.size(); first += layout_.inputs) {
+      for (int i = 0; i < layout_.outputs; ++i) shapes.push_back(inputs.shapes[first + (i == 0 ? 0 : i + 1)]);
+    }
     return shapes;
   }
 
  private:
-  std::vector<Port> ports_;
-  size_t moments_;
+  Signature signature_;
+  Problem layout_;
 };
 
 struct L2Norm {
   explicit L2Norm(const Attributes& /*attributes*/) {}
 
-  static Problem check(const Inputs& inputs) { return {checked_count("X's shape", inputs.shapes[0]), false}; }
+  static Problem check(const Inputs& inputs) {
+    Problem problem;
+    for (const Shape& x : inputs.shapes) problem.tensors.push_back({checked_count("X's shape", x), false});
+    return problem;
+  }
   static Shapes output_shapes(const Inputs& /*inputs*/) { return {Shape{1}}; }
 };
+
+void define_update(const Signature& one, const char* plural, const std::vector<Kernel<Problem>>& kernels) {
+  define<Update, Problem>(one, kernels, one, 0);
+  Signature many{plural, {{"is_taken", ElementType::Bool}, {"factor"}}, one.outputs, one.types, {}};
+  many.inputs.insert(many.inputs.end(), one.inputs.begin(), one.inputs.end());
+  many.repeats = {one.inputs.size(), one.outputs.size()};
+  define<Update, Problem>(many, kernels, many, 2);
+}
 
 bool define_updates() {
   const std::vector<ElementType> types = {ElementType::Float32};
@@ -96,18 +116,16 @@ bool define_updates() {
                                           {"Square"},   {"mean_rate"}, {"square_rate"},
                                           {"retained"}, {"step_size"}, {"eps"}};
   const std::vector<Port> adamw_outputs = {{"next_W"}, {"next_Mean"}, {"next_Square"}};
-  define<Update, Problem>({"AdamWUpdate", adamw_inputs, adamw_outputs, types, {}, {{0, 0}, {2, 1}, {3, 2}}},
-                          {POOLGRAD_BUILDS(adamw), {"general", {general_update<adamw_step>}}}, adamw_inputs,
-                          2U);
+  define_update({"AdamWUpdate", adamw_inputs, adamw_outputs, types, {}, {{0, 0}, {2, 1}, {3, 2}}},
+                "AdamWUpdates", {POOLGRAD_BUILDS(adamw), {"general", {general_update<adamw_step>}}});
 
   const std::vector<Port> sgd_inputs = {{"W"},        {"dW"},          {"Velocity"}, {"learning_rate"},
                                         {"momentum"}, {"weight_decay"}};
-  define<Update, Problem>(
-      {"SgdUpdate", sgd_inputs, {{"next_W"}, {"next_Velocity"}}, types, {}, {{0, 0}, {2, 1}}},
-      {POOLGRAD_BUILDS(sgd), {"general", {general_update<sgd_step>}}}, sgd_inputs, 1U);
+  define_update({"SgdUpdate", sgd_inputs, {{"next_W"}, {"next_Velocity"}}, types, {}, {{0, 0}, {2, 1}}},
+                "SgdUpdates", {POOLGRAD_BUILDS(sgd), {"general", {general_update<sgd_step>}}});
 
-  return define<L2Norm, Problem>({"L2Norm", {{"X"}}, {{"Y"}}, types, {}},
-                                       {POOLGRAD_BUILDS(l2_norm), {"general", {general_norm}}});
+  return define<L2Norm, Problem>({"L2Norm", {{"X"}}, {{"Y"}}, types, {}, {}, {1, 0}},
+                                 {POOLGRAD_BUILDS(l2_norm), {"general", {general_norm}}});
 }
 
 [[maybe_unused]] const bool kDefined = define_updates();

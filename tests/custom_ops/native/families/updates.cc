@@ -1,4 +1,5 @@
-// Trials of the optimizers' updates, whose kernels must all give the same values.
+// Trials of the optimizers' updates, whose kernels must all give the same
+// values, and of the norm.
 #include <cmath>
 
 #include "trial.h"
@@ -6,22 +7,57 @@
 namespace poolgrad::test {
 namespace {
 
-void draw_update(Choices& choices, Trial& trial) {
-  Shape w(choices.between(0, 3));
-  for (int64_t& size : w) size = choices.between(1, 24);
-  sometimes_spoil(choices, trial, w);
-  const bool is_adamw = trial.is("AdamWUpdate");
-  for (int i = 0; i < (is_adamw ? 4 : 3); ++i) trial.inputs.shapes[i] = w;
-  if (!is_adamw && choices.one_in(2)) trial.inputs.shapes[2] = absent();
+Shape draw_shape(Choices &choices, Trial &trial) {
+  Shape shape(choices.between(0, 3));
+  for (int64_t &size : shape)
+    size = choices.between(1, 24);
+  sometimes_spoil(choices, trial, shape);
+  return shape;
+}
+
+void draw_repeats(Choices &choices, Trial &trial) {
+  const size_t count = trial.op->inputs.size() +
+                       choices.between(0, 3) * trial.op->repeats.inputs;
+  trial.inputs.shapes.resize(count);
+  trial.inputs.sizes.resize(count);
+}
+
+void draw_update(Choices &choices, Trial &trial) {
+  draw_repeats(choices, trial);
+  Shape w;
+  for (size_t i = 0; i < trial.inputs.shapes.size(); ++i) {
+    const std::string name = trial.op->input(i).name;
+    if (name == "W")
+      w = draw_shape(choices, trial);
+    if (name == "W" || name == "dW" || name == "Mean" || name == "Square")
+      trial.inputs.shapes[i] = w;
+    if (name == "Velocity")
+      trial.inputs.shapes[i] = choices.one_in(2) ? absent() : w;
+  }
   trial.tolerance = 0;
-  trial.fill = [](const Trial&, Tensors& inputs, Random&) {
-    for (size_t input = 3; input < inputs.size(); ++input) {
-      for (int64_t i = 0; i < inputs[input].size(); ++i) inputs[input].set(i, std::abs(inputs[input].get(i)));
+  trial.fill = [](const Trial &drawn, Tensors &inputs, Random &random) {
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      const std::string name = drawn.op->input(input).name;
+      if (name == "is_taken")
+        inputs[input].at<uint8_t>(0) = random() % 4 > 0 ? 1 : 0;
+      if (name == "is_taken" || name == "W" || name == "dW" || name == "Mean")
+        continue;
+      for (int64_t i = 0; i < inputs[input].size(); ++i)
+        inputs[input].set(i, std::abs(inputs[input].get(i)));
     }
   };
 }
 
-[[maybe_unused]] const bool kRegistered = register_drawer({"AdamWUpdate", "SgdUpdate"}, draw_update);
+void draw_norm(Choices &choices, Trial &trial) {
+  draw_repeats(choices, trial);
+  for (Shape &shape : trial.inputs.shapes)
+    shape = choices.one_in(8) ? absent() : draw_shape(choices, trial);
+}
 
-}  // namespace
-}  // namespace poolgrad::test
+[[maybe_unused]] const bool kRegistered =
+    register_drawer({"AdamWUpdate", "AdamWUpdates", "SgdUpdate", "SgdUpdates"},
+                    draw_update) &&
+    register_drawer({"L2Norm"}, draw_norm);
+
+} // namespace
+} // namespace poolgrad::test
