@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -38,6 +38,8 @@ class DataFormat:
         """Of the inputs that all data must have."""
         self.dims = {name_of(value): open_dims(value) for value in inputs}
         self.axes = BatchAxes(inputs, self.optional, objective.model)
+        self._fitting_kinds: list[Any] | None = None
+        """The names, types and shapes of the last batch that fitted as it was."""
         self.fixed_batch_size = self.axes.fixed_size
         self.takes_any_batch = self.fixed_batch_size is None or objective.averaging.kind != Kind.UNKNOWN
         """A fixed batch size is run several times, if the graph shows how to add up the results."""
@@ -51,7 +53,17 @@ class DataFormat:
 
     def check(self, data: Data, whole_set: bool = False) -> Arrays:
         """One batch, or a set of any length, as arrays that fit the graph once `convert` has seen them."""
+        is_plain = type(data) is dict and all(type(x) is np.ndarray for x in data.values())
+        kinds = (
+            is_plain
+            and not whole_set
+            and [(name, x.dtype, x.shape) for name, x in cast(Arrays, data).items()]
+        )
+        if kinds == self._fitting_kinds:
+            return self.check_values(cast(Arrays, data))
         outlines = self.outline(data, whole_set)
+        if kinds and kinds == [(name, x.dtype, x.shape) for name, x in outlines.items()]:
+            self._fitting_kinds = kinds
         return self.check_values(self.arrays(data) if isinstance(data, ArrayFile) else outlines)
 
     def outline(self, data: Data, whole_set: bool) -> Arrays:

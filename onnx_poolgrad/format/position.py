@@ -73,7 +73,6 @@ def epoch_batches(begun: Position, count: int, size: int, is_fixed: bool) -> Ite
     for start in range(begun.taken_from(count), count, size):
         end = start + size
         # A graph that takes only whole batches sees some of the epoch's first samples twice.
-        indices = order[np.arange(start, end if is_fixed else min(end, count)) % count]
-        within = dataclasses.replace(begun.at_epoch(begun.epochs), samples=end, total=count)
-        reached = within if end < count else begun.at_epoch(begun.epochs + 1)
-        yield indices, dataclasses.replace(reached, batch_size=size)
+        indices = order[np.arange(start, end) % count] if is_fixed else order[start:end]
+        epochs, samples, total = (begun.epochs, end, count) if end < count else (begun.epochs + 1, 0, 0)
+        yield indices, Position(begun.seed, begun.steps, epochs, samples, size, total)

@@ -51,7 +51,7 @@ class Runner:
     _writer_may_read = True
 
     def __init__(self, part: ir.Model, placement: Placement, kept: set[str]) -> None:
-        self._inputs = [name_of(value) for value in part.graph.inputs if not value.is_initializer()]
+        self._inputs = {name_of(value) for value in part.graph.inputs if not value.is_initializer()}
         self._devices = {
             name: (placement.device, placement.device_id) if name in kept else (HOST, 0)
             for name in map(name_of, part.graph.outputs)
@@ -77,25 +77,24 @@ class Runner:
             feeds = {name: passing[name] if name in passing else lasting[name] for name in self._inputs}
             return dict(zip(self._devices, self._session.run(list(self._devices), feeds), strict=True))
         binding, bound = self._binding, self._bound
-        passed = [name for name in self._inputs if name in passing]
+        passed = [name for name in passing if name in self._inputs]
         changed = [
-            name for name in self._inputs if name not in passing and bound.get(name) is not lasting[name]
+            x for x in self._inputs if bound.get(x, binding) is not lasting.get(x) and x not in passing
         ]
-        if is_in_place and self._is_bound_in_place and not changed:
-            overwritten, fresh = {}, []
-        else:
-            given = {name: name for name in self._devices if name in lasting}
-            overwritten = self._overwritten | given if is_in_place else {}
-            fresh = [name for name in self._devices if name not in overwritten]
+        fresh = []
         try:
             for name in passed:
                 binding.bind_ortvalue_input(name, passing[name])
-            if changed or fresh or not self._is_bound_in_place:
+            for name in changed:
+                self._is_bound_in_place &= name + NEXT_SUFFIX not in self._devices
+                binding.bind_ortvalue_input(name, lasting[name])
+                bound[name] = lasting[name]
+            if not (is_in_place and self._is_bound_in_place):
+                given = {name: name for name in self._devices if name in lasting}
+                overwritten = self._overwritten | given if is_in_place else {}
+                fresh = [name for name in self._devices if name not in overwritten]
                 self._is_bound_in_place = False
                 binding.clear_binding_outputs()
-                for name in changed:
-                    binding.bind_ortvalue_input(name, lasting[name])
-                    bound[name] = lasting[name]
                 for name in fresh:
                     binding.bind_output(name, *self._devices[name])
                 for name, source in overwritten.items():

@@ -26,6 +26,8 @@ from onnx_poolgrad.runtime.runners import Buffers as Buffers
 from onnx_poolgrad.runtime.runners import open_runners
 
 _RECIPE = (*SETTINGS, *COUNTERS)
+_MOST_COPIED = 2**17
+"""Copying so many bytes into a buffer that stays bound takes less time than binding them."""
 
 
 def to_buffers(arrays: Mapping[str, Array]) -> Buffers:
@@ -73,6 +75,8 @@ class Session:
             graph.initializers.pop(name_of(value), None)
         self.reads_state = any(value.name in fed for value in inputs)
         self._inputs = set(map(name_of, inputs))
+        self._most_copied = _MOST_COPIED if self._placement.backend.has_kernels else -1
+        self._copies: dict[str, tuple[Array, OrtValue]] = {}
         self._runner_for = open_runners(part, self._placement, set(kept))
 
     @classmethod
@@ -123,9 +127,17 @@ class Session:
         if self._placement.device == HOST and state and next(iter(state.values())).device_name() != HOST:
             state = {name: to_buffer(to_array(state[name])) for name in self._inputs & state.keys()}
         runner = self._runner_for({name: array.shape for name, array in data.items()})
-        passing = passing | to_buffers(runner.fitted(data))
+        lasting, passing = state | self._frozen, dict(passing)
+        for name, array in runner.fitted(data).items():
+            if array.nbytes > self._most_copied or array.dtype.kind in "OSU":
+                passing |= to_buffers({name: array})
+                continue
+            copy, buffer = self._copies.get(name, (None, None))
+            if copy is None or copy.shape != array.shape or copy.dtype != array.dtype:
+                copy, buffer = self._copies[name] = (copy := np.array(array, order="C")), to_buffer(copy)
+            copy[...], lasting[name] = array, buffer
         try:
-            return runner.run(state | self._frozen, passing, is_in_place, as_python)
+            return runner.run(lasting, passing, is_in_place, as_python)
         except Exception as fault:  # onnxruntime's errors share no narrower base
             if not type(fault).__module__.startswith("onnxruntime") and not isinstance(fault, RuntimeError):
                 raise

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import zlib
 from collections.abc import Callable, Generator, Iterator, MutableMapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from onnx_poolgrad.data.sources import Source, open_source
 from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, UsageError
 from onnx_poolgrad.format.position import Position, epoch_batches
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.trainer.journal import Reader
 from onnx_poolgrad.trainer.parallel import Ranks
 
 
@@ -38,17 +42,17 @@ class Progress:
     """In this batch, over all ranks."""
 
 
-@dataclass(frozen=True)
-class _Batch:
+class _Batch(NamedTuple):
     number: int
     shard: Arrays
     samples: int
     """Over all ranks. A batch of none only marks the end of an epoch."""
     reached: Position
+    reader: Reader | None = None
 
 
 OnStep = Callable[[Progress], bool | None]
-TakeBatch = Callable[[Arrays, Position], float | None]
+TakeBatch = Callable[[Arrays, Position, Reader | None], float | None]
 """Trains on this rank's shard and moves to the position. Gives the loss, or None if no label counts."""
 Plan = Callable[[int | None], None]
 """Is told how many batches lie ahead, or None if the data does not tell."""
@@ -117,7 +121,7 @@ class Fitting:
                     if not is_planned:  # Only now is it known how much of a broken-off epoch is left.
                         is_planned, left = True, self._epochs - len(losses) + 1
                         plan(None if self._batches is None else self._batches * left - batch.number + 1)
-                    loss = take_batch(batch.shard, reached)
+                    loss = take_batch(batch.shard, reached, batch.reader)
                     if loss is not None:
                         total, seen = total + loss * batch.samples, seen + batch.samples
                         losses[-1] = total / seen
@@ -137,11 +141,16 @@ class Fitting:
         plan, ahead = itertools.tee(epoch_batches(begun, len(members), self._size, is_fixed))
         selections = (members[self._ranks.shard(indices)] for indices, _ in ahead)
         first = 1 + (self._done if begun is self._begun else 0)
+
+        def read(indices: Array) -> Arrays:
+            (shard,) = samples.batches([members[self._ranks.shard(indices)]], begun.image_entropy())
+            return shard
+
         with contextlib.closing(samples.batches(selections, begun.image_entropy())) as shards:
             for number, (indices, reached) in enumerate(plan, first):
                 with self._ranks.failing_together():
                     shard = next(shards)
-                yield _Batch(number, shard, len(indices), reached)
+                yield _Batch(number, shard, len(indices), reached, functools.partial(read, indices))
 
     def _given(self, stream: Stream, begun: Position) -> _Epoch:
         """Passes over what a broken-off epoch has taken only if the very same batches come again."""
@@ -157,7 +166,7 @@ class Fitting:
         for batch in batches:
             ended = dataclasses.replace(ended, batch_size=batch.reached.batch_size)
             is_marked = batch.number == self._batches
-            yield dataclasses.replace(batch, reached=ended) if is_marked else batch
+            yield batch._replace(reached=ended) if is_marked else batch
         if not is_marked:
             yield _Batch(0, {}, 0, ended)
 

@@ -6,11 +6,13 @@ Steps are deterministic, so an earlier state on the disk and the steps since the
 from __future__ import annotations
 
 import contextlib
-import functools
 import pickle
 import tempfile
+import weakref
 from collections.abc import Callable
+from typing import Any
 
+from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.errors import DivergenceError, warn
 from onnx_poolgrad.trainer.parallel import Ranks
 from onnx_poolgrad.trainer.signals import uninterrupted
@@ -22,24 +24,29 @@ MOST_BATCH_BYTES = 2**28
 """Or twice the state's size, if that is more."""
 _IN_MEMORY = 2**20
 
+Reader = Callable[[], Arrays]
+"""Gives a batch again."""
+
 
 class _Snapshot:
     """A state, and the steps from there. No other process can open the file, so pickle is safe."""
 
     def __init__(self, state: State) -> None:
-        self.file = tempfile.SpooledTemporaryFile(_IN_MEMORY, prefix="onnx-poolgrad-")  # noqa: SIM115
-        self.names, self.counters, self.steps = state.saved_names(), (state.position, state.scalars), 0
+        self.file = file = tempfile.SpooledTemporaryFile(_IN_MEMORY, prefix="onnx-poolgrad-")  # noqa: SIM115
+        weakref.finalize(self, _discard, file)
+        self.counters, self.steps = (state.position, state.scalars), list[tuple[Step, Reader]]()
         if state.nbytes > _IN_MEMORY:
-            self.file.rollover()
-        for name in self.names:
-            self.write(state.array(name))
-        self._limit = self.file.tell() + max(MOST_BATCH_BYTES, 2 * self.file.tell())
+            file.rollover()
+        self.arrays = {name: self.write(state.array(name)) for name in state.saved_names()}
+        self._limit = file.tell() + max(MOST_BATCH_BYTES, 2 * file.tell())
 
-    def write(self, item: object) -> None:
-        pickle.dump(item, self.file, protocol=5)
+    def write(self, item: object) -> Callable[[], Any]:
+        file, start = self.file, self.file.seek(0, 2)
+        pickle.dump(item, file, protocol=5)
+        return lambda: (file.seek(start), pickle.load(file))[1]
 
     def is_full(self) -> bool:
-        return self.steps >= MOST_STEPS or self.file.tell() > self._limit
+        return len(self.steps) >= MOST_STEPS or self.file.tell() > self._limit
 
 
 class Journal:
@@ -52,52 +59,13 @@ class Journal:
         """The steps that lead to the last state which gave a finite loss."""
         self._is_kept = True
 
-    def step(self, step: Step) -> float | None:
-        if self._is_kept and self._ranks.any(self._snapshot is None or self._snapshot.is_full()):
-            self._writing(self._take_snapshot)
-        if self._snapshot is not None:
-            self._writing(functools.partial(self._snapshot.write, step))
-        loss = self._take(step)
-        if (snapshot := self._snapshot) is not None:
-            if loss is not None:
-                self._set_last_good((snapshot, snapshot.steps))
-            snapshot.steps += 1
-        return loss
-
-    def go_back(self) -> None:
-        """Returns to the last state whose loss was finite."""
-        if self._last_good is None:
-            return
-        (snapshot, steps), state = self._last_good, self._state
-        snapshot.file.seek(0)
-        with uninterrupted():
-            for name in snapshot.names:
-                state.put(name, pickle.load(snapshot.file))
-            state.position, state.scalars = snapshot.counters
-            with contextlib.suppress(DivergenceError):  # Only a graph with a generator of its own can.
-                for _ in range(steps):
-                    self._take(pickle.load(snapshot.file))
-
-    def close(self) -> None:
-        self._set_last_good(None)
-        if self._snapshot is not None:
-            _discard(self._snapshot)
-        self._snapshot = None
-
-    def _take_snapshot(self) -> None:
-        old, self._snapshot = self._snapshot, _Snapshot(self._state)
-        if old is not None and (self._last_good is None or self._last_good[0] is not old):
-            _discard(old)
-
-    def _set_last_good(self, last_good: tuple[_Snapshot, int] | None) -> None:
-        if self._last_good is not None and self._last_good[0] is not self._snapshot:
-            _discard(self._last_good[0])
-        self._last_good = last_good
-
-    def _writing(self, write: Callable[[], None]) -> None:
-        has_failed = False
+    def step(self, step: Step, reader: Reader | None) -> float | None:
+        """Only a batch without a `reader` is written down."""
+        snapshot, has_failed = self._snapshot, False
         try:
-            write()
+            if self._is_kept and self._ranks.any(snapshot is None or snapshot.is_full()):
+                snapshot = self._snapshot = _Snapshot(self._state)
+            reader = reader or (snapshot and snapshot.write(step.batch))
         except OSError as fault:
             has_failed = True
             warn(
@@ -105,10 +73,29 @@ class Journal:
                 "the last finite weights, whose loss may not be finite"
             )
         if self._ranks.any(has_failed):
-            self._is_kept = False
-            self.close()
+            self._is_kept, self._snapshot, self._last_good = False, None, None
+        loss = self._take(step)
+        if self._snapshot and reader:
+            if loss is not None:
+                self._last_good = self._snapshot, len(self._snapshot.steps)
+            self._snapshot.steps.append((Step({}, step.settings, step.reached), reader))
+        return loss
+
+    def go_back(self) -> None:
+        """Returns to the last state whose loss was finite."""
+        if self._last_good is None:
+            return
+        (snapshot, steps), state = self._last_good, self._state
+        with uninterrupted(), contextlib.suppress(DivergenceError):  # from a graph with its own generator
+            for name, read in snapshot.arrays.items():
+                state.put(name, read())
+            state.position, state.scalars = snapshot.counters
+            for step, reader in snapshot.steps[:steps]:
+                with self._ranks.failing_together():
+                    batch = reader()
+                self._take(step._replace(batch=batch))
 
 
-def _discard(snapshot: _Snapshot) -> None:
+def _discard(file: tempfile.SpooledTemporaryFile[bytes]) -> None:
     with contextlib.suppress(OSError):  # Closing writes what is left, for which there may be no room.
-        snapshot.file.close()
+        file.close()

@@ -55,7 +55,7 @@ class Ranks:
         self.size: int = 1 if communicator is None else communicator.size
 
     def shard(self, indices: Array) -> Array:
-        return np.array_split(indices, self.size)[self.rank]
+        return indices if self.size == 1 else np.array_split(indices, self.size)[self.rank]
 
     def add_up(self, buffer: Array) -> Array:
         """Sums a vector over the ranks, in place."""
@@ -70,9 +70,12 @@ class Ranks:
         """Each rank's item, on all ranks."""
         return [item] if self.communicator is None else list(self.communicator.allgather(item))
 
-    @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def failing_together(self) -> contextlib.AbstractContextManager[None]:
         """Raises on all ranks if the block fails on any, so that they stay in step."""
+        return contextlib.nullcontext() if self.size == 1 else self._sharing_failures()
+
+    @contextlib.contextmanager
+    def _sharing_failures(self) -> Iterator[None]:
         try:
             yield
         except Exception as fault:
@@ -83,7 +86,7 @@ class Ranks:
                 raise failure[0](f"on rank {rank}: {failure[1]}")
 
     def any(self, flag: bool) -> bool:
-        return bool(self.add_up(np.array([int(flag)]))[0])
+        return flag if self.size == 1 else bool(self.add_up(np.array([int(flag)]))[0])
 
     def wait_for_all(self) -> None:
         if self.communicator is not None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -42,8 +41,7 @@ _READ_BY_BACKWARD = (names.RUN_SEED, names.STEPS, names.LOSS_SCALE)
 _NEXT = {name: name + NEXT_SUFFIX for name in names.COUNTERS}
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """With the state before it, this decides the state after it."""
 
     batch: Arrays
@@ -53,8 +51,7 @@ class Step:
     """Where the step leaves the data."""
 
 
-@dataclass(frozen=True)
-class _Backward:
+class _Backward(NamedTuple):
     """Over all parts and ranks."""
 
     loss: float
@@ -119,7 +116,11 @@ class Stepper:
         """None, with the state as it was, if the step needs the stages."""
         state, after, rate = self._state, self._state.bounds.after, float(scalars[names.LEARNING_RATE])
         is_usual = self._is_one_run(plan) and all(scalars[name].item() == x for name, x in USUAL.items())
-        if not (is_usual and after(self._updater.optimizer, rate, LARGEST_NORM).are_within(math.inf) and self._joined):
+        if not (
+            is_usual
+            and after(self._updater.optimizer, rate, LARGEST_NORM).are_within(math.inf)
+            and self._joined
+        ):
             return None
         with uninterrupted():
             results = self._joined.run(scalars, plan.runs[0].batch | self._seeds(plan.runs[0]))
@@ -179,7 +180,9 @@ class Stepper:
         decision = self._decision.run(measures, {})
         norm = float(decision[names.NEW_FACTOR]) * backward.norm
         # A total that only goes back into the accumulators need not be measured to be known as finite.
-        if decision[names.OLD_FACTOR] and (not decision[_NEXT[names.ACCUMULATED_STEPS]] or backward.norm > LIMIT):
+        if decision[names.OLD_FACTOR] and (
+            not decision[_NEXT[names.ACCUMULATED_STEPS]] or backward.norm > LIMIT
+        ):
             norm = self._updater.norm(Gradients(backward.gradients, names.FRESH, _factors(decision)))
         if norm == backward.norm:
             return decision, norm
@@ -195,7 +198,7 @@ class Stepper:
         clipping = factors[names.CLIPPING_FACTOR]
         if not factors[names.OLD_FACTOR]:  # Each product that is left out saves a pass over the gradients.
             factors[names.CLIPPING_FACTOR] = both = np.asarray(clipping * factors[names.NEW_FACTOR])
-            gradients = dataclasses.replace(gradients, source=names.CLIPPED if both == 1 else names.TOTAL)
+            gradients = gradients._replace(source=names.CLIPPED if both == 1 else names.TOTAL)
         return self._updater.prepare_update(gradients, float(clipping) * norm, float(factors[names.RATE]))
 
     def _refusal(self, status: Status, backward: _Backward, batch: Arrays) -> PoolGradError | WouldOverflow:

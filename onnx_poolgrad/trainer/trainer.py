@@ -34,7 +34,7 @@ from onnx_poolgrad.runtime.placement import Placement, Provider
 from onnx_poolgrad.trainer import settings as recipe
 from onnx_poolgrad.trainer.evaluation import Evaluator, Scores
 from onnx_poolgrad.trainer.fitting import Fitting, OnStep
-from onnx_poolgrad.trainer.journal import Journal
+from onnx_poolgrad.trainer.journal import Journal, Reader
 from onnx_poolgrad.trainer.locking import Lock, locked
 from onnx_poolgrad.trainer.parallel import Communicator, Ranks
 from onnx_poolgrad.trainer.predicting import Predictor
@@ -132,9 +132,8 @@ class Trainer:
             if learning_rate is not None:
                 learning_rate = checked_number("the learning rate", learning_rate)
             arrays = self._layout.convert(self._layout.check(batch))
-        self._close_journal()
-        begun = self._state.position
-        loss = self._take(self._step_for(arrays, begun, learning_rate))
+        self._journal, begun = None, self._state.position
+        loss = self._stepper.step(self._step_for(arrays, begun, learning_rate))
         if self._state.position.steps == begun.steps:
             raise DataError("the batch has no loss: none of its labels counts")
         return math.nan if loss is None else loss
@@ -167,8 +166,8 @@ class Trainer:
                     )
                 return fitting.run(self._take_batch, self._move, self._plan, on_step)
             finally:
-                self._is_fitting = False
-                self._close_journal()
+                with self._lock.inner:
+                    self._is_fitting, self._journal = False, None
 
     @locked
     def evaluate(self, data: Source, batch_size: int | None = None) -> Scores:
@@ -197,7 +196,7 @@ class Trainer:
                 if POSITION_KEY in values.metadata:
                     resumed = self._resumed(values.metadata, recipe.saved_scalars(values.metadata))
             state.check(values, resumed[0] if resumed else None, variances_of(self._objective.model))
-        self._close_journal()
+        self._journal = None
         with uninterrupted():
             state.load(values, is_saved=bool(resumed))
             if isinstance(values, StateFile):
@@ -286,9 +285,6 @@ class Trainer:
         with self._ranks.failing_together():
             return Step(batch, recipe.rate_settings(self._state.scalars, rate, self._function), reached)
 
-    def _take(self, step: Step) -> float | None:
-        return self._stepper.step(step)
-
     @locked
     def _plan(self, batches: int | None) -> None:
         self._state.scalars = recipe.with_horizon(self._state.scalars, batches)
@@ -298,18 +294,12 @@ class Trainer:
         self._state.move(reached)
 
     @locked
-    def _take_batch(self, shard: Arrays, reached: Position) -> float | None:
+    def _take_batch(self, shard: Arrays, reached: Position, reader: Reader | None) -> float | None:
         """A step of `fit`."""
-        self._journal = self._journal or Journal(self._state, self._take, self._ranks)
+        self._journal = self._journal or Journal(self._state, self._stepper.step, self._ranks)
         try:
-            return self._journal.step(self._step_for(shard, reached))
+            return self._journal.step(self._step_for(shard, reached), reader)
         except DivergenceError:
             if not self._ranks.any(bool(non_finite(shard))):
                 self._journal.go_back()  # The data is sound, so the last step spoilt the weights.
             raise
-
-    @locked
-    def _close_journal(self) -> None:
-        if self._journal is not None:
-            self._journal.close()
-        self._journal = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -23,8 +23,7 @@ from onnx_poolgrad.trainer.state import State
 _LARGEST_FLOAT16 = 65504.0
 
 
-@dataclass(frozen=True)
-class Gradients:
+class Gradients(NamedTuple):
     """Buffers by weight, which stand for the graph's values of the prefix `source`, and their factors."""
 
     buffers: Buffers
