@@ -57,12 +57,11 @@ class Objective:
 
         The net runs for this only if that `is_needed`, and else the number of samples stands in.
         """
-        names = [name_of(value) for value in self.averaging.divisors]
         is_counted = samples and self.averaging.kind == Kind.MEAN
         if not is_counted or (not is_needed and (self._has_a_label(batch) or self._weighing.reads_state)):
-            return [float(samples if self.is_mean else samples > 0)] * max(len(names), 1)
+            return [float(samples if self.is_mean else samples > 0)] * max(len(self.averaging.divisors), 1)
         results = self._weighing.run(state, batch)
-        return [to_array(results[name]).item() for name in names]
+        return [to_array(results[name_of(value)]).item() for value in self.averaging.divisors]
 
     def encode_labels(self, data: Mapping[str, Array]) -> dict[str, Array]:
         """Turns the names of classes into their places."""
@@ -94,7 +93,11 @@ class Objective:
     def _has_a_label(self, batch: Mapping[str, Array]) -> bool:
         """Tells the usual batch without a session: one label counts, and no class has a weight."""
         name, ignored = self._plain_labels
-        return name in batch and bool((batch[name] != ignored).any())
+        return (
+            name in batch
+            and batch[name].size > 0
+            and (batch[name].item(0) != ignored or bool((batch[name] != ignored).any()))
+        )
 
     @functools.cached_property
     def _plain_labels(self) -> tuple[str, int | None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -18,8 +18,7 @@ LIMIT = 1e28
 _UNDER_A_ROOT = ("/exp_avg_sq", "/bias_correction1", "/bias_correction2")
 
 
-@dataclass(frozen=True)
-class Bounds:
+class Bounds(NamedTuple):
     """No weight, and no moment, is larger in magnitude. Infinite where nothing is known."""
 
     weights: float = 0.0

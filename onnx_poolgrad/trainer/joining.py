@@ -6,9 +6,12 @@ arithmetic is that of the stages, to the bit.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.format import recipe as names
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.roles import Roles
@@ -25,17 +28,23 @@ from onnx_poolgrad.trainer.stages import Stages
 
 LARGEST_NORM = 1e8
 """The run has no trial. It refuses larger gradients, and bounds must show that smaller ones are safe."""
-USUAL = {names.ACCUMULATE: 1, names.ACCUMULATED_STEPS: 0, names.ACCUMULATED_SHARE: 0, names.BATCH_WEIGHT: 1}
-"""The scalars that are built in."""
-COUNTERS = (names.STEPS, names.UPDATES, names.LOSS_SCALE, names.STEPS_AT_SCALE)
 
+_USUAL = {names.ACCUMULATE: 1, names.ACCUMULATED_STEPS: 0, names.ACCUMULATED_SHARE: 0, names.BATCH_WEIGHT: 1}
+_COUNTERS = (names.STEPS, names.UPDATES, names.LOSS_SCALE, names.STEPS_AT_SCALE)
 _MEASURED_EARLY = 2**16
 """A gradient of so many items has its norm taken while it is still in the cache."""
 
 
-def joined_step(stages: Stages, roles: Roles) -> ir.Model | None:
-    """Gives the loss, the norm, the next COUNTERS and the next state. None unless our kernels update all."""
-    moving = [name + NEXT_SUFFIX for name in (*roles.state, *filter(roles.scalars.__contains__, COUNTERS))]
+def built_in(scalars: Arrays) -> dict[str, int]:
+    """The scalars that the run takes for constants. Those that turn something off spare it many nodes."""
+    is_steady = not (scalars[names.SCHEDULE] or scalars[names.WARMUP])
+    fixed = {name: int(scalars[name]) for name in names.COUNTS if is_steady}
+    return fixed | _USUAL | ({} if scalars[names.MAX_GRAD_NORM] else {names.MAX_GRAD_NORM: 0})
+
+
+def joined_step(stages: Stages, roles: Roles, fixed: Mapping[str, int]) -> ir.Model | None:
+    """Gives the loss, the norm, the next counters and state. None unless our kernels update all."""
+    moving = [name + NEXT_SUFFIX for name in (*roles.state, *filter(roles.scalars.__contains__, _COUNTERS))]
     read = [*stages.gradients.values(), names.NEW_FACTOR, names.CLIPPING_FACTOR]
     measures = [names.GRADIENT_NORM, names.DIVISORS, *stages.sizes]
     part = stages.cut([roles.loss, *moving, *read], names.CLIPPED, measures)
@@ -45,10 +54,12 @@ def joined_step(stages: Stages, roles: Roles) -> ir.Model | None:
     clipped = [values.get(names.CLIPPED + name) for name in roles.trained]
     if [node.inputs[1] for node in updates] != clipped or values[roles.loss].shape is None:
         return None
-    for name, number in (USUAL | {names.MOMENTS_SIZE: 0, names.DIVISORS: [1] * stages.means}).items():
+    for name, number in ({**fixed, names.MOMENTS_SIZE: 0, names.DIVISORS: [1] * stages.means}).items():
         if name in values:
             values[name].const_value = ir.tensor(number, values[name].dtype, name)
             graph.register_initializer(values[name])
+    if names.SCHEDULE in fixed:
+        values[names.RATE].replace_all_uses_with(values[names.LEARNING_RATE])
 
     gradients, measured = [values[name] for name in stages.gradients.values()], []
     for name, gradient in zip(roles.trained, gradients, strict=True):
@@ -63,12 +74,13 @@ def joined_step(stages: Stages, roles: Roles) -> ir.Model | None:
     take_over(values[names.WEIGHTS_SIZE], size)
 
     proposals = [y for node in updates for y in node.outputs]
-    factor = b.Mul(values[names.CLIPPING_FACTOR], values[names.NEW_FACTOR])
+    b.nodes, factor = [], values[names.NEW_FACTOR]
+    factor = factor if names.MAX_GRAD_NORM in fixed else b.Mul(values[names.CLIPPING_FACTOR], factor)
     ports = [proposals[0].consumers()[0].inputs[0], factor]
     for node, gradient in zip(updates, gradients, strict=True):
         ports += node.inputs[0], gradient, *node.inputs[2:]
     joined = ir.Node(DOMAIN, JOINED[updates[0].op_type], ports, num_outputs=len(proposals))
-    graph.extend([b.nodes[-1], joined])
+    graph.extend([*b.nodes, joined])
     graph.outputs[:] = [values[roles.loss], norm, *(values[name] for name in moving)]
     for proposal, result in zip(proposals, joined.outputs, strict=True):
         for guard in proposal.consumers():

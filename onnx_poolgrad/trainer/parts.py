@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -29,8 +29,7 @@ _MOST_WINDOWS = 4
 UNLIKE = "the loss has several means, whose numbers of items are not in proportion"
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     batch: Arrays
     weight: float
     """Of its loss and gradients. For a mean, the weights are then divided by the batch's `share`."""
@@ -40,8 +39,7 @@ class Run:
     """Runs on the same part draw the same masks."""
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     runs: list[Run]
     """This rank's."""
     divisors: list[float]

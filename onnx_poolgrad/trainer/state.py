@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import weakref
@@ -102,7 +101,7 @@ class State:
 
     def move(self, reached: Position) -> None:
         """Takes a place in the data. The count of steps is the graph's."""
-        self.position = dataclasses.replace(reached, steps=int(self.scalars[STEPS]))
+        self.position = Position(**vars(reached) | {"steps": self.scalars[STEPS].item()})
 
     def add_accumulators(self) -> None:
         for name in self._accumulators:

@@ -28,7 +28,7 @@ from onnx_poolgrad.runtime.scalars import ScalarSession
 from onnx_poolgrad.runtime.sessions import Buffers, Session, number_in
 from onnx_poolgrad.trainer.bounds import LIMIT
 from onnx_poolgrad.trainer.combining import Combiner
-from onnx_poolgrad.trainer.joining import LARGEST_NORM, USUAL, joined_step
+from onnx_poolgrad.trainer.joining import LARGEST_NORM, built_in, joined_step
 from onnx_poolgrad.trainer.parallel import Ranks
 from onnx_poolgrad.trainer.parts import UNLIKE, Plan, Planner, Run
 from onnx_poolgrad.trainer.settings import lack_of_rate, with_values
@@ -77,6 +77,7 @@ class Stepper:
         self._stages = stages = Stages(model, roles)
         self._updater, self._placement = Updater(model, stages, state, placement), placement
         self._statistics = {name: stages.proposals[name] for name in roles.statistics}
+        self._fixed = built_in(state.scalars)
         self._may_join = ranks.size == 1 and placement.backend.has_kernels and bool(find_library())
         self._takes_seed = any(value.name == SEED for value in model.graph.inputs)
 
@@ -84,7 +85,7 @@ class Stepper:
         """The loss, or None if no sample counts towards it. The state changes wholly or not at all."""
         state = self._state
         scalars = with_values(state.scalars, step.settings) if step.settings else state.scalars
-        is_whole = int(scalars[names.ACCUMULATE]) == 1 and not scalars[names.ACCUMULATED_STEPS]
+        is_whole = scalars[names.ACCUMULATE].item() == 1 and not scalars[names.ACCUMULATED_STEPS]
         plan = self._planner.plan(state.buffers, step.batch, is_whole)
         if self._may_join and (loss := self._step_at_once(plan, scalars, step.reached)) is not None:
             return loss
@@ -114,19 +115,16 @@ class Stepper:
 
     def _step_at_once(self, plan: Plan, scalars: Arrays, reached: Position) -> float | None:
         """None, with the state as it was, if the step needs the stages."""
-        state, after, rate = self._state, self._state.bounds.after, float(scalars[names.LEARNING_RATE])
-        is_usual = self._is_one_run(plan) and all(scalars[name].item() == x for name, x in USUAL.items())
-        if not (
-            is_usual
-            and after(self._updater.optimizer, rate, LARGEST_NORM).are_within(math.inf)
-            and self._joined
-        ):
+        state, optimizer, rate = self._state, self._updater.optimizer, scalars[names.LEARNING_RATE].item()
+        is_usual = self._is_one_run(plan) and all(scalars[x].item() == y for x, y in self._fixed.items())
+        is_safe = state.bounds.after(optimizer, rate, LARGEST_NORM).are_within(math.inf)
+        if not (is_usual and is_safe and self._joined):
             return None
         with uninterrupted():
             results = self._joined.run(scalars, plan.runs[0].batch | self._seeds(plan.runs[0]))
             if results[_NEXT[names.STEPS]].item() == scalars[names.STEPS].item():
                 return None
-            state.bounds = after(self._updater.optimizer, rate, float(results[names.GRADIENT_NORM]))
+            state.bounds = state.bounds.after(optimizer, rate, results[names.GRADIENT_NORM].item())
             state.scalars = state.scalars | _counters(results)
             state.move(reached)
         return float(results[self._roles.loss].item())
@@ -216,7 +214,8 @@ class Stepper:
 
     @functools.cached_property
     def _joined(self) -> ScalarSession | None:
-        part, fed = joined_step(self._stages, self._roles), self._state.scalars.keys() - USUAL.keys()
+        part = joined_step(self._stages, self._roles, self._fixed)
+        fed = self._state.scalars.keys() - self._fixed.keys()
         return part and ScalarSession(part, fed, self._state.buffers, self._placement)
 
     @functools.cached_property
