@@ -1,4 +1,4 @@
-"""AdamWUpdate, SgdUpdate and L2Norm."""
+"""AdamWUpdate and SgdUpdate, their forms for many weights, and L2Norm."""
 
 import numpy as np
 import onnxruntime as ort
@@ -109,6 +109,51 @@ def test_the_norm_shows_what_is_not_finite(value):
     x[50] = value
     for (total,) in on_each_isa("L2Norm", {"X": x}, ["Y"]):
         np.testing.assert_equal(total, [abs(value)])
+
+
+def joined(weights, outputs, is_taken=True, factor=0.5):
+    """The feeds and the outputs of one node for all these weights' feeds."""
+    feeds = {"is_taken": np.array(is_taken), **scalars(factor=factor)}
+    feeds |= {f"{name}{place}": x for place, each in enumerate(weights) for name, x in each.items()}
+    return feeds, [f"{name}{place}" for place in range(len(weights)) for name in outputs]
+
+
+MANY = [*SHAPES, (5,), (70_001,), (33, 2)]
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+@pytest.mark.parametrize(
+    ("op", "weights", "outputs"),
+    [
+        ("AdamWUpdate", list(map(adamw_feeds, MANY)), ADAMW_OUTPUTS),
+        ("SgdUpdate", [sgd_feeds(shape, place % 2) for place, shape in enumerate(MANY)], SGD_OUTPUTS),
+    ],
+)
+def test_one_node_for_many_weights(op, weights, outputs, is_taken):
+    expected = []
+    for feeds in weights:
+        halved = feeds | {"dW": np.asarray(feeds["dW"] * np.float32(0.5))}
+        olds = [feeds[name.removeprefix("next_")] for name in outputs]
+        expected += one_node.run(op, halved, outputs) if is_taken else olds
+    for results in on_each_isa(op + "s", *joined(weights, outputs, is_taken)):
+        assert_same_bits(results, expected)
+
+
+def test_the_norm_of_many_is_that_of_their_norms():
+    feeds = {f"X{place}": np.asarray(normal(place, *shape)) for place, shape in enumerate(MANY)}
+    norms = np.array([np.sqrt(np.square(x, dtype=float).sum()) for x in feeds.values()], np.float32)
+    for (total,) in on_each_isa("L2Norm", feeds, ["Y"]):
+        assert total.tolist() == [np.float32(np.sqrt(np.square(norms, dtype=float).sum()))]
+
+
+def test_a_node_for_many_weights_needs_whole_groups_of_ports():
+    feeds, outputs = joined([sgd_feeds((4,))] * 2, SGD_OUTPUTS)
+    assert_refuses("SgdUpdates", feeds, outputs, {"dW1": ABSENT}, r"dW has shape \[0\], expected \[4\]")
+    with pytest.raises(Exception, match="has 3 outputs, expected 4"):
+        one_node.run("SgdUpdates", feeds, outputs[:-1])
+    del feeds["weight_decay1"]
+    with pytest.raises(Exception, match="has 13 inputs, expected 8 and then groups of 6"):
+        one_node.run("SgdUpdates", feeds, outputs)
 
 
 def test_bad_input():

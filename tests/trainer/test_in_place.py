@@ -105,13 +105,15 @@ def test_an_update_that_would_overflow_is_not_begun(settings, x, rate):
     assert trainer.step_graph() == before
 
 
-def test_an_interrupt_waits_for_the_step_to_end(monkeypatch):
-    step = pg.export_training_graph(forward_of(classifier(nn.BatchNorm2d(4))), optimizer="adamw")
-    straight, broken, advance = pg.Trainer(step), pg.Trainer(step), Updater._advance
+@pytest.mark.parametrize(
+    ("target", "owner", "method"), [("custom", Session, "advance"), ("standard", Updater, "_advance")]
+)
+def test_an_interrupt_waits_for_the_step_to_end(target, owner, method, monkeypatch):
+    forward = forward_of(classifier(nn.BatchNorm2d(4)))
+    step = pg.export_training_graph(forward, optimizer="adamw", target=target)
+    straight, broken, advance = pg.Trainer(step), pg.Trainer(step), getattr(owner, method)
     straight.step(labelled(4))
-    monkeypatch.setattr(
-        Updater, "_advance", lambda *given: (advance(*given), signal.raise_signal(signal.SIGINT))
-    )
+    monkeypatch.setattr(owner, method, lambda *given: (advance(*given), signal.raise_signal(signal.SIGINT)))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         broken.step(labelled(4))
