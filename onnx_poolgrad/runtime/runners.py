@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +20,7 @@ from onnx_poolgrad.runtime.overwriting import overwritable
 from onnx_poolgrad.runtime.placement import HOST, Placement
 
 Buffers = dict[str, OrtValue]
+Mode = Literal["run", "advance", "fetch"]
 Shapes = Mapping[str, tuple[int, ...]]
 
 _FATAL_ONLY = 4
@@ -72,8 +74,8 @@ class Runner:
         """The data as the graph takes it."""
         return data
 
-    def run(self, lasting: Buffers, passing: Buffers, is_in_place: bool, as_python: bool) -> Buffers:
-        if as_python and self._fetches_unbound:
+    def run(self, lasting: Buffers, passing: Buffers, mode: Mode) -> Buffers:
+        if mode == "fetch" and self._fetches_unbound:
             feeds = {name: passing[name] if name in passing else lasting[name] for name in self._inputs}
             return dict(zip(self._devices, self._session.run(list(self._devices), feeds), strict=True))
         binding, bound = self._binding, self._bound
@@ -89,9 +91,9 @@ class Runner:
                 self._is_bound_in_place &= name + NEXT_SUFFIX not in self._devices
                 binding.bind_ortvalue_input(name, lasting[name])
                 bound[name] = lasting[name]
-            if not (is_in_place and self._is_bound_in_place):
+            if not (mode == "advance" and self._is_bound_in_place):
                 given = {name: name for name in self._devices if name in lasting}
-                overwritten = self._overwritten | given if is_in_place else {}
+                overwritten = self._overwritten | given if mode == "advance" else {}
                 fresh = [name for name in self._devices if name not in overwritten]
                 self._is_bound_in_place = False
                 binding.clear_binding_outputs()
@@ -104,10 +106,10 @@ class Runner:
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
             outputs = self._outputs(len(fresh))
-            if as_python:
-                are_tensors = all(output.is_tensor() for output in outputs)
+            if mode == "fetch":
+                are_plain = all(output.is_tensor() for output in outputs)
                 outputs = (
-                    [to_array(x).copy() for x in outputs] if are_tensors else binding.copy_outputs_to_cpu()
+                    [to_array(x).copy() for x in outputs] if are_plain else binding.copy_outputs_to_cpu()
                 )
             return dict(zip(fresh, outputs, strict=False))
         finally:

@@ -12,25 +12,29 @@ from onnxruntime import OrtValue
 from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training
 from onnx_poolgrad.errors import DataError, quietly
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.recipe import COUNTERS, SETTINGS
 from onnx_poolgrad.format.roles import OPTIONAL_SUFFIX
 from onnx_poolgrad.graph.editing import without_collection
 from onnx_poolgrad.graph.extraction import extract
+from onnx_poolgrad.graph.facts import static_shape
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.io.models.mapping import MappedTensor
 from onnx_poolgrad.rewrites.backends.backend import Compilation
 from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM
 from onnx_poolgrad.runtime.opening import runtime_message, to_array, to_buffer
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.runners import Buffers as Buffers
-from onnx_poolgrad.runtime.runners import open_runners
+from onnx_poolgrad.runtime.runners import Mode, open_runners
 
+_Data = Mapping[str, Array]
 _RECIPE = (*SETTINGS, *COUNTERS)
 _MOST_COPIED = 2**17
 """Copying so many bytes into a buffer that stays bound takes less time than binding them."""
 
 
-def to_buffers(arrays: Mapping[str, Array]) -> Buffers:
+def to_buffers(arrays: _Data) -> Buffers:
     """Strings stay arrays, which only `fetch` takes."""
     return {name: x if x.dtype.kind in "OSU" else to_buffer(x) for name, x in arrays.items()}
 
@@ -97,30 +101,22 @@ class Session:
                 Compilation(part, CUSTOM).run([*CUSTOM.reading, *CUSTOM.passes])
         return cls(part, fed, placement)
 
-    def run(self, state: Buffers, data: Mapping[str, Array], passing: Buffers | None = None) -> Buffers:
+    def run(self, state: Buffers, data: _Data, passing: Buffers | None = None) -> Buffers:
         """The outputs by name. The session holds on to none of them, nor to the `passing` inputs."""
-        return self._run(state, data, passing or {}, is_in_place=False)
+        return self._run(state, data, passing or {}, "run")
 
-    def advance(self, state: Buffers, data: Mapping[str, Array], passing: Buffers) -> Buffers:
+    def advance(self, state: Buffers, data: _Data, passing: Buffers) -> Buffers:
         """Writes each output into its buffer in `state`, or `<name>_next` over `<name>` where that is safe.
 
         Returns the other outputs.
         """
-        return self._run(state, data, passing, is_in_place=True)
+        return self._run(state, data, passing, "advance")
 
-    def fetch(self, state: Buffers, data: Mapping[str, Array]) -> dict[str, Any]:
+    def fetch(self, state: Buffers, data: _Data) -> dict[str, Any]:
         """Copies of the outputs, which may be sequences and maps too."""
-        results: dict[str, Any] = self._run(state, data, {}, is_in_place=False, as_python=True)
-        return results
+        return self._run(state, data, {}, "fetch")
 
-    def _run(
-        self,
-        state: Buffers,
-        data: Mapping[str, Array],
-        passing: Buffers,
-        is_in_place: bool,
-        as_python: bool = False,
-    ) -> Buffers:
+    def _run(self, state: Buffers, data: _Data, passing: Buffers, mode: Mode) -> dict[str, Any]:
         for file in self._files:
             file.check()
         data = {name: x for name, x in {**self._defaults, **data}.items() if name in self._inputs}
@@ -137,14 +133,26 @@ class Session:
                 copy, buffer = self._copies[name] = (copy := np.array(array, order="C")), to_buffer(copy)
             copy[...], lasting[name] = array, buffer
         try:
-            return runner.run(lasting, passing, is_in_place, as_python)
+            return runner.run(lasting, passing, mode)
         except Exception as fault:  # onnxruntime's errors share no narrower base
             if not type(fault).__module__.startswith("onnxruntime") and not isinstance(fault, RuntimeError):
                 raise
-            shapes = ", ".join(
-                f"{name!r} {list(array.shape)}" for name, array in data.items() if name not in _RECIPE
-            )
+            shapes = ", ".join(f"{name!r} {list(x.shape)}" for name, x in data.items() if name not in _RECIPE)
             raise DataError(f"the graph cannot run on {shapes}: {runtime_message(fault)}") from fault
+
+
+class ScalarSession(Session):
+    """Moves the `state` in place on the CPU. Its other outputs are small, typed and of static shape."""
+
+    def __init__(self, part: ir.Model, fed: Collection[str], state: Buffers, on: Placement | int) -> None:
+        outputs = [y for y in part.graph.outputs if name_of(y).removesuffix(NEXT_SUFFIX) not in state]
+        self._results = {name_of(y): np.zeros(static_shape(y) or (), dtype_of(y).numpy()) for y in outputs}
+        self._bound = state | to_buffers(self._results)
+        super().__init__(part, [*state, *fed], on)
+
+    def __call__(self, data: _Data) -> dict[str, Array]:
+        self.advance(self._bound, data, {})
+        return {name: array.copy() for name, array in self._results.items()}
 
 
 def number_in(buffer: OrtValue) -> float:

@@ -23,7 +23,10 @@ from onnx_poolgrad.errors import DataError, UsageError
 from onnx_poolgrad.format.position import Position, epoch_batches
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.trainer.journal import Reader
+from onnx_poolgrad.trainer.locking import Lock
 from onnx_poolgrad.trainer.parallel import Ranks
+from onnx_poolgrad.trainer.settings import with_horizon
+from onnx_poolgrad.trainer.state import State
 
 
 @dataclass(frozen=True)
@@ -54,29 +57,28 @@ class _Batch(NamedTuple):
 OnStep = Callable[[Progress], bool | None]
 TakeBatch = Callable[[Arrays, Position, Reader | None], float | None]
 """Trains on this rank's shard and moves to the position. Gives the loss, or None if no label counts."""
-Plan = Callable[[int | None], None]
-"""Is told how many batches lie ahead, or None if the data does not tell."""
-
 _Epoch = Generator[_Batch, None, None]
 
 
 class Fitting:
-    """One call of `Trainer.fit`, from the position `begun`.
+    """One call of `Trainer.fit`, from the state's position.
 
     Making it checks the data and the settings, and notes in the graph's `metadata` how the data is prepared.
     """
 
     def __init__(
         self,
+        state: State,
+        lock: Lock,
         layout: DataFormat,
         ranks: Ranks,
-        begun: Position,
+        metadata: MutableMapping[str, str],
         data: Source,
         epochs: int,
         size: int | None,
-        metadata: MutableMapping[str, str],
     ) -> None:
-        self._layout, self._ranks, self._begun = layout, ranks, begun
+        self._state, self._lock, self._layout, self._ranks = state, lock.inner, layout, ranks
+        self._begun = begun = state.position
         with ranks.failing_together():
             self._epochs = checked_count("the number of epochs", epochs, 0)
             self._source = source = open_source(data, layout, metadata, size, not begun.steps)
@@ -100,43 +102,41 @@ class Fitting:
             lengths = ranks.gather(source.length)
             self._batches = None if None in lengths else max(length or 0 for length in lengths)
 
-    def run(
-        self, take_batch: TakeBatch, move: Callable[[Position], None], plan: Plan, on_step: OnStep | None
-    ) -> list[float]:
-        """Each epoch's mean loss. `move` goes to a position without a step."""
-        reached, losses, source = self._begun, [], self._source
-        is_planned = False
+    def run(self, take_batch: TakeBatch, on_step: OnStep | None) -> list[float]:
+        """Each epoch's mean loss."""
+        reached, losses, state, is_planned = self._begun, [], self._state, False
         for _ in range(self._epochs):
             begun, total, seen = reached, 0.0, 0
             losses.append(math.nan)
-            epoch = (
-                self._shuffled(source, begun) if isinstance(source, Samples) else self._given(source, begun)
-            )
-            with contextlib.closing(epoch):
+            with contextlib.closing(self._epoch(begun)) as epoch:
                 for batch in epoch:
                     reached = batch.reached
                     if not batch.samples:
-                        move(reached)
+                        with self._lock:
+                            state.move(reached)
                         continue
-                    if not is_planned:  # Only now is it known how much of a broken-off epoch is left.
+                    if self._batches and not is_planned:  # Only now is a broken-off epoch's rest known.
                         is_planned, left = True, self._epochs - len(losses) + 1
-                        plan(None if self._batches is None else self._batches * left - batch.number + 1)
+                        with self._lock:
+                            state.scalars = with_horizon(
+                                state.scalars, self._batches * left - batch.number + 1
+                            )
                     loss = take_batch(batch.shard, reached, batch.reader)
                     if loss is not None:
                         total, seen = total + loss * batch.samples, seen + batch.samples
                         losses[-1] = total / seen
-                    progress = Progress(
-                        begun.epochs + 1, batch.number, self._batches, losses[-1], loss, batch.samples
-                    )
+                    progress = begun.epochs + 1, batch.number, self._batches, losses[-1], loss, batch.samples
                     with self._ranks.failing_together():
-                        wants_to_stop = bool(on_step and on_step(progress))
+                        wants_to_stop = bool(on_step and on_step(Progress(*progress)))
                     if self._ranks.any(wants_to_stop):
                         return losses
             if not seen and not begun.samples:
                 raise DataError("the data has no loss: none of its labels counts")
         return losses
 
-    def _shuffled(self, samples: Samples, begun: Position) -> _Epoch:
+    def _epoch(self, begun: Position) -> _Epoch:
+        if not isinstance(samples := self._source, Samples):
+            return (yield from self._given(samples, begun))
         members, is_fixed = samples.members, not self._layout.takes_any_batch
         plan, ahead = itertools.tee(epoch_batches(begun, len(members), self._size, is_fixed))
         selections = (members[self._ranks.shard(indices)] for indices, _ in ahead)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, TypeVar, cast
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class Lock:
@@ -18,23 +20,12 @@ class Lock:
         return Lock, ()
 
 
-class _Guarded(Protocol):
-    _lock: Lock
-
-
-_Owner = TypeVar("_Owner", bound=_Guarded)
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-def locked(
-    method: Callable[Concatenate[_Owner, _Arguments], _Result],
-) -> Callable[Concatenate[_Owner, _Arguments], _Result]:
+def locked(method: _Method) -> _Method:
     """The method runs while its object's `_lock` is held."""
 
     @functools.wraps(method)
-    def in_turn(self: _Owner, /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+    def in_turn(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         with self._lock.inner:
             return method(self, *arguments, **keywords)
 
-    return in_turn
+    return cast(_Method, in_turn)

@@ -95,9 +95,9 @@ def rate_settings(scalars: Arrays, rate: float | None, function: RateFunction | 
     return {}
 
 
-def with_horizon(scalars: Arrays, batches: int | None) -> Arrays:
+def with_horizon(scalars: Arrays, batches: int) -> Arrays:
     """Stretches a schedule over so many more batches, unless an earlier plan reaches further."""
-    if batches is None or not _decays(scalars):
+    if not _decays(scalars):
         return scalars
     updates = (int(scalars[names.ACCUMULATED_STEPS]) + batches) // int(scalars[names.ACCUMULATE])
     horizon = max(int(scalars[names.HORIZON]), int(scalars[names.UPDATES]) + updates, 1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
@@ -16,8 +17,8 @@ from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.roles import Roles, accumulator_name
 from onnx_poolgrad.graph.extraction import extract, named_values
-from onnx_poolgrad.graph.facts import Fact, fact_of
-from onnx_poolgrad.graph.nodes import required_inputs, tensor_of
+from onnx_poolgrad.graph.facts import Fact, fact_of, static_shape
+from onnx_poolgrad.graph.nodes import dtype_of, required_inputs, tensor_of
 
 _SOURCES = (names.FRESH, names.TOTAL, names.CLIPPED)
 FACTORS = (names.NEW_FACTOR, names.OLD_FACTOR, names.CLIPPING_FACTOR, names.RATE)
@@ -29,7 +30,7 @@ class Stages:
     def __init__(self, step: ir.Model, roles: Roles) -> None:
         self._step, self._roles = step, roles
         values, stored = named_values(step.graph), step.graph.initializers
-        self._names = set(values)
+        self._names, self._updated = set(values), roles.trained + roles.moments
         cuts = [source + name for source in (names.FRESH, names.TOTAL) for name in roles.trained]
         if lacking := [x for x in (*FACTORS, names.DIVISORS, names.WEIGHTS_SIZE, *cuts) if x not in values]:
             raise ModelError(f"the graph has lost its recipe's value {lacking[0]!r}; export it again")
@@ -38,6 +39,7 @@ class Stages:
         self.proposals = {name: _chosen(values[name + NEXT_SUFFIX]) for name in roles.state}
         self.sizes = [name for name in (names.WEIGHTS_SIZE, names.MOMENTS_SIZE) if name in values]
         self.statistics_size = [name for name in (names.STATISTICS_SIZE,) if name in values]
+        self.blank_loss = np.zeros(static_shape(loss := values[roles.loss]) or (), dtype_of(loss).numpy())
         real = stored[names.ACCUMULATED_SHARE].dtype
         ratios = stored.get(names.ACCUMULATED_RATIOS)
         self.means = 1 if ratios is None else tensor_of(ratios).size
@@ -45,7 +47,7 @@ class Stages:
         self.facts = dict.fromkeys(scalars, Fact(real, [])) | {
             names.RATE: fact_of(stored[names.LEARNING_RATE]),
             names.DIVISORS: Fact(real, [self.means]),
-            roles.loss: fact_of(values[roles.loss]),
+            roles.loss: fact_of(loss),
         }
         """Of the values at which the graph is cut. A file does not tell them."""
         for name in roles.trained:
@@ -81,8 +83,7 @@ class Stages:
         return self._advancing(totals, source)
 
     def update(self, source: str) -> ir.Model:
-        updated = self._roles.trained + self._roles.moments
-        return self._advancing({name: self.proposals[name] for name in updated}, source)
+        return self._advancing({name: self.proposals[name] for name in self._updated}, source)
 
     def trial(self, source: str) -> ir.Model:
         """The sizes of the update's results, of which it keeps none."""
@@ -90,8 +91,7 @@ class Stages:
 
     def diagnosis(self, source: str) -> ir.Model:
         """A trial with a size for each tensor."""
-        updated = self._roles.trained + self._roles.moments
-        return self.cut([names.SIZE + name for name in updated], source, FACTORS)
+        return self.cut([names.SIZE + name for name in self._updated], source, FACTORS)
 
     def _advancing(self, results: Mapping[str, str], source: str) -> ir.Model:
         part = self.cut(list(results.values()), source, FACTORS)

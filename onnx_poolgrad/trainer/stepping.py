@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat, non_finite
@@ -16,7 +15,6 @@ from onnx_poolgrad.data.objective import Objective
 from onnx_poolgrad.errors import DivergenceError, PoolGradError, UsageError
 from onnx_poolgrad.export.randomness import draw_seed
 from onnx_poolgrad.format import recipe as names
-from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.format.recipe import Status
@@ -24,8 +22,7 @@ from onnx_poolgrad.format.roles import SEED, Roles, accumulator_name
 from onnx_poolgrad.runtime.library import find_library
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
-from onnx_poolgrad.runtime.scalars import ScalarSession
-from onnx_poolgrad.runtime.sessions import Buffers, Session, number_in
+from onnx_poolgrad.runtime.sessions import Buffers, ScalarSession, Session, number_in
 from onnx_poolgrad.trainer.bounds import LIMIT
 from onnx_poolgrad.trainer.combining import Combiner
 from onnx_poolgrad.trainer.joining import LARGEST_NORM, built_in, joined_step
@@ -37,7 +34,6 @@ from onnx_poolgrad.trainer.stages import FACTORS, Stages
 from onnx_poolgrad.trainer.state import State
 from onnx_poolgrad.trainer.updating import Gradients, Updater, WouldOverflow, largest
 
-_READ_BY_BACKWARD = (names.RUN_SEED, names.STEPS, names.LOSS_SCALE)
 _NEXT = {name: name + NEXT_SUFFIX for name in names.COUNTERS}
 
 
@@ -102,7 +98,7 @@ class Stepper:
         try:
             if status not in (Status.TAKEN, Status.NO_LOSS):
                 raise self._refusal(status, backward, step.batch)
-            change = self._prepare(backward, decision, norm, status == Status.TAKEN)
+            change = self._prepare(backward, decision, norm)
         except WouldOverflow as fault:
             symptom = f"the loss is {backward.loss:.4g}, and {fault.args[0]!r} would no longer be finite"
             raise _divergence(symptom, step.batch) from None
@@ -121,7 +117,7 @@ class Stepper:
         if not (is_usual and is_safe and self._joined):
             return None
         with uninterrupted():
-            results = self._joined.run(scalars, plan.runs[0].batch | self._seeds(plan.runs[0]))
+            results = self._joined(self._feeds(plan.runs[0], scalars))
             if results[_NEXT[names.STEPS]].item() == scalars[names.STEPS].item():
                 return None
             state.bounds = state.bounds.after(optimizer, rate, results[names.GRADIENT_NORM].item())
@@ -156,39 +152,35 @@ class Stepper:
         return _Backward(loss, gradients, norm, statistics, size)
 
     def _run(self, run: Run, scalars: Arrays) -> tuple[float, Buffers]:
-        feeds = run.batch | {name: scalars[name] for name in _READ_BY_BACKWARD if name in scalars}
-        results = self._session.run(self._state.buffers, feeds | self._seeds(run))
+        results = self._session.run(self._state.buffers, self._feeds(run, scalars))
         return number_in(results[self._roles.loss]), results
 
-    def _seeds(self, run: Run) -> Arrays:
-        if not (self._takes_seed or self._ranks.rank or run.part):
-            return {}
-        seed = draw_seed(self._state.position.mask_entropy(self._ranks.rank, run.part))
-        return {SEED: seed} if self._takes_seed else {names.RUN_SEED: seed.astype(np.int32)}
+    def _feeds(self, run: Run, scalars: Arrays) -> Arrays:
+        feeds = scalars | run.batch
+        if self._takes_seed or (names.RUN_SEED in feeds and (self._ranks.rank or run.part)):
+            seed = draw_seed(self._state.position.mask_entropy(self._ranks.rank, run.part))
+            feeds |= {SEED: seed} if self._takes_seed else {names.RUN_SEED: seed.astype(np.int32)}
+        return feeds
 
     def _decide(self, scalars: Arrays, plan: Plan, backward: _Backward) -> tuple[Arrays, float]:
         """Also gives the norm of the totals. It takes the update for finite, which `Updater` then proves."""
-        measures: dict[str, npt.ArrayLike] = {
-            **scalars,
-            self._roles.loss: backward.loss,
-            names.DIVISORS: np.multiply(plan.divisors[: self._stages.means], scalars[names.BATCH_WEIGHT]),
-            names.STATISTICS_SIZE: backward.statistics_size,
-            names.GRADIENT_NORM: backward.norm,
-        }
-        decision = self._decision.run(measures, {})
+        real = functools.partial(np.array, dtype=scalars[names.BATCH_WEIGHT].dtype)
+        feeds = scalars | dict.fromkeys(self._stages.sizes, real(0))
+        feeds[self._roles.loss] = np.full_like(self._stages.blank_loss, backward.loss)
+        feeds[names.STATISTICS_SIZE] = real(backward.statistics_size)
+        feeds[names.DIVISORS] = real(plan.divisors[: self._stages.means]) * scalars[names.BATCH_WEIGHT]
+        decision = self._decision(feeds | {names.GRADIENT_NORM: real(backward.norm)})
         norm = float(decision[names.NEW_FACTOR]) * backward.norm
         # A total that only goes back into the accumulators need not be measured to be known as finite.
-        if decision[names.OLD_FACTOR] and (
-            not decision[_NEXT[names.ACCUMULATED_STEPS]] or backward.norm > LIMIT
-        ):
+        is_held = decision[_NEXT[names.ACCUMULATED_STEPS]] and not backward.norm > LIMIT
+        if decision[names.OLD_FACTOR] and not is_held:
             norm = self._updater.norm(Gradients(backward.gradients, names.FRESH, _factors(decision)))
         if norm == backward.norm:
             return decision, norm
-        return self._decision.run(measures | {names.GRADIENT_NORM: norm}, {}), norm
+        return self._decision(feeds | {names.GRADIENT_NORM: real(norm)}), norm
 
-    def _prepare(
-        self, backward: _Backward, decision: Arrays, norm: float, has_loss: bool
-    ) -> Callable[[], None]:
+    def _prepare(self, backward: _Backward, decision: Arrays, norm: float) -> Callable[[], None]:
+        has_loss = decision[names.STATUS] == Status.TAKEN
         factors = _factors(decision)
         gradients = Gradients(backward.gradients, names.FRESH, factors)
         if decision[_NEXT[names.UPDATES]] == self._state.scalars[names.UPDATES]:
@@ -215,7 +207,7 @@ class Stepper:
     @functools.cached_property
     def _joined(self) -> ScalarSession | None:
         part = joined_step(self._stages, self._roles, self._fixed)
-        fed = self._state.scalars.keys() - self._fixed.keys()
+        fed = {SEED, *self._roles.scalars} - self._fixed.keys()
         return part and ScalarSession(part, fed, self._state.buffers, self._placement)
 
     @functools.cached_property
@@ -225,8 +217,7 @@ class Stepper:
 
     @functools.cached_property
     def _decision(self) -> ScalarSession:
-        part = self._stages.decision()
-        return ScalarSession(part, set(map(name_of, part.graph.inputs)), {}, 1)
+        return ScalarSession(self._stages.decision(), self._roles.scalars, {}, 1)
 
     @functools.cached_property
     def _combiner(self) -> Combiner:

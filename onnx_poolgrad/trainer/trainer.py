@@ -160,11 +160,9 @@ class Trainer:
             try:
                 self._is_fitting = True
                 with self._lock.inner:
-                    begun = self._state.position
-                    fitting = Fitting(
-                        self._layout, self._ranks, begun, data, epochs, batch_size, self.metadata
-                    )
-                return fitting.run(self._take_batch, self._move, self._plan, on_step)
+                    held = self._state, self._lock, self._layout, self._ranks, self.metadata
+                    fitting = Fitting(*held, data, epochs, batch_size)
+                return fitting.run(self._take_batch, on_step)
             finally:
                 with self._lock.inner:
                     self._is_fitting, self._journal = False, None
@@ -284,14 +282,6 @@ class Trainer:
     def _step_for(self, batch: Arrays, reached: Position, rate: float | None = None) -> Step:
         with self._ranks.failing_together():
             return Step(batch, recipe.rate_settings(self._state.scalars, rate, self._function), reached)
-
-    @locked
-    def _plan(self, batches: int | None) -> None:
-        self._state.scalars = recipe.with_horizon(self._state.scalars, batches)
-
-    @locked
-    def _move(self, reached: Position) -> None:
-        self._state.move(reached)
 
     @locked
     def _take_batch(self, shard: Arrays, reached: Position, reader: Reader | None) -> float | None:
