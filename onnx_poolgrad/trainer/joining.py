@@ -20,7 +20,7 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import take_over
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.names import settle_names
-from onnx_poolgrad.graph.nodes import tensor_of
+from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.operators.updates import JOINED
 from onnx_poolgrad.runtime.overwriting import overwritable
@@ -54,10 +54,12 @@ def joined_step(stages: Stages, roles: Roles, fixed: Mapping[str, int]) -> ir.Mo
     clipped = [values.get(names.CLIPPED + name) for name in roles.trained]
     if [node.inputs[1] for node in updates] != clipped or values[roles.loss].shape is None:
         return None
-    for name, number in ({**fixed, names.MOMENTS_SIZE: 0, names.DIVISORS: [1] * stages.means}).items():
-        if name in values:
-            values[name].const_value = ir.tensor(number, values[name].dtype, name)
-            graph.register_initializer(values[name])
+    numbers = {**fixed, names.MOMENTS_SIZE: 0, names.DIVISORS: np.ones(stages.means)}
+    for name in filter(values.__contains__, numbers):
+        values[name].const_value = ir.Tensor(
+            np.array(numbers[name], dtype_of(values[name]).numpy()), name=name
+        )
+        graph.register_initializer(values[name])
     if names.SCHEDULE in fixed:
         values[names.RATE].replace_all_uses_with(values[names.LEARNING_RATE])
 

@@ -65,7 +65,7 @@ class Journal:
         try:
             if self._is_kept and self._ranks.any(snapshot is None or snapshot.is_full()):
                 snapshot = self._snapshot = _Snapshot(self._state)
-            reader = reader or (snapshot and snapshot.write(step.batch))
+            reader = snapshot.write(step.batch) if snapshot and not reader else reader
         except OSError as fault:
             has_failed = True
             warn(

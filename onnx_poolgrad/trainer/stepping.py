@@ -208,7 +208,7 @@ class Stepper:
     def _joined(self) -> ScalarSession | None:
         part = joined_step(self._stages, self._roles, self._fixed)
         fed = {SEED, *self._roles.scalars} - self._fixed.keys()
-        return part and ScalarSession(part, fed, self._state.buffers, self._placement)
+        return None if part is None else ScalarSession(part, fed, self._state.buffers, self._placement)
 
     @functools.cached_property
     def _session(self) -> Session:
