@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +20,7 @@ from onnx_poolgrad.runtime.overwriting import overwritable
 from onnx_poolgrad.runtime.placement import HOST, Placement
 
 Buffers = dict[str, OrtValue]
+Mode = Literal["run", "advance", "fetch"]
 Shapes = Mapping[str, tuple[int, ...]]
 
 _FATAL_ONLY = 4
@@ -51,7 +53,7 @@ class Runner:
     _writer_may_read = True
 
     def __init__(self, part: ir.Model, placement: Placement, kept: set[str]) -> None:
-        self._inputs = [name_of(value) for value in part.graph.inputs if not value.is_initializer()]
+        self._inputs = {name_of(value) for value in part.graph.inputs if not value.is_initializer()}
         self._devices = {
             name: (placement.device, placement.device_id) if name in kept else (HOST, 0)
             for name in map(name_of, part.graph.outputs)
@@ -72,26 +74,29 @@ class Runner:
         """The data as the graph takes it."""
         return data
 
-    def run(self, lasting: Buffers, passing: Buffers, is_in_place: bool, as_python: bool) -> Buffers:
-        if as_python and self._fetches_unbound:
+    def run(self, lasting: Buffers, passing: Buffers, mode: Mode) -> Buffers:
+        if mode == "fetch" and self._fetches_unbound:
             feeds = {name: passing[name] if name in passing else lasting[name] for name in self._inputs}
             return dict(zip(self._devices, self._session.run(list(self._devices), feeds), strict=True))
         binding, bound = self._binding, self._bound
-        passed = [name for name in self._inputs if name in passing]
+        passed = [name for name in passing if name in self._inputs]
         changed = [
-            name for name in self._inputs if name not in passing and bound.get(name) is not lasting[name]
+            x for x in self._inputs if bound.get(x, binding) is not lasting.get(x) and x not in passing
         ]
-        overwritten = self._overwritten if is_in_place else {}
-        fresh = [name for name in self._devices if name not in overwritten]
+        fresh = []
         try:
             for name in passed:
                 binding.bind_ortvalue_input(name, passing[name])
-            if changed or fresh or not self._is_bound_in_place:
+            for name in changed:
+                self._is_bound_in_place &= name + NEXT_SUFFIX not in self._devices
+                binding.bind_ortvalue_input(name, lasting[name])
+                bound[name] = lasting[name]
+            if not (mode == "advance" and self._is_bound_in_place):
+                given = {name: name for name in self._devices if name in lasting}
+                overwritten = self._overwritten | given if mode == "advance" else {}
+                fresh = [name for name in self._devices if name not in overwritten]
                 self._is_bound_in_place = False
                 binding.clear_binding_outputs()
-                for name in changed:
-                    binding.bind_ortvalue_input(name, lasting[name])
-                    bound[name] = lasting[name]
                 for name in fresh:
                     binding.bind_output(name, *self._devices[name])
                 for name, source in overwritten.items():
@@ -101,10 +106,10 @@ class Runner:
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
             outputs = self._outputs(len(fresh))
-            if as_python:
-                are_tensors = all(output.is_tensor() for output in outputs)
+            if mode == "fetch":
+                are_plain = all(output.is_tensor() for output in outputs)
                 outputs = (
-                    [to_array(x).copy() for x in outputs] if are_tensors else binding.copy_outputs_to_cpu()
+                    [to_array(x).copy() for x in outputs] if are_plain else binding.copy_outputs_to_cpu()
                 )
             return dict(zip(fresh, outputs, strict=False))
         finally:

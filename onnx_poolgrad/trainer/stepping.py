@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat, non_finite
@@ -21,12 +19,13 @@ from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.format.recipe import Status
 from onnx_poolgrad.format.roles import SEED, Roles, accumulator_name
+from onnx_poolgrad.runtime.library import find_library
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
-from onnx_poolgrad.runtime.scalars import ScalarSession
-from onnx_poolgrad.runtime.sessions import Buffers, Session, number_in
+from onnx_poolgrad.runtime.sessions import Buffers, ScalarSession, Session, number_in
 from onnx_poolgrad.trainer.bounds import LIMIT
 from onnx_poolgrad.trainer.combining import Combiner
+from onnx_poolgrad.trainer.joining import LARGEST_NORM, built_in, joined_step
 from onnx_poolgrad.trainer.parallel import Ranks
 from onnx_poolgrad.trainer.parts import UNLIKE, Plan, Planner, Run
 from onnx_poolgrad.trainer.settings import lack_of_rate, with_values
@@ -35,12 +34,10 @@ from onnx_poolgrad.trainer.stages import FACTORS, Stages
 from onnx_poolgrad.trainer.state import State
 from onnx_poolgrad.trainer.updating import Gradients, Updater, WouldOverflow, largest
 
-_READ_BY_BACKWARD = (names.RUN_SEED, names.STEPS, names.LOSS_SCALE)
-_ACCUMULATED_NEXT = names.ACCUMULATED_STEPS + NEXT_SUFFIX
+_NEXT = {name: name + NEXT_SUFFIX for name in names.COUNTERS}
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """With the state before it, this decides the state after it."""
 
     batch: Arrays
@@ -50,8 +47,7 @@ class Step:
     """Where the step leaves the data."""
 
 
-@dataclass(frozen=True)
-class _Backward:
+class _Backward(NamedTuple):
     """Over all parts and ranks."""
 
     loss: float
@@ -75,31 +71,34 @@ class Stepper:
         self._state, self._objective, self._ranks = state, objective, ranks
         self._planner = Planner(model, objective, layout, ranks)
         self._stages = stages = Stages(model, roles)
-        self._updater = Updater(model, stages, state, placement)
+        self._updater, self._placement = Updater(model, stages, state, placement), placement
         self._statistics = {name: stages.proposals[name] for name in roles.statistics}
-        kept = [*stages.gradients.values(), *self._statistics.values()]
-        self._session = Session(stages.backward(), [*roles.state, *roles.scalars, SEED], placement, kept)
-        self._decision = ScalarSession(stages.decision())
+        self._fixed = built_in(state.scalars)
+        self._may_join = ranks.size == 1 and placement.backend.has_kernels and bool(find_library())
         self._takes_seed = any(value.name == SEED for value in model.graph.inputs)
 
     def step(self, step: Step) -> float | None:
         """The loss, or None if no sample counts towards it. The state changes wholly or not at all."""
         state = self._state
         scalars = with_values(state.scalars, step.settings) if step.settings else state.scalars
-        is_whole = int(scalars[names.ACCUMULATE]) == 1 and not scalars[names.ACCUMULATED_STEPS]
+        is_whole = scalars[names.ACCUMULATE].item() == 1 and not scalars[names.ACCUMULATED_STEPS]
         plan = self._planner.plan(state.buffers, step.batch, is_whole)
+        if self._may_join and (loss := self._step_at_once(plan, scalars, step.reached)) is not None:
+            return loss
+        # Only one of the two ways keeps a session, as each has room for all activations.
+        self._may_join, self._joined = False, None
         status = Status.OVERFLOWED
         while status == Status.OVERFLOWED:
             backward = None  # The last try's gradients must go before the next are made.
             backward = self._backward(plan, scalars)
             decision, norm = self._decide(scalars, plan, backward)
-            counters = {name: decision[name + NEXT_SUFFIX] for name in names.COUNTERS if name in scalars}
+            counters = _counters(decision)
             status, scalars = Status(int(decision[names.STATUS])), scalars | counters
         assert backward is not None
         try:
             if status not in (Status.TAKEN, Status.NO_LOSS):
                 raise self._refusal(status, backward, step.batch)
-            change = self._prepare(backward, decision, norm, status == Status.TAKEN)
+            change = self._prepare(backward, decision, norm)
         except WouldOverflow as fault:
             symptom = f"the loss is {backward.loss:.4g}, and {fault.args[0]!r} would no longer be finite"
             raise _divergence(symptom, step.batch) from None
@@ -110,14 +109,34 @@ class Stepper:
             state.move(step.reached)
         return backward.loss if status == Status.TAKEN else None
 
+    def _step_at_once(self, plan: Plan, scalars: Arrays, reached: Position) -> float | None:
+        """None, with the state as it was, if the step needs the stages."""
+        state, optimizer, rate = self._state, self._updater.optimizer, scalars[names.LEARNING_RATE].item()
+        is_usual = self._is_one_run(plan) and all(scalars[x].item() == y for x, y in self._fixed.items())
+        is_safe = state.bounds.after(optimizer, rate, LARGEST_NORM).are_within(math.inf)
+        if not (is_usual and is_safe and self._joined):
+            return None
+        with uninterrupted():
+            results = self._joined(self._feeds(plan.runs[0], scalars))
+            if results[_NEXT[names.STEPS]].item() == scalars[names.STEPS].item():
+                return None
+            state.bounds = state.bounds.after(optimizer, rate, results[names.GRADIENT_NORM].item())
+            state.scalars = state.scalars | _counters(results)
+            state.move(reached)
+        return float(results[self._roles.loss].item())
+
+    def _is_one_run(self, plan: Plan) -> bool:
+        whole = plan.share if self._objective.is_mean else 1
+        return self._ranks.size == 1 and bool(plan.share) and [run.weight for run in plan.runs] == [whole]
+
     def _backward(self, plan: Plan, scalars: Arrays) -> _Backward:
         if not plan.share:  # Any finite gradients will do, as their factor is 0.
             held = {name: self._state.buffers.get(accumulator_name(name)) for name in self._roles.trained}
             return _Backward(0, held, 0, {}, 0)
-        divisor = plan.share if self._objective.is_mean else 1
-        if self._ranks.size == 1 and [run.weight for run in plan.runs] == [divisor]:
+        if self._is_one_run(plan):
             loss, results = self._run(plan.runs[0], scalars)
         else:
+            divisor = plan.share if self._objective.is_mean else 1
             self._combiner.clear()
             with self._ranks.failing_together():
                 for run in plan.runs:
@@ -133,43 +152,43 @@ class Stepper:
         return _Backward(loss, gradients, norm, statistics, size)
 
     def _run(self, run: Run, scalars: Arrays) -> tuple[float, Buffers]:
-        feeds = run.batch | {name: scalars[name] for name in _READ_BY_BACKWARD if name in scalars}
-        is_first = not (self._ranks.rank or run.part)
-        if self._takes_seed or (names.RUN_SEED in feeds and not is_first):
+        results = self._session.run(self._state.buffers, self._feeds(run, scalars))
+        return number_in(results[self._roles.loss]), results
+
+    def _feeds(self, run: Run, scalars: Arrays) -> Arrays:
+        feeds = scalars | run.batch
+        if self._takes_seed or (names.RUN_SEED in feeds and (self._ranks.rank or run.part)):
             seed = draw_seed(self._state.position.mask_entropy(self._ranks.rank, run.part))
             feeds |= {SEED: seed} if self._takes_seed else {names.RUN_SEED: seed.astype(np.int32)}
-        results = self._session.run(self._state.buffers, feeds)
-        return number_in(results[self._roles.loss]), results
+        return feeds
 
     def _decide(self, scalars: Arrays, plan: Plan, backward: _Backward) -> tuple[Arrays, float]:
         """Also gives the norm of the totals. It takes the update for finite, which `Updater` then proves."""
-        measures: dict[str, npt.ArrayLike] = {
-            **scalars,
-            self._roles.loss: backward.loss,
-            names.DIVISORS: np.multiply(plan.divisors[: self._means], scalars[names.BATCH_WEIGHT]),
-            names.STATISTICS_SIZE: backward.statistics_size,
-            names.GRADIENT_NORM: backward.norm,
-        }
-        decision = self._decision.run(measures)
+        real = functools.partial(np.array, dtype=scalars[names.BATCH_WEIGHT].dtype)
+        feeds = scalars | dict.fromkeys(self._stages.sizes, real(0))
+        feeds[self._roles.loss] = np.full_like(self._stages.blank_loss, backward.loss)
+        feeds[names.STATISTICS_SIZE] = real(backward.statistics_size)
+        feeds[names.DIVISORS] = real(plan.divisors[: self._stages.means]) * scalars[names.BATCH_WEIGHT]
+        decision = self._decision(feeds | {names.GRADIENT_NORM: real(backward.norm)})
         norm = float(decision[names.NEW_FACTOR]) * backward.norm
         # A total that only goes back into the accumulators need not be measured to be known as finite.
-        if decision[names.OLD_FACTOR] and (not decision[_ACCUMULATED_NEXT] or backward.norm > LIMIT):
+        is_held = decision[_NEXT[names.ACCUMULATED_STEPS]] and not backward.norm > LIMIT
+        if decision[names.OLD_FACTOR] and not is_held:
             norm = self._updater.norm(Gradients(backward.gradients, names.FRESH, _factors(decision)))
         if norm == backward.norm:
             return decision, norm
-        return self._decision.run(measures | {names.GRADIENT_NORM: norm}), norm
+        return self._decision(feeds | {names.GRADIENT_NORM: real(norm)}), norm
 
-    def _prepare(
-        self, backward: _Backward, decision: Arrays, norm: float, has_loss: bool
-    ) -> Callable[[], None]:
+    def _prepare(self, backward: _Backward, decision: Arrays, norm: float) -> Callable[[], None]:
+        has_loss = decision[names.STATUS] == Status.TAKEN
         factors = _factors(decision)
         gradients = Gradients(backward.gradients, names.FRESH, factors)
-        if decision[names.UPDATES + NEXT_SUFFIX] == self._state.scalars[names.UPDATES]:
+        if decision[_NEXT[names.UPDATES]] == self._state.scalars[names.UPDATES]:
             return self._updater.prepare_accumulation(gradients) if has_loss else lambda: None
         clipping = factors[names.CLIPPING_FACTOR]
         if not factors[names.OLD_FACTOR]:  # Each product that is left out saves a pass over the gradients.
             factors[names.CLIPPING_FACTOR] = both = np.asarray(clipping * factors[names.NEW_FACTOR])
-            gradients = dataclasses.replace(gradients, source=names.CLIPPED if both == 1 else names.TOTAL)
+            gradients = gradients._replace(source=names.CLIPPED if both == 1 else names.TOTAL)
         return self._updater.prepare_update(gradients, float(clipping) * norm, float(factors[names.RATE]))
 
     def _refusal(self, status: Status, backward: _Backward, batch: Arrays) -> PoolGradError | WouldOverflow:
@@ -186,14 +205,29 @@ class Stepper:
         return WouldOverflow(largest(sizes))
 
     @functools.cached_property
-    def _means(self) -> int:
-        return np.size(self._state.scalars.get(names.ACCUMULATED_RATIOS, 1))
+    def _joined(self) -> ScalarSession | None:
+        part = joined_step(self._stages, self._roles, self._fixed)
+        fed = {SEED, *self._roles.scalars} - self._fixed.keys()
+        return None if part is None else ScalarSession(part, fed, self._state.buffers, self._placement)
+
+    @functools.cached_property
+    def _session(self) -> Session:
+        roles, kept = self._roles, [*self._stages.gradients.values(), *self._statistics.values()]
+        return Session(self._stages.backward(), [*roles.state, *roles.scalars, SEED], self._placement, kept)
+
+    @functools.cached_property
+    def _decision(self) -> ScalarSession:
+        return ScalarSession(self._stages.decision(), self._roles.scalars, {}, 1)
 
     @functools.cached_property
     def _combiner(self) -> Combiner:
         facts, statistics = self._stages.facts, [*self._statistics.values(), *self._stages.statistics_size]
         gradients = {name: facts[name] for name in self._stages.gradients.values()}
         return Combiner(gradients, {name: facts[name] for name in statistics}, self._ranks)
+
+
+def _counters(results: Arrays) -> Arrays:
+    return {name: results[following] for name, following in _NEXT.items() if following in results}
 
 
 def _factors(decision: Arrays) -> Arrays:

@@ -9,7 +9,8 @@
 namespace poolgrad::test {
 namespace {
 
-// Backwards, a task which spills into the next one's output is not covered up by it.
+// Backwards, a task which spills into the next one's output is not covered up
+// by it.
 class SerialExecutor : public Executor {
  public:
   explicit SerialExecutor(bool backwards) : backwards_(backwards) {}
@@ -26,7 +27,7 @@ Tensors blank_outputs(const Trial& trial, int fill) {
   const Shapes shapes = trial.op->instantiate(trial.attributes).output_shapes(trial.inputs);
   Tensors outputs;
   for (size_t i = 0; i < shapes.size(); ++i) {
-    outputs.emplace_back(trial.op->outputs[i].type.value_or(trial.inputs.type), shapes[i], trial.misaligned,
+    outputs.emplace_back(trial.op->output(i).type.value_or(trial.inputs.type), shapes[i], trial.misaligned,
                          fill);
   }
   return outputs;
@@ -54,8 +55,8 @@ class Comparison {
  public:
   explicit Comparison(const Trial& trial) : trial_(trial) {
     Random random(trial.seed + 1);
-    for (size_t i = 0; i < trial.op->inputs.size(); ++i) {
-      const Port& port = trial.op->inputs[i];
+    for (size_t i = 0; i < trial.inputs.shapes.size(); ++i) {
+      const Port& port = trial.op->input(i);
       Tensor& input = inputs_.emplace_back(port.type.value_or(trial.inputs.type), trial.inputs.shapes[i],
                                            trial.misaligned);
       if (input.is_real()) draw_values(input, trial.values, random);
@@ -84,7 +85,7 @@ class Comparison {
     if (!run(twin, inputs_, backwards, true))
       disagree(trial_, name + " takes the data in one order of tasks only");
     for (size_t i = 0; i < forwards.size(); ++i) {
-      const std::string what = name + ", " + trial_.op->outputs[i].name;
+      const std::string what = name + ", " + trial_.op->output(i).name;
       check_values(what, forwards[i], i);
       if (!forwards[i].has_bits_of(backwards[i]))
         disagree(trial_, what + ": the order or number of tasks changes the bits");

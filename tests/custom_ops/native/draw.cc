@@ -17,8 +17,8 @@ std::map<std::string, Drawer>& drawers() {
   return all;
 }
 
-// By name, so that a seed means the same trial whatever the order of linking. The definitions of one name
-// stay in the order of their file.
+// By name, so that a seed means the same trial whatever the order of linking.
+// The definitions of one name stay in the order of their file.
 const Operator& pick_operator(Choices& choices) {
   static const std::vector<const Operator*> sorted = [] {
     std::vector<const Operator*> all;
@@ -137,8 +137,8 @@ void draw_values(Tensor& tensor, Values values, Random& random) {
 std::string describe(const Trial& trial) {
   constexpr const char* kValues[] = {"spread", "ties", "non-finite"};
   std::string line = text(trial.op->name) + " type=" + text(static_cast<int>(trial.inputs.type));
-  for (size_t i = 0; i < trial.op->inputs.size(); ++i) {
-    const Port& port = trial.op->inputs[i];
+  for (size_t i = 0; i < trial.inputs.shapes.size(); ++i) {
+    const Port& port = trial.op->input(i);
     line +=
         " " + text(port.name) + "=" + text((port.holds_sizes ? trial.inputs.sizes : trial.inputs.shapes)[i]);
   }
