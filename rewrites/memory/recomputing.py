@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.format.recipe import GRADIENT_NORM, STATUS
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
@@ -47,6 +48,15 @@ def measure_early(graph: ir.Graph) -> None:
             graph.insert_after(maker, node)
 
 
+def forward_and_backward(graph: ir.Graph) -> tuple[list[ir.Node], list[ir.Node]]:
+    """The nodes of a sorted graph's two passes. The update and the recipe belong to neither."""
+    names = {y: y.name or "" for y in graph.outputs if y.name not in (GRADIENT_NORM, STATUS)}
+    gradients = [y for y, name in names.items() if name.endswith(GRAD_SUFFIX)]
+    results = [y for y, name in names.items() if not name.endswith((GRAD_SUFFIX, NEXT_SUFFIX))]
+    forward = dict.fromkeys(needed_for(list(graph), results))
+    return list(forward), [node for node in needed_for(list(graph), gradients) if node not in forward]
+
+
 class _Plan(NamedTuple):
     dropped: set[ir.Value]
     transient: set[ir.Value]
@@ -58,12 +68,8 @@ class _Plan(NamedTuple):
 
 class _Passes:
     def __init__(self, graph: ir.Graph) -> None:
-        names = {value: value.name or "" for value in graph.outputs}
-        gradients = [value for value, name in names.items() if name.endswith(GRAD_SUFFIX)]
-        results = [value for value, name in names.items() if not name.endswith((GRAD_SUFFIX, NEXT_SUFFIX))]
-        self.forward = needed_for(list(graph), results)
+        self.forward, self.backward = forward_and_backward(graph)
         self.places = {node: place for place, node in enumerate(self.forward)}
-        self.backward = [node for node in needed_for(list(graph), gradients) if node not in self.places]
         self.sizes = self._activations(graph)
         self.saved = {x for node in self.backward for x in _contents_read(node) if x in self.sizes}
         # A subgraph may read a value without having it as an input, and a copy could not take its place.

@@ -39,6 +39,22 @@ def test_the_results_are_the_same(name, target):
     assert_same_bits(plain, again)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_graph_with_an_optimizer_computes_as_much_again(recompute):
+    x = torch.randn(NETS["densenet"][1])
+    forward = export_from_torch(build("densenet", True), x, False, opset_version=17)
+    steps = [pg.export_training_graph(forward, "mse", name, recompute=recompute) for name in (None, "sgd")]
+    plain, updating = (sum("/again/" in node.name for node in step.graph.node) for step in steps)
+    assert plain == updating > 0
+    batch = {"input": x.numpy(), "target": np.ones((len(x), 3), np.float32)}
+    assert_same_bits(*(trained(pg.Trainer(step, "sgd"), batch) for step in steps))
+
+
+def trained(trainer, batch):
+    trainer.step(batch)
+    return trainer.state()
+
+
 def test_large_first_layers_run_a_third_time_to_the_same_results():
     torch.manual_seed(0)
     layers, x = [], torch.randn(2, 3, 16, 16)
