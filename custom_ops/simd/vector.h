@@ -294,11 +294,10 @@ POOLGRAD_INLINE Halves round_to_float16(Floats value) {
 #endif
 }
 
-// The result is each lane's upper half. A NaN here came from a bfloat16 or from the CPU. Either has no low
-// bits set, so rounding keeps it.
+// The result is each lane's upper half. A NaN is only made quiet, as rounding could carry it over to 0.
 POOLGRAD_INLINE Words round_to_bfloat16(Floats value) {
   const auto bits = (Words)value;
-  return bits + 0x7fff + (bits >> 16 & 1);
+  return value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
 }
 
 // As many elements of T, as they are stored, as a vector has lanes for once they are widened.

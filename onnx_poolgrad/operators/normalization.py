@@ -138,6 +138,11 @@ class _View:
         return self.b.reshape(values, [1 if axis in ones else size for axis, size in enumerate(self.shape)])
 
 
+def less_its_mean(b: Builder, x: ir.Value, mean: ir.Value, given: Mapping[str, Any]) -> ir.Value:
+    view = _View(b, x, given)
+    return x if view.over == "rms" else view.restored(b.Sub(view.of(x), view.statistic(mean)))
+
+
 def _scaled_and_shifted(
     view: _View, centred: ir.Value, inverse: ir.Value, scale: ir.Value, bias: ir.Value
 ) -> ir.Value:

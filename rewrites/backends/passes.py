@@ -75,7 +75,7 @@ def set_precision(job: Compilation) -> None:
             warn(f"the {job.backend.target} target has no mixed precision, so the graph keeps its own types")
         wanted = "float32"
     if wanted != present:
-        (precision.to_mixed if wanted == "mixed" else precision.to_float32)(job.model)
+        (precision.to_mixed if wanted == "mixed" else precision.to_float32)(job.model, job.spared)
 
 
 def fuse_elementwise(job: Compilation) -> None:

@@ -47,6 +47,10 @@ def run(inference_session, feeds):
     """As `InferenceSession.run`, and takes and returns bfloat16 too."""
     if all(array.dtype != ml_dtypes.bfloat16 for array in feeds.values()):
         return inference_session.run(None, feeds)
+    return run_with_values(inference_session, feeds)
+
+
+def run_with_values(inference_session, feeds):
     values = {name: _to_ort(array) for name, array in feeds.items()}
     return [_from_ort(value) for value in inference_session.run_with_ort_values(None, values)]
 

@@ -25,13 +25,20 @@ double element_or(const float* tensor, int64_t index, double absent) {
 
 template <class Tensors>
 double centred(const Tensors& tensors, int64_t index, int64_t offset) {
-  return tensors.x[offset] - element_or(tensors.mean, index, 0);
+  return tensors.kept ? widen(tensors.kept[offset]) : tensors.x[offset] - element_or(tensors.mean, index, 0);
 }
 
 template <class Tensors>
 double affine(const Tensors& tensors, int64_t index, int64_t offset, int64_t channel) {
   return centred(tensors, index, offset) * tensors.inverse[index] * element_or(tensors.scale, channel, 1) +
          element_or(tensors.bias, channel, 0);
+}
+
+BFloat16 kept_value(const Problem& problem, float centred, float argument) {
+  if (!problem.marks || centred != centred) return to_bfloat16(centred);
+  const bool is_cut = argument <= 0 || (argument >= 6 && problem.function.kind == activation::Kind::Relu6);
+  const uint32_t bits = same_bits<uint32_t>(centred + kNearZero) >> 16;
+  return {static_cast<uint16_t>(bits + (bits + is_cut) % 2)};
 }
 
 void normalize_group(const Problem& problem, const Forward& tensors, int64_t index) {
@@ -48,13 +55,16 @@ void normalize_group(const Problem& problem, const Forward& tensors, int64_t ind
   }
   for_each_in_group(problem, index, [&](int64_t offset, int64_t channel) {
     const double sum = affine(tensors, index, offset, channel) + element_or(tensors.addend, offset, 0);
+    if (tensors.kept_out)
+      tensors.kept_out[offset] = kept_value(problem, centred(tensors, index, offset), sum);
     tensors.y[offset] = activation::value_at(problem.function, static_cast<float>(sum));
   });
 }
 
 double before_activation(const Problem& problem, const Backward& tensors, int64_t index, int64_t offset,
                          int64_t channel) {
-  const float argument = tensors.y ? tensors.y[offset] : affine(tensors, index, offset, channel);
+  float argument = tensors.y ? tensors.y[offset] : affine(tensors, index, offset, channel);
+  if (problem.marks) argument = tensors.kept[offset].bits % 2 == 0 ? 1 : -1;
   return activation::gradient_at(problem.function, argument, tensors.dy[offset]);
 }
 

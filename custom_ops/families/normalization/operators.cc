@@ -1,5 +1,5 @@
 // Normalization and NormalizationGrad: batch, group, layer and RMS norms, with the sum and the activation
-// that follow. Their signatures, checks and shapes.
+// that follow, and their forms that write or read Kept. Their signatures, checks and shapes.
 #include "core/operator.h"
 #include "families/activation/function.h"
 #include "families/normalization/problem.h"
@@ -13,17 +13,22 @@ POOLGRAD_DECLARE_BUILDS(columns_backward, Problem)
 
 namespace {
 
+using activation::Kind;
+
 enum class Over { Batch, Group, Last, Rms };
 
 // What both directions share.
 class Norm {
  protected:
-  explicit Norm(const Attributes& attributes)
+  Norm(const Attributes& attributes, Kept kept)
       : over_(static_cast<Over>(attributes.choice("over", {"batch", "group", "last", "rms"}))) {
     if (!attributes.flag("channels_last")) fail("channels_last is 0, expected 1: there is no other kernel");
     fixed_.groups = attributes.integer("groups", 1, INT32_MAX);
     fixed_.centred = over_ != Over::Rms;
     fixed_.function = activation::read_function(attributes);
+    fixed_.kept = kept;
+    fixed_.marks =
+        kept != Kept::None && fixed_.function.kind != Kind::None && fixed_.function.kind <= Kind::LeakyRelu;
   }
 
   void check_rank(const Shape& x) const {
@@ -64,6 +69,7 @@ class Norm {
 
   // An RMS norm never reads its mean.
   void check_mean(const char* name, const Shape& mean, const Shape& inverse) const {
+    if (fixed_.kept == Kept::Read) return check_shape(name, mean, absent());
     if (fixed_.centred || mean != absent()) check_shape(name, mean, inverse);
   }
 
@@ -73,7 +79,7 @@ class Norm {
 
 class Normalization : Norm {
  public:
-  explicit Normalization(const Attributes& attributes) : Norm(attributes) {
+  Normalization(const Attributes& attributes, Kept kept) : Norm(attributes, kept) {
     fixed_.epsilon = attributes.real("epsilon");
     if (fixed_.epsilon < 0) fail("epsilon is ", decimal(fixed_.epsilon), ", expected at least 0");
   }
@@ -83,6 +89,7 @@ class Normalization : Norm {
     const Shape& x = inputs.shapes[0];
     problem.has_addend = check_optional("Addend", inputs.shapes[3], x);
     problem.frozen = check_optional("given_inverse", inputs.shapes[5], statistics_shape(x));
+    if (problem.kept == Kept::Read) check_shape("given_inverse", inputs.shapes[5], statistics_shape(x));
     check_mean("given_mean", inputs.shapes[4], inputs.shapes[5]);
     return problem;
   }
@@ -93,13 +100,15 @@ class Normalization : Norm {
     Shape statistics = given == absent() ? statistics_shape(x) : absent();
     // Inference cannot tell whether these are absent.
     if (given.empty() || (given.size() == 1 && given[0] < 0)) statistics.clear();
-    return {x, statistics, statistics, statistics};
+    Shapes shapes = {x, statistics, statistics, statistics};
+    if (fixed_.kept == Kept::Written) shapes.push_back(x);
+    return shapes;
   }
 };
 
 class NormalizationGrad : Norm {
  public:
-  explicit NormalizationGrad(const Attributes& attributes) : Norm(attributes) {
+  NormalizationGrad(const Attributes& attributes, Kept kept) : Norm(attributes, kept) {
     fixed_.frozen = attributes.flag("frozen");
     fixed_.with_sum = attributes.flag("with_sum");
   }
@@ -108,8 +117,9 @@ class NormalizationGrad : Norm {
     Problem problem = checked_problem(inputs, 1);
     const Shape& x = inputs.shapes[1];
     check_shape("dY", inputs.shapes[0], x);
+    if (problem.kept == Kept::Read) check_shape("Y", inputs.shapes[4], absent());
     problem.has_y = check_optional("Y", inputs.shapes[4], x);
-    if (problem.has_y && problem.function.kind > activation::Kind::LeakyRelu) {
+    if (problem.has_y && problem.function.kind > Kind::LeakyRelu) {
       fail("Y is present, expected [0]: only relu, relu6 and leaky_relu can be judged from their result");
     }
     check_shape("inverse", inputs.shapes[6], statistics_shape(x));
@@ -136,23 +146,44 @@ Attributes attributes_and(const Attributes& more) {
   return all;
 }
 
-[[maybe_unused]] const bool kForwardDefined = define<Normalization, Problem>(
-    {"Normalization",
-     {{"X"}, {"scale"}, {"bias"}, {"Addend"}, {"given_mean"}, {"given_inverse"}},
-     {{"Y"}, {"mean"}, {"inverse"}, {"variance"}},
-     {ElementType::Float32},
-     attributes_and({{"epsilon", 1e-5F}}),
-     {{0, 0}, {3, 0}}},
-    {POOLGRAD_BUILDS(rows), POOLGRAD_BUILDS(columns), {"general", {general_forward}}});
+bool define_forward() {
+  const std::vector<Kernel<Problem>> kernels = {
+      POOLGRAD_BUILDS(rows), POOLGRAD_BUILDS(columns), {"general", {general_forward}}};
+  const Signature plain = {"Normalization",
+                           {{"X"}, {"scale"}, {"bias"}, {"Addend"}, {"given_mean"}, {"given_inverse"}},
+                           {{"Y"}, {"mean"}, {"inverse"}, {"variance"}},
+                           {ElementType::Float32},
+                           attributes_and({{"epsilon", 1e-5F}}),
+                           {{0, 0}, {3, 0}}};
+  Signature writing = plain, reading = plain;
+  writing.name = "KeepingNormalization";
+  writing.outputs.push_back({"Kept", ElementType::BFloat16});
+  reading.name = "NormalizationFromKept";
+  reading.inputs[0].type = ElementType::BFloat16;
+  reading.in_place = {{3, 0}};
+  return define<Normalization>(plain, kernels, Kept::None) &&
+         define<Normalization>(writing, kernels, Kept::Written) &&
+         define<Normalization>(reading, kernels, Kept::Read);
+}
 
-[[maybe_unused]] const bool kBackwardDefined = define<NormalizationGrad, Problem>(
-    {"NormalizationGrad",
-     {{"dY"}, {"X"}, {"scale"}, {"bias"}, {"Y"}, {"mean"}, {"inverse"}, {"Addend"}},
-     {{"dX"}, {"dScale"}, {"dBias"}, {"dSum"}},
-     {ElementType::Float32},
-     attributes_and({{"frozen", 0}, {"with_sum", 0}, activation::fallback_hint()}),
-     {{0, 0}, {4, 3}}},
-    {POOLGRAD_BUILDS(rows_backward), POOLGRAD_BUILDS(columns_backward), {"general", {general_backward}}});
+bool define_backward() {
+  const std::vector<Kernel<Problem>> kernels = {
+      POOLGRAD_BUILDS(rows_backward), POOLGRAD_BUILDS(columns_backward), {"general", {general_backward}}};
+  const Signature plain = {"NormalizationGrad",
+                           {{"dY"}, {"X"}, {"scale"}, {"bias"}, {"Y"}, {"mean"}, {"inverse"}, {"Addend"}},
+                           {{"dX"}, {"dScale"}, {"dBias"}, {"dSum"}},
+                           {ElementType::Float32},
+                           attributes_and({{"frozen", 0}, {"with_sum", 0}, activation::fallback_hint()}),
+                           {{0, 0}, {4, 3}}};
+  Signature reading = plain;
+  reading.name = "NormalizationGradFromKept";
+  reading.inputs[1].type = ElementType::BFloat16;
+  reading.in_place = {{0, 0}};
+  return define<NormalizationGrad>(plain, kernels, Kept::None) &&
+         define<NormalizationGrad>(reading, kernels, Kept::Read);
+}
+
+[[maybe_unused]] const bool kDefined = define_forward() && define_backward();
 
 }  // namespace
 }  // namespace poolgrad::normalization

@@ -5,14 +5,15 @@
 namespace poolgrad::normalization {
 namespace {
 
-const float* input_if(bool present, const Call& call, int index) {
-  return present ? call.input<float>(index) : nullptr;
+template <class E = float>
+const E* input_if(bool present, const Call& call, int index) {
+  return present ? call.input<E>(index) : nullptr;
 }
 
 }  // namespace
 
 Forward::Forward(const Problem& problem, const Call& call)
-    : x(call.input<float>(0)),
+    : x(input_if(problem.kept != Kept::Read, call, 0)),
       scale(input_if(problem.has_scale, call, 1)),
       bias(input_if(problem.has_bias, call, 2)),
       addend(input_if(problem.has_addend, call, 3)),
@@ -21,23 +22,26 @@ Forward::Forward(const Problem& problem, const Call& call)
       y(call.output<float>(0)),
       mean_out(call.output<float>(1)),
       inverse_out(call.output<float>(2)),
-      variance_out(call.output<float>(3)) {
-  if (!problem.centred) mean = nullptr;
+      variance_out(call.output<float>(3)),
+      kept(input_if<BFloat16>(problem.kept == Kept::Read, call, 0)),
+      kept_out(problem.kept == Kept::Written ? call.output<BFloat16>(4) : nullptr) {
+  if (!problem.centred || problem.kept == Kept::Read) mean = nullptr;
 }
 
 Backward::Backward(const Problem& problem, const Call& call)
     : dy(call.input<float>(0)),
-      x(call.input<float>(1)),
+      x(input_if(problem.kept != Kept::Read, call, 1)),
       scale(input_if(problem.has_scale, call, 2)),
       bias(input_if(problem.has_bias, call, 3)),
       y(input_if(problem.has_y, call, 4)),
-      mean(input_if(problem.centred, call, 5)),
+      mean(input_if(problem.centred && problem.kept != Kept::Read, call, 5)),
       inverse(call.input<float>(6)),
       addend(input_if(problem.has_addend, call, 7)),
       dx(call.output<float>(0)),
       d_scale(call.output<float>(1)),
       d_bias(call.output<float>(2)),
-      d_sum(problem.with_sum ? call.output<float>(3) : nullptr) {}
+      d_sum(problem.with_sum ? call.output<float>(3) : nullptr),
+      kept(input_if<BFloat16>(problem.kept == Kept::Read, call, 1)) {}
 
 void write_statistics(const Problem& problem, const Forward& tensors, int64_t index, const Moments& moments) {
   const double share = problem.share, shift = problem.centred ? moments.sum * share : 0;

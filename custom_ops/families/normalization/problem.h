@@ -1,9 +1,17 @@
 // A normalization with its shapes checked, and what all of its kernels share.
 #pragma once
 
+#include "core/half.h"
 #include "families/activation/problem.h"
 
 namespace poolgrad::normalization {
+
+// Kept is X less its mean as bfloat16, which the backward pass may read in place of both. Before a function
+// with kinks it is marked: rounded to the neighbour whose last bit is set where the function cuts.
+enum class Kept { None, Written, Read };
+
+// Stands for 0 in a marked Kept. The odd neighbour of 0 is subnormal, and slow to compute with.
+constexpr float kNearZero = 0x1p-100F;
 
 // X is [images, cells, channels], and has statistics for each image and group of channels. So BatchNorm is
 // one image with a group for each channel, and LayerNorm has images of one cell and one group.
@@ -15,6 +23,8 @@ struct Problem {
   float epsilon;
   activation::Function function;
   bool has_scale, has_bias, has_addend, has_y, with_sum;
+  Kept kept;
+  bool marks;
 };
 
 // The tensors of a run. Those that are absent are null.
@@ -24,6 +34,8 @@ struct Forward {
   const float *x, *scale, *bias, *addend;
   const float *mean, *inverse;  // the given ones, or else the outputs
   float *y, *mean_out, *inverse_out, *variance_out;
+  const BFloat16* kept;
+  BFloat16* kept_out;
 };
 
 struct Backward {
@@ -31,6 +43,7 @@ struct Backward {
 
   const float *dy, *x, *scale, *bias, *y, *mean, *inverse, *addend;
   float *dx, *d_scale, *d_bias, *d_sum;
+  const BFloat16* kept;
 };
 
 // Of some elements' distances from an origin. The nearer that is to their mean, the less the variance loses.

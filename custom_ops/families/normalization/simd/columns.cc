@@ -68,16 +68,19 @@ bool streams(const Lines& lines, const Forward& tensors) {
 }
 
 template <class Curve>
-POOLGRAD_NOINLINE void write_chunk(Curve curve, Affine affine, const Forward& tensors, const Lines& lines,
-                                   Range chunk) {
+POOLGRAD_NOINLINE void write_chunk(Curve curve, Affine affine, Keeper keeper, const Forward& tensors,
+                                   const Lines& lines, Range chunk) {
   const bool streaming = streams(lines, tensors);
   for (int64_t start = chunk.begin; start < chunk.end; start += lines.width) {
-    const float *const x = tensors.x + start, *const addend =
-                                                  tensors.addend ? tensors.addend + start : nullptr;
+    const Source x(tensors, start);
+    const float* const addend = from(tensors.addend, start);
+    BFloat16* const kept = from(tensors.kept_out, start);
     float* const y = tensors.y + start;
     for_each_vector({0, min(lines.width, chunk.end - start)}, [&](auto at) POOLGRAD_INLINED {
-      const Floats argument = affine.argument(at, affine.centred(at, x));
-      const Floats value = curve.value(addend ? argument + at.load(addend) : argument);
+      const Floats centred = affine.centred(at, x), normalised = affine.argument(at, centred);
+      const Floats argument = addend ? normalised + at.load(addend) : normalised,
+                   value = curve.value(argument);
+      if (kept) keeper.store(at, kept, centred, argument);
       streaming ? stream(y + at.offset, value) : at.store(y, value);
     });
   }
@@ -91,7 +94,7 @@ void normalize(const Problem& problem, const Lines& lines, const Call& call, int
   const Affine affine(problem, lines, tensors, image, tables);
   call.parallel(lines.chunks.tasks, [&](int64_t task) {
     activation::POOLGRAD_ISA::with_curve(problem.function, [&](auto curve) {
-      write_chunk(curve, affine, tensors, lines, lines.chunk(image, task));
+      write_chunk(curve, affine, Keeper(problem), tensors, lines, lines.chunk(image, task));
     });
   });
 }

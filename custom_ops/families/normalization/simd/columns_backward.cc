@@ -9,11 +9,6 @@ using activation::POOLGRAD_ISA::Identity;
 using activation::POOLGRAD_ISA::Rectifier;
 using activation::POOLGRAD_ISA::with_curve;
 
-template <class E>
-POOLGRAD_INLINE E* from(E* tensor, int64_t start) {
-  return tensor ? tensor + start : nullptr;
-}
-
 // Where the first pass leaves the gradient before the activation. Null if the second had better work it out
 // again than wait for it to be written.
 float* kept_gradient(const Problem& problem, const Backward& tensors) {
@@ -28,15 +23,17 @@ POOLGRAD_NOINLINE void sum_block(Curve curve, Affine affine, const Problem& prob
                                  Range block, int64_t width, const Arrays<float>& sums) {
   float *const gradients = sums[0], *const moments = sums[1],
                *const kept_tensor = kept_gradient(problem, tensors);
+  const bool is_marked = problem.marks;
   for (int64_t start = block.begin; start < block.end; start += width) {
-    const float *const dy = tensors.dy + start, *const x = tensors.x + start;
+    const Source x(tensors, start);
+    const float* const dy = tensors.dy + start;
     const float *const y = from(tensors.y, start), *const addend = from(tensors.addend, start);
     float *const kept = from(kept_tensor, start), *const dx = problem.frozen ? tensors.dx + start : nullptr;
     for_each_vector({0, min(width, block.end - start)}, [&](auto at) POOLGRAD_INLINED {
       const WholeVector padded{at.offset};
       const Floats centred = affine.centred(at, x);
-      const Floats gradient =
-          at.inside(curve.gradient(y ? at.load(y) : affine.argument(at, centred), at.load(dy)));
+      const Floats judged = is_marked ? side_of(centred) : y ? at.load(y) : affine.argument(at, centred);
+      const Floats gradient = at.inside(curve.gradient(judged, at.load(dy)));
       padded.store(gradients, padded.load(gradients) + gradient);
       padded.store(moments, multiply_add(gradient, centred, padded.load(moments)));
       if (kept) at.store(kept, gradient);
@@ -50,12 +47,13 @@ POOLGRAD_NOINLINE void write_chunk(Curve curve, Affine affine, const float* sour
                                    Range chunk, int64_t width, const Arrays<float>& corrections) {
   const float *const offsets = corrections[0], *const slopes = corrections[1];
   for (int64_t start = chunk.begin; start < chunk.end; start += width) {
-    const float *const given = source + start, *const x = tensors.x + start;
-    const float* const addend = from(tensors.addend, start);
+    const Source x(tensors, start);
+    const float *const given = source + start, *const addend = from(tensors.addend, start);
     float* const dx = tensors.dx + start;
     for_each_vector({0, min(width, chunk.end - start)}, [&](auto at) POOLGRAD_INLINED {
       const Floats centred = affine.centred(at, x);
-      const Floats gradient = curve.gradient(affine.argument(at, centred), at.load(given));
+      const Floats gradient =
+          curve.gradient(x.kept ? side_of(centred) : affine.argument(at, centred), at.load(given));
       const Floats correction = multiply_add(centred, at.load(slopes), at.load(offsets));
       const Floats value = multiply_add(gradient, at.load(affine.gain), correction);
       at.store(dx, addend ? value + at.load(addend) : value);

@@ -2,10 +2,8 @@
 // A line holds several cells where that fills the vectors, and the image's last line may be short.
 #pragma once
 
-#include "families/activation/simd/curves.h"
-#include "families/normalization/problem.h"
+#include "families/normalization/simd/kept.h"
 #include "families/normalization/simd/totals.h"
-#include "simd/spans.h"
 
 namespace poolgrad::normalization::POOLGRAD_ISA {
 
@@ -61,7 +59,7 @@ struct Affine {
     const int64_t group_width = problem.channels / problem.groups;
     for (int64_t index = image * problem.groups, channel = 0; channel < problem.channels; ++index) {
       for (const int64_t end = channel + group_width; channel < end; ++channel) {
-        tables[0][channel] = tensors.mean[index];
+        tables[0][channel] = tensors.mean ? tensors.mean[index] : 0;
         tables[1][channel] = tensors.inverse[index] * (tensors.scale ? tensors.scale[channel] : 1);
         tables[2][channel] = tensors.bias ? tensors.bias[channel] : 0;
       }
@@ -70,8 +68,8 @@ struct Affine {
   }
 
   template <class At>
-  POOLGRAD_INLINED Floats centred(At at, const float* line) const {
-    return at.load(line) - at.load(mean);
+  POOLGRAD_INLINED Floats centred(At at, Source line) const {
+    return line.centred(at, at.load(mean));
   }
 
   template <class At>

@@ -1,9 +1,7 @@
 // Layer and RMS norms in both directions. A row comes from memory once, and stays in the cache for its
 // other passes.
-#include "families/activation/simd/curves.h"
-#include "families/normalization/problem.h"
+#include "families/normalization/simd/kept.h"
 #include "families/normalization/simd/totals.h"
-#include "simd/spans.h"
 
 namespace poolgrad::normalization::POOLGRAD_ISA {
 namespace {
@@ -38,8 +36,13 @@ POOLGRAD_INLINE Pair sum_along(int64_t width, const Body& body) {
 constexpr int64_t kLeastStep = 1024;
 
 // The last pass over a row asks for a later one, since it would else leave the memory idle.
-POOLGRAD_INLINE void look_ahead(const float* row, int64_t width, int64_t offset) {
+template <class E>
+POOLGRAD_INLINE void look_ahead(const E* row, int64_t width, int64_t offset) {
   prefetch(row, max(width, kLeastStep) + offset);
+}
+
+POOLGRAD_INLINE void look_ahead(Source row, int64_t width, int64_t offset) {
+  row.kept ? look_ahead(row.kept, width, offset) : look_ahead(row.x, width, offset);
 }
 
 // Most rows have a mean smaller than their deviation. The others are summed again, around that mean.
@@ -62,27 +65,36 @@ struct Row {
   template <class Tensors>
   Row(const Problem& problem, const Tensors& tensors, int64_t row)
       : width(problem.channels),
-        x(tensors.x + row * width),
+        x(tensors, row * width),
         scale(tensors.scale),
         bias(tensors.bias),
-        addend(tensors.addend ? tensors.addend + row * width : nullptr),
+        addend(from(tensors.addend, row * width)),
         mean(tensors.mean ? tensors.mean[row] : 0),
         inverse(tensors.inverse[row]) {}
 
   int64_t width;
-  const float *x, *scale, *bias, *addend;
+  Source x;
+  const float *scale, *bias, *addend;
   float mean, inverse;
 };
 
 // The activation's argument. Both directions use this, and so get the same bits.
-POOLGRAD_NOINLINE void write_argument(Row row, const float* addend, float* to) {
+POOLGRAD_NOINLINE void write_argument(Row row, const float* addend, float* to, Keeper keeper,
+                                      BFloat16* kept) {
   for_each_vector({0, row.width}, [&](auto at) POOLGRAD_INLINED {
     look_ahead(row.x, row.width, at.offset);
-    const Floats normalised = (at.load(row.x) - row.mean) * row.inverse;
-    const Floats value = multiply_add(normalised, row.scale ? at.load(row.scale) : splat(1.0F),
+    const Floats centred = row.x.centred(at, row.mean);
+    const Floats value = multiply_add(centred * row.inverse, row.scale ? at.load(row.scale) : splat(1.0F),
                                       row.bias ? at.load(row.bias) : Floats{});
-    at.store(to, addend ? value + at.load(addend) : value);
+    const Floats argument = addend ? value + at.load(addend) : value;
+    at.store(to, argument);
+    if (kept) keeper.store(at, kept, centred, argument);
   });
+}
+
+void write_sides(const Row& row, float* to) {
+  for_each_vector({0, row.width},
+                  [&](auto at) POOLGRAD_INLINED { at.store(to, side_of(at.load(row.x.kept))); });
 }
 
 void normalize(const Problem& problem, const Forward& tensors, Range rows) {
@@ -94,7 +106,8 @@ void normalize(const Problem& problem, const Forward& tensors, Range rows) {
     }
     for (int64_t index = first; index < end; ++index) {
       const Row row(problem, tensors, index);
-      write_argument(row, row.addend, tensors.y + index * width);
+      write_argument(row, row.addend, tensors.y + index * width, Keeper(problem),
+                     from(tensors.kept_out, index * width));
     }
     if (problem.function.kind == Kind::None) continue;
     activation::POOLGRAD_ISA::apply(problem.function, {first * width, end * width}, tensors.y, nullptr,
@@ -108,8 +121,12 @@ const float* before_activation(const Problem& problem, const Backward& tensors, 
   if (problem.function.kind == Kind::None && !tensors.d_sum) return tensors.dy + start;
   const bool recomputes = problem.function.kind != Kind::None && !tensors.y;
   const Scratch argument(recomputes ? row.width * kSize<float> : 0);
-  if (recomputes) write_argument(row, nullptr, argument.as<float>());
-  const float* judged = recomputes ? argument.as<float>() : (tensors.y ? tensors.y : tensors.x) + start;
+  if (problem.marks) {
+    write_sides(row, argument.as<float>());
+  } else if (recomputes) {
+    write_argument(row, nullptr, argument.as<float>(), Keeper(problem), nullptr);
+  }
+  const float* judged = recomputes ? argument.as<float>() : (tensors.y ? tensors.y : tensors.dy) + start;
   float* const gradient = (tensors.d_sum ? tensors.d_sum : tensors.dx) + start;
   activation::POOLGRAD_ISA::apply_gradient(problem.function, {0, row.width}, tensors.dy + start, judged,
                                            nullptr, gradient, nullptr);
@@ -122,7 +139,7 @@ void pass_back(const Problem& problem, const Backward& tensors, int64_t index, f
   const float* const gradients = before_activation(problem, tensors, row, index * row.width);
   const Pair sums = sum_along(row.width, [&](auto at, Floats& sum, Floats& moment) POOLGRAD_INLINED {
     const WholeVector padded{at.offset};
-    const Floats gradient = at.load(gradients), centred = at.inside(at.load(row.x) - row.mean);
+    const Floats gradient = at.load(gradients), centred = at.inside(row.x.centred(at, row.mean));
     padded.store(d_bias, padded.load(d_bias) + gradient);
     padded.store(d_scale, multiply_add(gradient, centred * row.inverse, padded.load(d_scale)));
     const Floats scaled = row.scale ? gradient * at.load(row.scale) : gradient;
@@ -139,7 +156,7 @@ void pass_back(const Problem& problem, const Backward& tensors, int64_t index, f
     look_ahead(dy, row.width, at.offset);
     const Floats scaled = row.scale ? at.load(gradients) * at.load(row.scale) : at.load(gradients);
     const Floats shared =
-        multiply_add(at.load(row.x) - row.mean, splat(correction.slope), splat(correction.offset));
+        multiply_add(row.x.centred(at, row.mean), splat(correction.slope), splat(correction.offset));
     const Floats value = multiply_add(scaled, splat(row.inverse), frozen ? Floats{} : shared);
     at.store(dx, row.addend ? value + at.load(row.addend) : value);
   });

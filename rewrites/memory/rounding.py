@@ -1,0 +1,66 @@
+"""Tells where the backward pass may read a forward tensor rounded.
+
+A rounded factor of a gradient costs a small share of that gradient. But a tensor stays exact if it decides
+something, such as a maximum, or if the forward pass's sums must fit it, such as attention's queries and keys.
+So does one whose reader is not listed here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.facts import is_float
+from onnx_poolgrad.graph.nodes import attributes, is_absent
+from onnx_poolgrad.graph.walking import downstream, item_inputs, reads_items
+from onnx_poolgrad.operators.registry import SCHEMAS
+
+Use = tuple[ir.Node, int]
+
+_WEIGHT_GRADIENTS = ("ConvolutionWeightGrad", "MatrixProductWeightGrad")
+_PRODUCTS = traits.PRODUCTS | {"Convolution", "ConvolutionInputGrad", "MatrixProduct"}
+_SMOOTH = ("Activation", "Mul", "NormalizationFromKept", "SeededDropout")
+_MOVING = traits.VIEWS | {"Transpose"}
+
+
+class Rounding:
+    def __init__(self, backward: Collection[ir.Node]) -> None:
+        """Takes the nodes in order."""
+        self._backward = set(backward)
+        first = [y for node in backward if "Grad" in node.op_type for y in node.outputs]
+        self.gradients = downstream(backward, first, _reals)
+
+    def suits(self, use: Use, keeps_sign: bool = True) -> bool:
+        """Rounding `keeps_sign`, but what is computed again from a rounded tensor may not."""
+        node, index = use
+        if not reads_items(node, index):
+            return True
+        if node not in self._backward or node.domain not in ("", DOMAIN):
+            return False
+        op, port = node.op_type, SCHEMAS[node.op_type].inputs[index] if node.domain else ""
+        if op.endswith("AttentionGrad"):
+            return port in ("V", "Y")
+        if (op, port) in (("ActivationGrad", "X"), ("NormalizationGrad", "Y")):
+            return _may_judge(attributes(node).get("activation"), keeps_sign)
+        if op in _WEIGHT_GRADIENTS or (op, port) == ("ActivationGrad", "Gate"):
+            return True
+        if not self.gradients.isdisjoint(_reals(node)):
+            return op in _PRODUCTS or op == "Mul"
+        is_moved = op in _MOVING
+        return (is_moved or op in _SMOOTH) and self.suits_all(node.outputs[0], keeps_sign and is_moved)
+
+    def suits_all(self, x: ir.Value, keeps_sign: bool) -> bool:
+        return not x.is_graph_output() and all(self.suits(use, keeps_sign) for use in x.uses())
+
+
+def _may_judge(activation: object, keeps_sign: bool) -> bool:
+    """Just below 6, a number may be rounded to where ReLU6 is flat."""
+    return keeps_sign if activation in ("relu", "leaky_relu") else activation != "relu6"
+
+
+def _reals(node: ir.Node) -> list[ir.Value]:
+    """Without the tokens by which a node waits for a gradient."""
+    return [x for x in item_inputs(node) if is_float(x) and not is_absent(x)]
