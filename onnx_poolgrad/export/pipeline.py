@@ -32,7 +32,7 @@ from onnx_poolgrad.export.losses.predictions import (
 )
 from onnx_poolgrad.export.optimizers import Optimizer, add_optimizer, choose_optimizer, exempt_from_decay
 from onnx_poolgrad.export.patterns import Finder, Patterns, listed
-from onnx_poolgrad.export.precision import with_default_precision
+from onnx_poolgrad.export.precision import widen_half_types, with_default_precision
 from onnx_poolgrad.export.quantized_weights import dequantize_late
 from onnx_poolgrad.export.randomness import repeat_draws, take_seed_as_input
 from onnx_poolgrad.export.recipe import add_recipe
@@ -182,10 +182,10 @@ def export_options(keywords: Mapping[str, Any]) -> ExportOptions:
 @without_collection()
 def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph = model.graph
-    rewrite = with_default_precision(options.rewrite, model)
     signature, check = Signature.of(model), SelfCheck(model, options.check)
     normalize(model, options.rewrite.opset)
     dump(model, "export-normalize")
+    rewrite = with_default_precision(options.rewrite, model, options.backend)
     statistics = storage.split_statistics(model)
     signature.fixed = _open_batch(model, options)
     predictions = find_predictions(model, options.loss)
@@ -220,6 +220,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
     dump(model, "export-loss")
 
+    widen_half_types(model, options.backend, extras.values())
     expand_fused_nodes(model, {*seeds, *extras.values()}, options.backend.is_standard)
     kept, wrt = [*seeds, *seeds.values(), *extras.values()], [*trained, *extras.values()]
     kept += [y for node in filter(uses_batch_statistics, graph) for y in node.outputs[1:2]]  # They all move.
