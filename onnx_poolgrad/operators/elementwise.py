@@ -63,7 +63,7 @@ def step_attributes(steps: Sequence[Step]) -> dict[str, Any]:
     return {"steps": " ".join(step.name for step in steps), "operands": operands}
 
 
-def _steps_of(node: ir.Node) -> list[Step]:
+def steps_of(node: ir.Node) -> list[Step]:
     given, steps = attributes(node), list[Step]()
     numbers = iter(given.get("operands", ()))
     for word in str(given.get("steps", "")).split():
@@ -95,7 +95,7 @@ def _broadcast(sizes: Sequence[Dim]) -> Dim:
 
 
 def _shapes(node: ir.Node) -> list[Fact]:
-    read, given = {value for step in _steps_of(node) for value in step.operands}, attributes(node)
+    read, given = {value for step in steps_of(node) for value in step.operands}, attributes(node)
     shapes = [fact_of(x).dims for index, x in enumerate(node.inputs) if index in read]
     whole = summed = None
     if None not in shapes:
@@ -111,7 +111,7 @@ def _shapes(node: ir.Node) -> list[Fact]:
 def _chain(b: Builder, node: ir.Node) -> Replacement:
     values, given = list(required_inputs(node, INPUTS)), attributes(node)
     real = functools.cache(lambda x: b.cast(x, ir.DataType.FLOAT))
-    for word, operands, bits in _steps_of(node):
+    for word, operands, bits in steps_of(node):
         (name, _, function), read = word.partition(":"), [values[index] for index in operands]
         (number,) = struct.unpack("<f", (bits or 0).to_bytes(4, "little"))
         if name == "Constant":

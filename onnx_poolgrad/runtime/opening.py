@@ -26,6 +26,8 @@ from onnx_poolgrad.runtime.library import find_library
 CPU = "CPUExecutionProvider"
 
 _ERRORS_ONLY = 3
+_CRASHING = ["FuseFp16InitializerToFp32NodeTransformer"]
+"""It ends the process on some float16 nets, such as those whose attention works out its scale."""
 _HAS_EXTENSIONS = "onnx_poolgrad.has_extensions"
 _THREADS = "onnx_poolgrad.threads"
 
@@ -74,7 +76,11 @@ def open_session(
     with session_source(model) as source:
         try:
             return onnxruntime.InferenceSession(
-                source, options, list(providers or [CPU]), enable_fallback=may_fall_back
+                source,
+                options,
+                list(providers or [CPU]),
+                enable_fallback=may_fall_back,
+                disabled_optimizers=_CRASHING,
             )
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise ModelError(f"onnxruntime cannot load the model: {runtime_message(error)}") from error

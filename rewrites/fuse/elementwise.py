@@ -7,12 +7,11 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
-from onnx_poolgrad.format.keys import GRAD_SUFFIX, NEXT_SUFFIX
-from onnx_poolgrad.format.recipe import GRADIENT_NORM, STATUS
+from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Refusals, Replacement, builder_for, expand, needed_for, take_over
+from onnx_poolgrad.graph.editing import Refusals, Replacement, builder_for, expand, take_over
 from onnx_poolgrad.graph.facts import dims_of, reduced_axes
 from onnx_poolgrad.graph.nodes import attributes, detach, op_key, required_inputs, sort
 from onnx_poolgrad.graph.tidying import Unused, remove_unused
@@ -22,6 +21,7 @@ from onnx_poolgrad.operators.elementwise import INPUTS, OUTPUTS, Step, step_attr
 from onnx_poolgrad.rewrites.fuse.groups import Group, Grouping
 from onnx_poolgrad.rewrites.fuse.members import Member, is_long_sum, members_of, usual_count
 from onnx_poolgrad.rewrites.fuse.terms import Operand, Term, has_terms, parts_of
+from onnx_poolgrad.rewrites.memory.recomputing import forward_and_backward
 
 _FEWEST_ITEMS_ALONE = 1 << 14
 
@@ -59,17 +59,8 @@ def fuse_elementwise(graph: ir.Graph, opset: int, spared: Unused) -> None:
 
 def _passes(graph: ir.Graph) -> tuple[set[ir.Node], set[ir.Node]]:
     """Without what follows from the weights alone, which a runtime may work out once."""
-    nodes, names = (
-        list(graph),
-        {y: y.name or "" for y in graph.outputs if y.name not in (GRADIENT_NORM, STATUS)},
-    )
-    forward = set(
-        needed_for(nodes, [y for y, name in names.items() if not name.endswith((GRAD_SUFFIX, NEXT_SUFFIX))])
-    )
-    backward = (
-        set(needed_for(nodes, [y for y, name in names.items() if name.endswith(GRAD_SUFFIX)])) - forward
-    )
-    from_data = downstream(nodes, [x for x in graph.inputs if not x.is_initializer()])
+    forward, backward = map(set, forward_and_backward(graph))
+    from_data = downstream(graph, [x for x in graph.inputs if not x.is_initializer()])
     live = {y.producer() for y in from_data}
     return forward & live, backward & live
 

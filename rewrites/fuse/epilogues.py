@@ -156,8 +156,8 @@ def _later_operand(add: ir.Node, places: dict[ir.Node, int]) -> tuple[ir.Node, i
 
 
 def _is_a_weight(value: ir.Value) -> bool:
-    """Also one that is reshaped to broadcast, which may happen late in the graph's order."""
-    if maker := made_by(value, "Reshape", "Transpose", "Unsqueeze"):
+    """Also one that is widened, or reshaped to broadcast, which may happen late in the graph's order."""
+    if maker := made_by(value, "Cast", "Reshape", "Transpose", "Unsqueeze"):
         return all(_is_a_weight(x) for x in maker.inputs if x is not None)
     return value.is_initializer() or made_by(value, "Constant") is not None
 

@@ -15,14 +15,19 @@ from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import is_float
 from onnx_poolgrad.graph.nodes import attributes, is_absent
+from onnx_poolgrad.graph.waiting import starts_a_token
 from onnx_poolgrad.graph.walking import downstream, item_inputs, reads_items
+from onnx_poolgrad.operators.elementwise import INPUTS, steps_of
 from onnx_poolgrad.operators.registry import SCHEMAS
 
 Use = tuple[ir.Node, int]
 
 _WEIGHT_GRADIENTS = ("ConvolutionWeightGrad", "MatrixProductWeightGrad")
 _PRODUCTS = traits.PRODUCTS | {"Convolution", "ConvolutionInputGrad", "MatrixProduct"}
-_SMOOTH = ("Activation", "Mul", "NormalizationFromKept", "SeededDropout")
+_SCALING = ("Div", "Mul")
+_CURVES = ("Erf", "Sigmoid", "Softplus", "Tanh")
+_SMOOTH = {*_SCALING, *_CURVES, "Activation", "Identity", "Neg", "NormalizationFromKept", "SeededDropout"}
+"""They magnify no error, as a difference might."""
 _MOVING = traits.VIEWS | {"Transpose"}
 
 
@@ -36,11 +41,13 @@ class Rounding:
     def suits(self, use: Use, keeps_sign: bool = True) -> bool:
         """Rounding `keeps_sign`, but what is computed again from a rounded tensor may not."""
         node, index = use
-        if not reads_items(node, index):
+        if not reads_items(node, index) or starts_a_token(node):
             return True
         if node not in self._backward or node.domain not in ("", DOMAIN):
             return False
         op, port = node.op_type, SCHEMAS[node.op_type].inputs[index] if node.domain else ""
+        if op == "Elementwise":
+            return self._suits_program(node, index, keeps_sign)
         if op.endswith("AttentionGrad"):
             return port in ("V", "Y")
         if (op, port) in (("ActivationGrad", "X"), ("NormalizationGrad", "Y")):
@@ -48,12 +55,40 @@ class Rounding:
         if op in _WEIGHT_GRADIENTS or (op, port) == ("ActivationGrad", "Gate"):
             return True
         if not self.gradients.isdisjoint(_reals(node)):
-            return op in _PRODUCTS or op == "Mul"
+            return op in _PRODUCTS or op in _SCALING
         is_moved = op in _MOVING
-        return (is_moved or op in _SMOOTH) and self.suits_all(node.outputs[0], keeps_sign and is_moved)
+        return (is_moved or op in _SMOOTH) and self._suits_all(node.outputs[0], keeps_sign and is_moved)
 
-    def suits_all(self, x: ir.Value, keeps_sign: bool) -> bool:
+    def _suits_all(self, x: ir.Value, keeps_sign: bool) -> bool:
         return not x.is_graph_output() and all(self.suits(use, keeps_sign) for use in x.uses())
+
+    def _suits_program(self, node: ir.Node, index: int, keeps_sign: bool) -> bool:
+        """The same rules for each step of an Elementwise node."""
+        gradients, rounded = {i for i, x in enumerate(node.inputs) if x in self.gradients}, {index}
+        # A sum of curves and constants is a slope that is worked out in full, only at a nearby place.
+        summable = set[int]()
+        for value, (word, operands, _) in enumerate(steps_of(node), INPUTS):
+            name, _, function = word.partition(":")
+            if not gradients.isdisjoint(operands):
+                gradients.add(value)
+            is_sum = name in ("Add", "Sub") and summable.issuperset(operands)
+            if (
+                is_sum
+                or name in (*_CURVES, "Constant")
+                or (name == "Mul" and summable & rounded & {*operands})
+            ):
+                summable.add(value)
+            if rounded.isdisjoint(operands):
+                continue
+            if name == "ActivationGrad" and value in gradients:
+                if not _may_judge(function, keeps_sign and operands[1] == index):
+                    return False
+            elif not is_sum and name not in (_SCALING if value in gradients else _SMOOTH):
+                return False
+            elif value not in gradients:
+                rounded.add(value)
+        results = zip(attributes(node)["results"], node.outputs, strict=False)
+        return all(self._suits_all(y, keeps_sign=False) for value, y in results if value in rounded)
 
 
 def _may_judge(activation: object, keeps_sign: bool) -> bool:

@@ -34,7 +34,9 @@ def in_type(name, torch_type):
 
 
 def kernels(step):
-    return collections.Counter(node.op_type for node in step.graph.node if node.domain)
+    """A widened input is one more tensor to keep."""
+    names = (node.op_type for node in step.graph.node if node.domain)
+    return collections.Counter(name for name in names if name not in ("Narrow", "Widen"))
 
 
 def ports(model):

@@ -87,6 +87,19 @@ def test_what_is_compared_stays_exact(function):
     np.testing.assert_array_equal(narrowed["input_grad"], plain["input_grad"])
 
 
+@pytest.mark.parametrize(
+    "function", [nn.Mish(), nn.Softplus(), nn.Softsign(), nn.Softmax(1), nn.ELU()], ids=str
+)
+def test_chains_of_element_wise_nodes(function):
+    torch.manual_seed(0)
+    assert_near(
+        *both(
+            nn.Sequential(unit(3, 8), unit(8, 8, activation=lambda: function), head(8)),
+            torch.randn(8, 3, 16, 16),
+        )
+    )
+
+
 def test_attention_with_large_scores():
     """The gradient of the values' bias depends on the scores alone."""
 
