@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from argparse import ArgumentParser
+from collections.abc import Callable
 from typing import Any
 
 import onnx_poolgrad
@@ -37,234 +38,141 @@ def build_parser() -> ArgumentParser:
 
 def _rewrite(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="where to write; may be MODEL")
-    _add_target(parser)
-    parser.add_argument(
-        "--checkpoint", metavar="FILE", help="store the values of this onnxruntime-training checkpoint"
-    )
-    parser.add_argument(
-        "--only-pooling", action="store_true", help="leave all other nodes, to stay on onnxruntime-training"
-    )
-    parser.add_argument(
-        "--x-shape",
-        metavar="NODE=N,C,H,W",
-        type=_named_shape,
-        action="append",
-        default=[],
-        help="X's shape for a gradient node that does not tell it; ? takes dY's size",
-    )
-    parser.add_argument(
-        "--check",
-        action="store_true",
-        help="compare with the reference evaluator first, and write only if equal",
-    )
+    flag = _section(parser)
+    flag("-o --output OUT", "where to write; may be MODEL", required=True)
+    _add_target(flag)
+    flag("--checkpoint FILE", "store the values of this onnxruntime-training checkpoint")
+    flag("--only-pooling", "leave all other nodes, to stay on onnxruntime-training")
+    shape = "X's shape for a gradient node that does not tell it; ? takes dY's size"
+    flag("--x-shape NODE=N,C,H,W", shape, type=_named_shape, action="append", default=[])
+    flag("--check", "compare with the reference evaluator first, and write only if equal")
 
 
 def _inspect(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
-    parser.add_argument(
-        "--engine", choices=ENGINES, help="also name the nodes that training on this engine leaves to the CPU"
-    )
-    parser.add_argument("--json", action="store_true", help="print the same as one JSON object")
+    flag = _section(parser)
+    flag("--engine", "also name the nodes that training on this engine leaves to the CPU", choices=ENGINES)
+    flag("--json", "print the same as one JSON object")
 
 
 def _check(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("--inputs", metavar="FILE.npz", help="arrays by input name; the rest are made up")
+    _section(parser)("--inputs FILE.npz", "arrays by input name; the rest are made up")
 
 
 def _export(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="FORWARD", help="the forward model")
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
-    parser.add_argument(
-        "--inference",
-        action="store_true",
-        help="go the other way: read a step graph, and write its forward model with the trained weights",
-    )
-    _add_target(parser)
+    flag = _section(parser)
+    flag("-o --output OUT", "the file to write", required=True)
+    flag("--inference", "go the other way: from a step graph to its forward model, with the trained weights")
+    _add_target(flag)
 
-    group = parser.add_argument_group("loss")
-    group.add_argument(
-        "--loss", action="append", choices=LOSSES, help="default: cross-entropy; repeat it for several"
-    )
-    group.add_argument(
-        "--prediction",
-        action="append",
-        metavar="NAME",
-        help="the tensor to judge, for each loss (default: the first output)",
-    )
-    group.add_argument(
-        "--loss-weights",
-        action="extend",
-        type=_numbers,
-        metavar="X,X,...",
-        help="one for each loss (default: 1)",
-    )
-    group.add_argument("--loss-output", metavar="NAME", help="train on this scalar, the model's own loss")
-    group.add_argument(
-        "--label-smoothing", type=float, default=0.0, metavar="X", help="for cross-entropy (default: 0)"
-    )
-    group.add_argument("--class-weights", type=_numbers, metavar="X,X,...", help="one for each class")
-    group.add_argument("--ignore-index", type=int, metavar="N", help="a label to leave out (default: -100)")
-    group.add_argument(
-        "--class-axis",
-        type=int,
-        metavar="N",
-        help="the prediction's axis of classes (default: as the graph shows)",
-    )
-    group.add_argument(
-        "--recompute", action="store_true", help="keep fewer activations, and compute the rest again"
-    )
-    group.add_argument(
-        "--no-check",
-        dest="check",
-        action="store_false",
-        help="do not compare the result with the model on onnxruntime",
-    )
-    group.add_argument(
-        "--seed-input",
-        action="store_true",
-        help="add the input random_seed, which decides all masks and noise",
-    )
+    flag = _section(parser, "loss")
+    flag("--loss", "default: cross-entropy; repeat it for several", choices=LOSSES, action="append")
+    flag("--prediction NAME", "the tensor that each loss judges (default: the first output)", action="append")
+    flag("--loss-weights X,X,...", "one for each loss (default: 1)", action="extend")
+    flag("--loss-output NAME", "train on this scalar, the model's own loss")
+    flag("--label-smoothing X", "for cross-entropy (default: 0)", default=0.0)
+    flag("--class-weights X,X,...", "one for each class")
+    flag("--ignore-index N", "a label to leave out (default: -100)")
+    flag("--class-axis N", "the prediction's axis of classes (default: as the graph shows)")
+    flag("--recompute", "keep fewer activations, and compute the rest again")
+    flag("--no-check", "do not compare the result with the model", dest="check", action="store_false")
+    flag("--seed-input", "add the input random_seed, which decides all masks and noise")
 
-    group = parser.add_argument_group("gradients", "Each may be given several times.")
-    for flag, metavar, text in (
-        ("--train", "GLOB", "train only these weights, nodes or modules (default: all that is learnt)"),
-        ("--freeze", "GLOB", "leave these weights as they are"),
-        ("--no-decay", "GLOB", "spare these weights from weight decay"),
-        ("--wrt", "NAME", "give the gradient of this input or inner tensor too"),
-    ):
-        group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+    flag = _section(parser, "gradients", "Each may be given several times.", action="append", default=[])
+    flag("--train GLOB", "train only these weights, nodes or modules (default: all that is learnt)")
+    flag("--freeze GLOB", "leave these weights as they are")
+    flag("--no-decay GLOB", "spare these weights from weight decay")
+    flag("--wrt NAME", "give the gradient of this input or inner tensor too")
 
-    group = parser.add_argument_group("what a file from PyTorch may leave open")
-    group.add_argument(
-        "--inference-noise", choices=INFERENCE_NOISES, help="whether the inference model has the net's noise"
-    )
-    group.add_argument(
-        "--plain-gradients", action="store_true", help="overlook no_grad() blocks and own backwards"
-    )
+    flag = _section(parser, "what a file from PyTorch may leave open")
+    flag("--inference-noise", "whether the inference model has the net's noise", choices=INFERENCE_NOISES)
+    flag("--plain-gradients", "overlook no_grad() blocks and own backwards")
 
-    group = parser.add_argument_group("fine-tuning")
-    group.add_argument(
-        "--classes", type=int, metavar="N", help="put a fresh last layer with N outputs on the net"
-    )
-    group.add_argument(
-        "--lora",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="train low-rank adapters in place of these weights or nodes; repeatable",
-    )
-    group.add_argument("--lora-rank", type=int, default=8, metavar="N", help="default: 8")
-    group.add_argument("--lora-alpha", type=float, default=16, metavar="X", help="default: 16")
+    flag = _section(parser, "fine-tuning")
+    flag("--classes N", "put a fresh last layer with N outputs on the net")
+    adapted = "train low-rank adapters in place of these weights or nodes; repeatable"
+    flag("--lora GLOB", adapted, action="append", default=[])
+    flag("--lora-rank N", "default: 8", default=8)
+    flag("--lora-alpha X", "default: 16", default=16)
     _add_optimizer(parser, default="none, so gradients only")
 
 
 def _train(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="STEP", help="from export, rewrite --checkpoint, or an earlier train"
-    )
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the trained step graph")
-    parser.add_argument("--epochs", type=int, default=1, metavar="N", help="how many more (default: 1)")
-    parser.add_argument("--batch-size", type=int, metavar="N", help="default: as before, or 32")
-    parser.add_argument(
-        "--seed", type=int, metavar="N", help="for all that is random (default: as before, or 0)"
-    )
-    parser.add_argument(
-        "--threads", type=int, metavar="N", help="for each process (default: its share of cores)"
-    )
-    parser.add_argument(
-        "--provider",
-        action="append",
-        metavar="NAME",
-        help="an execution provider, such as cuda; repeat it for fallbacks (default: cpu)",
-    )
-    _add_data(parser)
-    group = parser.add_argument_group("more outputs")
-    group.add_argument("--inference-output", metavar="FILE", help="the plain trained model")
-    group.add_argument("--keep-best", metavar="FILE", help="the plain model with the least held-out loss")
-    group.add_argument(
-        "--save-every",
-        type=int,
-        metavar="N",
-        help="write OUT every N batches; if the run is killed, the same command goes on from there",
-    )
-    group.add_argument(
-        "--overwrite", action="store_true", help="discard another run's training that the outputs hold"
-    )
-    group.add_argument("--log", metavar="FILE", help="a line of JSON for each epoch")
-    group.add_argument("--plot", metavar="FILE", help="the curves, as .png, .svg or .pdf")
+    parser.add_argument("model", metavar="STEP", help="from export, rewrite --checkpoint or an earlier train")
+    flag = _section(parser)
+    flag("-o --output OUT", "the trained step graph", required=True)
+    flag("--epochs N", "how many more (default: 1)", default=1)
+    flag("--batch-size N", "default: as before, or 32")
+    flag("--seed N", "for all that is random (default: as before, or 0)")
+    flag("--threads N", "for each process (default: its share of cores)")
+    provider = "an execution provider, such as cuda; repeat it for fallbacks (default: cpu)"
+    flag("--provider NAME", provider, action="append")
+
+    flag = _section(parser, "data")
+    kinds = "an .npz file, a folder of .npy files, or a folder of images with a sub-folder for each class"
+    flag("--data PATH", kinds, required=True)
+    flag("--held-out PATH|X", "data to score after each epoch, or a fraction of --data")
+
+    flag = _section(parser, "images", "Each is as last saved, unless given.")
+    flag("--image-size N|H,W", "if the graph leaves it open (default: 224)", action="extend")
+    flag("--mean X,X,X", "subtracted from values that run from 0 to 1 (default: 0)", action="extend")
+    flag("--deviation X,X,X", "what they are then divided by (default: 1)", action="extend")
+    flag("--flip", "mirror half the images", action=argparse.BooleanOptionalAction)
+    flag("--crop X", "take random windows with at least this share of the area")
+
+    flag = _section(parser, "more outputs")
+    flag("--inference-output FILE", "the plain trained model")
+    flag("--keep-best FILE", "the plain model with the least held-out loss")
+    flag("--save-every N", "write OUT every N batches; after a kill, the same command goes on from there")
+    flag("--overwrite", "discard another run's training that the outputs hold")
+    flag("--log FILE", "a line of JSON for each epoch")
+    flag("--plot FILE", "the curves, as .png, .svg or .pdf")
     _add_optimizer(parser, default="the graph's own, or adamw")
-    _add_recipe(parser)
+
+    flag = _section(parser, "recipe", "Each is as last saved, unless given.")
+    flag("--accumulate N", "update the weights once in N batches")
+    clipping = "scale the gradients down to this global norm; inf turns it off"
+    flag("--clip-norm --max-grad-norm X", clipping, dest="max_grad_norm")
+    flag("--schedule", "how the learning rate falls (default: constant)", choices=SCHEDULES)
+    flag("--warmup N", "updates over which it first rises")
+    flag("--total-updates N", "where the schedule ends (default: with this run)")
 
 
-def _add_target(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--target",
-        choices=TARGETS,
-        help="native kernels (custom, the default), standard ONNX operators alone, or Python kernels",
-    )
-    parser.add_argument(
-        "--engine",
-        choices=ENGINES,
-        default="onnxruntime",
-        help="use only forms that this engine has; any but onnxruntime implies --target standard",
-    )
-    parser.add_argument("--opset", type=int, metavar="N", help="the opset to write (default: the model's)")
-
-
-def _add_data(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("data")
-    group.add_argument(
-        "--data",
-        required=True,
-        metavar="PATH",
-        help="an .npz file, a folder of .npy files, or a folder of images with a sub-folder for each class",
-    )
-    group.add_argument(
-        "--held-out", metavar="PATH|X", help="data to score after each epoch, or a fraction of --data"
-    )
-    group = parser.add_argument_group("images", "Each is as last saved, unless given.")
-    for flag, shape, text in (
-        ("--image-size", "N|H,W", "if the graph leaves it open (default: 224)"),
-        ("--mean", "X,X,X", "subtracted from values that run from 0 to 1 (default: 0)"),
-        ("--deviation", "X,X,X", "what they are then divided by (default: 1)"),
-    ):
-        group.add_argument(flag, type=_numbers, action="extend", metavar=shape, help=text)
-    group.add_argument("--flip", action=argparse.BooleanOptionalAction, help="mirror half the images")
-    group.add_argument(
-        "--crop", type=float, metavar="X", help="take random windows with at least this share of the area"
-    )
+def _add_target(flag: Callable[..., None]) -> None:
+    targets = "native kernels (custom, the default), standard ONNX operators alone, or Python kernels"
+    flag("--target", targets, choices=TARGETS)
+    forms = "use only forms that this engine has; any but onnxruntime implies --target standard"
+    flag("--engine", forms, choices=ENGINES, default="onnxruntime")
+    flag("--opset N", "the opset to write (default: the model's)")
 
 
 def _add_optimizer(parser: ArgumentParser, default: str) -> None:
-    group = parser.add_argument_group("optimizer")
-    group.add_argument("--optimizer", choices=OPTIMIZERS, help=f"default: {default}")
-    group.add_argument("--lr", type=float, metavar="X", help="the learning rate (in a new optimizer: 0.001)")
-    group.add_argument("--momentum", type=float, metavar="X", help="for sgd (default: 0)")
-    group.add_argument("--weight-decay", type=float, metavar="X", help="default: 0 for sgd, 0.01 for adamw")
-    group.add_argument("--betas", type=float, nargs=2, metavar="X", help="for adamw (default: 0.9 0.999)")
-    group.add_argument("--eps", type=float, metavar="X", help="for adamw (default: 1e-8)")
+    flag = _section(parser, "optimizer")
+    flag("--optimizer", f"default: {default}", choices=OPTIMIZERS)
+    flag("--lr X", "the learning rate (in a new optimizer: 0.001)")
+    flag("--momentum X", "for sgd (default: 0)")
+    flag("--weight-decay X", "default: 0 for sgd, 0.01 for adamw")
+    flag("--betas X", "for adamw (default: 0.9 0.999)", nargs=2)
+    flag("--eps X", "for adamw (default: 1e-8)")
 
 
-def _add_recipe(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("recipe", "Each is as last saved, unless given.")
-    group.add_argument("--accumulate", type=int, metavar="N", help="update the weights once in N batches")
-    group.add_argument(
-        "--clip-norm",
-        "--max-grad-norm",
-        dest="max_grad_norm",
-        type=float,
-        metavar="X",
-        help="scale the gradients down to this global norm; inf turns it off",
-    )
-    group.add_argument(
-        "--schedule", choices=SCHEDULES, help="how the learning rate falls (default: constant)"
-    )
-    group.add_argument("--warmup", type=int, metavar="N", help="updates over which it first rises")
-    group.add_argument(
-        "--total-updates", type=int, metavar="N", help="where the schedule ends (default: with this run)"
-    )
+def _section(parser: ArgumentParser, *heading: str, **common: Any) -> Callable[..., None]:
+    """Adds flags by their usage, such as "--epochs N". The placeholder tells the type; a switch has none."""
+    group = parser.add_argument_group(*heading) if heading else parser
+
+    def flag(usage: str, text: str, **settings: Any) -> None:
+        names, implied = usage.split(), dict(common)
+        if not names[-1].startswith("-"):
+            shown = names.pop()
+            kind = _numbers if "," in shown else {"N": int, "X": float}.get(shown)
+            implied |= {"metavar": shown, "type": kind}
+        elif "choices" not in settings:
+            implied["action"] = "store_true"
+        group.add_argument(*names, help=text, **implied | settings)
+
+    return flag
 
 
 class _Version(argparse.Action):
