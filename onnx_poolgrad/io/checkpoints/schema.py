@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 Tensors = dict[str, ir.TensorProtocol]
@@ -17,13 +17,25 @@ GROUP = "group0"
 MOMENTS = ("momentum0", "momentum1")
 """AdamW's running means of the gradient and of its square. SGD has the first, and leaves it at zero."""
 
-# The fields of each table, in the order of the format's schema.
-Root = IntEnum("Root", ["VERSION", "MODULE", "OPTIMIZERS", "PROPERTIES"], start=0)
-Module = IntEnum("Module", ["TRAINED", "FROZEN", "IS_NOMINAL", "HAS_EXTERNAL_DATA"], start=0)
-Group = IntEnum("Group", ["NAME", "STEP", "RATE", "STATES"], start=0)
-Bag = IntEnum("Bag", ["INTEGERS", "FLOATS", "STRINGS"], start=0)
-Pair = IntEnum("Pair", ["NAME", "VALUE"], start=0)
-Tensor = IntEnum("Tensor", ["NAME", "DOC", "DIMS", "TYPE", "RAW", "STRINGS", "EXTERNAL_OFFSET"], start=0)
+PROPERTY_KINDS = {"integers": int, "floats": float, "strings": str}
+
+_TENSOR = {
+    "name": "",
+    "doc": "",
+    "dims": np.zeros(0, np.int64),
+    "type": np.int32(0),
+    "raw": b"",
+    "strings": None,
+    "external_offset": np.int64(-1),
+}
+_MODULE = {"trained": [_TENSOR], "frozen": [_TENSOR], "is_nominal": np.False_, "has_external_data": np.False_}
+_MOMENTS = {"name": "", "value": [_TENSOR]}
+_GROUP = {"name": "", "step": np.int64(0), "rate": np.float32(0), "moments": [_MOMENTS]}
+_PROPERTIES = {
+    kind: [{"name": "", "value": default}]
+    for kind, default in zip(PROPERTY_KINDS, (np.int64(0), np.float32(0), ""), strict=True)
+}
+ROOT = {"version": np.int32(0), "module": _MODULE, "optimizers": [_GROUP], "properties": _PROPERTIES}
 
 
 @dataclass(frozen=True)
