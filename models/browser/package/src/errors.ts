@@ -32,7 +32,7 @@ export function show(value: unknown): string {
   return typeof value === "string" ? JSON.stringify(value) : String(value);
 }
 
-export function listed(names: Iterable<string>, most = 8): string {
+export function listed(names: Iterable<string | number>, most = 8): string {
   const all = [...names];
   return all.slice(0, most).map(show).join(", ") + (all.length > most ? ` and ${all.length - most} more` : "");
 }

@@ -3,9 +3,9 @@
 import type { Columns, DataFormat } from "./data.js";
 import { warn } from "./errors.js";
 import { type Forward, forwardPart } from "./forward.js";
-import { makeNode, typedValue, withGraph } from "./graph.js";
+import { type Model, makeNode, typedValue, withGraph } from "./graph.js";
 import { ignoredLabel, isClassLoss, labelWeight, numbers, type Objective, type Term } from "./objective.js";
-import { type Runtime, Session, type Tensors, type Values } from "./session.js";
+import type { Runtime, Tensors, Values } from "./session.js";
 import { convert, sizeOf, typeCode } from "./tensors.js";
 import type { Tensor } from "./types.js";
 
@@ -15,15 +15,13 @@ export interface Scores {
   accuracy: number | null;
 }
 
-type Totals = Map<string, number[]>;
+type Totals = Map<Term | "loss" | "labels", number[]>;
 
 const sizeName = (term: Term) => `${term.value}/size`;
 
 /** Adds up each of the loss's reductions over all batches, and only then computes the loss from them. */
 export class Evaluator {
   readonly #terms: Term[];
-  #batches: Session | undefined;
-  #finish: Session | undefined;
 
   constructor(
     private readonly runtime: Runtime,
@@ -39,26 +37,19 @@ export class Evaluator {
     if (!this.#terms.length && count > size) {
       warn("the graph does not show how its loss combines samples, so this is the mean over the batches");
     }
-    this.#batches ??= await this.#open(state);
+    const session = await this.runtime.session("evaluate", () => this.#part(), state.keys());
     const totals: Totals = new Map();
     let results: Tensors = new Map();
     for (const [indices, factor] of this.#plan(count, size)) {
-      results = await this.#batches.compute(this.layout.take(data, indices), state);
-      for (const [name, parts] of this.#totals(results, indices.length)) {
-        totals.set(
-          name,
-          parts.map((part, at) => part * factor + (totals.get(name)?.[at] ?? 0)),
-        );
+      results = await session.compute(this.layout.take(data, indices), state);
+      for (const [key, parts] of this.#totals(results, indices.length)) {
+        const sums = parts.map((part, at) => part * factor + (totals.get(key)?.[at] ?? 0));
+        totals.set(key, sums);
       }
     }
     const [right = 0, counted = 0] = totals.get("labels")?.map(Math.round) ?? [];
     const loss = this.#terms.length ? await this.#loss(state, totals, results) : (totals.get("loss")?.[0] ?? 0) / count;
     return { loss, accuracy: counted ? right / counted : null };
-  }
-
-  async release(): Promise<void> {
-    await this.#batches?.release();
-    await this.#finish?.release();
   }
 
   /** The samples of each run, and how much it counts. */
@@ -72,35 +63,27 @@ export class Evaluator {
     }
   }
 
-  #open(state: Values): Promise<Session> {
+  #part(): Model {
     const { forward, objective } = this;
     const averaged = this.#terms.filter(({ node, isMean }) => isMean && !isClassLoss(node));
     const sizes = averaged.map((term) => makeNode("Size", term.node.input.slice(0, 1), sizeName(term)));
     const model = withGraph(forward.model, { node: [...forward.model.graph.node, ...sizes] });
-    const wanted = [
-      forward.loss,
-      ...this.#terms.flatMap(({ node, value }) => [value, ...(isClassLoss(node) ? node.input.slice(1) : [])]),
-      ...averaged.map(sizeName),
-      ...(objective.ranking ?? []),
-    ];
-    return Session.open(this.runtime, forwardPart({ ...forward, model }, wanted.filter(Boolean)), state.keys());
+    const terms = this.#terms.flatMap(({ node, value }) => [value, ...(isClassLoss(node) ? node.input.slice(1) : [])]);
+    const wanted = [forward.loss, ...terms, ...averaged.map(sizeName), ...(objective.ranking ?? [])];
+    return forwardPart({ ...forward, model }, wanted.filter(Boolean));
   }
 
-  /** All that adds up over batches. */
+  /** All that adds up over batches. A term has its divisor, and then its sums. */
   #totals(results: Tensors, samples: number): Totals {
     const of = (name: string | undefined) => results.get(name ?? "") as Tensor;
     const totals: Totals = new Map([["loss", [Number(of(this.forward.loss).data[0]) * samples]]]);
-    this.#terms.forEach((term, index) => {
+    for (const term of this.#terms) {
       const { node, value, isMean } = term;
       let divisor = 1;
       if (isMean && isClassLoss(node)) divisor = labelWeight(node, of(node.input[1]).data, of(node.input[2])?.data);
       else if (isMean) divisor = Number(of(sizeName(term)).data[0]);
-      totals.set(
-        `sum ${index}`,
-        numbers(of(value).data).map((item) => (divisor ? item * divisor : 0)),
-      );
-      totals.set(`divisor ${index}`, [divisor]);
-    });
+      totals.set(term, [divisor, ...numbers(of(value).data).map((item) => (divisor ? item * divisor : 0))]);
+    }
     const { classLoss, ranking: [scores, labels] = [] } = this.objective;
     if (classLoss) totals.set("labels", countRight(of(scores), numbers(of(labels).data), ignoredLabel(classLoss)));
     return totals;
@@ -109,20 +92,16 @@ export class Evaluator {
   /** `likes` are some batch's results, which tell each term's type and shape. */
   async #loss(state: Values, totals: Totals, likes: Tensors): Promise<number> {
     const values: Tensors = new Map();
-    this.#terms.forEach(({ value, isMean }, index) => {
-      const like = likes.get(value) as Tensor;
-      const divisor = isMean ? (totals.get(`divisor ${index}`)?.[0] ?? 0) : 1;
-      const items = (totals.get(`sum ${index}`) ?? []).map((sum) => sum / divisor);
-      values.set(value, {
-        ...like,
-        data: convert(like.type, like.type.includes("int") ? items.map(Math.round) : items),
-      });
-    });
+    for (const term of this.#terms) {
+      const [{ type, dims }, [divisor = 0, ...sums] = []] = [likes.get(term.value) as Tensor, totals.get(term)];
+      const items = sums.map((sum) => (term.isMean ? sum / divisor : sum));
+      values.set(term.value, { type, dims, data: convert(type, type.includes("int") ? items.map(Math.round) : items) });
+    }
     const { loss } = this.forward;
     if (values.has(loss)) return Number(values.get(loss)?.data[0]);
     const given = [...values].map(([name, { type }]) => typedValue(name, typeCode(type)));
-    this.#finish ??= await Session.open(this.runtime, forwardPart(this.forward, [loss], given), state.keys());
-    return Number((await this.#finish.compute(values, state)).get(loss)?.data[0]);
+    const session = await this.runtime.session("loss", () => forwardPart(this.forward, [loss], given), state.keys());
+    return Number((await session.compute(values, state)).get(loss)?.data[0]);
   }
 }
 

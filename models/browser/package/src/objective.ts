@@ -2,7 +2,6 @@
 
 import type { GraphProto, NodeProto } from "onnx-buf";
 import type { Columns } from "./data.js";
-import { DataError, show } from "./errors.js";
 import { attribute, constantOf, dataInputs, namesOf, operands, producers, slotOf, textAttribute } from "./graph.js";
 import type { Item } from "./types.js";
 
@@ -30,7 +29,7 @@ export class Objective {
   readonly classLoss: NodeProto | undefined;
   /** Its scores, before any smoothing, and its labels. */
   readonly ranking: [string, string] | undefined;
-  readonly #labels: { name: string; classes: number; ignored: number }[];
+  readonly labels: { name: string; classes: number; ignored: number }[];
 
   constructor(
     private readonly graph: GraphProto,
@@ -41,22 +40,10 @@ export class Objective {
     const last = this.#makers.get(this.#source(loss));
     this.classLoss = last && isClassLoss(last) ? last : undefined;
     this.ranking = this.classLoss && [this.#unsmoothed(this.classLoss), this.classLoss.input[1] ?? ""];
-    this.#labels = graph.node.filter(isClassLoss).map((node) => {
+    this.labels = graph.node.filter(isClassLoss).map((node) => {
       const classes = this.#classCount(this.#unsmoothed(node)) ?? Number.POSITIVE_INFINITY;
       return { name: this.#source(node.input[1] ?? ""), classes, ignored: ignoredLabel(node) };
     });
-  }
-
-  /** The graph itself would take -1 for the last class, and a GPU takes any label at all. */
-  checkLabels(columns: Columns): void {
-    for (const { name, classes, ignored } of this.#labels) {
-      const isWrong = (label: number) => label !== ignored && (label < 0 || label >= classes);
-      const wrong = numbers(columns.get(name)?.data ?? []).find(isWrong);
-      if (wrong === undefined) continue;
-      const range = Number.isFinite(classes) ? `from 0 to ${classes - 1}` : "of at least 0";
-      const others = Number.isNaN(ignored) ? "" : `, or ${ignored} to ignore one`;
-      throw new DataError(`${show(name)} holds ${wrong}; the graph expects labels ${range}${others}`);
-    }
   }
 
   /** False for a batch whose cross-entropy would divide by 0. */

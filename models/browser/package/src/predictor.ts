@@ -7,19 +7,20 @@ import { dataInputs, type Model, slotOf } from "./graph.js";
 import { readModel } from "./model-file.js";
 import { checkOptions } from "./options.js";
 import { checkEngine } from "./roles.js";
-import { inTurn, Runtime, Session } from "./session.js";
+import { inTurn, Runtime } from "./session.js";
 import type { Data, OpenOptions, Source, Tensor } from "./types.js";
 
 /** Runs an inference model, or a gradient graph such as one for saliency maps. */
 export class Predictor {
   readonly #runtime: Runtime;
   readonly #model: Model;
-  /** One for each set of stored inputs that has been fed. */
-  #sessions: Map<string, Session> | undefined = new Map();
 
   static async create(model: Source, options: OpenOptions = {}): Promise<Predictor> {
     checkOptions(options, ["backend", "externalData"]);
-    return new Predictor(await readModel(model, options.externalData), await Runtime.load(options.backend));
+    return new Predictor(
+      await readModel(model, options.externalData),
+      await Runtime.load("predictor", options.backend),
+    );
   }
 
   private constructor(model: Model, runtime: Runtime) {
@@ -38,19 +39,13 @@ export class Predictor {
     const layout = new DataFormat(slots, new BatchAxes(slots, graph));
     const tensors = layout.take(layout.check(given, false, names));
     for (const slot of stored) tensors.set(slot.name, fitted(slot, given.get(slot.name) ?? []));
-    return inTurn(async () => {
-      if (!this.#sessions) throw new UsageError("the predictor has been released");
-      const key = JSON.stringify(names);
-      const session = this.#sessions.get(key) ?? (await Session.open(this.#runtime, this.#model, names));
-      this.#sessions.set(key, session);
+    return this.#runtime.inTurn(async () => {
+      const session = await this.#runtime.session(JSON.stringify(names), () => this.#model, names);
       return Object.fromEntries(await session.compute(tensors));
     });
   }
 
   release(): Promise<void> {
-    return inTurn(async () => {
-      for (const session of this.#sessions?.values() ?? []) await session.release();
-      this.#sessions = undefined;
-    });
+    return inTurn(() => this.#runtime.release());
   }
 }

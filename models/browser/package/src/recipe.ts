@@ -22,21 +22,20 @@ export interface RecipeOptions {
   maxGradNorm?: number;
 }
 
+export const RECIPE_OPTIONS = [
+  "learningRate",
+  "seed",
+  "accumulate",
+  "schedule",
+  "warmup",
+  "totalUpdates",
+  "maxGradNorm",
+];
+
 /** By the names of the graph's inputs. A graph may have others, which are only handed on. */
-export interface Scalars {
-  [name: string]: number | number[];
-  learning_rate: number;
-  "recipe/accumulate": number;
-  "recipe/max_grad_norm": number;
-  "recipe/schedule": number;
-  "recipe/warmup": number;
-  "recipe/total_updates": number;
-  "recipe/horizon": number;
-  "recipe/steps": number;
-  "recipe/updates": number;
-  "recipe/accumulated_steps": number;
-  "recipe/accumulated_share": number;
-}
+export type Scalars = Changes & Record<"learning_rate" | `recipe/${Setting | Counter}`, number>;
+type Setting = "accumulate" | "max_grad_norm" | "schedule" | "warmup" | "total_updates" | "horizon";
+type Counter = "steps" | "updates" | "accumulated_steps" | "accumulated_share";
 
 export type Changes = Record<string, number | number[]>;
 

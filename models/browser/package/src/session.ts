@@ -27,13 +27,17 @@ export function inTurn<T>(work: () => Promise<T>): Promise<T> {
   return result;
 }
 
+/** Holds the sessions of one trainer or predictor, which is its `owner`. */
 export class Runtime {
+  #sessions: Map<string, Session> | undefined = new Map();
+
   private constructor(
+    private readonly owner: string,
     readonly backend: Backend,
     readonly api: typeof ort,
   ) {}
 
-  static async load(backend: Backend = "wasm"): Promise<Runtime> {
+  static async load(owner: string, backend: Backend = "wasm"): Promise<Runtime> {
     if (backend !== "wasm" && backend !== "webgpu") {
       throw new UsageError(`the backend is ${show(backend)}, expected "wasm" or "webgpu"`);
     }
@@ -42,7 +46,26 @@ export class Runtime {
     if (backend === "webgpu" && !(await gpu?.requestAdapter())) {
       throw new UsageError("this browser offers no WebGPU here; it needs a GPU, and a page on https or localhost");
     }
-    return new Runtime(backend, api);
+    return new Runtime(owner, backend, api);
+  }
+
+  inTurn<T>(work: () => Promise<T>): Promise<T> {
+    return inTurn(() => {
+      if (!this.#sessions) throw new UsageError(`the ${this.owner} has been released`);
+      return work();
+    });
+  }
+
+  /** Opens the `part` when its `key` is first asked for. */
+  async session(key: string, part: () => Model, fed: Iterable<string>, resident?: string[]): Promise<Session> {
+    const session = this.#sessions?.get(key) ?? (await Session.open(this, part(), fed, resident));
+    this.#sessions?.set(key, session);
+    return session;
+  }
+
+  async release(): Promise<void> {
+    for (const { session } of this.#sessions?.values() ?? []) await session.release();
+    this.#sessions = undefined;
   }
 
   toValue({ type, dims, data }: Tensor): Value {
@@ -62,7 +85,7 @@ export async function toTensor(value: Value, type: string = value.type): Promise
 export class Session {
   private constructor(
     private readonly runtime: Runtime,
-    private readonly session: ort.InferenceSession,
+    readonly session: ort.InferenceSession,
     private readonly defaults: Tensors,
   ) {}
 
@@ -115,10 +138,6 @@ export class Session {
     const results: Tensors = new Map();
     for (const [name, value] of await this.run(data, state)) results.set(name, await toTensor(value));
     return results;
-  }
-
-  release(): Promise<void> {
-    return this.session.release();
   }
 }
 

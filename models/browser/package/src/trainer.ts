@@ -8,18 +8,18 @@ import { Evaluator, type Scores } from "./evaluation.js";
 import { withRecipe } from "./format-1/splicing.js";
 import { type Forward, forwardOf, forwardPart, hasForward, inferenceModel, withResults } from "./forward.js";
 import { type Model, namesOf } from "./graph.js";
-import { checkNotedInputs, encodeLabels } from "./loss-notes.js";
+import { checkLabels, encodeLabels } from "./labels.js";
 import { isSource, metadata, readBytes, readModel, writeModel } from "./model-file.js";
 import { Objective } from "./objective.js";
 import { checkedCount, checkedNumber, checkOptions } from "./options.js";
 import { epochBatches, type PlannedBatch, type Position } from "./position.js";
-import { planned, type RecipeOptions, type Schedule, stepSettings } from "./recipe.js";
+import { planned, RECIPE_OPTIONS, type RecipeOptions, type Schedule, stepSettings } from "./recipe.js";
 import { checkEngine, findRoles, hasRecipe, type Roles } from "./roles.js";
-import { inTurn, Runtime, Session, type Tensors } from "./session.js";
+import { inTurn, Runtime, type Tensors } from "./session.js";
 import { State } from "./state.js";
 import { parseState, writeState } from "./state-file.js";
 import { fittedState, variancesOf } from "./state-values.js";
-import { nonFinite, Stepper } from "./stepping.js";
+import { nonFinite, openStepper, type Stepper } from "./stepping.js";
 import type { Backend, Bytes, Data, OpenOptions, Source, Tensor } from "./types.js";
 
 export interface TrainerOptions extends OpenOptions, RecipeOptions {}
@@ -50,28 +50,16 @@ export class Trainer {
   readonly #state: State;
   readonly #schedule: Schedule | undefined;
   #stepper: Stepper | undefined;
-  #evaluator: Evaluator | undefined;
-  #predictor: Session | undefined;
   #recorded: Forward | undefined;
   #isFitting = false;
-  #isReleased = false;
 
   static async create(step: Source, options: TrainerOptions = {}): Promise<Trainer> {
-    checkOptions(options, [
-      "backend",
-      "externalData",
-      "learningRate",
-      "seed",
-      "accumulate",
-      "schedule",
-      "warmup",
-      "totalUpdates",
-      "maxGradNorm",
-    ]);
-    const [model, runtime] = [await readModel(step, options.externalData), await Runtime.load(options.backend)];
+    checkOptions(options, ["backend", "externalData", ...RECIPE_OPTIONS]);
+    const model = await readModel(step, options.externalData);
+    const runtime = await Runtime.load("trainer", options.backend);
     const whole = hasRecipe(model) ? model : withRecipe(model);
     const trainer = new Trainer(runtime, model, whole, options);
-    trainer.#stepper = await inTurn(() => Stepper.open(runtime, whole, trainer.#roles));
+    trainer.#stepper = await inTurn(() => openStepper(runtime, whole, trainer.#roles));
     return trainer;
   }
 
@@ -96,7 +84,7 @@ export class Trainer {
     const { learningRate: rate } = options;
     if (rate !== undefined) checkedNumber("the learning rate", rate);
     const tensors = this.#layout.take(this.#checked(batch, false));
-    return this.#inTurn(async () => {
+    return this.#runtime.inTurn(async () => {
       const { steps } = this.#state.now.position;
       const loss = await this.#advance(tensors, rate);
       // Among the steps of one update, such a batch keeps its place.
@@ -135,11 +123,10 @@ export class Trainer {
   async evaluate(data: Data, options: { batchSize?: number } = {}): Promise<Scores> {
     checkOptions(options, ["batchSize"]);
     const columns = this.#checked(data, true);
-    return this.#inTurn(() => {
+    return this.#runtime.inTurn(() => {
       const { state, position } = this.#state.now;
       const size = this.#layout.fixedBatchSize ?? this.#layout.batchSize(options.batchSize, position.batch_size);
-      this.#evaluator ??= new Evaluator(this.#runtime, this.#forward, this.#objective, this.#layout);
-      return this.#evaluator.evaluate(state, columns, size);
+      return new Evaluator(this.#runtime, this.#forward, this.#objective, this.#layout).evaluate(state, columns, size);
     });
   }
 
@@ -151,21 +138,19 @@ export class Trainer {
       this.#layout.axes,
     );
     const tensors = layout.take(layout.check(batch, false, namesOf([...this.#roles.data, ...this.#roles.optional])));
-    return this.#inTurn(async () => {
+    return this.#runtime.inTurn(async () => {
       const { state } = this.#state.now;
-      this.#predictor ??= await Session.open(
-        this.#runtime,
-        forwardPart(this.#forward, [...outputs.values()]),
-        state.keys(),
-      );
-      const results = await this.#predictor.compute(tensors, state);
+      const part = () => forwardPart(this.#forward, [...outputs.values()]);
+      const results = await (await this.#runtime.session("predict", part, state.keys())).compute(tensors, state);
       return Object.fromEntries([...outputs].map(([name, inner]) => [name, results.get(inner) as Tensor]));
     });
   }
 
   /** A copy of all that training changes: weights, statistics and the optimizer's moments. */
   state(): Promise<Record<string, Tensor>> {
-    return this.#inTurn(async () => structuredClone(Object.fromEntries(await this.#state.download(this.#roles.state))));
+    return this.#runtime.inTurn(async () =>
+      structuredClone(Object.fromEntries(await this.#state.download(this.#roles.state))),
+    );
   }
 
   /**
@@ -176,28 +161,28 @@ export class Trainer {
     const variances = variancesOf(this.#net, this.#roles);
     if (!isSource(values)) {
       const tensors = fittedState(values, this.#roles.state, variances);
-      return this.#inTurn(async () => this.#state.load(tensors));
+      return this.#runtime.inTurn(async () => this.#state.load(tensors));
     }
     const reading = readBytes(values);
     reading.catch(() => {}); // It may fail before its turn has come.
-    return this.#inTurn(async () => this.#state.loadFile(parseState(await reading), variances));
+    return this.#runtime.inTurn(async () => this.#state.loadFile(parseState(await reading), variances));
   }
 
   /** The bytes of a safetensors file with `state()` and the counters. Under Node, a `path` gets them too. */
   async saveState(path?: string | URL): Promise<Bytes> {
-    const bytes = await this.#inTurn(async () => writeState(await this.#state.file()));
+    const bytes = await this.#runtime.inTurn(async () => writeState(await this.#state.file()));
     if (path !== undefined) await writeTo(path, bytes);
     return bytes;
   }
 
   /** The checkpoint: the step graph with the present state as its defaults. Python's Trainer opens it too. */
   stepGraph(): Promise<Bytes> {
-    return this.#inTurn(async () => writeModel(await this.#state.stepGraph()));
+    return this.#runtime.inTurn(async () => writeModel(await this.#state.stepGraph()));
   }
 
   /** The forward model with the present weights and statistics, for any ONNX runtime. */
   inferenceModel(): Promise<Bytes> {
-    return this.#inTurn(async () => writeModel(inferenceModel(await this.#state.stepGraph())));
+    return this.#runtime.inTurn(async () => writeModel(inferenceModel(await this.#state.stepGraph())));
   }
 
   /** Under Node, replaces a file by the step graph or the inference model, or else changes nothing. */
@@ -208,11 +193,9 @@ export class Trainer {
 
   /** Frees the sessions and the GPU's buffers, which the garbage collector cannot. */
   release(): Promise<void> {
-    return inTurn(async () => {
-      if (this.#isReleased) return;
-      this.#isReleased = true;
+    return inTurn(() => {
       this.#state.moveTo({ ...this.#state.now, state: new Map() });
-      for (const part of [this.#stepper, this.#evaluator, this.#predictor]) await part?.release();
+      return this.#runtime.release();
     });
   }
 
@@ -225,31 +208,23 @@ export class Trainer {
     return hasForward(this.#model) ? this.#forward.model : this.#model;
   }
 
-  #inTurn<T>(work: () => Promise<T>): Promise<T> {
-    return inTurn(() => {
-      if (this.#isReleased) throw new UsageError("the trainer has been released");
-      return work();
-    });
-  }
-
   #checked(data: Data, isWholeSet: boolean): Columns {
     const columns = this.#layout.check(encodeLabels(this.#model, data), isWholeSet);
-    this.#objective.checkLabels(columns);
-    checkNotedInputs(this.#model, columns);
+    checkLabels(this.#model, this.#objective.labels, columns);
     return columns;
   }
 
   async #fit(data: Columns, epochs: number, wanted: number | undefined, onStep: (progress: Progress) => unknown) {
     const [count, losses] = [this.#layout.count(data), [] as number[]];
     while (losses.length < epochs) {
-      const begun = await this.#inTurn(async () => this.#state.now.position);
+      const begun = await this.#runtime.inTurn(async () => this.#state.now.position);
       const size = this.#layout.batchSize(wanted, begun.batch_size);
       const left = epochBatches(begun, count, size, this.#layout.fixedBatchSize !== undefined);
       const batches = Math.max(left.length, Math.ceil(count / size));
-      if (!losses.length) await this.#inTurn(async () => this.#plan(left.length + batches * (epochs - 1)));
+      if (!losses.length) await this.#runtime.inTurn(async () => this.#plan(left.length + batches * (epochs - 1)));
       let [total, seen, batch] = [0, 0, batches - left.length];
       for (const next of left) {
-        const loss = await this.#inTurn(() => this.#takeBatch(data, next));
+        const loss = await this.#runtime.inTurn(() => this.#takeBatch(data, next));
         if (loss !== undefined) [total, seen] = [total + loss * next.indices.length, seen + next.indices.length];
         const progress = { epoch: begun.epochs + 1, batch: ++batch, batches, loss: total / seen };
         if ((await onStep(progress)) === true) return [...losses, progress.loss];
@@ -281,7 +256,7 @@ export class Trainer {
     const settings = stepSettings(now.scalars, this.#schedule, rate);
     // Only a graph with a recipe counts its labels itself.
     const isRun = hasRecipe(this.#model) || this.#objective.hasLoss(batch);
-    const [loss, next] = isRun ? await (this.#stepper as Stepper).step(now, batch, settings) : [undefined, now];
+    const [loss, next] = isRun ? await (this.#stepper as Stepper)(now, batch, settings) : [undefined, now];
     const before = loss === undefined ? this.#state.before : reached && now;
     this.#state.moveTo({ ...next, position: { ...next.position, ...reached } }, before);
     return loss;

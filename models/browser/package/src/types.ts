@@ -1,5 +1,7 @@
 /** The types that callers see. */
 
+import type * as ort from "onnxruntime-web";
+
 export type Backend = "wasm" | "webgpu";
 
 export type Bytes = Uint8Array<ArrayBuffer>;
@@ -16,18 +18,8 @@ export interface OpenOptions {
 
 export type Item = number | bigint | boolean | string;
 
-export type Items =
-  | Float32Array
-  | Float64Array
-  | Int8Array
-  | Int16Array
-  | Int32Array
-  | BigInt64Array
-  | Uint8Array
-  | Uint16Array
-  | Uint32Array
-  | BigUint64Array
-  | string[];
+/** A typed array, or strings. */
+export type Items = ort.Tensor.DataType;
 
 /** Items in row-major order. Those of a float16 or bfloat16 tensor come in a Float32Array. */
 export interface Tensor {
