@@ -10,7 +10,6 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from onnx_poolgrad.cli.locking import locked
@@ -35,7 +34,7 @@ def stored_metadata(path: str) -> dict[str, str]:
         return {}
     try:
         with reading(Path(path)) as file:
-            model = onnx.ModelProto.FromString(without_weights(file, 0)[0])
+            model = without_weights(file, 0)[0]
     except (ValueError, DecodeError):
         return {}
     return {entry.key: entry.value for entry in model.metadata_props}

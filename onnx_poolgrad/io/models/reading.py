@@ -85,27 +85,21 @@ def _copy(source: onnx.ModelProto) -> tuple[onnx.ModelProto, _LeftOut]:
 
 
 def _parse(path: Path) -> tuple[onnx.ModelProto, _LeftOut]:
-    proto, data, left_out = onnx.ModelProto(), b"", _LeftOut()
+    proto, left_out, is_damaged = onnx.ModelProto(), _LeftOut(), False
     with reading(path) as file:
-        own = DataFile(Path(os.path.realpath(path)), is_model=True)
+        own, head = DataFile(Path(os.path.realpath(path)), is_model=True), file.read(HEAD_BYTES)
         is_too_large = own.size > LARGEST_PROTOBUF
-        head = file.read(HEAD_BYTES)
-        if SMALLEST_STREAMED_MODEL <= own.size <= LARGEST_PROTOBUF and head.startswith(FIRST_BYTE):
-            with contextlib.suppress(ValueError):  # protobuf is the judge of what is damaged.
-                data, places = without_weights(file, _SMALLEST_STREAMED_TENSOR)
+        try:
+            if SMALLEST_STREAMED_MODEL <= own.size <= LARGEST_PROTOBUF and head.startswith(FIRST_BYTE):
+                proto, places = without_weights(file, _SMALLEST_STREAMED_TENSOR)
                 for index, place in places.items():
                     left_out[index] = len(place), functools.partial(FileTensor, file=own, offset=place.start)
-        if not data and not is_too_large:
-            file.seek(0)
-            data = file.read()
-    try:
-        proto.ParseFromString(data)
-    except (DecodeError, UnicodeDecodeError) as fault:
-        complaint = str(fault)
-    else:
-        if proto.HasField("graph") and proto.ir_version > 0 and (proto.opset_import or proto.ir_version < 3):
-            return proto, left_out
-        complaint = ""
+            elif not is_too_large:
+                proto.ParseFromString(head + file.read())
+        except (DecodeError, ValueError):
+            proto, is_damaged = onnx.ModelProto(), True
+    if proto.HasField("graph") and proto.ir_version > 0 and (proto.opset_import or proto.ir_version < 3):
+        return proto, left_out
     # Only now, as a model may hold another format's signature by chance.
     if kind := recognise(head):
         cause = f": it is {kind}"
@@ -113,7 +107,7 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, _LeftOut]:
         cause = ""
     elif is_too_large:
         cause = ": it is over 2 GB, which only a model's external data may be"
-    elif complaint:
+    elif is_damaged:
         cause = f": it is truncated or damaged, or nested deeper than the limit of {DEEPEST_NESTING}"
     else:
         cause = f": it has no {'opset' if proto.HasField('graph') else 'graph'}, so it may be truncated"

@@ -6,95 +6,79 @@ protobuf parses and serializes only whole messages, which takes two more copies 
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator, Mapping
-from typing import BinaryIO, NamedTuple
+import operator
+from collections.abc import Mapping
+from typing import Any, BinaryIO
 
 import onnx
 
 from onnx_poolgrad.io.models.tensors import Tensor
 
-_TO_INITIALIZERS = (onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.INITIALIZER_FIELD_NUMBER)
-_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _VARINT, _DELIMITED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
 
 Piece = bytes | Tensor
 
 
-class _Field(NamedTuple):
-    number: int
-    """0 unless it is a message or bytes."""
-    start: int
-    payload: int
-    end: int
-
-
-def without_weights(file: BinaryIO, smallest: int) -> tuple[bytes, dict[int, range]]:
+def without_weights(file: BinaryIO, smallest: int) -> tuple[onnx.ModelProto, dict[int, range]]:
     """The model less its large initializers' raw data, and where that lies, by the initializer's index.
 
-    Raises a ValueError if the file is no message.
+    Raises a ValueError or a DecodeError if the file is no message.
     """
-    places: dict[int, range] = {}
+    model, places = onnx.ModelProto(), {}
+    for graph in _merge_all_but("graph", model, file, range(file.seek(0, io.SEEK_END))):
+        for tensor in _merge_all_but("initializer", model.graph, file, graph):
+            stored = model.graph.initializer.add()
+            for raw in _merge_all_but("raw_data", stored, file, tensor)[-1:]:
+                if len(raw) < smallest:
+                    stored.raw_data = _read(file, raw.start, raw.stop)
+                else:
+                    places[len(model.graph.initializer) - 1] = raw
+    return model, places
 
-    def strip(index: int, tensor: _Field) -> list[Piece]:
-        raw = [field for field in _fields(file, tensor.payload, tensor.end) if field.number == _RAW_DATA]
-        if len(raw) != 1 or raw[0].end - raw[0].payload < smallest:
-            return [_read(file, tensor.payload, tensor.end)]
-        places[index] = range(raw[0].payload, raw[0].end)
-        return [_read(file, tensor.payload, raw[0].start), _read(file, raw[0].end, tensor.end)]
 
-    return b"".join(piece for piece in _edited(file, strip) if isinstance(piece, bytes)), places
-
-
-def with_weights(model: bytes, weights: Mapping[int, Tensor]) -> list[Piece]:
+def with_weights(model: onnx.ModelProto, weights: Mapping[int, Tensor]) -> list[Piece]:
     """The parts of a model in which the initializers of these indices have the tensors as raw data."""
-    file = io.BytesIO(model)
-
-    def fill(index: int, tensor: _Field) -> list[Piece]:
-        if index not in weights:
-            return [model[tensor.payload : tensor.end]]
-        (raw,) = [field for field in _fields(file, tensor.payload, tensor.end) if field.number == _RAW_DATA]
-        data = _delimited(_RAW_DATA, [weights[index]])
-        return [model[tensor.payload : raw.start], *data, model[raw.end : tensor.end]]
-
-    return _edited(file, fill) if weights else [model]
+    tensors = [
+        _with("raw_data", [[weights[index]]], stored) if index in weights else [stored.SerializeToString()]
+        for index, stored in enumerate(model.graph.initializer)
+    ]
+    return _with("graph", [_with("initializer", tensors, model.graph)], model)
 
 
 def size_of(pieces: list[Piece]) -> int:
     return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
 
 
-def _edited(file: BinaryIO, edit: Callable[[int, _Field], list[Piece]]) -> list[Piece]:
-    """The model, with what `edit` gives in place of each initializer of the main graph."""
-    count = 0
-
-    def walk(start: int, end: int, path: tuple[int, ...]) -> list[Piece]:
-        nonlocal count
-        pieces: list[Piece] = []
-        for field in [field for field in _fields(file, start, end) if field.number == path[0]]:
-            if path[1:]:
-                inner = walk(field.payload, field.end, path[1:])
-            else:
-                inner, count = edit(count, field), count + 1
-            pieces += [_read(file, start, field.start), *_delimited(field.number, inner)]
-            start = field.end
-        return [*pieces, _read(file, start, end)]
-
-    return walk(0, file.seek(0, io.SEEK_END), _TO_INITIALIZERS)
-
-
-def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:
-    while start < end:
-        file.seek(start)
+def _merge_all_but(name: str, message: Any, file: BinaryIO, span: range) -> list[range]:
+    """Parses the bytes of `span` into the message. Returns where the items of the field `name` lie."""
+    wanted, items = message.DESCRIPTOR.fields_by_name[name].number, []
+    parsed = start = span.start
+    while file.seek(start) < span.stop:
         number, kind = divmod(read_varint(file), 8)
         if not number or kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
             raise ValueError("a field of no known kind")
         given = _FIXED_WIDTHS.get(kind) or read_varint(file)
-        payload = file.tell()
-        following = payload + (0 if kind == _VARINT else given)
-        if following > end:
+        if (end := file.tell() + (0 if kind == _VARINT else given)) > span.stop:
             raise ValueError("a field ends after its message")
-        yield _Field(number if kind == _DELIMITED else 0, start, payload, following)
-        start = following
+        if (number, kind) == (wanted, _DELIMITED):
+            items.append(range(file.tell(), end))
+            message.MergeFromString(_read(file, parsed, start))
+            parsed = end
+        start = end
+    message.MergeFromString(_read(file, parsed, span.stop))
+    return items
+
+
+def _with(name: str, items: list[list[Piece]], message: Any) -> list[Piece]:
+    """The message with these items in the field `name`. Fields come by their numbers, as from protobuf."""
+    number = message.DESCRIPTOR.fields_by_name[name].number
+    before, after = (
+        type(message)(**{field.name: x for field, x in message.ListFields() if side(field.number, number)})
+        for side in (operator.lt, operator.gt)
+    )
+    tag = _varint(number * 8 + _DELIMITED)
+    pieces = [piece for item in items for piece in (tag + _varint(size_of(item)), *item)]
+    return [before.SerializeToString(), *pieces, after.SerializeToString()]
 
 
 def _read(file: BinaryIO, start: int, end: int) -> bytes:
@@ -110,10 +94,6 @@ def read_varint(file: BinaryIO) -> int:
         if byte < 128:
             return value
     raise ValueError("a number without an end")
-
-
-def _delimited(number: int, pieces: list[Piece]) -> list[Piece]:
-    return [_varint(number * 8 + _DELIMITED) + _varint(size_of(pieces)), *pieces]
 
 
 def _varint(value: int) -> bytes:

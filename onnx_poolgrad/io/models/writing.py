@@ -124,7 +124,9 @@ def _save_whole(model: ir.Model, path: files.AnyPath) -> None:
             stored[index].const_value = ir.LazyTensor(
                 lambda: ir.Tensor(np.empty(0)), **description_of(tensor)
             )
-        pieces = wire.with_weights(_serialize(model), weights)
+        pieces = wire.with_weights(to_proto(model), weights)
+    except (EncodeError, ValueError) as fault:
+        raise ModelError(_TOO_LARGE) from fault
     finally:
         for index, tensor in weights.items():
             stored[index].const_value = tensor
