@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from onnx_poolgrad.graph.facts import Fact
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.sessions import Buffers, to_buffers
-from onnx_poolgrad.trainer.parallel import Ranks, SharedBuffer
+from onnx_poolgrad.trainer.parallel import Ranks
 
 
 class Combiner:
@@ -19,12 +20,15 @@ class Combiner:
         self._types = {name: (fact.dtype or ir.DataType.FLOAT).numpy() for name, fact in facts.items()}
         shapes = [ir.Shape(fact.dims or ()).numpy() for fact in facts.values()]
         dtype = np.dtype(float if np.dtype(float) in self._types.values() else np.float32)
-        self._buffer = SharedBuffer([(2,), *shapes], dtype)
-        self._totals, *listed = self._buffer.parts
+        # All lie end to end, after the samples and the loss, so that one all-reduce sums them.
+        ends = np.cumsum([2, *map(math.prod, shapes)])
+        self._whole = np.zeros(ends[-1], dtype)
+        self._totals, *pieces = np.split(self._whole, ends[:-1])
+        listed = map(np.ndarray.reshape, pieces, shapes)
         self._parts = dict(zip(self._types, listed, strict=True))
 
     def clear(self) -> None:
-        self._buffer.whole.fill(0)
+        self._whole.fill(0)
 
     def add(self, weight: float, samples: float, loss: float, results: Buffers) -> None:
         """The loss and the gradients count by `weight`, and the statistics by `samples`."""
@@ -36,7 +40,7 @@ class Combiner:
 
     def total(self) -> tuple[float, Buffers]:
         """The loss and the results, over all ranks."""
-        samples, loss = self._ranks.add_up(self._buffer.whole)[:2].tolist()
+        samples, loss = self._ranks.add_up(self._whole)[:2].tolist()
         with np.errstate(all="ignore"):
             for name, part in self._parts.items():
                 if name not in self._gradients:

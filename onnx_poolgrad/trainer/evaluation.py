@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +17,15 @@ from onnx_poolgrad.data.sources import Source, open_source
 from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, warn
 from onnx_poolgrad.format.interface import name_of
-from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.sessions import Buffers, Session
 from onnx_poolgrad.trainer.parallel import Ranks
+from onnx_poolgrad.trainer.parts import filled
 
-_Totals = dict[str, Array]
+_Totals = dict[str, Any]
+"""A Counter, whose `update` adds."""
 
 _UNKNOWN = "the graph does not show how its loss combines samples"
 
@@ -64,25 +67,24 @@ class Evaluator:
 
     def evaluate(self, state: Buffers, data: Source, wanted: int | None, usual: int, ranks: Ranks) -> Scores:
         """`wanted` and `usual` are batch sizes: the caller's, and that of training."""
-        totals: _Totals = {}
+        own: _Totals = Counter()
         with_nan: list[str] = []
         not_finite: list[str] = []
         example, size = None, self._layout.fixed_batch_size or 0
-        with (
-            ranks.failing_together(),
-            contextlib.closing(self._shares(data, wanted, usual, ranks)) as batches,
-        ):
-            for batch in filter(self._layout.count, batches):
-                if not self._terms and (count := self._layout.count(batch)) < size:
-                    # Copies that fill the batch up could not be taken out of such a loss again.
-                    totals = _added([totals, {"left out": np.array(count)}])
+        with ranks.failing_together(), contextlib.closing(self._shares(data, wanted, usual, ranks)) as shares:
+            for batch in filter(self._layout.count, shares):
+                if (count := self._layout.count(batch)) < size and not self._terms:
+                    own["left out"] += count  # Copies that fill it up could not be taken out of such a loss.
                     continue
-                example, part = self._score(state, batch)
-                totals = _added([totals, part, {"batches": np.array(1)}])
+                own["batches"] += 1
+                for example, factor in filled(self._layout, batch, can_subtract=True):
+                    self._add(own, state, example, factor)
                 if faulty := non_finite(batch):
                     not_finite, with_nan = faulty, non_finite(batch, only_nan=True) or with_nan
-        parts = ranks.gather(totals)
-        if not (totals := _added(parts)):
+        totals: _Totals = Counter()
+        for part in ranks.gather(own):
+            _add_up(totals, part)
+        if not totals:
             raise DataError("the data holds no samples")
         if "batches" not in totals:
             raise DataError(f"{_UNKNOWN}, so it can score only whole batches of {size}")
@@ -92,11 +94,11 @@ class Evaluator:
             )
             warn(f"{_UNKNOWN}, so this is the mean over the batches{rest}")
         with ranks.failing_together(), np.errstate(all="ignore"):
-            own = None if example is None else self._loss(state, example, totals)
-        loss = next(loss for loss in ranks.gather(own) if loss is not None)
+            found = None if example is None else self._loss(state, example, totals)
+        loss = next(loss for loss in ranks.gather(found) if loss is not None)
         if faulty := with_nan if np.isfinite(loss) else not_finite:
             warn(f"{faulty[0]!r} holds NaN or infinity, so the scores mean little")
-        right, counted = (round(float(totals.get(name, 0))) for name in ("right", "counted"))
+        right, counted = (round(float(totals[name])) for name in ("right", "counted"))
         return Scores(loss, right / counted if counted else None)
 
     def _shares(self, data: Source, wanted: int | None, usual: int, ranks: Ranks) -> Batches:
@@ -109,18 +111,7 @@ class Evaluator:
             starts = range(0, len(source.members), size)[ranks.rank :: ranks.size]
             yield from source.batches(source.members[start : start + size] for start in starts)
 
-    def _score(self, state: Buffers, batch: Arrays) -> tuple[Arrays, _Totals]:
-        """The batch as the graph took it, and its totals."""
-        count, size = self._layout.count(batch), self._layout.fixed_batch_size or 0
-        if count >= size:
-            return batch, self._totals(state, batch)
-        # Fills the batch with copies of one sample, and takes away what they add.
-        copies = np.zeros(size, int)
-        excess = self._totals(state, self._layout.take(batch, copies), (count - size) / size)
-        batch = self._layout.take(batch, np.concatenate([np.arange(count), copies[count:]]))
-        return batch, _added([excess, self._totals(state, batch)])
-
-    def _totals(self, state: Buffers, batch: Arrays, factor: float = 1) -> _Totals:
+    def _add(self, sums: _Totals, state: Buffers, batch: Arrays, factor: float) -> None:
         """All that adds up over batches."""
         count = self._layout.count(batch)
         outputs = self._batches.run(state, batch) | (self._counts.run(state, batch) if self._counts else {})
@@ -138,7 +129,7 @@ class Evaluator:
             counted = labels != attributes(node).get("ignore_index")
             is_right = (scores.argmax(1) == labels) & ~np.isnan(scores).any(1)
             totals |= {"right": (is_right & counted).sum(), "counted": counted.sum()}
-        return {name: np.multiply(total, factor) for name, total in totals.items()}
+        _add_up(sums, totals, factor)
 
     def _loss(self, state: Buffers, batch: Arrays, totals: _Totals) -> float:
         if not self._terms:
@@ -158,7 +149,6 @@ class Evaluator:
         return float(to_array(self._finish.run(state, batch)[self._objective.loss]).item())
 
 
-def _added(parts: list[_Totals]) -> _Totals:
-    names = dict.fromkeys(name for part in parts for name in part)
+def _add_up(totals: _Totals, part: _Totals, factor: float = 1) -> None:
     with np.errstate(all="ignore"):
-        return {name: np.sum([part[name] for part in parts if name in part], axis=0) for name in names}
+        totals.update({name: np.multiply(total, factor) for name, total in part.items()})

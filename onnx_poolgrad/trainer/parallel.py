@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -117,13 +117,3 @@ class Ranks:
 
                 mpi4py.run.set_abort_status(2)
             raise
-
-
-class SharedBuffer:
-    """Arrays that lie end to end, so that one all-reduce sums them all."""
-
-    def __init__(self, shapes: Sequence[Sequence[int]], dtype: np.dtype[Any]) -> None:
-        sizes = [int(np.prod(shape)) for shape in shapes]
-        self.whole = np.zeros(sum(sizes), dtype)
-        pieces = np.split(self.whole, np.cumsum(sizes)[:-1])
-        self.parts = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]

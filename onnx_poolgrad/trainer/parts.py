@@ -20,7 +20,6 @@ from onnx_poolgrad.format.recipe import RUN_SEED
 from onnx_poolgrad.format.roles import SEED, Roles
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.drawing import is_random
-from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import attributes
 from onnx_poolgrad.runtime.sessions import Buffers
 from onnx_poolgrad.trainer.parallel import Ranks
@@ -102,16 +101,11 @@ class Planner:
 
     def _parts(self, batch: Arrays) -> Iterator[tuple[Arrays, float]]:
         """Batches that the graph takes, and how much each counts, so that each sample counts once in all."""
-        layout, size = self._layout, self._layout.fixed_batch_size
-        count = layout.count(batch)
-        if size is None or count in (0, size):
-            yield batch, 1
-            return
-        if not layout.takes_any_batch:
+        layout, count = self._layout, self._layout.count(batch)
+        if not layout.takes_any_batch and count not in (0, layout.fixed_batch_size):
             raise layout.size_refusal(count)
         for piece in layout.cut(batch):
-            for indices, factor in _filling(layout.count(piece), size, self._can_subtract):
-                yield (piece if layout.count(piece) == size else layout.take(piece, indices)), factor
+            yield from filled(layout, piece, self._can_subtract)
 
     def _divisors(self, state: Buffers, part: Arrays, factor: float) -> list[float]:
         divisors = self._objective.divisors(state, part, self._layout.count(part), True)
@@ -148,12 +142,16 @@ class Planner:
         ]
 
 
-def _filling(count: int, size: int, can_subtract: bool) -> list[tuple[Array, float]]:
-    """Full batches of `count` samples, with weights under which each sample counts once."""
-    common = math.gcd(count, size)
-    if count // common > _MOST_WINDOWS and can_subtract:
+def filled(layout: DataFormat, batch: Arrays, can_subtract: bool) -> Iterator[tuple[Arrays, float]]:
+    """Batches of the fixed size for one that is short of it, weighted so that each sample counts once."""
+    count, size = layout.count(batch), layout.fixed_batch_size or 0
+    common, places = math.gcd(count, size), np.arange(size)
+    if not 0 < count < size:
+        yield batch, 1
+    elif count // common > _MOST_WINDOWS and can_subtract:
         # Copies of one sample fill the batch, and a batch of nothing else takes away what they add.
-        places = np.arange(size)
-        return [(np.where(places < count, places, 0), 1.0), (np.zeros(size, int), (count - size) / size)]
-    cycle = np.arange(math.lcm(count, size)) % count
-    return [(window, common / size) for window in cycle.reshape(-1, size)]
+        yield layout.take(batch, np.where(places < count, places, 0)), 1
+        yield layout.take(batch, 0 * places), (count - size) / size
+    else:
+        for start in range(0, math.lcm(count, size), size):
+            yield layout.take(batch, (start + places) % count), common / size
