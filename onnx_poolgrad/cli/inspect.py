@@ -8,15 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_poolgrad.checking.inspection import (
-    Blocker,
-    GradientNode,
-    Inspection,
-    Placement,
-    TensorGroup,
-    inspect_model,
-    inspect_placement,
-)
+from onnx_poolgrad.checking import inspection
 from onnx_poolgrad.cli.output import say, show_table
 from onnx_poolgrad.cli.weight_list import show_weights
 from onnx_poolgrad.errors import PoolGradError, quietly
@@ -35,10 +27,12 @@ _SHORT_NAMES = {"kernel_shape": "kernel", "strides": "stride", "dilations": "dil
 
 
 def run(options: argparse.Namespace) -> int:
-    report = inspect_model(options.model)
+    report = inspection.inspect_model(options.model)
     report.weights = _weights(options.model, report)
-    if options.engine:
-        report.placement = _placement(options.model, options.engine)
+    if options.engine:  # The graph as the Trainer runs it, with masks that come from a seed.
+        report.placement = inspection.inspect_placement(
+            load_model(options.model), options.engine, take_seed_as_input
+        )
     if options.json:
         print(json.dumps(dataclasses.asdict(report), indent=2))
         return 0
@@ -50,21 +44,31 @@ def run(options: argparse.Namespace) -> int:
         say()
         say("Stored tensors:")
         show_weights(report.weights)
-    _show_gradients(report.gradient_nodes)
-    _show_blockers(report.blockers)
-    _show_reasons(
-        "Wrong on onnxruntime-training 1.19.2",
-        [(node.name, fault) for node in report.gradient_nodes for fault in node.onnxruntime_training_faults],
+    nodes, blockers = report.gradient_nodes, report.blockers
+    rows = [
+        (x.name, _operator(x), _shape(x.dy_shape), _shape(x.dx_shape), _window(x.attributes)) for x in nodes
+    ]
+    _section("Pooling gradients", len(nodes), ("node", "operator", "dY", "dX", "window"), rows)
+    _section(
+        "Nodes that block stock onnxruntime",
+        sum(x.count for x in blockers),
+        ("operator", "nodes", "rewrite knows it", "example"),
+        [(x.operator, x.count, "yes" if x.has_conversion else "no", x.example) for x in blockers],
     )
-    _show_reasons(
-        "Refused by rewrite", [(node.name, node.refusal) for node in report.gradient_nodes if node.refusal]
-    )
+    faults = [(node.name, fault) for node in nodes for fault in node.onnxruntime_training_faults]
+    refusals = [(node.name, node.refusal) for node in nodes if node.refusal]
+    for heading, reasons in (
+        ("Wrong on onnxruntime-training 1.19.2", faults),
+        ("Refused by rewrite", refusals),
+    ):
+        if reasons:
+            _section(heading, len(dict(reasons)), ("node", "reason"), reasons)
     if report.placement:
         _show_placement(report.placement)
     return 0
 
 
-def _weights(path: str, report: Inspection) -> list[TensorGroup]:
+def _weights(path: str, report: inspection.Inspection) -> list[inspection.TensorGroup]:
     """Of a step graph as it is, and of a forward model as export would treat it by default."""
     model = load_model(path)
     if UNTRAINED_KEY in model.metadata_props or Roles(model.graph).trained:
@@ -88,62 +92,22 @@ def _weights(path: str, report: Inspection) -> list[TensorGroup]:
     return list_forward(trained, weights.reasons(trained))
 
 
-def _placement(path: str, engine: str) -> Placement:
-    """Of the graph as the Trainer runs it, with masks that come from a seed."""
-    return inspect_placement(load_model(path), engine, take_seed_as_input)
+def _show_placement(placement: inspection.Placement) -> None:
+    rows = list(map(dataclasses.astuple, placement.on_cpu))
+    count = f"unknown, as {placement.problem}" if placement.problem else len(rows)
+    _section(f"Nodes that {placement.engine} leaves to the CPU", count, ("node", "operator", "type"), rows)
+    if sizes := placement.size_nodes:
+        say(f"Nodes that only work out sizes there, until the inputs' sizes are fixed: {sizes}")
 
 
-def _show_placement(placement: Placement) -> None:
+def _section(heading: str, count: object, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     say()
-    heading = f"Nodes that {placement.engine} leaves to the CPU"
-    if placement.problem:
-        say(f"{heading}: unknown, as {placement.problem}")
-        return
-    say(f"{heading}: {len(placement.on_cpu) or 'none'}")
-    if placement.on_cpu:
-        show_table(("node", "operator", "type"), list(map(dataclasses.astuple, placement.on_cpu)))
-    if placement.size_nodes:
-        say(
-            f"Nodes that only work out sizes there, until the inputs' sizes are fixed: {placement.size_nodes}"
-        )
-
-
-def _show_gradients(nodes: Sequence[GradientNode]) -> None:
-    say()
-    say(f"Pooling gradients: {len(nodes) or 'none'}")
-    if nodes:
-        rows = [
-            (
-                node.name,
-                _operator(node),
-                _shape(node.dy_shape),
-                _shape(node.dx_shape),
-                _window(node.attributes),
-            )
-            for node in nodes
-        ]
-        show_table(("node", "operator", "dY", "dX", "window"), rows)
-
-
-def _show_blockers(blockers: Sequence[Blocker]) -> None:
-    say()
-    say(f"Nodes that block stock onnxruntime: {sum(blocker.count for blocker in blockers) or 'none'}")
-    if blockers:
-        rows = [
-            (item.operator, item.count, "yes" if item.has_conversion else "no", item.example)
-            for item in blockers
-        ]
-        show_table(("operator", "nodes", "rewrite knows it", "example"), rows, numeric={"nodes"})
-
-
-def _show_reasons(heading: str, rows: Sequence[tuple[str, str]]) -> None:
+    say(f"{heading}: {count or 'none'}")
     if rows:
-        say()
-        say(f"{heading}: {len({name for name, _ in rows})}")
-        show_table(("node", "reason"), rows)
+        show_table(header, rows, numeric={"nodes"})
 
 
-def _operator(node: GradientNode) -> str:
+def _operator(node: inspection.GradientNode) -> str:
     return node.op_type if node.read_as in (None, node.op_type) else f"{node.op_type} as {node.read_as}"
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from onnx_poolgrad.cli.output import report
 from onnx_poolgrad.cli.train.claims import claim_outputs, output_paths
@@ -19,22 +17,12 @@ from onnx_poolgrad.trainer.evaluation import Scores
 from onnx_poolgrad.trainer.fitting import Progress
 from onnx_poolgrad.trainer.history import Unfinished
 from onnx_poolgrad.trainer.parallel import Ranks, launched_communicator
+from onnx_poolgrad.trainer.signals import noting_stops
 from onnx_poolgrad.trainer.trainer import Trainer
 
 _OPTIMIZER_FLAGS = ("momentum", "weight_decay", "betas", "eps")
 _RECIPE_FLAGS = ("accumulate", "max_grad_norm", "schedule", "warmup", "total_updates")
 _SIGNALLED = 128
-_STOP_SIGNALS = (
-    "SIGINT",
-    "SIGTERM",
-    "SIGHUP",
-    "SIGQUIT",
-    "SIGBREAK",
-    "SIGUSR1",
-    "SIGUSR2",
-    "SIGXCPU",
-    "SIGALRM",
-)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -65,7 +53,7 @@ def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitSta
 
     kept = f"{options.output} holds the last good state"
 
-    with _stop_signals() as received:
+    with noting_stops() as received:
 
         def on_step(progress: Progress) -> bool:
             nonlocal has_stepped
@@ -125,11 +113,8 @@ def _begin(
     )
     ended = Position.read(trainer.metadata).epochs
     if not found.last_epoch:
-        return (
-            trainer,
-            options.epochs,
-            Unfinished(found.command, ended + options.epochs if found.command else 0),
-        )
+        last_epoch = ended + options.epochs if found.command else 0
+        return trainer, options.epochs, Unfinished(found.command, last_epoch)
     say(f"Going on from {options.output}, with {ended} of {found.last_epoch} epochs done")
     return trainer, max(0, found.last_epoch - ended), found
 
@@ -139,17 +124,3 @@ def _score(trainer: Trainer, data: TrainingData) -> Scores | None:
         return None if data.held_out is None else trainer.evaluate(data.held_out)
     except DataError as fault:
         raise DataError(f"--held-out: {fault}") from fault
-
-
-@contextlib.contextmanager
-def _stop_signals() -> Iterator[list[int]]:
-    """Notes the signals that would end the process, so that the step under way ends and is saved."""
-    received: list[int] = []
-    with contextlib.ExitStack() as handlers:
-        if threading.current_thread() is threading.main_thread():
-            for number in (getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)):
-                # Under nohup a hang-up must go on being ignored.
-                if number == signal.SIGINT or signal.getsignal(number) == signal.SIG_DFL:
-                    before = signal.signal(number, lambda caught, frame: received.append(caught))
-                    handlers.callback(signal.signal, number, before)
-        yield received

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,16 @@ class _Operator(Block):
     """One node of a standard operator."""
 
     _op_type: str
-    _domain = ""
 
     def __init_subclass__(cls, op_type: str = "") -> None:
         if op_type:
             cls._op_type = op_type
 
     def __init__(self, **attributes: Any) -> None:
-        super().__init__()
         self._attributes = attributes
 
     def build(self, *inputs: str) -> str:
-        return add_node(self.base, self._op_type, *inputs, domain=self._domain, **self._attributes)
+        return add_node(self.base, self._op_type, *inputs, **self._attributes)
 
 
 class Add(_Operator, op_type="Add"): ...
@@ -76,37 +75,25 @@ class Cast(_Operator, op_type="Cast"):
         super().__init__(to=to)
 
 
-class LabelEncoder(_Operator, op_type="LabelEncoder"):
-    _domain = "ai.onnx.ml"
+@dataclass(eq=False)
+class LabelEncoder(Block):
+    default_float: float = 0.0
+    default_int64: int = -1
+    default_string: str = "_Unused"
+    keys_floats: Sequence[float] | None = None
+    keys_int64s: Sequence[int] | None = None
+    keys_strings: Sequence[str] | None = None
+    values_floats: Sequence[float] | None = None
+    values_int64s: Sequence[int] | None = None
+    values_strings: Sequence[str] | None = None
 
-    def __init__(
-        self,
-        default_float: float = 0.0,
-        default_int64: int = -1,
-        default_string: str = "_Unused",
-        keys_floats: Sequence[float] | None = None,
-        keys_int64s: Sequence[int] | None = None,
-        keys_strings: Sequence[str] | None = None,
-        values_floats: Sequence[float] | None = None,
-        values_int64s: Sequence[int] | None = None,
-        values_strings: Sequence[str] | None = None,
-    ) -> None:
-        super().__init__(
-            default_float=default_float,
-            default_int64=default_int64,
-            default_string=default_string,
-            keys_floats=keys_floats,
-            keys_int64s=keys_int64s,
-            keys_strings=keys_strings,
-            values_floats=values_floats,
-            values_int64s=values_int64s,
-            values_strings=values_strings,
-        )
+    def build(self, *inputs: str) -> str:
+        attributes = {field.name: getattr(self, field.name) for field in fields(LabelEncoder)}
+        return add_node(self.base, "LabelEncoder", *inputs, domain="ai.onnx.ml", **attributes)
 
 
 class Pow(Block):
     def __init__(self, exponent: float) -> None:
-        super().__init__()
         self._exponent = exponent
 
     def build(self, pow_input_name: str) -> str:
@@ -115,7 +102,6 @@ class Pow(Block):
 
 class Clip(Block):
     def __init__(self, clip_min: float | None = None, clip_max: float | None = None) -> None:
-        super().__init__()
         self._limits = clip_min, clip_max
 
     def build(self, clip_input_name: str) -> str:
@@ -127,7 +113,6 @@ class Constant(Block):
     """A float32 tensor of shape [1]."""
 
     def __init__(self, value_float: float) -> None:
-        super().__init__()
         self._value = value_float
 
     def build(self) -> str:
@@ -151,7 +136,6 @@ class InputLike(Block):
     """A new input, with the type and shape of the tensor called `like`."""
 
     def __init__(self, like: str) -> None:
-        super().__init__()
         self._like = like
 
     def build(self, input_name: str | None = None) -> str:
@@ -167,7 +151,6 @@ class Linear(Block):
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, alpha: float = 1.0, beta: float = 1.0
     ) -> None:
-        super().__init__()
         self._shapes = {"weight": [in_features, out_features]} | ({"bias": [out_features]} if bias else {})
         self._alpha, self._beta = float(alpha), float(beta)
 

@@ -18,7 +18,6 @@ _REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "none": None}
 
 class _Loss(Block):
     def __init__(self, reduction: str = "mean") -> None:
-        super().__init__()
         if reduction not in _REDUCTIONS:
             raise ApiError(f"reduction is {reduction!r}, expected mean, sum or none")
         self._reduction = reduction

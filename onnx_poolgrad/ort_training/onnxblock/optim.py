@@ -24,7 +24,6 @@ class ClipGradNorm(Block):
     """Scales the gradients down, so that their norm, taken together, is at most `max_norm`."""
 
     def __init__(self, max_norm: float) -> None:
-        super().__init__()
         self._max_norm = float(max_norm)
 
     def build(self, gradients_name: str) -> str:
@@ -33,7 +32,6 @@ class ClipGradNorm(Block):
 
 class _Optimizer(ForwardBlock):
     def __init__(self, clip_grad: Block | None = None) -> None:
-        super().__init__()
         self._clip = clip_grad
 
     def _add_inputs(self, parameters: Parameters, moments: Sequence[str]) -> str:
