@@ -38,17 +38,8 @@ def main() -> None:
     step, data = OUT / "step.onnx", OUT / "stripes.npz"
     write_stripes(data, count=512, seed=0)
     run("rewrite", LENET / "training_model.onnx", "--checkpoint", LENET / "checkpoint", "-o", step, "--check")
-    run(
-        "train",
-        step,
-        "--data",
-        data,
-        "-o",
-        OUT / "trained.onnx",
-        "--optimizer=adamw",
-        "--lr=0.03",
-        "--epochs=8",
-    )
+    settings = "--optimizer=adamw", "--lr=0.03", "--epochs=8"
+    run("train", step, "--data", data, "-o", OUT / "trained.onnx", *settings)
 
 
 if __name__ == "__main__":

@@ -33,28 +33,19 @@ def read_image(path: Path | None) -> Array:
     return np.asarray(square, np.float32).transpose(2, 0, 1)[None] / 255
 
 
-def explain(forward: Path, image: Array, label: int | None) -> tuple[int, Array, Array]:
-    """Returns the class explained, its score's gradient at the image, and its Grad-CAM map."""
+def explain(forward: Path, image: Array, label: int | None) -> tuple[int, Array, Array, list[Array]]:
+    """The class explained, its score's gradient at the image, its Grad-CAM map, and each ReLU's result."""
     model = onnx.load(forward)
-    features = next(node.input[0] for node in model.graph.node if node.op_type == "ReduceMean")  # the pool
-    step = pg.export_training_graph(model, loss="none", freeze="*", wrt=["input", features])
-    session = pg.create_session(step)
+    relus = [node.output[0] for node in model.graph.node if node.op_type == "Relu"]
+    session = pg.create_session(pg.export_training_graph(model, "none", freeze="*", wrt=["input", *relus]))
 
     feeds = {"input": image, "scores_grad": np.zeros((1, 1000), np.float32)}
     if label is None:
         label = int(session.run(["scores"], feeds)[0].argmax())
     feeds["scores_grad"][0, label] = 1
-    gradient, maps, map_gradients = session.run(["input_grad", features, f"{features}_grad"], feeds)
-    grad_cam = (maps * map_gradients.mean((2, 3), keepdims=True)).sum(1).clip(min=0)
-    return label, gradient[0], grad_cam[0]
-
-
-def relu_results(forward: Path, image: Array) -> list[Array]:
-    model = onnx.load(forward)
-    names = [node.output[0] for node in model.graph.node if node.op_type == "Relu"]
-    step = pg.export_training_graph(model, loss="none", freeze="*", wrt=["input", *names])
-    feeds = {"input": image, "scores_grad": np.zeros((1, 1000), np.float32)}
-    return list(pg.create_session(step).run(names, feeds))
+    gradient, map_gradients, *maps = session.run(["input_grad", f"{relus[-1]}_grad", *relus], feeds)
+    grad_cam = (maps[-1] * map_gradients.mean((2, 3), keepdims=True)).sum(1).clip(min=0)
+    return label, gradient[0], grad_cam[0], maps
 
 
 def difference_from_pytorch(net: torch.nn.Module, image: Array, label: int, gradient: Array) -> float:
@@ -88,9 +79,9 @@ def main() -> int:
 
     image, net = read_image(arguments.image), resnet.pretrained(SIZE)
     resnet.write_forward(net, (3, SIZE, SIZE), forward)
-    label, gradient, grad_cam = explain(forward, image, arguments.label)
+    label, gradient, grad_cam, rectified = explain(forward, image, arguments.label)
     draw(image, label, gradient, grad_cam, picture)
-    with SameSides([torch.tensor(y) for y in relu_results(forward, image)]) as sides:
+    with SameSides(map(torch.tensor, rectified)) as sides:
         difference = difference_from_pytorch(net, image, label, gradient)
     print(
         f"{picture} shows class {label}; its gradient differs from PyTorch's by {difference:.1e} of its norm"
