@@ -65,6 +65,16 @@ def quietly() -> Iterator[None]:
         _IS_QUIET.reset(token)
 
 
+@contextlib.contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """For a block that imports what this extra of the package installs."""
+    try:
+        yield
+    except ImportError as fault:
+        lack = fault.name if isinstance(fault, ModuleNotFoundError) else f"what does not load ({fault})"
+        raise UsageError(f"{purpose} needs {lack}; install onnx-poolgrad[{extra}]") from fault
+
+
 def root_cause(error: BaseException, stop_at: tuple[type, ...] = ()) -> BaseException:
     """The innermost error that this one was raised from, or the first of a type in `stop_at`."""
     while error.__cause__ is not None and not isinstance(error, stop_at):

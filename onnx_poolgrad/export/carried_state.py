@@ -9,7 +9,7 @@ from onnx_poolgrad.errors import warn
 from onnx_poolgrad.export.optimizers import AdamW, Optimizer
 from onnx_poolgrad.format.roles import STATE_PREFIX
 from onnx_poolgrad.graph.nodes import dtype_of
-from onnx_poolgrad.io.checkpoints import CARRIED_STEP, take_carried
+from onnx_poolgrad.io.checkpoints.storing import CARRIED_STEP, take_carried
 
 
 def resume_optimizer(graph: ir.Graph, optimizer: Optimizer) -> None:

@@ -44,13 +44,8 @@ class Position:
             return cls(**fields)
 
     def write(self, metadata: MutableMapping[str, str]) -> None:
-        metadata[POSITION_KEY] = json.dumps(
-            {
-                name: count
-                for name, count in dataclasses.asdict(self).items()
-                if count or name not in _OPTIONAL
-            }
-        )
+        stated = {name: count for name, count in vars(self).items() if count or name not in _OPTIONAL}
+        metadata[POSITION_KEY] = json.dumps(stated)
 
     def at_epoch(self, epochs: int) -> Position:
         """The start of the epoch that follows so many."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.errors import needing_extra
 
 if TYPE_CHECKING:
     import onnx
@@ -36,7 +35,7 @@ def export_module(
     """
     from onnx_poolgrad.io.models import save_model, to_proto
 
-    with _needing_pytorch():
+    with needing_extra("torch", "exporting from PyTorch"):
         from onnx_poolgrad.torch.exporting import export_model
     arguments = example if isinstance(example, tuple) else (example,)
     model = export_model(module, arguments, options, follow_eval, plain_gradients)
@@ -47,16 +46,6 @@ def export_module(
 
 def translation_table() -> dict[Any, Callable[..., Any]]:
     """A new dict to pass as `torch.onnx.export(..., custom_translation_table=translation_table())`."""
-    with _needing_pytorch():
+    with needing_extra("torch", "exporting from PyTorch"):
         from onnx_poolgrad.torch.translations import build_table
     return build_table()
-
-
-@contextlib.contextmanager
-def _needing_pytorch() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as missing:
-        raise UsageError(
-            f"exporting from PyTorch needs {missing.name}; install onnx-poolgrad[torch]"
-        ) from missing

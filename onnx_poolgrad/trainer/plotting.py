@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_poolgrad.errors import UsageError
+from onnx_poolgrad.errors import UsageError, needing_extra
 from onnx_poolgrad.io.safe_writing import atomic_write
 from onnx_poolgrad.trainer.history import Line
 
@@ -23,10 +23,8 @@ _MOST_MARKERS = 40
 def check_drawable(path: str) -> None:
     if _format_of(path) not in _FORMATS:
         raise UsageError(f"cannot draw {path}: its name must end in one of .{', .'.join(_FORMATS)}")
-    try:
+    with needing_extra("plot", "drawing"):
         import matplotlib  # noqa: F401
-    except ImportError as fault:
-        raise UsageError(f"drawing needs matplotlib ({fault}); install onnx-poolgrad[plot]") from fault
 
 
 def draw(lines: Sequence[Line], path: str, kept_epoch: int = 0) -> None:

@@ -13,6 +13,7 @@ from onnx_poolgrad.arguments import checked_count, checked_number
 from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.errors import FileError, UsageError, warn
 from onnx_poolgrad.format import recipe as names
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.migrations import scalars_of_format_1
 from onnx_poolgrad.format.recipe import Schedule
 
@@ -68,10 +69,8 @@ def saved_scalars(metadata: Mapping[str, str]) -> dict[str, Any]:
     """Those of a state file."""
     if SCALARS_KEY not in metadata:
         return scalars_of_format_1(metadata)
-    try:
-        return dict(json.loads(metadata[SCALARS_KEY]))
-    except (ValueError, TypeError) as fault:
-        raise FileError(f"the state's metadata entry {SCALARS_KEY} is damaged") from fault
+    with json_entry(metadata, SCALARS_KEY, error=FileError) as scalars:
+        return dict(scalars)
 
 
 def is_update_due(scalars: Arrays) -> bool:

@@ -17,7 +17,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from onnx_poolgrad import reference
-from onnx_poolgrad.errors import PoolGradError, UsageError
+from onnx_poolgrad.errors import PoolGradError, needing_extra
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import CONTRIB_DOMAIN, DOMAIN, PYTHON_DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand, forms_of
@@ -44,12 +44,8 @@ def uses_extensions(model: ir.Model) -> bool:
 
 def register(options: onnxruntime.SessionOptions) -> None:
     """Makes our Python operators known to sessions opened with these options."""
-    try:
+    with needing_extra("extensions", "the extensions target"):
         import onnxruntime_extensions
-    except ImportError as error:
-        raise UsageError(
-            "the extensions target needs onnxruntime-extensions: pip install 'onnx-poolgrad[extensions]'"
-        ) from error
     _declare_operators()
     options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
 

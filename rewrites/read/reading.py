@@ -11,7 +11,7 @@ from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.size_names import split_repeated_names
 from onnx_poolgrad.graph.tidying import Unused, find_unused
 from onnx_poolgrad.inference.forward_record import record_generated_forward
-from onnx_poolgrad.io.checkpoints import store_weights
+from onnx_poolgrad.io.checkpoints.storing import store_weights
 from onnx_poolgrad.io.preparation import prepare
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.read.blockers import is_convertible

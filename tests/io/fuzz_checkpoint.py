@@ -11,7 +11,7 @@ with atheris.instrument_imports(
     include=["onnx_poolgrad.io.files", "onnx_poolgrad.io.checkpoints", "flatbuffers"]
 ):
     from onnx_poolgrad.errors import FileError
-    from onnx_poolgrad.io.checkpoints import parse_checkpoint
+    from onnx_poolgrad.io.checkpoints.reading import parse_checkpoint
 
 EXTERNAL_BYTES = 4096
 

@@ -5,13 +5,10 @@ import pytest
 import torch
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.io.checkpoints import (
-    Checkpoint,
-    OptimizerState,
-    read_checkpoint,
-    write_checkpoint,
-    writing,
-)
+from onnx_poolgrad.io.checkpoints import writing
+from onnx_poolgrad.io.checkpoints.reading import read_checkpoint
+from onnx_poolgrad.io.checkpoints.schema import Checkpoint, OptimizerState
+from onnx_poolgrad.io.checkpoints.writing import write_checkpoint
 from tests.support.corpus import Case
 from tests.support.sessions import run_model
 

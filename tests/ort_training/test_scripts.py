@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnx_poolgrad.io.checkpoints import read_checkpoint, write_checkpoint, writing
+from onnx_poolgrad.io.checkpoints import writing
+from onnx_poolgrad.io.checkpoints.reading import read_checkpoint
+from onnx_poolgrad.io.checkpoints.writing import write_checkpoint
 
 pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).with_name("scripts")

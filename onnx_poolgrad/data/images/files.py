@@ -17,7 +17,7 @@ import numpy as np
 
 from onnx_poolgrad.data.fingerprints import hash_bytes
 from onnx_poolgrad.data.images.metadata import ORIENTATION, jpeg_scans, orientation_in, without_metadata
-from onnx_poolgrad.errors import FileError, UsageError
+from onnx_poolgrad.errors import FileError, needing_extra
 from onnx_poolgrad.io.files import reading
 
 if TYPE_CHECKING:
@@ -52,10 +52,8 @@ _MOST_BYTES_AT_ONCE = 2**28
 
 
 def require_pillow() -> None:
-    try:
+    with needing_extra("images", "reading images"):
         importlib.import_module("PIL.Image")
-    except ImportError as fault:
-        raise UsageError(f"reading images needs Pillow ({fault}); install onnx-poolgrad[images]") from fault
 
 
 def is_image_name(name: str) -> bool:

@@ -17,6 +17,7 @@ GROUP = "group0"
 MOMENTS = ("momentum0", "momentum1")
 """AdamW's running means of the gradient and of its square. SGD has the first, and leaves it at zero."""
 
+_DEFAULT_RATE = float(np.float32(1e-3))
 PROPERTY_KINDS = {"integers": int, "floats": float, "strings": str}
 
 _TENSOR = {
@@ -38,12 +39,14 @@ _PROPERTIES = {
 ROOT = {"version": np.int32(0), "module": _MODULE, "optimizers": [_GROUP], "properties": _PROPERTIES}
 
 
-@dataclass(frozen=True)
+@dataclass
 class OptimizerState:
-    step: int
-    initial_learning_rate: float
-    moments: dict[str, Tensors]
+    step: int = 0
+    initial_learning_rate: float = _DEFAULT_RATE
+    moments: dict[str, Tensors] = field(default_factory=dict)
     """By the weight's name, and then the moment's."""
+    learning_rate: float = _DEFAULT_RATE
+    """The present one, which no file keeps."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Generic, TypeVar
 
@@ -11,18 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.io.checkpoints import (
-    Checkpoint,
-    OptimizerState,
-    Property,
-    read_checkpoint,
-    write_checkpoint,
-)
+from onnx_poolgrad.io.checkpoints.reading import read_checkpoint
+from onnx_poolgrad.io.checkpoints.schema import Checkpoint, OptimizerState, Property, Tensors
+from onnx_poolgrad.io.checkpoints.writing import write_checkpoint
 from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.trainer.locking import Lock, locked
 
-DEFAULT_RATE = float(np.float32(1e-3))
 Item = TypeVar("Item")
 
 
@@ -115,16 +109,6 @@ class Properties(_ByName[Property]):
             self._items[name] = value if isinstance(value, str) else float(np.float32(value))
 
 
-@dataclass
-class Progress:
-    """What all Optimizers of one state share. The file keeps all but the present rate."""
-
-    step: int = 0
-    initial_rate: float = DEFAULT_RATE
-    moments: dict[str, dict[str, Array]] = field(default_factory=dict)
-    rate: float = DEFAULT_RATE
-
-
 class CheckpointState:
     """Comes from `load_checkpoint`."""
 
@@ -133,24 +117,17 @@ class CheckpointState:
             raise TypeError("a CheckpointState comes from CheckpointState.load_checkpoint(path)")
         self._lock = Lock()
         """Is held by all that reads or changes several of its tensors."""
-        self.parameters = Parameters(
-            {
-                name: Parameter(
-                    name, None if state.is_nominal else np.array(t.numpy()), name in state.trained
-                )
-                for name, t in (state.trained | state.frozen).items()
-            }
-        )
-        for _, parameter in self.parameters:
+        parameters = {
+            name: Parameter(name, None if state.is_nominal else np.array(x.numpy()), name in state.trained)
+            for name, x in (state.trained | state.frozen).items()
+        }
+        for parameter in parameters.values():
             parameter._lock = self._lock
-        self.properties = Properties(state.properties)
-        self._progress = Progress()
-        if (stored := state.optimizer) is not None:
-            moments = {
-                name: {moment: np.array(tensor.numpy()) for moment, tensor in each.items()}
-                for name, each in stored.moments.items()
-            }
-            self._progress = Progress(stored.step, stored.initial_learning_rate, moments)
+        self.parameters, self.properties = Parameters(parameters), Properties(state.properties)
+        self._progress = state.optimizer or OptimizerState()
+        """All its Optimizers share this."""
+        for moments in self._progress.moments.values():  # The file's own are mapped, and cannot change.
+            moments.update({name: ir.Tensor(np.array(x.numpy())) for name, x in moments.items()})
 
     @classmethod
     def load_checkpoint(cls, checkpoint_uri: AnyPath) -> CheckpointState:
@@ -164,17 +141,7 @@ class CheckpointState:
 
     @locked
     def _save(self, checkpoint_uri: AnyPath, include_optimizer_state: bool) -> None:
-        trained, frozen = (
-            _tensors({name: p.data for name, p in self.parameters if p.requires_grad == kind})
-            for kind in (True, False)
-        )
-        progress, optimizer = self._progress, None
-        if include_optimizer_state and progress.moments:
-            moments = {name: _tensors(each) for name, each in progress.moments.items()}
-            optimizer = OptimizerState(progress.step, progress.initial_rate, moments)
-        properties = dict(iter(self.properties))
-        write_checkpoint(Checkpoint(trained, frozen, optimizer, properties), checkpoint_uri)
-
-
-def _tensors(arrays: Mapping[str, Array]) -> dict[str, ir.TensorProtocol]:
-    return {name: ir.tensor(array) for name, array in arrays.items()}
+        trained: Tensors = {name: ir.Tensor(x.data) for name, x in self.parameters if x.requires_grad}
+        frozen: Tensors = {name: ir.Tensor(x.data) for name, x in self.parameters if not x.requires_grad}
+        optimizer = self._progress if include_optimizer_state and self._progress.moments else None
+        write_checkpoint(Checkpoint(trained, frozen, optimizer, dict(iter(self.properties))), checkpoint_uri)

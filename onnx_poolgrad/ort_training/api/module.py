@@ -20,7 +20,7 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of, is_used
-from onnx_poolgrad.io.checkpoints import fits
+from onnx_poolgrad.io.checkpoints.storing import fits
 from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.io.models import load_model, load_weights, save_model
 from onnx_poolgrad.ort_training.api.checkpoint_state import CheckpointState, Parameter

@@ -6,11 +6,12 @@ import functools
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import Arrays, non_finite
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
-from onnx_poolgrad.io.checkpoints import MOMENTS
+from onnx_poolgrad.io.checkpoints.schema import MOMENTS
 from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.ort_training.api.module import Module
 from onnx_poolgrad.ort_training.api.update_graph import NORMS, read_update, trial_of
@@ -42,13 +43,13 @@ class Optimizer:
         progress = self._progress
         if not progress.moments:
             progress.moments = {
-                p.name: {moment: np.zeros_like(p.grad) for moment in self._moments.values()}
+                p.name: {moment: ir.Tensor(np.zeros_like(p.grad)) for moment in self._moments.values()}
                 for p in self._parameters
             }
         for parameter in self._parameters:
             for moment in self._moments.values():
                 stored = progress.moments.get(parameter.name, {}).get(moment)
-                if stored is None or stored.shape != module._shape(parameter):
+                if stored is None or stored.shape.numpy() != module._shape(parameter):
                     raise ApiError(
                         f"the checkpoint's optimizer state has no {moment} that fits {parameter.name!r}; "
                         "to change the optimizer, save the checkpoint without that state"
@@ -59,7 +60,7 @@ class Optimizer:
         """Changes nothing if a gradient or a result is not finite, and raises an error."""
         progress, (arrays, state) = self._progress, self._tensors
         numbers: Arrays = {
-            RATE: np.array([progress.rate], np.float32),
+            RATE: np.array([progress.learning_rate], np.float32),
             STEP: np.array([progress.step + 1], np.int64),
         }
         # An update in place cannot be taken back, so it is tried first.
@@ -76,7 +77,7 @@ class Optimizer:
         for index, parameter in enumerate(self._parameters):
             arrays[f"{WEIGHTS}/{index}"], arrays[f"{GRADIENTS}/{index}"] = parameter.data, parameter.grad
             for name, moment in self._moments.items():
-                arrays[f"{name}/{index}"] = self._progress.moments[parameter.name][moment]
+                arrays[f"{name}/{index}"] = self._progress.moments[parameter.name][moment].numpy()
         return arrays, to_buffers(arrays)
 
     def _divergence(self, result: str) -> NotFiniteError:
@@ -93,10 +94,10 @@ class Optimizer:
 
     @locked
     def set_learning_rate(self, learning_rate: float) -> None:
-        self._progress.rate = float(np.float32(learning_rate))
+        self._progress.learning_rate = float(np.float32(learning_rate))
 
     def get_learning_rate(self) -> float:
-        return self._progress.rate
+        return self._progress.learning_rate
 
 
 class LinearLRScheduler:
@@ -116,7 +117,7 @@ class LinearLRScheduler:
                 f"{total_step_count}. onnxruntime-training 1.19 takes each for the other; "
                 "if the script makes up for that, swap them back"
             )
-        optimizer._progress.initial_rate = float(np.float32(initial_lr))
+        optimizer._progress.initial_learning_rate = float(np.float32(initial_lr))
         self.step()
 
     @locked
@@ -126,4 +127,4 @@ class LinearLRScheduler:
             share = progress.step / self._warmup
         else:
             share = max(self._total - progress.step, 0) / max(self._total - self._warmup, 1)
-        self._optimizer.set_learning_rate(progress.initial_rate * float(np.float32(share)))
+        self._optimizer.set_learning_rate(progress.initial_learning_rate * float(np.float32(share)))

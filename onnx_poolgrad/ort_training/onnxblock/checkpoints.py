@@ -5,7 +5,9 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from onnx_poolgrad.io.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from onnx_poolgrad.io.checkpoints.reading import read_checkpoint
+from onnx_poolgrad.io.checkpoints.schema import Checkpoint
+from onnx_poolgrad.io.checkpoints.writing import write_checkpoint
 from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.graphs import Parameters
