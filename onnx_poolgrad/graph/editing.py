@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
@@ -25,6 +26,7 @@ from onnx_poolgrad.graph.nodes import (
     label,
     op_key,
     op_name,
+    required_inputs,
     subgraphs,
 )
 from onnx_poolgrad.graph.shape_inference import assume, declare, declared
@@ -32,6 +34,9 @@ from onnx_poolgrad.graph.shape_inference import assume, declare, declared
 Replacement = ir.Value | Sequence[ir.Value | None]
 Rule = Callable[[Builder, ir.Node], Replacement | None]
 """Builds a node's outputs anew: None in place of an unused one, or None alone to keep the node."""
+Form = Callable[..., Replacement | None]
+"""A rule, or a function with its operator's own signature: see `as_rule`."""
+
 Mends = Mapping[OpKey, Callable[[Builder, ir.Node], None]]
 """Each may change a node's attributes, or build other inputs for it."""
 
@@ -97,8 +102,34 @@ def first_of(*rules: Rule | None) -> Rule | None:
     return apply if given else None
 
 
-def forms_of(domain: str = "", /, **rules: Rule) -> Callable[[ir.Node], Rule | None]:
+def as_rule(form: Form) -> Rule:
+    """Calls `form(b, x, bias=None, *, axis=0)` with the inputs and attributes that it has parameters for.
+
+    Those without a default are required. A function of `(b, node)` is a rule already.
+    """
+    spec = inspect.getfullargspec(form)
+    if spec.args[1:] == ["node"]:
+        return form
+    count, needed = len(spec.args) - 1, set(spec.kwonlyargs) - set(spec.kwonlydefaults or ())
+
+    def rule(b: Builder, node: ir.Node) -> Replacement | None:
+        inputs = node.inputs if spec.varargs else node.inputs[:count]
+        required_inputs(node, max(count, len(inputs)) - len(spec.defaults or ()))
+        given = {
+            name: value for name, value in attributes(node).items() if spec.varkw or name in spec.kwonlyargs
+        }
+        if missing := needed - given.keys():
+            raise ModelError(f"it has no {min(missing)}")
+        if clashing := given.keys() & spec.args:
+            raise UnsupportedError(f"its attribute {min(clashing)!r} is unknown")
+        return form(b, *inputs, **given)
+
+    return rule
+
+
+def forms_of(domain: str = "", /, **forms: Form) -> Callable[[ir.Node], Rule | None]:
     """Looks a node's rule up by its operator."""
+    rules = {op_type: as_rule(form) for op_type, form in forms.items()}
     return lambda node: rules.get(node.op_type) if node.domain == domain else None
 
 

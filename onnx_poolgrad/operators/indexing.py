@@ -108,12 +108,12 @@ def _summed_by_index(b: Builder, dy: ir.Value, indices: ir.Value, x_shape: ir.Va
 
 
 def gather_nd_gradient(
-    b: Builder, dy: ir.Value, indices: ir.Value, sizes: list[Size], batch_dims: int
+    b: Builder, dy: ir.Value, indices: ir.Value, x_shape: ir.Value, batch_dims: int
 ) -> ir.Value:
     """As a Gather of rows from a matrix: the same GatherND on row numbers tells which."""
     if not isinstance(depth := b.size(indices, rank_of(indices) - 1), int):
         raise UnsupportedError("the last size of its indices must be known")
-    indexed = batch_dims + depth
+    sizes, indexed = listed_sizes(b, x_shape), batch_dims + depth
     rows, columns = product(sizes[:indexed]), product(sizes[indexed:])
     numbers = b.reshape(b.arange(rows), sizes[:indexed])
     picked = b.GatherND(numbers, b.cast(indices, ir.DataType.INT64), batch_dims=batch_dims)

@@ -47,17 +47,15 @@ def _dropout_with_unused_mask(b: Builder, node: ir.Node) -> Replacement | None:
     return None if output_is_used(node, 1) else _dropout(b, node)
 
 
-def _double_softplus(b: Builder, node: ir.Node) -> Replacement | None:
+def _double_softplus(b: Builder, x: ir.Value) -> ir.Value | None:
     """onnxruntime has no kernel for it."""
-    (x,) = required_inputs(node, 1)
-    return (
-        b.Add(b.Relu(x), b.Log(b.Add(b.Exp(b.Neg(b.Abs(x))), 1))) if x.dtype == ir.DataType.DOUBLE else None
-    )
+    if x.dtype != ir.DataType.DOUBLE:
+        return None
+    return b.Add(b.Relu(x), b.Log(b.Add(b.Exp(b.Neg(b.Abs(x))), 1)))
 
 
-def _reduce_sum(b: Builder, node: ir.Node) -> Replacement | None:
+def _reduce_sum(b: Builder, x: ir.Value, axes: ir.Value | None = None, **given: int) -> ir.Value | None:
     """Axis by axis, if even the number of axes is known only at run time, as after a symbolic broadcast."""
-    (x,), axes, given = required_inputs(node, 1), optional_input(node, 1), attributes(node)
     if axes is None or is_static(axes):
         return None
     if not given.get("keepdims", 1) or not given.get("noop_with_empty_axes"):

@@ -11,13 +11,7 @@ from onnx_poolgrad.graph.editing import Replacement, forms_of
 from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.facts import dims_of, is_float
 from onnx_poolgrad.graph.matching import made_by
-from onnx_poolgrad.graph.nodes import (
-    attributes,
-    is_absent,
-    optional_input,
-    rank_of,
-    required_inputs,
-)
+from onnx_poolgrad.graph.nodes import attributes, is_absent, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
 
 
@@ -41,9 +35,8 @@ def _conv_transpose(b: Builder, node: ir.Node) -> Replacement | None:
     return conv_transpose_as_conv(b, node) if is_wrong or len(kernel) == 3 else None
 
 
-def _einsum(b: Builder, node: ir.Node) -> Replacement | None:
+def _einsum(b: Builder, *inputs: ir.Value, equation: str) -> Replacement | None:
     """It broadcasts nothing, so an operand loses the axes along which it would be repeated."""
-    inputs, equation = required_inputs(node, len(node.inputs)), attributes(node)["equation"]
     terms, result = einsum_terms(equation, list(map(rank_of, inputs)))
     sizes = [list(zip(term, dims_of(x), strict=True)) for term, x in zip(terms, inputs, strict=True)]
     wide = {letter for pairs in sizes for letter, size in pairs if size != 1}
@@ -60,9 +53,8 @@ def _einsum(b: Builder, node: ir.Node) -> Replacement | None:
     return b.Einsum(*operands, equation=f"{','.join(kept)}->{result}")
 
 
-def _power(b: Builder, node: ir.Node) -> Replacement | None:
+def _power(b: Builder, x: ir.Value, exponent: ir.Value) -> Replacement | None:
     """It takes no int64 exponent, and fails if it has to repeat an operand along the last axis."""
-    x, exponent = required_inputs(node, 2)
     if exponent.dtype != x.dtype and is_float(x):
         return b.Pow(x, b.cast_like(exponent, x))
     shapes = [dims_of(value) for value in (x, exponent)]
@@ -73,9 +65,8 @@ def _power(b: Builder, node: ir.Node) -> Replacement | None:
     return b.Pow(x, b.Expand(exponent, [b.size(x, -1)]))
 
 
-def _concat(b: Builder, node: ir.Node) -> Replacement | None:
+def _concat(b: Builder, *parts: ir.Value, axis: int) -> Replacement | None:
     """onnxruntime would turn four slices of an image into a SpaceToDepth, which runs on the CPU."""
-    parts, axis = required_inputs(node, len(node.inputs)), attributes(node)["axis"]
     if len(parts) != 4 or not all(made_by(part, "Slice") for part in parts):
         return None
     return b.Concat(b.Concat(*parts[:2], axis=axis), *parts[2:], axis=axis)
@@ -106,13 +97,9 @@ def _resize(b: Builder, node: ir.Node) -> Replacement | None:
             None if values is None or is_absent(values) else b.Gather(b.Concat(values, others, axis=0), picks)
         )
 
-    roi = (
-        optional_input(node, 1)
-        if given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-        else None
-    )
-    if roi is not None:
-        ends = (per_axis(b.Slice(roi, [i * count], [(i + 1) * count]), [i] * rank) for i in (0, 1))
+    roi = None
+    if given.get("coordinate_transformation_mode") == "tf_crop_and_resize" and (box := node.inputs[1]):
+        ends = (per_axis(b.Slice(box, [i * count], [(i + 1) * count]), [i] * rank) for i in (0, 1))
         roi = b.Concat(*ends, axis=0)
     settings = per_axis(optional_input(node, 2), [1] * rank), per_axis(optional_input(node, 3), b.shape(x))
     y = b.Resize(b.transpose(x, order), roi, *settings, **given | {"axes": None})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
@@ -18,15 +19,12 @@ from onnx_poolgrad.graph.matching import single_number
 from onnx_poolgrad.graph.nodes import attributes
 from onnx_poolgrad.operators.activations import activation_gradient
 
-
-def from_result(b: Builder, op_type: str, dy: ir.Value, y: ir.Value) -> ir.Value:
-    """The gradient of a Relu, a Sigmoid or a Tanh."""
-    if op_type == "Relu":
-        return _where_positive(b, y, dy)
-    return b.Mul(dy, b.Mul(y, b.Sub(1, y)) if op_type == "Sigmoid" else b.Sub(1, b.Mul(y, y)))
-
-
-rule("Relu", "Sigmoid", "Tanh")(lambda b, n: from_result(b, n.node.op_type, n.dy, n.y))
+FROM_RESULT: dict[str, Callable[[Builder, ir.Value, ir.Value], ir.Value]] = {
+    "Relu": lambda b, dy, y: _where_positive(b, y, dy),
+    "Sigmoid": lambda b, dy, y: b.Mul(dy, b.Mul(y, b.Sub(1, y))),
+    "Tanh": lambda b, dy, y: b.Mul(dy, b.Sub(1, b.Mul(y, y))),
+}
+rule(*FROM_RESULT)(lambda b, n: FROM_RESULT[n.node.op_type](b, n.dy, n.y))
 
 
 def _where_positive(b: Builder, level: ir.Value, gradient: ir.Value) -> ir.Value:
@@ -183,8 +181,10 @@ def _dropout(b: Builder, n: Backward) -> Gradients:
 
 
 def dropout_gradient(
-    b: Builder, dy: ir.Value, mask: ir.Value, ratio: ir.Value | None, training: ir.Value
+    b: Builder, dy: ir.Value, mask: ir.Value, ratio: ir.Value | None = None, training: ir.Value | None = None
 ) -> ir.Value:
+    if training is None or single_number(training) == 0:
+        return dy
     scale = b.Where(training, b.cast_like(b.Div(1, b.Sub(1, ratio or b.constant(0.5))), dy), 1)
     known = constant(scale)
     return b.Mul(b.Mul(dy, b.cast_like(mask, dy)), scale if known is None else known)

@@ -43,7 +43,7 @@ def _top_k(b: Builder, n: Backward) -> Gradients:
 
 @rule("GatherND")
 def _gather_nd(b: Builder, n: Backward) -> Gradients:
-    return gather_nd_gradient(b, n.dy, n.input(1), b.sizes(n.x), n.attributes.get("batch_dims", 0))
+    return gather_nd_gradient(b, n.dy, n.input(1), b.shape(n.x), n.attributes.get("batch_dims", 0))
 
 
 @rule("ScatterElements", "ScatterND")

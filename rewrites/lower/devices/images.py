@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder, product
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.convolution.substitutes import window_columns
 from onnx_poolgrad.operators.sampling import grid_sampled
 
 
-def _space_to_depth(b: Builder, node: ir.Node) -> Replacement | None:
-    x, given = required_inputs(node, 1)[0], attributes(node)
-    (batch, channels, height, width), block = b.sizes(x), given["blocksize"]
+def _space_to_depth(b: Builder, x: ir.Value, *, blocksize: int, mode: str = "DCR") -> ir.Value:
+    (batch, channels, height, width), block = b.sizes(x), blocksize
     blocks = b.reshape(x, [batch, channels, height // block, block, width // block, block])
-    order = [0, 1, 3, 5, 2, 4] if given.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
+    order = [0, 1, 3, 5, 2, 4] if mode == "CRD" else [0, 3, 5, 1, 2, 4]
     sizes = [batch, product([channels, block, block]), height // block, width // block]
     return b.reshape(b.Transpose(blocks, perm=order), sizes)
 
 
-def _local_response_norm(b: Builder, node: ir.Node) -> Replacement:
-    x, given = required_inputs(node, 1)[0], attributes(node)
-    size, channels, rank = given["size"], b.size(x, 1), rank_of(x)
+def _local_response_norm(b: Builder, x: ir.Value, *, size: int, **given: float) -> ir.Value:
+    channels, rank = b.size(x, 1), rank_of(x)
     pads = [0] * 2 * rank
     pads[1], pads[rank + 1] = (size - 1) // 2, size // 2
     squares = b.Pad(b.Mul(x, x), pads)
@@ -46,8 +45,7 @@ def _unpool(b: Builder, node: ir.Node) -> Replacement | None:
     return b.reshape(b.ScatterElements(zeros, b.Reshape(indices, [-1]), b.Reshape(x, [-1])), shape.numpy())
 
 
-def _columns_to_image(b: Builder, node: ir.Node) -> Replacement | None:
-    (x, *shapes), given = required_inputs(node, 3), attributes(node)
+def _columns_to_image(b: Builder, x: ir.Value, *shapes: ir.Value, **given: Any) -> ir.Value | None:
     image, kernel = map(constant_list, shapes)
     if image is None or kernel is None:
         return None
@@ -61,13 +59,10 @@ def _columns_to_image(b: Builder, node: ir.Node) -> Replacement | None:
     zeros = b.zeros([batch, channels, math.prod(padded)], x)
     sums = b.ScatterElements(zeros, b.Expand(cells, sizes), b.reshape(x, sizes), axis=2, reduction="add")
     ends = [begin + size for begin, size in zip(pads, image, strict=False)]
-    return b.Slice(
-        b.reshape(sums, [batch, channels, *padded]), list(pads[:rank]), ends, list(range(2, rank + 2))
-    )
+    return b.Slice(b.reshape(sums, [batch, channels, *padded]), pads[:rank], ends, list(range(2, rank + 2)))
 
 
-def _grid_sample(b: Builder, node: ir.Node) -> Replacement | None:
-    (x, grid), given = required_inputs(node, 2), attributes(node)
+def _grid_sample(b: Builder, x: ir.Value, grid: ir.Value, **given: Any) -> ir.Value | None:
     is_linear = given.get("mode", "linear") in ("linear", "bilinear")
     if not is_linear or given.get("padding_mode") == "reflection" or grid.dtype != ir.DataType.FLOAT:
         return None
@@ -96,7 +91,7 @@ def _antialiased_resize(b: Builder, node: ir.Node) -> Replacement | None:
     return x
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Form] = {
     "Col2Im": _columns_to_image,
     "GridSample": _grid_sample,
     "LRN": _local_response_norm,

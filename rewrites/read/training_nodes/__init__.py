@@ -11,7 +11,7 @@ from onnx_poolgrad.autodiff.finite_gradients import mark_finite_gradients
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.editing import Refusals, Rule, expand
+from onnx_poolgrad.graph.editing import Refusals, Rule, as_rule, expand, forms_of
 from onnx_poolgrad.graph.nodes import OpKey, op_key, output_is_used
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
@@ -36,9 +36,9 @@ _IN_ONNX_DOMAIN = (
     "SparseSoftmaxCrossEntropyGrad",
 )
 CONVERSIONS: dict[OpKey, Rule] = {
-    ("" if op_type in _IN_ONNX_DOMAIN else MICROSOFT, op_type): rule
+    ("" if op_type in _IN_ONNX_DOMAIN else MICROSOFT, op_type): as_rule(form)
     for family in _FAMILIES
-    for op_type, rule in family.RULES.items()
+    for op_type, form in family.RULES.items()
 }
 SHAPE_RULES.update({(MICROSOFT, op_type): rule for op_type, rule in SHAPES.items()})
 
@@ -54,11 +54,8 @@ def convert_nodes(
     graph, opset = model.graph, model.opset_imports[""]
     present = {node.op_type for node in graph.all_nodes() if node.domain == MICROSOFT}
 
-    def convert_early(op_type: str, rule: Rule) -> None:
-        expand(graph, opset, lambda node: rule if op_key(node) == (MICROSOFT, op_type) else None, refusals)
-
     if "ConcatTraining" in present:  # It may join sizes, and only Concat lets inference follow them.
-        convert_early("ConcatTraining", indexing.concat_training)
+        expand(graph, opset, forms_of(MICROSOFT, ConcatTraining=indexing.concat_training), refusals)
     if recurrent.convert_pairs(model, refusals) or "ConcatTraining" in present:
         graph.sort()
         infer_model(model)
@@ -66,7 +63,7 @@ def convert_nodes(
     if "BroadcastGradientArgs" in present:
         # This goes first, as a value that replaces another has no marks.
         mark_shared_sizes(graph, [x for x in graph.inputs if (x.name or "").endswith(GRAD_SUFFIX)])
-        convert_early("BroadcastGradientArgs", arithmetic.known_broadcast)
+        expand(graph, opset, forms_of(MICROSOFT, BroadcastGradientArgs=arithmetic.known_broadcast), refusals)
 
     def rule_for(node: ir.Node) -> Rule | None:
         # What some nodes give is known only once they are converted.

@@ -10,33 +10,22 @@ from onnx_poolgrad.autodiff.rules.fused_layers import transposing_product
 from onnx_poolgrad.autodiff.shared_sizes import doubtful_sizes
 from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.matching import made_by
-from onnx_poolgrad.graph.nodes import (
-    attributes,
-    dtype_of,
-    is_absent,
-    required_inputs,
-)
+from onnx_poolgrad.graph.nodes import attributes, dtype_of, is_absent, required_inputs
 
 
-def scale(b: Builder, node: ir.Node) -> ir.Value:
-    x, factor = required_inputs(node, 2)
+def scale(b: Builder, x: ir.Value, factor: ir.Value, *, scale_down: int = 0) -> ir.Value:
     # In a half type the factor, often a count of elements, could overflow.
     wide = x if x.dtype is None else b.widened(x)
     factor = b.cast_like(b.reshape(factor, []), wide)
-    return b.cast_like(b.op("Div" if attributes(node).get("scale_down") else "Mul", wide, factor), x)
+    return b.cast_like(b.op("Div" if scale_down else "Mul", wide, factor), x)
 
 
-def broadcast_gradient_args(b: Builder, node: ir.Node) -> Replacement:
-    first, second = required_inputs(node, 2)
-    return stretched_axes(b, first, second), stretched_axes(b, second, first)
-
-
-def known_broadcast(b: Builder, node: ir.Node) -> Replacement | None:
+def known_broadcast(b: Builder, x_shape: ir.Value, y_shape: ir.Value) -> Replacement | None:
     """BroadcastGradientArgs as constants, where inference tells the axes."""
-    makers = [made_by(shape, "Shape") for shape in required_inputs(node, 2)]
+    makers = [made_by(shape, "Shape") for shape in (x_shape, y_shape)]
     tensors = [maker.inputs[0] for maker in makers if maker and not maker.attributes]
     shapes = [dims for x in tensors if x and (dims := fact_of(x).dims) is not None and not doubtful_sizes(x)]
     if len(shapes) < 2:
@@ -51,13 +40,11 @@ def known_broadcast(b: Builder, node: ir.Node) -> Replacement | None:
     ]
 
 
-def reduce_sum_training(b: Builder, node: ir.Node) -> ir.Value:
-    (x, axes), given = required_inputs(node, 2), attributes(node)
+def reduce_sum_training(b: Builder, x: ir.Value, axes: ir.Value, **given: int) -> ir.Value:
     return x if is_absent(axes) and given.get("noop_with_empty_axes") else b.ReduceSum(x, axes, **given)
 
 
-def div_grad(b: Builder, node: ir.Node) -> Replacement:
-    dy, numerator, denominator = required_inputs(node, 3)
+def div_grad(b: Builder, dy: ir.Value, numerator: ir.Value, denominator: ir.Value) -> Replacement:
     quotient = b.Div(dy, denominator)
     slope = b.Neg(b.Mul(quotient, b.Div(numerator, denominator)))
     return for_any_shapes(b, quotient, numerator), for_any_shapes(b, slope, denominator)
@@ -84,9 +71,9 @@ def reduce_all_l2(b: Builder, node: ir.Node) -> ir.Value:
     return b.cast(b.Sqrt(b.Sum(*squares)), node.outputs[0].dtype or dtype_of(parts[0]))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Form] = {
     "BatchScale": batch_scale,
-    "BroadcastGradientArgs": broadcast_gradient_args,
+    "BroadcastGradientArgs": lambda b, x, y: (stretched_axes(b, x, y), stretched_axes(b, y, x)),
     "DivGrad": div_grad,
     "FusedMatMul": lambda b, node: transposing_product(b, Forward(node)),
     "ReduceAllL2": reduce_all_l2,

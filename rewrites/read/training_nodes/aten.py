@@ -11,7 +11,7 @@ from onnx_poolgrad.autodiff.registry import Backward
 from onnx_poolgrad.autodiff.rules.composite import through
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Form, Replacement, Rule, as_rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, detach, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.indexing import embedding_shares, gather_gradient, listed_sizes, scatter_add
@@ -24,7 +24,8 @@ _INT64, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
 def aten_rule(node: ir.Node) -> Rule | None:
     given = attributes(node)
     name, overload = given.get("operator"), given.get("overload_name")
-    return _OPERATORS.get(f"{name}.{overload}" if overload else str(name))
+    form = _OPERATORS.get(f"{name}.{overload}" if overload else str(name))
+    return form and as_rule(form)
 
 
 def _number(node: ir.Node, index: int, name: str, default: int | None = None) -> int:
@@ -52,10 +53,6 @@ def _transposed(
         detach(forward)
     assert dx is not None
     return dx
-
-
-def _embedding(b: Builder, node: ir.Node) -> ir.Value:
-    return b.Gather(*required_inputs(node, 2))
 
 
 def _embedding_backward(b: Builder, node: ir.Node) -> ir.Value:
@@ -98,10 +95,6 @@ def _and_backward(name: str, view: Callable[[Builder, ir.Value, ir.Node, int], i
     return {name: lambda b, node: view(b, required_inputs(node, 1)[0], node, 1), f"{name}_backward": backward}
 
 
-def _extreme(kind: str, b: Builder, node: ir.Node) -> ir.Value:
-    return b.op(f"Reduce{kind}", *required_inputs(node, 1), keepdims=0)
-
-
 def _extreme_along(kind: str, b: Builder, node: ir.Node) -> Replacement:
     (x,) = required_inputs(node, 1)
     axis, keeps = _axis(node, 1, "dim", rank_of(x)), _number(node, 2, "keepdim", 0)
@@ -122,11 +115,6 @@ def _argmax(b: Builder, node: ir.Node) -> ir.Value:
     if optional_input(node, 1) is not None:
         return b.ArgMax(x, axis=_number(node, 1, "dim"), keepdims=keeps)
     return b.reshape(b.ArgMax(b.Reshape(x, [-1]), keepdims=0), [1] * rank_of(x) if keeps else [])
-
-
-def _bitwise_or(b: Builder, node: ir.Node) -> ir.Value:
-    inputs = required_inputs(node, 2)
-    return b.op("Or" if inputs[0].dtype == ir.DataType.BOOL else "BitwiseOr", *inputs)
 
 
 def _group_norm(b: Builder, node: ir.Node) -> Replacement:
@@ -203,18 +191,18 @@ def _scaled(sizes: Sequence[Size], listed: ir.Value | None) -> list[Size]:
     return scaled
 
 
-_OPERATORS: dict[str, Rule] = {
+_OPERATORS: dict[str, Form] = {
     "argmax": _argmax,
-    "bitwise_or.Tensor": _bitwise_or,
-    "embedding": _embedding,
+    "bitwise_or.Tensor": lambda b, x, y: b.op("Or" if x.dtype == ir.DataType.BOOL else "BitwiseOr", x, y),
+    "embedding": lambda b, table, rows: b.Gather(table, rows),
     "embedding_backward": _embedding_backward,
-    "max": functools.partial(_extreme, "Max"),
+    "max": lambda b, x: b.ReduceMax(x, keepdims=0),
     "max.dim": functools.partial(_extreme_along, "Max"),
-    "min": functools.partial(_extreme, "Min"),
+    "min": lambda b, x: b.ReduceMin(x, keepdims=0),
     "min.dim": functools.partial(_extreme_along, "Min"),
     "native_group_norm": _group_norm,
     "native_group_norm_backward": _group_norm_backward,
-    "numpy_T": lambda b, node: b.Transpose(*required_inputs(node, 1)),
+    "numpy_T": lambda b, x: b.Transpose(x),
     "value_selecting_reduction_backward": _selected_backward,
     **_and_backward("diagonal", _diagonal),
     **_and_backward("unfold", _unfold),

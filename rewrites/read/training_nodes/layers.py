@@ -5,15 +5,14 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.rules.activations import (
+    FROM_RESULT,
     dropout_gradient,
-    from_result,
     smooth_activation,
     softmax_gradient,
 )
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Replacement, Rule
-from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import attributes, optional_input, output_is_used, required_inputs
 from onnx_poolgrad.operators.activations import activation_gradient
@@ -21,12 +20,7 @@ from onnx_poolgrad.operators.convolution.gradients import conv_gradients, conv_t
 from onnx_poolgrad.operators.resampling import resize_gradient
 
 
-def from_result_grad(b: Builder, node: ir.Node) -> ir.Value:
-    return from_result(b, node.op_type.removesuffix("Grad"), *required_inputs(node, 2))
-
-
-def leaky_relu_grad(b: Builder, node: ir.Node) -> ir.Value:
-    (dy, y), alpha = required_inputs(node, 2), attributes(node).get("alpha", 0.01)
+def leaky_relu_grad(b: Builder, dy: ir.Value, y: ir.Value, *, alpha: float = 0.01) -> ir.Value:
     if alpha < 0 and (forward := made_by(y, "LeakyRelu")):
         (y,) = required_inputs(forward, 1)  # a negative slope hides X's sign
     return activation_gradient(b, dy, y, activation="leaky_relu", alpha=alpha)
@@ -45,13 +39,6 @@ def gelu(b: Builder, node: ir.Node) -> ir.Value:
 
 def gelu_grad(b: Builder, node: ir.Node) -> ir.Value:
     return activation_gradient(b, required_inputs(node, 1)[0], _biased(b, node, 1), **smooth_activation(node))
-
-
-def dropout_grad(b: Builder, node: ir.Node) -> ir.Value:
-    (dy, mask), training = required_inputs(node, 2), optional_input(node, 3)
-    if training is None or constant_list(training) == [False]:
-        return dy
-    return dropout_gradient(b, dy, mask, optional_input(node, 2), training)
 
 
 def softmax_grad(b: Builder, node: ir.Node) -> ir.Value:
@@ -73,31 +60,24 @@ def resize_grad(b: Builder, node: ir.Node) -> ir.Value:
     return resize_gradient(b, node, dy, x, optional_input(node, 2), optional_input(node, 3))
 
 
-def fake_quant(b: Builder, node: ir.Node) -> Replacement:
-    x, *settings = required_inputs(node, 3)
-    scale, zero = (b.reshape(b.cast_like(value, x), []) for value in settings)
-    low, high = attributes(node).get("quant_min", 0), attributes(node).get("quant_max", 255)
+def fake_quant(b: Builder, x: ir.Value, scale: ir.Value, zero: ir.Value, **given: int) -> Replacement:
+    scale, zero = (b.reshape(b.cast_like(value, x), []) for value in (scale, zero))
     level = b.Add(b.Round(b.Div(x, scale)), zero)
-    clipped = b.Clip(level, low, high)
+    clipped = b.Clip(level, given.get("quant_min", 0), given.get("quant_max", 255))
     return b.Mul(b.Sub(clipped, zero), scale), b.Equal(level, clipped)
 
 
-def fake_quant_grad(b: Builder, node: ir.Node) -> ir.Value:
-    dy, is_inside = required_inputs(node, 2)
-    return b.Where(is_inside, dy, 0)
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(("ReluGrad", "SigmoidGrad", "TanhGrad"), from_result_grad),
+RULES: dict[str, Form] = {
+    **{f"{op_type}Grad": gradient for op_type, gradient in FROM_RESULT.items()},
     **dict.fromkeys(("BiasGelu", "FastGelu", "Gelu", "QuickGelu"), gelu),
     **dict.fromkeys(("BiasFastGeluGrad_dX", "BiasGeluGrad_dX"), gelu_grad),
     **dict.fromkeys(("FastGeluGrad", "GeluGrad", "QuickGeluGrad"), gelu_grad),
     **dict.fromkeys(("LogSoftmaxGrad", "LogSoftmaxGrad_13", "SoftmaxGrad", "SoftmaxGrad_13"), softmax_grad),
     "ConvGrad": conv_grad,
     "ConvTransposeGrad": lambda b, node: conv_transpose_gradients(b, node, *required_inputs(node, 3)),
-    "DropoutGrad": dropout_grad,
+    "DropoutGrad": dropout_gradient,
     "FakeQuant": fake_quant,
-    "FakeQuantGrad": fake_quant_grad,
+    "FakeQuantGrad": lambda b, dy, is_inside: b.Where(is_inside, dy, 0),
     "LeakyReluGrad": leaky_relu_grad,
     "ResizeGrad": resize_grad,
 }

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, product
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
 from onnx_poolgrad.operators.cross_entropy import label_shares, logits_gradient
@@ -69,7 +69,7 @@ def older_cross_entropy_grad(b: Builder, node: ir.Node) -> ir.Value:
     return b.Mul(b.Sub(expected, shares), b.reshape(d_loss, []))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Form] = {
     "SparseSoftmaxCrossEntropy": older_cross_entropy,
     "SparseSoftmaxCrossEntropyGrad": older_cross_entropy_grad,
     "NegativeLogLikelihoodLossInternal": cross_entropy_internal,

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.batch_norms import batch_norm_in_training
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.operators.stock_norms import layer_norm, stored_norm_gradients
 
@@ -52,7 +52,7 @@ def rms_norm(b: Builder, node: ir.Node) -> Replacement:
     return b.cast_like(y, required_inputs(node, 2)[1]), inverse
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Form] = {
     "BatchNormalization": batch_norm_inference,
     "LayerNormalization": early_layer_norm,
     "BatchNormInternal": batch_norm_in_training,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -11,7 +12,7 @@ from onnx_poolgrad.autodiff.sums import mapped
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
 from onnx_poolgrad.operators.updates import clipping_factor
 
@@ -77,8 +78,7 @@ def adamw(b: Builder, node: ir.Node) -> Replacement:
     return b.constant([True]), *_map(b, sequences, update)
 
 
-def clip_gradient_norm(b: Builder, node: ir.Node) -> ir.Value:
-    (gradients,), given = required_inputs(node, 1), attributes(node)
+def clip_gradient_norm(b: Builder, gradients: ir.Value, **given: Any) -> ir.Value:
     if given.get("norm_type", "fro") != "fro":
         raise UnsupportedError("norm_type must be fro")
     (norms,) = _map(b, [gradients], lambda b, gradient: [b.L2Norm(gradient, domain=DOMAIN)])
@@ -87,7 +87,7 @@ def clip_gradient_norm(b: Builder, node: ir.Node) -> ir.Value:
     return _map(b, [gradients], lambda b, gradient: [b.Mul(gradient, factor)])[0]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Form] = {
     "AdamWOptimizer": adamw,
     "InplaceClipGradNorm": clip_gradient_norm,
     "SGDOptimizerV2": sgd,
