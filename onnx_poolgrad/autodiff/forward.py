@@ -13,10 +13,9 @@ from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.running_statistics import restore_running_statistics
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
 from onnx_poolgrad.autodiff.training_modes import restore_training_modes
-from onnx_poolgrad.graph import known_values
-from onnx_poolgrad.graph.bodies import replay
+from onnx_poolgrad.graph.bodies import taken_branch
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.editing import Rule, discard, needed_for
+from onnx_poolgrad.graph.editing import Rule, discard, listed, needed_for
 from onnx_poolgrad.graph.facts import Fact, dims_of
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import (
@@ -86,7 +85,7 @@ def _simplify_once(graph: ir.Graph, opset: int) -> bool:
         if (simplify := _SIMPLIFIERS.get(op_key(node))) is not None:
             b = WeightKeepingBuilder(opset, stem(node) or label(node))
             if (results := simplify(b, node)) is not None:
-                hand_over_outputs(node, b, [results] if isinstance(results, ir.Value) else results)
+                hand_over_outputs(node, b, listed(results))
                 has_changed = True
                 continue
             discard(b)
@@ -95,13 +94,7 @@ def _simplify_once(graph: ir.Graph, opset: int) -> bool:
     return has_changed
 
 
-def _taken_branch(b: Builder, node: ir.Node) -> list[ir.Value] | None:
-    if not (condition := known_values.constant_list(optional_input(node, 0))):
-        return None
-    return replay(b, node.attributes["then_branch" if condition[0] else "else_branch"].as_graph(), [])
-
-
-_SIMPLIFIERS: dict[OpKey, Rule] = {("", "If"): _taken_branch, **SEQUENCE_READERS}
+_SIMPLIFIERS: dict[OpKey, Rule] = {("", "If"): taken_branch, **SEQUENCE_READERS}
 
 
 def demand_output(node: ir.Node, index: int, fact: Fact) -> ir.Value:
@@ -123,18 +116,17 @@ def hand_over_outputs(node: ir.Node, b: Builder, results: Sequence[ir.Value | No
     """Replaces a node, whose output values live on as Identity of `results`. None drops one."""
     graph, outputs = node.graph, list(node.outputs)
     assert graph is not None
-    uses = [list(output.uses()) for output in outputs]
-    for user, index in (use for listed in uses for use in listed):
+    uses = [(user, index, output) for output in outputs for user, index in output.uses()]
+    for user, index, _ in uses:
         user.replace_input_with(index, None)
     node.resize_outputs(0)
     copies = [
         ir.Node("", "Identity", [new], outputs=[old])
-        for old, new in zip(outputs, results, strict=True)
+        for old, new in zip(outputs, results, strict=False)
         if new and old.name
     ]
-    for output, listed in zip(outputs, uses, strict=True):
-        for user, index in listed:
-            user.replace_input_with(index, output)
+    for user, index, output in uses:
+        user.replace_input_with(index, output)
     for copy in copies:
         give_provisional_name(copy, f"{stem(node) or label(copy)}/Identity")
     graph.insert_before(node, [*needed_for(b.nodes, results), *copies])

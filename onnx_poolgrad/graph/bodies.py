@@ -10,7 +10,9 @@ import onnx_ir as ir
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import discard, each_its_own, needed_for
 from onnx_poolgrad.graph.facts import Fact, fact_of
+from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.names import give_provisional_name, name_provisionally, stem
+from onnx_poolgrad.graph.nodes import detach, inner_nodes, optional_input
 from onnx_poolgrad.graph.shape_inference import assume, declare
 
 
@@ -60,6 +62,16 @@ def replay(b: Builder, body: ir.Graph, inputs: Sequence[ir.Value]) -> list[ir.Va
     copies: dict[ir.Value, ir.Value] = dict(zip(body.inputs, inputs, strict=True))
     b.nodes.extend(_copied_nodes(body, copies))
     return [copies.get(output, output) for output in body.outputs]
+
+
+def taken_branch(b: Builder, node: ir.Node) -> list[ir.Value] | None:
+    """An If's results, if its condition is known before the graph runs."""
+    if not (condition := constant_list(optional_input(node, 0))):
+        return None
+    results = replay(b, node.attributes["then_branch" if condition[0] else "else_branch"].as_graph(), [])
+    for inner in inner_nodes(node):
+        detach(inner)
+    return results
 
 
 def _described(value: ir.Value, like: ir.Value | Fact) -> ir.Value:

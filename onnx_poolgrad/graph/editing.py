@@ -75,6 +75,10 @@ class Refusals:
             raise UnsupportedError(f"{heading}:", *lines)
 
 
+def listed(outputs: Replacement) -> list[ir.Value | None]:
+    return [outputs] if isinstance(outputs, ir.Value) else list(outputs)
+
+
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
     """Pauses Python's cycle collector, which would go through a growing graph again and again."""
@@ -163,10 +167,8 @@ def mend(model: ir.Model, mends: Mends) -> bool:
     has_changed = False
     for node in [node for node in model.graph.all_nodes() if op_key(node) in mends]:
         assert node.graph is not None
-        b, before = (
-            WeightKeepingBuilder(model.opset_imports[""], label(node)),
-            (node.inputs, attributes(node)),
-        )
+        b = WeightKeepingBuilder(model.opset_imports[""], label(node))
+        before = node.inputs, attributes(node)
         mends[op_key(node)](b, node)
         node.graph.insert_before(node, b.nodes)
         has_changed |= before != (node.inputs, attributes(node))
@@ -184,7 +186,7 @@ def stand_in_for(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
     """`replace`, but the node stays in its graph, reading nothing and read by nothing."""
     graph = node.graph
     assert graph is not None
-    values = [outputs] if isinstance(outputs, ir.Value) else list(outputs)
+    values = listed(outputs)
     values += [None] * (len(node.outputs) - len(values))
     for old, new in zip(node.outputs, values, strict=False):
         if new is None and is_used(old):
@@ -192,8 +194,8 @@ def stand_in_for(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
     pairs = [(old, new) for old, new in zip(node.outputs, values, strict=False) if new and old.name]
     for (old, _), new in zip(pairs, each_its_own(builder, [new for _, new in pairs]), strict=True):
         take_over(old, new)
-    if len(builder.nodes) and (first := next((value for value in values if value), None)) is not None:
-        _inherit_description(node, first.producer(), builder)
+    if (maker := next((value.producer() for value in values if value), None)) and maker in builder.nodes:
+        _inherit_description(node, maker)
     # Constants go first, where later builders can use them too.
     graph.insert_before(graph[0], [made for made in builder.nodes if made.op_type == "Constant"])
     graph.insert_after(node, [made for made in builder.nodes if made.op_type != "Constant"])
@@ -243,10 +245,7 @@ def needed_for(nodes: Sequence[ir.Node], results: Sequence[ir.Value | None]) -> 
 
 def take_over(old: ir.Value, new: ir.Value) -> None:
     """Gives the new value the old one's name, description and readers."""
-    if not is_provisional(old):
-        new.name = old.name
-    new.doc_string = old.doc_string
-    new.metadata_props.update(old.metadata_props)
+    _inherit_description(old, new)
     assume(new, fact_of(old))
     declare(new, declared(old))
     if old.is_graph_output() and old.graph is not None:
@@ -264,9 +263,7 @@ def _replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
     graph.outputs[place], places[new] = new, place
 
 
-def _inherit_description(old: ir.Node, new: ir.Node | None, builder: Builder) -> None:
-    if new is None or new not in builder.nodes:
-        return
+def _inherit_description(old: ir.Node | ir.Value, new: ir.Node | ir.Value) -> None:
     if old.name and not is_provisional(old):
         new.name = old.name
     new.doc_string = old.doc_string

@@ -79,15 +79,11 @@ def _evaluate(node: ir.Node) -> Array | None:
 def evaluate(op: str, given: dict[str, Any], arrays: Sequence[Array | None]) -> Array | None:
     """An operator's result for these attributes and inputs, if it is small and can be told."""
     partial = [array is not None and array.dtype == object for array in arrays]
-    if op in _MOVES and (op == "Concat" or not any(partial[1:])):
-        rule = _MOVES[op]
-    elif any(partial):
-        rule = _PARTIAL.get(op, _unknown)
-    else:
-        rule = NUMPY_FORMS.get(op, _unknown)
+    is_move = op in _MOVES and (op == "Concat" or not any(partial[1:]))
+    rules = _MOVES if is_move else _PARTIAL if any(partial) else NUMPY_FORMS
     try:
         with np.errstate(all="raise"):
-            result = rule(given, *arrays)
+            result = rules[op](*arrays, **given) if op in rules else None
     except (ArithmeticError, LookupError, TypeError, ValueError):
         return None  # A faulty node is the runtime's to report, if it is ever reached.
     return None if result is None else _settled(np.asarray(result, object if any(partial) else None))
@@ -105,10 +101,8 @@ def _constant_node(node: ir.Node) -> Array | None:
     for name, value in attributes(node).items():
         if name == "value":
             return _small_array(value)
-        if name in ("value_int", "value_ints") and value is not None:
-            return _settled(np.array(value, np.int64))
-        if name in ("value_float", "value_floats") and value is not None:
-            return _settled(np.array(value, np.float32))
+        if name.startswith(("value_int", "value_float")) and value is not None:
+            return _settled(np.array(value, np.int64 if "int" in name else np.float32))
     return None
 
 
@@ -123,79 +117,37 @@ def _measure(node: ir.Node) -> Array | None:
     return _settled(np.array(dims(source.shape)[given.get("start") : given.get("end")], object))
 
 
-def _unknown(*_: Any) -> None:
-    return None
-
-
-def _axes(given: dict[str, Any], axes: Array | None = None) -> tuple[int, ...] | None:
-    listed = given.get("axes") if axes is None else axes.reshape(-1).tolist()
-    return None if listed is None else tuple(listed)
-
-
-def _concat(given: dict[str, Any], *parts: Array) -> Array:
-    return np.concatenate(parts, int(given["axis"]))
-
-
-def _gather(given: dict[str, Any], x: Array, indices: Array) -> Any:
-    return np.take(x, indices, int(given.get("axis", 0)))
-
-
-def _transpose(given: dict[str, Any], x: Array) -> Array:
-    return np.transpose(x, given.get("perm"))
-
-
-def _squeeze(given: dict[str, Any], x: Array, axes: Array | None = None) -> Array:
-    return np.squeeze(x, _axes(given, axes))
-
-
-def _unsqueeze(given: dict[str, Any], x: Array, axes: Array | None = None) -> Array:
-    return np.expand_dims(x, _axes(given, axes) or ())
-
-
-def _slice(
-    given: dict[str, Any], x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None
-) -> Array:
+def _slice(x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> Array:
     index = [slice(None)] * x.ndim
-    for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+    for i, (start, end) in enumerate(zip(map(int, starts), map(int, ends), strict=True)):
         axis, step = i if axes is None else int(axes[i]), 1 if steps is None else int(steps[i])
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
     return x[tuple(index)]
 
 
-def _reshape(given: dict[str, Any], x: Array, shape: Array) -> Array:
-    copies = not given.get("allowzero")
-    return x.reshape([x.shape[i] if size == 0 and copies else size for i, size in enumerate(shape.tolist())])
+def _reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
+    return x.reshape([size if size or allowzero else x.shape[i] for i, size in enumerate(shape.tolist())])
 
 
-def _fill(given: dict[str, Any], shape: Array) -> Array | None:
-    if math.prod(shape.tolist()) > LARGEST_TRACKED:
-        return None
-    item = given["value"].numpy().reshape(()) if "value" in given else np.float32(0)
-    return np.full(shape.tolist(), item)
+def _fill(shape: Array, value: ir.TensorProtocol | None = None) -> Array | None:
+    item = np.float32(0) if value is None else value.numpy().reshape(())
+    return None if math.prod(shape.tolist()) > LARGEST_TRACKED else np.full(shape.tolist(), item)
 
 
-def _range(given: dict[str, Any], start: Array, limit: Array, step: Array) -> Array | None:
+def _range(start: Array, limit: Array, step: Array) -> Array | None:
     if start.dtype.kind != "i" or len(range(start.item(), limit.item(), step.item())) > LARGEST_TRACKED:
         return None
     return np.arange(start.item(), limit.item(), step.item(), dtype=start.dtype)
 
 
-def _divide(given: dict[str, Any], a: Array, b: Array) -> Any:
-    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
-
-
-def _cast(given: dict[str, Any], x: Array) -> Array | None:
-    to = ir.DataType(given["to"])
+def _cast(x: Array, to: int, **_: Any) -> Array | None:
+    to = ir.DataType(to)
     is_plain = to == ir.DataType.BOOL or (to.numpy().kind in "iuf" and to.bitwidth >= 16)
     return x.astype(to.numpy()) if is_plain else None
 
 
-def _product(given: dict[str, Any], x: Array, axes: Array | None = None) -> Any:
-    return np.prod(x, keepdims=bool(given.get("keepdims", 1)), dtype=x.dtype) if x.ndim == 1 else None
-
-
-def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda given, *arrays: function(*arrays)
+def _product(x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+    return None if x.ndim != 1 or noop_with_empty_axes else np.prod(x, keepdims=bool(keepdims), dtype=x.dtype)
 
 
 def _on_known_items(function: Callable[[int, int], int | None], neutral: int) -> Callable[..., Any]:
@@ -204,53 +156,53 @@ def _on_known_items(function: Callable[[int, int], int | None], neutral: int) ->
             return function(a, b)
         return a if b == neutral else None
 
-    return lambda given, a, b: np.frompyfunc(item, 2, 1)(a.astype(object), b.astype(object))
+    return lambda a, b: np.frompyfunc(item, 2, 1)(a.astype(object), b.astype(object))
 
 
 # These only move their first input's items, so they serve partly known shapes too.
 _MOVES: dict[str, Callable[..., Any]] = {
-    "Concat": _concat,
-    "Gather": _gather,
-    "Identity": lambda given, x: x,
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Gather": lambda x, indices, *, axis=0: np.take(x, indices, axis),
+    "Identity": lambda x: x,
     "Reshape": _reshape,
     "Slice": _slice,
-    "Squeeze": _squeeze,
-    "Transpose": _transpose,
-    "Unsqueeze": _unsqueeze,
+    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(np.ravel(axes))),
+    "Transpose": lambda x, *, perm=None: np.transpose(x, perm),
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(np.ravel(axes))),
 }
 
 _PARTIAL: dict[str, Callable[..., Any]] = {
     "Add": _on_known_items(lambda a, b: a + b, 0),
-    "Cast": lambda given, x: x if given["to"] == ir.DataType.INT64 else None,
+    "Cast": lambda x, *, to, **_: x if to == ir.DataType.INT64 else None,
     "Div": _on_known_items(lambda a, b: a // b if a >= 0 and b > 0 else None, 1),
     "Mul": _on_known_items(lambda a, b: a * b, 1),
     "Sub": _on_known_items(lambda a, b: a - b, 0),
 }
 
-# Each takes the attributes, and then the inputs.
+# Each takes the inputs, and the attributes by name. One that it does not know leaves the result unknown.
 NUMPY_FORMS: dict[str, Callable[..., Any]] = {
-    "Add": _elementwise(np.add),
-    "And": _elementwise(np.logical_and),
+    "Add": np.add,
+    "And": np.logical_and,
     "Cast": _cast,
-    "Ceil": _elementwise(np.ceil),
+    "Ceil": np.ceil,
     "ConstantOfShape": _fill,
-    "Div": _divide,
-    "Equal": _elementwise(np.equal),
-    "Floor": _elementwise(np.floor),
-    "Greater": _elementwise(np.greater),
-    "GreaterOrEqual": _elementwise(np.greater_equal),
-    "Less": _elementwise(np.less),
-    "LessOrEqual": _elementwise(np.less_equal),
-    "Max": lambda given, *arrays: functools.reduce(np.maximum, arrays),
-    "Min": lambda given, *arrays: functools.reduce(np.minimum, arrays),
-    "Mod": lambda given, a, b: np.fmod(a, b) if given.get("fmod") else np.mod(a, b),
-    "Mul": _elementwise(np.multiply),
-    "Neg": _elementwise(np.negative),
-    "Not": _elementwise(np.logical_not),
-    "Or": _elementwise(np.logical_or),
+    "Div": lambda a, b: (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b,
+    "Equal": np.equal,
+    "Floor": np.floor,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Max": lambda *arrays: functools.reduce(np.maximum, arrays),
+    "Min": lambda *arrays: functools.reduce(np.minimum, arrays),
+    "Mod": lambda a, b, *, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b),
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
     "Range": _range,
     "ReduceProd": _product,
-    "Sqrt": _elementwise(np.sqrt),
-    "Sub": _elementwise(np.subtract),
-    "Where": _elementwise(np.where),
+    "Sqrt": np.sqrt,
+    "Sub": np.subtract,
+    "Where": np.where,
 }

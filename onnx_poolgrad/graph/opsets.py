@@ -6,7 +6,8 @@ weight. Here it sees one node at a time, and only those that need it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -18,14 +19,13 @@ from onnx_poolgrad.graph import bodies, known_values, traits
 from onnx_poolgrad.graph.attention import attention, changes_with_opset, rotary_embedding
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder, product
 from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.early_scans import batched_scan
-from onnx_poolgrad.graph.editing import Refusals, Replacement, replace
-from onnx_poolgrad.graph.facts import Fact, fact_of, listed_dims
-from onnx_poolgrad.graph.loops import common, item_of, stack_of
+from onnx_poolgrad.graph.editing import Form, Refusals, Replacement, Rule, as_rule, expand, replace
+from onnx_poolgrad.graph.facts import Fact, listed_dims
+from onnx_poolgrad.graph.loops import item_of
+from onnx_poolgrad.graph.names import name_provisionally
 from onnx_poolgrad.graph.nodes import (
     all_graphs,
     attributes,
-    detach,
     label,
     optional_input,
     output_is_used,
@@ -33,7 +33,14 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
     subgraphs,
 )
-from onnx_poolgrad.graph.shape_inference import ONNX_FAULTS, find_schema, node_proto, type_proto
+from onnx_poolgrad.graph.shape_inference import (
+    ONNX_FAULTS,
+    declare,
+    find_schema,
+    node_proto,
+    refresh,
+    type_proto,
+)
 
 # Attribute values that came later than their attribute, with the opset that brought each.
 _LATER_CHOICES = {
@@ -50,7 +57,7 @@ def convert_opset(model: ir.Model, target: int) -> None:
         with refusals.about(node):
             if _must_change(node, source, target):
                 builder = WeightKeepingBuilder(target, label(node))
-                replace(node, builder, _convert(builder, node, source))
+                replace(node, builder, _convert(builder, node, source) or ())
     refusals.raise_any(f"cannot convert the model from opset {source} to {target}")
     model.opset_imports[""] = target
 
@@ -73,14 +80,11 @@ def _must_change(node: ir.Node, source: int, target: int) -> bool:
         return False
     if new.deprecated or not new.min_input <= len(node.inputs) <= new.max_input:
         return True
-    dropped = [name for name in node.attributes if name not in new.attributes]
-    for name in dropped:
+    for name in node.attributes.keys() - new.attributes.keys():
         if _changes_nothing(node.attributes[name], old):
             del node.attributes[name]
     # These keep their signature but change a default or a meaning.
-    return node.op_type in ("DFT", "GridSample", "RoiAlign") or any(
-        name in node.attributes for name in dropped
-    )
+    return node.op_type in ("DFT", "GridSample", "RoiAlign") or not {*node.attributes} <= {*new.attributes}
 
 
 def _changes_nothing(attribute: ir.Attr, schema: onnx.defs.OpSchema) -> bool:
@@ -90,9 +94,9 @@ def _changes_nothing(attribute: ir.Attr, schema: onnx.defs.OpSchema) -> bool:
     return formal is not None and ir.serde.serialize_attribute(attribute) == formal.default_value
 
 
-def _convert(b: Builder, node: ir.Node, source: int) -> Replacement:
+def _convert(b: Builder, node: ir.Node, source: int) -> Replacement | None:
     if special := _special_case(node, source, b.opset):
-        return special(b, node)
+        return as_rule(special)(b, node)
     if subgraphs(node):
         raise UnsupportedError("its older form is not supported")
     if find_schema(node.op_type, b.opset) is None:
@@ -101,9 +105,9 @@ def _convert(b: Builder, node: ir.Node, source: int) -> Replacement:
         converted = onnx.version_converter.convert_version(_alone(node, source), b.opset).graph
     except (*ONNX_FAULTS, onnx.version_converter.ConvertError) as fault:
         raise UnsupportedError(str(fault).rpartition("failed: ")[2]) from fault
-    known = {tensor.name: b.constant(onnx.numpy_helper.to_array(tensor)) for tensor in converted.initializer}
-    known |= {f"input{i}": value for i, value in enumerate(node.inputs) if value is not None}
-    return _splice(b, converted.node, known, [f"output{i}" for i in range(len(node.outputs))], b.opset, {})
+    known = {f"input{i}": value for i, value in enumerate(node.inputs)}
+    results = _splice(b, ir.serde.deserialize_graph(converted), known, b.opset)
+    return [results.get(f"output{i}") for i in range(len(node.outputs))]
 
 
 def _alone(node: ir.Node, opset: int) -> onnx.ModelProto:
@@ -158,101 +162,61 @@ def spell_out(b: Builder, node: ir.Node, source: int) -> Sequence[ir.Value | Non
         text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             min(versions), proto.SerializeToString(), types
         )
-    body = onnx.FunctionProto.FromString(text)
-    given = {name: attribute.default_value for name, attribute in schema.attributes.items()}
-    given |= {attribute.name: attribute for attribute in proto.attribute}
-    known = {name: value for name, value in zip(body.input, node.inputs, strict=False) if value is not None}
-    return _splice(b, body.node, known, body.output[: len(node.outputs)], min(versions), given)
+    function = onnx.FunctionProto.FromString(text)
+    formals, made = function.output[: len(node.outputs)], {y for part in function.node for y in part.output}
+    function.output[:] = [name for name in formals if name in made]
+    body = ir.serde.deserialize_function(function).graph
+    defaults = [formal.default_value for formal in schema.attributes.values() if formal.default_value.type]
+    given = {a.name: ir.serde.deserialize_attribute(a).value for a in defaults} | attributes(node)
+    for inner in body.all_nodes():
+        for name, reference in list(inner.attributes.items()):
+            if reference.ref_attr_name in given:
+                inner.attributes.add(ir.Attr(name, reference.type, given[reference.ref_attr_name]))
+            elif reference.is_ref():
+                del inner.attributes[name]
+    results = _splice(b, body, dict(itertools.zip_longest(function.input, node.inputs)), min(versions))
+    return list(map(results.get, formals))
 
 
-def _splice(
-    b: Builder,
-    nodes: Sequence[onnx.NodeProto],
-    known: dict[str, ir.Value],
-    outputs: Sequence[str],
-    opset: int,
-    given: dict[str, onnx.AttributeProto],
-) -> list[ir.Value | None]:
-    """Builds serialised nodes of `opset`, converting them in turn. `given` resolves reference attributes."""
-    for proto in nodes:
-        if any(attribute.type == onnx.AttributeProto.GRAPH for attribute in proto.attribute):
-            known |= zip(proto.output, _splice_control_flow(b, proto, known, opset, given), strict=True)
-            continue
-        resolved = {a.name: given[a.ref_attr_name] if a.ref_attr_name else a for a in proto.attribute}
-        values = {name: ir.serde.deserialize_attribute(a).value for name, a in resolved.items() if a.type}
-        inputs = [known.get(name) for name in proto.input]
-        scratch = Builder(opset, b.scope)
-        results: Sequence[ir.Value | None] = scratch.multi(
-            proto.op_type, *inputs, outputs=len(proto.output), **values
-        )
-        if _must_change(made := scratch.nodes[-1], opset, b.opset):
-            converted = _convert(b, made, opset)
-            results = [converted] if isinstance(converted, ir.Value) else converted
-            detach(made)
-        else:
-            b.nodes.append(made)
-        known |= {name: value for name, value in zip(proto.output, results, strict=False) if name and value}
-    return [known.get(name) for name in outputs]
+def _splice(b: Builder, graph: ir.Graph, known: Mapping[Any, Any], opset: int) -> dict[Any, ir.Value]:
+    """Builds a graph of `opset` on the values that are `known` by name, and converts its nodes in turn."""
+    graph.inputs[:] = [x for x in (*graph.inputs, *graph.initializers.values()) if x.name in known]
+    inner = Builder(opset)
+    copy = bodies.as_body(inner, [], bodies.replay(inner, graph, [known[x.name] for x in graph.inputs]))
+    alone, copy.opset_imports[""] = ir.Model(copy, ir_version=onnx.IR_VERSION), opset
+
+    def rule_for(node: ir.Node) -> Rule | None:
+        name_provisionally(node, b.scope)
+        for output in node.outputs:
+            declare(output, Fact())
+        refresh(node, alone)
+        return bodies.taken_branch if node.op_type == "If" else None
+
+    expand(copy, opset, rule_for, Refusals())
+    convert_opset(alone, b.opset)
+    nodes, outputs = list(copy), list(copy.outputs)
+    copy.outputs.clear()
+    copy.remove(nodes)
+    b.nodes += nodes
+    return {formal.name: output for formal, output in zip(graph.outputs, outputs, strict=True)}
 
 
-def _splice_control_flow(
-    b: Builder,
-    proto: onnx.NodeProto,
-    known: dict[str, ir.Value],
-    opset: int,
-    given: dict[str, onnx.AttributeProto],
-) -> Sequence[ir.Value]:
-    """An If, or a Scan along the first axis, which is what definitions use."""
-    settings = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}
-    operands = [known[name] for name in proto.input if name]
-
-    def results_of(
-        builder: Builder, body: onnx.GraphProto, inputs: Sequence[ir.Value] = ()
-    ) -> list[ir.Value]:
-        visible = known | {formal.name: value for formal, value in zip(body.input, inputs, strict=True)}
-        return list(
-            filter(None, _splice(builder, body.node, visible, [y.name for y in body.output], opset, given))
-        )
-
-    def built(name: str, facts: Sequence[Fact] = ()) -> ir.Graph:
-        inner = bodies.inner_builder(b)
-        inputs = [bodies.body_input(inner, fact) for fact in facts]
-        return bodies.as_body(inner, inputs, results_of(inner, settings[name], inputs))
-
-    if proto.op_type == "If" and (condition := known_values.constant_list(operands[0])):
-        return results_of(b, settings["then_branch" if condition[0] else "else_branch"])
-    if proto.op_type == "If":
-        branches = {name: built(name) for name in settings}
-        pairs = zip(*(branch.outputs for branch in branches.values()), strict=True)
-        return bodies.control_flow(
-            b, "If", operands, [common(*map(fact_of, pair)) for pair in pairs], **branches
-        )
-    count = settings.get("num_scan_inputs")
-    if not count or any(
-        any(value) for name, value in settings.items() if name.endswith(("axes", "directions"))
-    ):
-        raise UnsupportedError(f"its definition has a kind of {proto.op_type} that cannot be spelt out")
-    states, length = list(map(fact_of, operands[:-count])), (fact_of(operands[-1]).dims or [None])[0]
-    body = built("body", [*states, *map(item_of, operands[-count:])])
-    stacked = [stack_of(piece, length) for piece in body.outputs[len(states) :]]
-    return bodies.control_flow(b, "Scan", operands, [*states, *stacked], body=body, num_scan_inputs=count)
-
-
-def _special_case(
-    node: ir.Node, source: int, target: int
-) -> Callable[[Builder, ir.Node], Replacement] | None:
+def _special_case(node: ir.Node, source: int, target: int) -> Form | None:
     """Our own conversion, where onnx's is missing or changes the result."""
     op = node.op_type
     if op in (*traits.SOFTMAXES, "Hardmax") and source < 13:
         return _flattening_softmax
     if op == "Upsample" or (op == "Resize" and source < 11):
         return _early_resize
-    if op in ("Clip", "Pad") and source < 11:
-        return _early_clip if op == "Clip" else _early_pad
+    # onnx's converter makes Clip's bounds and Pad's value float32, whatever X is.
+    if op == "Clip" and source < 11:
+        return lambda b, x, *, min=None, max=None: b.Clip(x, min, max)
+    if op == "Pad" and source < 11:
+        return _early_pad
     if op == "Pad" and target < 18 and len(node.inputs) > 3:
         return _pad_of_all_axes
     if op == "Scan" and source < 9:
-        return batched_scan
+        return _batched_scan
     if op == "Dropout" and source < 12:
         return _early_dropout
     if op == "Reshape" and target < 14 and "allowzero" in node.attributes:
@@ -270,11 +234,11 @@ def _special_case(
     if op == "Split" and (source < 18) != (target < 18) and optional_input(node, 1) is None:
         return None if "split" in node.attributes else _even_split
     if op == "Shape" and target < 15 and {"start", "end"} & node.attributes.keys():
-        return _shape_slice
+        return lambda b, x, *, start=0, end=2**62: b.Slice(b.Shape(x), [start], [end])
     if op in ("Expm1", "Log1p") and find_schema(op, target) is None:
         return _near_zero
     if op == "CastLike" and target < 15:
-        return lambda b, node: b.cast_like(*required_inputs(node, 2))
+        return Builder.cast_like
     return None
 
 
@@ -311,15 +275,10 @@ def _early_resize(b: Builder, node: ir.Node) -> ir.Value:
     return b.Resize(shrunk, None, b.Max(scales, 1), nearest_mode="floor", **settings)
 
 
-def _early_clip(b: Builder, node: ir.Node) -> ir.Value:
-    """onnx's converter makes the bounds float32, whatever X is. So it does with Pad's value."""
-    return b.Clip(node.inputs[0], attributes(node).get("min"), attributes(node).get("max"))
-
-
-def _early_pad(b: Builder, node: ir.Node) -> ir.Value:
-    given = attributes(node)
-    pads = given.get("pads", given.get("paddings"))
-    return b.Pad(node.inputs[0], pads and list(pads), given.get("value") or None, mode=given.get("mode"))
+def _early_pad(
+    b: Builder, x: ir.Value, *, value: float = 0, mode: str | None = None, **given: Any
+) -> ir.Value:
+    return b.Pad(x, given.get("pads", given.get("paddings")), value or None, mode=mode)
 
 
 def _pad_of_all_axes(b: Builder, node: ir.Node) -> ir.Value:
@@ -382,6 +341,12 @@ def _even_split(b: Builder, node: ir.Node) -> Replacement:
     return b.multi("Split", x, [*[chunk] * (parts - 1), size - chunk * (parts - 1)], outputs=parts, axis=axis)
 
 
-def _shape_slice(b: Builder, node: ir.Node) -> ir.Value:
-    given = attributes(node)
-    return b.Slice(b.Shape(node.inputs[0]), [given.get("start", 0)], [given.get("end", 2**62)])
+def _batched_scan(b: Builder, node: ir.Node) -> list[ir.Value]:
+    """In opset 8 all its inputs and outputs began with a batch axis, which another Scan now goes through."""
+    if optional_input(node, 0) is not None:
+        raise UnsupportedError("later opsets have no Scan with sequence_lens")
+    inner, given, operands = bodies.inner_builder(b), attributes(node), list(filter(None, node.inputs))
+    given["scan_input_directions"] = given.pop("directions", None)
+    entries, unknown = [bodies.body_input(inner, item_of(x)) for x in operands], [Fact()] * len(node.outputs)
+    body = bodies.as_body(inner, entries, bodies.control_flow(inner, "Scan", entries, unknown, **given))
+    return bodies.control_flow(b, "Scan", operands, unknown, body=body, num_scan_inputs=len(operands))

@@ -3,33 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable
 
 import onnx_ir as ir
 
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.editing import Replacement, Rule, discard, needed_for
+from onnx_poolgrad.graph.editing import Replacement, Rule, discard, listed, needed_for
 from onnx_poolgrad.graph.facts import Dim, Fact, fact_of
 from onnx_poolgrad.graph.names import name_provisionally, stem
 from onnx_poolgrad.graph.node_signatures import MOST_REMEMBERED, renamed, signature
 from onnx_poolgrad.graph.nodes import is_used, subgraphs, transposition
 from onnx_poolgrad.graph.shape_inference import assume, declare
 
-
-class _Step(NamedTuple):
-    """A node whose inputs are places in the list of values so far."""
-
-    domain: str
-    op_type: str
-    inputs: list[int]
-    attributes: list[ir.Attr]
-    facts: list[Fact]
-    scope: str
-
-
-_Form = tuple[list[_Step | known_values.Array], list[int]]
+_Form = tuple[ir.Graph, list[bool], dict[Dim, Dim]]
+"""A copy of the first node's form, which of its outputs that gives, and the aliases of its symbols."""
 
 
 @functools.cache
@@ -55,49 +43,36 @@ def reusing(rule: Rule) -> Rule:
                     return rule(b, node)
                 if len(forms) >= MOST_REMEMBERED:
                     forms.clear()
-                forms[key] = _recorded(
-                    scratch, node, [outputs] if isinstance(outputs, ir.Value) else outputs, aliases
-                )
+                given = listed(outputs)
+                inputs, results = (list(filter(None, values)) for values in (node.inputs, given))
+                view = ir.GraphView(inputs, results, nodes=needed_for(scratch.nodes, results))
+                forms[key] = view.clone(), list(map(bool, given)), aliases
+                for x in forms[key][0].inputs:
+                    x.const_value = None  # It would outlive its model.
             finally:
                 discard(scratch)
-        return _copied(b, node, forms[key], {alias: symbol for symbol, alias in aliases.items()})
+        return _copied(b, node, forms[key], aliases)
 
     return apply
 
 
-def _recorded(
-    b: Builder, node: ir.Node, outputs: Sequence[ir.Value | None], aliases: dict[Dim, Dim]
-) -> _Form:
-    places: dict[ir.Value | None, int] = {value: index for index, value in enumerate([None, *node.inputs])}
-    count, steps = 1 + len(node.inputs), list[_Step | known_values.Array]()
-    for made in needed_for(b.nodes, outputs):
-        if made.op_type == "Constant":
-            steps.append(made.attributes["value"].as_tensor().numpy())
-        else:
-            inputs, scope = [places[value] for value in made.inputs], stem(made).rpartition("/")[0]
-            facts = [renamed(fact_of(output), aliases) for output in made.outputs]
-            steps.append(
-                _Step(made.domain, made.op_type, inputs, list(made.attributes.values()), facts, scope)
-            )
-        places.update((output, count + index) for index, output in enumerate(made.outputs))
-        count += len(made.outputs)
-    return steps, [places[value] for value in outputs]
-
-
-def _copied(b: Builder, node: ir.Node, form: _Form, symbols: dict[Dim, Dim]) -> Replacement:
-    values = [None, *node.inputs]
-    for step in form[0]:
-        if not isinstance(step, _Step):
-            values.append(b.constant(step))
+def _copied(b: Builder, node: ir.Node, form: _Form, aliases: dict[Dim, Dim]) -> Replacement:
+    graph, gives, first_aliases = form
+    symbols = dict(zip(first_aliases, aliases, strict=True))
+    copies = dict(zip(graph.inputs, filter(None, node.inputs), strict=True))
+    for step in graph:
+        if step.op_type == "Constant":
+            copies[step.outputs[0]] = b.constant(step.attributes["value"].as_tensor().numpy())
             continue
-        inputs = [values[index] for index in step.inputs]
-        made = ir.Node(step.domain, step.op_type, inputs, step.attributes, num_outputs=len(step.facts))
-        name_provisionally(made, b.scope + step.scope)
-        for output, fact in zip(made.outputs, step.facts, strict=True):
+        inputs = [x and copies[x] for x in step.inputs]
+        made = ir.Node(step.domain, step.op_type, inputs, step.attributes, num_outputs=len(step.outputs))
+        name_provisionally(made, b.scope + stem(step).rpartition("/")[0])
+        for first, output in zip(step.outputs, made.outputs, strict=True):
             declare(output, Fact())
-            assume(output, renamed(fact, symbols))
-        if step.facts[0].dtype == ir.DataType.INT64:
+            assume(output, renamed(fact_of(first), symbols))
+            copies[first] = output
+        if made.outputs[0].dtype == ir.DataType.INT64:
             known_values.track(made)
         b.nodes.append(made)
-        values.extend(made.outputs)
-    return [values[index] for index in form[1]]
+    results = iter(graph.outputs)
+    return [copies[next(results)] if is_given else None for is_given in gives]

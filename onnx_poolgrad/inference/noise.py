@@ -145,7 +145,7 @@ def _followed(node: ir.Node, known: dict[ir.Value | None, _Noisy]) -> _Noisy | N
     def at(signal: int) -> Array:
         given = (item.offset + (0 if item.gain is None else item.gain * signal) for item in operands)
         with np.errstate(all="ignore"):
-            return np.broadcast_to(1.0 * NUMPY_FORMS[node.op_type]({}, *given), _QUANTILES)
+            return np.broadcast_to(1.0 * NUMPY_FORMS[node.op_type](*given), _QUANTILES)
 
     return _Noisy(draw, at(0), at(1) - at(0), signals.pop()) if signals else _Noisy(draw, at(0))
 

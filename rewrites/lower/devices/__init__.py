@@ -13,7 +13,7 @@ from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import known_values
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, first_of, listed
 from onnx_poolgrad.graph.nodes import subgraphs
 from onnx_poolgrad.graph.opsets import convert_opset
 from onnx_poolgrad.graph.shape_inference import refresh
@@ -34,12 +34,8 @@ def fit_to_device(model: ir.Model, engine: Engine, options: RewriteOptions, refu
 
     def rule_for(node: ir.Node) -> Rule | None:
         # A node that was folded or unrolled may have settled sizes.
-        if (
-            is_static(*node.inputs)
-            and not is_static(*node.outputs)
-            and not node.domain
-            and not subgraphs(node)
-        ):
+        is_settled = is_static(*node.inputs) and not is_static(*node.outputs)
+        if is_settled and not node.domain and not subgraphs(node):
             refresh(node, model)
         known_values.track(node)
         placement.track(node)
@@ -72,11 +68,8 @@ def _as_nothing(b: Builder, node: ir.Node) -> Replacement:
 
 
 def _other_form(b: Builder, node: ir.Node) -> Replacement | None:
-    assert _FORMS is not None
-    if (results := _FORMS(b, node)) is not None:
-        for old, new in zip(
-            node.outputs, [results] if isinstance(results, ir.Value) else results, strict=False
-        ):
-            if new is not None:
-                ranges.promise(new, ranges.of(old))
+    results = _FORMS and _FORMS(b, node)
+    for old, new in zip(node.outputs, listed(results or ()), strict=False):
+        if new is not None:
+            ranges.promise(new, ranges.of(old))
     return results

@@ -7,7 +7,7 @@ import functools
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand
+from onnx_poolgrad.graph.editing import Refusals, Replacement, Rule, expand, listed
 from onnx_poolgrad.graph.nodes import is_used, subgraphs
 from onnx_poolgrad.graph.shape_inference import refresh
 from onnx_poolgrad.rewrites.read.dialects import aten, ort_training, tensorflow
@@ -45,8 +45,7 @@ def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -
 def _read(rule: Rule, b: Builder, node: ir.Node) -> Replacement | None:
     outputs = rule(b, node)
     # Only its rank was known, and the symbols made up for that would displace the new ones.
-    values = [outputs] if isinstance(outputs, ir.Value) else outputs or ()
-    for old, new in zip(node.outputs, values, strict=False):
+    for old, new in zip(node.outputs, listed(outputs or ()), strict=False):
         if new is not None and new.shape is not None:
             old.shape = None
     return outputs
