@@ -22,26 +22,14 @@ def spell_out_batch_norms(model: ir.Model, kept: Collection[ir.Value]) -> None:
     opset, refusals = model.opset_imports[""], Refusals()
     for node in list(filter(uses_batch_statistics, model.graph.all_nodes())):
         with refusals.about(node):
-            _spell_out(_copied(node, opset) if any(y in kept for y in node.outputs) else node, opset)
+            is_kept = any(y in kept for y in node.outputs)
+            b = WeightKeepingBuilder(opset, stem(node) or label(node), graph=None if is_kept else node.graph)
+            outputs = batch_norm_in_training(b, node)
+            for made in b.nodes:
+                made.meta.update(node.meta)  # such as a doubt about its gradient
+                made.metadata_props.update(node.metadata_props if outputs[0] in made.outputs else {})
+            (hand_over_outputs if is_kept else replace)(node, b, outputs)
     refusals.raise_any("cannot differentiate the model")
-
-
-def _spell_out(node: ir.Node, opset: int) -> None:
-    b = WeightKeepingBuilder(opset, stem(node) or label(node), graph=node.graph)
-    outputs = batch_norm_in_training(b, node)
-    for made in b.nodes:
-        made.meta.update(node.meta)  # such as a doubt about its gradient
-    replace(node, b, outputs)
-
-
-def _copied(node: ir.Node, opset: int) -> ir.Node:
-    """Puts a copy in the node's place, whose results reach the node's values through Identity nodes."""
-    b = Builder(opset, stem(node) or label(node))
-    outputs, (copy,) = b.copy(node, *node.inputs), b.nodes
-    copy.meta.update(node.meta)
-    copy.metadata_props.update(node.metadata_props)
-    hand_over_outputs(node, b, outputs)
-    return copy
 
 
 def batch_norm_in_training(b: Builder, node: ir.Node) -> Sequence[ir.Value]:

@@ -11,11 +11,10 @@ from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.detaching import refuse_doubts
 from onnx_poolgrad.autodiff.finite_gradients import mark_finite_gradients
 from onnx_poolgrad.autodiff.forward import simplify_forward
-from onnx_poolgrad.autodiff.fused_nodes import expand_defined_nodes
+from onnx_poolgrad.autodiff.fused_nodes import expand_defined_nodes, open_recurrent_layers
 from onnx_poolgrad.autodiff.held_draws import hold_draws
 from onnx_poolgrad.autodiff.quantized import gradient_type
 from onnx_poolgrad.autodiff.reach import Source, find_dependents, sources
-from onnx_poolgrad.autodiff.recurrent_layers import open_recurrent_layers
 from onnx_poolgrad.autodiff.registry import Backward, entry_for
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
 from onnx_poolgrad.autodiff.sums import added, is_sequence

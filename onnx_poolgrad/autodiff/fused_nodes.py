@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import hand_over_outputs
-from onnx_poolgrad.autodiff.reach import sources
+from onnx_poolgrad.autodiff.reach import find_dependents, find_reached, sources
 from onnx_poolgrad.autodiff.registry import RULES, Definition, Forward
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import Refusals, discard
+from onnx_poolgrad.graph.facts import is_float
 from onnx_poolgrad.graph.names import stem
 from onnx_poolgrad.graph.nodes import is_used, label, op_key, subgraphs
 from onnx_poolgrad.graph.opsets import OWN_DEFINITIONS, has_definition, spell_out
 from onnx_poolgrad.graph.padding_masks import GROUPED_ATTENTION
 from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.operators.recurrent.layers import LAYERS, recurrent_layer
 
 _MAY_DIFFER_FROM_KERNEL = {GROUPED_ATTENTION, *(("", op) for op in OWN_DEFINITIONS)}
 
@@ -47,8 +49,22 @@ def expand_defined_nodes(model: ir.Model, kept: set[ir.Value]) -> None:
         if (entry := RULES.get(op_key(node))) is not None:
             if entry.expansion is not None and not entry.runs_whole:
                 put_definition_in_place(model, node, entry.expansion, kept)
-        elif not node.domain and _passes_gradients(node) and has_definition(node.op_type):
+        elif not node.domain and has_definition(node.op_type) and _passes_gradients(node):
             put_definition_in_place(model, node, as_onnx_defines, kept)
+
+
+def as_recurrences(b: Builder, n: Forward) -> list[ir.Value]:
+    return recurrent_layer(b, n.node.op_type, n.inputs, n.attributes)
+
+
+def open_recurrent_layers(model: ir.Model, ends: Collection[ir.Value], wrt: Collection[ir.Value]) -> None:
+    """Has the layers that a gradient passes keep their gates, so that none runs twice."""
+    graph = model.graph
+    layers = [n for n in graph if not n.domain and n.op_type in LAYERS and not RULES[op_key(n)].is_users]
+    passed = find_dependents(graph, wrt) & find_reached(graph, ends) if layers else set()
+    for node in layers:
+        if not passed.isdisjoint(node.outputs):
+            put_definition_in_place(model, node, as_recurrences, {*ends, *wrt})
 
 
 def compute_as_in_training(forward: ir.Model) -> None:
@@ -62,8 +78,7 @@ def compute_as_in_training(forward: ir.Model) -> None:
 
 
 def _passes_gradients(node: ir.Node) -> bool:
-    gives_floats = any(y.dtype is not None and y.dtype.is_floating_point() for y in node.outputs)
-    return gives_floats and not subgraphs(node) and any(sources(node))
+    return any(map(is_float, node.outputs)) and not subgraphs(node) and any(sources(node))
 
 
 def put_definition_in_place(

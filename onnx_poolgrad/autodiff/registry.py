@@ -114,6 +114,11 @@ def rule(*op_types: str, domain: str = "", **fields: Any) -> Callable[[Rule], Ru
     return enter
 
 
+def rules(*, broadcasts: bool = False, **by_op_type: Rule) -> None:
+    """Enters rules that are one formula each."""
+    RULES.update({("", op_type): Entry(formula, broadcasts) for op_type, formula in by_op_type.items()})
+
+
 def general_rule(applies: _Condition) -> Callable[[Rule], Rule]:
     """Enters a rule for the nodes of any op that meet a condition, given the op's own entry."""
 

@@ -14,10 +14,12 @@ from onnx_poolgrad.graph.nodes import (
     label,
     optional_input,
     output_is_used,
+    rank_of,
     required_inputs,
 )
 from onnx_poolgrad.graph.opsets import training_batch_norm
 from onnx_poolgrad.graph.pytorch_calls import CALL_KEY, Call, call_of
+from onnx_poolgrad.graph.walking import leads_to
 
 _IN_TRAINING = ("_native_batch_norm_legit_functional", "_native_batch_norm_legit")
 
@@ -53,16 +55,13 @@ def smoothed_cross_entropy(
 ) -> ir.Value:
     """SoftmaxCrossEntropyLoss with PyTorch's label smoothing."""
     log_probabilities, classes = b.LogSoftmax(scores, axis=1), b.size(scores, 1)
-    weighted = log_probabilities
-    if weights is not None:
-        weighted = b.Mul(weighted, b.reshape(weights, [-1, *[1] * (len(b.sizes(scores)) - 2)]))
-    spread = b.Mul(
-        b.reduce("ReduceSum", weighted, [1], keepdims=True), b.Div(smoothing, b.scalar(classes, scores))
-    )
+    by_class = weights and b.reshape(weights, [-1, *[1] * (rank_of(scores) - 2)])
+    weighted = log_probabilities if by_class is None else b.Mul(log_probabilities, by_class)
+    total = b.reduce("ReduceSum", weighted, [1], keepdims=True)
+    spread = b.Mul(total, b.Div(smoothing, b.scalar(classes, scores)))
     # The loss multiplies by the label's weight, which the share of all classes must not get twice.
     if weights is not None:
-        per_class = b.reshape(b.Max(weights, 1e-20), [-1, *[1] * (len(b.sizes(scores)) - 2)])
-        spread, weights = b.Div(spread, per_class), b.Max(weights, 1e-20)
+        spread, weights = b.Div(spread, b.Max(by_class, 1e-20)), b.Max(weights, 1e-20)
     blended = b.Add(b.Mul(log_probabilities, 1 - smoothing), spread)
     return b.NegativeLogLikelihoodLoss(blended, labels, weights, **settings)
 
@@ -86,7 +85,8 @@ def _attention_dropout(b: Builder, node: ir.Node, call: Call, is_written: bool) 
     ratio = b.constant(float(call.argument(4, "dropout_p")))
     if node.op_type == "Dropout" and optional_input(node, 2) is None:
         return b.Dropout(node.inputs[0], ratio, b.constant(True))
-    if is_written or _leads_to_dropout(node):
+    # In a model that has been restored already, the Dropout has no note.
+    if is_written or leads_to(node.outputs[0], "Dropout", ("Cast", "Where")):
         return None
     if node.op_type == "Softmax":
         return b.Dropout(b.Softmax(*node.inputs, **attributes(node)), ratio, b.constant(True))
@@ -105,11 +105,3 @@ def _is_traced_attention_dropout(model: ir.Model, node: ir.Node) -> bool:
     is_idle = len(node.inputs) == 2 and not output_is_used(node, 1)
     # A Where zeroes the rows that are wholly masked.
     return is_idle and bool(match(past(op.Where(ANY, ANY, "x"), op.Softmax()), node.inputs[0]))
-
-
-def _leads_to_dropout(node: ir.Node) -> bool:
-    """As in a model that has been restored already, where the Dropout has no note."""
-    return any(
-        reader.op_type == "Dropout" or (reader.op_type in ("Cast", "Where") and _leads_to_dropout(reader))
-        for reader in node.outputs[0].consumers()
-    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -64,3 +64,10 @@ def uses_past(
         elif node not in seen:
             seen.add(node)
             pending.extend(use for output in node.outputs for use in output.uses())
+
+
+def leads_to(value: ir.Value, op_type: str, passed: Collection[str]) -> bool:
+    """Whether such a node reads the value, perhaps after some of the `passed` types."""
+    return any(
+        node.op_type == op_type for node, _ in uses_past(value.uses(), lambda n, _: n.op_type in passed)
+    )

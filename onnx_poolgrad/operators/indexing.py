@@ -108,7 +108,7 @@ def _summed_by_index(b: Builder, dy: ir.Value, indices: ir.Value, x_shape: ir.Va
 
 
 def gather_nd_gradient(
-    b: Builder, dy: ir.Value, indices: ir.Value, x_shape: ir.Value, batch_dims: int
+    b: Builder, x_shape: ir.Value, indices: ir.Value, dy: ir.Value, *, batch_dims: int = 0, **_: object
 ) -> ir.Value:
     """As a Gather of rows from a matrix: the same GatherND on row numbers tells which."""
     if not isinstance(depth := b.size(indices, rank_of(indices) - 1), int):
@@ -133,6 +133,14 @@ def embedding_shares(
         uses = gather_gradient(b, b.Expand(b.constant_like(1, dy), b.shape(rows)), rows, b.vector([count]))
         dy = b.Div(dy, b.Unsqueeze(b.Gather(uses, rows), [-1]))
     return dy
+
+
+def space_to_depth(b: Builder, x: ir.Value, *, blocksize: int, mode: str = "DCR") -> ir.Value:
+    (batch, channels, height, width), block = b.sizes(x, 4), blocksize
+    blocks = b.reshape(x, [batch, channels, height // block, block, width // block, block])
+    order = [0, 1, 3, 5, 2, 4] if mode == "CRD" else [0, 3, 5, 1, 2, 4]
+    sizes = [batch, product([channels, block, block]), height // block, width // block]
+    return b.reshape(b.Transpose(blocks, perm=order), sizes)
 
 
 def _table_gradient(b: Builder, node: ir.Node) -> ir.Value:

@@ -42,9 +42,8 @@ class Norm:
             if axis < len(sizes) - 1:
                 x = b.reshape(x, [*sizes[:axis], product(sizes[axis:])])
                 scale, bias = (v and b.Reshape(v, [-1]) for v in (scale, bias))
-            return cls(
-                x, scale, bias, {"over": "last" if node.op_type == "LayerNormalization" else "rms"}, epsilon
-            )
+            over = "last" if node.op_type == "LayerNormalization" else "rms"
+            return cls(x, scale, bias, {"over": over}, epsilon)
         x = b.Unsqueeze(x, [1]) if rank_of(x) == 1 else x
         if node.op_type.startswith("BatchNorm"):
             mean, variance = statistics[:2]
@@ -52,14 +51,11 @@ class Norm:
             fixed = [mean, b.Div(1, b.Sqrt(b.Add(variance, epsilon)))] if mean and is_frozen else []
             return cls(x, scale, bias, channels_first(x), epsilon, fixed)
         assert scale is not None
-        groups = given.get("num_groups") or next(
-            (n for n in (b.size(x, 1), b.size(scale, 0)) if isinstance(n, int)), None
-        )
-        if groups is None:
+        counts = given.get("num_groups"), b.size(x, 1), b.size(scale, 0)
+        if (groups := next((count for count in counts if isinstance(count, int) and count), None)) is None:
             batch, channels, *spatial = b.sizes(x)  # Each plane is a row, and the weights come after.
-            return cls(
-                b.reshape(x, [batch, channels, product(spatial)]), None, None, {"over": "last"}, epsilon
-            )
+            rows = b.reshape(x, [batch, channels, product(spatial)])
+            return cls(rows, None, None, {"over": "last"}, epsilon)
         if node.op_type == "GroupNormalization" and b.opset < 21:  # A group had one scale.
             spread = [groups, b.size(x, 1) // groups]
             scale, bias = (b.Reshape(b.Expand(b.Unsqueeze(v, [1]), spread), [-1]) for v in (scale, bias))
@@ -71,23 +67,27 @@ class Norm:
             b, self.x, self.scale, self.bias, *self.given, epsilon=self.epsilon, **self.settings
         )
 
-    def gradients(self, b: Builder, dy: ir.Value, *statistics: ir.Value) -> tuple[ir.Value, ...]:
-        """Without the forward node's mean and inverse deviation, they are computed again."""
-        dy = like(b, dy, self.x)
-        statistics = statistics or tuple(self.given) or self.forward(b)[1:3]
+    def gradients(self, b: Builder, dy: ir.Value) -> tuple[ir.Value, ...]:
+        """Unless the mean and the inverse deviation are given, they are computed again."""
+        dy, statistics = like(b, dy, self.x), self.given or self.forward(b)[1:3]
         return normalization_gradients(
             b, dy, self.x, self.scale, *statistics, frozen=bool(self.given) or None, **self.settings
         )
 
 
 def layer_norm(b: Builder, node: ir.Node) -> list[ir.Value]:
+    """Y, the mean and the inverse deviation. It serves RMS and instance norms too."""
     (x, scale), bias, norm = required_inputs(node, 2), optional_input(node, 2), Norm.of(b, node)
-    y, mean, inverse, _ = norm.forward(b)
-    y = like(b, y, x)
+    (y, *statistics, _), sizes = norm.forward(b), b.sizes(x)
+    axis = 2 if node.op_type == "InstanceNormalization" else attributes(node).get("axis", -1)
+    kept = [*sizes[:axis], *[1] * len(sizes[axis:])]
     if norm.scale is None:
-        y = b.Mul(y, scale) if bias is None else b.Add(b.Mul(y, scale), bias)
-    sizes, axis = b.sizes(x), attributes(node).get("axis", -1)
-    return [y, *(b.reshape(value, [*sizes[:axis], *[1] * len(sizes[axis:])]) for value in (mean, inverse))]
+        y = b.shaped_like(b.reshape(y, b.shape(x)), x)
+        for op_type, weight in (("Mul", scale), ("Add", bias)):
+            if weight and node.op_type == "InstanceNormalization":
+                weight = b.reshape(weight, kept[1:])
+            y = y if weight is None else b.op(op_type, y, b.cast_like(weight, y))
+    return [like(b, y, x), *(b.reshape(value, kept) for value in statistics)]
 
 
 def stored_norm_gradients(

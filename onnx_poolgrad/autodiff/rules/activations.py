@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import demand_output
-from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule, rules
 from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
@@ -17,6 +17,7 @@ from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.known_values import constant
 from onnx_poolgrad.graph.matching import single_number
 from onnx_poolgrad.graph.nodes import attributes
+from onnx_poolgrad.graph.walking import leads_to
 from onnx_poolgrad.operators.activations import activation_gradient
 
 FROM_RESULT: dict[str, Callable[[Builder, ir.Value, ir.Value], ir.Value]] = {
@@ -24,7 +25,15 @@ FROM_RESULT: dict[str, Callable[[Builder, ir.Value, ir.Value], ir.Value]] = {
     "Sigmoid": lambda b, dy, y: b.Mul(dy, b.Mul(y, b.Sub(1, y))),
     "Tanh": lambda b, dy, y: b.Mul(dy, b.Sub(1, b.Mul(y, y))),
 }
-rule(*FROM_RESULT)(lambda b, n: FROM_RESULT[n.node.op_type](b, n.dy, n.y))
+rules(
+    **dict.fromkeys(FROM_RESULT, lambda b, n: FROM_RESULT[n.node.op_type](b, n.dy, n.y)),
+    HardSwish=lambda b, n: activation_gradient(b, n.dy, n.x, activation="hard_swish"),
+    Shrink=lambda b, n: _where_true(b, b.Greater(b.Abs(n.x), n.attributes.get("lambd", 0.5)), n.dy),
+    # onnxruntime's Sigmoid has an absolute error, which would swamp the tiny slope far to the left.
+    Softplus=lambda b, n: b.Div(n.dy, b.Add(b.Exp(b.Neg(n.x)), 1)),
+    Softsign=lambda b, n: b.Div(n.dy, b.Mul(root := b.Add(b.Abs(n.x), 1), root)),
+    ThresholdedRelu=lambda b, n: _where_true(b, b.Greater(n.x, n.attributes.get("alpha", 1.0)), n.dy),
+)
 
 
 def _where_positive(b: Builder, level: ir.Value, gradient: ir.Value) -> ir.Value:
@@ -55,16 +64,6 @@ def _by_sign(b: Builder, x: ir.Value, above: float, below: ir.Value) -> ir.Value
     return b.Add(scaled(b, is_above, above), b.Mul(b.Sub(1, is_above), below))
 
 
-@rule("ThresholdedRelu")
-def _thresholded_relu(b: Builder, n: Backward) -> Gradients:
-    return _where_true(b, b.Greater(n.x, n.attributes.get("alpha", 1.0)), n.dy)
-
-
-@rule("Shrink")
-def _shrink(b: Builder, n: Backward) -> Gradients:
-    return _where_true(b, b.Greater(b.Abs(n.x), n.attributes.get("lambd", 0.5)), n.dy)
-
-
 @rule("Clip", broadcasts=True, settings=[1, 2])
 def _clip(b: Builder, n: Backward) -> Gradients:
     """An input on a bound passes its gradient, as in clamp, unless the node is ReLU6 or hardtanh."""
@@ -86,13 +85,7 @@ def _clip(b: Builder, n: Backward) -> Gradients:
 
 @rule("HardSigmoid")
 def _hard_sigmoid(b: Builder, n: Backward) -> Gradients:
-    slope = n.attributes.get("alpha", 0.2)
-    return _where_positive(b, b.Mul(n.y, b.Sub(1, n.y)), scaled(b, n.dy, slope))
-
-
-@rule("HardSwish")
-def _hard_swish(b: Builder, n: Backward) -> Gradients:
-    return activation_gradient(b, n.dy, n.x, activation="hard_swish")
+    return _where_positive(b, b.Mul(n.y, b.Sub(1, n.y)), scaled(b, n.dy, n.attributes.get("alpha", 0.2)))
 
 
 @rule("Activation", domain=DOMAIN)
@@ -109,18 +102,6 @@ def _exponential_linear(b: Builder, n: Backward) -> Gradients:
     width = alpha if n.node.op_type == "Celu" else 1.0
     below = scaled(b, b.Exp(scaled(b, b.Min(n.x, 0), 1 / width)), gamma * alpha / width)
     return b.Mul(n.dy, below if alpha == width else _by_sign(b, n.x, gamma, below))
-
-
-@rule("Softplus")
-def _softplus(b: Builder, n: Backward) -> Gradients:
-    # onnxruntime's Sigmoid has an absolute error, which would swamp the tiny slope far to the left.
-    return b.Div(n.dy, b.Add(b.Exp(b.Neg(n.x)), 1))
-
-
-@rule("Softsign")
-def _softsign(b: Builder, n: Backward) -> Gradients:
-    denominator = b.Add(b.Abs(n.x), 1)
-    return b.Div(n.dy, b.Mul(denominator, denominator))
 
 
 @rule("Mish")
@@ -150,9 +131,9 @@ def _smooth(b: Builder, n: Backward) -> Gradients:
 
 @rule("Softmax", "LogSoftmax")
 def _softmax(b: Builder, n: Backward) -> Gradients:
-    y = n.y
-    if n.node.op_type == "Softmax" and _is_guarded(y):
-        y = drop(b, b.IsNaN(y), y)
+    # A Where may replace the NaN of a wholly masked row, which must then not reach the gradient.
+    is_guarded = n.node.op_type == "Softmax" and leads_to(n.y, "Where", ("Cast", "Dropout", "Identity"))
+    y = drop(b, b.IsNaN(n.y), n.y) if is_guarded else n.y
     return softmax_gradient(b, n.node.op_type, n.dy, y, n.attributes.get("axis", -1))
 
 
@@ -160,15 +141,6 @@ def softmax_gradient(b: Builder, op_type: str, dy: ir.Value, y: ir.Value, axis: 
     if op_type == "LogSoftmax":
         return b.Sub(dy, b.Mul(b.Exp(y), b.reduce("ReduceSum", dy, [axis], keepdims=True)))
     return b.Mul(y, b.Sub(dy, b.reduce("ReduceSum", b.Mul(dy, y), [axis], keepdims=True)))
-
-
-def _is_guarded(y: ir.Value) -> bool:
-    """Whether a Where replaces the NaN of a wholly masked row, which must then not reach the gradient."""
-    return any(
-        reader.op_type == "Where"
-        or (reader.op_type in ("Cast", "Dropout", "Identity") and _is_guarded(reader.outputs[0]))
-        for reader in y.consumers()
-    )
 
 
 @rule("Dropout", settings=[1])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.broadcasting import unbroadcast
-from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule, rules
 from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep, scaled
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.matching import single_number
@@ -18,19 +18,13 @@ from onnx_poolgrad.graph.matching import single_number
 _NORMS = ("linalg_vector_norm", "_cdist_forward", "_pdist_forward", "std", "std.correction")
 
 
-@rule("Add", "Sum", broadcasts=True)
-def _add(b: Builder, n: Backward) -> Gradients:
-    return [n.dy] * len(n.inputs)
-
-
-@rule("Mean", broadcasts=True)
-def _mean(b: Builder, n: Backward) -> Gradients:
-    return [scaled(b, n.dy, 1 / len(n.inputs))] * len(n.inputs)
-
-
-@rule("Sub", broadcasts=True)
-def _subtract(b: Builder, n: Backward) -> Gradients:
-    return n.dy, _negated(b, n.dy, n.input(1))
+rules(
+    broadcasts=True,
+    **dict.fromkeys(("Add", "Sum"), lambda b, n: [n.dy] * len(n.inputs)),
+    Mean=lambda b, n: [scaled(b, n.dy, 1 / len(n.inputs))] * len(n.inputs),
+    Sub=lambda b, n: (n.dy, _negated(b, n.dy, n.input(1))),
+    Where=lambda b, n: (None, keep(b, n.x, n.dy), drop(b, n.x, n.dy)),
+)
 
 
 @rule("Mul", broadcasts=True)
@@ -90,11 +84,6 @@ def _extreme(b: Builder, n: Backward) -> Gradients:
     winners = functools.reduce(b.Add, [b.cast_like(b.Not(lost), n.y) for lost in losers])
     share = b.Div(n.dy, winners)
     return [drop(b, lost, share) for lost in losers]
-
-
-@rule("Where", broadcasts=True)
-def _where(b: Builder, n: Backward) -> Gradients:
-    return None, keep(b, n.x, n.dy), drop(b, n.x, n.dy)
 
 
 @rule("Cast", "CastLike", inert=[1])

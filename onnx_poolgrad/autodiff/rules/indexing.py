@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import demand_output
-from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
+from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule, rules
 from onnx_poolgrad.autodiff.rules.common import comparable, drop, keep
 from onnx_poolgrad.autodiff.rules.composite import defines
 from onnx_poolgrad.graph.builder import Builder
@@ -23,27 +23,18 @@ from onnx_poolgrad.operators.indexing import (
 def _gather(b: Builder, n: Backward) -> Gradients:
     dy, indices = n.dy, n.input(1)
     if n.call.function == "embedding":
-        padding, by_frequency = (
-            n.call.argument(2, "padding_idx", -1),
-            n.call.argument(3, "scale_grad_by_freq"),
-        )
+        padding = n.call.argument(2, "padding_idx", -1)
+        by_frequency = n.call.argument(3, "scale_grad_by_freq")
         dy = embedding_shares(b, dy, indices, b.size(n.x, 0), padding if padding >= 0 else None, by_frequency)
     return gather_gradient(b, dy, indices, b.shape(n.x), n.attributes.get("axis", 0))
 
 
-@rule("GatherElements")
-def _gather_elements(b: Builder, n: Backward) -> Gradients:
-    return scatter_add(b, b.shape(n.x), n.input(1), n.dy, n.attributes.get("axis", 0))
-
-
-@rule("TopK")
-def _top_k(b: Builder, n: Backward) -> Gradients:
-    return scatter_add(b, b.shape(n.x), n.outputs[1], n.dy, n.attributes.get("axis", -1))
-
-
-@rule("GatherND")
-def _gather_nd(b: Builder, n: Backward) -> Gradients:
-    return gather_nd_gradient(b, n.dy, n.input(1), b.shape(n.x), n.attributes.get("batch_dims", 0))
+rules(
+    Compress=lambda b, n: _from_picked(b, n, b.Reshape(b.NonZero(n.input(1)), [-1])),
+    GatherElements=lambda b, n: scatter_add(b, b.shape(n.x), n.input(1), n.dy, n.attributes.get("axis", 0)),
+    GatherND=lambda b, n: gather_nd_gradient(b, b.shape(n.x), n.input(1), n.dy, **n.attributes),
+    TopK=lambda b, n: scatter_add(b, b.shape(n.x), n.outputs[1], n.dy, n.attributes.get("axis", -1)),
+)
 
 
 @rule("ScatterElements", "ScatterND")
@@ -99,8 +90,7 @@ def _one_hot(b: Builder, n: Backward) -> Gradients:
 @rule("Unique")
 def _unique(b: Builder, n: Backward) -> Gradients:
     """Of equal items, the first gets the gradient."""
-    firsts = demand_output(n.node, 1, Fact(ir.DataType.INT64, [None]))
-    return _from_picked(b, n, firsts, n.attributes.get("axis"))
+    return _from_picked(b, n, demand_output(n.node, 1, Fact(ir.DataType.INT64, [None])))
 
 
 @defines("ArrayFeatureExtractor", domain="ai.onnx.ml")
@@ -109,12 +99,8 @@ def _features(b: Builder, n: Forward) -> list[ir.Value]:
     return [b.Unsqueeze(picked, [0]) if rank_of(n.x) == 1 else picked]
 
 
-@rule("Compress")
-def _compress(b: Builder, n: Backward) -> Gradients:
-    return _from_picked(b, n, b.Reshape(b.NonZero(n.input(1)), [-1]), n.attributes.get("axis"))
-
-
-def _from_picked(b: Builder, n: Backward, picked: ir.Value, axis: int | None) -> ir.Value:
+def _from_picked(b: Builder, n: Backward, picked: ir.Value) -> ir.Value:
     """Without an axis, the indices count through all of X."""
+    axis = n.attributes.get("axis")
     shape = b.Unsqueeze(b.Size(n.x), [0]) if axis is None else b.shape(n.x)
     return b.reshape(gather_gradient(b, n.dy, picked, shape, axis or 0), b.shape(n.x))

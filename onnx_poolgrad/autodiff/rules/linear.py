@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule, rules
 from onnx_poolgrad.autodiff.rules.common import is_diagonal, scaled
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.domains import MICROSOFT
@@ -14,14 +14,10 @@ from onnx_poolgrad.operators.convolution.gradients import conv_gradients, conv_t
 _MOST_COFACTOR_ROWS = 32  # Their work grows with the fifth power.
 
 
-@rule("Conv")
-def _conv(b: Builder, n: Backward) -> Gradients:
-    return conv_gradients(b, n.node, n.dy, n.x, n.input(1), n.wants)
-
-
-@rule("ConvTranspose")
-def _conv_transpose(b: Builder, n: Backward) -> Gradients:
-    return conv_transpose_gradients(b, n.node, n.dy, n.x, n.input(1))
+rules(
+    Conv=lambda b, n: conv_gradients(b, n.node, n.dy, n.x, n.input(1), n.wants),
+    ConvTranspose=lambda b, n: conv_transpose_gradients(b, n.node, n.dy, n.x, n.input(1)),
+)
 
 
 @rule("Gemm", broadcasts=True)

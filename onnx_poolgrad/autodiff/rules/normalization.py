@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.batch_norms import batch_norm_in_training
-from onnx_poolgrad.autodiff.broadcasting import unbroadcast
 from onnx_poolgrad.autodiff.forward import demand_output
 from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import from_front, norm_slope, over_norm
@@ -37,23 +36,12 @@ def _frozen_batch_norm(b: Builder, n: Backward) -> Gradients:
 
 @rule("InstanceNormalization", "GroupNormalization", "RMSNormalization")
 def _other_norm(b: Builder, n: Backward) -> Gradients:
-    norm = Norm.of(b, n.node)
-    if norm.scale is not None:
-        dx, *d_weights = norm.gradients(b, n.dy)
-        if "num_groups" in n.attributes and b.opset < 21:
-            d_weights = [
-                b.reduce("ReduceSum", b.Reshape(d, [n.attributes["num_groups"], -1]), [1]) for d in d_weights
-            ]
-        return _in_input_forms(b, n, [dx, *d_weights][: len(n.inputs)])
-    # The weights broadcast in a way that our operator does not take.
-    dy, scale = (b.cast_like(value, norm.x) for value in (n.dy, n.input(1)))
-    if n.node.op_type == "InstanceNormalization":
-        scale = b.Unsqueeze(scale, list(range(1, rank_of(n.x) - 1)))
-    unit = b.shaped_like(like(b, norm.forward(b)[0], dy), dy)
-    dx = norm.gradients(b, b.shaped_like(b.Mul(dy, scale), dy))[0]
-    return _in_input_forms(
-        b, n, [dx, unbroadcast(b, b.Mul(dy, unit), scale), unbroadcast(b, dy, scale)][: len(n.inputs)]
-    )
+    if (norm := Norm.of(b, n.node)).scale is None:
+        return through(_in_steps, b, n)
+    dx, *d_weights = norm.gradients(b, n.dy)
+    if (groups := n.attributes.get("num_groups")) and b.opset < 21:
+        d_weights = [b.reduce("ReduceSum", b.Reshape(d, [groups, -1]), [1]) for d in d_weights]
+    return _in_input_forms(b, n, [dx, *d_weights][: len(n.inputs)])
 
 
 @rule("Normalization", domain=DOMAIN, all_outputs=True)
@@ -66,26 +54,19 @@ def _our_norm(b: Builder, n: Backward) -> Gradients:
     return normalization_gradients(b, n.dy, n.x, n.input(1), *n.outputs[1:3], **settings)
 
 
-@rule("LayerNormalization", broadcasts=True, all_outputs=True)
+@rule("LayerNormalization", all_outputs=True)
 def _layer_norm(b: Builder, n: Backward) -> Gradients:
-    if any(n.output_gradients[1:]):
-        return through(_with_statistics, b, n)
-    (axis,) = from_front([n.attributes.get("axis", -1)], rank_of(n.x))
-    dims, scale = dims_of(n.x), n.input(1)
-    statistic = Fact(
-        ir.DataType(n.attributes.get("stash_type", 1)), [*dims[:axis], *[1] * (len(dims) - axis)]
-    )
+    (axis,), dims = from_front([n.attributes.get("axis", -1)], rank_of(n.x)), dims_of(n.x)
+    if any(n.output_gradients[1:]) or any(v and fact_of(v).dims != dims[axis:] for v in n.inputs[1:]):
+        return through(_in_steps, b, n)
+    stash_type = ir.DataType(n.attributes.get("stash_type", 1))
+    statistic = Fact(stash_type, [*dims[:axis], *[1] * (len(dims) - axis)])
     mean, inverse = (demand_output(n.node, index, statistic) for index in (1, 2))
-    if all(v is None or fact_of(v).dims == dims[axis:] for v in n.inputs[1:]):
-        return stored_norm_gradients(b, (n.dy, n.x, scale, mean, inverse), "last", axis)
-    # Our operator takes only a scale with the shape of the normalized axes.
-    ones = b.Expand(b.constant_like(1, scale), b.sizes(n.x)[axis:])
-    normalized = b.Mul(b.Sub(n.x, b.cast_like(mean, n.x)), b.cast_like(inverse, n.x))
-    stored = b.shaped_like(b.Mul(n.dy, scale), n.x), n.x, ones, mean, inverse
-    return stored_norm_gradients(b, stored, "last", axis)[0], b.Mul(n.dy, normalized), n.dy
+    return stored_norm_gradients(b, (n.dy, n.x, n.input(1), mean, inverse), "last", axis)
 
 
-def _with_statistics(b: Builder, n: Forward) -> list[ir.Value]:
+def _in_steps(b: Builder, n: Forward) -> list[ir.Value]:
+    """For a gradient through the statistics, or weights that broadcast in a way that our operator lacks."""
     return [b.cast_like(new, old) for new, old in zip(layer_norm(b, n.node), n.outputs, strict=False)]
 
 

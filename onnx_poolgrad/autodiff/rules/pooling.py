@@ -21,16 +21,10 @@ def _window(n: Backward) -> dict[str, Any]:
     return Window.from_attributes(n.attributes, "its window").attributes()
 
 
-def _layout(n: Backward) -> dict[str, Any]:
-    return {"channels_last": n.attributes.get("channels_last")}
-
-
 @rule("AveragePool")
 def _average(b: Builder, n: Backward) -> Gradients:
     include_pad = n.attributes.get("count_include_pad")
-    return b.op(
-        "AveragePoolGrad", n.dy, b.shape(n.x), domain=DOMAIN, count_include_pad=include_pad, **_window(n)
-    )
+    return b.AveragePoolGrad(n.dy, b.shape(n.x), domain=DOMAIN, count_include_pad=include_pad, **_window(n))
 
 
 @rule("MaxPool")
@@ -38,23 +32,18 @@ def _maximum(b: Builder, n: Backward) -> Gradients:
     return b.op("MaxPoolGrad", n.dy, n.x, domain=DOMAIN, **_window(n))
 
 
-@rule("LpPool")
-def _norm(b: Builder, n: Backward) -> Gradients:
-    p = n.attributes.get("p", 2)
-    shares = over_norm(b, n.dy, n.y, p)
-    sums = b.op("AveragePoolGrad", shares, b.shape(n.x), domain=DOMAIN, divisor_override=1, **_window(n))
-    return b.Mul(sums, norm_slope(b, n.x, p))
-
-
 @rule("GlobalAveragePool")
 def _global_average(b: Builder, n: Backward) -> Gradients:
     return b.Expand(mean_share(b, n.dy, b.scalar(product(b.sizes(n.x)[2:]))), b.shape(n.x))
 
 
-@rule("GlobalLpPool")
-def _global_norm(b: Builder, n: Backward) -> Gradients:
+@rule("LpPool", "GlobalLpPool")
+def _norm(b: Builder, n: Backward) -> Gradients:
     p = n.attributes.get("p", 2)
-    return b.Mul(norm_slope(b, n.x, p), over_norm(b, n.dy, n.y, p))
+    shares = over_norm(b, n.dy, n.y, p)
+    if n.node.op_type == "LpPool":
+        shares = b.AveragePoolGrad(shares, b.shape(n.x), domain=DOMAIN, divisor_override=1, **_window(n))
+    return b.Mul(shares, norm_slope(b, n.x, p))
 
 
 @rule("GlobalMaxPool")
@@ -89,12 +78,24 @@ def _maximum_with_positions(b: Builder, n: Backward) -> Gradients:
     return b.op("MaxPoolGradFromPositions", n.dy, positions, b.shape(n.x), domain=DOMAIN, **n.attributes)
 
 
-@rule("AdaptiveAveragePool", domain=DOMAIN)
-def _adaptive_average(b: Builder, n: Backward) -> Gradients:
-    return b.op("AdaptiveAveragePoolGrad", n.dy, b.shape(n.x), domain=DOMAIN, **_layout(n))
-
-
-@rule("AdaptiveMaxPool", domain=DOMAIN)
-def _adaptive_maximum(b: Builder, n: Backward) -> Gradients:
+@rule("AdaptiveAveragePool", "AdaptiveMaxPool", domain=DOMAIN)
+def _adaptive(b: Builder, n: Backward) -> Gradients:
+    layout = n.attributes.get("channels_last")
+    if n.node.op_type == "AdaptiveAveragePool":
+        return b.AdaptiveAveragePoolGrad(n.dy, b.shape(n.x), domain=DOMAIN, channels_last=layout)
     indices = demand_output(n.node, 1, Fact(ir.DataType.INT64, fact_of(n.y).dims))
-    return b.op("MaxPoolGradFromIndices", n.dy, indices, b.shape(n.x), domain=DOMAIN, **_layout(n))
+    return b.MaxPoolGradFromIndices(n.dy, indices, b.shape(n.x), domain=DOMAIN, channels_last=layout)
+
+
+@rule("RoiAlign", inert=[1])
+def _roi_align(b: Builder, n: Backward) -> Gradients:
+    """As in torchvision, the boxes themselves get no gradient."""
+    given = {name: value for name, value in n.attributes.items() if not name.startswith("output_")}
+    if b.opset < 16:
+        given["coordinate_transformation_mode"] = "output_half_pixel"
+    return b.op("RoiAlignGrad", n.dy, *n.inputs, domain=DOMAIN, **given)
+
+
+@rule("MaxRoiPool", inert=[1])
+def _max_roi_pool(b: Builder, n: Backward) -> Gradients:
+    return b.MaxRoiPoolGrad(n.dy, *n.inputs, domain=DOMAIN, spatial_scale=n.attributes.get("spatial_scale"))

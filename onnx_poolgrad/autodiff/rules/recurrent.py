@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff.recurrent_layers import as_recurrences
+from onnx_poolgrad.autodiff.fused_nodes import as_recurrences
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.composite import defines
 from onnx_poolgrad.errors import UnsupportedError
@@ -20,21 +20,10 @@ defines(*LAYERS)(as_recurrences)
 def _recurrence(b: Builder, n: Backward) -> Gradients:
     if len(n.outputs) < 6 or any(n.output_gradients[3:]):
         raise UnsupportedError("it must have all its outputs, and only Y and the last states pass a gradient")
-    (r, v, lengths), (sums, previous, kept) = map(n.input, (1, 2, 3)), n.outputs[3:]
+    r, v, (previous, kept) = n.input(1), n.input(2), n.outputs[4:]
     arriving = [gradient or b.absent(n.x) for gradient in n.output_gradients[:3]]
-    dx, terms, dh, dc = b.multi(
-        "RecurrenceGrad",
-        *arriving,
-        r,
-        v,
-        lengths,
-        sums,
-        previous,
-        kept,
-        outputs=4,
-        domain=DOMAIN,
-        **n.attributes,
-    )
+    inputs = *arriving, r, v, n.input(3), *n.outputs[3:]
+    dx, terms, dh, dc = b.multi("RecurrenceGrad", *inputs, outputs=4, domain=DOMAIN, **n.attributes)
 
     def rows(steps: ir.Value) -> ir.Value:
         return b.Flatten(steps, axis=2)
@@ -46,7 +35,6 @@ def _recurrence(b: Builder, n: Backward) -> Gradients:
     else:
         hidden = b.size(r, 1)
         gates, candidate = b.multi("Split", rows(dx), [2 * hidden, hidden], outputs=2, axis=1)
-        dr = b.Concat(
-            b.Gemm(gates, rows(previous), transA=1), b.Gemm(candidate, rows(kept), transA=1), axis=0
-        )
+        blocks = b.Gemm(gates, rows(previous), transA=1), b.Gemm(candidate, rows(kept), transA=1)
+        dr = b.Concat(*blocks, axis=0)
     return dx, dr, v if is_absent(v) else b.reduce("ReduceSum", rows(terms), [0]), None, dh, dc

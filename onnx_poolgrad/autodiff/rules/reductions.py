@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule, rules
 from onnx_poolgrad.autodiff.rules.common import comparable, keep, mean_share, norm_slope, over_norm
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, product
@@ -57,20 +57,16 @@ class _Reduction:
         return b.ReduceProd(b.Gather(b.shape(x), self._axes), keepdims=0)
 
 
-@rule("ReduceSum")
-def _sum(b: Builder, n: Backward) -> Gradients:
-    return _Reduction(b, n).spread(n.dy)
+rules(
+    ReduceSum=lambda b, n: _Reduction(b, n).spread(n.dy),
+    ReduceSumSquare=lambda b, n: b.Mul(n.x, _Reduction(b, n).aligned(b.Mul(n.dy, 2))),
+)
 
 
 @rule("ReduceMean")
 def _mean(b: Builder, n: Backward) -> Gradients:
     reduction = _Reduction(b, n)
     return reduction.spread(mean_share(b, n.dy, reduction.count()))
-
-
-@rule("ReduceSumSquare")
-def _sum_of_squares(b: Builder, n: Backward) -> Gradients:
-    return b.Mul(n.x, _Reduction(b, n).aligned(b.Mul(n.dy, 2)))
 
 
 @rule("ReduceL1", "ReduceL2")
@@ -109,10 +105,8 @@ def _product(b: Builder, n: Backward) -> Gradients:
     reduction = _Reduction(b, n)
     is_zero = b.Equal(n.x, 0)
     zeros, nonzero = b.cast_like(is_zero, n.x), b.Where(is_zero, 1, n.x)
-    others = keep(
-        b, b.Equal(reduction.sum(zeros), zeros), b.Div(reduction.again("ReduceProd", nonzero), nonzero)
-    )
-    return b.Mul(others, reduction.aligned(n.dy))
+    others = b.Div(reduction.again("ReduceProd", nonzero), nonzero)
+    return b.Mul(keep(b, b.Equal(reduction.sum(zeros), zeros), others), reduction.aligned(n.dy))
 
 
 @rule("CumSum")

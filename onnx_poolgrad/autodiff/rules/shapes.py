@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
+from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule, rules
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.operators.indexing import slice_gradient
+from onnx_poolgrad.graph.traits import RESHAPING
+from onnx_poolgrad.operators.indexing import slice_gradient, space_to_depth
 
 
 @rule("Identity", sequences=True)
@@ -13,9 +14,12 @@ def _identity(b: Builder, n: Backward) -> Gradients:
     return n.dy
 
 
-@rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-def _reshape(b: Builder, n: Backward) -> Gradients:
-    return b.reshape(n.dy, b.shape(n.x))
+rules(
+    **dict.fromkeys(RESHAPING, lambda b, n: b.reshape(n.dy, b.shape(n.x))),
+    **dict.fromkeys(("ReverseSequence", "Trilu"), lambda b, n: b.copy(n.node, n.dy, *n.inputs[1:])),
+    Slice=lambda b, n: slice_gradient(b, n.dy, b.shape(n.x), n.input(1), n.input(2), *n.inputs[3:]),
+    SpaceToDepth=lambda b, n: b.DepthToSpace(n.dy, **n.attributes),
+)
 
 
 @rule("Transpose")
@@ -41,11 +45,6 @@ def _split(b: Builder, n: Backward) -> Gradients:
     return b.Concat(*filled, axis=n.attributes.get("axis", 0))
 
 
-@rule("Slice")
-def _slice(b: Builder, n: Backward) -> Gradients:
-    return slice_gradient(b, n.dy, b.shape(n.x), n.input(1), n.input(2), *n.inputs[3:])
-
-
 @rule("Tile")
 def _tile(b: Builder, n: Backward) -> Gradients:
     sizes = b.sizes(n.x)
@@ -55,26 +54,9 @@ def _tile(b: Builder, n: Backward) -> Gradients:
     return b.reduce("ReduceSum", b.reshape(n.dy, shape), range(0, len(shape), 2))
 
 
-@rule("Trilu")
-def _triangle(b: Builder, n: Backward) -> Gradients:
-    return b.Trilu(n.dy, n.optional(1), **n.attributes)
-
-
 @rule("DepthToSpace")
 def _depth_to_space(b: Builder, n: Backward) -> Gradients:
     block = n.attributes["blocksize"]
     if n.attributes.get("mode", "DCR") == "DCR":
         return b.SpaceToDepth(n.dy, blocksize=block)
-    batch, channels, height, width = b.sizes(n.x, 4)
-    blocks = b.reshape(n.dy, [batch, channels // block**2, height, block, width, block])
-    return b.reshape(b.Transpose(blocks, perm=[0, 1, 3, 5, 2, 4]), b.shape(n.x))
-
-
-@rule("SpaceToDepth")
-def _space_to_depth(b: Builder, n: Backward) -> Gradients:
-    return b.DepthToSpace(n.dy, **n.attributes)
-
-
-@rule("ReverseSequence")
-def _reverse(b: Builder, n: Backward) -> Gradients:
-    return b.ReverseSequence(n.dy, n.input(1), **n.attributes)
+    return b.shaped_like(space_to_depth(b, n.dy, blocksize=block, mode="CRD"), n.x)

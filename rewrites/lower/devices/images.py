@@ -8,20 +8,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.builder import Builder, product
+from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.convolution.substitutes import window_columns
+from onnx_poolgrad.operators.indexing import space_to_depth
 from onnx_poolgrad.operators.sampling import grid_sampled
-
-
-def _space_to_depth(b: Builder, x: ir.Value, *, blocksize: int, mode: str = "DCR") -> ir.Value:
-    (batch, channels, height, width), block = b.sizes(x), blocksize
-    blocks = b.reshape(x, [batch, channels, height // block, block, width // block, block])
-    order = [0, 1, 3, 5, 2, 4] if mode == "CRD" else [0, 3, 5, 1, 2, 4]
-    sizes = [batch, product([channels, block, block]), height // block, width // block]
-    return b.reshape(b.Transpose(blocks, perm=order), sizes)
 
 
 def _local_response_norm(b: Builder, x: ir.Value, *, size: int, **given: float) -> ir.Value:
@@ -97,5 +90,5 @@ RULES: dict[str, Form] = {
     "LRN": _local_response_norm,
     "MaxUnpool": _unpool,
     "Resize": _antialiased_resize,
-    "SpaceToDepth": _space_to_depth,
+    "SpaceToDepth": space_to_depth,
 }

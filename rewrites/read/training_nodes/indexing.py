@@ -36,9 +36,7 @@ RULES: dict[str, Form] = {
     "FlattenAndUnpad": flatten_and_unpad,
     "GatherElementsGrad": lambda b, dy, shape, at, *, axis=0: scatter_add(b, shape, at, dy, axis),
     "GatherGrad": lambda b, shape, at, dy, *, axis=0: gather_gradient(b, dy, at, shape, axis),
-    "GatherNDGrad": lambda b, shape, at, dy, *, batch_dims=0: gather_nd_gradient(
-        b, dy, at, shape, batch_dims
-    ),
+    "GatherNDGrad": gather_nd_gradient,
     "PadAndUnflatten": pad_and_unflatten,
     "ShrunkenGather": lambda b, x, at, *, axis=None: b.Gather(x, at, axis=axis),
     "SliceGrad": lambda b, node: slice_gradient(b, *required_inputs(node, 4), *node.inputs[4:]),
