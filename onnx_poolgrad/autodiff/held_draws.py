@@ -62,7 +62,7 @@ def _turn_of(b: Builder, loop: Loop) -> ir.Value:
     """A Scan gets another input, which counts."""
     if not loop.is_scan:
         return loop.body.inputs[0]
-    node, count = loop.node, b.size(loop.scanned[0], loop.listed("scan_input_axes", 1)[0])
+    node, count = loop.node, b.size(loop.scanned[0], loop.layout("input")[0][0])
     node.resize_inputs(len(node.inputs) + 1)
     node.replace_input_with(len(node.inputs) - 1, b.arange(count))
     node.attributes.add(ir.AttrInt64("num_scan_inputs", len(loop.scanned) + 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -29,9 +30,11 @@ class Loop:
         self.before, self.items = inner[: self.states], inner[self.states :]
         self.after, self.pieces = results[: self.states], results[self.states :]
 
-    def listed(self, attribute: str, count: int) -> list[int]:
-        """A Scan's axes or directions."""
-        return [*attributes(self.node).get(attribute, ()), *[0] * count][:count]
+    def layout(self, side: str) -> tuple[list[int], list[int]]:
+        """A Scan's axes and directions, on the side of the "input" or the "output"."""
+        count, given = len(self.scanned if side == "input" else self.pieces), attributes(self.node)
+        axes, directions = (given.get(f"scan_{side}_{key}", ()) for key in ("axes", "directions"))
+        return [*axes, *[0] * count][:count], [*directions, *[0] * count][:count]
 
     def lengthen(self, *lists: str) -> None:
         """Has a Scan take one more input or output forwards along its first axis."""
@@ -40,16 +43,14 @@ class Loop:
 
     def entering(self) -> list[Fact]:
         """The states and the items in the first turn."""
-        axes = self.listed("scan_input_axes", len(self.scanned))
-        return [*map(fact_of, self.initial), *map(item_of, self.scanned, axes)]
+        return [*map(fact_of, self.initial), *map(item_of, self.scanned, self.layout("input")[0])]
 
     def leaving(self, states: Sequence[Fact]) -> list[Fact]:
         """The node's outputs, given what holds of the states in every turn."""
         turns: Dim = None
         if self.scanned and (dims := fact_of(self.scanned[0]).dims):
-            turns = dims[self.listed("scan_input_axes", 1)[0] % len(dims)]
-        axes = self.listed("scan_output_axes", len(self.pieces))
-        return [*states, *(stack_of(y, turns, axis) for y, axis in zip(self.pieces, axes, strict=True))]
+            turns = dims[self.layout("input")[0][0] % len(dims)]
+        return [*states, *map(stack_of, self.pieces, itertools.repeat(turns), self.layout("output")[0])]
 
 
 def is_loop(node: ir.Node) -> bool:

@@ -133,6 +133,14 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     return graphs
 
 
+def scopes(graph: ir.Graph, outer: tuple[ir.Graph, ...] = ()) -> dict[ir.Graph | None, tuple[ir.Graph, ...]]:
+    """For a graph and each one nested in it, those whose values its nodes can read, the nearest first."""
+    found: dict[ir.Graph | None, tuple[ir.Graph, ...]] = {graph: (graph, *outer)}
+    for body in (body for node in graph for body in subgraphs(node)):
+        found |= scopes(body, found[graph])
+    return found
+
+
 def captured(node: ir.Node) -> list[ir.Value]:
     """The outer values that the node's subgraphs read, each once."""
     if not (graphs := [graph for body in subgraphs(node) for graph in all_graphs(body)]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -52,34 +53,23 @@ def pooled(second: ir.DataType | None = None) -> ShapeRule:
 
 def pooled_fact(node: ir.Node, x: Fact) -> Fact:
     """What the node's window, or its adaptive output size, makes of X."""
-    given = attributes(node)
-    if node.op_type.startswith("Adaptive"):
-        spatial: list[Dim] = list(adaptive_output_size(given, describe(node)))
-    else:
-        spatial = _window_counts(node, x)
-    shape = x.dims or [None] * (len(spatial) + 2)
+    given, where = attributes(node), describe(node)
+    window = None if node.op_type.startswith("Adaptive") else Window.from_attributes(given, where)
+    spatial: list[Dim] = list(window.kernel_shape if window else adaptive_output_size(given, where))
+    shape = list(x.dims or [None] * (len(spatial) + 2))
     if len(shape) != len(spatial) + 2:
-        raise GeometryError(f"{describe(node)}: X has rank {len(shape)}, expected {len(spatial) + 2}")
-    return Fact(
-        x.dtype, [shape[0], *spatial, shape[-1]] if given.get("channels_last") else [*shape[:2], *spatial]
-    )
-
-
-def _window_counts(node: ir.Node, x: Fact) -> list[Dim]:
-    given = attributes(node)
-    window = Window.from_attributes(given, describe(node))
-    if x.dims is None or len(x.dims) != window.rank + 2:
-        return [None] * window.rank
-    sizes = x.dims[1:-1] if given.get("channels_last") else x.dims[2:]
-    return [window_count(window, index, size, describe(node)) for index, size in enumerate(sizes)]
+        raise GeometryError(f"{where}: X has rank {len(shape)}, expected {len(spatial) + 2}")
+    axes = slice(1, -1) if given.get("channels_last") else slice(2, None)
+    if window is not None:
+        spatial = [window_count(window, index, size, where) for index, size in enumerate(shape[axes])]
+    shape[axes] = spatial
+    return Fact(x.dtype, shape)
 
 
 def window_count(window: Window, index: int, size: Dim, where: str) -> Dim:
-    return (
-        window.axis(index, size, where).output
-        if isinstance(size, int)
-        else symbolic_count(window, index, size)
-    )
+    if isinstance(size, int):
+        return window.axis(index, size, where).output
+    return symbolic_count(window, index, size)
 
 
 def symbolic_count(window: Window, index: int, size: Dim) -> Dim:
@@ -118,9 +108,7 @@ def _einsum(node: ir.Node) -> list[Fact]:
     if len(shapes) < len(node.inputs):
         return [Fact(input_fact(node, 0).dtype)]
     terms, result = einsum_terms(attributes(node).get("equation", ""), [len(shape) for shape in shapes])
-    named = [
-        pair for term, shape in zip(terms, shapes, strict=True) for pair in zip(term, shape, strict=True)
-    ]
+    named = list(zip("".join(terms), itertools.chain(*shapes), strict=True))
 
     def size(letter: str) -> Dim:
         sizes = {dim for name, dim in named if name == letter and dim != 1} or {1}
@@ -139,9 +127,8 @@ def _short_time_transform(node: ir.Node) -> list[Fact]:
     if not isinstance(length, int):
         return [Fact(x.dtype, [batch, None, None, 2])]
     frames = (samples - length) // hop + 1 if isinstance(samples, int) and hop else None
-    return [
-        Fact(x.dtype, [batch, frames, length // 2 + 1 if attributes(node).get("onesided", 1) else length, 2])
-    ]
+    bins = length // 2 + 1 if attributes(node).get("onesided", 1) else length
+    return [Fact(x.dtype, [batch, frames, bins, 2])]
 
 
 SHAPE_RULES: dict[OpKey, ShapeRule] = {

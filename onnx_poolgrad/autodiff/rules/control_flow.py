@@ -144,10 +144,7 @@ def _listed(b: Builder, n: Backward, gradients: dict[int, ir.Value]) -> Gradient
 @rule("Scan", all_outputs=True)
 def _scan(b: Builder, n: Backward) -> Gradients:
     loop, sources = Loop(n.node), _sources(n)
-    axes, directions = (loop.listed(f"scan_input_{key}", len(loop.scanned)) for key in ("axes", "directions"))
-    y_axes, y_directions = (
-        loop.listed(f"scan_output_{key}", len(loop.pieces)) for key in ("axes", "directions")
-    )
+    (axes, directions), (y_axes, y_directions) = loop.layout("input"), loop.layout("output")
     turn = _Turn(b, n, loop)
     places = [*turn.places, *turn.d_items]
     if not places:

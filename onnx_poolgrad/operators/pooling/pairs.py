@@ -19,7 +19,7 @@ from onnx_poolgrad.graph.nodes import (
     op_key,
     output_is_used,
     required_inputs,
-    subgraphs,
+    scopes,
     transposition,
 )
 from onnx_poolgrad.graph.window import NO_POSITION, Window
@@ -51,31 +51,6 @@ def is_shape_of(x_shape: ir.Value, x: ir.Value) -> bool:
         return not source.attributes
     listed = listed_dims(x_shape)
     return listed is not None and None not in listed and listed == fact_of(x).dims
-
-
-class _ForwardPools:
-    """A graph's stock MaxPool nodes, by what they pool and how."""
-
-    def __init__(self, root: ir.Graph) -> None:
-        self._pools: dict[tuple[Any, ...], ir.Node] = {}
-        self._parents = {
-            body: graph for graph in all_graphs(root) for node in graph for body in subgraphs(node)
-        }
-        for pool in nodes_of(root, "MaxPool", ""):
-            x, window = pool.inputs[0], window_of(pool)
-            if x is None or window is None:
-                continue
-            self._pools.setdefault((pool.graph, x, window, False), pool)
-            if (found := transposition(x)) and found[1] == [0, window.rank + 1, *range(1, window.rank + 1)]:
-                self._pools.setdefault((pool.graph, found[0], window, True), pool)
-
-    def find(self, gradient: ir.Node) -> ir.Node | None:
-        """A pool of a MaxPoolGrad's X, with its window, whose outputs the gradient node can read."""
-        key = (gradient.inputs[1], window_of(gradient), has_flag(gradient, "channels_last"))
-        graph = gradient.graph
-        while graph is not None and (graph, *key) not in self._pools:
-            graph = self._parents.get(graph)
-        return self._pools.get((graph, *key))
 
 
 def join_max_pools(root: ir.Graph, opset: int) -> None:
@@ -168,9 +143,16 @@ def share_stages(root: ir.Graph, opset: int, gradients: list[ir.Node]) -> Winner
 
 
 def _by_pool(root: ir.Graph, gradients: list[ir.Node]) -> dict[ir.Node, list[ir.Node]]:
-    groups: dict[ir.Node, list[ir.Node]] = {}
-    pools = _ForwardPools(root)
+    """The MaxPoolGrad nodes, by a stock pool of their X and their window whose outputs they can read."""
+    pools: dict[tuple[Any, ...], ir.Node] = {}
+    for pool in nodes_of(root, "MaxPool", ""):
+        if (x := pool.inputs[0]) is not None and (window := window_of(pool)) is not None:
+            pools.setdefault((pool.graph, x, window, False), pool)
+            if (found := transposition(x)) and found[1] == [0, window.rank + 1, *range(1, window.rank + 1)]:
+                pools.setdefault((pool.graph, found[0], window, True), pool)
+    groups, visible = dict[ir.Node, list[ir.Node]](), scopes(root)
     for gradient in gradients:
-        if (pool := pools.find(gradient)) is not None:
-            groups.setdefault(pool, []).append(gradient)
+        key = gradient.inputs[1], window_of(gradient), has_flag(gradient, "channels_last")
+        if nearest := [pools[graph, *key] for graph in visible[gradient.graph] if (graph, *key) in pools]:
+            groups.setdefault(nearest[0], []).append(gradient)
     return groups

@@ -32,6 +32,7 @@ class Range(NamedTuple):
 
 INT32 = Range(-(2**31), 2**31 - 1)
 EXACT_IN_FLOAT32 = Range(-(2**24), 2**24)
+_ZERO = Range(0, 0)
 _SIZES = Range(0, 2**31 - 2)
 """No tensor on a device without int64 has more items."""
 
@@ -125,68 +126,39 @@ def _clipped(node: ir.Node, x: Range, low: Range | None = None, high: Range | No
     return Range(min(x.low, high.low), min(x.high, high.high)) if high and optional_input(node, 2) else x
 
 
-def _truncated(node: ir.Node, x: Range, *_: Range) -> Range:
-    return Range(min(x.low, 0), max(x.high, 0))
-
-
-def _quotient(node: ir.Node, a: Range, b: Range) -> Range:
-    return _up_to(a.magnitude // max(b.low, 1), a, b)
-
-
-def _remainder(node: ir.Node, a: Range, b: Range) -> Range:
-    return _up_to(b.magnitude - 1, a if attributes(node).get("fmod") else b)
-
-
-def _sum(node: ir.Node, x: Range, *_: Range) -> Range:
-    return _product(x, Range(0, _count(node)))
-
-
 def _item_count(node: ir.Node, *_: Range) -> Range:
     """The product of a shape, or of some of its sizes."""
     return _SIZES if match(op.Shape(ANY) | op.Gather(op.Shape(ANY), ANY), node.inputs[0]) else Range()
 
 
 def _scattered(node: ir.Node, x: Range, indices: Range, updates: Range) -> Range:
-    return (
-        _union(x, updates) if attributes(node).get("reduction") in (None, "none", "max", "min") else Range()
-    )
-
-
-def _filling(node: ir.Node, shape: Range) -> Range:
-    item = attributes(node)["value"].numpy().item()
-    return Range(item, item)
-
-
-def _padded(node: ir.Node, x: Range, *_: Range) -> Range:
-    return _union(x, of(filler) if (filler := optional_input(node, 2)) else Range(0, 0))
+    only_picks = attributes(node).get("reduction", "none") in ("none", "max", "min")
+    return _union(x, updates) if only_picks else Range()
 
 
 _RULES: dict[str, Callable[..., Range]] = {
     "Abs": lambda node, x: Range(0, x.magnitude),
     "Add": lambda node, a, b: Range(a.low + b.low, a.high + b.high),
-    "Cast": _truncated,
-    "CastLike": _truncated,
+    **dict.fromkeys(("Cast", "CastLike", "Trilu"), lambda node, x, *_: _union(x, _ZERO)),
+    **dict.fromkeys(("CumSum", "ReduceSum"), lambda node, x, *_: _product(x, Range(0, _count(node)))),
     "Clip": _clipped,
     "Concat": lambda node, *parts: _union(*parts),
-    "ConstantOfShape": _filling,
-    "CumSum": _sum,
-    "Div": _quotient,
+    "ConstantOfShape": lambda node, shape: Range(*[attributes(node)["value"].numpy().item()] * 2),
+    "Div": lambda node, a, b: _up_to(a.magnitude // max(b.low, 1), a, b),
     "Max": lambda node, *all_: Range(max(x.low for x in all_), max(x.high for x in all_)),
     "Min": lambda node, *all_: Range(min(x.low for x in all_), min(x.high for x in all_)),
-    "Mod": _remainder,
+    "Mod": lambda node, a, b: _up_to(b.magnitude - 1, a if attributes(node).get("fmod") else b),
     "Mul": lambda node, a, b: _product(a, b),
     "Neg": lambda node, x: Range(-x.high, -x.low),
-    "Pad": _padded,
+    "Pad": lambda node, x, *_: _union(x, of(filler) if (filler := optional_input(node, 2)) else _ZERO),
     "RandomUniform": lambda node: Range(attributes(node).get("low", 0.0), attributes(node).get("high", 1.0)),
     "Range": lambda node, start, limit, step: _union(start, limit),
     "ReduceProd": _item_count,
-    "ReduceSum": _sum,
     "ScatterElements": _scattered,
     "ScatterND": _scattered,
     "Shape": lambda node, x: _SIZES,
     "Sign": lambda node, x: Range(-1, 1),
     "Size": lambda node, x: _SIZES,
     "Sub": lambda node, a, b: Range(a.low - b.high, a.high - b.low),
-    "Trilu": lambda node, x, *_: _union(x, Range(0, 0)),
     "Where": lambda node, condition, a, b: _union(a, b),
 }

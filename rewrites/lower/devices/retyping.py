@@ -38,7 +38,7 @@ def in_int32(b: Builder, node: ir.Node) -> Replacement | None:
     if not takes(b.engine, node.op_type, INT32) and node.op_type not in _WITHOUT_KERNEL_OF_THEIR_OWN:
         return None
     inputs, outputs = _of_the_data_type(b, node)
-    if not all(ranges.of(value).within(ranges.INT32) for value in (*inputs, *outputs)):
+    if not all(ranges.of(value).within(ranges.INT32) for value in (*inputs.values(), *outputs.values())):
         return None
     return _retyped(b, node, lambda x: narrowed(b, x))
 
@@ -48,10 +48,10 @@ def moved_as_floats(b: Builder, node: ir.Node) -> Replacement | None:
     if data_type(node) != INT32 or not takes(b.engine, node.op_type, ir.DataType.FLOAT):
         return None
     inputs, _ = _of_the_data_type(b, node)
-    is_exact = all(ranges.of(x).within(ranges.EXACT_IN_FLOAT32) for x in inputs)
+    is_exact = all(ranges.of(x).within(ranges.EXACT_IN_FLOAT32) for x in inputs.values())
     if is_exact and node.op_type in (*traits.MOVING, "Clip", "Pad"):
         return _retyped(b, node, lambda x: b.cast(x, ir.DataType.FLOAT))
-    x = inputs[0]
+    x = inputs[data_index(node)]
     if node.op_type not in traits.MOVING or x.shape is None or not x.shape.is_static():
         return None
     if (count := math.prod(x.shape.numpy())) > ranges.EXACT_IN_FLOAT32.high:
@@ -96,25 +96,20 @@ def _uncast(x: ir.Value) -> ir.Value | None:
     return None if source.dtype == INT64 else source
 
 
-def _of_the_data_type(b: Builder, node: ir.Node) -> tuple[list[ir.Value], list[ir.Value]]:
-    places = _places(b, node)
-    return [x for i in places[0] if (x := node.inputs[i])], [node.outputs[i] for i in places[1]]
-
-
-def _places(b: Builder, node: ir.Node) -> tuple[list[int], list[int]]:
-    """The inputs and the outputs that the operator ties to its data's type."""
+def _of_the_data_type(b: Builder, node: ir.Node) -> tuple[dict[int, ir.Value], dict[int, ir.Value]]:
+    """By their places, the inputs and the outputs that the operator ties to its data's type."""
     schema = find_schema(node.op_type, b.opset)
     assert schema is not None
     tie = schema.inputs[data_index(node)].type_str
     inputs, outputs = (
-        [i for i in range(len(values)) if formals[min(i, len(formals) - 1)].type_str == tie]
+        {i: x for i, x in enumerate(values) if x and formals[min(i, len(formals) - 1)].type_str == tie}
         for values, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs))
     )
     return inputs, outputs
 
 
 def _retyped(b: Builder, node: ir.Node, convert: Callable[[ir.Value], ir.Value]) -> list[ir.Value]:
-    tied, _ = _places(b, node)
-    inputs = [convert(x) if x and i in tied else x for i, x in enumerate(node.inputs)]
+    tied, _ = _of_the_data_type(b, node)
+    inputs = [convert(tied[i]) if i in tied else x for i, x in enumerate(node.inputs)]
     results = b.copy(node, *inputs)
     return [b.cast(new, dtype_of(old)) for old, new in zip(node.outputs, results, strict=True)]

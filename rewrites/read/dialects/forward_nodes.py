@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, may_equal
-from onnx_poolgrad.graph.nodes import all_graphs, attributes, optional_input, subgraphs
+from onnx_poolgrad.graph.nodes import attributes, optional_input, scopes
 from onnx_poolgrad.graph.shape_inference import declared
 from onnx_poolgrad.graph.window import Window
 
@@ -30,9 +30,7 @@ class ForwardNodes:
     """The pools of a model, filed under everything by which a gradient node may point at one."""
 
     def __init__(self, root: ir.Graph) -> None:
-        self._parents = {
-            body: graph for graph in all_graphs(root) for node in graph for body in subgraphs(node)
-        }
+        self._scopes = scopes(root)
         # Pools of equal shapes are one candidate, so that a look-up does not grow with the model.
         self._filed: dict[Hashable, dict[Hashable, ir.Node]] = collections.defaultdict(dict)
 
@@ -47,14 +45,7 @@ class ForwardNodes:
         y = node.outputs[0]
         clues: list[Clue] = [("node", node.name), ("output", y.name), ("input", x.name)]
         for clue in (*clues, *_shape_clues(y, declared(x).dims)):
-            self._filed[node.graph, node.op_type, _spelling(window), clue][_frozen(x) or x] = node
-
-    def scopes(self, node: ir.Node) -> Iterator[ir.Graph]:
-        """The graphs whose values a node can read."""
-        graph = node.graph
-        while graph is not None:
-            yield graph
-            graph = self._parents.get(graph)
+            self._filed[node.graph, node.op_type, _spelling(window), clue][tuple(dims_of(x)) or x] = node
 
     def find(self, gradient: ir.Node, op_type: str, window: Window, annotated: Dims) -> list[ir.Value]:
         """The inputs, all of the same spatial sizes, of the pools that the best clue points at.
@@ -73,11 +64,10 @@ class ForwardNodes:
         for kind, detail in clues:
             if not detail:
                 continue
-            keys = [(graph, op_type, _spelling(window), (kind, detail)) for graph in self.scopes(gradient)]
             inputs = (
                 pool.inputs[0]
-                for key in keys
-                for pool in self._filed.get(key, {}).values()
+                for graph in self._scopes[gradient.graph]
+                for pool in self._filed.get((graph, op_type, _spelling(window), (kind, detail)), {}).values()
                 if may_equal(fact_of(pool.outputs[0]).dims, fact_of(dy).dims)
                 and (kind in _NAME_CLUES or may_equal(fact_of(pool.inputs[0]).dims, annotated))
             )
@@ -100,13 +90,9 @@ def of_one_size(values: Iterable[ir.Value]) -> list[ir.Value]:
     """The values, if they are sure to have the same spatial sizes."""
     found: list[ir.Value] = []
     for value in values:
-        if (
-            found
-            and value is not found[0]
-            and (not _frozen(value) or _frozen(value)[2:] != _frozen(found[0])[2:])
-        ):
-            raise Ambiguous
         found.append(value)
+        if value is not found[0] and (not dims_of(value) or dims_of(value)[2:] != dims_of(found[0])[2:]):
+            raise Ambiguous
     return found
 
 
@@ -119,10 +105,6 @@ def _shape_clues(y: ir.Value, declared_x: Dims) -> list[Clue]:
         if dims is not None and None not in dims[2:] and any(isinstance(dim, str) for dim in dims[2:])
     ]
     return [*clues, ("window", True)]
-
-
-def _frozen(value: ir.Value) -> tuple[Dim, ...]:
-    return tuple(dims_of(value))
 
 
 def _spelling(window: Window) -> str:
