@@ -11,6 +11,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import discard, each_its_own, needed_for
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.loops import COUNT_AND_CONDITION
 from onnx_poolgrad.graph.names import give_provisional_name, name_provisionally, stem
 from onnx_poolgrad.graph.nodes import detach, inner_nodes, optional_input
 from onnx_poolgrad.graph.shape_inference import assume, declare
@@ -29,8 +30,7 @@ def body_input(b: Builder, like: ir.Value | Fact) -> ir.Value:
 
 
 def loop_inputs(b: Builder) -> list[ir.Value]:
-    """The count and the condition, with which a Loop's body begins."""
-    return [body_input(b, Fact(dtype, [])) for dtype in (ir.DataType.INT64, ir.DataType.BOOL)]
+    return [body_input(b, fact) for fact in COUNT_AND_CONDITION]
 
 
 def as_body(b: Builder, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> ir.Graph:
@@ -49,9 +49,8 @@ def control_flow(
     **attributes: Any,
 ) -> list[ir.Value]:
     """Adds a node with bodies, whose outputs are like the given ones."""
-    node = ir.Node(
-        "", op_type, inputs, ir.convenience.convert_attributes(attributes), num_outputs=len(outputs)
-    )
+    given = ir.convenience.convert_attributes(attributes)
+    node = ir.Node("", op_type, inputs, given, num_outputs=len(outputs))
     name_provisionally(node, b.scope)
     b.nodes.append(node)
     return [_described(output, like) for output, like in zip(node.outputs, outputs, strict=True)]

@@ -12,6 +12,9 @@ from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of
 from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input, subgraphs
 
+COUNT_AND_CONDITION = Fact(ir.DataType.INT64, ()), Fact(ir.DataType.BOOL, ())
+"""The inputs with which a Loop's body begins."""
+
 
 class Loop:
     """A Scan or a Loop. Each turn of its body gives the states anew, and items that are stacked."""

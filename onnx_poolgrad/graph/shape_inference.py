@@ -20,7 +20,7 @@ from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, dims_of, fact_of, listed_dims
-from onnx_poolgrad.graph.loops import Loop, common, fact_of_items, is_loop
+from onnx_poolgrad.graph.loops import COUNT_AND_CONDITION, Loop, common, fact_of_items, is_loop
 from onnx_poolgrad.graph.node_signatures import inferred_once
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, misjudged_sizes, symbolic_count, takes_all
@@ -44,12 +44,14 @@ def refresh(node: ir.Node, model: ir.Model) -> None:
     types = [output.type for output in node.outputs]
     for output in node.outputs:
         declare(output, declared(output))
-    _infer_any(node, model)
+        output.type = output.shape = None
+    if bodies := subgraphs(node):
+        _infer_control_flow(node, bodies, model)
+    else:
+        _infer_leniently(node, model)
     for output, annotated_type in zip(node.outputs, types, strict=True):
-        annotated = declared(output).dims
-        if output.type is None:
-            output.type = annotated_type
-        if output.shape is None and annotated is not None:
+        output.type = output.type or annotated_type
+        if output.shape is None and (annotated := declared(output).dims) is not None:
             output.shape = _shape([None] * len(annotated))
 
 
@@ -88,19 +90,17 @@ def infer_node(node: ir.Node, opset: int) -> None:
         for output in node.outputs:
             output.type, output.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     elif rule := SHAPE_RULES[op_key(node)] if node.domain == DOMAIN else SHAPE_RULES.get(op_key(node)):
-        for output, fact in zip(node.outputs, rule(node), strict=False):
-            assume(output, fact)
+        _assume_all(node, rule(node))
     elif node.domain == "" and (schema := find_schema(node.op_type, opset)):
-        _infer_with_onnx(node, schema, opset)
+        if any(value is not None and value.type is None for value in node.inputs):
+            _assume_all(node, _types_only(node, schema))
+        else:
+            _assume_all(node, inferred_once(node, opset, lambda: _ask_onnx(node, schema, opset)) or ())
         _refine(node)
     elif node.domain == _ML_DOMAIN:
         _infer_classical(node)
     known_values.track(node)
-    if (
-        len(node.outputs) == 1
-        and node.inputs
-        and (known := known_values.contents(node.outputs[0])) is not None
-    ):
+    if node.inputs and node.outputs and (known := known_values.contents(node.outputs[0])) is not None:
         assume(node.outputs[0], Fact(None, known.shape))
 
 
@@ -134,6 +134,11 @@ def _is_settled(dims: Sequence[Dim]) -> bool:
     return all(isinstance(dim, int) and dim >= 0 for dim in dims)
 
 
+def _assume_all(node: ir.Node, facts: Sequence[Fact]) -> None:
+    for output, fact in zip(node.outputs, facts, strict=False):
+        assume(output, fact)
+
+
 def _shape(dims: Sequence[Dim]) -> ir.Shape:
     def is_known(dim: Dim) -> bool:
         return dim >= 0 if isinstance(dim, int) else bool(dim) and dim not in _PLACEHOLDERS
@@ -153,15 +158,9 @@ def _infer_graph(graph: ir.Graph, model: ir.Model) -> None:
         refresh(node, model)
 
 
-def _infer_any(node: ir.Node, model: ir.Model) -> None:
-    bodies, function = subgraphs(node), model.functions.get(node.op_identifier())
-    for output in node.outputs:
-        output.type = output.shape = None
-    if bodies:
-        _infer_control_flow(node, bodies, model)
-        return
+def _infer_leniently(node: ir.Node, model: ir.Model) -> None:
     try:
-        if function is not None and node.domain != DOMAIN:
+        if node.domain != DOMAIN and (function := model.functions.get(node.op_identifier())) is not None:
             _infer_call(node, function)
         else:
             infer_node(node, model.opset_imports.get("", 1))
@@ -169,15 +168,6 @@ def _infer_any(node: ir.Node, model: ir.Model) -> None:
         # Other nodes are not ours to judge; what they give stays unknown.
         if isinstance(fault, GeometryError) and node.domain == DOMAIN:
             raise
-
-
-def _infer_with_onnx(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> None:
-    if any(value is not None and value.type is None for value in node.inputs):
-        _infer_types_only(node, schema)
-        return
-    facts = inferred_once(node, opset, lambda: _ask_onnx(node, schema, opset))
-    for output, fact in zip(node.outputs, facts or (), strict=False):
-        assume(output, fact)
 
 
 def _ask_onnx(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> None:
@@ -189,15 +179,11 @@ def _ask_onnx(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> None:
     }
     types = {name: type_proto(value) for name, value in present.items()}
     # Many operators took bfloat16 up only at opset 22, but exporters write it earlier, and we widen it.
-    borrowed = [
-        kind.tensor_type for kind in types.values() if kind.tensor_type.elem_type == ir.DataType.BFLOAT16
-    ]
-    if any(
-        "tensor(bfloat16)" in tie.allowed_type_strs for tie in (schema.type_constraints if borrowed else ())
-    ):
+    borrowed = [kind for kind in types.values() if kind.tensor_type.elem_type == ir.DataType.BFLOAT16]
+    if borrowed and any("tensor(bfloat16)" in tie.allowed_type_strs for tie in schema.type_constraints):
         borrowed = []
     for kind in borrowed:
-        kind.elem_type = ir.DataType.FLOAT16
+        kind.tensor_type.elem_type = ir.DataType.FLOAT16
     inferred = onnx.shape_inference.infer_node_outputs(
         schema, node_proto(node), types, data, opset_imports=[onnx.helper.make_opsetid("", opset)]
     )
@@ -218,7 +204,7 @@ def _infer_classical(node: ir.Node) -> None:
         _ask_onnx(node, onnx.defs.get_schema(node.op_type, _ML_DOMAIN), 1)
 
 
-def _infer_types_only(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
+def _types_only(node: ir.Node, schema: onnx.defs.OpSchema) -> list[Fact]:
     """What the signature alone tells, where an input's type is unknown."""
     bound = {
         formal.type_str: value.dtype
@@ -227,8 +213,7 @@ def _infer_types_only(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
     }
     if node.op_type in traits.SHAPE_ONLY:
         bound[schema.outputs[0].type_str] = ir.DataType.INT64
-    for formal, output in zip(schema.outputs, node.outputs, strict=False):
-        assume(output, Fact(bound.get(formal.type_str)))
+    return [Fact(bound.get(formal.type_str)) for formal in schema.outputs]
 
 
 def _set_type(value: ir.Value, proto: onnx.TypeProto) -> None:
@@ -245,13 +230,11 @@ def _refine(node: ir.Node) -> None:
     op, output = node.op_type, node.outputs[0]
     source = fact_of(optional_input(node, 0)).dims
     if op in ("Resize", "Upsample") and output.shape is not None and (true := misjudged_sizes(node)):
-        output.shape = _shape(
-            [true.get(axis, dim) for axis, dim in enumerate(known_values.dims(output.shape))]
-        )
+        output.shape = _shape([true.get(axis, dim) for axis, dim in enumerate(dims_of(output))])
     elif op == "Attention":
         # onnx takes a symbolic size for 0 here, also where it adds the past keys to the new ones.
         for part in node.outputs:
-            part.shape = part.shape and _shape([dim or None for dim in known_values.dims(part.shape)])
+            part.shape = part.shape and _shape([dim or None for dim in dims_of(part)])
         lengths = [dims[-2] for keys in node.inputs[1:5:3] if len(dims := dims_of(keys)) > 1]
         if len(node.outputs) > 3 and not _is_settled(lengths) and (scores := dims_of(node.outputs[3])):
             node.outputs[3].shape = _shape([*scores[:-1], None])
@@ -276,9 +259,7 @@ def _refine(node: ir.Node) -> None:
         assume(output, Fact(None, [b if a == 1 else a if b in (1, a) else None for a, b in pairs][::-1]))
     elif op == "ConvTranspose" and source and output.shape is not None and len(output.shape) < len(source):
         # onnx stops at the first axis on which output_shape is smaller than the input.
-        output.shape = _shape(
-            [*known_values.dims(output.shape)[:2], *attributes(node).get("output_shape", ())]
-        )
+        output.shape = _shape([*dims_of(output)[:2], *attributes(node).get("output_shape", ())])
     elif op == "Slice" and takes_all(node):
         assume(output, Fact(None, source))
     elif op in ("MaxUnpool", "Slice", "Pad", "Split", "Tile") and source is not None:
@@ -286,12 +267,7 @@ def _refine(node: ir.Node) -> None:
             assume(part, Fact(None, [None] * len(source)))
     elif op == "Conv" and source is None and (weights := fact_of(optional_input(node, 1)).dims):
         assume(output, Fact(None, [None, weights[0], *[None] * (len(weights) - 2)]))
-    elif (
-        op == "Conv"
-        and source is not None
-        and 1 <= len(source) - 2 <= 3
-        and "kernel_shape" in node.attributes
-    ):
+    elif op == "Conv" and source and 1 <= len(source) - 2 <= 3 and "kernel_shape" in node.attributes:
         window = Window.from_attributes(attributes(node))
         spatial = [symbolic_count(window, i, size) for i, size in enumerate(source[2 : 2 + window.rank])]
         assume(output, Fact(None, [None, None, *spatial]))
@@ -345,10 +321,8 @@ def _infer_loop(loop: Loop, model: ir.Model) -> None:
     """A Loop may change the shapes of its states, so it keeps only the sizes that a turn hands on."""
     for value in loop.body.inputs:
         declare(value, declared(value))
-    for value, dtype in zip(
-        loop.body.inputs[: loop.first], (ir.DataType.INT64, ir.DataType.BOOL), strict=False
-    ):
-        assume(value, Fact(dtype, []))
+    for value, fact in zip(loop.body.inputs[: loop.first], COUNT_AND_CONDITION, strict=False):
+        assume(value, fact)
     facts = loop.entering()
     while True:
         for inner, outer, fact in zip(
@@ -362,17 +336,12 @@ def _infer_loop(loop: Loop, model: ir.Model) -> None:
         if loop.is_scan or stable == facts:
             break
         facts = stable
+    # A state of unknown rank at the start still has the one that a turn both takes and gives.
+    ranks = [common(fact_of(x), fact_of(y)).dims for x, y in zip(loop.before, loop.after, strict=True)]
     states = [
-        Fact(None, [None] * len(after.shape))
-        if fact.dims is None
-        and before.shape is not None
-        and after.shape is not None
-        and len(before.shape) == len(after.shape)
-        else fact
-        for fact, before, after in zip(facts, loop.before, loop.after, strict=False)
+        Fact(None, dims and [None] * len(dims)) if fact.dims is None else fact
+        for fact, dims in zip(facts, ranks, strict=False)
     ]
-    for output, result, fact in zip(
-        loop.node.outputs, (*loop.after, *loop.pieces), loop.leaving(states), strict=True
-    ):
+    for output, result in zip(loop.node.outputs, (*loop.after, *loop.pieces), strict=True):
         output.type = result.type
-        assume(output, fact)
+    _assume_all(loop.node, loop.leaving(states))

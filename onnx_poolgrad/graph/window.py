@@ -72,11 +72,7 @@ class Window:
     @classmethod
     def from_attributes(cls, attributes: Mapping[str, Any], op: str = "pooling") -> Window:
         """Checks the window attributes and ignores all others. `op` opens each error message."""
-        if attributes.get("kernel_shape") is None:
-            raise GeometryError(f"{op}: kernel_shape is required")
-        kernel = integers(op, "kernel_shape", attributes["kernel_shape"], least=1)
-        if not 1 <= len(kernel) <= MAX_SPATIAL_AXES:
-            raise GeometryError(f"{op}: kernel_shape is {list(kernel)}, expected 1 to 3 values")
+        kernel = _spatial_sizes(attributes, op, "kernel_shape")
 
         def listed(name: str, length: int, least: int) -> tuple[int, ...]:
             given = attributes.get(name)
@@ -179,10 +175,8 @@ class Window:
     def input_sizes(self, index: int, output: int) -> range:
         """All input sizes for which spatial axis `index` has `output` windows."""
         stride = self.strides[index]
-        begin, end = self.pads[index], self.pads[self.rank + index]
-        centre = (
-            output * stride if self.is_same else (output - 1) * stride + self.extents[index] - begin - end
-        )
+        extent, (begin, end) = self.extents[index], self.pads[index :: self.rank]
+        centre = output * stride if self.is_same else (output - 1) * stride + extent - begin - end
 
         def fits(size: int) -> bool:
             try:
@@ -203,11 +197,15 @@ def adaptive_bounds(size: int, output: int) -> list[tuple[int, int]]:
 
 
 def adaptive_output_size(attributes: Mapping[str, Any], op: str) -> tuple[int, ...]:
-    if attributes.get("output_size") is None:
-        raise GeometryError(f"{op}: output_size is required")
-    sizes = integers(op, "output_size", attributes["output_size"], least=1)
+    return _spatial_sizes(attributes, op, "output_size")
+
+
+def _spatial_sizes(attributes: Mapping[str, Any], op: str, name: str) -> tuple[int, ...]:
+    if attributes.get(name) is None:
+        raise GeometryError(f"{op}: {name} is required")
+    sizes = integers(op, name, attributes[name], least=1)
     if not 1 <= len(sizes) <= MAX_SPATIAL_AXES:
-        raise GeometryError(f"{op}: output_size is {list(sizes)}, expected 1 to 3 values")
+        raise GeometryError(f"{op}: {name} is {list(sizes)}, expected 1 to 3 values")
     return sizes
 
 

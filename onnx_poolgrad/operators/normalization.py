@@ -65,17 +65,11 @@ class _View:
         groups = given.get("groups", 1)
         self.shape: list[Size]
         if self.over == "group" and self._is_last:
-            self.shape, self.cells, self.peers = (
-                [sizes[0], product(spatial), groups, channels // groups],
-                [1],
-                [3],
-            )
+            self.shape = [sizes[0], product(spatial), groups, channels // groups]
+            self.cells, self.peers = [1], [3]
         elif self.over == "group":
-            self.shape, self.cells, self.peers = (
-                [sizes[0], groups, channels // groups, product(spatial)],
-                [3],
-                [2],
-            )
+            self.shape = [sizes[0], groups, channels // groups, product(spatial)]
+            self.cells, self.peers = [3], [2]
         elif self.over != "batch":
             self.shape, self.cells, self.peers = [product(sizes[:-1]), channels], [], [1]
         elif self._is_last:

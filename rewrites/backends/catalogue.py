@@ -16,8 +16,8 @@ from onnx_poolgrad.rewrites.backends import passes as p
 from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation, Pass
 from onnx_poolgrad.rewrites.backends.extensions import write_python_calls
 from onnx_poolgrad.rewrites.lower import engine_forms, webgpu_forms
+from onnx_poolgrad.rewrites.lower.engine_forms import stock_form
 from onnx_poolgrad.rewrites.lower.half_types import widened_form
-from onnx_poolgrad.rewrites.lower.stock_forms import stock_form
 
 
 def add_fallbacks(job: Compilation) -> None:

@@ -6,10 +6,22 @@ import onnx_ir as ir
 
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph import known_values, traits
+from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, Replacement, forms_of
-from onnx_poolgrad.graph.nodes import attributes, optional_input, output_is_used, rank_of, required_inputs
+from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.nodes import (
+    attributes,
+    op_key,
+    optional_input,
+    output_is_used,
+    rank_of,
+    required_inputs,
+)
+from onnx_poolgrad.graph.shape_rules import misjudged_sizes
+from onnx_poolgrad.operators.convolution.geometry import Convolution, skips_cells
+from onnx_poolgrad.operators.convolution.inputs import convolve
 from onnx_poolgrad.operators.convolution.substitutes import conv_as_matmul, conv_transpose_as_conv
 from onnx_poolgrad.operators.draws import DRAWS
 from onnx_poolgrad.rewrites.lower.devices.hashes import by_estimate
@@ -23,6 +35,40 @@ def refuse_lacking_types(root: ir.Graph, engine: Engine, refusals: Refusals) -> 
             refusals.add(node, f"{engine.name} does not compute in {min(lacking).numpy().name}")
 
 
+def _conv_with_same_padding(b: Builder, node: ir.Node) -> ir.Value | None:
+    """onnxruntime refuses it with dilations, and shifts windows that skip cells."""
+    if not node.attributes.get_string("auto_pad", "").startswith("SAME"):
+        return None
+    x, w = required_inputs(node, 2)
+    readers = {op_key(reader) for value in (x, w) for reader in value.consumers()}
+    if readers.isdisjoint([(DOMAIN, "ConvolutionInputGrad"), (DOMAIN, "ConvolutionWeightGrad")]):
+        return None
+    conv = Convolution.of_conv(b, node, x, w)
+    is_affected = max(conv.window.dilations) > 1 or skips_cells(conv.window)
+    return convolve(b, conv, x, *node.inputs[1:]) if is_affected else None
+
+
+def _resize_with_misjudged_size(b: Builder, node: ir.Node) -> ir.Value | None:
+    """onnxruntime folds Shape nodes by the size that onnx infers, so a wrong one is given outright."""
+    if not (true := misjudged_sizes(node)):
+        return None
+    (x,), settings, scales = required_inputs(node, 1), attributes(node), constant_list(node.inputs[2]) or []
+    if settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    settings.pop("keep_aspect_ratio_policy", None)
+    rank = rank_of(x)
+    listed = {
+        axis % rank: scale for axis, scale in zip(settings.pop("axes", range(rank)), scales, strict=False)
+    }
+    others = [1.0 if axis in true else listed.get(axis, 1.0) for axis in range(rank)]
+    if set(others) != {1}:
+        scaled = b.Resize(x, None, others, **settings)
+        if scaled.shape == x.shape:
+            raise UnsupportedError("its scales give other sizes than onnx infers; give it sizes instead")
+        x = scaled
+    return b.Resize(x, None, None, [true.get(axis, b.size(x, axis)) for axis in range(rank)], **settings)
+
+
 def _openvino_conv(b: Builder, node: ir.Node) -> Replacement | None:
     """OpenVINO needs the weights' shape to be static."""
     if is_static(required_inputs(node, 2)[1]):
@@ -33,9 +79,9 @@ def _openvino_conv(b: Builder, node: ir.Node) -> Replacement | None:
 def _dropout(b: Builder, node: ir.Node) -> Replacement | None:
     """OpenVINO has Dropout for inference only."""
     (x,), ratio, is_training = required_inputs(node, 1), optional_input(node, 1), optional_input(node, 2)
-    if is_training is None or known_values.constant_list(is_training) == [False]:
+    if is_training is None or constant_list(is_training) == [False]:
         return None
-    if known_values.constant_list(ratio) == [0] and not output_is_used(node, 1):
+    if constant_list(ratio) == [0] and not output_is_used(node, 1):
         return x
     seed = attributes(node).get("seed")
     noise = b.RandomUniformLike(x, dtype=int(ir.DataType.FLOAT), seed=None if seed is None else float(seed))
@@ -74,6 +120,8 @@ def _reduce_sum(b: Builder, x: ir.Value, axes: ir.Value | None = None, **given: 
     return x
 
 
+# On these nodes' sizes onnxruntime and their gradients would disagree.
+stock_form = forms_of(Conv=_conv_with_same_padding, Resize=_resize_with_misjudged_size)
 dropout_form = forms_of(Dropout=_dropout_with_unused_mask)
 cpu_form = forms_of(Dropout=_dropout_with_unused_mask, Softplus=_double_softplus)
 openvino_form = forms_of(

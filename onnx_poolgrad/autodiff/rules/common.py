@@ -6,9 +6,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.errors import ModelError
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.graph.known_values import constant_list
 
 
 def keep(b: Builder, condition: ir.Value, gradient: ir.Value) -> ir.Value:
@@ -50,12 +49,6 @@ def mean_share(b: Builder, dy: ir.Value, count: ir.Value) -> ir.Value:
     if dy.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
         return b.Div(dy, b.cast_like(count, dy))
     return b.cast_like(mean_share(b, b.cast(dy, ir.DataType.FLOAT), count), dy)
-
-
-def constant_integers(value: ir.Value, what: str) -> list[int]:
-    if (known := constant_list(value)) is None:
-        raise UnsupportedError(f"its {what} must be constant")
-    return known
 
 
 def from_front(axes: Iterable[int], rank: int) -> list[int]:

@@ -45,16 +45,13 @@ def _simplified_norm(b: Builder, n: Forward) -> list[ir.Value]:
 
 
 @fused("SkipLayerNormalization", inputs=5, attributes=["epsilon"])
-def _skip_norm(b: Builder, n: Forward) -> list[ir.Value | None]:
-    total = b.shaped_like(b.Add(plus(b, n.x, n.optional(4)), n.input(1)), n.x)
-    epsilon = n.attributes.get("epsilon", _BERT_EPSILON)
-    return [_layer_norm(b, total, n.input(2), n.optional(3), epsilon), None, None, total]
-
-
 @fused("SkipSimplifiedLayerNormalization", inputs=4, attributes=["epsilon"])
-def _skip_simplified_norm(b: Builder, n: Forward) -> list[ir.Value | None]:
-    total = b.shaped_like(b.Add(plus(b, n.x, n.optional(3)), n.input(1)), n.x)
-    return [_rms_norm(b, total, n.input(2), n.attributes.get("epsilon", _BERT_EPSILON))[0], None, None, total]
+def _skip_norm(b: Builder, n: Forward) -> list[ir.Value | None]:
+    is_rms, epsilon = "Simplified" in n.node.op_type, n.attributes.get("epsilon", _BERT_EPSILON)
+    total = b.shaped_like(b.Add(plus(b, n.x, n.optional(3 if is_rms else 4)), n.input(1)), n.x)
+    if is_rms:
+        return [_rms_norm(b, total, n.input(2), epsilon)[0], None, None, total]
+    return [_layer_norm(b, total, n.input(2), n.optional(3), epsilon), None, None, total]
 
 
 @fused("EmbedLayerNormalization", inputs=9, attributes=("epsilon", "mask_index_type"))
@@ -126,10 +123,8 @@ def transposing_product(b: Builder, n: Forward) -> list[ir.Value]:
 
 
 def _arranged(b: Builder, n: Forward, side: int) -> ir.Value:
-    x, flips, flips_batch = (
-        n.input(side),
-        *(n.attributes.get(kind + "AB"[side]) for kind in ("trans", "transBatch")),
-    )
+    x = n.input(side)
+    flips, flips_batch = (n.attributes.get(kind + "AB"[side]) for kind in ("trans", "transBatch"))
     order = list(range(rank_of(x))) if flips or flips_batch else []
     if flips_batch:
         order = [*order[1:-1], 0, order[-1]]

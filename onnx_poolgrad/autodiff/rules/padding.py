@@ -5,8 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
-from onnx_poolgrad.autodiff.rules.common import constant_integers, from_front
+from onnx_poolgrad.autodiff.rules.common import from_front
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size
+from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import rank_of
 from onnx_poolgrad.operators.indexing import gather_gradient
 
@@ -25,7 +27,9 @@ def _pad(b: Builder, n: Backward) -> Gradients:
 
 def _fold(b: Builder, n: Backward, mode: str) -> ir.Value:
     rank, listed = rank_of(n.x), n.optional(3)
-    axes = list(range(rank)) if listed is None else from_front(constant_integers(listed, "axes"), rank)
+    if (given := range(rank) if listed is None else constant_list(listed)) is None:
+        raise UnsupportedError("its axes must be constant")
+    axes = from_front(given, rank)
     pads, gradient = b.unpack(n.input(1), 2 * len(axes)), n.dy
     for axis, begin, end in zip(axes, pads, pads[len(axes) :], strict=False):
         if begin == 0 and end == 0:

@@ -59,7 +59,8 @@ def _grid_sample(b: Builder, x: ir.Value, grid: ir.Value, **given: Any) -> ir.Va
     is_linear = given.get("mode", "linear") in ("linear", "bilinear")
     if not is_linear or given.get("padding_mode") == "reflection" or grid.dtype != ir.DataType.FLOAT:
         return None
-    return grid_sampled(b, x, grid, given)
+    # All beyond these bounds is padding, where an infinite place would give NaN.
+    return grid_sampled(b, x, b.Clip(grid, -4, 4), given)
 
 
 def _antialiased_resize(b: Builder, node: ir.Node) -> Replacement | None:

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import GeometryError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Size, product
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Replacement, Rule, listed
+from onnx_poolgrad.graph.matching import look_through
 from onnx_poolgrad.graph.nodes import (
     attributes,
     describe,
@@ -20,6 +21,7 @@ from onnx_poolgrad.graph.nodes import (
     required_inputs,
 )
 from onnx_poolgrad.graph.window import Window
+from onnx_poolgrad.operators.pooling.sweeps import window_sweeps
 from onnx_poolgrad.rewrites.read.dialects import common
 from onnx_poolgrad.rewrites.read.training_nodes.aten import ATEN
 
@@ -47,21 +49,18 @@ class _Call:
             raise GeometryError(f"{value.name!r} has rank {len(value.shape)}, expected {expected}")
         return self.b.Unsqueeze(value, [0]) if self.is_unbatched else value
 
-    def result(self, value: ir.Value) -> ir.Value:
-        return self.b.Squeeze(value, [0]) if self.is_unbatched else value
-
     def sizes(self, index: int, name: str) -> list[int]:
         """One number serves all axes. An absent or empty list stays empty."""
-        listed = common.constant_input(self.node, index, name)
-        if len(listed) not in (0, 1, self.rank):
-            raise GeometryError(f"{name} is {listed}, expected 1 or {self.rank} values")
-        return listed * self.rank if len(listed) == 1 else listed
+        items = common.constant_input(self.node, index, name)
+        if len(items) not in (0, 1, self.rank):
+            raise GeometryError(f"{name} is {items}, expected 1 or {self.rank} values")
+        return items * self.rank if len(items) == 1 else items
 
     def number(self, index: int, name: str) -> int | None:
-        listed = common.constant_input(self.node, index, name)
-        if len(listed) > 1:
-            raise GeometryError(f"{name} is {listed}, expected one value")
-        return listed[0] if listed else None
+        items = common.constant_input(self.node, index, name)
+        if len(items) > 1:
+            raise GeometryError(f"{name} is {items}, expected one value")
+        return items[0] if items else None
 
     def window(self, first: int, is_dilated: bool) -> Window:
         kernel = self.sizes(first, "kernel_size")
@@ -88,18 +87,18 @@ class _Call:
 def _max(call: _Call) -> Replacement:
     b, x, window = call.b, call.tensor(0), call.window(1, is_dilated=True)
     if not output_is_used(call.node, 1):
-        return call.result(b.MaxPool(x, **window.attributes()))
+        return b.MaxPool(x, **window.attributes())
     y, flat = b.multi("MaxPool", x, outputs=2, **window.attributes())
-    indices = call.result(b.Mod(flat, call.plane(x)))
+    indices = b.Mod(flat, call.plane(x))
     indices.meta[_WINNERS_OF] = (common.origin(required_inputs(call.node, 1)[0]), window)
-    return call.result(y), indices
+    return y, indices
 
 
 def _max_backward(call: _Call) -> Replacement:
     window, indices = call.window(2, is_dilated=True), optional_input(call.node, 7)
-    winners_of = None if indices is None else common.origin(indices).meta.get(_WINNERS_OF)
+    winners_of = indices and look_through(indices, ["Identity", "Squeeze"]).meta.get(_WINNERS_OF)
     if winners_of == (common.origin(required_inputs(call.node, 2)[1]), window):
-        return call.result(common.max_gradient(call.b, call.tensor(0), call.tensor(1), window))
+        return common.max_gradient(call.b, call.tensor(0), call.tensor(1), window)
     return _from_indices(call, 7)
 
 
@@ -113,62 +112,49 @@ def _from_indices(call: _Call, index: int = 2) -> Replacement:
     # An index outside its plane must stay an error, and not land in a neighbour.
     is_valid = b.And(b.GreaterOrEqual(indices, 0), b.Less(indices, plane))
     flat = b.Where(is_valid, b.Add(indices, starts), batch * channels * plane)
-    return call.result(b.op("MaxPoolGradFromIndices", dy, flat, b.shape(x), domain=DOMAIN))
+    return b.op("MaxPoolGradFromIndices", dy, flat, b.shape(x), domain=DOMAIN)
 
 
 def _average(call: _Call) -> Replacement:
     b, x, window = call.b, call.tensor(0), call.window(1, is_dilated=False)
     include_pad, divisor = call.divisors(5)
     if not divisor:
-        return call.result(b.AveragePool(x, count_include_pad=include_pad, **window.attributes()))
+        return b.AveragePool(x, count_include_pad=include_pad, **window.attributes())
     # ONNX has no fixed divisor, so make every window whole and rescale the mean.
     if window.ceil_mode:
-        x = _pad_to_whole_windows(b, x, window)
+        sweeps = window_sweeps(b, window, b.sizes(x, window.rank + 2)[2:])
+        ends = [b.maximum((s.output - 1) * s.stride + s.kernel - s.begin - s.size, 0) for s in sweeps]
+        x = b.Pad(x, [0, 0, *window.pads[: window.rank], 0, 0, *ends])
         window = Window.from_attributes({"kernel_shape": window.kernel_shape, "strides": window.strides})
     mean = b.AveragePool(x, count_include_pad=1, **window.attributes())
-    return call.result(b.Mul(mean, window.taps / divisor))
-
-
-def _pad_to_whole_windows(b: Builder, x: ir.Value, window: Window) -> ir.Value:
-    begins, ends = window.pads[: window.rank], []
-    sizes = b.sizes(x, window.rank + 2)[2:]
-    for size, kernel, stride, pad in zip(sizes, window.kernel_shape, window.strides, begins, strict=True):
-        last = b.minimum((size + 2 * pad - kernel + stride - 1) // stride, (size + pad - 1) // stride)
-        ends.append(b.maximum(last * stride + kernel - pad - size, 0))
-    return b.Pad(x, [0, 0, *begins, 0, 0, *ends])
+    return b.Mul(mean, window.taps / divisor)
 
 
 def _average_backward(call: _Call) -> Replacement:
     b, window = call.b, call.window(2, is_dilated=False)
     include_pad, divisor = call.divisors(6)
     dy, x_shape = call.tensor(0), b.shape(call.tensor(1))
-    return call.result(
-        common.average_gradient(
-            b, dy, x_shape, window, False, count_include_pad=include_pad, divisor_override=divisor
-        )
-    )
+    flags = {"count_include_pad": include_pad, "divisor_override": divisor}
+    return common.average_gradient(b, dy, x_shape, window, False, **flags)
 
 
 def _adaptive_average(call: _Call) -> Replacement:
-    size = call.sizes(1, "output_size")
-    return call.result(call.b.op("AdaptiveAveragePool", call.tensor(0), domain=DOMAIN, output_size=size))
+    return call.b.AdaptiveAveragePool(call.tensor(0), domain=DOMAIN, output_size=call.sizes(1, "output_size"))
 
 
 def _adaptive_average_backward(call: _Call) -> Replacement:
-    b = call.b
-    return call.result(
-        b.op("AdaptiveAveragePoolGrad", call.tensor(0), b.shape(call.tensor(1)), domain=DOMAIN)
-    )
+    return call.b.AdaptiveAveragePoolGrad(call.tensor(0), call.b.shape(call.tensor(1)), domain=DOMAIN)
 
 
 def _adaptive_max(call: _Call) -> Replacement:
     b, x, size = call.b, call.tensor(0), call.sizes(1, "output_size")
     y, flat = b.multi("AdaptiveMaxPool", x, outputs=2, domain=DOMAIN, output_size=size)
-    return call.result(y), call.result(b.Mod(flat, call.plane(x)))
+    return y, b.Mod(flat, call.plane(x))
 
 
 def _read(read: Callable[[_Call], Replacement], rank: int, b: Builder, node: ir.Node) -> Replacement:
-    return read(_Call(b, node, rank))
+    results = listed(read(call := _Call(b, node, rank)))
+    return [b.Squeeze(y, [0]) for y in results] if call.is_unbatched else results
 
 
 _OPERATORS: dict[str, Callable[[_Call], Replacement]] = {

@@ -95,6 +95,19 @@ def test_a_label_that_is_no_class_spoils_the_loss():
     assert np.isnan(got["mean"]) and np.isnan(got["sum"]) and np.isnan(got["each"]).sum() == 1
 
 
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize(("padding", "expected"), [("zeros", [0, 0, 0, 0]), ("border", [3, 2, 3.5, 1])])
+def test_an_infinite_place_samples_the_padding(padding, expected, corners):
+    model = parse(
+        f"""g (float[1, 1, 2, 2] x, float[1, 1, 4, 2] grid) => (float[1, 1, 1, 4] y) {{
+            y = GridSample <padding_mode = "{padding}", align_corners = {corners}> (x, grid)
+        }}"""
+    )
+    grid = np.array([[[[np.inf, 0], [-np.inf, 0], [0, 3e38], [-np.inf, -np.inf]]]], np.float32)
+    got, on_cpu = retargeted(model, {"x": np.array([[[[1, 2], [3, 4]]]], np.float32), "grid": grid})
+    assert not on_cpu and got["y"].ravel().tolist() == expected
+
+
 @pytest.mark.parametrize("written_for", ["custom", "webgpu"])
 def test_a_max_pool_finds_its_winners_once_and_its_gradient_only_gathers(written_for):
     case = Case("resnet_bn")
