@@ -18,17 +18,7 @@ from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import Rule, discard, listed, needed_for
 from onnx_poolgrad.graph.facts import Fact, dims_of
 from onnx_poolgrad.graph.names import give_provisional_name, stem
-from onnx_poolgrad.graph.nodes import (
-    OpKey,
-    all_graphs,
-    detach,
-    inner_nodes,
-    is_used,
-    label,
-    op_key,
-    optional_input,
-    subgraphs,
-)
+from onnx_poolgrad.graph.nodes import OpKey, all_graphs, is_used, label, op_key, optional_input, subgraphs
 from onnx_poolgrad.graph.shape_inference import assume, declare, infer_model
 from onnx_poolgrad.graph.size_disagreements import settle_size_disagreements
 from onnx_poolgrad.io.preparation import prepare
@@ -131,8 +121,6 @@ def hand_over_outputs(node: ir.Node, b: Builder, results: Sequence[ir.Value | No
         give_provisional_name(copy, f"{stem(node) or label(copy)}/Identity")
     graph.insert_before(node, [*needed_for(b.nodes, results), *copies])
     discard(b)
-    for inner in inner_nodes(node):
-        detach(inner)
     makers = [value.producer() for value in node.inputs if value and isinstance(value.type, ir.SequenceType)]
     graph.remove(node, safe=True)
     for maker in makers:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import hand_over_outputs
-from onnx_poolgrad.autodiff.reach import find_dependents, find_reached, sources
+from onnx_poolgrad.autodiff.reach import find_dependents, find_roles, sources
 from onnx_poolgrad.autodiff.registry import RULES, Definition, Forward
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.editing import Refusals, discard
@@ -61,7 +61,7 @@ def open_recurrent_layers(model: ir.Model, ends: Collection[ir.Value], wrt: Coll
     """Has the layers that a gradient passes keep their gates, so that none runs twice."""
     graph = model.graph
     layers = [n for n in graph if not n.domain and n.op_type in LAYERS and not RULES[op_key(n)].is_users]
-    passed = find_dependents(graph, wrt) & find_reached(graph, ends) if layers else set()
+    passed = find_dependents(graph, wrt) & find_roles(graph, ends).keys() if layers else set()
     for node in layers:
         if not passed.isdisjoint(node.outputs):
             put_definition_in_place(model, node, as_recurrences, {*ends, *wrt})

@@ -56,11 +56,6 @@ def find_dependents(nodes: Iterable[ir.Node], roots: Iterable[ir.Value]) -> set[
     return set(filter(is_differentiable, found))
 
 
-def find_reached(graph: ir.Graph, outputs: Iterable[ir.Value]) -> set[ir.Value]:
-    """The outputs and all values that a gradient from them can reach."""
-    return set(find_roles(graph, outputs))
-
-
 def find_roles(
     graph: ir.Graph, outputs: Iterable[ir.Value], through_flat_steps: bool = False
 ) -> dict[ir.Value, Role]:

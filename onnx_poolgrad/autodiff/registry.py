@@ -114,9 +114,9 @@ def rule(*op_types: str, domain: str = "", **fields: Any) -> Callable[[Rule], Ru
     return enter
 
 
-def rules(*, broadcasts: bool = False, **by_op_type: Rule) -> None:
-    """Enters rules that are one formula each."""
-    RULES.update({("", op_type): Entry(formula, broadcasts) for op_type, formula in by_op_type.items()})
+def rules(fields: dict[str, Any] | None = None, /, **formulas: Rule) -> None:
+    """Enters rules that are one formula each, by their operators."""
+    RULES.update({("", op_type): Entry(formula, **fields or {}) for op_type, formula in formulas.items()})
 
 
 def general_rule(applies: _Condition) -> Callable[[Rule], Rule]:

@@ -39,12 +39,8 @@ def _item(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _piece(b: Builder, split: ir.Node, index: int) -> ir.Value | None:
-    (x,), lengths, axis = (
-        required_inputs(split, 1),
-        optional_input(split, 1),
-        attributes(split).get("axis", 0),
-    )
-    dims = [] if lengths is None else fact_of(lengths).dims
+    (x,), lengths = required_inputs(split, 1), optional_input(split, 1)
+    axis, dims = attributes(split).get("axis", 0), [] if lengths is None else fact_of(lengths).dims
     start: Size
     if dims == []:
         length = 1 if lengths is None else b.as_size(lengths)

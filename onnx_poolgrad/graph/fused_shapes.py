@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import onnx
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.domains import MICROSOFT
@@ -99,21 +98,6 @@ def _quantized_gather(node: ir.Node) -> list[Fact]:
     return [Fact(dtype, [*dims[:axis], *indices, *dims[axis + 1 :]])]
 
 
-def _convolution(node: ir.Node) -> list[Fact]:
-    x, weights = input_fact(node, 0), input_fact(node, 1)
-    if x.dims is None or weights.dims is None:
-        return [Fact(x.dtype)]
-    given = {name: value for name, value in attributes(node).items() if not name.startswith("activation")}
-    types = {
-        name: onnx.helper.make_tensor_type_proto(_FLOAT, dims)
-        for name, dims in zip("xw", (x.dims, weights.dims), strict=True)
-    }
-    plain = onnx.helper.make_node("Conv", ["x", "w"], ["y"], **given)
-    inferred = onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema("Conv"), plain, types)["y"]
-    sizes = [dim.dim_value or dim.dim_param or None for dim in inferred.tensor_type.shape.dim]
-    return [Fact(x.dtype, sizes or None)]
-
-
 def _retyped(index: int, default: ir.DataType | None) -> Callable[[ir.Node], list[Fact]]:
     return lambda node: [Fact(input_fact(node, index).dtype or default, input_fact(node, 0).dims)]
 
@@ -127,7 +111,6 @@ FUSED_SHAPES: dict[OpKey, Callable[[ir.Node], Sequence[Fact]]] = {
             (("DequantizeLinear",), _retyped(1, None)),
             (("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _product),
             (("EmbedLayerNormalization", "QEmbedLayerNormalization"), _embedding_norm),
-            (("FusedConv",), _convolution),
             (("FusedGemm", "FusedMatMul", "TransposeMatMul"), _product),
             (("GatherBlockQuantized",), _quantized_gather),
             (("GroupQueryAttention", "MultiHeadAttention"), _attention_of_three),

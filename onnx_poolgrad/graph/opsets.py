@@ -84,7 +84,9 @@ def _must_change(node: ir.Node, source: int, target: int) -> bool:
         if _changes_nothing(node.attributes[name], old):
             del node.attributes[name]
     # These keep their signature but change a default or a meaning.
-    return node.op_type in ("DFT", "GridSample", "RoiAlign") or not {*node.attributes} <= {*new.attributes}
+    flattened = (*traits.SOFTMAXES, "Hardmax") if source < 13 else ()
+    differs = node.op_type in ("DFT", "GridSample", "RoiAlign", *flattened)
+    return differs or not {*node.attributes} <= {*new.attributes}
 
 
 def _changes_nothing(attribute: ir.Attr, schema: onnx.defs.OpSchema) -> bool:
@@ -204,8 +206,6 @@ def _splice(b: Builder, graph: ir.Graph, known: Mapping[Any, Any], opset: int) -
 def _special_case(node: ir.Node, source: int, target: int) -> Form | None:
     """Our own conversion, where onnx's is missing or changes the result."""
     op = node.op_type
-    if op in (*traits.SOFTMAXES, "Hardmax") and source < 13:
-        return _flattening_softmax
     if op == "Upsample" or (op == "Resize" and source < 11):
         return _early_resize
     # onnx's converter makes Clip's bounds and Pad's value float32, whatever X is.
@@ -253,13 +253,6 @@ def _near_zero(b: Builder, node: ir.Node) -> ir.Value:
     return b.Add(b.Log(b.Add(x, 1)), b.Div(b.Sub(small, b.Sub(rounded, 1)), rounded))
 
 
-def _flattening_softmax(b: Builder, node: ir.Node) -> ir.Value:
-    (x,), axis = required_inputs(node, 1), attributes(node).get("axis", 1)
-    if axis == -1 or (x.shape is not None and axis == len(x.shape) - 1):
-        return b.op(node.op_type, x, axis=-1)
-    return b.reshape(b.op(node.op_type, b.Flatten(x, axis=axis), axis=-1), b.shape(x))
-
-
 def _early_resize(b: Builder, node: ir.Node) -> ir.Value:
     given = attributes(node)
     mode = given.get("mode", "nearest").replace("bilinear", "linear")
@@ -302,11 +295,11 @@ def _early_dropout(b: Builder, node: ir.Node) -> Replacement:
     return y, b.cast_like(mask, node.outputs[1])
 
 
-def _reshape_without_allowzero(b: Builder, node: ir.Node) -> ir.Value:
+def _reshape_without_allowzero(b: Builder, x: ir.Value, shape: ir.Value, *, allowzero: int) -> ir.Value:
     """The two forms differ only for an empty result."""
-    if attributes(node)["allowzero"] and 0 in (listed_dims(optional_input(node, 1)) or ()):
+    if allowzero and 0 in (listed_dims(shape) or ()):
         raise UnsupportedError("opset 13 cannot reshape to a size of 0")
-    return b.Reshape(*node.inputs)
+    return b.Reshape(x, shape)
 
 
 def _batch_norm(b: Builder, node: ir.Node) -> Replacement:
@@ -325,10 +318,9 @@ def training_batch_norm(b: Builder, inputs: Sequence[ir.Value | None], **setting
     return b.multi("BatchNormalization", *inputs, outputs=3, training_mode=1, **settings)
 
 
-def _per_group_norm(b: Builder, node: ir.Node) -> ir.Value:
+def _per_group_norm(b: Builder, x: ir.Value, scale: ir.Value, bias: ir.Value, **given: Any) -> ir.Value:
     """Scale and bias had one item for each group, and from opset 21 have one for each channel."""
-    x, scale, bias = required_inputs(node, 3)
-    given, channels = attributes(node), b.size(x, 1)
+    channels = b.size(x, 1)
     spread = [given["num_groups"], channels // given["num_groups"]]
     scale, bias = (b.reshape(b.Expand(b.Unsqueeze(v, [1]), spread), [channels]) for v in (scale, bias))
     return b.GroupNormalization(x, scale, bias, **given)

@@ -47,11 +47,9 @@ class Call:
     keywords: tuple[tuple[str, Any], ...] = ()
 
     def argument(self, index: int, keyword: str, default: Any = None) -> Any:
-        return (
-            self.arguments[index]
-            if index < len(self.arguments)
-            else dict(self.keywords).get(keyword, default)
-        )
+        if index < len(self.arguments):
+            return self.arguments[index]
+        return dict(self.keywords).get(keyword, default)
 
     def results_read(self) -> list[str]:
         given = (*self.arguments, *(value for _, value in self.keywords))

@@ -45,7 +45,9 @@ def refresh(node: ir.Node, model: ir.Model) -> None:
     for output in node.outputs:
         declare(output, declared(output))
         output.type = output.shape = None
-    if bodies := subgraphs(node):
+    if (bodies := subgraphs(node)) and is_loop(node):
+        _infer_loop(Loop(node), model)
+    elif bodies:
         _infer_control_flow(node, bodies, model)
     else:
         _infer_leniently(node, model)
@@ -299,8 +301,6 @@ def _infer_call(node: ir.Node, function: ir.Function) -> None:
 
 
 def _infer_control_flow(node: ir.Node, bodies: list[ir.Graph], model: ir.Model) -> None:
-    if is_loop(node):
-        return _infer_loop(Loop(node), model)
     for body in bodies:
         if len(body.inputs) == len(node.inputs):
             for inner, outer in zip(body.inputs, node.inputs, strict=True):
@@ -308,13 +308,12 @@ def _infer_control_flow(node: ir.Node, bodies: list[ir.Graph], model: ir.Model) 
                 assume(inner, Fact(fact_of(outer).dtype))
         _infer_graph(body, model)
     if op_key(node) != ("", "If"):
-        return None
+        return
     if condition := known_values.constant_list(optional_input(node, 0)):
         bodies = [node.attributes["then_branch" if condition[0] else "else_branch"].as_graph()]
     for output, *sources in zip(node.outputs, *(body.outputs for body in bodies), strict=False):
         output.type = sources[0].type
         assume(output, common(fact_of(sources[0]), fact_of(sources[-1])))
-    return None
 
 
 def _infer_loop(loop: Loop, model: ir.Model) -> None:

@@ -102,6 +102,15 @@ def misjudged_sizes(resize: ir.Node) -> dict[int, int]:
     }
 
 
+def _fused_convolution(node: ir.Node) -> list[Fact]:
+    x, weights = input_fact(node, 0), input_fact(node, 1).dims
+    if not x.dims or not weights:
+        return [Fact(x.dtype)]
+    window = Window.from_attributes({"kernel_shape": weights[2:]} | attributes(node))
+    spatial = [window_count(window, i, size, "Conv") for i, size in enumerate(x.dims[2:][: window.rank])]
+    return [Fact(x.dtype, [x.dims[0], weights[0], *spatial])]
+
+
 def _einsum(node: ir.Node) -> list[Fact]:
     """onnx overlooks that the operands broadcast."""
     shapes = [shape for value in node.inputs if (shape := fact_of(value).dims) is not None]
@@ -142,6 +151,7 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     # onnx infers nothing for these at some opsets.
     ("", "GroupNormalization"): like(0),
     ("", "MeanVarianceNormalization"): like(0),
+    (MICROSOFT, "FusedConv"): _fused_convolution,
     (MICROSOFT, "BatchNormInternal"): like(0, 3, 4, 3, 4),
     **{(MICROSOFT, op): like(0) for op in ("BiasGelu", "FastGelu", "Gelu", "Inverse", "QuickGelu")},
 }

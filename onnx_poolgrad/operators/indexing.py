@@ -1,7 +1,8 @@
-"""The gradients of slicing and gathering, and EmbeddingGrad, which is that of a table's rows."""
+"""The gradients of operators that move items, and EmbeddingGrad, which is that of a table's rows."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -9,9 +10,10 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Operand, Size, product
 from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.editing import as_rule
 from onnx_poolgrad.graph.facts import Fact, input_fact, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import rank_of
 from onnx_poolgrad.operators.registry import Operator
 
 
@@ -143,15 +145,11 @@ def space_to_depth(b: Builder, x: ir.Value, *, blocksize: int, mode: str = "DCR"
     return b.reshape(b.Transpose(blocks, perm=order), sizes)
 
 
-def _table_gradient(b: Builder, node: ir.Node) -> ir.Value:
-    dy, indices, x_shape = required_inputs(node, 3)
-    return _summed_by_index(b, dy, indices, x_shape, axis=0)
-
-
 def _table_shape(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 0).dtype, listed_dims(node.inputs[2]) or [None, None])]
 
 
+_table_gradient = as_rule(functools.partial(_summed_by_index, axis=0))
 OPERATORS = [
     Operator("EmbeddingGrad", ("dY", "indices", "x_shape"), ("dX",), (), _table_shape, _table_gradient),
 ]

@@ -91,13 +91,16 @@ def layer_norm(b: Builder, node: ir.Node) -> list[ir.Value]:
 
 
 def stored_norm_gradients(
-    b: Builder, stored: Sequence[ir.Value], over: str, axis: int = -1
+    b: Builder, stored: Sequence[ir.Value], over: str, axis: int = -1, groups: int = 1
 ) -> list[ir.Value]:
     """dX, dScale and dBias, from dY, X, the scale, and the forward node's mean and inverse deviation."""
     dy, x, scale, *statistics = (b.cast(value, b.accumulator_type(stored[1])) for value in stored)
     if over == "batch":
         x = b.Unsqueeze(x, [1]) if rank_of(x) == 1 else x
         settings: dict[str, Any] = channels_first(x)
+    elif over == "group":
+        dy, settings = b.shaped_like(dy, x), {"over": over, "groups": groups, **channels_first(x)}
+        statistics = [b.reshape(value, [b.size(x, 0), groups]) for value in statistics]
     else:
         sizes, axis, settings = b.sizes(x), axis % rank_of(x), {"over": over}
         if axis < len(sizes) - 1:

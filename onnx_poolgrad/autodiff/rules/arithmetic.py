@@ -19,7 +19,7 @@ _NORMS = ("linalg_vector_norm", "_cdist_forward", "_pdist_forward", "std", "std.
 
 
 rules(
-    broadcasts=True,
+    {"broadcasts": True},
     **dict.fromkeys(("Add", "Sum"), lambda b, n: [n.dy] * len(n.inputs)),
     Mean=lambda b, n: [scaled(b, n.dy, 1 / len(n.inputs))] * len(n.inputs),
     Sub=lambda b, n: (n.dy, _negated(b, n.dy, n.input(1))),

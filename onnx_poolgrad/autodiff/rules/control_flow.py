@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.driver import sweep
-from onnx_poolgrad.autodiff.reach import find_dependents, find_reached
+from onnx_poolgrad.autodiff.reach import find_dependents, find_roles
 from onnx_poolgrad.autodiff.registry import Backward, Gradients, rule
 from onnx_poolgrad.autodiff.sums import added, is_sequence, zeros_like
 from onnx_poolgrad.autodiff.tapes import stacked, states_in_turn
@@ -118,7 +118,7 @@ def _live_states(n: Backward, loop: Loop, others: Iterable[ir.Value]) -> list[in
     }
     while True:
         count, dependents = len(roots) + len(ends), find_dependents(loop.body, roots)
-        reached = find_reached(loop.body, ends)
+        reached = find_roles(loop.body, ends)
         roots.update(loop.before[index] for index in indices if loop.after[index] in dependents)
         ends.update(loop.after[index] for index in indices if loop.before[index] in reached)
         if len(roots) + len(ends) == count:

@@ -54,10 +54,8 @@ def _grouped(b: Builder, n: Forward) -> list[ir.Value]:
     cache = _lay_out(b, n, b.size(query, 2), b.size(key, 2))
     if n.attributes.get("do_rotary") == 1:
         turns = _turns(b, n, cache)
-        query, key = (
-            _turned(b, n, query, turns),
-            _turned(b, n, key, b.Slice(turns, [0], [b.size(key, 2)], [1])),
-        )
+        query = _turned(b, n, query, turns)
+        key = _turned(b, n, key, b.Slice(turns, [0], [b.size(key, 2)], [1]))
     if n.optional(3) is not None:
         key, value = _cached(b, cache, n.input(3), key), _cached(b, cache, n.input(4), value)
     elif cache.order is not None:

@@ -19,13 +19,7 @@ from onnx_poolgrad.operators.guards import checked, range_faults
 from onnx_poolgrad.operators.pooling import maxima, sums
 from onnx_poolgrad.operators.pooling.operands import Operands
 from onnx_poolgrad.operators.pooling.pairs import reads_winners_of
-from onnx_poolgrad.operators.pooling.sweeps import (
-    WindowSweep,
-    adaptive_sweeps,
-    over,
-    times,
-    window_sweeps,
-)
+from onnx_poolgrad.operators.pooling.sweeps import WindowSweep, adaptive_sweeps, over, times, window_sweeps
 
 ADDING_SCATTER_OPSET = 16
 

@@ -47,22 +47,14 @@ def _taps(boxes: Boxes, axis: int, given: Mapping[str, Any]) -> tuple[Taps, ir.V
     is_centred = given.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
     start, end = (b.Sub(boxes.side(index - axis), 0.5 * is_centred) for index in (1, 3))
     step = b.Div(b.Sub(end, start) if is_centred else b.Max(b.Sub(end, start), 1), bins)
-    count = (
-        b.Add(b.Mul(step, 0), given["sampling_ratio"])
-        if given.get("sampling_ratio")
-        else b.Max(b.Ceil(step), 0)
-    )
-    samples, bin_numbers = (
-        boxes.count_to_most(count),
-        b.Unsqueeze(b.cast_like(b.arange(bins), step), [1]),
-    )
-    place = b.Add(
-        b.Add(start, b.Mul(bin_numbers, step)), b.Div(b.Mul(b.Add(samples, 0.5), step), b.Max(count, 1))
-    )
+    ratio = given.get("sampling_ratio")
+    count = b.Add(b.Mul(step, 0), ratio) if ratio else b.Max(b.Ceil(step), 0)
+    samples = boxes.count_to_most(count)
+    bin_starts = b.Add(start, b.Mul(b.Unsqueeze(b.cast_like(b.arange(bins), step), [1]), step))
+    place = b.Add(bin_starts, b.Div(b.Mul(b.Add(samples, 0.5), step), b.Max(count, 1)))
     is_real = b.Expand(b.Less(samples, count), b.shape(place))
-    counts = b.cast_like(
-        b.And(is_real, b.And(b.GreaterOrEqual(place, -1), b.LessOrEqual(place, size))), place
-    )
+    is_inside = b.And(b.GreaterOrEqual(place, -1), b.LessOrEqual(place, size))
+    counts = b.cast_like(b.And(is_real, is_inside), place)
     place = b.Min(b.Max(place, 0), size - 1)
     low = b.Floor(place)
     fraction = b.Sub(place, low)

@@ -35,20 +35,15 @@ class Boxes:
         self.spatial = height, width
         is_sane = b.LessOrEqual(b.Abs(corners), LARGEST_COORDINATE)
         insane = b.ReduceSum(b.cast(b.Not(b.Reshape(is_sane, [-1])), INT64), keepdims=1)
-        dy = checked(
-            b,
-            b.cast(dy, wide),
-            shape_faults(b, "dY", dy, [b.size(corners, 0), channels, *self.bins]),
-            "dY_does_not_fit_X",
-        )
+        faults = shape_faults(b, "dY", dy, [b.size(corners, 0), channels, *self.bins])
+        dy = checked(b, b.cast(dy, wide), faults, "dY_does_not_fit_X")
         images = checked(b, images, range_faults(b, images, batch), "batch_index_out_of_range")
         self.corners = checked(b, corners, [insane], "box_is_not_finite_or_too_large")
         self._starts = b.reshape(b.Mul(images, height * width), [count, 1, 1, 1, 1])
         self._rows = count * self.bins[0] * self.bins[1]
         self.dy = b.reshape(b.Transpose(dy, perm=[0, 2, 3, 1]), [self._rows, channels])
-        self.x = b.reshape(
-            b.Transpose(b.cast(self._stored, wide), perm=[0, 2, 3, 1]), [batch * height * width, channels]
-        )
+        cells = b.Transpose(b.cast(self._stored, wide), perm=[0, 2, 3, 1])
+        self.x = b.reshape(cells, [batch * height * width, channels])
 
     def side(self, index: int) -> ir.Value:
         """x1, y1, x2 or y2 of each box, as [boxes, 1, 1]."""

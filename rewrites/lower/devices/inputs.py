@@ -12,6 +12,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import Fact, fact_of
 from onnx_poolgrad.graph.nodes import attributes
 from onnx_poolgrad.graph.shape_inference import declare
+from onnx_poolgrad.graph.walking import uses_past
 from onnx_poolgrad.rewrites.lower.devices import ranges
 from onnx_poolgrad.rewrites.lower.devices.placement import takes
 from onnx_poolgrad.rewrites.lower.devices.ranges import Range
@@ -72,10 +73,7 @@ def _count(value: ir.Value) -> float:
 
 def _is_guarded(value: ir.Value) -> bool:
     """Whether the graph itself looks for items out of range, and so must see them as they are."""
-    return any(
-        node.op_type == "ReduceMin" or (_hands_on(node, index) and _is_guarded(node.outputs[0]))
-        for node, index in value.uses()
-    )
+    return any(node.op_type == "ReduceMin" for node, _ in uses_past(value.uses(), _hands_on))
 
 
 def _hands_on(node: ir.Node, index: int) -> bool:

@@ -37,7 +37,7 @@ class InputShapes:
     ) -> None:
         _check_stated(stated, foreign)
         self._stated = stated
-        self._pools = ForwardNodes(root)
+        self.pools = ForwardNodes(root)
         self._saved = {value for value in root.inputs if not is_used(value)}
         self._inputs: dict[tuple[Dim, ...], list[ir.Value]] = {}
         for value in root.inputs:
@@ -48,11 +48,7 @@ class InputShapes:
         for graph in all_graphs(root):
             for node in graph:
                 if node not in downstream:
-                    self._pools.add(node)
-
-    def passed(self, node: ir.Node) -> None:
-        """Lets the gradient nodes still to come use this node."""
-        self._pools.add(node)
+                    self.pools.add(node)
 
     def x_shape(self, b: Builder, node: ir.Node, forward_op: str, window: Window | None) -> ir.Value:
         dy = node.inputs[0]
@@ -66,7 +62,7 @@ class InputShapes:
         reason = "its forward node is not in the model"
         is_ambiguous = False
         try:
-            if window is not None and (found := self._pools.find(node, forward_op, window, fitting)):
+            if window is not None and (found := self.pools.find(node, forward_op, window, fitting)):
                 return geometry.shape_of(found)
         except Ambiguous:
             reason, is_ambiguous = "several forward nodes fit it", True

@@ -34,7 +34,7 @@ def read_dialects(model: ir.Model, x_shapes: StatedShapes, refusals: Refusals) -
         if node in downstream:
             # Inference stopped at each foreign node, and the next one may need to know its inputs.
             refresh(node, model)
-            shapes.passed(node)
+            shapes.pools.add(node)  # for the gradient nodes still to come
         return None
 
     if foreign:

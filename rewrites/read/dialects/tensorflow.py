@@ -29,14 +29,10 @@ def rule_for(node: ir.Node) -> Rule | None:
 
 
 def _max(b: Builder, node: ir.Node) -> ir.Value:
-    x, _, dy = common.exact_inputs(node, "orig_input", "orig_output", "grad")
-    return common.max_gradient(b, dy, x, *_window(node))
-
-
-def _max_v2(b: Builder, node: ir.Node) -> ir.Value:
-    x, _, dy, *_ = common.exact_inputs(node, "orig_input", "orig_output", "grad", "ksize", "strides")
-    ksize, strides = common.constant_input(node, 3, "ksize"), common.constant_input(node, 4, "strides")
-    return common.max_gradient(b, dy, x, *_window(node, ksize=ksize, strides=strides))
+    lists = ("ksize", "strides") if node.op_type.endswith("V2") else ()
+    x, _, dy, *_ = common.exact_inputs(node, "orig_input", "orig_output", "grad", *lists)
+    given = {name: common.constant_input(node, index, name) for index, name in enumerate(lists, 3)}
+    return common.max_gradient(b, dy, x, *_window(node, **given))
 
 
 def _average(b: Builder, node: ir.Node) -> ir.Value:
@@ -82,5 +78,5 @@ _RULES: dict[str, Rule] = {
     "AvgPool3DGrad": _average,
     "AvgPoolGrad": _average,
     "MaxPool3DGrad": _max,
-    "MaxPoolGradV2": _max_v2,
+    "MaxPoolGradV2": _max,
 }

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.finite_gradients import mark_finite_gradients
 from onnx_poolgrad.autodiff.shared_sizes import mark_shared_sizes
+from onnx_poolgrad.discovery import import_all
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Refusals, Rule, as_rule, expand, forms_of
@@ -16,19 +17,10 @@ from onnx_poolgrad.graph.nodes import OpKey, op_key, output_is_used
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
 from onnx_poolgrad.graph.tidying import Unused, remove_unused
-from onnx_poolgrad.rewrites.read.training_nodes import (
-    arithmetic,
-    indexing,
-    layers,
-    losses,
-    normalization,
-    optimizers,
-    recurrent,
-)
+from onnx_poolgrad.rewrites.read.training_nodes import arithmetic, indexing, normalization, recurrent
 from onnx_poolgrad.rewrites.read.training_nodes.aten import ATEN, aten_rule
 from onnx_poolgrad.rewrites.read.training_nodes.shapes import SHAPES
 
-_FAMILIES = (arithmetic, indexing, layers, losses, normalization, optimizers, recurrent)
 _IN_ONNX_DOMAIN = (
     "BatchNormalization",
     "LayerNormalization",
@@ -37,8 +29,8 @@ _IN_ONNX_DOMAIN = (
 )
 CONVERSIONS: dict[OpKey, Rule] = {
     ("" if op_type in _IN_ONNX_DOMAIN else MICROSOFT, op_type): as_rule(form)
-    for family in _FAMILIES
-    for op_type, form in family.RULES.items()
+    for family in import_all(__name__)
+    for op_type, form in getattr(family, "RULES", {}).items()
 }
 SHAPE_RULES.update({(MICROSOFT, op_type): rule for op_type, rule in SHAPES.items()})
 

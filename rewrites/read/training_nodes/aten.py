@@ -15,7 +15,8 @@ from onnx_poolgrad.graph.editing import Form, Replacement, Rule, as_rule
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, detach, optional_input, rank_of, required_inputs
 from onnx_poolgrad.operators.indexing import embedding_shares, gather_gradient, listed_sizes, scatter_add
-from onnx_poolgrad.operators.normalization import channels_first, normalization_gradients, normalized
+from onnx_poolgrad.operators.normalization import channels_first, normalized
+from onnx_poolgrad.operators.stock_norms import stored_norm_gradients
 
 ATEN = ("org.pytorch.aten", "ATen")
 _INT64, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
@@ -129,13 +130,8 @@ def _group_norm(b: Builder, node: ir.Node) -> Replacement:
 
 
 def _group_norm_backward(b: Builder, node: ir.Node) -> Replacement:
-    stored, groups = required_inputs(node, 5), _number(node, 8, "group")
-    dy, x, mean, inverse, scale = (b.cast(value, b.accumulator_type(stored[1])) for value in stored)
-    statistics = (b.reshape(value, [b.size(x, 0), groups]) for value in (mean, inverse))
-    gradients = normalization_gradients(
-        b, b.shaped_like(dy, x), x, scale, *statistics, over="group", groups=groups, **channels_first(x)
-    )
-    return [b.cast_like(gradient, stored[1]) for gradient in gradients]
+    (dy, x, *statistics, scale), groups = required_inputs(node, 5), _number(node, 8, "group")
+    return stored_norm_gradients(b, [dy, x, scale, *statistics], "group", groups=groups)
 
 
 def _nearest(b: Builder, x: ir.Value, sizes: Sequence[Size], _: int) -> ir.Value:

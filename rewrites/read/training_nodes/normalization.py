@@ -13,15 +13,14 @@ from onnx_poolgrad.operators.stock_norms import layer_norm, stored_norm_gradient
 _FIRST_OPSET_WITH_LAYER_NORM = 17
 
 
-def norm_grad(b: Builder, node: ir.Node) -> Replacement:
-    over = "batch" if node.op_type == "BatchNormalizationGrad" else "last"
-    return stored_norm_gradients(b, required_inputs(node, 5), over, attributes(node).get("axis", -1))
-
-
 def rms_norm_grad(b: Builder, node: ir.Node) -> Replacement:
     dy, x, scale, inverse = required_inputs(node, 4)
     stored = dy, x, scale, b.zeros(b.shape(inverse), inverse), inverse
     return stored_norm_gradients(b, stored, "rms", attributes(node).get("axis", -1))
+
+
+def layer_norm_grad(b: Builder, node: ir.Node) -> Replacement:
+    return stored_norm_gradients(b, required_inputs(node, 5), "last", attributes(node).get("axis", -1))
 
 
 def invertible_norm_grad(b: Builder, node: ir.Node) -> Replacement:
@@ -56,8 +55,8 @@ RULES: dict[str, Form] = {
     "BatchNormalization": batch_norm_inference,
     "LayerNormalization": early_layer_norm,
     "BatchNormInternal": batch_norm_in_training,
-    "BatchNormalizationGrad": norm_grad,
+    "BatchNormalizationGrad": lambda b, node: stored_norm_gradients(b, required_inputs(node, 5), "batch"),
     "InvertibleLayerNormalizationGrad": invertible_norm_grad,
-    "LayerNormalizationGrad": norm_grad,
+    "LayerNormalizationGrad": layer_norm_grad,
     "SimplifiedLayerNormalizationGrad": rms_norm_grad,
 }

@@ -62,11 +62,8 @@ def adamw(b: Builder, node: ir.Node) -> Replacement:
     corrections = [b.Sub(1, b.Pow(b.constant_like(decay, step), step)) for decay in (alpha, beta)]
     if not given.get("correct_bias", 1):
         corrections = [b.constant_like(1, step)] * 2
-    first_correction, root_correction = (
-        b.cast_like(corrections[0], rate),
-        b.cast_like(b.Sqrt(corrections[1]), rate),
-    )
-    stride = b.Div(b.Mul(rate, root_correction), first_correction)
+    root_correction = b.cast_like(b.Sqrt(corrections[1]), rate)
+    stride = b.Div(b.Mul(rate, root_correction), b.cast_like(corrections[0], rate))
     eps = b.Mul(root_correction, epsilon) if mode == 0 else b.constant_like(epsilon, rate)
     retained = b.Sub(1, b.Mul(rate, given.get("weight_decay", 0.01)))
     rates = [b.constant_like(1 - decay, rate) for decay in (alpha, beta)]
