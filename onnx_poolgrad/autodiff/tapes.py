@@ -37,7 +37,8 @@ def states_in_turn(
             raise UnsupportedError(
                 f"its body reads {name!r}, a sequence that it carries, and may only append"
             )
-    changing = [index for index in indices if not _keeps_shape(loop, index)]
+    shapes = {index: (fact_of(loop.before[index]).dims, fact_of(loop.after[index]).dims) for index in indices}
+    changing = [index for index, (before, after) in shapes.items() if before is None or before != after]
     tapes = dict(zip(changing, _in_sequences(b, loop, changing), strict=True)) if changing else {}
     states = {}
     for index in indices:
@@ -47,11 +48,6 @@ def states_in_turn(
         declare(state, Fact(dtype, dims and [None] * len(dims)))  # Inference cannot find the rank again.
         states[index] = state
     return states
-
-
-def _keeps_shape(loop: Loop, index: int) -> bool:
-    dims = fact_of(loop.before[index]).dims
-    return dims is not None and dims == fact_of(loop.after[index]).dims
 
 
 def _in_sequences(b: Builder, loop: Loop, indices: Sequence[int]) -> list[ir.Value]:

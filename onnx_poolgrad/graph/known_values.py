@@ -84,7 +84,7 @@ def evaluate(op: str, given: dict[str, Any], arrays: Sequence[Array | None]) -> 
     try:
         with np.errstate(all="raise"):
             result = rules[op](*arrays, **given) if op in rules else None
-    except (ArithmeticError, LookupError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None  # A faulty node is the runtime's to report, if it is ever reached.
     return None if result is None else _settled(np.asarray(result, object if any(partial) else None))
 
@@ -147,7 +147,8 @@ def _cast(x: Array, to: int, **_: Any) -> Array | None:
 
 
 def _product(x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
-    return None if x.ndim != 1 or noop_with_empty_axes else np.prod(x, keepdims=bool(keepdims), dtype=x.dtype)
+    is_reduced = x.ndim == 1 and (not noop_with_empty_axes or (axes is not None and len(axes)))
+    return np.prod(x, keepdims=bool(keepdims), dtype=x.dtype) if is_reduced else None
 
 
 def _on_known_items(function: Callable[[int, int], int | None], neutral: int) -> Callable[..., Any]:

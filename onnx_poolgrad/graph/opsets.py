@@ -84,8 +84,7 @@ def _must_change(node: ir.Node, source: int, target: int) -> bool:
         if _changes_nothing(node.attributes[name], old):
             del node.attributes[name]
     # These keep their signature but change a default or a meaning.
-    flattened = (*traits.SOFTMAXES, "Hardmax") if source < 13 else ()
-    differs = node.op_type in ("DFT", "GridSample", "RoiAlign", *flattened)
+    differs = node.op_type in ("DFT", "GridSample", "RoiAlign")
     return differs or not {*node.attributes} <= {*new.attributes}
 
 
@@ -204,8 +203,10 @@ def _splice(b: Builder, graph: ir.Graph, known: Mapping[Any, Any], opset: int) -
 
 
 def _special_case(node: ir.Node, source: int, target: int) -> Form | None:
-    """Our own conversion, where onnx's is missing or changes the result."""
+    """Our own conversion, where onnx's is missing, slow or changes the result."""
     op = node.op_type
+    if op in (*traits.SOFTMAXES, "Hardmax") and source < 13:
+        return _flattening_softmax
     if op == "Upsample" or (op == "Resize" and source < 11):
         return _early_resize
     # onnx's converter makes Clip's bounds and Pad's value float32, whatever X is.
@@ -251,6 +252,13 @@ def _near_zero(b: Builder, node: ir.Node) -> ir.Value:
         return b.Add(b.Sub(b.Exp(x), 1), b.Mul(rounded, b.Sub(small, b.Log(rounded))))
     rounded = b.Add(small, 1)
     return b.Add(b.Log(b.Add(x, 1)), b.Div(b.Sub(small, b.Sub(rounded, 1)), rounded))
+
+
+def _flattening_softmax(b: Builder, node: ir.Node) -> ir.Value:
+    (x,), axis = required_inputs(node, 1), attributes(node).get("axis", 1)
+    if axis == -1 or (x.shape is not None and axis == len(x.shape) - 1):
+        return b.op(node.op_type, x, axis=-1)
+    return b.reshape(b.op(node.op_type, b.Flatten(x, axis=axis), axis=-1), b.shape(x))
 
 
 def _early_resize(b: Builder, node: ir.Node) -> ir.Value:

@@ -62,10 +62,10 @@ def _copied(b: Builder, node: ir.Node, form: _Form, aliases: dict[Dim, Dim]) -> 
     copies = dict(zip(graph.inputs, filter(None, node.inputs), strict=True))
     for step in graph:
         if step.op_type == "Constant":
-            copies[step.outputs[0]] = b.constant(step.attributes["value"].as_tensor().numpy())
+            copies[step.outputs[0]] = b.constant(step.attributes["value"].value.numpy())
             continue
-        inputs = [x and copies[x] for x in step.inputs]
-        made = ir.Node(step.domain, step.op_type, inputs, step.attributes, num_outputs=len(step.outputs))
+        inputs, given = [x and copies[x] for x in step.inputs], list(step.attributes.data.values())
+        made = ir.Node(step.domain, step.op_type, inputs, given, num_outputs=len(step.outputs))
         name_provisionally(made, b.scope + stem(step).rpartition("/")[0])
         for first, output in zip(step.outputs, made.outputs, strict=True):
             declare(output, Fact())

@@ -12,7 +12,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UnsupportedError
-from onnx_poolgrad.graph.builder import Builder, Size, product
+from onnx_poolgrad.graph.builder import Builder, Operand, Size, product
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import attributes, is_absent, rank_of, required_inputs
@@ -79,7 +79,7 @@ class _Stretch:
 
 
 def resize_gradient(
-    b: Builder, node: ir.Node, dy: ir.Value, x: ir.Value, roi: ir.Value | None, scales: ir.Value | None
+    b: Builder, node: ir.Node, dy: ir.Value, x: ir.Value, roi: Operand = None, scales: Operand = None
 ) -> ir.Value:
     """Adds a ResamplingGrad over the axes that change. The node has the Resize's attributes."""
     given, rank = attributes(node), rank_of(x)

@@ -86,7 +86,10 @@ def _signature(node: ir.Node) -> _Signature:
     given = {name: tuple(item) if isinstance(item, list) else item for name, item in attributes(node).items()}
     listed = tuple(sorted(given.items()))
     facts = (SCHEMAS[node.op_type].assumed or _ranks)(node)
-    inputs = tuple(Fact(dtype, None if dims is None else tuple(dims)) for dtype, dims in facts)
+    inputs = tuple(
+        Fact(dtype, None if dims is None else tuple(n if isinstance(n, int) else None for n in dims))
+        for dtype, dims in facts
+    )
     return _Signature(node.op_type, listed, inputs, len(node.outputs))
 
 
@@ -101,11 +104,15 @@ def _ranks(node: ir.Node) -> list[Fact]:
 @functools.lru_cache(maxsize=1024)
 def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset: int) -> onnx.FunctionProto:
     schema, given, b = SCHEMAS[signature.op_type], dict(signature.attributes), Builder(opset)
-    inputs = [
-        ir.val(name, dtype, None if dims is None else [len(dims)] if name == "x_shape" else list(dims))
-        for name, (dtype, dims) in zip(schema.inputs, signature.inputs, strict=True)
-    ]
-    outputs = b.multi(signature.op_type, *inputs, outputs=signature.outputs, domain=DOMAIN, **given)
+    inputs, operands = [], []
+    for name, (dtype, dims) in zip(schema.inputs, signature.inputs, strict=True):
+        shape = None if dims is None else [len(dims)] if name == "x_shape" else list(dims)
+        inputs.append(operand := ir.val(name, dtype, shape))
+        if name == "x_shape" and dims and any(dims):
+            pairs = zip(dims, b.unpack(operand, len(dims)), strict=True)
+            operand = b.vector([size if isinstance(size, int) else fed for size, fed in pairs])
+        operands.append(operand)
+    outputs = b.multi(signature.op_type, *operands, outputs=signature.outputs, domain=DOMAIN, **given)
     for output, name in zip(outputs, schema.outputs, strict=False):
         output.name = name
     body = ir.Graph(inputs, outputs, nodes=b.nodes, opset_imports={"": opset})

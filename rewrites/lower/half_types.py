@@ -18,18 +18,11 @@ _RUN_AS_THEY_ARE = (
 
 def widened_form(node: ir.Node) -> Rule | None:
     """Runs such a node in float32, and rounds its results."""
-    return _in_float32 if _needs_it(node) else None
-
-
-def _needs_it(node: ir.Node) -> bool:
     if node.domain or node.op_type in _RUN_AS_THEY_ARE or subgraphs(node):
-        return False
-    types = {
-        value.dtype for value in node.inputs if value is not None and isinstance(value.type, ir.TensorType)
-    }
-    return _BFLOAT16 in types or (
-        _FLOAT16 in types and node.op_type.startswith("Scatter") and "reduction" in node.attributes
-    )
+        return None
+    types = {x.dtype for x in node.inputs if x is not None and isinstance(x.type, ir.TensorType)}
+    reduces = node.op_type.startswith("Scatter") and "reduction" in node.attributes
+    return _in_float32 if _BFLOAT16 in types or (_FLOAT16 in types and reduces) else None
 
 
 def _in_float32(b: Builder, node: ir.Node) -> Replacement:

@@ -75,3 +75,12 @@ def test_a_range_takes_vectors_of_one_item_and_leaves_longer_ones_to_the_runtime
 def test_einsum_broadcasts():
     nodes = 'y = Einsum<equation = "...i,...i->...">(a, b)'
     assert inferred("float[1, A, A, 2, 4] a, float[3, B, A, C, 4] b", nodes) == [3, "?", "A", 2]
+
+
+def test_a_product_over_no_axes_keeps_its_items():
+    text = """<ir_version: 9, opset_import: ["": 18]> g (float[2, 3] x) => (float[?, ?] y) {
+        shape = Shape (x)  same = ReduceProd <noop_with_empty_axes = 1> (shape)  y = Reshape (x, same)
+    }"""
+    model = load_model(onnx.parser.parse_model(text))
+    prepare(model)
+    assert len(model.graph.outputs[0].shape) == 2

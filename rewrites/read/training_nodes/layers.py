@@ -55,11 +55,6 @@ def conv_grad(b: Builder, node: ir.Node) -> Replacement:
     return conv_gradients(b, node, dy, x, w, lambda index: output_is_used(node, index))
 
 
-def resize_grad(b: Builder, node: ir.Node) -> ir.Value:
-    dy, x = required_inputs(node, 2)
-    return resize_gradient(b, node, dy, x, optional_input(node, 2), optional_input(node, 3))
-
-
 def fake_quant(b: Builder, x: ir.Value, scale: ir.Value, zero: ir.Value, **given: int) -> Replacement:
     scale, zero = (b.reshape(b.cast_like(value, x), []) for value in (scale, zero))
     level = b.Add(b.Round(b.Div(x, scale)), zero)
@@ -79,5 +74,5 @@ RULES: dict[str, Form] = {
     "FakeQuant": fake_quant,
     "FakeQuantGrad": lambda b, dy, is_inside: b.Where(is_inside, dy, 0),
     "LeakyReluGrad": leaky_relu_grad,
-    "ResizeGrad": resize_grad,
+    "ResizeGrad": lambda b, node: resize_gradient(b, node, *required_inputs(node, 2), *node.inputs[2:4]),
 }

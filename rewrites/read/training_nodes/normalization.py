@@ -10,8 +10,6 @@ from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.operators.stock_norms import layer_norm, stored_norm_gradients
 
-_FIRST_OPSET_WITH_LAYER_NORM = 17
-
 
 def rms_norm_grad(b: Builder, node: ir.Node) -> Replacement:
     dy, x, scale, inverse = required_inputs(node, 4)
@@ -40,11 +38,6 @@ def batch_norm_inference(b: Builder, node: ir.Node) -> Replacement | None:
     return b.BatchNormalization(*inputs, **attributes(node)), inputs[3], inputs[4]
 
 
-def early_layer_norm(b: Builder, node: ir.Node) -> Replacement | None:
-    """onnxruntime's optimiser writes this node at opsets that do not have it."""
-    return layer_norm(b, node) if b.opset < _FIRST_OPSET_WITH_LAYER_NORM else None
-
-
 def rms_norm(b: Builder, node: ir.Node) -> Replacement:
     """SimplifiedLayerNormalization, whose result has the scale's type."""
     y, _, inverse = layer_norm(b, node)
@@ -53,7 +46,8 @@ def rms_norm(b: Builder, node: ir.Node) -> Replacement:
 
 RULES: dict[str, Form] = {
     "BatchNormalization": batch_norm_inference,
-    "LayerNormalization": early_layer_norm,
+    # onnxruntime's optimiser writes this node at opsets that do not have it.
+    "LayerNormalization": lambda b, node: layer_norm(b, node) if b.opset < 17 else None,
     "BatchNormInternal": batch_norm_in_training,
     "BatchNormalizationGrad": lambda b, node: stored_norm_gradients(b, required_inputs(node, 5), "batch"),
     "InvertibleLayerNormalizationGrad": invertible_norm_grad,
