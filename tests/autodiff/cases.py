@@ -256,6 +256,7 @@ NORMALIZATION = [
     case("y = LayerNormalization<axis = 1, epsilon = 0.1>(x, scale)", x=CUBE, scale=MATRIX),
     case("y = LayerNormalization<axis = 1>(x, scale, bias)", x=CUBE, scale=(3, 1), bias=(3, 1)),
     case("y = RMSNormalization<axis = 1>(x, scale)", twin=_RMS, a=[1, 2], opset=23, x=CUBE, scale=MATRIX),
+    case("y = RMSNormalization<axis = 1>(x, scale)", twin=_RMS, a=[1, 2], opset=23, x=CUBE, scale=(3, 1)),
     *(case(f"y = LpNormalization<p = {p}, axis = 1>(x)", x=CUBE) for p in (1, 2)),
     case("y = MeanVarianceNormalization(x)", x=IMAGE),
     case("y = LRN<size = 3, alpha = 0.9, beta = 0.6, bias = 1.5>(x)", x=(2, 5, 2, 2)),
