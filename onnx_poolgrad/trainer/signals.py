@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` makes enums, in a fifth of a small step's time.
 import contextlib
 import functools
 import signal
@@ -36,7 +37,7 @@ def _catching(is_chosen: Callable[[int, Any], bool], catch: Callable[..., Any]) 
     """`catch` gets the old handler before its arguments. Only the main thread has signals."""
     with contextlib.ExitStack() as restoring:
         for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            if is_chosen(number, old := signal.getsignal(number)):
-                restoring.callback(signal.signal, number, old)
-                signal.signal(number, functools.partial(catch, old))
+            if is_chosen(number, old := _signal.getsignal(number)):
+                restoring.callback(_signal.signal, number, old)
+                _signal.signal(number, functools.partial(catch, old))
         return restoring.pop_all()
