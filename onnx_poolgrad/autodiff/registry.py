@@ -114,6 +114,11 @@ def rule(*op_types: str, domain: str = "", **fields: Any) -> Callable[[Rule], Ru
     return enter
 
 
+def rules(fields: dict[str, Any] | None = None, /, **formulas: Rule) -> None:
+    """Enters rules that are one formula each, by their operators."""
+    RULES.update({("", op_type): Entry(formula, **fields or {}) for op_type, formula in formulas.items()})
+
+
 def general_rule(applies: _Condition) -> Callable[[Rule], Rule]:
     """Enters a rule for the nodes of any op that meet a condition, given the op's own entry."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
@@ -25,6 +26,7 @@ from onnx_poolgrad.graph.nodes import (
     label,
     op_key,
     op_name,
+    required_inputs,
     subgraphs,
 )
 from onnx_poolgrad.graph.shape_inference import assume, declare, declared
@@ -32,6 +34,9 @@ from onnx_poolgrad.graph.shape_inference import assume, declare, declared
 Replacement = ir.Value | Sequence[ir.Value | None]
 Rule = Callable[[Builder, ir.Node], Replacement | None]
 """Builds a node's outputs anew: None in place of an unused one, or None alone to keep the node."""
+Form = Callable[..., Replacement | None]
+"""A rule, or a function with its operator's own signature: see `as_rule`."""
+
 Mends = Mapping[OpKey, Callable[[Builder, ir.Node], None]]
 """Each may change a node's attributes, or build other inputs for it."""
 
@@ -70,6 +75,10 @@ class Refusals:
             raise UnsupportedError(f"{heading}:", *lines)
 
 
+def listed(outputs: Replacement) -> list[ir.Value | None]:
+    return [outputs] if isinstance(outputs, ir.Value) else list(outputs)
+
+
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
     """Pauses Python's cycle collector, which would go through a growing graph again and again."""
@@ -97,8 +106,34 @@ def first_of(*rules: Rule | None) -> Rule | None:
     return apply if given else None
 
 
-def forms_of(domain: str = "", /, **rules: Rule) -> Callable[[ir.Node], Rule | None]:
+def as_rule(form: Form) -> Rule:
+    """Calls `form(b, x, bias=None, *, axis=0)` with the inputs and attributes that it has parameters for.
+
+    Those without a default are required. A function of `(b, node)` is a rule already.
+    """
+    spec = inspect.getfullargspec(form)
+    if spec.args[1:] == ["node"]:
+        return form
+    count, needed = len(spec.args) - 1, set(spec.kwonlyargs) - set(spec.kwonlydefaults or ())
+
+    def rule(b: Builder, node: ir.Node) -> Replacement | None:
+        inputs = node.inputs if spec.varargs else node.inputs[:count]
+        required_inputs(node, max(count, len(inputs)) - len(spec.defaults or ()))
+        given = {
+            name: value for name, value in attributes(node).items() if spec.varkw or name in spec.kwonlyargs
+        }
+        if missing := needed - given.keys():
+            raise ModelError(f"it has no {min(missing)}")
+        if clashing := given.keys() & spec.args:
+            raise UnsupportedError(f"its attribute {min(clashing)!r} is unknown")
+        return form(b, *inputs, **given)
+
+    return rule
+
+
+def forms_of(domain: str = "", /, **forms: Form) -> Callable[[ir.Node], Rule | None]:
     """Looks a node's rule up by its operator."""
+    rules = {op_type: as_rule(form) for op_type, form in forms.items()}
     return lambda node: rules.get(node.op_type) if node.domain == domain else None
 
 
@@ -132,10 +167,8 @@ def mend(model: ir.Model, mends: Mends) -> bool:
     has_changed = False
     for node in [node for node in model.graph.all_nodes() if op_key(node) in mends]:
         assert node.graph is not None
-        b, before = (
-            WeightKeepingBuilder(model.opset_imports[""], label(node)),
-            (node.inputs, attributes(node)),
-        )
+        b = WeightKeepingBuilder(model.opset_imports[""], label(node))
+        before = node.inputs, attributes(node)
         mends[op_key(node)](b, node)
         node.graph.insert_before(node, b.nodes)
         has_changed |= before != (node.inputs, attributes(node))
@@ -153,7 +186,7 @@ def stand_in_for(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
     """`replace`, but the node stays in its graph, reading nothing and read by nothing."""
     graph = node.graph
     assert graph is not None
-    values = [outputs] if isinstance(outputs, ir.Value) else list(outputs)
+    values = listed(outputs)
     values += [None] * (len(node.outputs) - len(values))
     for old, new in zip(node.outputs, values, strict=False):
         if new is None and is_used(old):
@@ -161,8 +194,8 @@ def stand_in_for(node: ir.Node, builder: Builder, outputs: Replacement) -> None:
     pairs = [(old, new) for old, new in zip(node.outputs, values, strict=False) if new and old.name]
     for (old, _), new in zip(pairs, each_its_own(builder, [new for _, new in pairs]), strict=True):
         take_over(old, new)
-    if len(builder.nodes) and (first := next((value for value in values if value), None)) is not None:
-        _inherit_description(node, first.producer(), builder)
+    if (maker := next((value.producer() for value in values if value), None)) and maker in builder.nodes:
+        _inherit_description(node, maker)
     # Constants go first, where later builders can use them too.
     graph.insert_before(graph[0], [made for made in builder.nodes if made.op_type == "Constant"])
     graph.insert_after(node, [made for made in builder.nodes if made.op_type != "Constant"])
@@ -212,10 +245,7 @@ def needed_for(nodes: Sequence[ir.Node], results: Sequence[ir.Value | None]) -> 
 
 def take_over(old: ir.Value, new: ir.Value) -> None:
     """Gives the new value the old one's name, description and readers."""
-    if not is_provisional(old):
-        new.name = old.name
-    new.doc_string = old.doc_string
-    new.metadata_props.update(old.metadata_props)
+    _inherit_description(old, new)
     assume(new, fact_of(old))
     declare(new, declared(old))
     if old.is_graph_output() and old.graph is not None:
@@ -233,9 +263,7 @@ def _replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
     graph.outputs[place], places[new] = new, place
 
 
-def _inherit_description(old: ir.Node, new: ir.Node | None, builder: Builder) -> None:
-    if new is None or new not in builder.nodes:
-        return
+def _inherit_description(old: ir.Node | ir.Value, new: ir.Node | ir.Value) -> None:
     if old.name and not is_provisional(old):
         new.name = old.name
     new.doc_string = old.doc_string

@@ -1,7 +1,8 @@
-"""The gradients of slicing and gathering, and EmbeddingGrad, which is that of a table's rows."""
+"""The gradients of operators that move items, and EmbeddingGrad, which is that of a table's rows."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -9,9 +10,10 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder, Operand, Size, product
 from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.editing import as_rule
 from onnx_poolgrad.graph.facts import Fact, input_fact, listed_dims
 from onnx_poolgrad.graph.known_values import constant_list
-from onnx_poolgrad.graph.nodes import rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import rank_of
 from onnx_poolgrad.operators.registry import Operator
 
 
@@ -108,12 +110,12 @@ def _summed_by_index(b: Builder, dy: ir.Value, indices: ir.Value, x_shape: ir.Va
 
 
 def gather_nd_gradient(
-    b: Builder, dy: ir.Value, indices: ir.Value, sizes: list[Size], batch_dims: int
+    b: Builder, x_shape: ir.Value, indices: ir.Value, dy: ir.Value, *, batch_dims: int = 0, **_: object
 ) -> ir.Value:
     """As a Gather of rows from a matrix: the same GatherND on row numbers tells which."""
     if not isinstance(depth := b.size(indices, rank_of(indices) - 1), int):
         raise UnsupportedError("the last size of its indices must be known")
-    indexed = batch_dims + depth
+    sizes, indexed = listed_sizes(b, x_shape), batch_dims + depth
     rows, columns = product(sizes[:indexed]), product(sizes[indexed:])
     numbers = b.reshape(b.arange(rows), sizes[:indexed])
     picked = b.GatherND(numbers, b.cast(indices, ir.DataType.INT64), batch_dims=batch_dims)
@@ -135,15 +137,19 @@ def embedding_shares(
     return dy
 
 
-def _table_gradient(b: Builder, node: ir.Node) -> ir.Value:
-    dy, indices, x_shape = required_inputs(node, 3)
-    return _summed_by_index(b, dy, indices, x_shape, axis=0)
+def space_to_depth(b: Builder, x: ir.Value, *, blocksize: int, mode: str = "DCR") -> ir.Value:
+    (batch, channels, height, width), block = b.sizes(x, 4), blocksize
+    blocks = b.reshape(x, [batch, channels, height // block, block, width // block, block])
+    order = [0, 1, 3, 5, 2, 4] if mode == "CRD" else [0, 3, 5, 1, 2, 4]
+    sizes = [batch, product([channels, block, block]), height // block, width // block]
+    return b.reshape(b.Transpose(blocks, perm=order), sizes)
 
 
 def _table_shape(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 0).dtype, listed_dims(node.inputs[2]) or [None, None])]
 
 
+_table_gradient = as_rule(functools.partial(_summed_by_index, axis=0))
 OPERATORS = [
     Operator("EmbeddingGrad", ("dY", "indices", "x_shape"), ("dX",), (), _table_shape, _table_gradient),
 ]

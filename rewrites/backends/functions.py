@@ -109,12 +109,8 @@ def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset:
         shape = None if dims is None else [len(dims)] if name == "x_shape" else list(dims)
         inputs.append(operand := ir.val(name, dtype, shape))
         if name == "x_shape" and dims and any(dims):
-            operand = b.vector(
-                [
-                    size if isinstance(size, int) else b.unpack(operand, len(dims))[axis]
-                    for axis, size in enumerate(dims)
-                ]
-            )
+            pairs = zip(dims, b.unpack(operand, len(dims)), strict=True)
+            operand = b.vector([size if isinstance(size, int) else fed for size, fed in pairs])
         operands.append(operand)
     outputs = b.multi(signature.op_type, *operands, outputs=signature.outputs, domain=DOMAIN, **given)
     for output, name in zip(outputs, schema.outputs, strict=False):
@@ -127,10 +123,8 @@ def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset:
     refusals.raise_any("its function cannot be written")
     tidy(alone)
 
-    described = repr(
-        (signature.attributes, [fact.dims for fact in signature.inputs], signature.outputs)
-    ).encode()
-    overload = f"{dtype_of(inputs[0]).short_name()}_{hashlib.sha256(described).hexdigest()[:16]}"
+    described = repr((signature.attributes, [fact.dims for fact in signature.inputs], signature.outputs))
+    overload = f"{dtype_of(inputs[0]).short_name()}_{hashlib.sha256(described.encode()).hexdigest()[:16]}"
     for value in (*body.inputs, *body.outputs):
         value.type = value.shape = None
     body.opset_imports.update({node.domain: 1 for node in body if node.domain})

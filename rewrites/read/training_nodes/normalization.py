@@ -6,22 +6,19 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.batch_norms import batch_norm_in_training
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.nodes import attributes, required_inputs
 from onnx_poolgrad.operators.stock_norms import layer_norm, stored_norm_gradients
-
-_FIRST_OPSET_WITH_LAYER_NORM = 17
-
-
-def norm_grad(b: Builder, node: ir.Node) -> Replacement:
-    over = "batch" if node.op_type == "BatchNormalizationGrad" else "last"
-    return stored_norm_gradients(b, required_inputs(node, 5), over, attributes(node).get("axis", -1))
 
 
 def rms_norm_grad(b: Builder, node: ir.Node) -> Replacement:
     dy, x, scale, inverse = required_inputs(node, 4)
     stored = dy, x, scale, b.zeros(b.shape(inverse), inverse), inverse
     return stored_norm_gradients(b, stored, "rms", attributes(node).get("axis", -1))
+
+
+def layer_norm_grad(b: Builder, node: ir.Node) -> Replacement:
+    return stored_norm_gradients(b, required_inputs(node, 5), "last", attributes(node).get("axis", -1))
 
 
 def invertible_norm_grad(b: Builder, node: ir.Node) -> Replacement:
@@ -41,23 +38,19 @@ def batch_norm_inference(b: Builder, node: ir.Node) -> Replacement | None:
     return b.BatchNormalization(*inputs, **attributes(node)), inputs[3], inputs[4]
 
 
-def early_layer_norm(b: Builder, node: ir.Node) -> Replacement | None:
-    """onnxruntime's optimiser writes this node at opsets that do not have it."""
-    return layer_norm(b, node) if b.opset < _FIRST_OPSET_WITH_LAYER_NORM else None
-
-
 def rms_norm(b: Builder, node: ir.Node) -> Replacement:
     """SimplifiedLayerNormalization, whose result has the scale's type."""
     y, _, inverse = layer_norm(b, node)
     return b.cast_like(y, required_inputs(node, 2)[1]), inverse
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Form] = {
     "BatchNormalization": batch_norm_inference,
-    "LayerNormalization": early_layer_norm,
+    # onnxruntime's optimiser writes this node at opsets that do not have it.
+    "LayerNormalization": lambda b, node: layer_norm(b, node) if b.opset < 17 else None,
     "BatchNormInternal": batch_norm_in_training,
-    "BatchNormalizationGrad": norm_grad,
+    "BatchNormalizationGrad": lambda b, node: stored_norm_gradients(b, required_inputs(node, 5), "batch"),
     "InvertibleLayerNormalizationGrad": invertible_norm_grad,
-    "LayerNormalizationGrad": norm_grad,
+    "LayerNormalizationGrad": layer_norm_grad,
     "SimplifiedLayerNormalizationGrad": rms_norm_grad,
 }

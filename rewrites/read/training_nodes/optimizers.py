@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -11,7 +12,7 @@ from onnx_poolgrad.autodiff.sums import mapped
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.editing import Replacement, Rule
+from onnx_poolgrad.graph.editing import Form, Replacement
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
 from onnx_poolgrad.operators.updates import clipping_factor
 
@@ -61,11 +62,8 @@ def adamw(b: Builder, node: ir.Node) -> Replacement:
     corrections = [b.Sub(1, b.Pow(b.constant_like(decay, step), step)) for decay in (alpha, beta)]
     if not given.get("correct_bias", 1):
         corrections = [b.constant_like(1, step)] * 2
-    first_correction, root_correction = (
-        b.cast_like(corrections[0], rate),
-        b.cast_like(b.Sqrt(corrections[1]), rate),
-    )
-    stride = b.Div(b.Mul(rate, root_correction), first_correction)
+    root_correction = b.cast_like(b.Sqrt(corrections[1]), rate)
+    stride = b.Div(b.Mul(rate, root_correction), b.cast_like(corrections[0], rate))
     eps = b.Mul(root_correction, epsilon) if mode == 0 else b.constant_like(epsilon, rate)
     retained = b.Sub(1, b.Mul(rate, given.get("weight_decay", 0.01)))
     rates = [b.constant_like(1 - decay, rate) for decay in (alpha, beta)]
@@ -77,8 +75,7 @@ def adamw(b: Builder, node: ir.Node) -> Replacement:
     return b.constant([True]), *_map(b, sequences, update)
 
 
-def clip_gradient_norm(b: Builder, node: ir.Node) -> ir.Value:
-    (gradients,), given = required_inputs(node, 1), attributes(node)
+def clip_gradient_norm(b: Builder, gradients: ir.Value, **given: Any) -> ir.Value:
     if given.get("norm_type", "fro") != "fro":
         raise UnsupportedError("norm_type must be fro")
     (norms,) = _map(b, [gradients], lambda b, gradient: [b.L2Norm(gradient, domain=DOMAIN)])
@@ -87,7 +84,7 @@ def clip_gradient_norm(b: Builder, node: ir.Node) -> ir.Value:
     return _map(b, [gradients], lambda b, gradient: [b.Mul(gradient, factor)])[0]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Form] = {
     "AdamWOptimizer": adamw,
     "InplaceClipGradNorm": clip_gradient_norm,
     "SGDOptimizerV2": sgd,
