@@ -28,7 +28,8 @@ struct Source {
   const void* data;
   ElementType type;  // float32, or across the lines also bfloat16
   int64_t pitch;
-  bool is_along_lines;  // whether a line's elements are side by side
+  bool is_along_lines;    // whether a line's elements are side by side
+  float* sums = nullptr;  // across the lines, takes each one's sum while it is at hand
 };
 
 // Quantised runs. There must be room for whole panels of lines, and `pitch` is in whole vectors.

@@ -50,7 +50,8 @@ Plan* plan_result(const Flow& flow, const std::vector<Patches>& phases, const Tu
   std::vector<Int16Product> products;
   products.reserve(phases.size());
   for (const Patches& patches : phases)
-    products.emplace_back(patches.cells, flow.columns, patches.taps * flow.depth, 1, tuning, routines.int16);
+    products.emplace_back(Int16Product::Sizes{patches.cells, flow.columns, patches.taps * flow.depth}, tuning,
+                          routines.int16);
   return plan_of([=, &routines](const Call& call) {
     const float *source = call.input<float>(0), *weights = call.input<float>(1);
     const int64_t pitch = spread_pitch(flow.columns);
@@ -86,13 +87,15 @@ Plan* plan_weights(const Flow& flow, const Patches& patches, const Tuning& tunin
   const bool exchanges = flow.taps == 1 && flow.column_stride != 1;
   const int64_t depths = flow.taps * flow.depth, columns = exchanges ? depths : flow.columns;
   const int64_t parts =
-      parts_for(flow, tuning, patches.cells, max(4 * routines.lanes, tuning.tile_bytes / 12));
-  const Int16Product product(exchanges ? flow.columns : depths, columns, patches.cells, parts, tuning,
+      parts_for(flow, tuning, patches.cells, max(4 * routines.lanes, tuning.tile_bytes / 8));
+  const Int16Product product({exchanges ? flow.columns : depths, columns, patches.cells, true, parts}, tuning,
                              routines.int16);
   return plan_of([=, &routines](const Call& call) {
     const AnyRows source = {call.inputs[1], nullptr, flow.x_type};
     Operand x = {{source.data, source.type, flow.depth, false}};
-    const Operand dy = {{call.input<float>(0), ElementType::Float32, flow.columns, false}};
+    const Scratch bias_parts(flow.with_bias ? product.runs() * flow.columns * kFloatBytes : 0);
+    Operand dy = {{call.input<float>(0), ElementType::Float32, flow.columns, false}};
+    if (flow.with_bias) dy.source.sums = bias_parts.as<float>();
     if (!patches.is_dense()) {
       x.gather = [&](Range lines, Range cells, gemm::View<float> to) {
         patches.gather(source, cells, lines, to);
@@ -103,6 +106,8 @@ Plan* plan_weights(const Flow& flow, const Patches& patches, const Tuning& tunin
     sum_parts(
         flow, tuning, call, product.parts(), flow.taps > 1 ? packed.as<float>() : dw,
         [&](float* first) { product.run(call, exchanges ? dy : x, exchanges ? x : dy, {first, columns}); });
+    if (flow.with_bias)
+      add_parts(tuning, call, dy.source.sums, product.runs(), flow.columns, call.output<float>(1));
     if (flow.taps == 1) return true;
     for_each_strip(call, flow, {patches}, columns, tuning, [&](const Strip& strip, int64_t to, int64_t from) {
       routines.unpack(strip, packed.as<float>() + from, dw + to);

@@ -16,6 +16,12 @@ constexpr int64_t kRowsAtOnce = 4096;  // whose offsets are listed
 
 Range block_from(int64_t begin, int64_t size, Range all) { return {begin, min(all.end, begin + size)}; }
 
+// Where quantising takes much of the time, shorter runs keep its source in the second-level cache.
+int64_t longest_run(const Int16Product::Sizes& sizes, const Tuning& tuning) {
+  const int64_t longest = min(gemm::kMostInRun, tuning.tile_bytes / 32);
+  return sizes.is_across && min(sizes.rows, sizes.columns) <= 128 ? longest / 2 : longest;
+}
+
 Source part_of(Source source, int64_t line, int64_t depth) {
   const int64_t offset = source.is_along_lines ? line * source.pitch + depth : depth * source.pitch + line;
   source.data = static_cast<const char*>(source.data) + offset * element_size(source.type);
@@ -59,19 +65,18 @@ struct Int16Product::Job {
   int64_t slab;
 };
 
-Int16Product::Int16Product(int64_t rows, int64_t columns, int64_t depth, int64_t parts, const Tuning& tuning,
-                           const gemm::Int16Routines& routines)
+Int16Product::Int16Product(const Sizes& sizes, const Tuning& tuning, const gemm::Int16Routines& routines)
     : routines_(routines),
-      a_{Layout::Rows, rows, routines.tile_rows, std::lcm(routines.tile_rows, routines.lanes)},
-      b_{Layout::Panels, columns, routines.panel_columns, routines.panel_columns},
-      depth_(depth),
+      a_{Layout::Rows, sizes.rows, routines.tile_rows, std::lcm(routines.tile_rows, routines.lanes)},
+      b_{Layout::Panels, sizes.columns, routines.panel_columns, routines.panel_columns},
+      depth_(sizes.depth),
 
-      run_(block_size(max(1, depth), min(gemm::kMostInRun, tuning.tile_bytes / 32), 2 * routines.lanes)),
-      runs_(max(1, ceil_div(depth, run_))),
-      parts_(min(parts, runs_)),
+      run_(block_size(max(1, depth_), longest_run(sizes, tuning), 2 * routines.lanes)),
+      runs_(max(1, ceil_div(depth_, run_))),
+      parts_(min(sizes.parts, runs_)),
       pitch_(run_ / 2) {
   cut_into_tasks(tuning);
-  cut_into_blocks(tuning);
+  cut_into_blocks(tuning, sizes.is_across);
 }
 
 // Tasks divide the side with more lines, and share the other. Only many cores make them divide both.
@@ -91,16 +96,16 @@ void Int16Product::cut_into_tasks(const Tuning& tuning) {
 }
 
 // A block of B stays in the second-level cache while the rows pass, beside the next block's source.
-void Int16Product::cut_into_blocks(const Tuning& tuning) {
+void Int16Product::cut_into_blocks(const Tuning& tuning, bool is_across) {
   const int64_t line_bytes = pitch_ * kFloatBytes, runs_in_part = ceil_div(runs_, parts_);
   const int64_t shared_bytes = ((a_.is_shared ? a_.lines : 0) + (b_.is_shared ? b_.lines : 0)) * line_bytes;
   const int64_t fitting = kSharedBlocks * tuning.block_bytes / max(1, parts_ * shared_bytes);
   slabs_ = ceil_div(runs_in_part, max(1, fitting));
   runs_in_slab_ = ceil_div(runs_in_part, slabs_);
 
-  const bool is_alone = !a_.is_shared && !b_.is_shared;
+  // Across the lines, a deep block would read memory in short stretches.
   runs_in_block_ =
-      is_alone ? 1 : block_size(runs_in_slab_, tuning.tile_bytes / (routines_.tile_rows * line_bytes));
+      is_across ? 1 : block_size(runs_in_slab_, tuning.tile_bytes / (routines_.tile_rows * line_bytes));
   const int64_t lines_in_cache = tuning.block_bytes / (runs_in_block_ * line_bytes);
   const auto block_of = [&](const Side& side, int64_t most) {
     return block_size(ceil_div(side.lines, side.tasks), max(side.tile, most / side.tile * side.tile),
@@ -133,8 +138,9 @@ void Int16Product::quantise(const Side& side, const Operand& operand, Range line
     for (int64_t run = runs.begin; run < runs.end; ++run) {
       const Range depths = depths_of({run, run + 1});
       if (operand.gather) operand.gather(some, depths, {gathered.as<float>(), pitch});
-      const Source source = operand.gather ? Source{gathered.as<float>(), ElementType::Float32, pitch, along}
-                                           : part_of(operand.source, line, depths.begin);
+      Source source = operand.gather ? Source{gathered.as<float>(), ElementType::Float32, pitch, along}
+                                     : part_of(operand.source, line, depths.begin);
+      if (source.sums) source.sums += run * side.lines + line;
       routines_.quantise(source, length(some), length(depths), side.layout,
                          to.from(run - runs.begin, line - lines.begin));
     }
@@ -162,52 +168,66 @@ void Int16Product::quantise_shared(const Call& call, const Job& job) const {
   if (b_.is_shared) share(b_, job.b, job.shared_b);
 }
 
+// Columns change fastest, then runs, then rows. After a task's last step, its thread most likely takes the
+// next task.
+Int16Product::Step Int16Product::after(const Step& step, const Step& task, Range next_part) const {
+  const auto rows = [&](int64_t first) { return block_from(first, a_.block, {0, a_.lines}); };
+  const auto runs = [&](int64_t first, Range all) { return block_from(first, runs_in_block_, all); };
+  const auto columns = [&](int64_t first) { return block_from(first, b_.block, {0, b_.lines}); };
+  if (step.columns.end < task.columns.end) return {step.rows, step.runs, columns(step.columns.end)};
+  if (step.runs.end < task.runs.end)
+    return {step.rows, runs(step.runs.end, task.runs), columns(task.columns.begin)};
+  const Range first_runs = runs(task.runs.begin, task.runs);
+  if (step.rows.end < task.rows.end) return {rows(step.rows.end), first_runs, columns(task.columns.begin)};
+  if (task.columns.end < b_.lines) return {rows(task.rows.begin), first_runs, columns(task.columns.end)};
+  if (task.rows.end < a_.lines) return {rows(task.rows.end), first_runs, columns(0)};
+  return {rows(0), runs(next_part.begin, next_part), columns(0)};
+}
+
 void Int16Product::run_task(const Job& job, int64_t part, Range rows, Range columns) const {
-  const Range runs = runs_of(part, job.slab);
+  const Step task = {rows, runs_of(part, job.slab), columns};
+  const Range next_part = part + 1 < parts_ ? runs_of(part + 1, job.slab) : Range{};
   const Store own_a(a_, a_.is_shared ? 0 : a_.block, runs_in_block_, pitch_);
   const Store own_b(b_, b_.is_shared ? 0 : b_.block, runs_in_block_, pitch_);
   const Scratch offsets(a_.block * int64_t{sizeof(int64_t)});
   auto* const at = offsets.as<int64_t>();
-  const Result& c = job.c;
+  const auto multiply = [&](const Step& step) {
+    const int64_t in_slab = part * runs_in_slab_ + step.runs.begin - task.runs.begin;
+    const int64_t last_steps = gemm::steps_for(length(depths_of({step.runs.end - 1, step.runs.end})));
+    gemm::Int16Block block = {
+        length(step.rows),
+        length(step.columns),
+        length(step.runs),
+        pitch_,
+        last_steps,
+        a_.is_shared ? job.shared_a.from(in_slab, step.rows.begin) : own_a.from(0, 0),
+        b_.is_shared ? job.shared_b.from(in_slab, step.columns.begin) : own_b.from(0, 0),
+        {job.c.data + step.columns.begin, at},
+        {},
+        {}};
+    if (!a_.is_shared && step.columns.begin == columns.begin)
+      quantise(a_, job.a, step.rows, step.runs, block.a);
+    if (!b_.is_shared) quantise(b_, job.b, step.columns, step.runs, block.b);
 
+    const bool is_first = job.slab == 0 && step.runs.begin == task.runs.begin;
+    block.addend = sums_so_far(block.c, is_first);
+    if (is_first && job.c.addend)
+      block.addend = {job.c.addend + step.columns.begin, job.c.adds_bias ? nullptr : at};
+
+    const Step next = after(step, task, next_part);
+    if (!a_.is_shared && step.columns.end == columns.end)
+      block.upcoming[0] = prefetch_of(job.a, next.rows, depths_of(next.runs));
+    if (!b_.is_shared) block.upcoming[1] = prefetch_of(job.b, next.columns, depths_of(next.runs));
+    routines_.multiply(block);
+  };
   for (int64_t row = rows.begin; row < rows.end; row += a_.block) {
-    const Range some_rows = block_from(row, a_.block, rows);
-    if (c.locate) c.locate(some_rows, at);
-    for (int64_t i = 0; !c.locate && i < length(some_rows); ++i)
-      at[i] = (part * a_.lines + row + i) * c.pitch;
-    for (int64_t run = runs.begin; run < runs.end; run += runs_in_block_) {
-      const Range some_runs = block_from(run, runs_in_block_, runs);
-      const int64_t in_slab = part * runs_in_slab_ + run - runs.begin;
-      const bool is_first = job.slab == 0 && run == runs.begin, is_last = some_runs.end == runs.end;
-      const Range next_depths =
-          depths_of(block_from(is_last ? runs.begin : some_runs.end, runs_in_block_, runs));
-      gemm::Int16Block block{};
-      block.rows = length(some_rows);
-      block.runs = length(some_runs);
-      block.steps = pitch_;
-      block.last_steps = gemm::steps_for(length(depths_of({some_runs.end - 1, some_runs.end})));
-      block.a = a_.is_shared ? job.shared_a.from(in_slab, row) : own_a.from(0, 0);
-      if (!a_.is_shared) quantise(a_, job.a, some_rows, some_runs, block.a);
+    const Range some = block_from(row, a_.block, rows);
+    if (job.c.locate) job.c.locate(some, at);
+    for (int64_t i = 0; !job.c.locate && i < length(some); ++i)
+      at[i] = (part * a_.lines + row + i) * job.c.pitch;
+    for (int64_t run = task.runs.begin; run < task.runs.end; run += runs_in_block_) {
       for (int64_t column = columns.begin; column < columns.end; column += b_.block) {
-        const Range some_columns = block_from(column, b_.block, columns);
-        const bool ends_row = some_columns.end == columns.end;
-        block.columns = length(some_columns);
-        block.b = b_.is_shared ? job.shared_b.from(in_slab, column) : own_b.from(0, 0);
-        if (!b_.is_shared) quantise(b_, job.b, some_columns, some_runs, block.b);
-        block.c = {c.data + column, at};
-        block.addend = sums_so_far(block.c, is_first);
-        if (is_first && c.addend) block.addend = {c.addend + column, c.adds_bias ? nullptr : at};
-        // After a task's last block, its thread most likely takes the next task.
-        if (!b_.is_shared) {
-          const int64_t next = ends_row && !is_last ? columns.begin : some_columns.end;
-          block.upcoming[0] = prefetch_of(job.b, block_from(next, b_.block, {0, b_.lines}),
-                                          ends_row ? next_depths : depths_of(some_runs));
-        }
-        if (!a_.is_shared && ends_row) {
-          block.upcoming[1] = prefetch_of(
-              job.a, is_last ? block_from(some_rows.end, a_.block, {0, a_.lines}) : some_rows, next_depths);
-        }
-        routines_.multiply(block);
+        multiply({some, block_from(run, runs_in_block_, task.runs), block_from(column, b_.block, columns)});
       }
     }
   }

@@ -10,7 +10,8 @@
 
 namespace poolgrad::convolution {
 
-// Rows of A or columns of B. If they lie nowhere as a matrix, `gather` writes the wanted part of it.
+// Rows of A or columns of B. If they lie nowhere as a matrix, `gather` writes the wanted part of it. The
+// source's sums have a row for each run.
 struct Operand {
   gemm::Source source;
   std::function<void(Range lines, Range depths, gemm::View<float> to)> gather = nullptr;
@@ -27,12 +28,18 @@ struct Result {
 
 class Int16Product {
  public:
-  // With several `parts`, each sums a stretch of the depth into a C of its own. Those follow one another.
-  // There may be fewer than asked for.
-  Int16Product(int64_t rows, int64_t columns, int64_t depth, int64_t parts, const Tuning& tuning,
-               const gemm::Int16Routines& routines);
+  struct Sizes {
+    int64_t rows, columns, depth;
+    bool is_across = false;  // whether both sources lie across their lines
+    // Each part sums a stretch of the depth into a C of its own. Those follow one another. There may be fewer
+    // than asked for.
+    int64_t parts = 1;
+  };
+
+  Int16Product(const Sizes& sizes, const Tuning& tuning, const gemm::Int16Routines& routines);
 
   int64_t parts() const { return parts_; }
+  int64_t runs() const { return runs_; }
 
   void run(const Call& call, const Operand& a, const Operand& b, const Result& c) const;
 
@@ -48,13 +55,19 @@ class Int16Product {
   class Store;
   struct Job;
 
+  // What one call of the tiles multiplies.
+  struct Step {
+    Range rows, runs, columns;
+  };
+
   void cut_into_tasks(const Tuning& tuning);
-  void cut_into_blocks(const Tuning& tuning);
+  void cut_into_blocks(const Tuning& tuning, bool is_across);
   Range runs_of(int64_t part, int64_t slab) const;
   Range depths_of(Range runs) const;
   void quantise(const Side& side, const Operand& operand, Range lines, Range runs,
                 const gemm::Quantised& to) const;
   void quantise_shared(const Call& call, const Job& job) const;
+  Step after(const Step& step, const Step& task, Range next_part) const;
   void run_task(const Job& job, int64_t part, Range rows, Range columns) const;
 
   const gemm::Int16Routines& routines_;

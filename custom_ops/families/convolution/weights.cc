@@ -23,18 +23,6 @@ void add_rows(const float* from, int64_t rows, int64_t pitch, int64_t count, flo
   }
 }
 
-void add_parts(const Tuning& tuning, const Call& call, const float* parts, int64_t rows, int64_t count,
-               float* to) {
-  constexpr int64_t kBlock = 1024;
-  const Split split(ceil_div(count, kBlock), rows * count * kFloatBytes, tuning);
-  call.parallel(split.tasks, [&](int64_t task) {
-    for (int64_t at = split.of(task).begin * kBlock; at < min(count, split.of(task).end * kBlock);
-         at += kBlock) {
-      add_rows(parts + at, rows, count, min(kBlock, count - at), to + at);
-    }
-  });
-}
-
 void sum_bias_grad(const Flow& flow, const Tuning& tuning, const Call& call) {
   constexpr int64_t kRows = 64;
   const int64_t channels = flow.groups * flow.out;
@@ -134,9 +122,20 @@ void Panels::unpack(Range panels, Range depths, const float* packed, float* weig
   }
 }
 
+void add_parts(const Tuning& tuning, const Call& call, const float* parts, int64_t rows, int64_t count,
+               float* to) {
+  constexpr int64_t kBlock = 1024;
+  const Split split(ceil_div(count, kBlock), rows * count * kFloatBytes, tuning);
+  call.parallel(split.tasks, [&](int64_t task) {
+    for (int64_t at = split.of(task).begin * kBlock; at < min(count, split.of(task).end * kBlock);
+         at += kBlock) {
+      add_rows(parts + at, rows, count, min(kBlock, count - at), to + at);
+    }
+  });
+}
+
 void sum_parts(const Flow& flow, const Tuning& tuning, const Call& call, int64_t parts, float* sum,
                const std::function<void(float*)>& body) {
-  if (flow.with_bias) sum_bias_grad(flow, tuning, call);
   const Scratch partial(parts > 1 ? parts * flow.weights() * kFloatBytes : 0);
   body(parts > 1 ? partial.as<float>() : sum);
   if (parts > 1) add_parts(tuning, call, partial.as<float>(), parts, flow.weights(), sum);
@@ -145,6 +144,7 @@ void sum_parts(const Flow& flow, const Tuning& tuning, const Call& call, int64_t
 void sum_weight_grads(const Problem& problem, const Tuning& tuning, const Call& call, int64_t parts,
                       int64_t blocks, const std::function<void(int64_t, int64_t, float*)>& body) {
   const Flow flow(problem);
+  if (flow.with_bias) sum_bias_grad(flow, tuning, call);
   sum_parts(flow, tuning, call, parts, call.output<float>(0), [&](float* first) {
     call.parallel(parts * blocks, [&](int64_t task) {
       body(task / blocks, task % blocks, first + task / blocks * flow.weights());

@@ -36,11 +36,15 @@ class Panels {
   const Routines& routines_;
 };
 
-// Computes dB, and the `sum` of `parts` gradients of W. body(first) must write those, one after another.
+// Adds `rows` rows of `count` floats, in an order that no thread changes.
+void add_parts(const Tuning& tuning, const Call& call, const float* parts, int64_t rows, int64_t count,
+               float* to);
+
+// Computes the `sum` of `parts` gradients of W. body(first) must write those, one after another.
 void sum_parts(const Flow& flow, const Tuning& tuning, const Call& call, int64_t parts, float* sum,
                const std::function<void(float*)>& body);
 
-// The same for dW, with a task body(part, block, dW of that part) for each part and each of `blocks`.
+// Computes dB, and dW with a task body(part, block, dW of that part) for each part and each of `blocks`.
 void sum_weight_grads(const Problem& problem, const Tuning& tuning, const Call& call, int64_t parts,
                       int64_t blocks, const std::function<void(int64_t, int64_t, float*)>& body);
 

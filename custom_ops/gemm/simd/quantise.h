@@ -52,13 +52,14 @@ class Quantiser {
   static constexpr int64_t kL = kLanes<float>, kMostLines = Along ? kLinesAlong : kLinesAcross;
 
   // `lines` is a range of the source and of the target, which begins at a whole vector.
-  Quantiser(View<const E> source, Range lines, int64_t depth, const Quantised& to)
+  Quantiser(View<const E> source, Range lines, int64_t depth, const Quantised& to, float* sums)
       : from_(Along ? source.from(lines.begin, 0) : source.from(0, lines.begin)),
         first_(lines.begin),
         lines_(length(lines)),
         depth_(depth),
         steps_(steps_for(depth)),
-        to_(to) {}
+        to_(to),
+        sums_(sums ? sums + lines.begin : nullptr) {}
 
   POOLGRAD_NOINLINE void run() const {
     Size sizes[kMostLines / kL];
@@ -95,7 +96,7 @@ class Quantiser {
       for (int64_t j = 0; j < copy.pitch; ++j)
         copy[i][j] = widen(from_[i][j]) * (roots[Along ? i : j] * roots[Along ? i : j]);
     }
-    Quantiser<float, Along, To> corrected(copy, {0, lines_}, depth_, to_);
+    Quantiser<float, Along, To> corrected(copy, {0, lines_}, depth_, to_, nullptr);
     corrected.first_ = first_;
     corrected.run();
     for (int64_t line = 0; line < lines_; ++line) to_.roots[first_ + line] /= roots[line];
@@ -142,6 +143,13 @@ class Quantiser {
         POOLGRAD_UNROLL
         for (int i = 0; i < count.value; ++i) size.add(at.load(rows[i]));
         sizes[at.offset / kL] = size;
+      });
+      if (!sums_) return;
+      for_each_vector({0, lines_}, [&, sums = sums_](auto at) POOLGRAD_INLINED {
+        Floats sum = at.load(rows[0]);
+        POOLGRAD_UNROLL
+        for (int i = 1; i < count.value; ++i) sum += at.load(rows[i]);
+        at.store(sums, k == 0 ? sum : sum + at.load(sums));
       });
     };
     int64_t k = 0;
@@ -224,25 +232,23 @@ class Quantiser {
   View<const E> from_;
   int64_t first_, lines_, depth_, steps_;
   Quantised to_;
+  float* sums_;
 };
 
 template <class E, bool Along, Layout To>
-void quantise_as(View<const E> source, int64_t lines, int64_t depth, const Quantised& to) {
+void quantise_as(const Source& source, int64_t lines, int64_t depth, const Quantised& to) {
+  const View<const E> from = {static_cast<const E*>(source.data), source.pitch};
   constexpr int64_t kMost = Quantiser<E, Along, To>::kMostLines;
   for (int64_t line = 0; line < lines; line += kMost) {
-    Quantiser<E, Along, To>(source, {line, min(lines, line + kMost)}, depth, to).run();
+    Quantiser<E, Along, To>(from, {line, min(lines, line + kMost)}, depth, to, source.sums).run();
   }
 }
 
 template <Layout To>
 void quantise_to(const Source& source, int64_t lines, int64_t depth, const Quantised& to) {
-  if (source.type == ElementType::BFloat16) {
-    return quantise_as<BFloat16, false, To>({static_cast<const BFloat16*>(source.data), source.pitch}, lines,
-                                            depth, to);
-  }
-  const View<const float> from = {static_cast<const float*>(source.data), source.pitch};
-  source.is_along_lines ? quantise_as<float, true, To>(from, lines, depth, to)
-                        : quantise_as<float, false, To>(from, lines, depth, to);
+  if (source.is_along_lines) return quantise_as<float, true, To>(source, lines, depth, to);
+  if (source.type == ElementType::BFloat16) return quantise_as<BFloat16, false, To>(source, lines, depth, to);
+  quantise_as<float, false, To>(source, lines, depth, to);
 }
 
 inline void quantise(const Source& source, int64_t lines, int64_t depth, Layout layout, const Quantised& to) {

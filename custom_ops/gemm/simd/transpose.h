@@ -33,7 +33,7 @@ template <class Address>
 POOLGRAD_INLINE void store_quads(Floats value, Address address) {
 #pragma GCC unroll 4
   for (int i = 0; i < kLanes<float> / 4; ++i) {
-    store_as(address(i), Quad{value[4 * i], value[4 * i + 1], value[4 * i + 2], value[4 * i + 3]});
+    store_as(address(i), load_as<Quad>(reinterpret_cast<const char*>(&value) + i * sizeof(Quad)));
   }
 }
 
