@@ -39,8 +39,7 @@ int64_t tasks_for(double products, const Tuning& tuning) {
 }
 
 bool is_enough(int64_t tasks, int64_t wanted, const Tuning& tuning) {
-  constexpr int64_t kFewCores = 4;  // with more, their exact number is not known
-  const bool is_even = tuning.cores > kFewCores || wanted < tuning.cores || tasks % tuning.cores == 0;
+  const bool is_even = wanted < tuning.cores || 16 * tasks >= 15 * round_up(tasks, tuning.cores);
   return tasks >= (is_even ? wanted : 2 * wanted);
 }
 

@@ -9,9 +9,6 @@ using gemm::Layout, gemm::Prefetch, gemm::Quantised, gemm::Source;
 
 constexpr int64_t kSharedBlocks = 32;  // of the last-level cache
 
-// A task with fewer lines than this would wait for the other operand.
-constexpr int64_t kFewestLines = 32;
-
 constexpr int64_t kRowsAtOnce = 4096;  // whose offsets are listed
 
 Range block_from(int64_t begin, int64_t size, Range all) { return {begin, min(all.end, begin + size)}; }
@@ -79,20 +76,38 @@ Int16Product::Int16Product(const Sizes& sizes, const Tuning& tuning, const gemm:
   cut_into_blocks(tuning, sizes.is_across);
 }
 
-// Tasks divide the side with more lines, and share the other. Only many cores make them divide both.
+// Takes the cut whose last core ends first. Costs count multiplications, for each step of the depth.
 void Int16Product::cut_into_tasks(const Tuning& tuning) {
-  const double cells = static_cast<double>(a_.lines) * static_cast<double>(b_.lines);
-  const int64_t wanted = tasks_for(cells * static_cast<double>(depth_ + 16), tuning);
-  Side &longer = a_.lines >= b_.lines ? a_ : b_, &shorter = a_.lines >= b_.lines ? b_ : a_;
-  const auto divide = [&](Side& side) {
-    const int64_t most = ceil_div(side.lines, round_up(kFewestLines, side.tile));
-    while (side.tasks < most && !is_enough(parts_ * a_.tasks * b_.tasks, wanted, tuning)) ++side.tasks;
+  constexpr double kOfReading = 3, kOfSharing = 6;  // a line, in a task and beforehand
+  const auto real = [](int64_t count) { return static_cast<double>(count); };
+  const auto most_lines = [](const Side& side, int64_t tasks) {
+    return round_up(ceil_div(side.lines, tasks), side.tile);
   };
-  divide(longer);
-  if (2 * parts_ * longer.tasks < wanted) divide(shorter);
-  longer.is_shared = shorter.tasks > 1;
-  shorter.is_shared = longer.tasks > 1 || a_.lines * pitch_ * kFloatBytes > tuning.block_bytes;
-  quantising_tasks_ = wanted;
+  const double lateness = tuning.cores > 1 ? 0.25 : 0;  // of the slowest core, in tasks
+  const auto cost_of = [&](int64_t down, int64_t across) {
+    const double rows = real(most_lines(a_, down)), columns = real(most_lines(b_, across));
+    const double shared = real(parts_) * real((across > 1 ? a_.lines : 0) + (down > 1 ? b_.lines : 0));
+    const double turns = real(ceil_div(parts_ * down * across, tuning.cores)) + lateness;
+    return turns * (rows * columns + kOfReading * (rows + columns)) +
+           kOfSharing * shared / real(tuning.cores);
+  };
+  most_tasks_ = tasks_for(real(a_.lines) * real(b_.lines) * real(depth_ + 16), tuning);
+  double least = cost_of(1, 1);
+  for (int64_t down = 1; down <= ceil_div(most_tasks_, parts_); ++down) {
+    for (int64_t across = 1; down * across <= ceil_div(most_tasks_, parts_); ++across) {
+      if (down > ceil_div(a_.lines, a_.tile) || across > ceil_div(b_.lines, b_.tile) ||
+          cost_of(down, across) >= least)
+        continue;
+      least = cost_of(down, across);
+      a_.tasks = down;
+      b_.tasks = across;
+    }
+  }
+  a_.is_shared = b_.tasks > 1;
+  b_.is_shared = a_.tasks > 1;
+  // A lone task keeps all of A while the columns pass, unless that would leave the cache.
+  const bool is_large = a_.lines * pitch_ * kFloatBytes > tuning.block_bytes;
+  if (!a_.is_shared && !b_.is_shared && is_large) (a_.lines >= b_.lines ? b_ : a_).is_shared = true;
 }
 
 // A block of B stays in the second-level cache while the rows pass, beside the next block's source.
@@ -151,9 +166,9 @@ void Int16Product::quantise_shared(const Call& call, const Job& job) const {
   const auto share = [&](const Side& side, const Operand& operand, const Store& store) {
     // Each task reads long stretches of memory.
     const int64_t granules = ceil_div(side.lines, side.granule);
-    const int64_t run_cuts = min(
-        runs_in_slab_, ceil_div(quantising_tasks_, parts_ * (operand.source.is_along_lines ? granules : 1)));
-    const int64_t line_cuts = min(granules, ceil_div(quantising_tasks_, parts_ * run_cuts));
+    const int64_t run_cuts =
+        min(runs_in_slab_, ceil_div(most_tasks_, parts_ * (operand.source.is_along_lines ? granules : 1)));
+    const int64_t line_cuts = min(granules, ceil_div(most_tasks_, parts_ * run_cuts));
     call.parallel(parts_ * run_cuts * line_cuts, [&](int64_t task) {
       const int64_t part = task / (run_cuts * line_cuts);
       const Range all = runs_of(part, job.slab),

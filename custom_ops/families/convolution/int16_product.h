@@ -73,7 +73,7 @@ class Int16Product {
   const gemm::Int16Routines& routines_;
   Side a_, b_;
   int64_t depth_, run_, runs_, parts_, pitch_;
-  int64_t runs_in_block_ = 1, slabs_ = 1, runs_in_slab_ = 1, quantising_tasks_ = 1;
+  int64_t runs_in_block_ = 1, slabs_ = 1, runs_in_slab_ = 1, most_tasks_ = 1;
 };
 
 }  // namespace poolgrad::convolution
