@@ -5,10 +5,16 @@
 
 namespace poolgrad::POOLGRAD_ISA {
 
-// Near 0 the quotient would cancel, so the series takes over.
+POOLGRAD_INLINE Floats with_sign_of(Floats size, Floats x) {
+  return (Floats)((Words)size | ((Words)x & 1U << 31));
+}
+
+// Near 0 the quotient would cancel, so a series takes over.
 POOLGRAD_INLINE Floats hyperbolic_tangent(Floats x) {
-  const Floats series = x * polynomial(x * x, 1.0F, -1.0F / 3, 2.0F / 15, -17.0F / 315);
-  return magnitude(x) < 0.25F ? series : 1.0F - 2.0F / (1.0F + bounded_exponential(clamped(x + x, -80, 80)));
+  const Floats far = smaller(splat(10.0F), magnitude(x));
+  const Floats series = far * polynomial(far * far, 1.0F, -0.3333328F, 0.13331431F, -0.053739157F,
+                                         0.020637862F, -0.0057040425F);
+  return with_sign_of(far < 0.625F ? series : 1.0F - 2.0F / (1.0F + bounded_exponential(far + far)), x);
 }
 
 }  // namespace poolgrad::POOLGRAD_ISA

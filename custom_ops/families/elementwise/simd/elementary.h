@@ -2,15 +2,11 @@
 // place.
 #pragma once
 
-#include "simd/functions.h"
+#include "simd/tanh.h"
 
 namespace poolgrad::elementwise::POOLGRAD_ISA {
 
 constexpr float kInfinity = __builtin_inff();
-
-POOLGRAD_INLINE Floats with_sign_of(Floats size, Floats x) {
-  return (Floats)((Words)size | ((Words)x & 1U << 31));
-}
 
 POOLGRAD_INLINE Floats rounded_down(Floats x) {
   constexpr float kWhole = 0x1p23F;  // from here on there are no fractions
@@ -55,14 +51,6 @@ POOLGRAD_INLINE Floats log(Floats x) {
 POOLGRAD_INLINE Floats sigmoid(Floats x) {
   const Floats odds = exp(-magnitude(x));
   return (x < 0.0F ? odds : splat(1.0F)) / (1.0F + odds);
-}
-
-// Near 0 the quotient would cancel, so a series takes over.
-POOLGRAD_INLINE Floats tanh(Floats x) {
-  const Floats far = smaller(splat(10.0F), magnitude(x));
-  const Floats series = far * polynomial(far * far, 1.0F, -0.3333328F, 0.13331431F, -0.053739157F,
-                                         0.020637862F, -0.0057040425F);
-  return with_sign_of(far < 0.625F ? series : 1.0F - 2.0F / (1.0F + bounded_exponential(far + far)), x);
 }
 
 POOLGRAD_INLINE Floats softplus(Floats x) {

@@ -49,7 +49,7 @@ void apply(const Step& step, const float* const* operands, float* result, int64_
     POOLGRAD_STEP(Exp, exp(a));
     POOLGRAD_STEP(Log, log(a));
     POOLGRAD_STEP(Sigmoid, sigmoid(a));
-    POOLGRAD_STEP(Tanh, tanh(a));
+    POOLGRAD_STEP(Tanh, hyperbolic_tangent(a));
     POOLGRAD_STEP(Softplus, softplus(a));
     POOLGRAD_STEP(Erf, erf(a));
     POOLGRAD_STEP(Add, a + b);
