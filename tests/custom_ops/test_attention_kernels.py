@@ -151,6 +151,28 @@ def test_a_window(window, lengths):
     check(feeds, ratio=0.25, left_window_size=window[0], right_window_size=window[1], softcap=2.0)
 
 
+@pytest.mark.parametrize("width", [32, 70])
+def test_mixed_precision_is_near_and_keeps_an_overflow(width):
+    feeds, dy = operands(1, 2, 1, 210, 203, width, 40), normal(3, 1, 2, 210, 40)
+    given = {"scale": SCALE, "causal": 1, "precision": "mixed"}
+    expected_y, _, *gradients = judged(feeds, dy, None, given)
+    for y, statistics in on_each_isa("FusedAttention", feeds, OUTPUTS, **given):
+        assert_near(y, expected_y, 1e-3)
+        inputs = {"dY": dy, **feeds, "Y": y, "Statistics": statistics}
+        for result, gradient in zip(
+            one_node.run("FusedAttentionGrad", inputs, GRADIENTS, **given), gradients, strict=True
+        ):
+            assert_near(result, gradient, 1e-3)
+    dy[0, 0, 5, 5] = feeds["K"][0, 0, 7, 7] = np.inf
+    for y, _ in on_each_isa("FusedAttention", feeds, OUTPUTS, **given):
+        assert np.isfinite(y[:, :, :7]).all()
+        assert np.isnan(y[:, :, 7:]).any()
+    for results in on_each_isa(
+        "FusedAttentionGrad", inputs | {"K": operands(1, 2, 1, 210, 203, width)["K"]}, GRADIENTS, **given
+    ):
+        assert not any(np.isfinite(result).all() for result in results)
+
+
 def test_a_key_that_outweighs_its_mask_is_not_skipped():
     feeds = operands(1, 1, 1, 20, 300, 4, 4) | {"Bias": np.zeros((1, 1, 1, 300), np.float32)}
     feeds["Bias"][..., 100:], feeds["K"][0, 0, 250], feeds["Q"] = -1e9, 1e12, abs(feeds["Q"])

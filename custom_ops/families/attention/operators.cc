@@ -40,7 +40,7 @@ class Attention {
     fixed_.ratio = dropout::read_ratio(attributes);
     fixed_.first = first_;
     fixed_.results = is_biased ? 7 : 6;
-    attributes.choice("precision", {"float32", "mixed"});
+    fixed_.is_mixed = attributes.choice("precision", {"float32", "mixed"}) == 1;
   }
 
   Problem check(const Inputs& inputs) const {

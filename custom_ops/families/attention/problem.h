@@ -48,7 +48,7 @@ struct Problem {
   bool overwrites;       // a mask other than 0 takes its score's place
   bool overwrites_bias;  // or the place of the bias alone
   bool plain_softmax;    // a query that sees no key gives NaN, and not zeros
-  bool trains_bias;
+  bool trains_bias, is_mixed;
   int first, results;  // the places of Q, and for the gradient of Y, among the inputs
 };
 

@@ -15,6 +15,8 @@ using ConstRows = gemm::View<const float>;
 
 constexpr int64_t kQueryBlock = 64, kKeyBlock = 96;
 constexpr int64_t kPanels = kQueryBlock / kPanel;
+// The spare columns spread a panel over the cache's sets.
+constexpr int64_t kBlockPitch = kQueryBlock + 16;
 constexpr float kNoScore = -__builtin_inff();
 
 // As many bytes as an elementwise kernel would move in the same time.
@@ -38,8 +40,8 @@ class Matrix {
   Matrix(int64_t rows, int64_t pitch)
       : scratch_(rows * pitch * kSize<float>), bytes_(rows * pitch * kSize<float>), pitch_(pitch) {}
 
-  // With a column for each of a block's queries. The spare ones spread a panel over the cache's sets.
-  explicit Matrix(int64_t rows) : Matrix(rows, kQueryBlock + 16) {}
+  // With a column for each of a block's queries.
+  explicit Matrix(int64_t rows) : Matrix(rows, kBlockPitch) {}
 
   Rows from(int64_t row, int64_t column) const {
     return Rows{scratch_.as<float>(), pitch_}.from(row, column);

@@ -97,6 +97,8 @@ void pass_back(const Shared& shared, Place place, ConstRows keys, ConstRows valu
   const Problem& problem = shared.problem;
   Scores scores(shared, place, keys);
   const Queries queries(problem, shared.operands, shared.call, place, scores);
+  const WidthProduct d_weights(values, shared.values, place, queries.dy_columns, problem.value_width);
+  d_weights.prepare(scores.panels());
   const Matrix gradients(kKeyBlock), dq(problem.key_width);
   dq.clear();
   if (d_scores.data) std::memset(d_scores.data, 0, scores.queries() * d_scores.pitch * sizeof(float));
@@ -108,8 +110,7 @@ void pass_back(const Shared& shared, Place place, ConstRows keys, ConstRows valu
       if (live == 0) continue;
       const int64_t key = first_key + scores.live(panel).begin;
       const Rows live_rows = gradients.from(scores.live(panel).begin, first);
-      multiply(row_major(values.from(key, 0)), queries.dy_columns.from(0, first), live, problem.value_width,
-               live_rows, false);
+      d_weights.multiply_panel(panel, {key, key + live}, live_rows);
       scores.compute(panel);
       for (int64_t query = first; query < first + kPanel; query += kL)
         weigh(problem, scores, queries, query, gradients);

@@ -34,10 +34,12 @@ Scores::Scores(const Shared& shared, Place place, ConstRows keys)
       queries_(min(kQueryBlock, problem_.queries - place.time)),
       scaled_queries_(problem_.key_width),
       scores_(kKeyBlock),
+      product_(keys, shared.keys, place, scaled_queries_, problem_.key_width),
       slopes_(problem_.softcap == 0 ? 0 : kKeyBlock, kPanel),
       spare_(problem_.overwrites_bias ? kKeyBlock : 0, kPanel) {
   const ConstRows q = {operands_.q + problem_.q.at(place.entry, place.head, place.time), problem_.q.time};
   transpose(q, queries_, problem_.key_width, problem_.scale, scaled_queries_.all(), panels() * kPanel);
+  product_.prepare(panels());
   for (int64_t panel = 0; panel < panels(); ++panel, place.time += kPanel) {
     biases_[panel] = shared.bias.at(place);
     masks_[panel] = shared.mask.at(place);
@@ -169,8 +171,8 @@ void Scores::hide_beyond_window(int64_t panel) const {
 void Scores::compute(int64_t panel) const {
   const Range keys = live(panel);
   const Rows scores = scores_.from(0, panel * kPanel);
-  multiply(row_major(keys_.from(first_key_ + keys.begin, 0)), scaled_queries_.from(0, panel * kPanel),
-           length(keys), problem_.key_width, scores.from(keys.begin, 0), false);
+  product_.multiply_panel(panel, {first_key_ + keys.begin, first_key_ + keys.end},
+                          scores.from(keys.begin, 0));
   if (problem_.softcap != 0) cap(scores, keys);
   add_terms(panel);
   hide_beyond_window(panel);

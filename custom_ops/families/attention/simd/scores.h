@@ -57,6 +57,7 @@ class Scores {
   Range live_[kPanels] = {};
   PanelTerm biases_[kPanels] = {}, masks_[kPanels] = {};
   Matrix scaled_queries_, scores_;
+  WidthProduct product_;
   Matrix slopes_;  // of the soft cap, for the last panel
   Matrix spare_;   // a panel, for a mask that overwrites the bias
 };

@@ -2,7 +2,7 @@
 // read it where it is zero, or to learn that it hides the keys.
 #pragma once
 
-#include "families/attention/simd/blocks.h"
+#include "families/attention/simd/int16.h"
 
 namespace poolgrad::attention::POOLGRAD_ISA {
 
@@ -54,12 +54,16 @@ struct Shared {
         call(call),
         operands(problem, call),
         bias(problem, problem.bias, operands.bias, call, tuning),
-        mask(problem, problem.mask, operands.mask, call, tuning) {}
+        mask(problem, problem.mask, operands.mask, call, tuning),
+        keys(problem, operands.k, problem.k, problem.key_width, call, tuning),
+        values(problem, problem.first == 0 ? nullptr : operands.v, problem.v, problem.value_width, call,
+               tuning) {}
 
   const Problem& problem;
   const Call& call;
   Operands operands;
   Outline bias, mask;
+  RoundedRows keys, values;  // only the gradient multiplies V over its width
 };
 
 }  // namespace poolgrad::attention::POOLGRAD_ISA

@@ -90,6 +90,12 @@ void draw_attention(Choices& choices, Trial& trial) {
   const int64_t longest = is_long ? 210 : 40, widest = is_long ? 9 : 36;
   Shape sizes = {choices.between(1, is_long ? 1 : 2), choices.between(1, 2),      choices.between(0, longest),
                  choices.between(0, longest),         choices.between(2, widest), choices.between(2, widest)};
+  if (choices.one_in(5)) {
+    sizes[4] += 30;  // Narrow heads stay in float32.
+    sizes[5] += 30;
+    trial.set({"precision", "mixed"});
+    trial.tolerance = 5e-3;  // The gradient meets rounded scores with exact statistics.
+  }
   sometimes_spoil(choices, trial, sizes);
   // A huge scale would make the weights hang on the last bit of each score.
   trial.set({"scale", choices.one_in(2) ? 1.0F : -0.3F});
