@@ -24,6 +24,7 @@ from onnx_poolgrad.operators.normalization import channels_first, normalized
 from onnx_poolgrad.rewrites.recognise import formulas
 from onnx_poolgrad.rewrites.recognise.attention import recognise_attention
 from onnx_poolgrad.rewrites.recognise.formulas import Formula, Unsupported, X, clip, mean, odd, sigmoid
+from onnx_poolgrad.rewrites.recognise.positions import recognise_positions
 from onnx_poolgrad.rewrites.recognise.rewriting import Rewriter
 from onnx_poolgrad.rewrites.recognise.simplifying import simplify_layers
 
@@ -73,10 +74,12 @@ _ABSORBED = {
     "Concat",
     "Dropout",
     "Gather",
+    "GatherElements",
     "Identity",
     "MatMul",
     "Slice",
     "Softmax",
+    "Split",
     "Where",
 }
 """A user's own rule for one of these must get its nodes as they are."""
@@ -104,6 +107,7 @@ def recognise_layers(
     rewriter = Rewriter(model, kept)
     simplify_layers(rewriter)
     if has_kernels:
+        recognise_positions(rewriter, wrt)
         recognise_attention(rewriter, wrt)
     recogniser = _Recogniser(model.graph, rewriter.kept)
     # From the end, the whole of a layer comes before its parts.

@@ -107,7 +107,7 @@ class Scores:
                 return
         m = match(_FILLED, term)
         m = m if m and has_ranks(m) and not self.is_trained(m["fill"]) else None
-        if not m or self.terms or not _fits(scores, dims_of(term)):
+        if not m or self.terms or not fits(scores, dims_of(term)):
             self.terms.append(_Term(term, scores))
         elif not self.is_trained(m["x"]) and fill_of(m["x"]) == 0:
             self.terms.append(_Term(self._mask(m), scores))
@@ -117,7 +117,7 @@ class Scores:
     def regroup(self, heads: int) -> bool:
         """Gives each term the leading axes [batch, heads], or 1 for either."""
         for term in self.terms:
-            if not _fits(term.scores, dims_of(term.value)) or not (value := self._regrouped(term, heads)):
+            if not fits(term.scores, dims_of(term.value)) or not (value := self._regrouped(term, heads)):
                 return False
             term.value, term.scores = value, [None, heads, *term.scores[-2:]]
         return True
@@ -125,7 +125,7 @@ class Scores:
     def operands(self, scores: Sequence[Dim]) -> Operands | None:
         """None if the operator cannot take the terms."""
         b, terms, settings = self.b, list(self.terms), {}
-        if not all(_fits(scores, dims_of(term.value)) for term in terms):
+        if not all(fits(scores, dims_of(term.value)) for term in terms):
             return None
         if len(terms) > 2 and terms[1].is_for_bias:
             terms[:2] = [_Term(b.Where(b.Equal(terms[1].value, 0), terms[0].value, terms[1].value), scores)]
@@ -143,7 +143,7 @@ class Scores:
         return Operands(self._sum(masks), self._sum(added), settings)
 
     def _sum(self, parts: Sequence[ir.Value]) -> ir.Value | None:
-        return _with_rank(self.b, functools.reduce(self.b.Add, parts), 4) if parts else None
+        return with_rank(self.b, functools.reduce(self.b.Add, parts), 4) if parts else None
 
     def _mask(self, filled: Match) -> ir.Value:
         b, fill = self.b, filled.number("fill")
@@ -178,7 +178,7 @@ class Scores:
 
     def _regrouped(self, term: _Term, heads: int) -> ir.Value | None:
         b, lead = self.b, term.scores[:-2]
-        value = _with_rank(b, term.value, len(term.scores))
+        value = with_rank(b, term.value, len(term.scores))
         own, cells = dims_of(value)[:-2], b.sizes(value)[-2:]
         if all(size == 1 for size in own):
             return b.reshape(value, [1, 1, *cells])
@@ -212,9 +212,9 @@ def _divided(b: Builder, size: Size, by: Size) -> Size:
     return b.unpack(b.Div(b.vector([size]), b.vector([by])), 1)[0]
 
 
-def _fits(scores: Sequence[Dim], term: Sequence[Dim]) -> bool:
+def fits(scores: Sequence[Dim], term: Sequence[Dim]) -> bool:
     return len(term) <= len(scores) and not may_stretch(scores, term)
 
 
-def _with_rank(b: Builder, x: ir.Value, rank: int) -> ir.Value:
+def with_rank(b: Builder, x: ir.Value, rank: int) -> ir.Value:
     return x if rank_of(x) == rank else b.Unsqueeze(x, list(range(rank - rank_of(x))))

@@ -164,6 +164,12 @@ def test_attention_in_float32_gets_the_native_kernel(example):
     )
 
 
+def test_a_rotary_embedding_gets_the_native_kernel():
+    example = next(case for case in CASES if "RotaryEmbedding(" in case.text)
+    step = pg.export_training_graph(inside_a_net(example.model()), "none", wrt="x")
+    assert [node.op_type for node in step.graph.node].count("Rotation") == 2
+
+
 def test_attention_in_a_branch_is_ours_too():
     example = attention("is_causal = 1, softcap = 1.5", **HEADS, m=BLIND)
     _, seeds, expected = truth(example)

@@ -132,6 +132,12 @@ def test_swiglu_trains_though_onnxruntime_lacks_it():
     assert_gradients_match(results, {"x_grad": x.grad.numpy(), "z_grad": z.grad.numpy()})
 
 
+RECOGNISED = (
+    *("Activation", "Normalization", "SeededDropout"),
+    *("BiasedAttention", "FusedAttention", "GatheredProduct", "Rotation"),
+)
+
+
 def test_the_manual_lists_the_ops_with_a_rule():
     page = (Path(__file__).parents[2] / "docs/gradients.md").read_text(encoding="utf-8")
     table = page.partition("## Ops with a rule")[2].partition("|---|---|")[2].partition("\n\n")[0]
@@ -151,10 +157,7 @@ def test_the_manual_lists_the_ops_with_a_rule():
     inner = {
         ("com.microsoft", "BatchNormInternal"),
         ("onnx_poolgrad", "Recurrence"),
-        *(
-            ("onnx_poolgrad", op)
-            for op in ("Activation", "BiasedAttention", "FusedAttention", "Normalization", "SeededDropout")
-        ),
+        *(("onnx_poolgrad", op) for op in RECOGNISED),
     }
     assert listed == RULES.keys() - inner
 
@@ -164,10 +167,7 @@ def test_every_rule_has_a_case():
     # The first has the definition of a training-mode BatchNormalization, and the others are tested below.
     apart = {("com.microsoft", "BatchNormInternal"), ("", "GridSample"), ("", "AffineGrid")}
     apart |= {("", "SwiGLU"), ("", "RoiAlign"), ("", "MaxRoiPool")}  # below, and in tests/operators
-    apart |= {("onnx_poolgrad", "Activation"), ("onnx_poolgrad", "Normalization")}  # in test_recognition.py
-    apart |= {
-        ("onnx_poolgrad", op) for op in ("BiasedAttention", "FusedAttention", "SeededDropout")
-    }  # there too
+    apart |= {("onnx_poolgrad", op) for op in RECOGNISED}  # in test_recognition.py
     apart |= {(node.domain, node.op_type) for example in FUSED_CASES for node in parse_nodes(example.text)}
     apart |= {("", "DFT"), ("", "STFT"), ("", "DeformConv")}  # in test_signals_and_sampling.py
     apart |= {(node.domain, node.op_type) for example in BY_KERNEL for node in parse_nodes(example.text)}

@@ -251,6 +251,32 @@ def biased_attention(name):
     return make
 
 
+def halves(x):
+    return x[..., : WIDTH // HEADS // 2], x[..., WIDTH // HEADS // 2 :]
+
+
+TURNS = {
+    "rotary": lambda x, cos, sin: x * cos + torch.cat([-halves(x)[1], halves(x)[0]], -1) * sin,
+    "rotary, unswapped": lambda x, cos, sin: x * cos + torch.cat([-halves(x)[0], halves(x)[1]], -1) * sin,
+    "rotary, other sign": lambda x, cos, sin: x * cos + torch.cat([halves(x)[1], -halves(x)[0]], -1) * sin,
+    "rotary by the data": lambda x, cos, sin: (
+        x * cos + torch.cat([-halves(x)[1], halves(x)[0]], -1) * x.sin()
+    ),
+}
+
+
+def rotary_attention(name):
+    def attend(x, mask, packed):
+        q, k, v = (
+            y.reshape(*x.shape[:2], HEADS, WIDTH // HEADS).transpose(1, 2) for y in packed(x).chunk(3, -1)
+        )
+        angles = mask.cumsum(1)[:, None, :, None] * torch.linspace(1, 0.1, WIDTH // HEADS).to(x.dtype)
+        q, k = (TURNS[name](y, angles.cos(), angles.sin()) for y in (q, k))
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2) + x
+
+    return lambda random: Layer(attend, dense(3 * WIDTH), reads_mask=True)
+
+
 def stock_attention(random):
     kind = random.choice(["plain", "causal", "masked"])
 
@@ -342,6 +368,7 @@ SEQUENCE_LAYERS = {
     **{name: curve(name) for name in CURVES},
     **{f"attention, {name}": attention(name) for name in MASKINGS},
     **{f"attention, bias {name}": biased_attention(name) for name in BIASINGS},
+    **{f"attention, {name}": rotary_attention(name) for name in TURNS},
     "stock attention": stock_attention,
     "after a norm": lambda random: after_norm(random, is_image=False),
     "gated": fixed(lambda x, a, b: F.silu(a(x)) * b(x), dense, dense),

@@ -130,7 +130,9 @@ def disentangled(q, k, v, table):
     """As DeBERTa: the heads are a stack but for the mask, and the bias comes from the queries and keys."""
     q, k, v = (x.reshape(-1, TIME, 4) for x in (q, k, v))
     distances = (torch.arange(TIME) - torch.arange(TIME)[:, None]).abs().expand(q.shape[0], -1, -1)
-    by_query, by_key = (torch.gather(x @ table[:4], -1, distances) / 3 for x in (q, k))
+    by_query, by_key = (
+        torch.gather(x @ table[:4].repeat(q.shape[0], 1, 1), -1, distances) / 3 for x in (q, k)
+    )
     scores = torch.bmm(q, k.transpose(1, 2) / 3) + (by_query + by_key.transpose(1, 2))
     weights = scores.view(-1, HEADS, TIME, TIME).masked_fill(~SEEN_BY_SOME, LOWEST).softmax(-1)
     return torch.bmm(weights.view(-1, TIME, TIME), v).view(-1, HEADS, TIME, 4)
@@ -196,6 +198,66 @@ def test_attention(attend, is_fused):
 def test_regrouped_attention_as_dynamo_writes_it(attend):
     found = checked_step(Attention(attend), (2, TIME, WIDTH), dynamo=True, optimize=False)
     assert (found["BiasedAttentionGrad"], found["Softmax"]) == (1, 0)
+    assert found["GatheredProductGrad"] == 2 * (attend is disentangled)
+
+
+def rotated(turn):
+    def attend(q, k, v, table):
+        # With the batch size in them, the exporter cannot store a copy of the tables for each use.
+        angles = (torch.arange(TIME) + q.shape[0])[:, None] * torch.tensor([1.0, 0.3, 0.7, 0.1])
+        q, k = (turn(x, angles.cos(), angles.sin(), table[:, :4]) for x in (q, k))
+        return F.scaled_dot_product_attention(q, k, v)
+
+    return attend
+
+
+def half_turn(x):
+    return torch.cat([-x[..., 2:], x[..., :2]], -1)
+
+
+def in_halves(x, cos, sin, _, sign=1):
+    (first, second), cos, sin = x.split(2, -1), cos[:, :2], sin[:, 2:]
+    other = second * cos + first * sin if sign > 0 else second * cos - first * sin
+    return torch.cat([first * cos - second * sin, other], -1)
+
+
+@pytest.mark.parametrize(
+    ("turn", "is_fused"),
+    [
+        (lambda x, cos, sin, _: x * cos + half_turn(x) * sin, True),
+        (lambda x, cos, sin, _: sin[0] * half_turn(x) + cos[1] * x, True),
+        (in_halves, True),
+        (lambda *operands: in_halves(*operands, sign=-1), False),
+        (lambda x, cos, sin, table: x * cos + half_turn(x) * table, False),
+        (lambda x, cos, sin, _: x.sin() * cos + half_turn(x) * sin, False),
+        (lambda x, cos, sin, _: x * cos + torch.cat([-x[..., :2], x[..., 2:]], -1) * sin, False),
+        (lambda x, cos, sin, _: x * cos + torch.cat([-x[..., 3:], x[..., :3]], -1) * sin, False),
+        (lambda x, cos, sin, _: x * cos + torch.cat([-x[:, :, 3:], x[:, :, :3]], 2) * sin, False),
+    ],
+)
+def test_rotary_embeddings(turn, is_fused):
+    found = checked_step(Attention(rotated(turn)), (2, TIME, WIDTH), opset_version=17)
+    assert found["Rotation"] == 4 * is_fused
+
+
+@pytest.mark.parametrize(
+    ("pick", "is_fused"),
+    [
+        (lambda s, at: s.gather(-1, at.expand(s.shape[0], -1, -1)), True),
+        (lambda s, at: 2 * s.gather(2, at[None, :1].expand(s.shape[0], TIME, -1)).transpose(1, 2), True),
+        (lambda s, at: s.gather(2, at.expand(s.shape[0], -1, -1)) + s, False),
+        (lambda s, at: s.gather(2, at[:3].expand(s.shape[0] - 1, -1, -1)).sum((0, 1)).expand(TIME, -1), True),
+        (lambda s, at: s.gather(1, at.expand(s.shape[0], -1, -1)), False),
+    ],
+)
+def test_products_that_are_picked_by_distance(pick, is_fused):
+    def attend(q, k, v, _):
+        q, k, v = (x.reshape(-1, TIME, 4) for x in (q, k, v))
+        distances = (torch.arange(TIME) - 2 * torch.arange(TIME)[:, None]).abs().clamp(max=TIME - 1)
+        return (pick(q @ k.transpose(1, 2), distances) @ v).view(-1, HEADS, TIME, 4)
+
+    found = checked_step(Attention(attend), (2, TIME, WIDTH), opset_version=17)
+    assert found["GatheredProductGrad"] == is_fused
 
 
 @pytest.mark.parametrize("opset", [20, 23])
