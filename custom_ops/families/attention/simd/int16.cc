@@ -46,7 +46,7 @@ RoundedRows::RoundedRows(const Problem& problem, const float* tensor, const Step
     for (int64_t block = split.of(task).begin; block < split.of(task).end; ++block) {
       const int64_t unit = block / blocks, key = block % blocks * kKeyBlock;
       quantise_as<float, true, gemm::Layout::Rows>(
-          {tensor + steps.at(unit / groups_, unit % groups_, key), steps.time},
+          {tensor + steps.at(unit / groups_, unit % groups_, key), ElementType::Float32, steps.time, true},
           min(kKeyBlock, problem.keys - key), width, from(unit * in_group_ + key));
     }
   });
@@ -70,8 +70,9 @@ WidthProduct::WidthProduct(ConstRows rows, const RoundedRows& rounded, Place pla
 
 void WidthProduct::prepare(int64_t panels) const {
   for (int64_t panel = 0; panel < panels && rounded_.words; ++panel)
-    quantise_as<float, false, gemm::Layout::Panels>(columns_.from(0, panel * kPanel), kPanel, width_,
-                                                    rounded_panel(panel));
+    quantise_as<float, false, gemm::Layout::Panels>(
+        {columns_[0] + panel * kPanel, ElementType::Float32, columns_.pitch, false}, kPanel, width_,
+        rounded_panel(panel));
 }
 
 gemm::Quantised WidthProduct::rounded_panel(int64_t panel) const {
