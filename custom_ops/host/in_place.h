@@ -12,7 +12,7 @@ namespace poolgrad {
 // onnxruntime reads the pairs only from an op of this version, and refuses an op newer than itself.
 constexpr uint32_t kInPlaceVersion = 18;
 
-constexpr size_t kMostOperators = 64;
+constexpr size_t kMostOperators = 96;
 
 inline size_t list_pairs(const Operator& op, int** inputs, int** outputs) {
   const size_t count = op.in_place.size();

@@ -18,8 +18,8 @@ from onnx_poolgrad.graph.nodes import is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.registry import Operator
 
-JOINED = {"AdamWUpdate": "AdamWUpdates", "SgdUpdate": "SgdUpdates"}
-"""The kernels that stand for many such nodes in a trainer's session. No file holds one."""
+JOINED = {f"{name}Update": (f"{name}Updates", f"{name}TableUpdate") for name in ("AdamW", "Sgd")}
+"""The kernels for many weights, and for a gradient of some rows. Only a trainer's session holds them."""
 
 _CLIPPING_EPS = 1e-6  # PyTorch's
 

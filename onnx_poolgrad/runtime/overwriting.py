@@ -18,7 +18,7 @@ from onnx_poolgrad.operators.updates import JOINED
 # onnxruntime may drop such a node, or give its result its input's buffer.
 _VIEWS = traits.VIEWS | traits.CASTS | {"Dropout", "Expand"}
 _ITEM_BY_ITEM = {("", name) for name in ("Add", "Mul", "Sub", "Where")} | {
-    (DOMAIN, name) for pair in JOINED.items() for name in pair
+    (DOMAIN, name) for one, others in JOINED.items() for name in (one, *others)
 }
 
 

@@ -106,6 +106,12 @@ def test_embedding_gradient(shape, table):
     functional.embedding(torch.tensor(feeds["indices"] % table[0]), weight).backward(leaf(feeds["dY"]))
     for (dx,) in on_each_isa("EmbeddingGrad", feeds, ["dX"]):
         assert_near(dx, weight.grad, 5e-7)
+    named = np.unique(feeds["indices"] % table[0])
+    for sums, rows in on_each_isa("SparseEmbeddingGrad", feeds, ["dRows", "rows"]):
+        assert len(rows) == min(feeds["indices"].size, table[0])
+        np.testing.assert_array_equal(rows, named.take(range(len(rows)), mode="clip") if len(rows) else [])
+        assert_near(sums[: len(named)], weight.grad[named], 5e-7)
+        assert not sums[len(named) :].any()
 
 
 @pytest.mark.parametrize(
@@ -123,3 +129,4 @@ def test_embedding_gradient(shape, table):
 )
 def test_bad_embedding(changes, message):
     assert_refuses("EmbeddingGrad", embedding_feeds((2,), (5, 3)), ["dX"], changes, message)
+    assert_refuses("SparseEmbeddingGrad", embedding_feeds((2,), (5, 3)), ["dRows", "rows"], changes, message)

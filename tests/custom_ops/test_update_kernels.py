@@ -139,6 +139,36 @@ def test_one_node_for_many_weights(op, weights, outputs, is_taken):
         assert_same_bits(results, expected)
 
 
+def by_rows(feeds, rows):
+    leading = {"is_taken": np.array(True), **scalars(factor=1), "rows": np.array(rows, np.int64)}
+    return leading | feeds | {"dW": feeds["dW"][leading["rows"]]}
+
+
+@pytest.mark.parametrize("rows", [[], [0, 1, 7, 7, 7], [*range(3, 900, 2), 899, 899]], ids=len)
+@pytest.mark.parametrize(
+    ("name", "feeds", "outputs"),
+    [
+        ("AdamW", adamw_feeds((900, 43)), ADAMW_OUTPUTS),
+        ("Sgd", sgd_feeds((900, 43)), SGD_OUTPUTS),
+        ("Sgd", sgd_feeds((900, 1), False), SGD_OUTPUTS),
+    ],
+)
+def test_a_table_moves_as_by_its_dense_gradient(name, feeds, outputs, rows):
+    dense = np.zeros_like(feeds["dW"])
+    dense[rows] = feeds["dW"][rows]
+    expected = one_node.run(f"{name}Update", feeds | {"dW": dense}, outputs)
+    for results in on_each_isa(f"{name}TableUpdate", by_rows(feeds, rows), outputs):
+        assert_same_bits(results, expected)
+
+
+@pytest.mark.parametrize("rows", [[2, 1], [-1, 0], [0, 4]], ids=str)
+def test_a_tables_rows_must_ascend_within_it(rows):
+    feeds = by_rows(sgd_feeds((4, 3)), [0, 1])
+    assert_refuses(
+        "SgdTableUpdate", feeds, SGD_OUTPUTS, {"rows": np.int64(rows)}, "ascending numbers from 0 to 3"
+    )
+
+
 def test_the_norm_of_many_is_that_of_their_norms():
     feeds = {f"X{place}": np.asarray(normal(place, *shape)) for place, shape in enumerate(MANY)}
     norms = np.array([np.sqrt(np.square(x, dtype=float).sum()) for x in feeds.values()], np.float32)

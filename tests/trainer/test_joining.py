@@ -1,8 +1,12 @@
 """The usual step is one run, which gives what the stages give."""
 
+import io
+
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+import torch
 from torch import nn
 
 import onnx_poolgrad as pg
@@ -38,7 +42,7 @@ def runs(monkeypatch):
 def test_one_run_gives_the_bits_of_the_stages(exported, settings, runs, monkeypatch):
     step = pg.export_training_graph(forward_of(classifier(nn.BatchNorm2d(4), nn.Dropout())), **exported)
     batches = [labelled(size, seed) for seed, size in enumerate([6, 6, 3, 900, 6])]
-    monkeypatch.setattr(joining, "_MEASURED_EARLY", 10)
+    monkeypatch.setattr(joining, "_LARGE", 10)
     joined, staged = pg.Trainer(step, **settings), pg.Trainer(step, **settings)
     losses = [joined.step(batch) for batch in batches]
     assert len(runs) == len(batches)
@@ -46,6 +50,54 @@ def test_one_run_gives_the_bits_of_the_stages(exported, settings, runs, monkeypa
     assert [staged.step(batch) for batch in batches] == losses
     assert len(runs) >= 3 * len(batches)
     assert joined.step_graph() == staged.step_graph()
+
+
+class Towers(nn.Module):
+    """One table is read once, one three times, and one by a product too."""
+
+    def __init__(self):
+        super().__init__()
+        self.once, self.thrice, self.tied = (nn.Embedding(50, 6) for _ in range(3))
+
+    def forward(self, ids):
+        pooled = self.once(ids).sum(1) + self.tied(ids[:, 0])
+        crossed = self.thrice(ids[:, 1]) * self.thrice(ids[:, 2]) + self.thrice(ids[:, :2]).mean(1)
+        return (pooled + crossed) @ self.tied.weight.T
+
+
+@pytest.mark.parametrize(
+    ("name", "judge", "settings"),
+    [
+        ("adamw", torch.optim.AdamW, {}),
+        ("sgd", torch.optim.SGD, {}),
+        ("sgd", torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_table_trains_as_by_its_dense_gradient(name, judge, settings, monkeypatch):
+    torch.manual_seed(0)
+    net, random, parts = Towers(), np.random.default_rng(0), []
+    example, file = torch.zeros(2, 4, dtype=torch.int64), io.BytesIO()
+    naming = {"input_names": ["ids"], "dynamic_axes": {"ids": {0: "n"}}}
+    torch.onnx.export(net, (example,), file, dynamo=False, do_constant_folding=False, **naming)
+    step = pg.export_training_graph(onnx.load_from_string(file.getvalue()), optimizer=name, **settings)
+    monkeypatch.setattr(joining, "_LARGE", 1)
+    monkeypatch.setattr(stepping, "joined_step", lambda *x: parts.append(joining.joined_step(*x)) or parts[0])
+    trainer, optimizer = (
+        pg.Trainer(step, learning_rate=0.05, max_grad_norm=1),
+        judge(net.parameters(), 0.05, **settings),
+    )
+    for size in (5, 1, 40, 5):
+        ids, labels = random.integers(0, 50 if size > 5 else 8, (size, 4)), random.integers(0, 50, size)
+        trainer.step({"ids": ids, "labels": labels})
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(torch.tensor(ids)), torch.tensor(labels)).backward()
+        assert nn.utils.clip_grad_norm_(net.parameters(), 1) > 1
+        optimizer.step()
+    kinds = [node.op_type for node in parts[0].graph]
+    assert (kinds.count("EmbeddingGrad"), sum("TableUpdate" in kind for kind in kinds)) == (1, 2)
+    for key, weight in net.named_parameters():
+        np.testing.assert_allclose(trainer.state()[key], weight.detach(), atol=2e-5)
 
 
 def test_a_batch_that_is_not_finite_changes_nothing():

@@ -1,6 +1,9 @@
 // CrossEntropy, which gives its gradient along with its losses, and EmbeddingGrad.
+// SparseEmbeddingGrad gives only the rows of dX that the indices name, and their numbers in ascending order.
+// As that may be one for each index, it fills up with rows of zeros, which repeat the last number.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/operator.h"
 #include "families/tokens/problem.h"
@@ -76,17 +79,37 @@ void sum_rows(const SortedLookups& lookups, Range rows, const float* dy, float* 
   }
 }
 
+void check_indices(const Lookups& problem, const int64_t* indices) {
+  for (int64_t i = 0; i < problem.count; ++i) {
+    if (indices[i] < -problem.rows || indices[i] >= problem.rows) {
+      fail("indices holds ", indices[i], " at offset ", i, ", which is out of range: expected ",
+           -problem.rows, " to ", problem.rows - 1);
+    }
+  }
+}
+
+// Lists each named row once, in time that does not grow with the table. There are so many `places` in `rows`.
+void list_lookups(const Lookups& problem, const int64_t* indices, int64_t places, int64_t* starts,
+                  int64_t* order, int64_t* rows) {
+  const auto row_of = [&](int64_t i) { return indices[i] < 0 ? indices[i] + problem.rows : indices[i]; };
+  std::iota(order, order + problem.count, 0);
+  std::sort(order, order + problem.count,
+            [&](int64_t a, int64_t b) { return std::pair(row_of(a), a) < std::pair(row_of(b), b); });
+  int64_t listed = 0;
+  for (int64_t i = 0; i < problem.count; ++i) {
+    if (listed > 0 && rows[listed - 1] == row_of(order[i])) continue;
+    starts[listed] = i;
+    rows[listed++] = row_of(order[i]);
+  }
+  std::fill(starts + listed, starts + places + 1, problem.count);
+  std::fill(rows + listed, rows + places, listed > 0 ? rows[listed - 1] : 0);
+}
+
 // A counting sort. `starts` has two more places than the table has rows.
 void sort_lookups(const Lookups& problem, const int64_t* indices, int64_t* starts, int64_t* order) {
   const auto row_of = [&](int64_t i) { return indices[i] < 0 ? indices[i] + problem.rows : indices[i]; };
   std::fill_n(starts, problem.rows + 2, 0);
-  for (int64_t i = 0; i < problem.count; ++i) {
-    if (row_of(i) < 0 || row_of(i) >= problem.rows) {
-      fail("indices holds ", indices[i], " at offset ", i, ", which is out of range: expected ",
-           -problem.rows, " to ", problem.rows - 1);
-    }
-    ++starts[row_of(i) + 2];
-  }
+  for (int64_t i = 0; i < problem.count; ++i) ++starts[row_of(i) + 2];
   for (int64_t row = 0; row < problem.rows; ++row) starts[row + 2] += starts[row + 1];
   for (int64_t i = 0; i < problem.count; ++i) order[starts[row_of(i) + 1]++] = i;
 }
@@ -118,6 +141,22 @@ struct EmbeddingGrad {
   }
 };
 
+struct SparseEmbeddingGrad : EmbeddingGrad {
+  using EmbeddingGrad::EmbeddingGrad;
+
+  static Lookups check(const Inputs& inputs) {
+    Lookups problem = EmbeddingGrad::check(inputs);
+    problem.is_sparse = true;
+    return problem;
+  }
+
+  static Shapes output_shapes(const Inputs& inputs) {
+    const int64_t width = EmbeddingGrad::output_shapes(inputs)[0].back();
+    const int64_t places = inputs.sizes[2].empty() ? kUnknown : min(check(inputs).count, check(inputs).rows);
+    return {{places, width}, {places}};
+  }
+};
+
 [[maybe_unused]] const bool kCrossEntropyDefined =
     define<CrossEntropy, Classes>({"CrossEntropy",
                                    {{"Logits"}, {"labels", ElementType::Int64}, {"shares"}},
@@ -131,6 +170,14 @@ struct EmbeddingGrad {
     {"EmbeddingGrad",
      {{"dY"}, {"indices", ElementType::Int64}, {"x_shape", ElementType::Int64, true}},
      {{"dX"}},
+     {ElementType::Float32},
+     {}},
+    {POOLGRAD_BUILDS(table_rows), {"general", {general_embedding_grad}}});
+
+[[maybe_unused]] const bool kSparseEmbeddingGradDefined = define<SparseEmbeddingGrad, Lookups>(
+    {"SparseEmbeddingGrad",
+     {{"dY"}, {"indices", ElementType::Int64}, {"x_shape", ElementType::Int64, true}},
+     {{"dRows"}, {"rows", ElementType::Int64}},
      {ElementType::Float32},
      {}},
     {POOLGRAD_BUILDS(table_rows), {"general", {general_embedding_grad}}});
@@ -150,12 +197,18 @@ Plan* plan_cross_entropy(const Classes& problem, const Tuning& tuning, WriteSoft
 
 // A task owns some rows of the table, so no sum depends on the threads.
 Plan* plan_embedding_grad(const Lookups& problem, const Tuning& tuning, SumRows sum) {
-  const Split split(problem.rows, 4 * (problem.rows + problem.count) * problem.width, tuning);
-  const bool leaves_cache = 4 * problem.rows * problem.width >= tuning.stream_bytes;
+  const int64_t rows = problem.is_sparse ? min(problem.count, problem.rows) : problem.rows;
+  const Split split(rows, 4 * (rows + problem.count) * problem.width, tuning);
+  const bool leaves_cache = 4 * rows * problem.width >= tuning.stream_bytes;
   return plan_of([=](const Call& call) {
-    const Scratch scratch(8 * (problem.rows + 2 + problem.count));
-    int64_t *const starts = scratch.as<int64_t>(), *const order = starts + problem.rows + 2;
-    sort_lookups(problem, call.input<int64_t>(1), starts, order);
+    const Scratch scratch(8 * (rows + 2 + problem.count));
+    int64_t *const starts = scratch.as<int64_t>(), *const order = starts + rows + 2;
+    check_indices(problem, call.input<int64_t>(1));
+    if (problem.is_sparse) {
+      list_lookups(problem, call.input<int64_t>(1), rows, starts, order, call.output<int64_t>(1));
+    } else {
+      sort_lookups(problem, call.input<int64_t>(1), starts, order);
+    }
     call.parallel(split.tasks, [&](int64_t task) {
       sum({starts, order, problem.width, leaves_cache}, split.of(task), call.input<float>(0),
           call.output<float>(0));

@@ -20,6 +20,7 @@ Plan* plan_cross_entropy(const Classes& problem, const Tuning& tuning, WriteSoft
 
 struct Lookups {
   int64_t count, rows, width;  // indices, and the table's sizes
+  bool is_sparse = false;
 };
 
 // The lookups of the table's row r are order[starts[r]] up to order[starts[r + 1]], in their first order.

@@ -1,6 +1,7 @@
 // AdamWUpdate and SgdUpdate take one step for one weight. AdamWUpdates and SgdUpdates hold those ports once
 // for each of many weights, after `is_taken`, without which they change nothing, and a `factor` on the
 // gradients. L2Norm gives the norm of all its inputs together.
+// AdamWTableUpdate and SgdTableUpdate update one matrix, of whose gradient they get only some `rows`.
 #include <cmath>
 
 #include "core/operator.h"
@@ -14,10 +15,14 @@ POOLGRAD_DECLARE_BUILDS(l2_norm, Problem)
 
 namespace {
 
+float gradient(const Weight& weight, int64_t i) {
+  return (weight.inputs[1] ? weight.inputs[1][i] : 0) * weight.factor;
+}
+
 void adamw_step(const Weight& weight, Range items) {
   const AdamW rule(weight);
   for (int64_t i = items.begin; i < items.end; ++i) {
-    const float w = weight.inputs[0][i], g = weight.inputs[1][i] * weight.factor;
+    const float w = weight.inputs[0][i], g = gradient(weight, i);
     const float mean = weight.inputs[2][i] * (1 - rule.mean_rate) + g * rule.mean_rate;
     const float square = weight.inputs[3][i] * (1 - rule.square_rate) + g * rule.square_rate * g;
     weight.outputs[0][i] = w * rule.retained - mean / (std::sqrt(square) + rule.eps) * rule.step_size;
@@ -30,7 +35,7 @@ void sgd_step(const Weight& weight, Range items) {
   const Sgd rule(weight);
   for (int64_t i = items.begin; i < items.end; ++i) {
     const float w = weight.inputs[0][i];
-    float g = weight.inputs[1][i] * weight.factor + rule.weight_decay * w;
+    float g = gradient(weight, i) + rule.weight_decay * w;
     if (weight.has_moments) weight.outputs[1][i] = g = rule.momentum * weight.inputs[2][i] + g;
     weight.outputs[0][i] = w - rule.learning_rate * g;
   }
@@ -61,7 +66,8 @@ class Update {
 
   Problem check(const Inputs& inputs) const {
     Problem problem = layout_;
-    for (int i = 0; i < layout_.leading; ++i) check_shape(signature_.inputs[i].name, inputs.shapes[i], {});
+    for (int i = 0; i < min(layout_.leading, 2); ++i)
+      check_shape(signature_.inputs[i].name, inputs.shapes[i], {});
     for (size_t first = layout_.leading; first < inputs.shapes.size(); first += layout_.inputs) {
       const Shape& w = inputs.shapes[first];
       Problem::Tensor tensor{checked_count("W's shape", w), true};
@@ -69,6 +75,14 @@ class Update {
         const char* name = signature_.input(first + i).name;
         if (name == text("Velocity")) {
           tensor.has_moments = check_optional(name, inputs.shapes[first + i], w);
+        } else if (i == 1 && layout_.leading == 3) {
+          const Shape& rows = inputs.shapes[2];
+          if (w.size() != 2) fail("W has shape ", w, ", expected a matrix");
+          if (rows.size() != 1) fail("rows has shape ", rows, ", expected a vector");
+          check_shape(name, inputs.shapes[first + i], {rows[0], w[1]});
+          checked_count("dW's shape", inputs.shapes[first + i]);
+          problem.rows = rows[0];
+          problem.width = w[1];
         } else {
           check_shape(name, inputs.shapes[first + i], i <= layout_.outputs ? w : Shape{});
         }
@@ -102,12 +116,16 @@ struct L2Norm {
   static Shapes output_shapes(const Inputs& /*inputs*/) { return {Shape{1}}; }
 };
 
-void define_update(const Signature& one, const char* plural, const std::vector<Kernel<Problem>>& kernels) {
+void define_update(const Signature& one, const char* plural, const char* for_table,
+                   const std::vector<Kernel<Problem>>& kernels) {
   define<Update, Problem>(one, kernels, one, 0);
   Signature many{plural, {{"is_taken", ElementType::Bool}, {"factor"}}, one.outputs, one.types, {}};
   many.inputs.insert(many.inputs.end(), one.inputs.begin(), one.inputs.end());
   many.repeats = {one.inputs.size(), one.outputs.size()};
   define<Update, Problem>(many, kernels, many, 2);
+  Signature table{for_table, many.inputs, one.outputs, one.types, {}};
+  table.inputs.insert(table.inputs.begin() + 2, {"rows", ElementType::Int64});
+  define<Update, Problem>(table, kernels, table, 3);
 }
 
 bool define_updates() {
@@ -117,12 +135,14 @@ bool define_updates() {
                                           {"retained"}, {"step_size"}, {"eps"}};
   const std::vector<Port> adamw_outputs = {{"next_W"}, {"next_Mean"}, {"next_Square"}};
   define_update({"AdamWUpdate", adamw_inputs, adamw_outputs, types, {}, {{0, 0}, {2, 1}, {3, 2}}},
-                "AdamWUpdates", {POOLGRAD_BUILDS(adamw), {"general", {general_update<adamw_step>}}});
+                "AdamWUpdates", "AdamWTableUpdate",
+                {POOLGRAD_BUILDS(adamw), {"general", {general_update<adamw_step>}}});
 
   const std::vector<Port> sgd_inputs = {{"W"},        {"dW"},          {"Velocity"}, {"learning_rate"},
                                         {"momentum"}, {"weight_decay"}};
   define_update({"SgdUpdate", sgd_inputs, {{"next_W"}, {"next_Velocity"}}, types, {}, {{0, 0}, {2, 1}}},
-                "SgdUpdates", {POOLGRAD_BUILDS(sgd), {"general", {general_update<sgd_step>}}});
+                "SgdUpdates", "SgdTableUpdate",
+                {POOLGRAD_BUILDS(sgd), {"general", {general_update<sgd_step>}}});
 
   return define<L2Norm, Problem>({"L2Norm", {{"X"}}, {{"Y"}}, types, {}, {}, {1, 0}},
                                  {POOLGRAD_BUILDS(l2_norm), {"general", {general_norm}}});

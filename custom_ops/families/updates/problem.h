@@ -7,7 +7,8 @@ namespace poolgrad::updates {
 
 struct Problem;  // in sharing.h
 
-// One weight's inputs and outputs, in the order of the operator that updates a single weight.
+// One weight's inputs and outputs, in the order of the operator that updates a single weight. A null
+// dW stands for zeros.
 struct Weight {
   const float* const* inputs;
   float* const* outputs;

@@ -1,7 +1,10 @@
 #include "families/updates/sharing.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
+
+#include "core/error.h"
 
 namespace poolgrad::updates {
 namespace {
@@ -61,6 +64,41 @@ void keep(const Weight& weight, int outputs, Range items) {
   }
 }
 
+// Steps through a table whose gradient is 0 but in the listed rows. A row that is listed again is passed
+// over.
+void step_by_rows(const Problem& problem, const int64_t* rows, const Weight& whole, Range items, Step step) {
+  const auto step_span = [&](int64_t begin, int64_t end, const float* gradient) {
+    if (begin >= end) return;
+    const float* inputs[kMostInputs] = {};
+    float* outputs[kMostOutputs] = {};
+    std::copy_n(whole.inputs, problem.inputs, inputs);
+    for (int i = 0; i < (whole.has_moments ? problem.outputs : 1); ++i) {
+      inputs[i == 0 ? 0 : i + 1] += begin;
+      outputs[i] = whole.outputs[i] + begin;
+    }
+    inputs[1] = gradient;
+    step({inputs, outputs, whole.factor, whole.has_moments}, {0, end - begin});
+  };
+  const int64_t width = problem.width;
+  int64_t done = items.begin;
+  for (int64_t i = std::lower_bound(rows, rows + problem.rows, done / width) - rows; i < problem.rows; ++i) {
+    const int64_t first = rows[i] * width, begin = max(done, first), end = min(items.end, first + width);
+    if (begin >= items.end) break;
+    step_span(done, begin, nullptr);
+    step_span(begin, end, whole.inputs[1] + i * width + (begin - first));
+    done = end;
+  }
+  step_span(done, items.end, nullptr);
+}
+
+void check_rows(const Problem& problem, const int64_t* rows) {
+  const int64_t count = problem.tensors[0].count / problem.width;
+  for (int64_t i = 0; i < problem.rows; ++i) {
+    if (rows[i] < (i == 0 ? 0 : rows[i - 1]) || rows[i] >= count)
+      fail("rows holds ", rows[i], " at offset ", i, ", expected ascending numbers from 0 to ", count - 1);
+  }
+}
+
 }  // namespace
 
 Plan* plan_update(const Problem& problem, const Tuning& tuning, Step step) {
@@ -68,6 +106,7 @@ Plan* plan_update(const Problem& problem, const Tuning& tuning, Step step) {
   return plan_of([=](const Call& call) {
     const bool is_taken = problem.leading == 0 || *call.input<uint8_t>(0) != 0;
     const float factor = problem.leading == 0 ? 1 : *call.input<float>(1);
+    if (problem.rows >= 0) check_rows(problem, call.input<int64_t>(2));
     pieces.for_each(call, [&](int64_t index) {
       const auto tensor = static_cast<int>(pieces[index].tensor);
       const float* inputs[kMostInputs] = {};
@@ -76,7 +115,9 @@ Plan* plan_update(const Problem& problem, const Tuning& tuning, Step step) {
         inputs[i] = call.input<float>(problem.leading + tensor * problem.inputs + i);
       for (int i = 0; i < problem.outputs; ++i) outputs[i] = call.output<float>(tensor * problem.outputs + i);
       const Weight weight{inputs, outputs, factor, problem.tensors[tensor].has_moments};
-      if (is_taken) {
+      if (is_taken && problem.rows >= 0) {
+        step_by_rows(problem, call.input<int64_t>(2), weight, pieces[index].items, step);
+      } else if (is_taken) {
         step(weight, pieces[index].items);
       } else {
         keep(weight, problem.outputs, pieces[index].items);

@@ -16,8 +16,9 @@ struct Problem {
   };
 
   std::vector<Tensor> tensors;
-  int leading = 0;              // inputs before the first weight's: `is_taken` and `factor`, or none
+  int leading = 0;              // inputs before the first weight's: `is_taken`, `factor` and `rows`, or fewer
   int inputs = 1, outputs = 0;  // for each weight
+  int64_t rows = -1, width = 0;  // of dW, if it has only some rows of a table
 };
 
 }  // namespace poolgrad::updates

@@ -14,7 +14,7 @@ POOLGRAD_NOINLINE void adamw_step(const Weight& weight, Range range) {
   const float *means = weight.inputs[2], *squares = weight.inputs[3];
   float *next_w = weight.outputs[0], *next_means = weight.outputs[1], *next_squares = weight.outputs[2];
   for_each_vector(range, [&](auto at) POOLGRAD_INLINED {
-    const Floats g = at.load(dw) * factor;
+    const Floats g = (dw ? at.load(dw) : Floats{}) * factor;
     const Floats mean = at.load(means) * (1 - rule.mean_rate) + g * rule.mean_rate;
     const Floats square = at.load(squares) * (1 - rule.square_rate) + g * rule.square_rate * g;
     at.store(next_w, at.load(w) * rule.retained - mean / (square_root(square) + rule.eps) * rule.step_size);
@@ -29,9 +29,10 @@ POOLGRAD_NOINLINE void sgd_step(const Weight& weight, Range range) {
   const float *w = weight.inputs[0], *dw = weight.inputs[1];
   const float* velocity = weight.has_moments ? weight.inputs[2] : nullptr;
   float *next_w = weight.outputs[0], *next_velocity = weight.outputs[1];
+  if (!dw && !velocity && rule.weight_decay == 0 && next_w == w) return;
   for_each_vector(range, [&](auto at) POOLGRAD_INLINED {
     const Floats old = at.load(w);
-    Floats g = at.load(dw) * factor + rule.weight_decay * old;
+    Floats g = (dw ? at.load(dw) : Floats{}) * factor + rule.weight_decay * old;
     if (velocity) {
       g = rule.momentum * at.load(velocity) + g;
       at.store(next_velocity, g);

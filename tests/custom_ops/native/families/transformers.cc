@@ -169,7 +169,7 @@ void draw_embedding(Choices& choices, Trial& trial) {
     register_drawer({"FusedAttention", "FusedAttentionGrad", "BiasedAttention", "BiasedAttentionGrad"},
                     draw_attention) &&
     register_drawer({"CrossEntropy"}, draw_cross_entropy) &&
-    register_drawer({"EmbeddingGrad"}, draw_embedding);
+    register_drawer({"EmbeddingGrad", "SparseEmbeddingGrad"}, draw_embedding);
 
 }  // namespace
 }  // namespace poolgrad::test

@@ -34,8 +34,28 @@ void draw_update(Choices& choices, Trial& trial) {
     for (size_t input = 0; input < inputs.size(); ++input) {
       const std::string name = drawn.op->input(input).name;
       if (name == "is_taken") inputs[input].at<uint8_t>(0) = random() % 4 > 0 ? 1 : 0;
-      if (name == "is_taken" || name == "W" || name == "dW" || name == "Mean") continue;
+      if (!inputs[input].is_real() || name == "W" || name == "dW" || name == "Mean") continue;
       for (int64_t i = 0; i < inputs[input].size(); ++i) inputs[input].set(i, std::abs(inputs[input].get(i)));
+    }
+  };
+}
+
+void draw_table_update(Choices& choices, Trial& trial) {
+  draw_update(choices, trial);
+  Shape w = {choices.between(1, 40), choices.between(1, 40)};
+  sometimes_spoil(choices, trial, w);
+  const int64_t rows = choices.between(0, 12);
+  Shapes& shapes = trial.inputs.shapes;
+  for (size_t i = 3; i < 4 + trial.op->outputs.size(); ++i)
+    shapes[i] = i == 5 && shapes[i] == absent() ? absent() : w;
+  shapes[2] = {rows};
+  shapes[4] = {rows, w[1]};
+  trial.fill = [fill = trial.fill](const Trial& drawn, Tensors& inputs, Random& random) {
+    fill(drawn, inputs, random);
+    const int64_t count = drawn.inputs.shapes[3][0];
+    for (int64_t i = 0, row = 0; i < inputs[2].size(); ++i) {
+      row += static_cast<int64_t>(random() % 6);
+      inputs[2].at<int64_t>(i) = drawn.stray ? row - 1 : min(row, count - 1);
     }
   };
 }
@@ -47,6 +67,7 @@ void draw_norm(Choices& choices, Trial& trial) {
 
 [[maybe_unused]] const bool kRegistered =
     register_drawer({"AdamWUpdate", "AdamWUpdates", "SgdUpdate", "SgdUpdates"}, draw_update) &&
+    register_drawer({"AdamWTableUpdate", "SgdTableUpdate"}, draw_table_update) &&
     register_drawer({"L2Norm"}, draw_norm);
 
 }  // namespace
