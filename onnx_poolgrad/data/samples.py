@@ -23,6 +23,8 @@ class Samples(abc.ABC):
     """The numbers of the samples in use. A held-out part has only some."""
     notes: Mapping[str, str] = MappingProxyType({})
     """What training adds to the graph's metadata: how the data was prepared and split."""
+    is_augmented = False
+    """Whether a sample looks different in each epoch."""
 
     @abc.abstractmethod
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_poolgrad.arguments import checked_count
 from onnx_poolgrad.data.batches import Arrays, DataFormat
@@ -22,6 +23,7 @@ from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, UsageError
 from onnx_poolgrad.format.position import Position, epoch_batches
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.trainer.features import Features
 from onnx_poolgrad.trainer.journal import Reader
 from onnx_poolgrad.trainer.locking import Lock
 from onnx_poolgrad.trainer.parallel import Ranks
@@ -52,10 +54,12 @@ class _Batch(NamedTuple):
     """Over all ranks. A batch of none only marks the end of an epoch."""
     reached: Position
     reader: Reader | None = None
+    head: ir.Model | None = None
+    """The step graph that takes the features in the shard, if it has any."""
 
 
 OnStep = Callable[[Progress], bool | None]
-TakeBatch = Callable[[Arrays, Position, Reader | None], float | None]
+TakeBatch = Callable[[Arrays, Position, Reader | None, ir.Model | None], float | None]
 """Trains on this rank's shard and moves to the position. Gives the loss, or None if no label counts."""
 _Epoch = Generator[_Batch, None, None]
 
@@ -72,6 +76,7 @@ class Fitting:
         lock: Lock,
         layout: DataFormat,
         ranks: Ranks,
+        features: Features,
         metadata: MutableMapping[str, str],
         data: Source,
         epochs: int,
@@ -79,6 +84,7 @@ class Fitting:
     ) -> None:
         self._state, self._lock, self._layout, self._ranks = state, lock.inner, layout, ranks
         self._begun = begun = state.position
+        self._features = features
         with ranks.failing_together():
             self._epochs = checked_count("the number of epochs", epochs, 0)
             self._source = source = open_source(data, layout, metadata, size, not begun.steps)
@@ -121,7 +127,7 @@ class Fitting:
                             state.scalars = with_horizon(
                                 state.scalars, self._batches * left - batch.number + 1
                             )
-                    loss = take_batch(batch.shard, reached, batch.reader)
+                    loss = take_batch(batch.shard, reached, batch.reader, batch.head)
                     if loss is not None:
                         total, seen = total + loss * batch.samples, seen + batch.samples
                         losses[-1] = total / seen
@@ -146,11 +152,20 @@ class Fitting:
             (shard,) = samples.batches([members[self._ranks.shard(indices)]], begun.image_entropy())
             return shard
 
+        def read_with_features(indices: Array) -> Arrays:
+            return self._features.added_to(read(indices), indices, read)
+
+        head, may_have_features = None, self._ranks.size == 1 and not samples.is_augmented
         with contextlib.closing(samples.batches(selections, begun.image_entropy())) as shards:
             for number, (indices, reached) in enumerate(plan, first):
                 with self._ranks.failing_together():
                     shard = next(shards)
-                yield _Batch(number, shard, len(indices), reached, functools.partial(read, indices))
+                if number == first and may_have_features:
+                    with self._lock:
+                        head = self._features.prepare(shard, begun.seed, len(members), self._size)
+                reader = functools.partial(read if head is None else read_with_features, indices)
+                shard = shard if head is None else self._features.added_to(shard, indices, read)
+                yield _Batch(number, shard, len(indices), reached, reader, head)
 
     def _given(self, stream: Stream, begun: Position) -> _Epoch:
         """Passes over what a broken-off epoch has taken only if the very same batches come again."""

@@ -67,6 +67,7 @@ class Stepper:
         ranks: Ranks,
         placement: Placement,
     ) -> None:
+        self.model = model
         self._roles = roles = Roles(model.graph)
         self._state, self._objective, self._ranks = state, objective, ranks
         self._planner = Planner(model, objective, layout, ranks)

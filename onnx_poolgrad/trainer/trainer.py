@@ -34,6 +34,7 @@ from onnx_poolgrad.operators.dropout import PRIME
 from onnx_poolgrad.runtime.placement import Placement, Provider
 from onnx_poolgrad.trainer import settings as recipe
 from onnx_poolgrad.trainer.evaluation import Evaluator, Scores
+from onnx_poolgrad.trainer.features import Features
 from onnx_poolgrad.trainer.fitting import Fitting, OnStep
 from onnx_poolgrad.trainer.journal import Journal, Reader
 from onnx_poolgrad.trainer.locking import Lock, locked
@@ -119,6 +120,8 @@ class Trainer:
         self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
         chosen = [name for name, value in (settings | {"name": optimizer}).items() if value is not None]
         self._compatibility = Compatibility(model, self._objective.model, chosen)
+        self._features = Features(model, self._layout, self._placement)
+        self._steppers: dict[bool, Stepper] = {}
         self._journal: Journal | None = None
         self._check_ranks_agree()
 
@@ -138,7 +141,7 @@ class Trainer:
                 learning_rate = checked_number("the learning rate", learning_rate)
             arrays = self._layout.convert(self._layout.check(batch))
         self._journal, begun = None, self._state.position
-        loss = self._stepper.step(self._step_for(arrays, begun, learning_rate))
+        loss = self._stepper().step(self._step_for(arrays, begun, learning_rate))
         if self._state.position.steps == begun.steps:
             raise DataError("the batch has no loss: none of its labels counts")
         return math.nan if loss is None else loss
@@ -165,7 +168,7 @@ class Trainer:
             try:
                 self._is_fitting = True
                 with self._lock.inner:
-                    held = self._state, self._lock, self._layout, self._ranks, self.metadata
+                    held = self._state, self._lock, self._layout, self._ranks, self._features, self.metadata
                     fitting = Fitting(*held, data, epochs, batch_size)
                 return fitting.run(self._take_batch, on_step)
             finally:
@@ -241,9 +244,13 @@ class Trainer:
             model = self._current_model()
             save_model(inference_model(model) if inference else model, path)
 
-    @functools.cached_property
-    def _stepper(self) -> Stepper:
-        return Stepper(self._model, self._state, self._objective, self._layout, self._ranks, self._placement)
+    def _stepper(self, head: ir.Model | None = None) -> Stepper:
+        """For the whole step graph, or for the part after its features."""
+        model, is_head = self._model if head is None else head, head is not None
+        if is_head not in self._steppers or self._steppers[is_head].model is not model:
+            held = self._state, self._objective, self._layout, self._ranks, self._placement
+            self._steppers[is_head] = Stepper(model, *held)
+        return self._steppers[is_head]
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
@@ -289,9 +296,11 @@ class Trainer:
             return Step(batch, recipe.rate_settings(self._state.scalars, rate, self._function), reached)
 
     @locked
-    def _take_batch(self, shard: Arrays, reached: Position, reader: Reader | None) -> float | None:
+    def _take_batch(
+        self, shard: Arrays, reached: Position, reader: Reader | None, head: ir.Model | None
+    ) -> float | None:
         """A step of `fit`."""
-        self._journal = self._journal or Journal(self._state, self._stepper.step, self._ranks)
+        self._journal = self._journal or Journal(self._state, self._stepper(head).step, self._ranks)
         try:
             return self._journal.step(self._step_for(shard, reached), reader)
         except DivergenceError:

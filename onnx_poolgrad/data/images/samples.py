@@ -49,6 +49,7 @@ class ImageSamples(Samples):
             [numbers[name] for name in names], [len(folder.files[name]) for name in names]
         )
         self._reported: set[int] = set()
+        self.is_augmented = self._preprocessing.flip or self._preprocessing.crop < 1
         self.members = np.arange(len(self._files))
         self.notes = {
             CLASS_NAMES_KEY: json.dumps(self._classes),
