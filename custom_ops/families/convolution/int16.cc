@@ -121,7 +121,7 @@ bool is_faster(const Flow& flow, const std::vector<Patches>& phases, const Routi
   if (routines.lanes < flow.most_lanes) return false;  // the rival is the widest build
   const bool sums_cells = flow.pass == Pass::WeightGrad;
   const auto lanes = static_cast<double>(routines.lanes);
-  const double of_quantising = (sums_cells ? 1.25 : 0.9) * lanes, of_scaling = 0.75 * lanes;
+  const double of_quantising = 0.9 * lanes, of_scaling = 0.75 * lanes;
   const auto columns = static_cast<double>(flow.columns);
   double cost = 0;
   for (const Patches& patches : phases) {

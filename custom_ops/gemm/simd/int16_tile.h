@@ -98,16 +98,13 @@ POOLGRAD_NOINLINE void multiply_run(const Int16Tile& t, Prefetcher& ahead) {
 
 template <int Height, bool Vnni, int Vectors = kInt16Vectors>
 POOLGRAD_INLINE void multiply_fitting_run(const Int16Tile& t, Prefetcher& ahead) {
-  if (Vectors == kInt16Vectors && t.columns >= kInt16Columns) {
-    if (Height < kInt16Rows || ahead.is_done())
-      return multiply_run<Height, kInt16Vectors, Vnni, false, false>(t, ahead);
-    return multiply_run<kInt16Rows, kInt16Vectors, Vnni, false, true>(t, ahead);
-  }
   if constexpr (Vectors > 1) {
     if (t.columns <= (Vectors - 1) * kLanes<float>)
       return multiply_fitting_run<Height, Vnni, Vectors - 1>(t, ahead);
   }
-  multiply_run<Height, Vectors, Vnni, true, false>(t, ahead);
+  if (t.columns < Vectors * kLanes<float>) return multiply_run<Height, Vectors, Vnni, true, false>(t, ahead);
+  if (ahead.is_done()) return multiply_run<Height, Vectors, Vnni, false, false>(t, ahead);
+  multiply_run<Height, Vectors, Vnni, false, Height == kInt16Rows>(t, ahead);
 }
 
 // A tile's rows of A stay in the first-level cache while the panels pass, and its part of C for all runs.
@@ -137,8 +134,9 @@ void multiply_int16_with(const Int16Block& p) {
       for (int64_t line = 0; line < kInt16Columns; line += kInLine<float>) {
         POOLGRAD_UNROLL
         for (int i = 0; i < kInt16Rows; ++i) prefetch(next.c[i], column + line);
+        if (!has_far_addend) continue;
         POOLGRAD_UNROLL
-        for (int i = 0; has_far_addend && i < kInt16Rows; ++i) prefetch(next.addend[i], column + line);
+        for (int i = 0; i < kInt16Rows; ++i) prefetch(next.addend[i], column + line);
       }
       Int16Tile tile = {p.a.from(0, row),
                         p.b.from(0, column),
