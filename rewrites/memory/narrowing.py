@@ -53,10 +53,13 @@ def widen_kept(graph: ir.Graph, opset: int, spared: Unused) -> None:
     """Undoes `narrow_kept`."""
     places = {node: place for place, node in enumerate(graph)}
     for node in [node for node in graph if node.domain == DOMAIN]:
-        if node.op_type == "Widen" and (narrow := made_by(node.inputs[0], "Narrow", domain=DOMAIN)):
-            node.outputs[0].replace_all_uses_with(required_inputs(narrow, 1)[0])
-            for reader, index in narrow.outputs[1].uses():
+        if node.op_type == "Narrow":
+            (x,), (narrow, done) = required_inputs(node, 1), node.outputs
+            _redirect(_in_order(_past_views(narrow, places), places), narrow, x, opset)
+            for reader, index in done.uses():
                 _leave_out(reader, index, opset)
+        elif node.op_type == "Widen":
+            node.outputs[0].replace_all_uses_with(required_inputs(node, 1)[0])
         elif node.op_type == _KEEPING:
             _restore_norm(node, places, opset)
     remove_unused(graph, spared)
@@ -103,7 +106,7 @@ class _Narrowing:
         give_provisional_name(kept, f"{stem(x)}/kept")
         declare(kept, Fact())
         assume(kept, Fact(ir.DataType.BFLOAT16, dims_of(x)))
-        _redirect(self._in_order(own), x, kept, self._opset)
+        _redirect(_in_order(own, self._places), x, kept, self._opset)
         for node, _ in own:
             for index in (_STATISTICS[node.op_type][0], *[_Y] * (node in gradients)):
                 _leave_out(node, index, self._opset)
@@ -114,7 +117,7 @@ class _Narrowing:
             for x in node.outputs[: 0 if node.op_type in traits.VIEWS else None]:
                 uses = self._late_uses(x) if self._is_activation(x) else []
                 if uses and all(map(self._rounding.suits, uses)):
-                    self._keep(x, node, self._in_order(uses))
+                    self._keep(x, node, _in_order(uses, self._places))
 
     def _keep(self, x: ir.Value, maker: ir.Node, uses: list[Use]) -> None:
         b = Builder(self._opset, stem(x))
@@ -122,6 +125,9 @@ class _Narrowing:
         self._graph.insert_after(maker, b.nodes)  # while it is still in the cache
         if (taker := next(self._absent_inputs_after(maker), None)) is not None:
             taker[0].replace_input_with(taker[1], done)
+        if all(map(_reads_bfloat16, uses)):
+            _redirect(uses, x, narrow, self._opset)
+            return
         b, first = Builder(self._opset, stem(x)), uses[0][0]
         wide = b.op("Widen", narrow, self._latest_before(first) or done, domain=DOMAIN)
         self._graph.insert_before(first, b.nodes)
@@ -133,9 +139,6 @@ class _Narrowing:
 
     def _late_uses(self, x: ir.Value) -> list[Use]:
         return [use for use in _past_views(x, self._places) if use[0] not in self._early]
-
-    def _in_order(self, uses: list[Use]) -> list[Use]:
-        return sorted(uses, key=lambda use: self._places[use[0]])
 
     def _is_own(self, norm: ir.Node, node: ir.Node, index: int) -> bool:
         """Whether the node, which reads the norm's X, is its gradient or a later copy."""
@@ -165,6 +168,15 @@ class _Narrowing:
         return next((y for y in results if self._is_activation(y) and y in self._rounding.gradients), None)
 
 
+def _reads_bfloat16(use: Use) -> bool:
+    """The kernels for Winograd's method and for groups are faster from float32."""
+    (node, index), given = use, attributes(use[0])
+    if node.domain != DOMAIN or not node.op_type.endswith("WeightGrad") or index != 1:
+        return False
+    is_product = max(given.get("kernel_shape", [1])) == 1 or max(given.get("strides", [1])) > 1
+    return is_product and given.get("group", 1) == 1 and SCHEMAS[node.op_type].has_kernel(node)
+
+
 def _is_marked_for(norm: ir.Node, gradient: ir.Node, copies: list[ir.Value]) -> bool:
     """Whether the norm's marks, if the gradient reads any, are the decisions that it would have taken."""
     own, its = required_inputs(norm, 4), required_inputs(gradient, 5)
@@ -182,7 +194,7 @@ def _are_alike(one: ir.Value, other: ir.Value) -> bool:
 
 def _restore_norm(norm: ir.Node, places: dict[ir.Node, int], opset: int) -> None:
     (x, _, _, addend, mean, inverse), y = required_inputs(norm, 6), norm.outputs[0]
-    readers = sorted(_past_views(norm.outputs[4], places), key=lambda use: places[use[0]])
+    readers = _in_order(_past_views(norm.outputs[4], places), places)
     _redirect(readers, norm.outputs[4], x, opset)
     for node, _ in readers:
         node.op_type = node.op_type.removesuffix(_FROM_KEPT)
@@ -195,6 +207,10 @@ def _restore_norm(norm: ir.Node, places: dict[ir.Node, int], opset: int) -> None
     for view in norm.outputs[4].consumers():
         view.replace_input_with(0, x)
     norm.resize_outputs(4)
+
+
+def _in_order(uses: list[Use], places: dict[ir.Node, int]) -> list[Use]:
+    return sorted(uses, key=lambda use: places[use[0]])
 
 
 def _past_views(x: ir.Value, among: Container[ir.Node]) -> list[Use]:
