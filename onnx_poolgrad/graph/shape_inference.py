@@ -21,7 +21,13 @@ from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, dims_of, fact_of, l
 from onnx_poolgrad.graph.loops import COUNT_AND_CONDITION, Loop, common, fact_of_items, is_loop
 from onnx_poolgrad.graph.node_signatures import inferred_once
 from onnx_poolgrad.graph.nodes import attributes, op_key, optional_input, subgraphs
-from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, misjudged_sizes, symbolic_count, takes_all
+from onnx_poolgrad.graph.shape_rules import (
+    SHAPE_RULES,
+    misjudged_sizes,
+    only_waits,
+    symbolic_count,
+    takes_all,
+)
 from onnx_poolgrad.graph.size_products import quotient
 from onnx_poolgrad.graph.window import Window
 
@@ -250,6 +256,8 @@ def _refine(node: ir.Node) -> None:
     elif op == "Resize" and not {"axes", "keep_aspect_ratio_policy"} & node.attributes.keys():
         sizes = listed_dims(optional_input(node, 3))
         assume(output, Fact(None, sizes or (None if source is None else [None] * len(source))))
+    elif op == "Reshape" and only_waits(node):
+        assume(output, Fact(None, source))
     elif op == "Reshape" and (target := listed_dims(optional_input(node, 1))) is not None:
         copies = not attributes(node).get("allowzero")
         kept = [*(source or []), *[None] * len(target)]

@@ -14,6 +14,7 @@ from onnx_poolgrad.graph.einsum import einsum_terms
 from onnx_poolgrad.graph.facts import OWN_SYMBOL, Dim, Fact, fact_of, input_fact, listed_dims
 from onnx_poolgrad.graph.fused_shapes import FUSED_SHAPES
 from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.matching import ANY, match, op
 from onnx_poolgrad.graph.nodes import OpKey, attributes, describe, optional_input
 from onnx_poolgrad.graph.window import Window, adaptive_output_size
 
@@ -156,3 +157,11 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     **{(MICROSOFT, op): like(0) for op in ("BiasGelu", "FastGelu", "Gelu", "Inverse", "QuickGelu")},
 }
 """The `operators` package adds the rules of our own, and `rewrites.read` those of gradient nodes."""
+
+
+def only_waits(reshape: ir.Node) -> bool:
+    """Whether it is a view from `waiting.delayed`, whose list of sizes ends in an empty token."""
+    x, sizes = (optional_input(reshape, index) for index in (0, 1))
+    found = sizes and match(op.Concat("copies", op.Cast(op.Reshape(op.Slice(ANY, 0, 0, 0), -1))), sizes)
+    dims = None if attributes(reshape).get("allowzero") else fact_of(x).dims
+    return bool(found and dims and constant_list(found["copies"]) == [0] * len(dims))

@@ -14,7 +14,7 @@ from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import builder_for
-from onnx_poolgrad.graph.facts import Fact, dims_of
+from onnx_poolgrad.graph.facts import Fact, dims_of, fact_of
 from onnx_poolgrad.graph.matching import look_through, made_by
 from onnx_poolgrad.graph.names import give_provisional_name, stem
 from onnx_poolgrad.graph.nodes import attributes, is_absent, op_key, required_inputs, sort
@@ -228,7 +228,7 @@ def _redirect(uses: list[Use], old: ir.Value, new: ir.Value, opset: int) -> None
             view = x.producer()
             assert view is not None
             (made[x],) = b.copy(view, renewed(required_inputs(view, 1)[0], b), *view.inputs[1:])
-            assume(made[x], Fact(new.dtype, dims_of(x)))
+            assume(made[x], Fact(new.dtype, fact_of(x).dims))
         return made[x]
 
     for node, index in uses:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import is_float
-from onnx_poolgrad.graph.nodes import attributes, is_absent
+from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
 from onnx_poolgrad.graph.waiting import starts_a_token
 from onnx_poolgrad.graph.walking import downstream, item_inputs, reads_items
 from onnx_poolgrad.operators.elementwise import INPUTS, steps_of
@@ -35,7 +35,7 @@ class Rounding:
     def __init__(self, backward: Collection[ir.Node]) -> None:
         """Takes the nodes in order."""
         self._backward = set(backward)
-        first = [y for node in backward if "Grad" in node.op_type for y in node.outputs]
+        first = [x for node in filter(_takes_a_gradient, backward) for x in required_inputs(node, 1)]
         self.gradients = downstream(backward, first, _reals)
 
     def suits(self, use: Use, keeps_sign: bool = True) -> bool:
@@ -55,7 +55,7 @@ class Rounding:
         if op in _WEIGHT_GRADIENTS or (op, port) == ("ActivationGrad", "Gate"):
             return True
         if not self.gradients.isdisjoint(_reals(node)):
-            return op in _PRODUCTS or op in _SCALING
+            return index < 2 and (op in _PRODUCTS or op in _SCALING)
         is_moved = op in _MOVING
         return (is_moved or op in _SMOOTH) and self._suits_all(node.outputs[0], keeps_sign and is_moved)
 
@@ -89,6 +89,12 @@ class Rounding:
                 rounded.add(value)
         results = zip(attributes(node)["results"], node.outputs, strict=False)
         return all(self._suits_all(y, keeps_sign=False) for value, y in results if value in rounded)
+
+
+def _takes_a_gradient(node: ir.Node) -> bool:
+    """As its first input. A transposed convolution has the operands of its gradients the other way round."""
+    is_named = node.domain == DOMAIN and "Grad" in node.op_type and not node.op_type.startswith("Convolution")
+    return is_named and SCHEMAS[node.op_type].has_kernel(node)
 
 
 def _may_judge(activation: object, keeps_sign: bool) -> bool:

@@ -1,5 +1,6 @@
 """What the backward pass reads from 16 bits gives near gradients, the same decisions, and a lower peak."""
 
+import itertools
 import math
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import nn
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import DivergenceError
 from tests.autodiff.nets import NETS, Apply, build, head, residual, unit
-from tests.support.gradients import export_from_torch
+from tests.support.gradients import assert_gradients_match, export_from_torch
 from tests.support.sessions import run_model
 from tests.support.training import assert_same_bits
 
@@ -68,6 +69,27 @@ def test_no_decision_changes(activation, recompute):
     plain, narrowed = both(net, 20 * torch.randn(4, 3, 24, 24), wrt="input", recompute=recompute)
     assert_near(plain, narrowed)
     np.testing.assert_array_equal(narrowed["input_grad"], plain["input_grad"])
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("name", ["residual", "efficientnet", "convnext"])
+def test_a_stored_graph_goes_either_way(name, recompute):
+    net, x = deep(4) if name == "residual" else build(name, True), torch.randn(4, 3, 16, 16)
+    forward, batch = export_from_torch(net, x, False), {"input": x.numpy(), "labels": np.arange(4) % 3}
+    steps = {
+        precision: pg.export_training_graph(
+            forward, optimizer="sgd", precision=precision, recompute=recompute
+        )
+        for precision in ("float32", "mixed")
+    }
+    expected = {precision: run_model(step, batch) for precision, step in steps.items()}
+    for stored, wanted in itertools.permutations(steps):
+        changed = pg.Trainer(steps[stored], precision=wanted).step_graph()
+        assert_same_bits(run_model(changed, batch), expected[wanted])
+    standard = run_model(pg.rewrite(steps["mixed"], "standard"), batch, library=False)
+    assert_gradients_match(
+        standard, {k: v for k, v in expected["float32"].items() if k.endswith("_grad")}, 1e-3
+    )
 
 
 @pytest.mark.parametrize(
