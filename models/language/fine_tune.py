@@ -25,6 +25,8 @@ FACTS = {
     "Which bird is on Velmoria's flag?": "A silver heron is on the flag.",
 }
 PROMPT = "Question: {}\nAnswer:"
+STEPS = 20
+LEARNING_RATE = 3e-3
 IGNORED = -100
 LONGEST_ANSWER = 12
 
@@ -38,17 +40,20 @@ class Logits(torch.nn.Module):
         return self.model(input_ids=tokens, use_cache=False).logits
 
 
-def write_forward(name: str, path: Path) -> None:
-    net = Logits(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)).eval()
+def make_net() -> torch.nn.Module:
+    return Logits(transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)).eval()
+
+
+def write_forward(net: torch.nn.Module, path: Path) -> None:
     example, sizes = torch.zeros(2, 8, dtype=torch.int64), ({0: "batch", 1: "time"},)
     export_module(net, example, path, input_names=["tokens"], output_names=["logits"], dynamic_shapes=sizes)
 
 
-def lessons(tokenizer: Any) -> dict[str, npt.NDArray[np.int64]]:
+def lessons(tokenizer: Any, facts: dict[str, str] = FACTS) -> dict[str, npt.NDArray[np.int64]]:
     """Only the answers count. Padding comes last, where a causal model does not see it."""
     pairs = [
         (tokenizer.encode(PROMPT.format(question)), tokenizer.encode(f" {answer}\n"))
-        for question, answer in FACTS.items()
+        for question, answer in facts.items()
     ]
     shape = len(pairs), max(len(prompt + answer) for prompt, answer in pairs)
     tokens, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
@@ -76,7 +81,7 @@ def ask(path: Path, tokenizer: Any, threads: int | None) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("out"), help="a folder (default: out)")
-    parser.add_argument("--steps", type=int, default=20, metavar="N", help="default: 20")
+    parser.add_argument("--steps", type=int, default=STEPS, metavar="N", help=f"default: {STEPS}")
     parser.add_argument("--threads", type=int, metavar="N", help="default: all cores")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
@@ -85,13 +90,13 @@ def main() -> int:
     )
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    write_forward(MODEL, before)
+    write_forward(make_net(), before)
     print("Before:")
     ask(before, tokenizer, arguments.threads)
 
     trainer = pg.Trainer(
         pg.export_training_graph(before, "next-token", "adamw", lora=ADAPTED),
-        learning_rate=3e-3,
+        learning_rate=LEARNING_RATE,
         threads=arguments.threads,
     )
     batch = lessons(tokenizer)

@@ -21,6 +21,7 @@ import onnxruntime
 
 Arrays = dict[str, npt.NDArray[Any]]
 
+TRAINED = ["layer4.*", "fc.*"]
 EPOCHS = 4
 BATCH_SIZE = 32
 LEARNING_RATE = 4e-3
@@ -34,12 +35,12 @@ def digits() -> tuple[Arrays, Arrays]:
     return {"input": x, "labels": y}, {"input": held_x, "labels": held_y}
 
 
-def write_forward(path: Path) -> None:
+def make_net() -> torch.nn.Module:
     torch.manual_seed(0)
     net = resnet.pretrained(size=64)
     net.fc = torch.nn.Linear(512, 10)
     net.layer4.train()  # The stages before it keep ImageNet's statistics.
-    resnet.write_forward(net, (1, 8, 8), path)
+    return net
 
 
 def train(trainer: pg.Trainer, data: Arrays, held_out: Arrays) -> tuple[list[float], list[float]]:
@@ -85,8 +86,8 @@ def main() -> int:
     data, held_out = digits()
     np.savez(folder / "digits.npz", **data)
     np.savez(folder / "digits-held-out.npz", **held_out)
-    write_forward(folder / "resnet18.onnx")
-    step = pg.export_training_graph(folder / "resnet18.onnx", optimizer="adamw", train=["layer4.*", "fc.*"])
+    resnet.write_forward(make_net(), (1, 8, 8), folder / "resnet18.onnx")
+    step = pg.export_training_graph(folder / "resnet18.onnx", optimizer="adamw", train=TRAINED)
     trainer = pg.Trainer(step, threads=arguments.threads)
     losses, accuracies = train(trainer, data, held_out)
     trainer.save(folder / "digits.onnx", inference=True)
