@@ -16,7 +16,11 @@ from onnx_poolgrad.graph.nodes import op_key, subgraphs
 
 _TRUSTED = "onnx_poolgrad.trusted_sizes"
 _DOUBTFUL = "onnx_poolgrad.doubtful_sizes"
-_SCORES = {(DOMAIN, "CrossEntropy"): slice(0, 1), (DOMAIN, "CrossEntropyGrad"): slice(1, 2)}
+_SCORES = {
+    ("", "SoftmaxCrossEntropyLoss"): slice(0, 1),
+    (DOMAIN, "CrossEntropy"): slice(0, 1),
+    (DOMAIN, "CrossEntropyGrad"): slice(1, 2),
+}
 """Labels must fit the scores, and so lend no size to the gradients."""
 
 _Origins = dict[str, frozenset[ir.Value]]

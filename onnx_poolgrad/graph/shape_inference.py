@@ -253,9 +253,12 @@ def _refine(node: ir.Node) -> None:
         assume(output, Fact(None, [*items[:axis], None, *items[axis + 1 - is_new :]]))
     elif op == "ConstantOfShape":
         assume(output, Fact(None, listed_dims(node.inputs[0])))
-    elif op == "Resize" and not {"axes", "keep_aspect_ratio_policy"} & node.attributes.keys():
+    elif op == "Resize" and "axes" not in node.attributes and _stretches(node):
         sizes = listed_dims(optional_input(node, 3))
-        assume(output, Fact(None, sizes or (None if source is None else [None] * len(source))))
+        if not sizes and source is not None:
+            scales = known_values.constant_list(optional_input(node, 2)) or []
+            sizes = [dim if scales[axis : axis + 1] == [1] else None for axis, dim in enumerate(source)]
+        assume(output, Fact(None, sizes or None))
     elif op == "Reshape" and only_waits(node):
         assume(output, Fact(None, source))
     elif op == "Reshape" and (target := listed_dims(optional_input(node, 1))) is not None:
@@ -286,6 +289,10 @@ def _refine(node: ir.Node) -> None:
         window = Window.from_attributes(attributes(node))
         spatial = [symbolic_count(window, i, size) for i, size in enumerate(source[2 : 2 + window.rank])]
         assume(output, Fact(None, [None, None, *spatial]))
+
+
+def _stretches(resize: ir.Node) -> bool:
+    return resize.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
 
 
 def _infer_call(node: ir.Node, function: ir.Function) -> None:

@@ -15,7 +15,9 @@ from onnx_poolgrad.graph.nodes import attributes, is_absent, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.registry import Operator, one_of
 
-ACTIVATIONS = one_of(("none", "relu", "relu6", "leaky_relu", "silu", "hard_swish", "gelu", "gelu_tanh"))
+ACTIVATIONS = one_of(
+    ("none", "relu", "relu6", "leaky_relu", "silu", "hard_swish", "gelu", "gelu_tanh", "mish")
+)
 JUDGED_BY_RESULT = ("relu", "relu6", "leaky_relu")
 """The gradient of these can be told from Y as well as from X."""
 ACTIVATION_ATTRIBUTES = ("activation", "alpha")
@@ -50,6 +52,8 @@ def activated(b: Builder, x: ir.Value, given: Mapping[str, Any]) -> ir.Value:
             return b.Mul(b.Mul(x, b.Add(b.Erf(b.Div(x, math.sqrt(2))), 1)), 0.5)
         case "gelu_tanh":
             return b.Mul(b.Mul(x, 0.5), b.Add(_gelu_tanh(b, x, b.Mul(x, x)), 1))
+        case "mish":
+            return b.Mul(x, b.Tanh(b.Softplus(x)))
     return x
 
 
@@ -81,6 +85,10 @@ def before_activation(b: Builder, dy: ir.Value, x: ir.Value, given: Mapping[str,
             inner_slope = b.Add(b.Mul(square, 3 * _TANH_SCALE * _TANH_CUBIC), _TANH_SCALE)
             curve = b.Mul(b.Mul(x, b.Sub(1, b.Mul(tanh, tanh))), inner_slope)
             return b.Mul(dy, b.Mul(b.Add(b.Add(tanh, curve), 1), 0.5))
+        case "mish":
+            gate = b.Tanh(b.Softplus(x))
+            growth = b.Mul(b.Mul(x, b.Sigmoid(x)), b.Sub(1, b.Mul(gate, gate)))
+            return b.Mul(dy, b.Add(gate, growth))
     return dy
 
 

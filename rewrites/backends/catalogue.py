@@ -42,7 +42,7 @@ def _passes(before: tuple[Pass, ...], *after: Pass) -> tuple[Pass, ...]:
 
 
 _TO_STANDARD = p.recompute, p.share_winners
-_TO_KERNELS = p.join_max_pools, p.fuse_layers, p.recompute, p.fuse_elementwise
+_TO_KERNELS = p.join_max_pools, p.fuse_layers, p.recompute, p.fuse_elementwise, p.speed_up_moves
 _DEVICE_PASSES = _passes(_TO_STANDARD, p.fit_to_device, p.refuse_lacking_types, p.forget_unproven_sizes)
 
 CUSTOM = Backend(

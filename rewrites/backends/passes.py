@@ -16,7 +16,7 @@ from onnx_poolgrad.operators.pooling import disputed, pairs, winners
 from onnx_poolgrad.operators.pooling.stock_pools import explicit_pool
 from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.rewrites.backends.backend import Compilation
-from onnx_poolgrad.rewrites.fuse import elementwise, fuse
+from onnx_poolgrad.rewrites.fuse import elementwise, fuse, moves
 from onnx_poolgrad.rewrites.fuse.epilogues import part_residual_masks
 from onnx_poolgrad.rewrites.lower import devices, engine_forms
 from onnx_poolgrad.rewrites.memory import precision, recomputing
@@ -64,6 +64,11 @@ def recompute(job: Compilation) -> None:
         part_residual_masks(job.graph, job.opset)
     if job.is_fused or job.options.recompute:
         recomputing.recompute(job.graph, job.opset, in_segments=job.options.recompute)
+
+
+def speed_up_moves(job: Compilation) -> None:
+    if job.is_fused:
+        moves.speed_up_moves(job.graph, job.opset)
 
 
 def set_precision(job: Compilation) -> None:

@@ -29,19 +29,21 @@ _FEWEST_ITEMS_ALONE = 1 << 14
 def fuse_elementwise(graph: ir.Graph, opset: int, spared: Unused) -> None:
     """In the forward and backward passes. The recipe and the updates stay as they are."""
     sort(graph)
-    forward, backward = _passes(graph)
+    forward, backward = data_passes(graph)
     means = {
         node for node in (*forward, *backward) if op_key(node) == ("", "ReduceMean") and is_long_sum(node)
     }
     if means:
         expand(graph, opset, lambda node: _mean_by_sum if node in means else None, Refusals())
-        forward, backward = _passes(graph)
+        forward, backward = data_passes(graph)
     mark_shared_sizes(graph, [x for x in graph.inputs if (x.name or "").endswith(GRAD_SUFFIX)])
     stretches = _stretches(graph, forward | backward)
     members = list(members_of(stretches))
     _measure_inputs(graph, members, backward)
     grouping = Grouping(graph, members, stretches, backward, spared)
-    plans = [(group, _ports(group, grouping)) for group in grouping.groups() if _is_worthwhile(group)]
+    plans = [
+        (group, _ports(group, grouping)) for group in grouping.groups() if _is_worthwhile(group, grouping)
+    ]
     renewed: dict[ir.Value, ir.Value] = {}
     for group, ports in plans:
         b = builder_for(group.last, opset)
@@ -57,7 +59,7 @@ def fuse_elementwise(graph: ir.Graph, opset: int, spared: Unused) -> None:
     remove_unused(graph, spared)
 
 
-def _passes(graph: ir.Graph) -> tuple[set[ir.Node], set[ir.Node]]:
+def data_passes(graph: ir.Graph) -> tuple[set[ir.Node], set[ir.Node]]:
     """Without what follows from the weights alone, which a runtime may work out once."""
     forward, backward = map(set, forward_and_backward(graph))
     from_data = downstream(graph, [x for x in graph.inputs if not x.is_initializer()])
@@ -90,23 +92,22 @@ def _measure_inputs(graph: ir.Graph, members: list[Member], backward: Collection
             continue
         source = max(member.whole, key=lambda x: places.get(x.producer(), -1))
         may_signal = source.producer() in backward and source.dtype == ir.DataType.FLOAT
-        for reader in [node for y in member.terms for node in y.consumers() if not node.domain]:
+        for reader in [node for node in member.result.consumers() if not node.domain]:
             if reader.op_type in traits.SHAPE_ONLY or (may_signal and starts_a_token(reader)):
                 reader.replace_input_with(0, source)
 
 
-def _is_worthwhile(group: Group) -> bool:
-    """Alone, onnxruntime's node is as fast on few items, and it may move a plain factor into a product."""
+def _is_worthwhile(group: Group, grouping: Grouping) -> bool:
+    """Alone, an activation's own kernel is faster. onnxruntime's arithmetic is as fast, but for two things.
+
+    It never works in place, and it broadcasts on one thread. A plain factor it may move into a product.
+    """
     first = group.members[0]
-    if len(group.members) > 1 or first.axes:
-        return True
+    if len(group.members) > 1 or first.axes or first.node.op_type not in traits.ARITHMETIC:
+        return len(group.members) > 1 or first.node.domain != DOMAIN
     is_factor = first.node.op_type in ("Div", "Mul") and len(first.reads) == 1
-    is_large = usual_count(first.dims) >= _FEWEST_ITEMS_ALONE
-    return (
-        first.node.domain != DOMAIN
-        and not is_factor
-        and (is_large or first.node.op_type not in traits.ARITHMETIC)
-    )
+    gains = group.reads != group.whole or any(grouping.dies_in(x, group) for x in group.whole)
+    return gains and not is_factor and usual_count(first.dims) >= _FEWEST_ITEMS_ALONE
 
 
 def _ports(group: Group, grouping: Grouping) -> list[ir.Value | None]:
@@ -121,15 +122,13 @@ def _fused(
     b: Builder, group: Group, ports: list[ir.Value | None], renewed: dict[ir.Value, ir.Value]
 ) -> dict[ir.Value, ir.Value]:
     """The new value for each of the group's results."""
-    makers = {y: member for member in group.members for y in member.terms}
+    makers = {member.result: member for member in group.members}
     results = sorted(group.results, key=lambda y: bool(makers[y].axes))
     steps: dict[Step, int] = {}
     numbers: dict[Operand, int] = {x: port for port, x in enumerate(ports) if x is not None}
     for y, member in makers.items():
-        if y not in results and not any(y in other.reads for other in group.members):
-            continue
-        term = Term("Identity", (x,)) if (x := member.terms[y]) in ports else x
-        for part in parts_of([term]):
+        term = Term("Identity", (x,)) if (x := member.term) in ports else x
+        for part in parts_of(term):
             if isinstance(part, Term):
                 step = Step(part.step, tuple(numbers[operand] for operand in part.operands), part.bits)
                 numbers[part] = steps.setdefault(step, INPUTS + len(steps))

@@ -91,7 +91,7 @@ class Grouping:
             yield -1  # A subgraph might read it anywhere.
 
     def _group_of(self, members: list[Member]) -> Group:
-        nodes, made = {m.node for m in members}, [y for member in members for y in member.terms]
+        nodes, made = {m.node for m in members}, [member.result for member in members]
         reads = list(dict.fromkeys(x for member in members for x in member.reads if x not in made))
         whole = {x for member in members for x in member.whole}
         results = [
@@ -104,7 +104,7 @@ class Grouping:
 
     def _sink(self, group: Group, is_for_chains: bool) -> bool:
         """Whether it has joined a later group."""
-        shared = [y for member in group.members if not member.axes for y in member.terms]
+        shared = [member.result for member in group.members if not member.axes]
         shared += [] if is_for_chains else group.whole
         near = {self._groups.get(node) for x in shared for node in self._readers.get(x, ())}
         later = [other for other in near if other and self._places[other.last] > self._places[group.last]]
@@ -120,7 +120,7 @@ class Grouping:
     def _may_wait_for(self, group: Group, other: Group) -> bool:
         """The forward pass must run without the backward one, and waiting must not hold more memory."""
         own, place = self._places[group.last], self._places[other.last]
-        sums = {y for member in group.members if member.axes for y in member.terms}
+        sums = {member.result for member in group.members if member.axes}
         if (group.last in self._backward) != (other.last in self._backward) or not sums.isdisjoint(
             other.reads
         ):

@@ -33,6 +33,7 @@ from onnx_poolgrad.graph.window import NO_POSITION
 from onnx_poolgrad.operators.long_sums import is_long
 from onnx_poolgrad.operators.pooling.pairs import window_of
 from onnx_poolgrad.operators.registry import SCHEMAS
+from onnx_poolgrad.operators.resampling import interpolated
 
 _Moved = Callable[[Builder, ir.Node], Sequence[ir.Value] | None]
 """Builds a node's outputs with channels last, or gives None."""
@@ -291,8 +292,10 @@ def _pad(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
 
 
 def _resize(b: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
-    """In the modes that onnxruntime has for channels last."""
+    """By our kernel, or else in the modes that onnxruntime has for channels last."""
     (x,), given = required_inputs(node, 1), attributes(node)
+    if x.dtype == ir.DataType.FLOAT and (y := interpolated(b, node, b.channels_last(x))) is not None:
+        return [y]
     mode, order = given.get("mode", "nearest"), _to_last(rank_of(x))
     keeps_channels = dims_of(x)[1:2] == dims_of(node.outputs[0])[1:2]
     is_special = (

@@ -13,10 +13,10 @@ from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import Dim, dims_of, reduced_axes
 from onnx_poolgrad.graph.matching import made_by, single_number
-from onnx_poolgrad.graph.nodes import is_absent, op_key, required_inputs
+from onnx_poolgrad.graph.nodes import is_absent, is_used, op_key, required_inputs
 from onnx_poolgrad.operators.elementwise import INPUTS, MOST_AXES, MOST_STEPS
 from onnx_poolgrad.operators.long_sums import MOST_AT_ONCE
-from onnx_poolgrad.rewrites.fuse.terms import Operand, Term, constant, has_terms, parts_of, terms_of
+from onnx_poolgrad.rewrites.fuse.terms import Operand, Term, constant, has_terms, parts_of, term_of
 
 _USUAL_SIZE = 32
 """Stands for a size that is known only at run time."""
@@ -27,16 +27,20 @@ _DEEPEST_LOGIC = 4
 @dataclass(eq=False)
 class Member:
     node: ir.Node
-    terms: dict[ir.Value, Operand]
-    """By output. A sum's is what it adds up."""
+    term: Operand
+    """A sum's is what it adds up."""
     dims: list[Dim]
-    """Those of its terms."""
+    """Those of its term."""
     reads: list[ir.Value]
     whole: list[ir.Value]
     """Those of `reads` that are sure to have these dims when the graph runs."""
     steps: int
     axes: tuple[int, ...] = ()
     """Those that it sums over."""
+
+    @property
+    def result(self) -> ir.Value:
+        return self.node.outputs[0]
 
     @property
     def awaited(self) -> list[ir.Value]:
@@ -62,7 +66,7 @@ def members_of(stretches: Mapping[ir.Node, int]) -> Iterator[Member]:
     for node in stretches:
         if op_key(node) == ("", "ReduceSum") and is_long_sum(node):
             (x,), axes = required_inputs(node, 1), tuple(sorted(set(reduced_axes(node) or ())))
-            yield Member(node, {node.outputs[0]: x}, dims_of(x), [x], [x], 1, axes)
+            yield Member(node, x, dims_of(x), [x], [x], 1, axes)
         elif has_terms(node) and node.outputs[0].dtype == ir.DataType.FLOAT:
             dims = dims_of(node.outputs[0])
             is_large = len(dims) <= MOST_AXES and usual_count(dims) >= _FEWEST_ITEMS
@@ -83,8 +87,8 @@ def _member(node: ir.Node, dims: list[Dim], stretches: Mapping[ir.Node, int]) ->
         maker, may_be_whole = x.producer(), may_be_whole and is_whole(x)
         if x.dtype == ir.DataType.BOOL and maker is not None and depth < _DEEPEST_LOGIC:
             is_near = stretches.get(maker) == stretches[node] and has_terms(maker)
-            if is_near and (terms := terms_of(maker, lambda x: operand_for(x, depth + 1, may_be_whole))):
-                return terms[0]
+            if is_near and (term := term_of(maker, lambda x: operand_for(x, depth + 1, may_be_whole))):
+                return term
         if depth == 0 and skips_expands and (expand := made_by(x, "Expand")):
             source = required_inputs(expand, 1)[0]
             return operand_for(source, 1, False) if source.shape is not None else x
@@ -95,14 +99,13 @@ def _member(node: ir.Node, dims: list[Dim], stretches: Mapping[ir.Node, int]) ->
     skips_expands = node.op_type in traits.BROADCASTING and any(
         is_whole(x) and not made_by(x, "Expand") for x in node.inputs
     )
-    if not (terms := terms_of(node, operand_for)):
+    if not (term := term_of(node, operand_for)):
         return None
-    parts = parts_of(terms)
+    parts = parts_of(term)
     reads = [part for part in parts if not isinstance(part, Term)]
     has_rank = any(len(dims_of(x)) == len(dims) for x in reads)
     if not has_rank or len(reads) > INPUTS - 2 or len(parts) > MOST_STEPS:
         return None
-    outputs: dict[ir.Value, Operand] = dict(zip(node.outputs, terms, strict=False))
-    if any(y.uses() or y.is_graph_output() for y in node.outputs if y not in outputs):
+    if any(map(is_used, node.outputs[1:])):
         return None
-    return Member(node, outputs, dims, reads, [x for x in reads if x in whole], len(parts) - len(reads))
+    return Member(node, term, dims, reads, [x for x in reads if x in whole], len(parts) - len(reads))

@@ -28,7 +28,8 @@ from onnx_poolgrad.operators.convolution.geometry import (
     window_of,
 )
 from onnx_poolgrad.operators.pooling.sweeps import window_sweeps
-from onnx_poolgrad.operators.registry import SCHEMAS
+from onnx_poolgrad.operators.registry import SCHEMAS, in_float32
+from onnx_poolgrad.operators.resampling import resampling_form
 from onnx_poolgrad.operators.stock_norms import Norm, layer_norm, like
 from onnx_poolgrad.rewrites.fuse import products
 from onnx_poolgrad.rewrites.fuse.layout import is_handed_on, moved_inputs
@@ -39,6 +40,11 @@ def native_form(node: ir.Node) -> Rule | None:
         return None
     has_ranks = all(value is None or value.shape is not None for value in node.inputs)
     return rule if has_ranks and first.dtype == ir.DataType.FLOAT else None
+
+
+def native_resampling(b: Builder, node: ir.Node) -> Replacement | None:
+    """For a ResamplingGrad, once its layout is settled."""
+    return resampling_form(b, node, has_kernels=True) if in_float32(node) else None
 
 
 def _window(node: ir.Node, w: ir.Value) -> Window | None:
@@ -124,10 +130,16 @@ def _activation(b: Builder, node: ir.Node) -> Replacement | None:
         "Gelu": ("gelu_tanh" if given.get("approximate") == "tanh" else "gelu", None),
         "HardSwish": ("hard_swish", None),
         "LeakyRelu": ("leaky_relu" if given.get("alpha", 0) >= 0 else None, given.get("alpha", 0.01)),
+        "Mish": ("mish", None),
         "Relu": ("relu", None),
         "Swish": ("silu", given.get("alpha")),
     }[node.op_type]
     return b.op("Activation", x, b.absent(x), domain=DOMAIN, activation=kind, alpha=alpha) if kind else None
+
+
+def _empty_pad(b: Builder, node: ir.Node) -> Replacement | None:
+    """Nets that take any size pad by the difference of two, which is mostly nothing."""
+    return required_inputs(node, 1) if set(constant_list(optional_input(node, 1)) or [1]) == {0} else None
 
 
 _FORMS: dict[OpKey, Rule] = {
@@ -135,10 +147,14 @@ _FORMS: dict[OpKey, Rule] = {
     **{("", name): _conv for name in traits.CONVOLUTIONS},
     **{("", name): products.matrix_product for name in traits.MATRIX_PRODUCTS},
     ("", "Einsum"): products.einsum,
+    ("", "Pad"): _empty_pad,
     ("", "Sum"): lambda b, node: functools.reduce(b.Add, required_inputs(node, len(node.inputs))),
     ("", "Transpose"): products.flipped_weight_gradient,
     **{("", name): _norm for name in (*traits.CHANNEL_NORMS, "RMSNormalization")},
     ("", "LayerNormalization"): layer_norm,
-    **{("", name): _activation for name in ("Clip", "Gelu", "HardSwish", "LeakyRelu", "Relu", "Swish")},
+    **{
+        ("", name): _activation
+        for name in ("Clip", "Gelu", "HardSwish", "LeakyRelu", "Mish", "Relu", "Swish")
+    },
     **{(DOMAIN, f"Convolution{part}"): _with_channels_last for part in ("", "InputGrad", "WeightGrad")},
 }

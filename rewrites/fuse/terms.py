@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +77,6 @@ _SPELLINGS: dict[str, _Spelling] = {
     "LeakyRelu": lambda x, alpha=0.01: _leaky(x, alpha),
     "Less": lambda x, y: _t("Greater", y, x),
     "LessOrEqual": lambda x, y: _t("GreaterOrEqual", y, x),
-    "Mish": lambda x: _t("Mul", x, _t("Tanh", _t("Softplus", x))),
     "Not": _not,
     "Or": _folded("Max"),
     "Pow": _power,
@@ -100,14 +99,14 @@ def has_terms(node: ir.Node) -> bool:
     return all(x.dtype in (ir.DataType.FLOAT, ir.DataType.BOOL) and x.shape is not None for x in values)
 
 
-def terms_of(node: ir.Node, operand_for: Callable[[ir.Value], Operand]) -> Sequence[Term] | None:
-    """For each output of a node that `has_terms`, but an absent one. None if its settings have no form."""
+def term_of(node: ir.Node, operand_for: Callable[[ir.Value], Operand]) -> Term | None:
+    """The first output of a node that `has_terms`. None if its settings have no form."""
     if node.domain == DOMAIN:
         present = [operand_for(x) for x in node.inputs if x is not None and not is_absent(x)]
         has_gate = len(present) == len(node.inputs)
         return _activation(node.op_type, present, has_gate, **attributes(node)) if present else None
     term = _SPELLINGS[node.op_type](*(x and operand_for(x) for x in node.inputs), **attributes(node))
-    return [term] if isinstance(term, Term) else None
+    return term if isinstance(term, Term) else None
 
 
 def _activation(
@@ -117,18 +116,17 @@ def _activation(
     activation: str = "none",
     alpha: float = 1.0,
     **_: Any,
-) -> list[Term]:
-    gate = operands.pop() if has_gate else None
-    value = _t(f"Activation:{activation}", operands[-1], number=alpha)
-    if op_type == "Activation":
-        return [value if gate is None else _t("Mul", value, gate)]
-    dy, x = operands[0], operands[-1]
-    dx = _t(f"ActivationGrad:{activation}", dy if gate is None else _t("Mul", dy, gate), x, number=alpha)
-    return [dx] if gate is None else [dx, _t("Where", value, _t("Mul", dy, value), 0)]
+) -> Term | None:
+    """A gated gradient stays as it is: its own kernel gets both results from one exponential."""
+    if not has_gate:
+        return _t(f"{op_type}:{activation}", *operands, number=alpha)
+    if op_type == "ActivationGrad":
+        return None
+    return _t("Mul", _t(f"{op_type}:{activation}", operands[0], number=alpha), operands[1])
 
 
-def parts_of(terms: Sequence[Operand]) -> list[Operand]:
-    """The terms and all that they are made of, each once and after its operands."""
+def parts_of(term: Operand) -> list[Operand]:
+    """The term and all that it is made of, each once and after its operands."""
     found: dict[Operand, None] = {}
 
     def visit(part: Operand) -> None:
@@ -137,6 +135,5 @@ def parts_of(terms: Sequence[Operand]) -> list[Operand]:
                 visit(operand)
             found[part] = None
 
-    for term in terms:
-        visit(term)
+    visit(term)
     return list(found)

@@ -90,6 +90,10 @@ def sigmoid(argument: Formula) -> Formula:
     return odd("tanh", argument * 0.5) * 0.5 + 0.5
 
 
+def softplus(argument: Formula) -> Formula:
+    return _of(Atom("softplus", argument))
+
+
 def clip(argument: Formula, low: float = -math.inf, high: float = math.inf) -> Formula:
     """With both bounds it becomes a clip to 0 and 1, so that all spellings of a ramp agree."""
     for atom in _atoms(argument):

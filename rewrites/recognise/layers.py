@@ -23,7 +23,16 @@ from onnx_poolgrad.graph.nodes import attributes, is_absent, rank_of
 from onnx_poolgrad.operators.normalization import channels_first, normalized
 from onnx_poolgrad.rewrites.recognise import formulas
 from onnx_poolgrad.rewrites.recognise.attention import recognise_attention
-from onnx_poolgrad.rewrites.recognise.formulas import Formula, Unsupported, X, clip, mean, odd, sigmoid
+from onnx_poolgrad.rewrites.recognise.formulas import (
+    Formula,
+    Unsupported,
+    X,
+    clip,
+    mean,
+    odd,
+    sigmoid,
+    softplus,
+)
 from onnx_poolgrad.rewrites.recognise.positions import recognise_positions
 from onnx_poolgrad.rewrites.recognise.rewriting import Rewriter
 from onnx_poolgrad.rewrites.recognise.simplifying import simplify_layers
@@ -57,6 +66,7 @@ _STEPS: dict[str, Callable[..., Formula]] = {
     "Reciprocal": lambda x: x**-1,
     "ReduceMean": lambda x, **_: mean(x),
     "Sigmoid": sigmoid,
+    "Softplus": softplus,
     "Sqrt": lambda x: x**0.5,
     "Sub": lambda x, y: x - y,
     "Tanh": lambda x: odd("tanh", x),
@@ -67,6 +77,7 @@ _ACTIVATIONS: list[tuple[dict[str, Any], Formula]] = [
     ({"activation": "hard_swish"}, X * clip(X + 3, 0, 6) * (1 / 6)),
     ({"activation": "gelu"}, X * 0.5 * (odd("erf", X * math.sqrt(0.5)) + 1)),
     ({"activation": "gelu_tanh"}, X * sigmoid((X + X**3 * 0.044715) * math.sqrt(8 / math.pi))),
+    ({"activation": "mish"}, X * odd("tanh", softplus(X))),
 ]
 _ABSORBED = {
     *_STEPS,

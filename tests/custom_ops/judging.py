@@ -19,6 +19,7 @@ ACTIVATIONS = {
     "hard_swish": lambda x, alpha: functional.hardswish(x),
     "gelu": lambda x, alpha: functional.gelu(x),
     "gelu_tanh": lambda x, alpha: functional.gelu(x, approximate="tanh"),
+    "mish": lambda x, alpha: functional.mish(x),
 }
 
 

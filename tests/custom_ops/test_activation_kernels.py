@@ -52,7 +52,7 @@ def test_a_gate(name, shape):
             assert_near(gradient, judged.grad)
 
 
-@pytest.mark.parametrize("name", ["silu", "hard_swish", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("name", ["silu", "hard_swish", "gelu", "gelu_tanh", "mish", "relu"])
 def test_huge_arguments_give_no_nan_and_a_nan_stays(name):
     huge = np.float32([1e4, 1e20, 3e38, np.inf])
     x = np.float32([*huge, *-huge, np.nan])

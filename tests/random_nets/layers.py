@@ -114,6 +114,8 @@ LOGARITHMS = {
     "logsigmoid": F.logsigmoid,
     "softplus": F.softplus,
     "mish": F.mish,
+    "mish, spelt out": lambda x: x * torch.tanh(F.softplus(x)),
+    "mish with a shift": lambda x: x * torch.tanh(F.softplus(x + 0.02)),
     "log1p of exp": lambda x: torch.log1p(x.exp()),
     "log of softmax": lambda x: x.softmax(-1).log(),
     "log of two exps": lambda x: (x.exp() + (-0.5 * x).exp()).log(),
@@ -146,7 +148,9 @@ def after_norm(random, is_image):
         norm = random.choice([nn.BatchNorm2d(WIDTH), nn.GroupNorm(2, WIDTH), nn.InstanceNorm2d(WIDTH)])
     else:
         norm = random.choice([nn.LayerNorm(WIDTH), Layer(NORMS["rms"]), Layer(NORMS["layer norm"])])
-    activation = random.choice([F.relu, F.relu6, F.silu, F.gelu, F.hardswish, F.leaky_relu, torch.tanh])
+    activation = random.choice(
+        [F.relu, F.relu6, F.silu, F.gelu, F.hardswish, F.leaky_relu, F.mish, torch.tanh]
+    )
     shape = random.choice([(WIDTH, 1, 1) if is_image else (WIDTH,)] * 2 + [(1,)])
     function = random.choice(
         [
@@ -323,7 +327,8 @@ def reduction(random):
 
 def padding(random):
     mode = random.choice(["constant", "reflect", "replicate"])
-    return Layer(lambda x, after: after(F.pad(x, (1, 0, 0, 1), mode)), conv())
+    pads = random.choice([(1, 0, 0, 1), (0, 0, 0, 0), (2, -1, -1, 0) if mode == "constant" else (2, 1, 1, 2)])
+    return Layer(lambda x, after: after(F.pad(x, pads, mode)), conv())
 
 
 def pool(random):
@@ -388,6 +393,7 @@ IMAGE_LAYERS = {
     "shuffle that also turns": shuffle((0, 2, 1, 4, 3)),
     "shuffle of groups and rows": shuffle((0, 3, 2, 1, 4)),
     "sides swapped": fixed(lambda x, a: a(x.reshape(x.shape[0], WIDTH, x.shape[3], x.shape[2])), conv),
+    "cropped": fixed(lambda x, a: a(x[:, :, 1:, :-1]), conv),
     "turned": fixed(lambda x, a: a(x.transpose(2, 3)), conv),
     "rows by columns": fixed(lambda x, a: a(x.mean(2, keepdim=True) * x.mean(3, keepdim=True) + x), conv),
     "groups of a view": fixed(groups_with_sides_swapped),

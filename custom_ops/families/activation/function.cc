@@ -20,6 +20,10 @@ Gate gate_at(Function function, double x) {
   if (function.kind == Kind::Gelu) {
     return {std::erfc(-u * std::sqrt(0.5)) / 2, u * kPeakDensity * std::exp(-u * u / 2)};
   }
+  if (function.kind == Kind::Mish) {
+    const double level = u < -64 ? 0 : std::tanh(std::log1p(std::exp(u)));
+    return {level, level == 0 ? 0 : u * (1 - level * level) / (1 + std::exp(-u))};
+  }
   const double linear = function.kind == Kind::Silu ? u : kGeluLinear * u;
   const double cubic = function.kind == Kind::Silu ? 0 : kGeluCubic * u * u * u;
   if (linear + cubic < -64) return {0, 0};  // as the vector kernels' exponential does
@@ -30,8 +34,9 @@ Gate gate_at(Function function, double x) {
 }  // namespace
 
 Function read_function(const Attributes& attributes) {
-  const auto kind = static_cast<Kind>(attributes.choice(
-      "activation", {"none", "relu", "relu6", "leaky_relu", "silu", "hard_swish", "gelu", "gelu_tanh"}));
+  const auto kind =
+      static_cast<Kind>(attributes.choice("activation", {"none", "relu", "relu6", "leaky_relu", "silu",
+                                                         "hard_swish", "gelu", "gelu_tanh", "mish"}));
   const float alpha = attributes.real("alpha");
   if (kind != Kind::LeakyRelu) return {kind, alpha};
   if (alpha < 0) fail("alpha is ", decimal(alpha), ", expected a slope of at least 0 for leaky_relu");

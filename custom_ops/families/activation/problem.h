@@ -6,7 +6,7 @@
 namespace poolgrad::activation {
 
 // In the order of the attribute's names. Those up to LeakyRelu can tell their slope from their result.
-enum class Kind { None, Relu, Relu6, LeakyRelu, Silu, HardSwish, Gelu, GeluTanh };
+enum class Kind { None, Relu, Relu6, LeakyRelu, Silu, HardSwish, Gelu, GeluTanh, Mish };
 
 struct Function {
   Kind kind;

@@ -51,15 +51,20 @@ Plan* general(const Problem& problem, const Tuning& tuning) {
     for (int64_t i = 0; i < count; ++i)
       result[i] = value_of(step, operands[0][i], operands[1][i], operands[2][i]);
   };
-  const auto add_to = [](double* sums, const float* terms, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) sums[i] += terms[i];
+  const auto spread = [](const float* from, int64_t step, int64_t rows, int64_t columns, float* to) {
+    for (int64_t row = 0; row < rows; ++row) std::fill_n(to + row * columns, columns, from[row * step]);
   };
-  const auto sum = [](const float* terms, int64_t count) {
-    double total = 0;
-    for (int64_t i = 0; i < count; ++i) total += terms[i];
-    return total;
+  const auto add_down = [](const float* terms, int64_t rows, int64_t columns, double* sums) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = 0; i < columns; ++i) sums[i] += terms[row * columns + i];
+    }
   };
-  return plan_tiles(problem, {apply, add_to, sum}, tuning);
+  const auto add_across = [](const float* terms, int64_t rows, int64_t columns, double* sums) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = 0; i < columns; ++i) sums[row] += terms[row * columns + i];
+    }
+  };
+  return plan_tiles(problem, {apply, spread, add_down, add_across}, tuning);
 }
 
 // The results have the shape to which the inputs broadcast, and sums keep their axes with the size 1.

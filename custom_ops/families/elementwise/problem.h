@@ -46,12 +46,15 @@ struct Problem {
   unsigned inputs;  // a bit for each that the program reads
 };
 
-// What differs between the instruction sets. Each works on `count` items.
+// What differs between the instruction sets. A tile has `rows` of `columns`, without gaps.
 struct Routines {
   // `result` may be one of the `operands`.
   void (*apply)(const Step& step, const float* const* operands, float* result, int64_t count);
-  void (*add_to)(double* sums, const float* terms, int64_t count);
-  double (*sum)(const float* terms, int64_t count);
+  // Fills row r with from[r * step]. It may write a cache line too far.
+  void (*spread)(const float* from, int64_t step, int64_t rows, int64_t columns, float* to);
+  // These add to a sum for each column, and for each row.
+  void (*add_down)(const float* terms, int64_t rows, int64_t columns, double* sums);
+  void (*add_across)(const float* terms, int64_t rows, int64_t columns, double* sums);
 };
 
 Plan* plan_tiles(const Problem& problem, const Routines& routines, const Tuning& tuning);

@@ -48,6 +48,7 @@ struct Slots {
 struct Tile {
   int64_t rows, columns;
   int64_t offsets[kTensors];
+  int64_t number, index;  // among all tiles, and along the fastest axis
 };
 
 // Numbers the tiles so that those which add to the same sums are consecutive: they form a run.
@@ -80,15 +81,21 @@ class Grid {
   }
 
   Tile tile(int64_t number) const {
-    Tile tile{rows, columns, {}};
+    Tile tile{rows, columns, {}, number, axes_.empty() ? 0 : number % axes_[0].count};
     for (const Axis& axis : axes_) {
-      const int64_t index = number % axis.count;
+      move(tile, axis, number % axis.count, number % axis.count);
       number /= axis.count;
-      for (int i = 0; i < kTensors; ++i) tile.offsets[i] += index * axis.strides[i];
-      if (axis.level == 0) tile.columns = min(columns, column_loop.size - index * columns);
-      if (axis.level == 1) tile.rows = min(rows, row_loop.size - index * rows);
     }
     return tile;
+  }
+
+  void advance(Tile& current) const {
+    ++current.number;
+    if (axes_.empty() || ++current.index == axes_[0].count) {
+      current = tile(current.number);
+    } else {
+      move(current, axes_[0], 1, current.index);
+    }
   }
 
   const Loop row_loop, column_loop;
@@ -102,6 +109,12 @@ class Grid {
     int level;  // 0 for the columns, 1 for the rows
     bool is_summed;
   };
+
+  void move(Tile& tile, const Axis& axis, int64_t steps, int64_t index) const {
+    for (int i = 0; i < kTensors; ++i) tile.offsets[i] += steps * axis.strides[i];
+    if (axis.level == 0) tile.columns = min(columns, column_loop.size - index * columns);
+    if (axis.level == 1) tile.rows = min(rows, row_loop.size - index * rows);
+  }
 
   std::vector<Axis> axes_;  // the fastest first
 };
@@ -117,7 +130,7 @@ class Worker {
         slots_(slots),
         grid_(grid),
         call_(call),
-        pitch_(round_up(grid.rows * grid.columns, kInLine<float>)),
+        pitch_(round_up(grid.rows * grid.columns, kInLine<float>) + kInLine<float>),
         tiles_(slots.count * pitch_ * int64_t{sizeof(float)}),
         totals_(program_.sums * pitch_ * int64_t{sizeof(double)}) {
     std::fill_n(spread_from_, kInputs, -1);
@@ -136,6 +149,11 @@ class Worker {
     for (int i = 0; i < program_.length; ++i) {
       const Step& step = program_.steps[i];
       if (step.operation == Operation::Constant) continue;
+      if (step.operation == Operation::Identity && step.operands[0] < kInputs &&
+          program_.sums == program_.outputs) {
+        values_[kInputs + i] = values_[step.operands[0]];  // a plain sum needs no copy
+        continue;
+      }
       const int output = slots_.output[kInputs + i];
       float* const result =
           output < 0 ? slot(kInputs + i) : call_.output<float>(output) + tile.offsets[kWhole];
@@ -155,26 +173,20 @@ class Worker {
   template <class Write>
   void add_up(Range numbers, const Write& write) {
     const bool across = grid_.column_loop.is_summed, down = grid_.row_loop.is_summed;
-    const Tile first = grid_.tile(numbers.begin);
-    const int64_t height = down ? grid_.rows : first.rows, width = across ? 1 : first.columns;
-    for (int sum = 0; sum < program_.sums; ++sum) std::fill_n(totals(sum), height * width, 0.0);
-    for (int64_t number = numbers.begin; number < numbers.end; ++number) {
-      const Tile tile = grid_.tile(number);
+    Tile tile = grid_.tile(numbers.begin);
+    const int64_t offset = tile.offsets[kSummed],
+                  count = (down ? 1 : tile.rows) * (across ? 1 : tile.columns);
+    for (int sum = 0; sum < program_.sums; ++sum) std::fill_n(totals(sum), count, 0.0);
+    for (; tile.number < numbers.end; grid_.advance(tile)) {
       compute(tile);
+      // The tile counts as one row if both of its axes are summed, or neither.
+      const int64_t rows = across == down ? 1 : tile.rows, columns = tile.rows * tile.columns / rows;
       for (int sum = 0; sum < program_.sums; ++sum) {
         const float* const terms = values_[program_.results[program_.outputs - program_.sums + sum]];
-        if (!across) routines_.add_to(totals(sum), terms, tile.rows * width);
-        for (int64_t row = 0; across && row < tile.rows; ++row)
-          totals(sum)[row] += routines_.sum(terms + row * tile.columns, tile.columns);
+        (across ? routines_.add_across : routines_.add_down)(terms, rows, columns, totals(sum));
       }
     }
-    for (int sum = 0; sum < program_.sums; ++sum) {
-      double* const total = totals(sum);
-      for (int64_t row = 1; down && row < height; ++row) {
-        for (int64_t i = 0; i < width; ++i) total[i] += total[row * width + i];
-      }
-      write(sum, first.offsets[kSummed], total, down ? width : height * width);
-    }
+    for (int sum = 0; sum < program_.sums; ++sum) write(sum, offset, totals(sum), count);
   }
 
  private:
@@ -190,12 +202,11 @@ class Worker {
     float* const to = slot(input);
     if (spread_from_[input] == tile.offsets[input]) return to;
     spread_from_[input] = tile.offsets[input];
-    for (int64_t row = 0; row < (down ? tile.rows : grid_.rows); ++row) {
-      if (across) {
+    if (across) {
+      for (int64_t row = 0; row < grid_.rows; ++row)
         std::copy_n(from, grid_.columns, to + row * grid_.columns);
-      } else {
-        std::fill_n(to + row * grid_.columns, grid_.columns, from[down ? row : 0]);
-      }
+    } else {
+      routines_.spread(from, down ? 1 : 0, down ? tile.rows : grid_.rows, grid_.columns, to);
     }
     return to;
   }
@@ -238,11 +249,13 @@ class Tiles final : public Plan {
     }
     call.parallel(units_.tasks, [&](int64_t task) {
       Worker worker(problem_, routines_, slots_, grid_, call);
-      for (int64_t unit = units_.of(task).begin; unit < units_.of(task).end; ++unit) {
-        if (sums == 0) {
-          worker.compute(grid_.tile(unit));
-          continue;
-        }
+      const Range units = units_.of(task);
+      if (sums == 0) {
+        for (Tile tile = grid_.tile(units.begin); tile.number < units.end; grid_.advance(tile))
+          worker.compute(tile);
+        return;
+      }
+      for (int64_t unit = units.begin; unit < units.end; ++unit) {
         const int64_t piece = unit / grid_.runs, start = unit % grid_.runs * grid_.run_length;
         worker.add_up({start + pieces_.of(piece).begin, start + pieces_.of(piece).end},
                       [&](int sum, int64_t offset, const double* totals, int64_t count) {
@@ -269,7 +282,7 @@ class Tiles final : public Plan {
 
  private:
   int64_t capacity(const Tuning& tuning) const {
-    constexpr int64_t kMostItems = 512;
+    constexpr int64_t kMostItems = 1024;
     return std::clamp<int64_t>(2 * tuning.tile_bytes / (slots_.count * int64_t{sizeof(float)}), 4,
                                kMostItems);
   }

@@ -15,31 +15,46 @@ POOLGRAD_DECLARE_BUILDS(table_rows, Lookups)
 
 namespace {
 
-Softmax write_softmax(const float* logits, int64_t classes, float share, float* to) {
-  Softmax softmax{*std::max_element(logits, logits + classes), 0};
-  for (int64_t i = 0; i < classes; ++i) softmax.sum += std::exp(logits[i] - softmax.largest);
-  for (int64_t i = 0; i < classes; ++i) to[i] = std::exp(logits[i] - softmax.largest) / softmax.sum * share;
-  return softmax;
+constexpr int64_t kRowsAtOnce = 16;
+
+void write_softmax(Classes some, const float* logits, const float* shares, float* to, Softmax* found) {
+  const int64_t classes = some.classes;
+  for (int64_t row = 0; row < some.rows; ++row, logits += classes, to += classes) {
+    if (shares[row] == 0) continue;
+    Softmax& softmax = found[row] = {*std::max_element(logits, logits + classes), 0};
+    for (int64_t i = 0; i < classes; ++i) softmax.sum += std::exp(logits[i] - softmax.largest);
+    for (int64_t i = 0; i < classes; ++i)
+      to[i] = std::exp(logits[i] - softmax.largest) / softmax.sum * shares[row];
+  }
 }
 
-void serve_row(const Classes& problem, const Call& call, int64_t row, WriteSoftmax write) {
-  const float* logits = call.input<float>(0) + row * problem.classes;
-  const int64_t label = call.input<int64_t>(1)[row];
-  const float share = call.input<float>(2)[row];
-  float &loss = call.output<float>(0)[row], *gradient = call.output<float>(1) + row * problem.classes;
-  if (share == 0) {
-    loss = 0;
-    std::fill_n(gradient, problem.classes, 0.0F);
-    return;
+void serve_rows(int64_t classes, const Call& call, Range rows, WriteSoftmax write) {
+  const float *const logits = call.input<float>(0) + rows.begin * classes, *const shares =
+                                                                               call.input<float>(2) +
+                                                                               rows.begin;
+  const int64_t* const labels = call.input<int64_t>(1) + rows.begin;
+  float *const losses = call.output<float>(0) + rows.begin, *const gradients =
+                                                                call.output<float>(1) + rows.begin * classes;
+  float labelled[kRowsAtOnce] = {};
+  for (int64_t row = 0; row < length(rows); ++row) {
+    if (shares[row] == 0) continue;
+    if (labels[row] < 0 || labels[row] >= classes) {
+      fail("labels holds ", labels[row], " in row ", rows.begin + row,
+           ", which is out of range: expected 0 to ", classes - 1);
+    }
+    labelled[row] = logits[row * classes + labels[row]];
   }
-  if (label < 0 || label >= problem.classes) {
-    fail("labels holds ", label, " in row ", row, ", which is out of range: expected 0 to ",
-         problem.classes - 1);
+  Softmax found[kRowsAtOnce];
+  write({length(rows), classes}, logits, shares, gradients, found);
+  for (int64_t row = 0; row < length(rows); ++row) {
+    if (shares[row] == 0) {
+      losses[row] = 0;
+      std::fill_n(gradients + row * classes, classes, 0.0F);
+    } else {
+      losses[row] = found[row].largest - labelled[row] + std::log(found[row].sum);
+      gradients[row * classes + labels[row]] -= shares[row];
+    }
   }
-  const float labelled = logits[label];
-  const Softmax softmax = write(logits, problem.classes, share, gradient);
-  loss = softmax.largest - labelled + std::log(softmax.sum);
-  gradient[label] -= share;
 }
 
 Plan* general_cross_entropy(const Classes& problem, const Tuning& tuning) {
@@ -188,8 +203,9 @@ Plan* plan_cross_entropy(const Classes& problem, const Tuning& tuning, WriteSoft
   const Split split(problem.rows, 8 * problem.rows * (problem.classes + 4), tuning);
   return plan_of([=](const Call& call) {
     call.parallel(split.tasks, [&](int64_t task) {
-      for (int64_t row = split.of(task).begin; row < split.of(task).end; ++row)
-        serve_row(problem, call, row, write);
+      const Range rows = split.of(task);
+      for (int64_t row = rows.begin; row < rows.end; row += kRowsAtOnce)
+        serve_rows(problem.classes, call, {row, min(rows.end, row + kRowsAtOnce)}, write);
     });
     return true;
   });

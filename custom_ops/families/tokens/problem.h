@@ -14,8 +14,10 @@ struct Softmax {
   double largest, sum;
 };
 
-// Writes share * softmax to `to`, which may be `logits`.
-using WriteSoftmax = Softmax (*)(const float* logits, int64_t classes, float share, float* to);
+// Writes each row's share times its softmax to `to`, which may be `logits`. It may skip a row without a
+// share.
+using WriteSoftmax = void (*)(Classes some, const float* logits, const float* shares, float* to,
+                              Softmax* found);
 Plan* plan_cross_entropy(const Classes& problem, const Tuning& tuning, WriteSoftmax write);
 
 struct Lookups {

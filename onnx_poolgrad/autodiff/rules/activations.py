@@ -106,9 +106,7 @@ def _exponential_linear(b: Builder, n: Backward) -> Gradients:
 
 @rule("Mish")
 def _mish(b: Builder, n: Backward) -> Gradients:
-    gate = b.Tanh(b.Softplus(n.x))
-    slope = b.Mul(b.Mul(n.x, b.Sigmoid(n.x)), b.Sub(1, b.Mul(gate, gate)))
-    return b.Mul(n.dy, b.Add(gate, slope))
+    return activation_gradient(b, n.dy, n.x, activation="mish")
 
 
 def smooth_activation(node: ir.Node) -> dict[str, Any]:

@@ -10,6 +10,11 @@ from onnx_poolgrad.reference.arrays import Array, is_absent, like, wide
 from onnx_poolgrad.reference.nodes import activations as stock
 
 
+def _mish_slope(x: Array) -> Array:
+    gate = np.tanh(np.logaddexp(0, x))
+    return wide(gate + x * (1 - gate**2) * np.exp(-np.logaddexp(0, -x)))
+
+
 def activate(x: Array, activation: str = "none", alpha: float = 1.0, **_: Any) -> Array:
     return wide(
         {
@@ -21,6 +26,7 @@ def activate(x: Array, activation: str = "none", alpha: float = 1.0, **_: Any) -
             "hard_swish": lambda: x * np.clip(x + 3, 0, 6) / 6,
             "gelu": lambda: stock.gelu(x),
             "gelu_tanh": lambda: stock.fast_gelu(x),
+            "mish": lambda: x * np.tanh(np.logaddexp(0, x)),
         }[activation]()  # type: ignore[no-untyped-call]
     )
 
@@ -36,6 +42,7 @@ def pass_back(dy: Array, x: Array, activation: str = "none", alpha: float = 1.0,
             "hard_swish": lambda: np.where(x <= -3, 0, np.where(x < 3, dy * (x / 3 + 0.5), dy)),
             "gelu": lambda: stock.gelu_grad(dy, x),
             "gelu_tanh": lambda: stock.fast_gelu_grad(dy, x),
+            "mish": lambda: dy * _mish_slope(x),
         }[activation]()  # type: ignore[no-untyped-call]
     )
 

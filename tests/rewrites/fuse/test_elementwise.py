@@ -6,11 +6,9 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.graph import traits
-from onnx_poolgrad.io.models import load_model, to_proto
 from onnx_poolgrad.reference import evaluator
-from onnx_poolgrad.rewrites.backends.backend import Compilation
-from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM
 from onnx_poolgrad.rewrites.fuse.terms import _SPELLINGS
+from tests.support.fusing import fused, work
 from tests.support.sessions import run_model
 
 INPUTS = "float[n, 6, 40] x, float[40] w, float[n, 6, 1] s, float[n, 6, 40] other"
@@ -26,17 +24,6 @@ def parsed(body, outputs="y", inputs=INPUTS):
     nodes = "\n".join(body.split(";"))
     header = '<ir_version: 9, opset_import: ["": 20]>'
     return onnx.parser.parse_model(f"{header} g ({inputs}) => ({results}) <{NUMBERS}, {AXES}> {{ {nodes} }}")
-
-
-def fused(model):
-    editable = load_model(model)
-    Compilation(editable, CUSTOM).run([*CUSTOM.reading, *CUSTOM.passes])
-    return to_proto(editable)
-
-
-def work(model):
-    idle = traits.VIEWS | {"Constant"}
-    return [node.op_type for node in model.graph.node if node.op_type not in idle]
 
 
 def feeds_for(model, draw, **shapes):

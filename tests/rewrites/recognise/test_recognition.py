@@ -68,6 +68,7 @@ def standardised(x):
         (lambda x, w: 0.5 * x * (1 + torch.erf(x / math.sqrt(2))), "Activation"),
         (lambda x, w: x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3))) / 2, "Activation"),
         (lambda x, w: x * F.relu6(x + 3) / 6, "Activation"),
+        (lambda x, w: x * torch.tanh(F.softplus(x)), "Activation"),
         (lambda x, w: F.silu(x) * x.flip(1), "Activation"),
         (lambda x, w: w * rms(x), "Normalization"),
         (lambda x, w: standardised(x) * w + w.flip(0), "Normalization"),

@@ -91,6 +91,23 @@ struct Gelu {
   }
 };
 
+// With e = exp(x), the gate tanh(log(1 + e)) is e (e + 2) / (e (e + 2) + 2).
+struct Mish {
+  POOLGRAD_INLINED static Floats value(Floats x) {
+    const Floats e = bounded_exponential(bounded(x)), odds = e * (e + 2.0F);
+    return x < kLeastExponent ? Floats{} : x * (odds / (odds + 2.0F));
+  }
+  POOLGRAD_INLINED static Floats gradient(Floats x, Floats dy) {
+    const Floats u = bounded(x), e = bounded_exponential(u), odds = e * (e + 2.0F),
+                 share = 1.0F / (odds + 2.0F);
+    const Floats above = multiply_add(4.0F * u * share, e * (e + 1.0F), odds);
+    return dy * (x < kLeastExponent ? Floats{} : x > 20.0F ? splat(1.0F) : above * share);
+  }
+
+  // From 20 on, the gate is exactly 1.
+  POOLGRAD_INLINED static Floats bounded(Floats x) { return clamped(x, kLeastExponent, 20); }
+};
+
 // Calls body(curve).
 template <class Body>
 POOLGRAD_INLINE void with_curve(Function function, const Body& body) {
@@ -103,6 +120,7 @@ POOLGRAD_INLINE void with_curve(Function function, const Body& body) {
     case Kind::HardSwish: return body(HardSwish{});
     case Kind::Gelu: return body(Gelu{});
     case Kind::GeluTanh: return body(Sigmoidal<true>{1});
+    case Kind::Mish: return body(Mish{});
   }
 }
 

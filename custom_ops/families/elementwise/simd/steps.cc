@@ -72,35 +72,62 @@ void apply(const Step& step, const float* const* operands, float* result, int64_
 #undef POOLGRAD_STEP
 }
 
-void add_to(double* sums, const float* terms, int64_t count) {
-  int64_t i = 0;
-  for (; i + kLanes<double> <= count; i += kLanes<double>)
-    store(sums + i, load(sums + i) + load_doubles(terms + i));
-  for (; i < count; ++i) sums[i] += terms[i];
+void spread(const float* from, int64_t step, int64_t rows, int64_t columns, float* to) {
+  for (int64_t row = 0; row < rows; ++row, to += columns) {
+    const Floats value = splat(from[row * step]);
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < columns; i += kLanes<float>) store(to + i, value);
+  }
 }
 
-double sum(const float* terms, int64_t count) {
-  constexpr int kChains = 4, kStep = kChains * kLanes<double>;
-  double total = 0;
-  int64_t i = 0;
-  if (count >= kStep) {
-    Doubles chains[kChains] = {};
-    for (; i + kStep <= count; i += kStep) {
-      POOLGRAD_UNROLL
-      for (int chain = 0; chain < kChains; ++chain)
-        chains[chain] += load_doubles(terms + i + chain * kLanes<double>);
-    }
-    total = across_lanes<kLanes<double>>(chains[0] + chains[1] + (chains[2] + chains[3]),
-                                         [](Doubles a, Doubles b) { return a + b; })[0];
+constexpr int kChains = 4, kDoubles = kLanes<double>;
+
+template <int Chains>
+POOLGRAD_INLINE void add_strip(const float* terms, int64_t rows, int64_t columns, double* sums) {
+  Doubles chains[Chains];
+  POOLGRAD_UNROLL
+  for (int64_t i = 0; i < Chains; ++i) chains[i] = load(sums + i * kDoubles);
+  for (int64_t row = 0; row < rows; ++row) {
+    POOLGRAD_UNROLL
+    for (int64_t i = 0; i < Chains; ++i) chains[i] += load_doubles(terms + row * columns + i * kDoubles);
   }
-  for (; i < count; ++i) total += terms[i];
-  return total;
+  POOLGRAD_UNROLL
+  for (int64_t i = 0; i < Chains; ++i) store(sums + i * kDoubles, chains[i]);
+}
+
+void add_down(const float* terms, int64_t rows, int64_t columns, double* sums) {
+  constexpr int64_t kStrip = int64_t{kChains} * kDoubles;
+  int64_t i = 0;
+  for (; i + kStrip <= columns; i += kStrip) add_strip<kChains>(terms + i, rows, columns, sums + i);
+  for (; i + kDoubles <= columns; i += kDoubles) add_strip<1>(terms + i, rows, columns, sums + i);
+  for (; i < columns; ++i) {
+    double sum = sums[i];
+    for (int64_t row = 0; row < rows; ++row) sum += terms[row * columns + i];
+    sums[i] = sum;
+  }
+}
+
+void add_across(const float* terms, int64_t rows, int64_t columns, double* sums) {
+  constexpr int64_t kStrip = int64_t{kChains} * kDoubles;
+  const int64_t strips = columns / kStrip;
+  for (int64_t row = 0; row < rows; ++row, terms += columns) {
+    double sum = sums[row];
+    if (strips > 0) {
+      double lanes[kStrip] = {};
+      add_strip<kChains>(terms, strips, kStrip, lanes);
+      Doubles all{};
+      for (int64_t i = 0; i < kStrip; i += kDoubles) all += load(lanes + i);
+      sum += across_lanes<kDoubles>(all, [](Doubles a, Doubles b) { return a + b; })[0];
+    }
+    for (int64_t i = strips * kStrip; i < columns; ++i) sum += terms[i];
+    sums[row] = sum;
+  }
 }
 
 }  // namespace
 
 Plan* tiles(const Problem& problem, const Tuning& tuning) {
-  return plan_tiles(problem, {apply, add_to, sum}, tuning);
+  return plan_tiles(problem, {apply, spread, add_down, add_across}, tuning);
 }
 
 }  // namespace poolgrad::elementwise::POOLGRAD_ISA

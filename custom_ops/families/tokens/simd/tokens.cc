@@ -33,6 +33,35 @@ Softmax write_softmax(const float* logits, int64_t classes, float share, float* 
   return {largest, sum};
 }
 
+void write_long_rows(Classes some, const float* logits, const float* shares, float* to, Softmax* found) {
+  for (int64_t row = 0, start = 0; row < some.rows; ++row, start += some.classes) {
+    if (shares[row] != 0) found[row] = write_softmax(logits + start, some.classes, shares[row], to + start);
+  }
+}
+
+constexpr int kFewClasses = 32;
+
+// As in segmentation. Each lane takes a row, and those beyond the last take that one again.
+void write_short_rows(Classes some, const float* logits, const float* shares, float* to, Softmax* found) {
+  for (int64_t first = 0; first < some.rows; first += kLanes<float>) {
+    const auto row_of = [&](int lane) POOLGRAD_INLINED { return min(first + lane, some.rows - 1); };
+    Floats columns[kFewClasses], tops = splat(-__builtin_inff()), sums{};
+    for (int64_t i = 0; i < some.classes; ++i) {
+      columns[i] = from_lanes<float>(
+          [&](int lane) POOLGRAD_INLINED { return logits[row_of(lane) * some.classes + i]; });
+      tops = larger(columns[i], tops);
+    }
+    for (int64_t i = 0; i < some.classes; ++i) sums += columns[i] = exponential(columns[i] - tops);
+    const Floats factors =
+        from_lanes<float>([&](int lane) POOLGRAD_INLINED { return shares[row_of(lane)]; }) / sums;
+    for (int64_t i = 0; i < some.classes; ++i) columns[i] *= factors;
+    for (int lane = 0; lane < min(kLanes<float>, some.rows - first); ++lane) {
+      found[first + lane] = {tops[lane], sums[lane]};
+      for (int64_t i = 0; i < some.classes; ++i) to[(first + lane) * some.classes + i] = columns[i][lane];
+    }
+  }
+}
+
 void sum_rows(const SortedLookups& lookups, Range rows, const float* dy, float* dx) {
   const int64_t width = lookups.width;
   const bool streams = lookups.leaves_cache && width % kLanes<float> == 0 &&
@@ -57,7 +86,8 @@ void sum_rows(const SortedLookups& lookups, Range rows, const float* dy, float* 
 }  // namespace
 
 Plan* softmax_rows(const Classes& problem, const Tuning& tuning) {
-  return plan_cross_entropy(problem, tuning, write_softmax);
+  return plan_cross_entropy(problem, tuning,
+                            problem.classes <= kFewClasses ? write_short_rows : write_long_rows);
 }
 Plan* table_rows(const Lookups& problem, const Tuning& tuning) {
   return plan_embedding_grad(problem, tuning, sum_rows);

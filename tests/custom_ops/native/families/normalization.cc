@@ -9,12 +9,12 @@ namespace {
 // Those that can be judged from their result come first.
 constexpr const char *kActivations[] = {"none",       "relu",     "relu6",
                                         "leaky_relu", "silu",     "hard_swish",
-                                        "gelu",       "gelu_tanh"};
+                                        "gelu",       "gelu_tanh", "mish"};
 
 void draw_function(Choices &choices, Trial &trial, bool judged_from_result) {
   constexpr float kAlphas[] = {1, 0.25F, 0, 1.75F};
   trial.set({"activation",
-             kActivations[choices.between(0, judged_from_result ? 3 : 7)]});
+             kActivations[choices.between(0, judged_from_result ? 3 : 8)]});
   trial.set({"alpha", choices.pick(kAlphas)});
 }
 
