@@ -28,7 +28,7 @@ _SCALING = ("Div", "Mul")
 _CURVES = ("Erf", "Sigmoid", "Softplus", "Tanh")
 _SMOOTH = {*_SCALING, *_CURVES, "Activation", "Identity", "Neg", "NormalizationFromKept", "SeededDropout"}
 """They magnify no error, as a difference might."""
-_MOVING = traits.VIEWS | {"Transpose"}
+_MOVING = traits.VIEWS | {"Rearrange", "Transpose"}
 
 
 class Rounding:
