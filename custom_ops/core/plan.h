@@ -11,7 +11,7 @@ struct Tuning {
   int64_t block_bytes;   // and in the second
   int64_t stream_bytes;  // an output of this size would leave the cache before its reader came to it
   int64_t task_bytes;    // a task that moves fewer is not worth waking a thread
-  int64_t cores;  // seen at work so far; may decide how outputs are shared out, never where a sum is cut
+  int64_t cores;         // may decide how outputs are shared out, never where a sum is cut
 };
 
 constexpr Tuning kTuning = {12 << 10, 256 << 10, 12 << 20, 128 << 10, 1};
@@ -76,7 +76,6 @@ struct Call {
   const void* const* inputs;
   void* const* outputs;
   const Executor& executor;
-  mutable int64_t threads_seen = 1;  // the most that took part in one phase
 };
 
 // A kernel prepared for one node's shapes. Many threads may run it at once, so it never changes. A net keeps

@@ -62,8 +62,11 @@ inline __m512 multiply_add(const __m512& a, const __m512& b, const __m512& c) {
 }
 
 inline __m512i multiply_pairs(const __m512i& a, const __m512i& b) {
-  const auto half = [](const __m512i& whole, int i) { return _mm256_loadu_si256((const __m256i*)&whole + i); };
-  const __m256i parts[] = {_mm256_madd_epi16(half(a, 0), half(b, 0)), _mm256_madd_epi16(half(a, 1), half(b, 1))};
+  const auto half = [](const __m512i& whole, int i) {
+    return _mm256_loadu_si256((const __m256i*)&whole + i);
+  };
+  const __m256i parts[] = {_mm256_madd_epi16(half(a, 0), half(b, 0)),
+                           _mm256_madd_epi16(half(a, 1), half(b, 1))};
   return as<__m512i>(parts);
 }
 
