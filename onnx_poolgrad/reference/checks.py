@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.window import MAX_SPATIAL_AXES, NO_POSITION, Axis, Window
-from onnx_poolgrad.operators.registry import SCHEMAS, check_attributes
+from onnx_poolgrad.operators.registry import INTEGER_TYPES, SCHEMAS, check_attributes
 from onnx_poolgrad.reference.arrays import (
     FLOAT_TYPES,
     Array,
@@ -20,8 +20,6 @@ from onnx_poolgrad.reference.arrays import (
     stored_shape,
 )
 from onnx_poolgrad.reference.taps import cells_under, output_shape
-
-_INTEGER_INPUTS = {"x_shape": np.int64, "Indices": np.int64, "Positions": np.uint8}
 
 
 def check_inputs(op_type: str, inputs: Sequence[Array], attributes: Mapping[str, Any]) -> None:
@@ -68,8 +66,8 @@ def _typed_inputs(op: str, inputs: Sequence[Array]) -> dict[str, Array]:
         raise GeometryError(f"{op}: wrong inputs, expected the arrays {', '.join(names)}")
     named = dict(zip(names, inputs, strict=True))
     for name, value in named.items():
-        if name in _INTEGER_INPUTS:
-            allowed: tuple[np.dtype[Any], ...] = (np.dtype(_INTEGER_INPUTS[name]),)
+        if name in INTEGER_TYPES:
+            allowed: tuple[np.dtype[Any], ...] = (INTEGER_TYPES[name].numpy(),)
         else:
             allowed = FLOAT_TYPES if name == names[0] else (inputs[0].dtype,)
         if value.dtype not in allowed:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from onnx_poolgrad.errors import DataError, ModelError, PoolGradError, UnsupportedError, root_cause
+from onnx_poolgrad.graph.nodes import op_name
 from onnx_poolgrad.io.models import ModelSource, load_model, to_proto
 from onnx_poolgrad.io.models.protos import describe_proto
 from onnx_poolgrad.reference.operators import OPERATORS
@@ -89,11 +90,7 @@ def _refuse_unknown_nodes(model: ir.Model) -> None:
             return False
         return (node.domain, node.op_type) in ours or onnx.defs.has(node.op_type, node.domain)
 
-    unknown = Counter(
-        f"{node.domain}::{node.op_type}" if node.domain else node.op_type
-        for node in model.graph.all_nodes()
-        if not is_known(node)
-    )
+    unknown = Counter(op_name(node) for node in model.graph.all_nodes() if not is_known(node))
     if unknown:
         listed = ", ".join(f"{name} ({count})" for name, count in sorted(unknown.items()))
         raise UnsupportedError(f"the reference evaluator does not know {listed}")
