@@ -10,8 +10,8 @@ from onnx_ir.passes.common import InlinePass
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION, MICROSOFT, PYTHON_DOMAIN
 from onnx_poolgrad.graph.matching import look_through, made_by
-from onnx_poolgrad.graph.nodes import model_nodes, required_inputs
-from onnx_poolgrad.graph.window import WINDOW_ATTRIBUTES, Window
+from onnx_poolgrad.graph.nodes import attributes, model_nodes, required_inputs, subgraphs
+from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.operators.registry import SCHEMAS
 
 _INPUT_COUNTS = {"AveragePoolGrad": 1, "MaxPoolGrad": 2}
@@ -57,9 +57,8 @@ def _unbound_gradients(
     for node in nodes:
         if node.domain in ("", MICROSOFT) and len(node.inputs) == _INPUT_COUNTS.get(node.op_type):
             yield node, pools
-        for attribute in node.attributes.values():
-            if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-                yield from _unbound_gradients(list(attribute.as_graph()), pools)
+        for body in subgraphs(node):
+            yield from _unbound_gradients(list(body), pools)
 
 
 def _linked_inputs(node: ir.Node, pools: Sequence[ir.Node]) -> list[ir.Value | None]:
@@ -99,5 +98,4 @@ def _bind(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
 
 
 def _window(node: ir.Node) -> Window:
-    given = {name: node.attributes[name].value for name in WINDOW_ATTRIBUTES if name in node.attributes}
-    return Window.from_attributes(given, node.op_type)
+    return Window.from_attributes(attributes(node), node.op_type)

@@ -26,9 +26,7 @@ def taps(axes: Sequence[Axis]) -> Iterator[Tap]:
     """The taps that touch the input, in row-major order."""
     for along_each_axis in itertools.product(*(_axis_taps(axis) for axis in axes)):
         offset, windows, cells = zip(*along_each_axis, strict=True)
-        number = 0
-        for axis, index in zip(axes, offset, strict=True):
-            number = number * axis.kernel + index
+        number = int(np.ravel_multi_index(offset, [axis.kernel for axis in axes]))
         yield Tap(number, (..., *windows), (..., *cells))
 
 
