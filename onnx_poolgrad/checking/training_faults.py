@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import GeometryError
-from onnx_poolgrad.graph.facts import Dim
 from onnx_poolgrad.graph.nodes import attributes
-from onnx_poolgrad.graph.shape_inference import declared
+from onnx_poolgrad.graph.shape_inference import declared, is_settled
 from onnx_poolgrad.graph.window import Axis, Window
 from onnx_poolgrad.rewrites.read.dialects.ort_training import is_own_form
 
@@ -28,9 +27,9 @@ def training_faults(node: ir.Node) -> list[str]:
         faults.append("it has a kernel for float32 only")
     if dx.dims is None:
         faults.append("dX has no declared shape, so it crashes")
-    elif is_average and not _is_static(dx.dims):
+    elif is_average and not is_settled(dx.dims):
         faults.append("dX's declared shape is symbolic, so it returns an empty gradient")
-    elif not _is_static(dx.dims[1:]):
+    elif not is_settled(dx.dims[1:]):
         faults.append("dX's declared shape is symbolic beyond the batch, so it crashes")
     try:
         window = Window.from_attributes(given)
@@ -60,10 +59,6 @@ def _average_faults(window: Window, axes: Sequence[Axis], include_pad: bool) -> 
             yield "in 3-D it overwrites where windows overlap"
         if not _may_swap(axes):
             yield "in 3-D it mixes up axes that differ"
-
-
-def _is_static(dims: Sequence[Dim]) -> bool:
-    return all(isinstance(dim, int) and dim >= 0 for dim in dims)
 
 
 def _drops_a_window(axis: Axis) -> bool:

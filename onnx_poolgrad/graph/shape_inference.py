@@ -77,7 +77,7 @@ def assume(value: ir.Value, fact: Fact) -> None:
     if value.dtype is None and fact.dtype is not None:
         value.dtype = fact.dtype
     known = None if value.shape is None else known_values.dims(value.shape)
-    if fact.dims is None or (known is not None and (len(known) != len(fact.dims) or _is_settled(known))):
+    if fact.dims is None or (known is not None and (len(known) != len(fact.dims) or is_settled(known))):
         return
     pairs = zip(known or fact.dims, fact.dims, strict=True)
     value.shape = _shape([old if isinstance(old, int) or new is None else new for old, new in pairs])
@@ -132,7 +132,7 @@ def type_proto(value: ir.Value | None) -> onnx.TypeProto:
     return proto
 
 
-def _is_settled(dims: Sequence[Dim]) -> bool:
+def is_settled(dims: Sequence[Dim]) -> bool:
     return all(isinstance(dim, int) and dim >= 0 for dim in dims)
 
 
@@ -238,7 +238,7 @@ def _refine(node: ir.Node) -> None:
         for part in node.outputs:
             part.shape = part.shape and _shape([dim or None for dim in dims_of(part)])
         lengths = [dims[-2] for keys in node.inputs[1:5:3] if len(dims := dims_of(keys)) > 1]
-        if len(node.outputs) > 3 and not _is_settled(lengths) and (scores := dims_of(node.outputs[3])):
+        if len(node.outputs) > 3 and not is_settled(lengths) and (scores := dims_of(node.outputs[3])):
             node.outputs[3].shape = _shape([*scores[:-1], None])
     elif op == "SequenceAt":
         assume(output, fact_of_items(node.inputs[0]))
