@@ -107,7 +107,8 @@ struct InferenceAttributes {
 
   void read(const char* name, Integers& values) const {
     int64_t buffer[256];
-    values.assign(buffer, buffer + copy(name, ORT_OP_ATTR_INTS, buffer, sizeof buffer) / sizeof(int64_t));
+    const size_t count = copy(name, ORT_OP_ATTR_INTS, buffer, sizeof buffer) / sizeof(int64_t);
+    values.assign(buffer, buffer + count);
   }
 
   void read(const char* name, std::string& value) const {

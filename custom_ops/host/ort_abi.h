@@ -72,6 +72,7 @@ struct OrtApiBase {
 /* clang-format off */
 #define POOLGRAD_SLOT(result, name, ...) result(ORT_API_CALL* name)(__VA_ARGS__)
 #define POOLGRAD_CALL(name, ...) POOLGRAD_SLOT(OrtStatus*, name, __VA_ARGS__)
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration
 #define POOLGRAD_SKIP(first, last) void* skipped_##first[(last) - (first) + 1]
 
 struct OrtApi {

@@ -77,6 +77,7 @@ class CustomOp : public OrtCustomOp {
     std::string where;
     if (auto* status = guarded(api_, kDomain, [&] { where = describe_node(api_, info, op_); })) return status;
     return guarded(api_, where.c_str(), [&] {
+      // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): `guarded` catches it
       *node = new Node{api_, op_, type_, where, {op_, read_attributes(api_, info, op_), threads_}};
     });
   }

@@ -194,7 +194,7 @@ POOLGRAD_INLINE V add_where(Mask mask, V sum, V value) {
 // Where `value` takes over from `best`: if it is larger, or the first NaN.
 template <class V>
 POOLGRAD_INLINE auto beats(V value, V best) {
-  return ~(value <= best) & (best == best);
+  return ~(value <= best) & (best == best);  // NOLINT(misc-redundant-expression): false for NaN
 }
 
 // One byte into each lane.
@@ -375,6 +375,7 @@ POOLGRAD_INLINE void keep_in_register([[maybe_unused]] Floats& value) {
 // A prefetch is only a hint, and so may name any address.
 template <int Locality>
 POOLGRAD_INLINE void prefetch_address(uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);
 }
 

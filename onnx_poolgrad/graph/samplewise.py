@@ -33,7 +33,7 @@ _SHOWN_BY_SHAPES = {
         | traits.VIEWS
     ),
     DOMAIN: {"Activation", "AdaptiveAveragePool", "AdaptiveMaxPool", "Convolution", "Elementwise"}
-    | {"BiasedAttention", "FusedAttention", "MatrixProduct", "MaxPoolWithPositions"},
+    | {"BiasedAttention", "FusedAttention", "MatrixProduct", "MaxPoolWithPositions", "Rotation"},
 }
 _ALONG_AN_AXIS = traits.LAYER_NORMS | traits.SOFTMAXES | {"LpNormalization"}
 _SIZES_AT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3}
@@ -83,6 +83,8 @@ def _keeps_apart(node: ir.Node, operands: list[ir.Value]) -> bool:
     if node.domain == DOMAIN and kind == "Normalization":
         mean = optional_input(node, 4)
         return given.get("over", "batch") != "batch" or not (mean is None or is_absent(mean))
+    if node.domain == DOMAIN and kind == "Rearrange":
+        return not any(given.get("pads", ())[:: len(given["perm"])])
     if node.domain or kind in _SHOWN_BY_SHAPES[""]:
         return kind in _SHOWN_BY_SHAPES[node.domain]
     if kind in ("Pad", "Slice"):  # Negative pads would shift the samples, and negative steps turn them round.

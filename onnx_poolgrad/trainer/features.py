@@ -88,7 +88,8 @@ class Features:
     def _checksums(self, batch: Arrays, count: int) -> list[int]:
         sums = [0] * count
         for name in self._shapes or ():
-            sums = list(map(zlib.crc32, batch[name].reshape(count, -1).view(np.uint8), sums))
+            rows = np.ascontiguousarray(batch[name]).reshape(count, -1).view(np.uint8)
+            sums = [zlib.crc32(row.data, earlier) for row, earlier in zip(rows, sums, strict=True)]
         return sums
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import onnx_poolgrad as pg
@@ -22,6 +23,7 @@ def computed(monkeypatch):
 
 
 def head_step(*middle, optimizer="adamw", **settings):
+    torch.manual_seed(1)
     net = classifier(nn.Conv2d(4, 4, 3, padding=1), *middle)
     head = f"{len(net) - 1}.*"
     return pg.export_training_graph(forward_of(net), optimizer=optimizer, train=head, **settings)
@@ -62,8 +64,10 @@ def test_a_resumed_run_has_the_same_bits(computed):
 
 
 def test_samples_that_change_are_computed_again(computed, monkeypatch):
+    step = head_step()
+
     def fit(run):
-        trainer, data = pg.Trainer(head_step()), labelled(COUNT)
+        trainer, data = pg.Trainer(step), labelled(COUNT)
         run(trainer, data, 3, 4, on_step=lambda progress: data["input"][progress.batch].fill(progress.epoch))
         return trainer
 

@@ -133,10 +133,10 @@ void multiply_int16_with(const Int16Block& p) {
       POOLGRAD_UNROLL
       for (int64_t line = 0; line < kInt16Columns; line += kInLine<float>) {
         POOLGRAD_UNROLL
-        for (int i = 0; i < kInt16Rows; ++i) prefetch(next.c[i], column + line);
+        for (const auto* c : next.c) prefetch(c, column + line);
         if (!has_far_addend) continue;
         POOLGRAD_UNROLL
-        for (int i = 0; i < kInt16Rows; ++i) prefetch(next.addend[i], column + line);
+        for (const auto* addend : next.addend) prefetch(addend, column + line);
       }
       Int16Tile tile = {p.a.from(0, row),
                         p.b.from(0, column),

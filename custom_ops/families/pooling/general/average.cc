@@ -45,6 +45,7 @@ class AverageBackward : public GradientPlan<T> {
  public:
   using GradientPlan<T>::GradientPlan;
 
+ private:
   bool add_tile(const Tensors& tensors, const Tile& tile, GradientSums<T>& sums) const override {
     const Problem& problem = this->problem_;
     const T* dy = static_cast<const T*>(tensors.dy);

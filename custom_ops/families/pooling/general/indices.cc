@@ -31,6 +31,7 @@ class LocalIndices : public GradientPlan<T> {
  public:
   using GradientPlan<T>::GradientPlan;
 
+ private:
   bool add_tile(const Tensors& tensors, const Tile& tile, GradientSums<T>& sums) const override {
     const Problem& problem = this->problem_;
     const T* dy = static_cast<const T*>(tensors.dy);
@@ -66,7 +67,6 @@ class AnyIndices : public PoolPlan {
     return true;
   }
 
- private:
   const Problem problem_;
   const int64_t planes_;
 };

@@ -61,6 +61,7 @@ class MaxBackwardFromX : public GradientPlan<T> {
  public:
   using GradientPlan<T>::GradientPlan;
 
+ private:
   bool add_tile(const Tensors& tensors, const Tile& tile, GradientSums<T>& sums) const override {
     const T* x = static_cast<const T*>(tensors.x);
     const T* dy = static_cast<const T*>(tensors.dy);
@@ -78,13 +79,16 @@ template <class T>
 class MaxBackwardFromPositions : public GradientPlan<T> {
  public:
   MaxBackwardFromPositions(const Problem& problem, const Tuning& tuning) : GradientPlan<T>(problem, tuning) {
-    for (uint8_t d = 0; d < problem.axes[0].kernel; ++d) {
-      for (uint8_t h = 0; h < problem.axes[1].kernel; ++h) {
-        for (uint8_t w = 0; w < problem.axes[2].kernel; ++w) taps_[tap_count_++] = {{d, h, w}};
+    for (int d = 0; d < problem.axes[0].kernel; ++d) {
+      for (int h = 0; h < problem.axes[1].kernel; ++h) {
+        for (int w = 0; w < problem.axes[2].kernel; ++w) {
+          taps_[tap_count_++] = {{uint8_t(d), uint8_t(h), uint8_t(w)}};
+        }
       }
     }
   }
 
+ private:
   bool add_tile(const Tensors& tensors, const Tile& tile, GradientSums<T>& sums) const override {
     const T* dy = static_cast<const T*>(tensors.dy);
     for_each_window(this->problem_, [&](int64_t output, const Window& window) {
@@ -97,7 +101,6 @@ class MaxBackwardFromPositions : public GradientPlan<T> {
     return true;
   }
 
- private:
   int64_t cell_under(const Window& window, int position, int64_t at) const {
     if (position >= tap_count_) {
       fail("Positions holds position ", position, " at element ", at,

@@ -57,6 +57,7 @@ constexpr Int<F> kLargest = sizeof(F) == 8 ? INT64_MAX : INT32_MAX;
 template <class F>
 POOLGRAD_INLINE Ints<F> rank_of(Vec<F> value) {
   const Ints<F> magnitude = (Ints<F>)value & kLargest<F>;
+  // NOLINTNEXTLINE(misc-redundant-expression): true for NaN
   return value != value ? splat(kLargest<F>) : (Ints<F>)value < 0 ? -magnitude : magnitude;
 }
 

@@ -25,7 +25,7 @@ template <int Vectors, class T>
 POOLGRAD_INLINE void prefetch_block(const T* from, int64_t distance) {
   for (size_t byte = 0; byte < Vectors * sizeof(Packed<T>); byte += kCacheLine) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(from) + distance * sizeof(T) + byte;
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    prefetch_address<3>(address);
   }
 }
 

@@ -56,7 +56,8 @@ struct Cover {
 };
 
 // Appends `count` layers for the vector at cell `first` of a tile. Returns whether they are enough.
-bool add_layers(Table<Layer>& layers, int64_t count, const Job& job, const Cover& cover, int64_t first) {
+[[maybe_unused]] bool add_layers(Table<Layer>& layers, int64_t count, const Job& job, const Cover& cover,
+                                 int64_t first) {
   Range left[kL];  // each lane's terms that no layer has yet
   int64_t origins[kL];
   for (int lane = 0; lane < kL; ++lane) {

@@ -43,7 +43,7 @@ POOLGRAD_NOINLINE void scatter_runs(F* sums, int64_t origin, const int32_t* corn
       left -= windows;
     };
     while (left >= kUnroll) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(dy) + 2048));
+      prefetch_address<3>(reinterpret_cast<uintptr_t>(dy) + 2048);
       scatter(kUnroll);
     }
     if (left & 4) scatter(4);

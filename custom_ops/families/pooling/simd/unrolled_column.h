@@ -211,7 +211,7 @@ POOLGRAD_NOINLINE void gather_column(T* __restrict dx, const typename Source::Dy
     }
     for (int i = 0; i + row_stride < rows; ++i) finish(open[i]);
     const Sum zeros[stride] = {};
-    while (row < dx_rows) finish(zeros);
+    while (row < dx_rows) finish(zeros);  // NOLINT(bugprone-infinite-loop): `finish` moves on a row
   }
   next_tile = next;
 }

@@ -22,7 +22,8 @@ struct Vectors {
   }
 
   POOLGRAD_INLINE static Floats exp(Floats x) { return bounded_exponential(clamped(x, -80, 80)); }
-  POOLGRAD_INLINE static Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
+  // Negating would flip a NaN's sign, and which of two NaNs a sum keeps depends on how rows are shared out.
+  POOLGRAD_INLINE static Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(0.0F - x)); }
   POOLGRAD_INLINE static Floats tanh(Floats x) { return hyperbolic_tangent(x); }
 
   static Floats softplus(Floats x) {
