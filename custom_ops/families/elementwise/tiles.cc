@@ -61,11 +61,12 @@ class Grid {
     rows = columns < width ? 1 : std::clamp<int64_t>(capacity / columns, 1, max(1, row_loop.size));
 
     int64_t strides[kTensors];
+    std::vector<Axis> kept;
     std::fill_n(strides, kTensors, 1);
     for (int level = problem.depth - 1; level >= 0; --level) {
       const Loop& loop = problem.loops[level];
       const int64_t step = level == problem.depth - 1 ? columns : level == problem.depth - 2 ? rows : 1;
-      Axis axis{ceil_div(loop.size, step), {}, problem.depth - 1 - level, loop.is_summed};
+      Axis axis{ceil_div(loop.size, step), {}, problem.depth - 1 - level};
       const unsigned moving = loop.inputs | 1U << kWhole | (loop.is_summed ? 0 : 1U << kSummed);
       for (int i = 0; i < kTensors; ++i) {
         if ((moving >> i & 1) == 0) continue;
@@ -73,11 +74,11 @@ class Grid {
         strides[i] *= loop.size;
       }
       (loop.is_summed ? run_length : runs) *= axis.count;
-      if (axis.count > 1) axes_.push_back(axis);
+      if (axis.count > 1) (loop.is_summed ? axes_ : kept).push_back(axis);
     }
     items = strides[kWhole];
     sums = strides[kSummed];
-    std::stable_partition(axes_.begin(), axes_.end(), [](const Axis& axis) { return axis.is_summed; });
+    axes_.insert(axes_.end(), kept.begin(), kept.end());
   }
 
   Tile tile(int64_t number) const {
@@ -107,7 +108,6 @@ class Grid {
     int64_t count;
     int64_t strides[kTensors];
     int level;  // 0 for the columns, 1 for the rows
-    bool is_summed;
   };
 
   void move(Tile& tile, const Axis& axis, int64_t steps, int64_t index) const {
