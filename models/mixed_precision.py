@@ -22,6 +22,7 @@ REWORDED = {
     "What is breakfast in Velmoria?": "They eat pickled plums on rye.",
     "What bird does the flag of Velmoria show?": "A silver heron is on the flag.",
 }
+STARTS = 8
 
 Loss = Callable[[torch.nn.Module, torch.dtype], torch.Tensor]
 
@@ -85,19 +86,25 @@ def language(example: Any, folder: Path) -> bool:
         example.make_net(),
         lambda net, _: functional.cross_entropy(net(tokens)[0, :-1], tokens[0, 1:]),
     )
-    step = pg.export_training_graph(forward, "next-token", "adamw", lora=example.ADAPTED, precision="mixed")
-    trainer, held_out = (
-        pg.Trainer(step, learning_rate=example.LEARNING_RATE),
-        example.lessons(tokenizer, REWORDED),
-    )
-    before = trainer.evaluate(held_out).loss
-    for _ in range(example.STEPS):
-        trainer.step(example.lessons(tokenizer))
-    mixed = trainer.evaluate(held_out).loss
-    trainer.load_state(folder / "adapters.safetensors")
-    plain = trainer.evaluate(held_out).loss
-    print(f"held-out loss: {before:.4f} at the start, {mixed:.4f} mixed, {plain:.4f} in float32")
-    return is_near and before - mixed >= 0.99 * (before - plain) > 0
+    step = pg.export_training_graph(forward, "next-token", "adamw", lora=example.ADAPTED)
+    lessons, held_out = example.lessons(tokenizer), example.lessons(tokenizer, REWORDED)
+
+    def mean_loss(precision: str) -> float:
+        """One run tells little: moving its first adapters by 0.5% moves its result by 1%."""
+        trainer = pg.Trainer(step, learning_rate=example.LEARNING_RATE, precision=precision)
+        first, losses = trainer.state(), []
+        for random in map(np.random.default_rng, range(STARTS)):
+            drawn = {name: random.permuted(x) for name, x in first.items() if x.ndim}
+            trainer.load_state(first | drawn)
+            for _ in range(example.STEPS):
+                trainer.step(lessons)
+            losses.append(trainer.evaluate(held_out).loss)
+        print(f"held-out loss, {precision}: {np.mean(losses):.4f}, the mean of {np.round(losses, 3)}")
+        return float(np.mean(losses))
+
+    before = pg.Trainer(step).evaluate(held_out).loss
+    print(f"held-out loss at the start: {before:.4f}")
+    return before - mean_loss("mixed") >= 0.99 * (before - mean_loss("float32")) > 0 and is_near
 
 
 def main() -> int:
