@@ -22,7 +22,7 @@ import torch
 from benchmarks.environments import AVX2_CAP
 from benchmarks.step import files, report
 from benchmarks.step.nets import KINDS, NETS
-from benchmarks.step.racing import ROOT, Worker, best_of_pytorch
+from benchmarks.step.racing import ROOT, Worker, best_of_pytorch, first_results
 from benchmarks.step.workers import COMMAND, EVALUATE, FIT, ONNXRUNTIME, OURS, PREDICT, Contender
 
 EARLIER = "the earlier release"
@@ -54,9 +54,11 @@ def measure(folder: Path, flops: float, threads: int, options: argparse.Namespac
     net, settings = NETS[folder.name], AVX2_CAP if options.avx2 else {}
     size, is_mixed = options.batch or net.batch_shape[0], options.precision == "mixed"
     ours = Contender(OURS, str(folder), net.call, size, threads, options.provider, is_mixed=is_mixed)
+    ours = replace(ours, epochs=net.epochs)
     mine = {"": Worker(ours, settings)}
     if options.recompute:
         mine[f", {files.RECOMPUTING}"] = Worker(replace(ours, graph=files.RECOMPUTING), settings)
+    first_results(list(mine.values()))
     if options.beside:
         earlier = replace(ours, folder=str(earlier_folder(folder, options.beside)), is_mixed=False)
         peers = {"": Worker(earlier, settings, options.beside)}
@@ -69,7 +71,7 @@ def measure(folder: Path, flops: float, threads: int, options: argparse.Namespac
     is_random = net.call in (FIT, COMMAND) or any(
         node.op_type in ("Dropout", "Bernoulli") or "Random" in node.op_type for node in _nodes(folder)
     )
-    results = [worker.first_result for worker in workers]
+    results = first_results(workers)
     if not np.allclose(results, results[-1], rtol=0.15 if is_random else 2e-2 if is_mixed else 1e-3):
         sys.exit(f"{folder.name}: the first results disagree: {results}")
     for _ in range(options.rounds):

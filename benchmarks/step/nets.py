@@ -128,6 +128,7 @@ class Net:
     export: Mapping[str, Any] = field(default_factory=dict)
     call: str = STEP
     batches: int = 1
+    epochs: int = 1
     head: str = ""  # the one layer that trains
     takes_tokens: bool = False
 
@@ -203,7 +204,7 @@ NETS = {
     "LeNet-command": Net(OTHER, _lenet, (64, 1, 28, 28), call=COMMAND, batches=300),
     "Embedding": _text(Bag, (256, 20)),
     "ResNet-18-batch-1": Net(OTHER, _torchvision("resnet18"), (1, 3, 224, 224)),
-    "ResNet-18-head": Net(OTHER, _torchvision("resnet18"), _SMALL, call=FIT, batches=4, head="fc"),
+    "ResNet-18-head": Net(OTHER, _torchvision("resnet18"), _SMALL, call=FIT, batches=4, epochs=3, head="fc"),
     "MobileNetV2-predict": Net(OTHER, _torchvision("mobilenet_v2"), (8, 3, 224, 224), call=PREDICT),
     "ResNet-18-evaluate": Net(OTHER, _torchvision("resnet18"), _SMALL, call=EVALUATE, batches=4),
     "DeBERTa": _text(_encoder("DebertaV2Model", intermediate_size=1536, **_DISENTANGLED), (4, 256)),

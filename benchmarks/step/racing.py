@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import statistics
 import subprocess
@@ -35,8 +36,12 @@ class Worker:
             text=True,
         )
         self.turns: list[float] = []
-        self.first_result = self._answer()
         self.rival_megabytes = float("inf")
+
+    @functools.cached_property
+    def first_result(self) -> float:
+        """Waits until the process is ready. Workers start side by side, but none may during a turn."""
+        return self._answer()
 
     def _answer(self) -> float:
         assert self.process.stdout is not None
@@ -65,14 +70,20 @@ def best_of_pytorch(ours: Contender, has_layouts: bool, settings: Mapping[str, s
         for is_last in (False, True)[: 1 + has_layouts]
         for is_mixed in (False, True)[: 1 + bool(ours.is_mixed and has_bfloat16)]
     ]
-    tuned, *slower = _ranked([Worker(each, {**settings, **ALLOCATOR}).take_turn() for each in tried])
+    tuned, *slower = _ranked([Worker(each, {**settings, **ALLOCATOR}) for each in tried])
+    usual = Worker(tuned.contender, settings)
     for worker in slower:
         worker.finish()
-    best, rival = _ranked([tuned, Worker(tuned.contender, settings).take_turn()])
+    best, rival = _ranked([tuned, usual])
     best.rival_megabytes = rival.finish()
     best.turns.clear()  # The turn that won is a lucky one.
     return best
 
 
 def _ranked(workers: Sequence[Worker]) -> list[Worker]:
-    return sorted(workers, key=Worker.seconds)
+    first_results(workers)
+    return sorted(workers, key=lambda worker: (worker if worker.turns else worker.take_turn()).seconds())
+
+
+def first_results(workers: Sequence[Worker]) -> list[float]:
+    return [worker.first_result for worker in workers]

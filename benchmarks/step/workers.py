@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import resource
 import subprocess
@@ -42,6 +43,7 @@ class Contender:
     graph: str = "step"
     is_mixed: bool = False
     is_channels_last: bool = False
+    epochs: int = 1
 
     def as_argument(self) -> str:
         return json.dumps(asdict(self))
@@ -58,10 +60,12 @@ def ours(contender: Contender) -> Callable[[Data], Job]:
         options |= {"precision": "mixed"} if contender.is_mixed else {}
         graph, size = contender.path(f"{contender.graph}.onnx"), contender.batch_size
         trainer = Trainer(graph, learning_rate=LEARNING_RATE, threads=contender.threads, **options)
+        # The samples change places, so that no `fit` finds the frozen part's results from the one before.
+        orders = itertools.cycle([data, {name: array[::-1] for name, array in data.items()}])
         return {
             STEP: lambda: trainer.step(data),
-            FIT: lambda: trainer.fit(data, 1, size)[0],
-            EVALUATE: lambda: trainer.evaluate(data, size)["loss"],
+            FIT: lambda: trainer.fit(next(orders), contender.epochs, size)[0],
+            EVALUATE: lambda: trainer.evaluate(data, size).loss,
             PREDICT: lambda: _checksum(*trainer.predict(data).values()),
         }[contender.call]
 
@@ -123,9 +127,13 @@ def pytorch(contender: Contender) -> Callable[[Data], Job]:
             return loss.item()
 
         # Indexing a tensor is far faster than a DataLoader.
-        def fit() -> float:
+        def epoch() -> float:
             batches = torch.randperm(len(inputs)).split(contender.batch_size)
             return float(np.mean([step(inputs[rows], labels[rows]) for rows in batches]))
+
+        def fit() -> float:
+            first, *_ = (epoch() for _ in range(contender.epochs))
+            return first
 
         @torch.inference_mode()
         def evaluate() -> float:
