@@ -21,6 +21,7 @@ from onnx_poolgrad.graph.facts import static_shape
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
 from onnx_poolgrad.io.models.mapping import MappedTensor
+from onnx_poolgrad.rewrites.backends import passes
 from onnx_poolgrad.rewrites.backends.backend import Compilation
 from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM
 from onnx_poolgrad.runtime.opening import runtime_message, to_array, to_buffer
@@ -98,7 +99,7 @@ class Session:
         # Any other back end compiles it when it opens a session.
         if not isinstance(placement, Placement) or placement.backend.has_kernels:
             with quietly(), without_collection():  # Export gave the warnings.
-                Compilation(part, CUSTOM).run([*CUSTOM.reading, *CUSTOM.passes])
+                Compilation(part, CUSTOM).run([*CUSTOM.reading, passes.recognise_layers, *CUSTOM.passes])
         return cls(part, fed, placement)
 
     def run(self, state: Buffers, data: _Data, passing: Buffers | None = None) -> Buffers:

@@ -21,6 +21,7 @@ from onnx_poolgrad.rewrites.fuse.epilogues import part_residual_masks
 from onnx_poolgrad.rewrites.lower import devices, engine_forms
 from onnx_poolgrad.rewrites.memory import precision, recomputing
 from onnx_poolgrad.rewrites.read import blockers, reading, training_nodes
+from onnx_poolgrad.rewrites.recognise import layers
 
 
 def read(job: Compilation) -> None:
@@ -36,6 +37,11 @@ def read_pools(job: Compilation) -> None:
 def convert_nodes(job: Compilation) -> None:
     must_be_standard = job.backend.is_standard and refuse_unknown_nodes in job.backend.passes
     training_nodes.convert_nodes(job.model, job.refusals, job.spared, must_be_standard)
+
+
+def recognise_layers(job: Compilation) -> None:
+    """For a net that only runs forward. Export does this before it differentiates."""
+    layers.recognise_layers(job.model, kept=(), wrt=(), has_kernels=job.backend.has_kernels)
 
 
 def remove_unused(job: Compilation) -> None:

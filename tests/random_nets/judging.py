@@ -1,4 +1,4 @@
-"""Compares a net's step graphs and inference model with PyTorch in float64."""
+"""Compares a net's step graphs, inference model and predictions with PyTorch in float64."""
 
 import copy
 import warnings
@@ -72,12 +72,11 @@ def check_case(case, folder):
     for target in ("standard", "custom"):
         with warnings.catch_warnings(action="ignore", category=pg.PoolGradWarning):
             step = pg.export_training_graph(case.model, case.loss, target=target, **options)
-        got = run_model(step, feeds) | inferred(step, inputs, folder)
-        found = errors({name: got[name] for name in exact}, exact)
-        wrong = {name: float(error) for name, error in found.items() if not error <= limits[name]}
-        assert not wrong, f"{case.description}, {target} target: {wrong}"
-
-
-def inferred(step, inputs, folder):
-    pg.Trainer(step, threads=1).save(folder / "model.onnx", inference=True)
-    return run_model(onnx.load(folder / "model.onnx"), inputs, library=False)
+        trainer = pg.Trainer(step, threads=1)
+        trainer.save(folder / "model.onnx", inference=True)
+        inferred = run_model(onnx.load(folder / "model.onnx"), inputs, library=False)
+        stepped = run_model(step, feeds)
+        for call, forward in (("inference model", inferred), ("predict", trainer.predict(inputs))):
+            found = errors({name: (stepped | forward)[name] for name in exact}, exact)
+            wrong = {name: float(error) for name, error in found.items() if not error <= limits[name]}
+            assert not wrong, f"{case.description}, {target} target, {call}: {wrong}"
