@@ -15,7 +15,7 @@ void add_block(const float* block, int64_t lines, int64_t width, const float* or
   for (const float* line = block + width; line != block + lines * width; line += width) {
     for_each_vector({0, width}, [&](auto at) POOLGRAD_INLINED {
       const WholeVector padded{at.offset};
-      const Floats distance = at.inside(at.load(line) - padded.load(near));
+      const Floats distance = at.inside(load_ahead(at, line) - padded.load(near));
       padded.store(near_sums, padded.load(near_sums) + distance);
       padded.store(near_squares, multiply_add(distance, distance, padded.load(near_squares)));
     });
@@ -40,9 +40,10 @@ void measure(const Problem& problem, const Lines& lines, const Call& call, const
   lines.repeat(origin, problem.channels);
 
   const Totals totals(lines.chunks.tasks, lines.width);
-  call.parallel(lines.chunks.tasks, [&](int64_t task) {
+  call.parallel(lines.chunks.tasks, [&](int64_t turn) {
+    const int64_t task = lines.backwards(turn);
     totals.start(task);
-    for (Range left = lines.chunk(image, lines.backwards(task)); length(left) > 0;) {
+    for (Range left = lines.chunk(image, task); length(left) > 0;) {
       const int64_t width = min(lines.width, length(left)), count = min(kLinesInBlock, length(left) / width);
       add_block(tensors.x + left.begin, count, width, origin, totals.first(task), totals.second(task));
       left.begin += count * width;
@@ -78,7 +79,7 @@ POOLGRAD_NOINLINE void write_chunk(Curve curve, Affine affine, Keeper keeper, co
     float* const y = tensors.y + start;
     for_each_vector({0, min(lines.width, chunk.end - start)}, [&](auto at) POOLGRAD_INLINED {
       const Floats centred = affine.centred(at, x), normalised = affine.argument(at, centred);
-      const Floats argument = addend ? normalised + at.load(addend) : normalised,
+      const Floats argument = addend ? normalised + load_ahead(at, addend) : normalised,
                    value = curve.value(argument);
       if (kept) keeper.store(at, kept, centred, argument);
       streaming ? stream(y + at.offset, value) : at.store(y, value);

@@ -32,12 +32,16 @@ POOLGRAD_NOINLINE void sum_block(Curve curve, Affine affine, const Problem& prob
     for_each_vector({0, min(width, block.end - start)}, [&](auto at) POOLGRAD_INLINED {
       const WholeVector padded{at.offset};
       const Floats centred = affine.centred(at, x);
-      const Floats judged = is_marked ? side_of(centred) : y ? at.load(y) : affine.argument(at, centred);
-      const Floats gradient = at.inside(curve.gradient(judged, at.load(dy)));
+      const Floats judged = is_marked ? side_of(centred)
+                            : y       ? load_ahead(at, y)
+                                      : affine.argument(at, centred);
+      const Floats gradient = at.inside(curve.gradient(judged, load_ahead(at, dy)));
       padded.store(gradients, padded.load(gradients) + gradient);
       padded.store(moments, multiply_add(gradient, centred, padded.load(moments)));
       if (kept) at.store(kept, gradient);
-      if (dx) at.store(dx, multiply_add(gradient, at.load(affine.gain), addend ? at.load(addend) : Floats{}));
+      if (dx)
+        at.store(dx,
+                 multiply_add(gradient, at.load(affine.gain), addend ? load_ahead(at, addend) : Floats{}));
     });
   }
 }
@@ -53,10 +57,10 @@ POOLGRAD_NOINLINE void write_chunk(Curve curve, Affine affine, const float* sour
     for_each_vector({0, min(width, chunk.end - start)}, [&](auto at) POOLGRAD_INLINED {
       const Floats centred = affine.centred(at, x);
       const Floats gradient =
-          curve.gradient(x.kept ? side_of(centred) : affine.argument(at, centred), at.load(given));
+          curve.gradient(x.kept ? side_of(centred) : affine.argument(at, centred), load_ahead(at, given));
       const Floats correction = multiply_add(centred, at.load(slopes), at.load(offsets));
       const Floats value = multiply_add(gradient, at.load(affine.gain), correction);
-      at.store(dx, addend ? value + at.load(addend) : value);
+      at.store(dx, addend ? value + load_ahead(at, addend) : value);
     });
   }
 }
@@ -90,10 +94,11 @@ void pass_back(const Problem& problem, const Lines& lines, const Call& call, int
   const Arrays<float> tables(3, lines.width, false), corrections(2, lines.width, false);
   const Affine affine(problem, lines, tensors, image, tables);
   const Totals totals(lines.chunks.tasks, lines.width);
-  call.parallel(lines.chunks.tasks, [&](int64_t task) {
+  call.parallel(lines.chunks.tasks, [&](int64_t turn) {
+    const int64_t task = lines.backwards(turn);
     totals.start(task);
     const Arrays<float> sums(2, lines.width);
-    const Range chunk = lines.chunk(image, lines.backwards(task));
+    const Range chunk = lines.chunk(image, task);
     for (int64_t start = chunk.begin; start < chunk.end; start += kLinesInBlock * lines.width) {
       const Range block = {start, min(chunk.end, start + kLinesInBlock * lines.width)};
       with_curve(problem.function,

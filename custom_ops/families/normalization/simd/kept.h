@@ -18,8 +18,8 @@ struct Source {
   POOLGRAD_INLINED Source(const Tensors& tensors, int64_t start)
       : x(from(tensors.x, start)), kept(from(tensors.kept, start)) {}
 
-  template <class At, class Mean>
-  POOLGRAD_INLINED Floats centred(At at, Mean mean) const {
+  template <class At>
+  POOLGRAD_INLINED Floats centred(At at, float mean) const {
     return kept ? at.load(kept) : at.load(x) - mean;
   }
 

@@ -16,7 +16,8 @@ struct Lines {
         leaves_cache(problem.images * size * kSize<float> >= tuning.stream_bytes),
         shares_images(problem.images > 1 && size * kSize<float> <= 2 * tuning.block_bytes),
         images(split_for_totals(problem.images, 1, shares_images ? problem.images * size * 8 : 0, tuning)),
-        chunks(split_for_totals(ceil_div(size, width), 32, shares_images ? 0 : size * 8, tuning)) {}
+        chunks(split_for_totals(ceil_div(size, width), 32, shares_images ? 0 : size * 8, tuning)),
+        cores(min(tuning.cores, chunks.tasks)) {}
 
   static int64_t cells_in_line(const Problem& problem) {
     constexpr int64_t kLeastWidth = 128, kMostWidth = 1024, kLeastLines = 16;
@@ -34,8 +35,12 @@ struct Lines {
     return {image * size + lines.begin * width, image * size + min(size, lines.end * width)};
   }
 
-  // The first pass starts at the end, which the node before has left in the cache.
-  int64_t backwards(int64_t task) const { return chunks.tasks - 1 - task; }
+  // onnxruntime gives each core a stretch of the tasks. In the first pass a core starts at the end of its
+  // own, which the node before has left in its cache.
+  int64_t backwards(int64_t task) const {
+    const int64_t each = chunks.tasks / cores, core = min(task / each, cores - 1);
+    return core * each + (core + 1 < cores ? (core + 1) * each : chunks.tasks) - 1 - task;
+  }
 
   // Fills a line from its first cell.
   void repeat(float* line, int64_t channels) const {
@@ -47,7 +52,15 @@ struct Lines {
   int64_t size, width;  // elements of an image and of a line
   bool leaves_cache, shares_images;
   Split images, chunks;
+  int64_t cores;
 };
+
+// Also prefetches a page further along the tensor, since these loops outrun the CPU's own prefetching.
+template <class At, class E>
+POOLGRAD_INLINE Floats load_ahead(At at, const E* tensor) {
+  prefetch(tensor, at.offset + 4096 / kSize<E>);
+  return at.load(tensor);
+}
 
 // Takes a line of X to the activation's argument. Both directions use it, and so get the same bits.
 struct Affine {
@@ -69,7 +82,7 @@ struct Affine {
 
   template <class At>
   POOLGRAD_INLINED Floats centred(At at, Source line) const {
-    return line.centred(at, at.load(mean));
+    return line.kept ? load_ahead(at, line.kept) : load_ahead(at, line.x) - at.load(mean);
   }
 
   template <class At>
