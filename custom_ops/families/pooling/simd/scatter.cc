@@ -190,15 +190,18 @@ class ScatterByIndices final : public Kernel {
       : Kernel(job),
         x_plane_(job.x_plane * job.cell),
         y_plane_(job.y_plane * job.cell),
-        group_(min(job.planes, max(1, job.tile_cells / x_plane_))),
-        never_buffered_(std::is_same_v<T, F> && x_plane_ > kLargestBuffered * job.tile_cells),
-        in_place_(never_buffered_ || (std::is_same_v<T, F> && !job.streams)),
-        sparse_(!std::is_same_v<T, F> && job.x_plane >= kCellsForSparse * job.y_plane) {
+        sparse_(job.x_plane >= kCellsForSparse * job.y_plane),
+        in_place_(std::is_same_v<T, F> &&
+                  (sparse_ || !job.streams || x_plane_ > kLargestBuffered * job.tile_cells)) {
+    // Then it is nearly all clearing, which the C library does faster in long stretches.
+    const int64_t tiles = sparse_ && in_place_ ? kLargestBuffered / 2 : 1;
+    group_ = min(job.planes, max(1, tiles * job.tile_cells / x_plane_));
     units_ = ceil_div(job.planes, group_);
-    sums_ = reserve<F>(never_buffered_ ? 0 : group_ * x_plane_);
-    dy_ = reserve<F>(sparse_ ? group_ * y_plane_ : kChunk);
-    narrow_ = reserve<T>(sparse_ ? group_ * y_plane_ : 0);
-    buffer_ = reserve<T>(sparse_ ? group_ * x_plane_ : 0);
+    const int64_t sparse_planes = sparse_ && !in_place_ ? group_ : 0;
+    sums_ = reserve<F>(in_place_ ? 0 : group_ * x_plane_);
+    dy_ = reserve<F>(max(kChunk, sparse_planes * y_plane_));
+    narrow_ = reserve<T>(sparse_planes * y_plane_);
+    buffer_ = reserve<T>(sparse_planes * x_plane_);
   }
 
   bool run_units(const Tensors& tensors, Range units, void* scratch) const override {
@@ -233,8 +236,8 @@ class ScatterByIndices final : public Kernel {
   }
 
  private:
-  int64_t x_plane_, y_plane_, group_;
-  bool never_buffered_, in_place_, sparse_;
+  int64_t x_plane_, y_plane_, group_ = 1;
+  bool sparse_, in_place_;
   Slot<F> sums_, dy_;
   Slot<T> narrow_, buffer_;
 };
