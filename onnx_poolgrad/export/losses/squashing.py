@@ -22,7 +22,7 @@ from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import dims_of, reduced_axes
 from onnx_poolgrad.graph.matching import ANY, SCALED, factor_of, op
-from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of
+from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of, subgraphs
 
 _MOVING = traits.MOVING - {"GatherElements", "GatherND"}
 """The axis of classes cannot be followed through those two."""
@@ -65,7 +65,11 @@ def find_squashing(value: ir.Value) -> Squashing | None:
 
 def _find(value: ir.Value, depth: int) -> Squashing | None:
     value = bare(value)
-    if (node := value.producer()) is None or not node.inputs or node.inputs[0] is None or not depth:
+    if (node := value.producer()) is None or not depth:
+        return None
+    if subgraphs(node):
+        return _from_bodies(value, node, depth - 1)
+    if not node.inputs or node.inputs[0] is None:
         return None
     if found := _squashed_here(value, node, node.inputs[0], depth - 1):
         return found
@@ -242,6 +246,34 @@ def _mixed(value: ir.Value, node: ir.Node, depth: int) -> Squashing | None:
         axis_after(node, value, axes),
         factor * combine([parts[x].ceiling for x in inputs]),
     )
+
+
+def _from_bodies(value: ir.Value, node: ir.Node, depth: int) -> Squashing | None:
+    """The result of an If, a Loop or a Scan, whose inner logits cannot be read from outside."""
+
+    def refuse(b: Builder, as_odds: bool) -> ir.Value:
+        raise UnsupportedError(
+            f"{describe(node)} does not give {value.name!r} as probabilities of one kind, nor as logits; "
+            "export the net without its last softmax or sigmoid"
+        )
+
+    def axis_outside(x: ir.Value, axis: int | None) -> int | None:
+        stacked = len(dims_of(value)) - len(dims_of(x))
+        is_followed = stacked == 0 or (stacked == 1 and not any(attributes(node).get("scan_output_axes", ())))
+        return axis + stacked if axis is not None and is_followed else None
+
+    # A Loop's body gives its condition first.
+    results = [body.outputs[(value.index() or 0) + (node.op_type == "Loop")] for body in subgraphs(node)]
+    parts = {x: part for x in results if (part := _find(x, depth)) and _counts(part)}
+    if not parts:
+        return None
+    kinds = {(part.is_softmax, part.is_log, axis_outside(x, part.axis)) for x, part in parts.items()}
+    is_softmax, is_log, axis = next(iter(kinds))
+    if len(parts) < len(results) or len(kinds) > 1 or (is_log and axis is None):
+        return Squashing((value,), refuse, ceiling=math.nan)
+    if is_log and axis is not None:
+        return _softmax(value, value, [axis], is_log=True)
+    return _from_probabilities(value, is_softmax, axis, max(part.ceiling for part in parts.values()))
 
 
 def _from_probabilities(

@@ -188,3 +188,40 @@ def test_a_new_last_layer_goes_in_front_of_the_squashing(ending):
 def test_a_squashing_that_does_not_suit_the_loss_is_refused(ending, options, complaint):
     with pytest.raises(pg.PoolGradError, match=complaint):
         export(net(ending), **options)
+
+
+def branching(one, other):
+    return net(
+        "s = ReduceSum<keepdims = 0>(x) c = Greater(s, half) y = If(c) <"
+        f"then_branch = t () => (float[n, 4] a) {{ a = {one}(z) }}, "
+        f"else_branch = e () => (float[n, 4] b) {{ m = Neg(z) b = {other}(m) }}>"
+    )
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Sigmoid"])
+def test_both_branches_of_an_if_squash(op, sign):
+    x, step = sign * np.abs(normal(5, 3)), branching(op, op)
+    if op == "Sigmoid":
+        assert_loss(export(step, "bce"), {"x": x, "target": TARGET}, lambda z: binary(sign * z))
+    else:
+        assert_loss(export(step), {"x": x, "labels": LABELS}, lambda z: entropy(sign * z))
+
+
+@pytest.mark.parametrize("other", ["Identity", "Sigmoid", "LogSoftmax"])
+def test_branches_that_squash_differently_are_refused(other):
+    with pytest.raises(pg.UnsupportedError, match="without its last softmax"):
+        export(branching("Softmax", other))
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "y = Scan(z) <num_scan_inputs = 1, body = b (float[4] row) => (float[4] p) { p = Softmax(row) }>",
+        'h = Shape<end = 1>(z) k = Squeeze(h) y = Loop(k, "") <body = b (int64 i, bool c) => '
+        "(bool d, float[4] p) { d = Identity(c) row = Gather(z, i) p = Softmax(row) }>",
+    ],
+    ids=["Scan", "Loop"],
+)
+def test_a_loop_squashes_each_row(loop):
+    assert_loss(export(net(loop)), {"x": normal(5, 3), "labels": LABELS}, entropy)
