@@ -52,21 +52,27 @@ def peak_rate() -> float:
 
 def measure(folder: Path, flops: float, threads: int, options: argparse.Namespace) -> Iterator[report.Result]:
     net, settings = NETS[folder.name], AVX2_CAP if options.avx2 else {}
-    size, is_mixed = options.batch or net.batch_shape[0], options.precision == "mixed"
-    ours = Contender(OURS, str(folder), net.call, size, threads, options.provider, is_mixed=is_mixed)
-    ours = replace(ours, epochs=net.epochs)
-    mine = {"": Worker(ours, settings)}
-    if options.recompute:
-        mine[f", {files.RECOMPUTING}"] = Worker(replace(ours, graph=files.RECOMPUTING), settings)
+    size, has_layouts = options.batch or net.batch_shape[0], len(net.batch_shape) > 3
+    ours = Contender(OURS, str(folder), net.call, size, threads, options.provider, epochs=net.epochs)
+    variants = {
+        "" if x == "float32" else f", {x}": replace(ours, is_mixed=x == "mixed") for x in options.precision
+    }
+    for label, contender in list(variants.items()) if options.recompute else ():
+        variants[f"{label}, {files.RECOMPUTING}"] = replace(contender, graph=files.RECOMPUTING)
+    mine = {label: Worker(contender, settings) for label, contender in variants.items()}
     first_results(list(mine.values()))
+    is_mixed = "mixed" in options.precision
     if options.beside:
-        earlier = replace(ours, folder=str(earlier_folder(folder, options.beside)), is_mixed=False)
-        peers = {"": Worker(earlier, settings, options.beside)}
+        earlier = replace(ours, folder=str(earlier_folder(folder, options.beside)))
+        peers = {"": [Worker(earlier, settings, options.beside)]}
     else:
-        peers = {"": best_of_pytorch(ours, len(net.batch_shape) > 3, settings)}
+        # Without instructions for bfloat16, PyTorch is many times slower in it.
+        has_bfloat16 = options.provider or (not options.avx2 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        types = [ours, replace(ours, is_mixed=True)][: 1 + bool(is_mixed and has_bfloat16)]
+        peers = {"": [best_of_pytorch(contender, has_layouts, settings) for contender in types]}
         if net.call in (EVALUATE, PREDICT):
-            peers[f", beside {ONNXRUNTIME}"] = Worker(replace(ours, side=ONNXRUNTIME), settings)
-    workers = [*mine.values(), *peers.values()]
+            peers[f", beside {ONNXRUNTIME}"] = [Worker(replace(ours, side=ONNXRUNTIME), settings)]
+    workers = [*mine.values(), *itertools.chain(*peers.values())]
     # The sides draw different masks for dropout, and shuffle differently.
     is_random = net.call in (FIT, COMMAND) or any(
         node.op_type in ("Dropout", "Bernoulli") or "Random" in node.op_type for node in _nodes(folder)
@@ -78,7 +84,8 @@ def measure(folder: Path, flops: float, threads: int, options: argparse.Namespac
         for worker in workers:
             worker.take_turn()
     peaks = {worker: worker.finish() for worker in workers}
-    for (our_label, own), (peer_label, peer) in itertools.product(mine.items(), peers.items()):
+    for (our_label, own), (peer_label, rivals) in itertools.product(mine.items(), peers.items()):
+        peer = min((x for x in rivals if x.contender.is_mixed <= own.contender.is_mixed), key=Worker.seconds)
         yield report.Result(
             folder.name + our_label + peer_label,
             net.kind + our_label + peer_label,
@@ -102,7 +109,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender (default: 5)")
     parser.add_argument("--batch", type=int, metavar="N", help="a batch size in place of each net's own")
     parser.add_argument("--avx2", action="store_true", help="cap both sides to AVX2")
-    parser.add_argument("--precision", choices=["float32", "mixed"], default="float32")
+    parser.add_argument("--precision", nargs="+", choices=["float32", "mixed"], default=["float32"])
     parser.add_argument("--recompute", action="store_true", help="also time the step with recompute=True")
     parser.add_argument("--provider", default="", help="an execution provider; PyTorch then uses CUDA")
     parser.add_argument("--profile", action="store_true", help="print our time by operator")

@@ -12,8 +12,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from benchmarks.environments import ALLOCATOR
 from benchmarks.step.workers import PYTORCH, Contender
 
@@ -62,14 +60,8 @@ class Worker:
 
 
 def best_of_pytorch(ours: Contender, has_layouts: bool, settings: Mapping[str, str]) -> Worker:
-    """The fastest of its layouts and types. It gets its best time and its least memory of both allocators."""
-    # Without instructions for bfloat16 it is many times slower.
-    has_bfloat16 = ours.provider or (not settings and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    tried = [
-        replace(ours, side=PYTORCH, is_channels_last=is_last, is_mixed=is_mixed)
-        for is_last in (False, True)[: 1 + has_layouts]
-        for is_mixed in (False, True)[: 1 + bool(ours.is_mixed and has_bfloat16)]
-    ]
+    """In its faster layout. It gets its best time and its least memory of both allocators."""
+    tried = [replace(ours, side=PYTORCH, is_channels_last=x) for x in (False, True)[: 1 + has_layouts]]
     tuned, *slower = _ranked([Worker(each, {**settings, **ALLOCATOR}) for each in tried])
     usual = Worker(tuned.contender, settings)
     for worker in slower:
