@@ -17,6 +17,7 @@ from benchmarks.step.workers import PYTORCH, Contender
 
 ROOT = Path(__file__).resolve().parents[2]
 SPIN_DOWN_SECONDS = 0.1
+TRIAL_TURNS = 3
 
 
 class Worker:
@@ -73,8 +74,13 @@ def best_of_pytorch(ours: Contender, has_layouts: bool, settings: Mapping[str, s
 
 
 def _ranked(workers: Sequence[Worker]) -> list[Worker]:
+    """By the best of a few turns, since a heap goes on growing, with page faults, after the first step."""
     first_results(workers)
-    return sorted(workers, key=lambda worker: (worker if worker.turns else worker.take_turn()).seconds())
+    for count in range(1, TRIAL_TURNS + 1):
+        for worker in workers:
+            if len(worker.turns) < count:
+                worker.take_turn()
+    return sorted(workers, key=lambda worker: min(worker.turns))
 
 
 def first_results(workers: Sequence[Worker]) -> list[float]:
