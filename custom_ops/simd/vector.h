@@ -338,23 +338,23 @@ POOLGRAD_INLINE void store(T* to, Vec<Wide<T>> value) {
   store_as(to, pack<T>(value));
 }
 
-// load_first and store_first for the half types. AVX2 can mask only pairs of them.
+// load_first and store_first for the narrower types. AVX2 can mask only pairs of halves.
 template <class T>
 POOLGRAD_INLINE Floats load_first(const T* from, int count) {
-  static_assert(sizeof(T) == 2);
+  if constexpr (sizeof(T) == 2) {
 #if POOLGRAD_VECTOR_BYTES == 64 && !defined(POOLGRAD_EMULATE_AVX512)
-  return unpack<T>((Halves)_mm256_maskz_loadu_epi16((1u << count) - 1, from));
+    return unpack<T>((Packed<T>)_mm256_maskz_loadu_epi16((1u << count) - 1, from));
 #elif POOLGRAD_VECTOR_BYTES == 32
-  const auto in_pairs = (__m128i)(Vec<int32_t, 4>{0, 1, 2, 3} < count / 2);
-  const auto pairs = (Halves)_mm_maskload_epi32(reinterpret_cast<const int*>(from), in_pairs);
-  if (count % 2 == 0) return unpack<T>(pairs);
-  const auto is_last = Halves{0, 1, 2, 3, 4, 5, 6, 7} == static_cast<uint16_t>(count - 1);
-  return unpack<T>(is_last ? Halves{} + load_as<uint16_t>(from + count - 1) : pairs);
-#else
+    const auto in_pairs = (__m128i)(Vec<int32_t, 4>{0, 1, 2, 3} < count / 2);
+    const auto pairs = (Halves)_mm_maskload_epi32(reinterpret_cast<const int*>(from), in_pairs);
+    if (count % 2 == 0) return unpack<T>((Packed<T>)pairs);
+    const auto is_last = Halves{0, 1, 2, 3, 4, 5, 6, 7} == static_cast<uint16_t>(count - 1);
+    return unpack<T>((Packed<T>)(is_last ? Halves{} + load_as<uint16_t>(from + count - 1) : pairs));
+#endif
+  }
   Packed<T> packed{};
   std::memcpy(&packed, from, count * sizeof(T));
   return unpack<T>(packed);
-#endif
 }
 
 template <class T>
