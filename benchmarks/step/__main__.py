@@ -77,8 +77,9 @@ def measure(folder: Path, flops: float, threads: int, options: argparse.Namespac
     is_random = net.call in (FIT, COMMAND) or any(
         node.op_type in ("Dropout", "Bernoulli") or "Random" in node.op_type for node in _nodes(folder)
     )
-    results = first_results(workers)
-    if not np.allclose(results, results[-1], rtol=0.15 if is_random else 2e-2 if is_mixed else 1e-3):
+    results, expected = first_results(workers), peers[""][0].first_result
+    tolerances = [0.15 if is_random else 2e-2 if x.contender.is_mixed else 1e-3 for x in workers]
+    if not np.isclose(results, expected, rtol=np.array(tolerances)).all():
         sys.exit(f"{folder.name}: the first results disagree: {results}")
     for _ in range(options.rounds):
         for worker in workers:
