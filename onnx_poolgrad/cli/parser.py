@@ -124,6 +124,12 @@ def _train(parser: ArgumentParser) -> None:
     flag("--data PATH", kinds, required=True)
     flag("--held-out PATH|X", "data to score after each epoch, or a fraction of --data")
 
+    flag = _section(parser, "tables and text")
+    flag("--label COLUMN", "the column to learn; repeat it for several", action="append")
+    flag("--text COLUMN", "a column of text; repeat it for a pair", action="append")
+    flag("--tokenizer PATH", "a folder with tokenizer.json, or that file")
+    flag("--max-length N", "cut each text to this many tokens")
+
     flag = _section(parser, "images", "Each is as last saved, unless given.")
     flag("--image-size N|H,W", "if the graph leaves it open (default: 224)", action="extend")
     flag("--mean X,X,X", "subtracted from values that run from 0 to 1 (default: 0)", action="extend")

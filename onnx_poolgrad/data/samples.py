@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import abc
+import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,16 @@ Batches = Generator[Arrays, None, None]
 _BYTES_CHECKED_AT_ONCE = 2**21
 
 
+class Examples(NamedTuple):
+    """A batch to predict."""
+
+    inputs: Arrays
+    names: Mapping[str, Sequence[Any]]
+    """What tells the user which sample is which, by the title of its column: "row" or "file"."""
+    answers: Array | None = None
+    """If the data has them: the places of the classes, or the targets, as the loss would get them."""
+
+
 class Samples(abc.ABC):
     members: Array
     """The numbers of the samples in use. A held-out part has only some."""
@@ -25,6 +37,8 @@ class Samples(abc.ABC):
     """What training adds to the graph's metadata: how the data was prepared and split."""
     is_augmented = False
     """Whether a sample looks different in each epoch."""
+    lengths: Array | None = None
+    """Each sample's, by its number, if batches are padded. Samples of like length then share a batch."""
 
     @abc.abstractmethod
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
@@ -33,6 +47,17 @@ class Samples(abc.ABC):
     @abc.abstractmethod
     def fingerprints(self) -> Array:
         """A hash of each sample's inputs, by its number."""
+
+    def examples(self, selections: Iterable[Array]) -> Iterator[Examples]:
+        """As `batches`, for samples that were opened to predict."""
+        selections, ahead = itertools.tee(selections)
+        for batch, indices in zip(self.batches(ahead), selections, strict=True):
+            yield Examples(batch, {"row": (indices + 1).tolist()})
+
+    def by_length(self) -> Array:
+        """The members in an order that needs little padding."""
+        members = self.members
+        return members if self.lengths is None else members[np.argsort(self.lengths[members], kind="stable")]
 
     def mixed(self) -> Array:
         """The members in the order by which older checkpoints split them."""

@@ -12,8 +12,8 @@ import numpy as np
 
 from onnx_poolgrad.data.batches import Data
 from onnx_poolgrad.data.fingerprints import hash_bytes, scramble
-from onnx_poolgrad.data.images.folder import ImageFolder
 from onnx_poolgrad.data.samples import Samples
+from onnx_poolgrad.data.stored import StoredData
 from onnx_poolgrad.errors import DataError
 from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.position import Position
@@ -38,12 +38,12 @@ _NONE = np.zeros(0, np.uint64)
 class Part:
     """One side of `hold_out`. Which samples it has is settled once a graph says what a sample is."""
 
-    whole: Data | ImageFolder | Part
+    whole: Data | StoredData | Part
     fraction: float
     is_held_out: bool
 
     @property
-    def root(self) -> Data | ImageFolder:
+    def root(self) -> Data | StoredData:
         return self.whole.root if isinstance(self.whole, Part) else self.whole
 
     def select(self, samples: Samples, metadata: Mapping[str, str]) -> Samples:

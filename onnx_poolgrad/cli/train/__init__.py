@@ -41,8 +41,8 @@ def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitSta
     display = Display(is_shown=ranks.rank == 0)
     data = TrainingData.open(options, output_paths(options))
     trainer, epochs, unfinished = _begin(options, ranks, ranks.gather(found)[0], display.say)
-    if data.is_images:
-        trainer.fit(data.training, 0, options.batch_size)  # Settles the classes for the held-out images.
+    if data.held_out is not None:
+        trainer.fit(data.training, 0, options.batch_size)  # Settles the classes for the held-out data.
     outputs, has_stepped = Outputs(trainer, options, ranks), False
     history = outputs.history
     history.unfinished = unfinished

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.cli.train.data import TrainingData, digest_of
+from onnx_poolgrad.cli.train.data import TrainingData
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
 from onnx_poolgrad.data.images.samples import CLASS_NAMES_KEY
+from onnx_poolgrad.data.stored import digest_of
 from onnx_poolgrad.errors import PoolGradError
 from onnx_poolgrad.format.roles import Roles
 from onnx_poolgrad.graph.nodes import tensor_of

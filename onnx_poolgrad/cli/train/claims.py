@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onnx_poolgrad.cli.locking import locked
 from onnx_poolgrad.cli.replacing import holds_weights, keeping_earlier, stored_metadata
-from onnx_poolgrad.cli.train.data import digest_of
+from onnx_poolgrad.data.stored import digest_of
 from onnx_poolgrad.errors import PoolGradError, UsageError
 from onnx_poolgrad.format.position import Position
 from onnx_poolgrad.io.files import as_path, is_same_file

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from onnx_poolgrad.data.images.files import (
@@ -14,13 +14,16 @@ from onnx_poolgrad.data.images.files import (
     require_pillow,
 )
 from onnx_poolgrad.data.images.preprocessing import checked_options
+from onnx_poolgrad.data.images.samples import ImageSamples
+from onnx_poolgrad.data.samples import Samples
+from onnx_poolgrad.data.stored import Request, StoredData
 from onnx_poolgrad.errors import DataError, FileError, some_names, warn
 from onnx_poolgrad.io.files import AnyPath, as_path, visible_entries
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
-class ImageFolder:
+class ImageFolder(StoredData):
     """Images with a sub-folder for each class, for `Trainer.fit` and `Trainer.evaluate`.
 
     An image is scaled to cover `size`, one number or (height, width), and its middle is cut out. Its values,
@@ -49,6 +52,20 @@ class ImageFolder:
         """A hash of each file's picture."""
         files = [file for files in self.files.values() for file in files]
         return dict(zip(files, image_fingerprints(self.path / file for file in files), strict=True))
+
+    def samples(self, request: Request) -> Samples:
+        return ImageSamples(request.layout, self, request.metadata, request.is_first_training)
+
+    def paths(self) -> Iterable[Path]:
+        return (self.path / name for names in self.files.values() for name in names)
+
+    def content(self) -> object:
+        return sorted((name, self.fingerprints[x]) for name, files in self.files.items() for x in files)
+
+    def would_read(self, new: Path) -> bool:
+        tops = {name.split("/")[0] for names in self.files.values() for name in names}
+        folders = {(self.path / top).resolve() for top in tops}
+        return is_image_name(new.name) and not folders.isdisjoint(new.resolve().parents)
 
 
 def has_class_folders(root: Path) -> bool:

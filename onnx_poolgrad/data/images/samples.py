@@ -8,12 +8,13 @@ import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat
 from onnx_poolgrad.data.images.files import reader_threads
-from onnx_poolgrad.data.images.folder import ImageFolder
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY, Preprocessing
 from onnx_poolgrad.data.samples import Batches, Samples
 from onnx_poolgrad.errors import DataError, FileError, some_names, warn
@@ -29,9 +30,18 @@ _STAND_IN_OFFSETS = np.arange(1, 41) ** 3
 _Reading = list[tuple[int, Future[Array]]]
 
 
+class _Folder(Protocol):
+    path: Path
+    options: dict[str, Any]
+    files: dict[str, list[str]]
+
+    @property
+    def fingerprints(self) -> dict[str, int]: ...
+
+
 class ImageSamples(Samples):
     def __init__(
-        self, layout: DataFormat, folder: ImageFolder, metadata: Mapping[str, str], is_first_training: bool
+        self, layout: DataFormat, folder: _Folder, metadata: Mapping[str, str], is_first_training: bool
     ) -> None:
         self._layout, self._folder, self._root = layout, folder, folder.path
         self._input = _image_input(layout)
@@ -146,7 +156,7 @@ def _numbers(folders: Iterable[str], classes: list[str]) -> dict[str, int]:
 
 
 def _class_names(
-    folder: ImageFolder, recorded: list[str], outputs: int | None, is_first_training: bool
+    folder: _Folder, recorded: list[str], outputs: int | None, is_first_training: bool
 ) -> list[str]:
     """The graph's own, so that a folder which lacks a class does not renumber the others."""
     names = sorted(folder.files)

@@ -1,0 +1,1 @@
+"""Text as tokens: for encoders, and as chats for language models."""

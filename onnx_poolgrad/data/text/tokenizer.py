@@ -1,0 +1,78 @@
+"""A model's tokenizer, as Hugging Face saves it."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from onnx_poolgrad.errors import FileError, needing_extra
+from onnx_poolgrad.io.files import AnyPath, as_path, reading
+
+_NAME = "tokenizer.json"
+
+
+class Tokenizer:
+    """`definition` is the text of tokenizer.json, and `config` the content of tokenizer_config.json."""
+
+    def __init__(self, definition: str, config: dict[str, Any], path: Path | None = None) -> None:
+        with needing_extra("text", "reading text"):
+            import tokenizers
+        self.definition, self.config, self.path = definition, config, path
+        try:
+            self.backend = backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as fault:  # The library raises no narrower kind.
+            raise FileError(f"{path or 'the recorded tokenizer'} is no tokenizer: {fault}") from fault
+        self.special_tokens: dict[str, str] = {
+            name: text
+            for name, token in config.items()
+            if name.endswith("_token")
+            and isinstance(text := token.get("content") if isinstance(token, dict) else token, str)
+        }
+        """By their role, such as eos_token."""
+        padding = self.special_tokens.get("pad_token") or (backend.padding or {}).get("pad_token", "")
+        self.pad_id: int = backend.token_to_id(padding) or 0
+        # The file keeps whatever these were when it was saved.
+        backend.no_padding()
+        backend.no_truncation()
+
+    @classmethod
+    def open(cls, path: AnyPath) -> Tokenizer:
+        """From a folder with tokenizer.json, or that file."""
+        file = as_path(path)
+        file = file / _NAME if file.is_dir() else file
+        config = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            config |= {key: x for key, x in read_settings(file.with_name(name)).items() if x is not None}
+        return cls(read_text(file), config, file)
+
+    def paths(self) -> list[Path]:
+        """The files that decide its tokens."""
+        if self.path is None:
+            return []
+        names = (
+            "special_tokens_map.json",
+            "tokenizer_config.json",
+            "chat_template.jinja",
+            "chat_template.json",
+        )
+        return [self.path, *filter(Path.is_file, map(self.path.with_name, names))]
+
+
+def read_text(path: Path) -> str:
+    with reading(path):
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as fault:
+            raise FileError(f"cannot read {path}: it is not UTF-8 text") from fault
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON object, which is empty if there is no such file."""
+    try:
+        settings = json.loads(read_text(path)) if path.is_file() else {}
+    except ValueError as fault:
+        raise FileError(f"cannot read {path}: it is not JSON ({fault})") from fault
+    if not isinstance(settings, dict):
+        raise FileError(f"cannot read {path}: it holds no JSON object")
+    return settings
