@@ -30,7 +30,7 @@ class DataFormat:
     """The data that a graph takes. Each input is cut along its own batch axis, or else passed whole."""
 
     def __init__(self, inputs: Sequence[ir.Value], objective: Objective) -> None:
-        self._objective = objective
+        self.objective = objective
         self._all_types = {name_of(value): dtype_of(value).numpy() for value in inputs}
         self.optional = [name_of(value) for value in inputs if value.is_initializer()]
         """The inputs that have a default, which data may leave out."""
@@ -47,7 +47,7 @@ class DataFormat:
     @property
     def classes(self) -> int | None:
         """How many a classifier tells apart, if the graph shows it."""
-        node = self._objective.class_loss
+        node = self.objective.class_loss
         count = None if node is None else (fact_of(node.inputs[0]).dims or (None, None))[1]
         return count if isinstance(count, int) else None
 
@@ -92,12 +92,12 @@ class DataFormat:
         return {name: self._array(name, data[name]) for name in self._given(data)}
 
     def check_values(self, arrays: Arrays) -> Arrays:
-        arrays = self._objective.encode_labels(arrays)
+        arrays = self.objective.encode_labels(arrays)
         for name, array in arrays.items():
             if array.dtype != self._all_types[name] and array.dtype.kind not in "biuf":
                 raise self.misfit(f"{name!r} holds {array.dtype}, not numbers")
         arrays = {name: self._whole_numbers(name, array) for name, array in arrays.items()}
-        self._objective.check_labels(arrays)
+        self.objective.check_labels(arrays)
         return arrays
 
     def without_unknown(self, data: Data) -> Data:
@@ -174,7 +174,7 @@ class DataFormat:
             raise DataError(
                 f"the graph takes no data called {_names(lengths)}; its lengths are {_names(absent)}"
             )
-        if stored := unknown & self._objective.model.graph.initializers.keys():
+        if stored := unknown & self.objective.model.graph.initializers.keys():
             raise DataError(
                 f"{_names(stored)} is stored in the graph, so data cannot set it; "
                 "leave it out, or export a model in which that input has no default"

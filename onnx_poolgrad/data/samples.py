@@ -39,6 +39,8 @@ class Samples(abc.ABC):
     """Whether a sample looks different in each epoch."""
     lengths: Array | None = None
     """Each sample's, by its number, if batches are padded. Samples of like length then share a batch."""
+    batch_size = 0
+    """The default, if this kind of data has its own."""
 
     @abc.abstractmethod
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
