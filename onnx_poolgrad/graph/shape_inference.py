@@ -207,6 +207,11 @@ def _infer_classical(node: ir.Node) -> None:
         x = fact_of(optional_input(node, 0))
         keeps_type = node.op_type in ("Binarizer", "Imputer")
         assume(node.outputs[0], Fact(x.dtype if keeps_type else ir.DataType.FLOAT, x.dims))
+    elif node.op_type == "ArrayFeatureExtractor":
+        x, picks = (fact_of(optional_input(node, index)) for index in (0, 1))
+        sizes = [size for size in picks.dims or () if size != 1] or [1]
+        count = sizes[0] if picks.dims is not None and len(sizes) == 1 else None
+        assume(node.outputs[0], Fact(x.dtype, [*(x.dims[:-1] or [1]), count] if x.dims else None))
     elif node.op_type != "ZipMap" and onnx.defs.has(node.op_type, _ML_DOMAIN):
         _ask_onnx(node, onnx.defs.get_schema(node.op_type, _ML_DOMAIN), 1)
 
