@@ -2,7 +2,7 @@
 
 TARGETS = ("custom", "standard", "extensions")
 ENGINES = ("onnxruntime", "webgpu", "openvino", "cuda")
-LOSSES = ("cross-entropy", "next-token", "ctc", "mse", "l1", "huber", "bce", "none")
+LOSSES = ("cross-entropy", "next-token", "ctc", "mse", "l1", "huber", "bce", "contrastive", "none")
 OPTIMIZERS = ("sgd", "adamw")
 SCHEDULES = ("cosine", "linear", "constant")
 PRECISIONS = ("float32", "mixed")

@@ -19,6 +19,8 @@ from onnx_poolgrad.graph.shape_inference import assume, declare, declared, is_ow
 LOSS = "loss"
 LABELS = "labels"
 TARGET = "target"
+PAIRED = "paired_"
+"""Before the name of an input, for the second sample of each pair."""
 
 
 def name_of(value: ir.Value) -> str:

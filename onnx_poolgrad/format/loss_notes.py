@@ -39,6 +39,25 @@ class Probabilities:
             raise DataError(f"{self.name!r} holds {wrong[0]}; bce expects numbers from 0 to 1")
 
 
+@dataclass(frozen=True)
+class NextTokens:
+    """Labels that the graph shifts itself, so that each token is predicted from those before it."""
+
+    KEY: ClassVar[str] = "onnx_poolgrad.next_tokens"
+
+    name: str
+    ignored: int
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The loss is contrastive: a cross-entropy on `scale` times the cosines between the pairs' two sides."""
+
+    KEY: ClassVar[str] = "onnx_poolgrad.pairs"
+
+    scale: float
+
+
 def add_note(model: ir.Model, note: Note) -> None:
     notes = [*read_notes(model.metadata_props, type(note)), note]
     model.metadata_props[note.KEY] = json.dumps([dataclasses.asdict(each) for each in notes])

@@ -61,9 +61,17 @@ class Position:
         return [self.seed, _MASKS, self.steps, rank, *[part] * (part > 0)]
 
 
-def epoch_batches(begun: Position, count: int, size: int, is_fixed: bool) -> Iterator[tuple[Array, Position]]:
+def epoch_batches(
+    begun: Position, count: int, size: int, is_fixed: bool, lengths: Array | None = None
+) -> Iterator[tuple[Array, Position]]:
     """The samples of each batch that is left of the epoch, and the position after it."""
-    order = np.random.default_rng([begun.seed, _SHUFFLING, begun.epochs]).permutation(count)
+    random = np.random.default_rng([begun.seed, _SHUFFLING, begun.epochs])
+    order = random.permutation(count)
+    if lengths is not None:
+        # Whole batches hold samples of like length. The noise gives them other company in every epoch.
+        whole = order[: count - count % size]
+        ranked = whole[np.argsort(lengths[whole] * random.uniform(0.9, 1.1, len(whole)), kind="stable")]
+        whole[:] = random.permutation(ranked.reshape(-1, size)).ravel()
     for start in range(begun.taken_from(count), count, size):
         end = start + size
         # A graph that takes only whole batches sees some of the epoch's first samples twice.

@@ -107,9 +107,10 @@ class Evaluator:
         if isinstance(source, Stream):
             yield from source.batches()
         else:
-            size = self._layout.fixed_batch_size or self._layout.batch_size(wanted, usual)
-            starts = range(0, len(source.members), size)[ranks.rank :: ranks.size]
-            yield from source.batches(source.members[start : start + size] for start in starts)
+            size = self._layout.fixed_batch_size or self._layout.batch_size(wanted, usual or source.batch_size)
+            members = source.by_length()
+            starts = range(0, len(members), size)[ranks.rank :: ranks.size]
+            yield from source.batches(members[start : start + size] for start in starts)
 
     def _add(self, sums: _Totals, state: Buffers, batch: Arrays, factor: float) -> None:
         """All that adds up over batches."""

@@ -89,7 +89,9 @@ class Fitting:
             self._epochs = checked_count("the number of epochs", epochs, 0)
             self._source = source = open_source(data, layout, metadata, size, not begun.steps)
             if isinstance(source, Samples):
-                self._size = layout.batch_size(size, begun.batch_size, ranks.size)
+                self._size = layout.batch_size(size, begun.batch_size or source.batch_size, ranks.size)
+                if source.lengths is not None and self._size != begun.batch_size:
+                    self._begun = begun = begun.at_epoch(begun.epochs)  # The order depends on the size.
             elif source.is_one_shot and epochs > 1:
                 raise UsageError(
                     f"a {type(data).__name__} gives its batches only once, not for {epochs} epochs; "
@@ -144,7 +146,8 @@ class Fitting:
         if not isinstance(samples := self._source, Samples):
             return (yield from self._given(samples, begun))
         members, is_fixed = samples.members, not self._layout.takes_any_batch
-        plan, ahead = itertools.tee(epoch_batches(begun, len(members), self._size, is_fixed))
+        lengths = None if samples.lengths is None else samples.lengths[members]
+        plan, ahead = itertools.tee(epoch_batches(begun, len(members), self._size, is_fixed, lengths))
         selections = (members[self._ranks.shard(indices)] for indices, _ in ahead)
         first = 1 + (self._done if begun is self._begun else 0)
 
@@ -155,7 +158,7 @@ class Fitting:
         def read_with_features(indices: Array) -> Arrays:
             return self._features.added_to(read(indices), indices, read)
 
-        head, may_have_features = None, self._ranks.size == 1 and not samples.is_augmented
+        head, may_have_features = None, self._ranks.size == 1 and not samples.is_augmented and lengths is None
         with contextlib.closing(samples.batches(selections, begun.image_entropy())) as shards:
             for number, (indices, reached) in enumerate(plan, first):
                 with self._ranks.failing_together():

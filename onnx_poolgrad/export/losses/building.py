@@ -15,12 +15,13 @@ from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.export.losses.averaging import label_shares
 from onnx_poolgrad.export.losses.axes import batch_axis, class_axis
 from onnx_poolgrad.export.losses.class_labels import IGNORED_PLACE, ClassLabels, Label, find_class_labels
+from onnx_poolgrad.export.losses.contrastive import contrastive_loss
 from onnx_poolgrad.export.losses.ctc import ALL_FRAMES, add_lengths, ctc_loss, note_labels, shifted
 from onnx_poolgrad.export.losses.options import CROSS_ENTROPIES, WITH_LOGITS, Loss, LossFunction, LossOptions
 from onnx_poolgrad.export.losses.predictions import is_float
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.format.interface import LABELS, TARGET, Interface, name_of, public_dims
-from onnx_poolgrad.format.loss_notes import UNPADDED, Probabilities, add_note
+from onnx_poolgrad.format.loss_notes import UNPADDED, NextTokens, Probabilities, add_note
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, shown_dims
 from onnx_poolgrad.graph.nodes import dtype_of
@@ -68,6 +69,8 @@ class _LossWriter:
                 f"the rank of the output {output.name!r} is unknown; declare its shape in the model"
             )
         b = self._b
+        if loss == "contrastive":
+            return contrastive_loss(b, self._interface, self._data, output)
         if (squashing := find_squashing(output) if loss in WITH_LOGITS else None) is None:
             scores = b.widened(output)
         else:
@@ -130,6 +133,7 @@ class _LossWriter:
         """Moves the labels, since a slice of the logits would be a copy of the step's largest tensor."""
         b, ignored = self._b, self._options.ignored
         given = self._input(output, LABELS, dims[:2])
+        add_note(self._interface.model, NextTokens(name_of(given), ignored))
         labels = shifted(b, given, 1, True, ignored)
         if (mask := _attention_mask(self._data)) is not None:
             labels = _without_padding(b, labels, mask, ignored)

@@ -76,9 +76,9 @@ def find_class_labels(scores: Sequence[ir.Value], count: object) -> list[Label] 
     return None if labels == list(range(len(labels))) else labels
 
 
-def renumber_classes(interface: Interface, scores: ir.Value, old: int, new: int) -> list[ir.Node]:
+def renumber_classes(interface: Interface, scores: Sequence[ir.Value], old: int, new: int) -> list[ir.Node]:
     """Fits the nodes that name the classes to a new last layer, and returns them."""
-    naming = dict(_naming_nodes([scores], old))
+    naming = dict(_naming_nodes(scores, old))
     for node, labels in naming.items() if new != old else ():
         if labels != list(range(old)) or node.op_type in _MAPPERS:
             raise UnsupportedError(

@@ -102,6 +102,8 @@ class LossOptions:
                 raise UsageError(f"unknown loss {loss!r}; choose one of {', '.join(LOSSES)}")
         if self.is_list and (not self._given or "none" in self._given):
             raise UsageError("a list of losses needs at least one, and cannot hold none")
+        if self.is_list and "contrastive" in self._given:
+            raise UsageError("the contrastive loss takes pairs of samples, so it cannot be in a list of losses")
         if self.loss_output is not None and self._given not in ([DEFAULT_LOSS], ["none"]):
             raise UsageError("--loss-output names the model's own loss, so it cannot go with --loss")
         count, named = len(self.losses), len(self.predictions)

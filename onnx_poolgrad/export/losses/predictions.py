@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, UsageError, some_names, warn
 from onnx_poolgrad.export.losses.class_axes import is_layer
+from onnx_poolgrad.export.losses.embeddings import preferred_embedding
 from onnx_poolgrad.export.losses.options import WITH_LABELS, WITH_LOGITS, Loss, LossOptions
 from onnx_poolgrad.export.losses.spelt_out import bare, strip
 from onnx_poolgrad.export.losses.squashing import find_squashing
@@ -119,13 +120,13 @@ def _choose(loss: Loss, candidates: list[ir.Value]) -> ir.Value:
     """The first float output, unless the graph shows that it is not what the loss takes."""
     candidates = [value for value in candidates if value.shape != []] or candidates
     chosen = candidates[0]
-    if len(candidates) == 1:
-        return chosen
+    if len(candidates) == 1 or loss == "contrastive":
+        return preferred_embedding(candidates)
     origins = {value: _origin(value) for value in candidates}
     inner = _feeding_layers(origins)
-    if loss in WITH_LOGITS and not _is_called_scores(chosen):
+    if loss in WITH_LOGITS and not is_called_scores(chosen):
         last = [value for value in candidates if value not in inner and "aux" not in name_of(value).lower()]
-        shown = [value for value in last if _is_called_scores(value) or _is_squashed_for(loss, value)]
+        shown = [value for value in last if is_called_scores(value) or _is_squashed_for(loss, value)]
         if chosen in inner and not shown and not _comes_from_a_layer(origins[chosen]):
             shown = [value for value in last if _comes_from_a_layer(origins[value])]
         rivals = {origins[value] for value in shown}
@@ -158,7 +159,7 @@ def _feeding_layers(origins: dict[ir.Value, ir.Value]) -> set[ir.Value]:
     return {value for value, origin in origins.items() if origin in read}
 
 
-def _is_called_scores(value: ir.Value) -> bool:
+def is_called_scores(value: ir.Value) -> bool:
     return bool(_SCORES_NAME.search(name_of(value)))
 
 
