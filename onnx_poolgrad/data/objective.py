@@ -11,22 +11,25 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import DataError, ModelError
 from onnx_poolgrad.export.batch_axes import batch_of
 from onnx_poolgrad.export.losses.averaging import Averaging, Kind
+from onnx_poolgrad.export.losses.class_axes import last_layers_axis
 from onnx_poolgrad.export.losses.class_labels import ClassLabels
 from onnx_poolgrad.export.losses.ctc import CtcLabels
 from onnx_poolgrad.export.recipe.shares import loss_model
-from onnx_poolgrad.format.interface import name_of
-from onnx_poolgrad.format.loss_notes import UNPADDED, Probabilities, read_notes
+from onnx_poolgrad.format.interface import LABELS, TARGET, name_of
+from onnx_poolgrad.format.loss_notes import UNPADDED, Pairs, Probabilities, read_notes
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.facts import fact_of
+from onnx_poolgrad.graph.facts import dims_of, fact_of
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.matching import look_through, made_by
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
+from onnx_poolgrad.graph.walking import item_inputs, upstream
 from onnx_poolgrad.operators.guards import is_guard
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.sessions import Buffers, Session
 
-_KEEPING_VALUES = traits.VIEWS | {"Cast", "Pad", "Slice", "Transpose"}
+_KEEPING_VALUES = traits.VIEWS | {"Cast", "GatherElements", "Pad", "Slice", "Transpose"}
 
 
 class Objective:
@@ -40,10 +43,29 @@ class Objective:
         self.class_loss = _unsmoothed(self.model, node) if node and node in class_losses else None
         """The loss's node, if the loss is a cross-entropy and nothing more."""
         settle_names(self.model.graph)
-        self._label_ranges = list(map(_label_range, class_losses))
+        self.label_ranges = list(map(_label_range, class_losses))
         self._ctc_labels = read_notes(step.metadata_props, CtcLabels)
         self._class_labels = read_notes(step.metadata_props, ClassLabels)
         self._probabilities = read_notes(step.metadata_props, Probabilities)
+        self.pairs = next(iter(read_notes(step.metadata_props, Pairs)), None)
+        """If the loss is contrastive."""
+
+    @functools.cached_property
+    def is_per_pixel(self) -> bool:
+        """Whether the loss is a cross-entropy whose labels are masks."""
+        return self.class_loss is not None and any(
+            name_of(x) == LABELS and len(dims_of(x)) > 2 for x in self.model.graph.inputs
+        )
+
+    @functools.cached_property
+    def mask_logits(self) -> tuple[ir.Value, int] | None:
+        """If the loss is bce on masks and nothing more, its logits and the axis of their channels."""
+        if [note.name for note in self._probabilities] != [TARGET]:
+            return None
+        values = upstream([self.model.graph.outputs[-1]], item_inputs)
+        (logits,) = required_inputs(next(filter(None, (made_by(y, "Softplus") for y in values))), 1)
+        logits, axis = look_through(logits, ["Neg"]), last_layers_axis(self.model.graph, logits)
+        return (logits, axis or 1) if len(dims_of(logits)) > 3 else None
 
     @property
     def is_mean(self) -> bool:
@@ -68,6 +90,14 @@ class Objective:
         named = (noted for noted in self._class_labels if noted.name in data)
         return {**data, **{noted.name: noted.encode(data[noted.name]) for noted in named}}
 
+    def places(self, name: str, labels: Array) -> Array:
+        """The places among the classes of those of a batch's labels that count."""
+        for noted in self._class_labels:
+            if noted.name == name and not noted.are_strings:
+                return np.nonzero(labels.reshape(-1, 1) == noted.classes)[1]
+        ignored = next(ignored for own, _, ignored in self.label_ranges if own == name)
+        return np.extract(labels != ignored, labels)
+
     def check_labels(self, data: Mapping[str, Array]) -> None:
         """The graph itself would take -1 for the last class."""
         for noted in self._ctc_labels:
@@ -76,7 +106,7 @@ class Objective:
         for note in notes:
             if note.name in data:
                 note.check(data[note.name])
-        for name, classes, ignored in self._label_ranges:
+        for name, classes, ignored in self.label_ranges:
             if name not in data:
                 continue
             if classes == 1:

@@ -28,9 +28,12 @@ from onnx_poolgrad.graph.walking import downstream, item_inputs, upstream
 
 _LOGITS, _LAYER = "logits", "classifier"
 _FEATURES_NAME = re.compile(
-    r"\w*(hidden(_states?)?|embed(ding)?s?|feat(ure)?s?|(pooled|pooler|sequence)_output|pooled)", re.IGNORECASE
+    r"\w*(hidden(_states?)?|embed(ding)?s?|feat(ure)?s?|(pooled|pooler|sequence)_output|pooled)",
+    re.IGNORECASE,
 )
-_NONLINEAR = traits.UNARY - {"Exp", "Identity", "Log", "Neg"} | traits.RECURRENT | {"Clip", "PRelu", "ReduceL2"}
+_NONLINEAR = (
+    traits.UNARY - {"Exp", "Identity", "Log", "Neg"} | traits.RECURRENT | {"Clip", "PRelu", "ReduceL2"}
+)
 _FOR_EACH_TOKEN = ("ctc", "next-token")
 
 
@@ -68,13 +71,19 @@ def add_missing_head(model: ir.Model, options: LossOptions) -> LossOptions:
 
 def _shapes(value: ir.Value) -> list[list[int | str | None]]:
     """As inferred and as declared."""
-    return [dims for dims in (dims_of(value), list(declared(value).dims or ())) if len(dims) == len(dims_of(value))]
+    return [
+        dims
+        for dims in (dims_of(value), list(declared(value).dims or ()))
+        if len(dims) == len(dims_of(value))
+    ]
 
 
 def _features(model: ir.Model, options: LossOptions) -> ir.Value | None:
     if options.loss_output is not None or max(len(options.losses), len(options.predictions)) > 1:
         return None
-    results = find_predictions(model, options) if options.predictions else [*filter(is_float, model.graph.outputs)]
+    results = (
+        find_predictions(model, options) if options.predictions else [*filter(is_float, model.graph.outputs)]
+    )
     heads = (y for y in results if is_called_scores(y) or (last_layers(y) and not _is_called_features(y)))
     if not results or any(heads):
         return None

@@ -18,14 +18,13 @@ from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.recipe import LEARNING_RATE
-from onnx_poolgrad.format.roles import STATE_PREFIX
+from onnx_poolgrad.format.roles import MASTER_SUFFIX, STATE_PREFIX
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 
 OPTIMIZER_KEY = "onnx_poolgrad.optimizer"
 NO_DECAY_KEY = "onnx_poolgrad.no_decay"
-MASTER_SUFFIX = "/float32"
 DEFAULT_LEARNING_RATE = 1e-3
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import onnx
@@ -30,6 +30,7 @@ from onnx_poolgrad.export.losses.predictions import (
     judged_values,
     plain_net,
 )
+from onnx_poolgrad.export.new_head import add_missing_head
 from onnx_poolgrad.export.optimizers import Optimizer, add_optimizer, choose_optimizer, exempt_from_decay
 from onnx_poolgrad.export.patterns import Finder, Patterns, listed
 from onnx_poolgrad.export.precision import widen_half_types, with_default_precision
@@ -110,7 +111,7 @@ def export_training_graph(
     prediction: str | Sequence[str] | None = None,
     loss_weights: Sequence[float] | None = None,
     loss_output: str | None = None,
-    class_weights: Sequence[float] | None = None,
+    class_weights: Sequence[float] | str | None = None,
     ignore_index: int | None = None,
     class_axis: int | None = None,
     label_smoothing: float = 0.0,
@@ -146,7 +147,8 @@ def export_training_graph(
 
     `loss` is a name, a function `f(b, prediction, target)` that builds a scalar, or a list of those, with a
     `prediction` and one of `loss_weights` for each. `loss_output` names the model's own loss instead.
-    `classes` puts a fresh last layer on the net. `lora` gives low-rank adapters to the weights that its globs
+    `classes` puts a fresh last layer on the net, after mean pooling if it has no head.
+    `lora` gives low-rank adapters to the weights that its globs
     match, and trains only those and what `train` names.
 
     Two options settle what a file from PyTorch may leave open. `inference_noise`, "keep" or "off", says
@@ -188,6 +190,8 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     rewrite = with_default_precision(options.rewrite, model, options.backend)
     statistics = storage.split_statistics(model)
     signature.fixed = _open_batch(model, options)
+    if options.classes is not None:
+        options = replace(options, loss=add_missing_head(model, options.loss))
     predictions = find_predictions(model, options.loss)
     inputs, outputs = plain_net(graph, options.loss)
     added, adapted = _add_weights(model, options, predictions, outputs)

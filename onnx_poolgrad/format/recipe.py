@@ -17,8 +17,10 @@ HORIZON = "recipe/horizon"
 RUN_SEED = "recipe/seed"
 BATCH_WEIGHT = "recipe/batch_weight"
 """A factor on the batch's share of an accumulated update."""
+EMA_RATE = "recipe/ema_rate"
+"""1 - ema, which keeps its digits in float32. Only a graph with averages of its weights has it."""
 COUNTS = (ACCUMULATE, SCHEDULE, WARMUP, TOTAL_UPDATES, HORIZON)
-SETTINGS = (LEARNING_RATE, MAX_GRAD_NORM, *COUNTS, RUN_SEED, BATCH_WEIGHT)
+SETTINGS = (LEARNING_RATE, MAX_GRAD_NORM, *COUNTS, RUN_SEED, BATCH_WEIGHT, EMA_RATE)
 
 # Counters: inputs with a `_next`.
 STEPS = "recipe/steps"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.format.interface import name_of
@@ -10,12 +11,34 @@ from onnx_poolgrad.format.recipe import COUNTERS, LEARNING_RATE, SETTINGS, STEPS
 
 SEED = "random_seed"
 STATE_PREFIX = "optimizer/"
+COUNTS_PREFIX = "class_counts/"
+"""Before the name of a loss's labels or target, whose classes are balanced."""
+MASTER_SUFFIX = "/float32"
 OPTIONAL_SUFFIX = "_lengths"
-"""A stored input with such a name, unless it is state, is data that a batch may leave out."""
+
+
+def is_optional(name: str) -> bool:
+    """A stored input with such a name, unless it is state, is data that a batch may leave out."""
+    return name.endswith(OPTIONAL_SUFFIX) or name in ("attention_mask", "position_ids")
 
 
 def accumulator_name(weight: str) -> str:
     return f"{STATE_PREFIX}{weight}/accumulated"
+
+
+def average_name(weight: str) -> str:
+    return f"{STATE_PREFIX}{weight}/average"
+
+
+def shipped_tensor(graph: ir.Graph, name: str) -> ir.TensorProtocol | None:
+    """What inference takes for a stored tensor of a step graph: its average, if it has one."""
+    own, average = graph.initializers[name].const_value, graph.initializers.get(average_name(name))
+    if own is None or average is None or (tensor := average.const_value) is None:
+        return own
+    dtype, shape = own.dtype, ir.Shape(own.shape.numpy())
+    return ir.LazyTensor(
+        lambda: ir.Tensor(np.asarray(tensor.numpy(), dtype.numpy())), dtype, shape, name=name
+    )
 
 
 class Roles:
@@ -35,21 +58,31 @@ class Roles:
         self.has_recipe = STEPS in stored
         self.scalars = [name for name in stored if name in SETTINGS or name in COUNTERS]
         self.accumulators = list(filter(set(stored).__contains__, map(accumulator_name, stored)))
+        self.averages = list(filter(set(stored).__contains__, map(average_name, stored)))
+        self.class_counts = [name for name in stored if name.startswith(COUNTS_PREFIX)]
         self.trained: list[str] = []
         self.moments: list[str] = []
         self.statistics: list[str] = []
         self.frozen: list[str] = []
         self.optional: list[str] = []
         """Data that has a default."""
-        recipe = {*self.scalars, *self.accumulators}
+        recipe = {*self.scalars, *self.accumulators, *self.averages, *self.class_counts}
         for name in (name for name in stored if name not in recipe):
             is_carried = name + NEXT_SUFFIX in outputs
             if name + GRAD_SUFFIX in outputs and (is_carried or not self.has_optimizer):
                 self.trained.append(name)
             elif is_carried:
                 (self.moments if name.startswith(STATE_PREFIX) else self.statistics).append(name)
-            elif name.endswith(OPTIONAL_SUFFIX):
+            elif is_optional(name):
                 self.optional.append(name)
             elif name not in (SEED, self.loss + GRAD_SUFFIX):
                 self.frozen.append(name)
         self.state = [*self.trained, *self.moments, *self.statistics]
+        """What the optimizer and the net move."""
+        self.fed = [*self.state, *self.class_counts]
+        """What the net and its loss must not take for constants."""
+
+    def precise(self, weight: str) -> str:
+        """A half weight's float32 copy, or else the weight."""
+        master = STATE_PREFIX + weight + MASTER_SUFFIX
+        return master if master in self.moments else weight

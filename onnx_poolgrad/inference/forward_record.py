@@ -14,8 +14,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.metadata import decode_model, encode_model, json_entry
+from onnx_poolgrad.format.roles import shipped_tensor
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import model_nodes
 from onnx_poolgrad.graph.tidying import import_used_domains, tidy
@@ -104,7 +106,7 @@ def forward_with_weights(step: ir.Model) -> ForwardRecord:
                 f"the step graph has lost its input {value.name!r}, which its forward model needs"
             )
         if source.is_initializer():
-            value.const_value = source.const_value
+            value.const_value = shipped_tensor(step.graph, name_of(source))
             forward.graph.register_initializer(value)
     if not fields.get(_IS_SETTLED):
         mend_early_record(forward)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.export.optimizers import MASTER_SUFFIX, AdamW, Optimizer, Sgd
-from onnx_poolgrad.format.roles import STATE_PREFIX
+from onnx_poolgrad.export.optimizers import AdamW, Optimizer, Sgd
+from onnx_poolgrad.format.roles import MASTER_SUFFIX, STATE_PREFIX
 from onnx_poolgrad.graph.known_values import Array
 
 LIMIT = 1e28

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +13,22 @@ import numpy as np
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
-from onnx_poolgrad.data.samples import Batches
-from onnx_poolgrad.data.sources import Source, open_source
+from onnx_poolgrad.data.samples import Batches, Samples
 from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, warn
-from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.interface import TARGET, name_of
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.sessions import Buffers, Session
+from onnx_poolgrad.trainer import metrics
 from onnx_poolgrad.trainer.parallel import Ranks
 from onnx_poolgrad.trainer.parts import filled
 
 _Totals = dict[str, Any]
 """A Counter, whose `update` adds."""
+
+Watch = Callable[[Arrays], None]
 
 _UNKNOWN = "the graph does not show how its loss combines samples"
 
@@ -35,6 +38,8 @@ class Scores:
     loss: float
     accuracy: float | None
     """The share of labels that the highest score names. None unless the loss is a cross-entropy."""
+    mean_iou: float | None = None
+    """For masks, each class's intersection over union, averaged over those that occur or are predicted."""
 
 
 class Evaluator:
@@ -46,15 +51,19 @@ class Evaluator:
         state: list[str],
         layout: DataFormat,
         placement: Placement,
-        metadata: Mapping[str, str],
     ) -> None:
-        self._objective, self._layout, self._metadata = objective, layout, metadata
+        self._objective, self._layout = objective, layout
         self._terms = objective.averaging.terms if objective.averaging.has_all_terms else []
         scores = [term.value for term in self._terms]
         counts = [term.divisor for term in self._terms if term.divisor is not None]
         if objective.class_loss is not None:
             logits, labels = required_inputs(objective.class_loss, 2)
             scores, counts = [*scores, logits], [*counts, labels]
+            if objective.pairs and (product := logits.producer()):
+                self._sides = list(map(name_of, sides := required_inputs(product, 2)))
+                scores, counts = list(sides), []
+        elif objective.mask_logits:
+            scores.append(objective.mask_logits[0])
         # Counts are in 64 bits, which a GPU may lack, and mostly need only the labels.
         on_host = [] if placement.backend.has_kernels else list(dict.fromkeys(map(name_of, counts)))
         names = dict.fromkeys([objective.loss, *map(name_of, scores if on_host else scores + counts)])
@@ -65,14 +74,25 @@ class Evaluator:
         if self._terms and objective.loss not in given:
             self._finish = Session.of_forward(objective.model, [objective.loss], state, 1, given)
 
-    def evaluate(self, state: Buffers, data: Source, wanted: int | None, usual: int, ranks: Ranks) -> Scores:
+    def evaluate(
+        self,
+        state: Buffers,
+        source: Samples | Stream,
+        wanted: int | None,
+        usual: int,
+        ranks: Ranks,
+        watch: Watch | None = None,
+    ) -> Scores:
         """`wanted` and `usual` are batch sizes: the caller's, and that of training."""
+        shares = self._shares(source, wanted, usual, ranks, watch)
+        if self._objective.pairs:
+            return self._of_pairs(state, shares, self._objective.pairs.scale, ranks)
         own: _Totals = Counter()
         with_nan: list[str] = []
         not_finite: list[str] = []
         example, size = None, self._layout.fixed_batch_size or 0
-        with ranks.failing_together(), contextlib.closing(self._shares(data, wanted, usual, ranks)) as shares:
-            for batch in filter(self._layout.count, shares):
+        with ranks.failing_together(), contextlib.closing(shares):
+            for batch in shares:
                 if (count := self._layout.count(batch)) < size and not self._terms:
                     own["left out"] += count  # Copies that fill it up could not be taken out of such a loss.
                     continue
@@ -99,25 +119,46 @@ class Evaluator:
         if faulty := with_nan if np.isfinite(loss) else not_finite:
             warn(f"{faulty[0]!r} holds NaN or infinity, so the scores mean little")
         right, counted = (round(float(totals[name])) for name in ("right", "counted"))
-        return Scores(loss, right / counted if counted else None)
+        iou = metrics.mean_iou(totals["overlaps"]) if "overlaps" in totals else None
+        return Scores(loss, right / counted if counted else None, iou)
 
-    def _shares(self, data: Source, wanted: int | None, usual: int, ranks: Ranks) -> Batches:
+    def _of_pairs(self, state: Buffers, shares: Batches, scale: float, ranks: Ranks) -> Scores:
+        """Each pair competes with all the others, so all their embeddings are kept."""
+        own = []
+        with ranks.failing_together(), contextlib.closing(shares):
+            for batch in shares:
+                results = self._batches.fetch(state, self._layout.filled(batch))
+                own.append([results[name][: self._layout.count(batch)] for name in self._sides])
+        if not (parts := [part for each in ranks.gather(own) for part in each]):
+            raise DataError("the data holds no samples")
+        first, second = map(np.concatenate, zip(*parts, strict=True))
+        return Scores(*metrics.retrieval_scores(first, second, scale))
+
+    def _shares(
+        self, source: Samples | Stream, wanted: int | None, usual: int, ranks: Ranks, watch: Watch | None
+    ) -> Batches:
         """This rank's batches."""
-        source = open_source(data, self._layout, self._metadata, wanted)
         if isinstance(source, Stream):
-            yield from source.batches()
+            batches = source.batches()
         else:
-            size = self._layout.fixed_batch_size or self._layout.batch_size(wanted, usual or source.batch_size)
+            size = self._layout.fixed_batch_size or self._layout.batch_size(
+                wanted, usual or source.batch_size
+            )
             members = source.by_length()
             starts = range(0, len(members), size)[ranks.rank :: ranks.size]
-            yield from source.batches(members[start : start + size] for start in starts)
+            batches = source.batches(members[start : start + size] for start in starts)
+        with contextlib.closing(batches):
+            for batch in filter(self._layout.count, batches):
+                if watch:
+                    watch(batch)
+                yield batch
 
     def _add(self, sums: _Totals, state: Buffers, batch: Arrays, factor: float) -> None:
         """All that adds up over batches."""
         count = self._layout.count(batch)
         outputs = self._batches.run(state, batch) | (self._counts.run(state, batch) if self._counts else {})
         results = {name: to_array(value) for name, value in outputs.items()}
-        totals = {"loss": results[self._objective.loss].item() * count, "samples": count}
+        totals: _Totals = {"loss": results[self._objective.loss].item() * count, "samples": count}
         for index, term in enumerate(self._terms):
             divisor = 1 if term.divisor is None else results[name_of(term.divisor)].item()
             value = results[name_of(term.value)].astype(float)
@@ -128,8 +169,13 @@ class Evaluator:
         if (node := self._objective.class_loss) is not None:
             scores, labels = (results[name_of(value)] for value in required_inputs(node, 2))
             counted = labels != attributes(node).get("ignore_index")
-            is_right = (scores.argmax(1) == labels) & ~np.isnan(scores).any(1)
+            is_right = ((chosen := scores.argmax(1)) == labels) & ~np.isnan(scores).any(1)
             totals |= {"right": (is_right & counted).sum(), "counted": counted.sum()}
+            if self._objective.is_per_pixel:
+                totals["overlaps"] = metrics.class_overlaps(chosen[counted], labels[counted], scores.shape[1])
+        elif self._objective.mask_logits:
+            logits, axis = self._objective.mask_logits
+            totals["overlaps"] = metrics.mask_overlaps(results[name_of(logits)], batch[TARGET], axis)
         _add_up(sums, totals, factor)
 
     def _loss(self, state: Buffers, batch: Arrays, totals: _Totals) -> float:
@@ -148,6 +194,14 @@ class Evaluator:
                 value if dtype.is_floating_point() else np.rint(value), dtype.numpy()
             )
         return float(to_array(self._finish.run(state, batch)[self._objective.loss]).item())
+
+
+def checksums(batch: Arrays) -> list[int]:
+    """An array of strings holds only their addresses."""
+    return [
+        zlib.crc32(repr(x.tolist()).encode() if x.dtype.hasobject else x.reshape(-1).view(np.uint8).data)
+        for x in batch.values()
+    ]
 
 
 def _add_up(totals: _Totals, part: _Totals, factor: float = 1) -> None:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Generator, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.arguments import checked_count
@@ -23,6 +22,8 @@ from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, UsageError
 from onnx_poolgrad.format.position import Position, epoch_batches
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.trainer.early_stopping import EarlyStopping
+from onnx_poolgrad.trainer.evaluation import Scores, checksums
 from onnx_poolgrad.trainer.features import Features
 from onnx_poolgrad.trainer.journal import Reader
 from onnx_poolgrad.trainer.locking import Lock
@@ -45,6 +46,10 @@ class Progress:
     """None if none of the batch's labels counts."""
     samples: int = 0
     """In this batch, over all ranks."""
+    held_out: Scores | None = None
+    """At an epoch's last step, if `fit` has held-out data."""
+    is_out_of_patience: bool = False
+    """If so, this step is the last."""
 
 
 class _Batch(NamedTuple):
@@ -85,32 +90,32 @@ class Fitting:
         self._state, self._lock, self._layout, self._ranks = state, lock.inner, layout, ranks
         self._begun = begun = state.position
         self._features = features
+        self.size = 0
+        """Of a batch, unless the data comes in batches."""
         with ranks.failing_together():
             self._epochs = checked_count("the number of epochs", epochs, 0)
-            self._source = source = open_source(data, layout, metadata, size, not begun.steps)
+            self.source = source = open_source(data, layout, metadata, size, not begun.steps)
             if isinstance(source, Samples):
-                self._size = layout.batch_size(size, begun.batch_size or source.batch_size, ranks.size)
-                if source.lengths is not None and self._size != begun.batch_size:
+                self.size = layout.batch_size(size, begun.batch_size or source.batch_size, ranks.size)
+                if source.lengths is not None and self.size != begun.batch_size:
                     self._begun = begun = begun.at_epoch(begun.epochs)  # The order depends on the size.
-            elif source.is_one_shot and epochs > 1:
-                raise UsageError(
-                    f"a {type(data).__name__} gives its batches only once, not for {epochs} epochs; "
-                    "pass a list, a DataLoader or another object that can be iterated again"
-                )
+            check_repeatable(source, data, epochs)
         self._batches: int | None
         if isinstance(source, Samples):
             notes, count = dict(source.notes), len(source.members)
-            ranks.check_same("their data or settings", (count, self._size, epochs, *notes.values()))
+            ranks.check_same("their data or settings", (count, self.size, epochs, *notes.values()))
             metadata.update(notes)
-            self._batches = math.ceil(count / self._size)
+            self._batches = math.ceil(count / self.size)
             left = count - begun.taken_from(count)
-            self._done = self._batches - math.ceil(left / self._size)
+            self._done = self._batches - math.ceil(left / self.size)
         else:
             ranks.check_same("their data or settings", epochs)
             lengths = ranks.gather(source.length)
             self._batches = None if None in lengths else max(length or 0 for length in lengths)
 
-    def run(self, take_batch: TakeBatch, on_step: OnStep | None) -> list[float]:
+    def run(
+        self, take_batch: TakeBatch, on_step: OnStep | None, stopping: EarlyStopping | None
+    ) -> list[float]:
         """Each epoch's mean loss."""
         reached, losses, state, is_planned = self._begun, [], self._state, False
         for _ in range(self._epochs):
@@ -122,6 +127,8 @@ class Fitting:
                     if not batch.samples:
                         with self._lock:
                             state.move(reached)
+                        if stopping and stopping.end_epoch(reached.epochs)[1]:
+                            return losses
                         continue
                     if self._batches and not is_planned:  # Only now is a broken-off epoch's rest known.
                         is_planned, left = True, self._epochs - len(losses) + 1
@@ -134,20 +141,23 @@ class Fitting:
                         total, seen = total + loss * batch.samples, seen + batch.samples
                         losses[-1] = total / seen
                     progress = begun.epochs + 1, batch.number, self._batches, losses[-1], loss, batch.samples
+                    scores, is_over = None, False
+                    if stopping and reached.epochs > begun.epochs:
+                        scores, is_over = stopping.end_epoch(reached.epochs)
                     with self._ranks.failing_together():
-                        wants_to_stop = bool(on_step and on_step(Progress(*progress)))
-                    if self._ranks.any(wants_to_stop):
+                        wants_to_stop = bool(on_step and on_step(Progress(*progress, scores, is_over)))
+                    if self._ranks.any(wants_to_stop or is_over):
                         return losses
             if not seen and not begun.samples:
                 raise DataError("the data has no loss: none of its labels counts")
         return losses
 
     def _epoch(self, begun: Position) -> _Epoch:
-        if not isinstance(samples := self._source, Samples):
+        if not isinstance(samples := self.source, Samples):
             return (yield from self._given(samples, begun))
         members, is_fixed = samples.members, not self._layout.takes_any_batch
         lengths = None if samples.lengths is None else samples.lengths[members]
-        plan, ahead = itertools.tee(epoch_batches(begun, len(members), self._size, is_fixed, lengths))
+        plan, ahead = itertools.tee(epoch_batches(begun, len(members), self.size, is_fixed, lengths))
         selections = (members[self._ranks.shard(indices)] for indices, _ in ahead)
         first = 1 + (self._done if begun is self._begun else 0)
 
@@ -165,7 +175,7 @@ class Fitting:
                     shard = next(shards)
                 if number == first and may_have_features:
                     with self._lock:
-                        head = self._features.prepare(shard, begun.seed, len(members), self._size)
+                        head = self._features.prepare(shard, begun.seed, len(members), self.size)
                 reader = functools.partial(read if head is None else read_with_features, indices)
                 shard = shard if head is None else self._features.added_to(shard, indices, read)
                 yield _Batch(number, shard, len(indices), reached, reader, head)
@@ -194,7 +204,9 @@ class Fitting:
         for number in itertools.count(1):
             with self._ranks.failing_together():
                 shard = next(shards, None)
-            parts = self._ranks.gather(None if shard is None else (self._layout.count(shard), _digest(shard)))
+            parts = self._ranks.gather(
+                None if shard is None else (self._layout.count(shard), checksums(shard))
+            )
             if not any(parts):
                 break
             if samples := sum(part[0] for part in parts if part):
@@ -214,9 +226,9 @@ class Fitting:
             raise DataError(f"the data gave no samples{hint}")
 
 
-def _digest(shard: Arrays) -> list[int]:
-    """An array of strings holds only their addresses."""
-    return [
-        zlib.crc32(repr(x.tolist()).encode() if x.dtype.hasobject else x.reshape(-1).view(np.uint8).data)
-        for x in shard.values()
-    ]
+def check_repeatable(source: Samples | Stream, data: Source, epochs: int) -> None:
+    if isinstance(source, Stream) and source.is_one_shot and epochs > 1:
+        raise UsageError(
+            f"a {type(data).__name__} gives its batches only once, not for {epochs} epochs; "
+            "pass a list, a DataLoader or another object that can be iterated again"
+        )

@@ -85,6 +85,8 @@ class History:
             line["held_out_loss"] = held_out.loss
             if held_out.accuracy is not None:
                 line["held_out_accuracy"] = held_out.accuracy
+            if held_out.mean_iou is not None:
+                line["held_out_mean_iou"] = held_out.mean_iou
         self.lines.append(_line(line))
         return self.lines[-1]
 

@@ -66,6 +66,11 @@ class Planner:
     def plan(self, state: Buffers, batch: Arrays, is_whole: bool) -> Plan:
         """A batch `is_whole` if no other is accumulated with it."""
         count, size = self._layout.count(batch), self._layout.fixed_batch_size
+        if self._objective.pairs and not (is_whole and self._ranks.size == 1):
+            raise UsageError(
+                "the contrastive loss sets each pair against the rest of its batch, so the batch cannot be "
+                "split; train in one process, without accumulation. --recompute makes room for a larger batch"
+            )
         if is_whole and self._ranks.size == 1 and count and size in (None, count):
             divisors = self._objective.divisors(state, batch, count, False)
             return Plan([Run(batch, next(filter(None, divisors), 0.0), count, 0)], divisors)

@@ -34,6 +34,8 @@ def given_settings(keywords: Mapping[str, Any]) -> dict[str, float]:
             settings[names.LEARNING_RATE] = checked_number("the learning rate", value)
         elif keyword == "max_grad_norm":
             settings[names.MAX_GRAD_NORM] = _checked_norm(value)
+        elif keyword == "ema":
+            settings[names.EMA_RATE] = 1 - checked_number("ema", value, below=1)
         elif keyword == "schedule":
             settings[names.SCHEDULE] = _checked_schedule(value)
         else:
@@ -53,6 +55,8 @@ def with_values(scalars: Arrays, values: Mapping[str, Any]) -> Arrays:
                 checked_count(name, item, 0)
             if checked_number(name, item, limit) < 1 and name in (names.ACCUMULATE, names.LOSS_SCALE):
                 raise UsageError(f"{name} is {item!r}, expected at least 1")
+            if name == names.EMA_RATE and item > 1:
+                raise UsageError(f"{name} is {item!r}, expected at most 1")
         if np.shape(value) != like.shape:
             raise UsageError(f"{name} is {value!r}, expected the shape {list(like.shape)}")
         # An infinite loss scale could be halved for ever, and an infinite setting could not be read again.

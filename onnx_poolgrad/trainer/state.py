@@ -14,16 +14,17 @@ import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.errors import DataError, some_names
-from onnx_poolgrad.export.optimizers import MASTER_SUFFIX
 from onnx_poolgrad.export.patterns import near_names
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.position import Position
-from onnx_poolgrad.format.recipe import ACCUMULATED_SHARE, STEPS
-from onnx_poolgrad.format.roles import STATE_PREFIX, Roles, accumulator_name
+from onnx_poolgrad.format.recipe import ACCUMULATED_SHARE, EMA_RATE, STEPS
+from onnx_poolgrad.format.roles import MASTER_SUFFIX, STATE_PREFIX, Roles, accumulator_name, average_name
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import HOST, Placement
-from onnx_poolgrad.runtime.sessions import Buffers
+from onnx_poolgrad.runtime.sessions import Buffers, Session
+from onnx_poolgrad.trainer.averages import averaging_session
 from onnx_poolgrad.trainer.bounds import Bounds
 from onnx_poolgrad.trainer.signals import uninterrupted
 from onnx_poolgrad.trainer.state_values import Kind, check_range, fitted, rounds_to
@@ -37,7 +38,7 @@ class State:
     def __init__(self, graph: ir.Graph, placement: Placement, position: Position) -> None:
         """Takes the graph's defaults over, one at a time. From then on they show the present values."""
         roles, stored = Roles(graph), graph.initializers
-        self.names, self._accumulators = roles.state, roles.accumulators
+        self.names, self._accumulators = list(roles.fed), roles.accumulators
         self.scalars = {name: np.array(tensor_of(stored[name]).numpy()) for name in roles.scalars}
         """The recipe's settings and counters. They are replaced, never changed."""
         self.move(position)
@@ -53,10 +54,46 @@ class State:
                 dtype_of(stored[accumulator_name(name)]),
                 self._kinds[name][1],
             )
-        for name in self.saved_names():
-            self.put(name, np.broadcast_to(tensor_of(stored[name]).numpy(), self._kinds[name][1]))
-            stored[name].const_value = self.tensor(name)
+        self._take_over(graph, self.saved_names())
+        self._averaged: dict[str, str] = {}
+        """By average, the weight that it stands for."""
+        if roles.averages:
+            self.take_averages(graph)
         self.show(graph)
+
+    def take_averages(self, graph: ir.Graph) -> None:
+        roles, stored = Roles(graph), graph.initializers
+        self._averaged = {average_name(name): name for name in roles.trained}
+        self._followed = {average_name(name): roles.precise(name) for name in roles.trained}
+        self._kinds |= {name: _kind_of(stored[name]) for name in self._averaged}
+        self.names = [*self.names, *self._averaged]
+        self.scalars = self.scalars | {EMA_RATE: np.array(tensor_of(stored[EMA_RATE]).numpy())}
+        self._take_over(graph, self._averaged)
+
+    def move_averages(self) -> None:
+        """After an update."""
+        if self._averaged:
+            results = self._averaging.advance(self.buffers, {EMA_RATE: self.scalars[EMA_RATE]}, {})
+            self.take({name.removesuffix(NEXT_SUFFIX): buffer for name, buffer in results.items()})
+
+    def for_inference(self) -> Buffers:
+        """The buffers, with any averages in the places of their weights."""
+        buffers = dict(self.buffers)
+        for average, name in self._averaged.items():
+            buffers[name] = buffers[average]
+            if (dtype := self._kinds[name][0]) != self._kinds[average][0]:
+                buffers[name] = self._placement.put(self.array(average).astype(dtype.numpy()))
+        return buffers
+
+    @functools.cached_property
+    def _averaging(self) -> Session:
+        return averaging_session(self._followed, self._kinds, self._placement)
+
+    def _take_over(self, graph: ir.Graph, names: Collection[str]) -> None:
+        for name in names:
+            value = graph.initializers[name]
+            self.put(name, np.broadcast_to(tensor_of(value).numpy(), self._kinds[name][1]))
+            value.const_value = self.tensor(name)
 
     def show(self, graph: ir.Graph) -> None:
         """Brings the defaults of the scalars and the accumulators up to date."""
@@ -118,15 +155,21 @@ class State:
             nearest = near_names(str(unknown[0]), known)
             raise DataError(f"training changes no tensor called {some_names(unknown)}; {nearest}")
         needed = [] if scalars is None else known if scalars[ACCUMULATED_SHARE] else self.names
-        if lacking := [name for name in needed if name not in values]:
+        if lacking := [name for name in needed if name not in values and name not in self._averaged]:
             raise DataError(f"the state lacks {some_names(lacking)}, so it is that of another step graph")
         for name, array in self._fitted(values, is_saved=scalars is not None):
             check_range(name, array, is_variance=name in variances and name not in self._bounded)
 
     def load(self, values: Mapping[str, npt.ArrayLike], is_saved: bool) -> None:
+        """The average of a weight that comes without one starts again."""
         with uninterrupted():
+            loaded = set()
             for name, array in self._fitted(values, is_saved):
                 self.put(name, array)
+                loaded.add(name)
+            for average, name in self._averaged.items():
+                if name in loaded and average not in loaded:
+                    self.put(average, self.array(self._followed[average]))
 
     def checksum(self) -> int:
         arrays = (self.array(name).reshape(-1).view(np.uint8) for name in self.saved_names())

@@ -24,8 +24,8 @@ from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.migrations import RECIPE_KEY, scalars_of_format_1
 from onnx_poolgrad.format.precision import precision_in
-from onnx_poolgrad.format.recipe import ACCUMULATED_RATIOS, ACCUMULATED_SHARE, ACCUMULATED_STEPS
-from onnx_poolgrad.format.roles import Roles, accumulator_name
+from onnx_poolgrad.format.recipe import ACCUMULATED_RATIOS, ACCUMULATED_SHARE, ACCUMULATED_STEPS, EMA_RATE
+from onnx_poolgrad.format.roles import Roles, accumulator_name, average_name
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 from onnx_poolgrad.graph.tidying import tidy
@@ -125,6 +125,8 @@ def _check_recipe(graph: ir.Graph) -> None:
     for name in roles.trained:
         dims = tuple(tensor_of(stored[name]).shape.numpy())
         shapes[accumulator_name(name)] = [dims, (1,) * len(dims)]
+        if roles.averages:
+            shapes |= {EMA_RATE: [()], average_name(name): [dims]}
     for name, allowed in shapes.items():
         default = tensor_of(stored[name]) if name in stored else None
         if default is None or default.dtype != stored[name].dtype or default.shape.numpy() not in allowed:

@@ -105,6 +105,8 @@ class Stepper:
             raise _divergence(symptom, step.batch) from None
         with uninterrupted():
             change()
+            if counters[names.UPDATES] != state.scalars[names.UPDATES]:
+                state.move_averages()
             state.take(backward.statistics)
             state.scalars = state.scalars | counters
             state.move(step.reached)
@@ -121,6 +123,7 @@ class Stepper:
             results = self._joined(self._feeds(plan.runs[0], scalars))
             if results[_NEXT[names.STEPS]].item() == scalars[names.STEPS].item():
                 return None
+            state.move_averages()
             state.bounds = state.bounds.after(optimizer, rate, results[names.GRADIENT_NORM].item())
             state.scalars = state.scalars | _counters(results)
             state.move(reached)
@@ -214,7 +217,7 @@ class Stepper:
     @functools.cached_property
     def _session(self) -> Session:
         roles, kept = self._roles, [*self._stages.gradients.values(), *self._statistics.values()]
-        return Session(self._stages.backward(), [*roles.state, *roles.scalars, SEED], self._placement, kept)
+        return Session(self._stages.backward(), [*roles.fed, *roles.scalars, SEED], self._placement, kept)
 
     @functools.cached_property
     def _decision(self) -> ScalarSession:

@@ -16,15 +16,18 @@ import onnx_ir as ir
 from onnx_poolgrad.arguments import checked_count, checked_number
 from onnx_poolgrad.data.batches import Arrays, Data, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
-from onnx_poolgrad.data.sources import Source
+from onnx_poolgrad.data.samples import Samples
+from onnx_poolgrad.data.sources import Source, hold_out, open_source
 from onnx_poolgrad.data.splitting import carry_split
+from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, DivergenceError, UsageError, warn
 from onnx_poolgrad.export.inference_model import inference_model
+from onnx_poolgrad.export.recipe.averages import add_averages
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.position import POSITION_KEY, Position
 from onnx_poolgrad.format.precision import checked_precision
-from onnx_poolgrad.format.recipe import LEARNING_RATE, RUN_SEED
-from onnx_poolgrad.format.roles import SEED, Roles
+from onnx_poolgrad.format.recipe import EMA_RATE, LEARNING_RATE, RUN_SEED
+from onnx_poolgrad.format.roles import SEED, Roles, average_name
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.inference.forward_record import forward_with_weights
 from onnx_poolgrad.io.models import ModelSource, load_weights, save_model, to_proto
@@ -33,9 +36,11 @@ from onnx_poolgrad.io.state_files import StateFile, write_state
 from onnx_poolgrad.operators.dropout import PRIME
 from onnx_poolgrad.runtime.placement import Placement, Provider
 from onnx_poolgrad.trainer import settings as recipe
-from onnx_poolgrad.trainer.evaluation import Evaluator, Scores
+from onnx_poolgrad.trainer.class_counts import count_classes
+from onnx_poolgrad.trainer.early_stopping import EarlyStopping, carry_patience, naming_held_out
+from onnx_poolgrad.trainer.evaluation import Evaluator, Scores, Watch
 from onnx_poolgrad.trainer.features import Features
-from onnx_poolgrad.trainer.fitting import Fitting, OnStep
+from onnx_poolgrad.trainer.fitting import Fitting, OnStep, check_repeatable
 from onnx_poolgrad.trainer.journal import Journal, Reader
 from onnx_poolgrad.trainer.locking import Lock, locked
 from onnx_poolgrad.trainer.parallel import Communicator, Ranks
@@ -58,6 +63,9 @@ class Trainer:
     "cosine", "linear", "constant" or a function from the number of updates to the rate; `warmup` and
     `total_updates` count updates. `precision` is "float32" or "mixed". Those that are None are as last
     saved. `providers` are onnxruntime's.
+
+    With `ema=d` each update makes average = d * average + (1 - d) * weight, and `evaluate`, `predict` and
+    the inference model use the averages.
 
     Threads may share it. Their calls take turns, and come between the steps of a `fit`.
     """
@@ -82,6 +90,7 @@ class Trainer:
         total_updates: int | None = None,
         providers: Sequence[Provider] | None = None,
         precision: str | None = None,
+        ema: float | None = None,
     ) -> None:
         self._lock, self._fit_lock, self._is_fitting = Lock(), Lock(), False
         self._ranks = Ranks(communicator)
@@ -102,10 +111,13 @@ class Trainer:
                 "schedule": schedule,
                 "warmup": warmup,
                 "total_updates": total_updates,
+                "ema": ema,
             }
         )
         self._state = state = State(model.graph, self._placement, Position())
         self._first_scalars = state.scalars
+        if ema is not None:
+            self._keep_averages()
         stored = {name: array.tolist() for name, array in state.scalars.items()}
         self._resume(*self._resumed(model.metadata_props, stored))
         # Saving may replace the very files that hold the other weights.
@@ -115,7 +127,7 @@ class Trainer:
         load_weights(model)
 
         carry_split(self.metadata, self.metadata)
-        self._objective = Objective(model, roles.state)
+        self._objective = Objective(model, roles.fed)
         data = {*roles.data, *roles.optional} - {roles.loss + GRAD_SUFFIX, SEED}
         self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
         chosen = [name for name, value in (settings | {"name": optimizer}).items() if value is not None]
@@ -123,6 +135,8 @@ class Trainer:
         self._features = Features(model, self._layout, self._placement)
         self._steppers: dict[bool, Stepper] = {}
         self._journal: Journal | None = None
+        self.held_out_scores: list[Scores] = []
+        """After each epoch of the last `fit`."""
         self._check_ranks_agree()
 
     @locked
@@ -140,6 +154,10 @@ class Trainer:
             if learning_rate is not None:
                 learning_rate = checked_number("the learning rate", learning_rate)
             arrays = self._layout.convert(self._layout.check(batch))
+            if not all(self._state.array(name).any() for name in self._roles.class_counts):
+                raise UsageError(
+                    "the classes are balanced, but not yet counted; call fit(data, epochs=0) first"
+                )
         self._journal, begun = None, self._state.position
         loss = self._stepper().step(self._step_for(arrays, begun, learning_rate))
         if self._state.position.steps == begun.steps:
@@ -151,6 +169,8 @@ class Trainer:
         data: Source,
         epochs: int = 1,
         batch_size: int | None = None,
+        held_out: Source | float | None = None,
+        patience: int | None = None,
         *,
         on_step: OnStep | None = None,
     ) -> list[float]:
@@ -161,7 +181,16 @@ class Trainer:
         returns True. Under MPI every rank passes all the data, and `batch_size` is that of all together;
         only an iterable is the rank's own share.
         If training diverges, the error leaves the last state whose loss was finite.
+
+        `held_out` is other data, or a fraction of `data`, which is scored into `held_out_scores` after each
+        epoch. Training stops after `patience` epochs in a row without a lower loss there.
         """
+        if patience is not None:
+            checked_count("the patience", patience, 1)
+            if held_out is None:
+                raise UsageError("patience needs held-out data, which may be a fraction such as 0.1")
+        if isinstance(held_out, float | int | np.floating):
+            data, held_out = hold_out(data, held_out)  # type: ignore[arg-type]
         with self._fit_lock.inner:
             if self._is_fitting:
                 raise UsageError("fit is running already; call it again after it has returned")
@@ -170,16 +199,22 @@ class Trainer:
                 with self._lock.inner:
                     held = self._state, self._lock, self._layout, self._ranks, self._features, self.metadata
                     fitting = Fitting(*held, data, epochs, batch_size)
-                return fitting.run(self._take_batch, on_step)
+                    if self._objective.pairs and fitting.size == 1:
+                        raise UsageError("the contrastive loss needs batches of several pairs to learn from")
+                    self._count_classes(fitting.source)
+                    stopping = None if held_out is None else self._stopping(held_out, patience, epochs)
+                    self.held_out_scores = stopping.scores if stopping else []
+                return fitting.run(self._take_batch, on_step, stopping)
             finally:
                 with self._lock.inner:
                     self._is_fitting, self._journal = False, None
 
     @locked
     def evaluate(self, data: Source, batch_size: int | None = None) -> Scores:
-        """The `loss` and `accuracy` of the inference model on the data, as if it were one batch."""
-        usual = self._state.position.batch_size
-        return self._evaluator.evaluate(self._state.buffers, data, batch_size, usual, self._ranks)
+        """The inference model's `loss`, `accuracy` and `mean_iou` on the data, as if it were one batch."""
+        with self._ranks.failing_together():
+            source = open_source(data, self._layout, self.metadata, batch_size)
+        return self._scores(source, batch_size)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -199,6 +234,8 @@ class Trainer:
             if not isinstance(values, Mapping):
                 values = StateFile(values)
                 self._compatibility.check(values.metadata)
+                if any(average_name(name) in values for name in self._roles.trained):
+                    self._keep_averages()
                 if POSITION_KEY in values.metadata:
                     resumed = self._resumed(values.metadata, recipe.saved_scalars(values.metadata))
             state.check(values, resumed[0] if resumed else None, variances_of(self._objective.model))
@@ -211,6 +248,7 @@ class Trainer:
                 self._resume(*resumed)
                 assert isinstance(values, StateFile)
                 carry_split(values.metadata, self.metadata)
+                carry_patience(values.metadata, self.metadata)
         self._check_ranks_agree()
 
     @locked
@@ -220,12 +258,13 @@ class Trainer:
             metadata = self._counters()
             self._compatibility.write(metadata)
             carry_split(self.metadata, metadata)
+            carry_patience(self.metadata, metadata)
             write_state(path, {name: self._state.array(name) for name in self._state.saved_names()}, metadata)
 
     @locked
     def predict(self, batch: Data) -> dict[str, Any]:
         """The inference model's outputs, by name. Labels or targets in the batch are ignored."""
-        return self._predictor.predict(self._state.buffers, batch)
+        return self._predictor.predict(self._state.for_inference(), batch)
 
     @locked
     def step_graph(self) -> onnx.ModelProto:
@@ -244,6 +283,32 @@ class Trainer:
             model = self._current_model()
             save_model(inference_model(model) if inference else model, path)
 
+    def _keep_averages(self) -> None:
+        if EMA_RATE not in self._state.scalars:
+            add_averages(self._model)
+            self._state.take_averages(self._model.graph)
+            self._first_scalars = self._first_scalars | {EMA_RATE: self._state.scalars[EMA_RATE]}
+
+    def _count_classes(self, source: Samples | Stream) -> None:
+        if shapes := {name: self._state.array(name).shape for name in self._roles.class_counts}:
+            self._state.load(count_classes(shapes, source, self._objective, self._ranks), is_saved=False)
+
+    def _stopping(self, held_out: Source, patience: int | None, epochs: int) -> EarlyStopping:
+        """Opens the data now, so that its faults show before any training."""
+        with naming_held_out(), self._ranks.failing_together():
+            source = open_source(held_out, self._layout, self.metadata, None)
+            check_repeatable(source, held_out, epochs)
+        return EarlyStopping(
+            functools.partial(self._scores, source, None), patience, self.metadata, self._ranks
+        )
+
+    @locked
+    def _scores(self, source: Samples | Stream, size: int | None, watch: Watch | None = None) -> Scores:
+        state = self._state
+        return self._evaluator.evaluate(
+            state.for_inference(), source, size, state.position.batch_size, self._ranks, watch
+        )
+
     def _stepper(self, head: ir.Model | None = None) -> Stepper:
         """For the whole step graph, or for the part after its features."""
         model, is_head = self._model if head is None else head, head is not None
@@ -255,7 +320,7 @@ class Trainer:
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
         forward_with_weights(self._model)  # The step graph's own forward pass is in training mode.
-        return Evaluator(self._objective, self._roles.state, self._layout, self._placement, self.metadata)
+        return Evaluator(self._objective, self._roles.fed, self._layout, self._placement)
 
     @functools.cached_property
     def _predictor(self) -> Predictor:

@@ -69,6 +69,18 @@ def class_axis(
     return axis
 
 
+def label_axis(graph: ir.Graph, output: ir.Value, batch: int, wanted: int | None) -> int | None:
+    """The axis of the classes, to each of which bce says yes or no. None if there is only one."""
+    dims = dims_of(output)
+    if wanted is None and (len(dims) < 2 or all(size == 1 for size in dims[1:])):
+        return None
+    if wanted is None and (axis := last_layers_axis(graph, output)) is not None and dims[axis] == 1:
+        return None
+    if wanted is not None and -len(dims) <= wanted < len(dims):
+        return wanted % len(dims)
+    return class_axis(graph, "cross-entropy", output, None, batch, wanted)
+
+
 def _shown_axis(graph: ir.Graph, loss: str, output: ir.Value, batch: int) -> int | None:
     if (axis := last_layers_axis(graph, output)) not in (None, batch):
         return axis

@@ -13,8 +13,9 @@ from onnx_poolgrad.autodiff.shared_sizes import trusted
 from onnx_poolgrad.autodiff.training_modes import smoothed_cross_entropy
 from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.export.losses.averaging import label_shares
-from onnx_poolgrad.export.losses.axes import batch_axis, class_axis
+from onnx_poolgrad.export.losses.axes import batch_axis, class_axis, label_axis
 from onnx_poolgrad.export.losses.class_labels import IGNORED_PLACE, ClassLabels, Label, find_class_labels
+from onnx_poolgrad.export.losses.class_weights import label_weights, positive_weights
 from onnx_poolgrad.export.losses.contrastive import contrastive_loss
 from onnx_poolgrad.export.losses.ctc import ALL_FRAMES, add_lengths, ctc_loss, note_labels, shifted
 from onnx_poolgrad.export.losses.options import CROSS_ENTROPIES, WITH_LOGITS, Loss, LossFunction, LossOptions
@@ -25,6 +26,7 @@ from onnx_poolgrad.format.loss_notes import UNPADDED, NextTokens, Probabilities,
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, shown_dims
 from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.walking import downstream, upstream
 from onnx_poolgrad.operators.guards import checked, shape_faults
 
 _LENGTHS = "logit_lengths"
@@ -40,7 +42,7 @@ def add_loss(
     outputs: Sequence[ir.Value] = (),
 ) -> ir.Value:
     """Adds the losses and their data inputs, and returns their weighted sum. `outputs` are the net's."""
-    b = WeightKeepingBuilder(interface.opset, "loss")
+    b, given = WeightKeepingBuilder(interface.opset, "loss"), set(interface.graph.inputs)
     if options.loss_output is not None:
         total = _scalar(b, predictions[0], f"--loss-output {options.loss_output!r}")
     else:
@@ -52,7 +54,17 @@ def add_loss(
             parts[index] = parts[index] if weight == 1 else b.Mul(parts[index], float(weight))
         total = functools.reduce(b.Add, parts)
     interface.add_nodes(b)
+    _drop_unread_targets(interface.graph, total, set(interface.graph.inputs) - given)
     return total
+
+
+def _drop_unread_targets(graph: ir.Graph, loss: ir.Value, added: set[ir.Value]) -> None:
+    """A loss function may have no use for its target."""
+    unread = added - set(upstream([loss]))
+    if unread := {value for value in unread if name_of(value).endswith(TARGET)}:
+        readers = downstream(graph, unread)
+        graph.remove([node for node in graph if node.outputs[0] in readers], safe=True)
+        graph.inputs[:] = [value for value in graph.inputs if value not in unread]
 
 
 class _LossWriter:
@@ -78,7 +90,7 @@ class _LossWriter:
         if not isinstance(loss, str):
             return _users_loss(b, loss, scores, self._target(output, scores, dims))
         if loss == "bce":
-            add_note(self._interface.model, Probabilities(self._name(output, TARGET)))
+            return b.ReduceMean(self._bce(output, scores, dims), keepdims=0)
         if loss in _ELEMENTWISE:
             return b.ReduceMean(_ELEMENTWISE[loss](b, scores, self._target(output, scores, dims)), keepdims=0)
         if loss != "cross-entropy" and len(dims) != 3:
@@ -87,9 +99,6 @@ class _LossWriter:
             )
         batch = batch_axis(self._data, output)
         axis = class_axis(self._interface.graph, loss, output, squashing, batch, self._options.class_axis)
-        weights = self._options.class_weights if loss in CROSS_ENTROPIES else None
-        if weights is not None and isinstance(dims[axis], int) and len(weights) != dims[axis]:
-            raise UsageError(f"{len(weights)} class weights were given for {dims[axis]} classes")
         if loss == "cross-entropy":
             own = find_class_labels([output, *(squashing.sources if squashing else ())], dims[axis])
             return self._classes(output, scores, dims, axis, own)
@@ -115,6 +124,25 @@ class _LossWriter:
         fitted = b.Reshape(fitting, b.shape(scores), allowzero=1 if b.opset >= 14 else None)
         return trusted(b.shaped_like(fitted, scores))
 
+    def _bce(self, output: ir.Value, logits: ir.Value, dims: Sequence[Dim]) -> ir.Value:
+        b, options, target = self._b, self._options, self._target(output, logits, dims)
+        add_note(self._interface.model, Probabilities(self._name(output, TARGET)))
+        # In a list of losses, numbers for the classes of a cross-entropy are not for these.
+        is_shared = options.class_weights != "balanced" and any(x in CROSS_ENTROPIES for x in options.losses)
+        if options.class_weights is None or is_shared:
+            return b.Sub(b.Softplus(logits), b.Mul(logits, target))
+        axis = label_axis(self._interface.graph, output, batch_axis(self._data, output), options.class_axis)
+        sizes = [size if place == axis else 1 for place, size in enumerate(dims)]
+        given = self._input(output, TARGET, dims)
+        weights = positive_weights(b, self._interface, options.class_weights, given, sizes, logits)
+        yes = b.Mul(b.Mul(target, weights), b.Softplus(b.Neg(logits)))
+        return b.Add(b.Mul(b.Sub(1, target), b.Softplus(logits)), yes)
+
+    def _weights(self, labels: ir.Value, classes: Dim, like: ir.Value) -> ir.Value | None:
+        if (given := self._options.class_weights) is None:
+            return None
+        return label_weights(self._b, self._interface, given, labels, classes, like)
+
     def _classes(
         self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim], axis: int, own: list[Label] | None
     ) -> ir.Value:
@@ -124,10 +152,11 @@ class _LossWriter:
             add_note(self._interface.model, note := ClassLabels(name_of(given), own, ignored))
             if not note.are_strings:
                 labels, ignored = note.places(b, given), IGNORED_PLACE
+        weights = self._weights(given, dims[axis], scores)
         if axis == 1:
-            return self._cross_entropy(scores, labels, ignored)
+            return self._cross_entropy(scores, labels, ignored, weights)
         scores = b.transpose(scores, [*range(axis), *range(axis + 1, rank), axis])
-        return self._by_rows(scores, given, labels, ignored)
+        return self._by_rows(scores, given, labels, ignored, weights)
 
     def _next_token(self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim]) -> ir.Value:
         """Moves the labels, since a slice of the logits would be a copy of the step's largest tensor."""
@@ -137,7 +166,7 @@ class _LossWriter:
         labels = shifted(b, given, 1, True, ignored)
         if (mask := _attention_mask(self._data)) is not None:
             labels = _without_padding(b, labels, mask, ignored)
-        return self._by_rows(scores, given, labels, ignored)
+        return self._by_rows(scores, given, labels, ignored, self._weights(given, dims[2], scores))
 
     def _ctc(self, output: ir.Value, scores: ir.Value, dims: Sequence[Dim]) -> ir.Value:
         b, ignored, model = self._b, self._options.ignored, self._interface.model
@@ -151,17 +180,25 @@ class _LossWriter:
         faults = shape_faults(b, name_of(labels), labels, [b.size(scores, 0), b.size(labels, 1)])
         return ctc_loss(b, scores, checked(b, labels, faults, _MISFIT), frames, ignored)
 
-    def _by_rows(self, scores: ir.Value, given: ir.Value, labels: ir.Value, ignored: int) -> ir.Value:
+    def _by_rows(
+        self, scores: ir.Value, given: ir.Value, labels: ir.Value, ignored: int, weights: ir.Value | None
+    ) -> ir.Value:
         b = self._b
         *others, classes = b.sizes(scores)
         faults = shape_faults(b, name_of(given), given, others)
-        return self._cross_entropy(b.reshape(scores, [-1, classes]), b.Reshape(labels, [-1]), ignored, faults)
+        return self._cross_entropy(
+            b.reshape(scores, [-1, classes]), b.Reshape(labels, [-1]), ignored, weights, faults
+        )
 
     def _cross_entropy(
-        self, scores: ir.Value, labels: ir.Value, ignored: int, faults: Sequence[ir.Value] = ()
+        self,
+        scores: ir.Value,
+        labels: ir.Value,
+        ignored: int,
+        weights: ir.Value | None,
+        faults: Sequence[ir.Value] = (),
     ) -> ir.Value:
         b, options = self._b, self._options
-        weights = None if options.class_weights is None else b.constant_like(options.class_weights, scores)
         is_alone = len(options.losses) == 1
         settings = {"reduction": "mean" if is_alone else "sum", "ignore_index": ignored}
         fitting = checked(b, labels, faults, _MISFIT)
@@ -258,5 +295,4 @@ _ELEMENTWISE: dict[str, Callable[[Builder, ir.Value, ir.Value], ir.Value]] = {
     "mse": _squared_error,
     "l1": lambda b, output, target: b.Abs(b.Sub(output, target)),
     "huber": _huber,
-    "bce": lambda b, logits, target: b.Sub(b.Softplus(logits), b.Mul(logits, target)),
 }

@@ -24,7 +24,9 @@ _SCALE = 20.0
 _LEAST_SQUARE = 1e-24
 
 
-def contrastive_loss(b: Builder, interface: Interface, data: Sequence[ir.Value], output: ir.Value) -> ir.Value:
+def contrastive_loss(
+    b: Builder, interface: Interface, data: Sequence[ir.Value], output: ir.Value
+) -> ir.Value:
     """The net runs once for each side, so that short questions are not padded to the length of answers."""
     if read_by_eval_patch(interface.model):
         raise UnsupportedError(
@@ -41,7 +43,9 @@ def contrastive_loss(b: Builder, interface: Interface, data: Sequence[ir.Value],
     return b.SoftmaxCrossEntropyLoss(similarity, b.arange(b.size(first, 0)))
 
 
-def _on_paired_inputs(interface: Interface, data: Sequence[ir.Value], result: ir.Value, batch: Dim) -> ir.Value:
+def _on_paired_inputs(
+    interface: Interface, data: Sequence[ir.Value], result: ir.Value, batch: Dim
+) -> ir.Value:
     """Adds a twin of each input, and of the nodes that give the result. Both sides share the weights."""
     model, b = interface.model, Builder(interface.opset)
     batches = {batch, *(dims_of(x)[0] for x in data if dims_of(x) and batch_axis(data, x) == 0)}

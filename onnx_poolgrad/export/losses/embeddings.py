@@ -19,7 +19,6 @@ from onnx_poolgrad.graph.walking import upstream
 _KEEPING_MASK = re.compile(r"((\w*_)?(attention|attn|att|input|token)_?)?masks?", re.IGNORECASE)
 _PADDING_MASK = re.compile(r"\w*key_padding_mask", re.IGNORECASE)
 _LENGTHS = re.compile(r"(\w*_)?len(gth)?s?", re.IGNORECASE)
-_WAY_OUT = "pool it in the model, and name the result with --prediction"
 
 
 def preferred_embedding(candidates: Sequence[ir.Value]) -> ir.Value:
@@ -46,7 +45,9 @@ def mean_pooled(b: Builder, result: ir.Value, axis: int) -> ir.Value:
     batch = batch_axis(data, result)
     others = [other for other in range(rank) if other not in (batch, axis)]
     if rank != 3:
-        return b.transpose(b.reduce("ReduceMean", b.widened(result), others), [0, 1] if batch < axis else [1, 0])
+        return b.transpose(
+            b.reduce("ReduceMean", b.widened(result), others), [0, 1] if batch < axis else [1, 0]
+        )
     x = b.transpose(b.widened(result), [batch, *others, axis])
     if (counts := _tokens_that_count(b, data, result, x)) is None:
         return b.reduce("ReduceMean", x, [1])
@@ -60,7 +61,9 @@ def _data_of(result: ir.Value) -> list[ir.Value]:
     return [value for value in result.graph.inputs if value in read and not value.is_initializer()]
 
 
-def _tokens_that_count(b: Builder, data: Sequence[ir.Value], result: ir.Value, x: ir.Value) -> ir.Value | None:
+def _tokens_that_count(
+    b: Builder, data: Sequence[ir.Value], result: ir.Value, x: ir.Value
+) -> ir.Value | None:
     """Truth values [batch, time], if the net is told of padding. `x` is its result, with the batch first."""
     masks = [value for value in data if "mask" in name_of(value).lower()]
     lengths = [v for v in data if _LENGTHS.fullmatch(name_of(v)) and len(dims_of(v)) == 1 and not is_float(v)]
@@ -79,5 +82,6 @@ def _tokens_that_count(b: Builder, data: Sequence[ir.Value], result: ir.Value, x
         if _KEEPING_MASK.fullmatch(name):
             return b.Not(is_zero)
     raise UnsupportedError(
-        f"the graph does not show which items of {result.name!r} its input {name!r} marks as padding; {_WAY_OUT}"
+        f"the graph does not show which items of {result.name!r} its input {name!r} marks as padding; "
+        "pool it in the model, and name the result with --prediction"
     )

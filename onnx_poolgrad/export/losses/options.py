@@ -37,7 +37,8 @@ class LossOptions:
     loss_weights: Sequence[float] | None = None
     loss_output: str | None = None
     """The model's own loss."""
-    class_weights: Sequence[float] | None = None
+    class_weights: Sequence[float] | str | None = None
+    """Numbers, or "balanced"."""
     ignore_index: int | None = None
     class_axis: int | None = None
     label_smoothing: float = 0.0
@@ -76,12 +77,8 @@ class LossOptions:
 
     def _check_types(self) -> None:
         """Leaves plain lists of numbers, from whatever arrays were given."""
-        if isinstance(self.class_weights, str) and self.class_weights == "balanced":
-            raise UsageError(
-                "export sees no data, so it cannot balance the class weights; "
-                "give len(labels) / (classes * np.bincount(labels))"
-            )
-        for field in ("loss_weights", "class_weights"):
+        is_balanced = isinstance(self.class_weights, str) and self.class_weights == "balanced"
+        for field in ("loss_weights", "class_weights")[: 1 if is_balanced else 2]:
             if (given := getattr(self, field)) is not None:
                 object.__setattr__(self, field, _numbers(given, field.replace("_", " ")))
         names = self.prediction if isinstance(self.prediction, list | tuple) else [self.prediction]
@@ -103,7 +100,9 @@ class LossOptions:
         if self.is_list and (not self._given or "none" in self._given):
             raise UsageError("a list of losses needs at least one, and cannot hold none")
         if self.is_list and "contrastive" in self._given:
-            raise UsageError("the contrastive loss takes pairs of samples, so it cannot be in a list of losses")
+            raise UsageError(
+                "the contrastive loss takes pairs of samples, so it cannot be in a list of losses"
+            )
         if self.loss_output is not None and self._given not in ([DEFAULT_LOSS], ["none"]):
             raise UsageError("--loss-output names the model's own loss, so it cannot go with --loss")
         count, named = len(self.losses), len(self.predictions)
@@ -114,16 +113,18 @@ class LossOptions:
 
     def _check_settings(self) -> None:
         for is_given, need, takers in (
-            (self.class_weights is not None, "class weights need", CROSS_ENTROPIES),
+            (self.class_weights is not None, "class weights need", (*CROSS_ENTROPIES, "bce")),
             (self.label_smoothing != 0, "label smoothing needs", CROSS_ENTROPIES),
             (self.ignore_index is not None, "ignored labels need", WITH_LABELS),
-            (self.class_axis is not None, "the class axis needs", WITH_LABELS),
+            (self.class_axis is not None, "the class axis needs", WITH_LOGITS),
         ):
             if is_given and not any(loss in takers for loss in self.losses):
                 raise UsageError(f"{need} {' or '.join(takers)}")
         if self.class_axis is not None and not is_integer(self.class_axis):
             raise UsageError(f"the class axis is {self.class_axis!r}, expected an integer")
-        if self.class_weights is not None and min(self.class_weights) < 0:
+        if self.class_weights == "balanced" and "next-token" in self.losses:
+            raise UsageError("balanced classes need cross-entropy or bce")
+        if isinstance(self.class_weights, list) and min(self.class_weights) < 0:
             raise UsageError("class weights must be finite and not negative")
         index = self.ignore_index
         if index is not None and not (is_integer(index) and abs(int(index)) < 2**63):
