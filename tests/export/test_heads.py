@@ -32,6 +32,26 @@ class Calling(nn.Module):
         return self.function(x)
 
 
+class Summed(nn.Module):
+    """Wide and deep, with a term for all classes alike."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.wide, self.deep = (
+            nn.Linear(144, classes),
+            nn.Sequential(nn.Linear(144, 5), nn.Linear(5, classes)),
+        )
+        self.shared = nn.Linear(144, 1)
+
+    def forward(self, x):
+        return (self.wide(x) + 0.5 * self.deep(x)) * 2 + self.shared(x)
+
+
+def softmax(x):
+    powers = (x - x.amax(1, keepdim=True)).exp()
+    return powers / powers.sum(1, keepdim=True).expand_as(powers)
+
+
 def resized(x):
     return nn.functional.interpolate(x, size=(8, 8), mode="bilinear")
 
@@ -44,6 +64,13 @@ HEADS = {
     "conv, then pool": lambda n: [nn.Conv2d(4, n, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()],
     "fixed reshape": lambda n: [nn.Conv2d(4, n, 6), Calling(lambda x: x.view(-1, n))],
     "computed reshape": lambda n: [nn.Conv2d(4, n, 6), Calling(lambda x: x.view(x.shape[0], n) / 2)],
+    "sum of layers": lambda n: [nn.Flatten(), Summed(n)],
+    "spelt-out softmax": lambda n: [nn.Flatten(), nn.Linear(144, n), Calling(lambda x: softmax(x).log())],
+    "spelt-out log-softmax": lambda n: [
+        nn.Flatten(),
+        nn.Linear(144, n),
+        Calling(lambda x: x - x.logsumexp(1, True)),
+    ],
     "pixels": lambda n: [nn.Conv2d(4, n, 1), Calling(resized)],
 }
 

@@ -266,7 +266,7 @@ def test_bce_refuses_a_target_that_is_no_probability(wrong):
 def test_an_option_of_the_wrong_type_is_refused(option):
     forward = net("y = Identity(z)")
     for value in (
-        "balanced",
+        "equal",
         0.5,
         True,
         b"y",
