@@ -33,7 +33,8 @@ _SHOWN_BY_SHAPES = {
         | traits.VIEWS
     ),
     DOMAIN: {"Activation", "AdaptiveAveragePool", "AdaptiveMaxPool", "Convolution", "Elementwise"}
-    | {"BiasedAttention", "FusedAttention", "MatrixProduct", "MaxPoolWithPositions", "Rotation"},
+    | {"BiasedAttention", "FusedAttention", "MatrixProduct", "MaxPoolWithPositions", "Rotation"}
+    | {"QuantizedProduct"},
 }
 _ALONG_AN_AXIS = traits.LAYER_NORMS | traits.SOFTMAXES | {"LpNormalization"}
 _SIZES_AT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3}

@@ -8,13 +8,15 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError
-from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.editing import Replacement
 from onnx_poolgrad.graph.facts import Fact, input_fact
-from onnx_poolgrad.graph.nodes import attributes, is_absent, rank_of, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, is_absent, optional_input, rank_of, required_inputs
 from onnx_poolgrad.graph.shape_rules import like
 from onnx_poolgrad.operators.guards import checked, range_faults
 from onnx_poolgrad.operators.registry import Operator, never
+
+_NO_LABEL = -(2**31)
 
 
 def label_shares(
@@ -43,6 +45,22 @@ def label_shares(
         total = b.ReduceSum(weights, keepdims=0)
         shares = b.Div(shares, b.Where(b.Equal(total, 0), 1, total))
     return classes, shares
+
+
+def labels_and_shares(
+    b: Builder, loss: ir.Node, labels: ir.Value, classes: Size
+) -> tuple[ir.Value, ir.Value]:
+    """CrossEntropy's inputs, for a float32 SoftmaxCrossEntropyLoss that gives a mean or a sum."""
+    table, given, labels = optional_input(loss, 2), attributes(loss), b.cast(labels, ir.DataType.INT64)
+    counts = b.Not(b.Equal(labels, given.get("ignore_index", _NO_LABEL)))
+    shares = b.cast(counts, ir.DataType.FLOAT)
+    if table is not None:
+        shares = b.Mul(shares, b.Gather(table, b.Where(counts, labels, 0)))
+    if given.get("reduction", "mean") == "mean":
+        total = b.ReduceSum(shares, keepdims=0)
+        shares = b.Div(shares, b.Where(b.Equal(total, 0), 1, total))
+    # The stock node counts a negative label from the end.
+    return b.Where(b.Less(labels, 0), b.Add(labels, classes), labels), shares
 
 
 def logits_gradient(b: Builder, log_prob: ir.Value, classes: ir.Value, shares: ir.Value) -> ir.Value:

@@ -123,7 +123,7 @@ def _function(signature: _Signature, domain: str, write_body: BodyWriter, opset:
     refusals.raise_any("its function cannot be written")
     tidy(alone)
 
-    described = repr((signature.attributes, [fact.dims for fact in signature.inputs], signature.outputs))
+    described = repr((signature.attributes, signature.inputs, signature.outputs))
     overload = f"{dtype_of(inputs[0]).short_name()}_{hashlib.sha256(described.encode()).hexdigest()[:16]}"
     for value in (*body.inputs, *body.outputs):
         value.type = value.shape = None

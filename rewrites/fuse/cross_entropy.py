@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import builder_for, replace
 from onnx_poolgrad.graph.facts import dims_of
@@ -19,10 +18,10 @@ from onnx_poolgrad.graph.nodes import (
     rank_of,
     required_inputs,
 )
+from onnx_poolgrad.operators.cross_entropy import labels_and_shares
 from onnx_poolgrad.operators.guards import checked, shape_faults
 
 _MANY_CLASSES = 256
-_NO_LABEL = -(2**31)
 
 
 def join_cross_entropies(graph: ir.Graph, opset: int) -> None:
@@ -56,9 +55,7 @@ def _join(forward: ir.Node, backward: ir.Node, opset: int) -> None:
     *cells, classes = b.sizes(last)
     faults = shape_faults(b, "labels", labels, cells)
     labels = b.Reshape(checked(b, b.cast(labels, ir.DataType.INT64), faults, "labels_do_not_fit"), [-1])
-    weights = _weights(b, forward, labels)
-    # The stock node counts a negative label from the end.
-    labels = b.Where(b.Less(labels, 0), b.Add(labels, classes), labels)
+    labels, weights = labels_and_shares(b, forward, labels, classes)
     rows = b.reshape(last, [-1, classes]) if rank_of(scores) > 2 else scores
     # A row whose share is 0 gets no loss either, so only a seed that is known may go into the shares.
     seed = (constant_list(d_loss) or [0])[0] or None
@@ -71,16 +68,3 @@ def _join(forward: ir.Node, backward: ir.Node, opset: int) -> None:
     replace(forward, b, [loss])
     b = builder_for(backward, opset)
     replace(backward, b, gradient if seed else b.Mul(gradient, d_loss))
-
-
-def _weights(b: Builder, forward: ir.Node, labels: ir.Value) -> ir.Value:
-    """What each row counts for in the loss."""
-    table, given = optional_input(forward, 2), attributes(forward)
-    counts = b.Not(b.Equal(labels, given.get("ignore_index", _NO_LABEL)))
-    weights = b.cast(counts, ir.DataType.FLOAT)
-    if table is not None:
-        weights = b.Mul(weights, b.Gather(table, b.Where(counts, labels, 0)))
-    if given.get("reduction", "mean") == "sum":
-        return weights
-    total = b.ReduceSum(weights, keepdims=0)
-    return b.Div(weights, b.Where(b.Equal(total, 0), 1, total))

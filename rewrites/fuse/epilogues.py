@@ -30,7 +30,7 @@ from onnx_poolgrad.operators.activations import (
 )
 from onnx_poolgrad.operators.registry import SCHEMAS
 
-_TAKING_A_BIAS = ("Convolution", "ConvolutionInputGrad", "MatrixProduct")
+_TAKING_A_BIAS = ("Convolution", "ConvolutionInputGrad", "MatrixProduct", "QuantizedProduct")
 _TAKING_A_SUM = (*_TAKING_A_BIAS, "Normalization", "NormalizationGrad", "SeededDropout")
 
 

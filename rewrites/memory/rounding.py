@@ -23,7 +23,7 @@ from onnx_poolgrad.operators.registry import SCHEMAS
 Use = tuple[ir.Node, int]
 
 _WEIGHT_GRADIENTS = ("ConvolutionWeightGrad", "MatrixProductWeightGrad")
-_PRODUCTS = traits.PRODUCTS | {"Convolution", "ConvolutionInputGrad", "MatrixProduct"}
+_PRODUCTS = traits.PRODUCTS | {"Convolution", "ConvolutionInputGrad", "MatrixProduct", "QuantizedProduct"}
 _SCALING = ("Div", "Mul")
 _CURVES = ("Erf", "Sigmoid", "Softplus", "Tanh")
 _SMOOTH = {*_SCALING, *_CURVES, "Activation", "Identity", "Neg", "NormalizationFromKept", "SeededDropout"}

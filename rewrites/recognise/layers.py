@@ -33,7 +33,9 @@ from onnx_poolgrad.rewrites.recognise.formulas import (
     sigmoid,
     softplus,
 )
+from onnx_poolgrad.rewrites.recognise.heads import recognise_heads
 from onnx_poolgrad.rewrites.recognise.positions import recognise_positions
+from onnx_poolgrad.rewrites.recognise.products import dequantizing_product
 from onnx_poolgrad.rewrites.recognise.rewriting import Rewriter
 from onnx_poolgrad.rewrites.recognise.simplifying import simplify_layers
 
@@ -83,13 +85,16 @@ _ABSORBED = {
     *_STEPS,
     "Attention",
     "Concat",
+    "DequantizeLinear",
     "Dropout",
     "Gather",
     "GatherElements",
+    "Gemm",
     "Identity",
     "MatMul",
     "Slice",
     "Softmax",
+    "SoftmaxCrossEntropyLoss",
     "Split",
     "Where",
 }
@@ -120,6 +125,8 @@ def recognise_layers(
     if has_kernels:
         recognise_positions(rewriter, wrt)
         recognise_attention(rewriter, wrt)
+        rewriter.apply(dequantizing_product, "Gemm", "MatMul")
+        recognise_heads(rewriter, wrt)
     recogniser = _Recogniser(model.graph, rewriter.kept)
     # From the end, the whole of a layer comes before its parts.
     rewriter.apply(recogniser.spelt_out, "Div", "Mul", order=reversed)

@@ -50,7 +50,7 @@ class Direct final : public Plan {
     std::vector<Segment> segments;
     for (int64_t first = 0; first < flow_.depth; first += depth_block_) {
       const int64_t depth = min(depth_block_, flow_.depth - first);
-      panels_.pack(panels, {first, first + depth}, call.input<float>(1), packed.as<float>());
+      panels_.pack(panels, {first, first + depth}, call, packed.as<float>());
       const std::vector<Panel> list = panels_.list(panels, panel_floats(depth));
       regions_.visit(band, bands_, panels_.tile_rows, kCellsAtOnce, [&](const Cells& cells) {
         if (first > 0 && cells.taps.empty()) return;

@@ -33,6 +33,12 @@ int64_t cell_across(const Problem& problem, int64_t cell, int64_t tap) {
   return found + cell * step;
 }
 
+float weight(const Problem& problem, const Call& call, int64_t offset) {
+  const Levels& levels = problem.levels;
+  if (levels.bits == 0) return call.input<float>(1)[offset];
+  return LevelRow(levels, call, offset / levels.columns)[offset % levels.columns];
+}
+
 void compute_cell(const Problem& p, const Call& call, int64_t cell, double* sums) {
   const bool forward = p.pass == Pass::Forward;
   const int64_t sources = forward ? p.in : p.out, results = forward ? p.out : p.in,
@@ -46,9 +52,9 @@ void compute_cell(const Problem& p, const Call& call, int64_t cell, double* sums
     for (int64_t c = 0; other != kNoCell && c < channels; ++c) {
       const int64_t group = c / results;
       const float* source = call.input<float>(0) + (other * p.groups + group) * sources;
-      const float* w =
-          call.input<float>(1) + group * p.out * p.out_stride + c % results * result_stride + tap;
-      for (int64_t k = 0; k < sources; ++k) sums[c] += double{source[k]} * w[k * source_stride];
+      const int64_t first = group * p.out * p.out_stride + c % results * result_stride + tap;
+      for (int64_t k = 0; k < sources; ++k)
+        sums[c] += double{source[k]} * weight(p, call, first + k * source_stride);
     }
   }
   for (int64_t c = 0; c < channels; ++c)

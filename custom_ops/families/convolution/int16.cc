@@ -65,9 +65,15 @@ Plan* plan_result(const Flow& flow, const std::vector<Patches>& phases, const Tu
     for (size_t i = 0; i < phases.size(); taps_before += phases[i++].taps) {
       const Patches& patches = phases[i];
       Operand a = matrix(source, flow.depth, 1);
-      const Operand b = flow.taps > 1
-                            ? matrix(packed.as<float>() + taps_before * flow.depth * pitch, 1, pitch)
-                            : matrix(weights, flow.column_stride, flow.depth_stride);
+      Operand b = flow.taps > 1 ? matrix(packed.as<float>() + taps_before * flow.depth * pitch, 1, pitch)
+                                : matrix(weights, flow.column_stride, flow.depth_stride);
+      if (flow.levels.bits > 0) {
+        b.source.is_along_lines = flow.transposed;
+        b.gather = [&](Range lines, Range depths, gemm::View<float> to) {
+          routines.dequantise(flow.levels, call, flow.transposed ? lines : depths,
+                              flow.transposed ? depths : lines, to);
+        };
+      }
       Result c = {call.output<float>(0), flow.columns, flow.addend_of(call, 0, nullptr).data,
                   flow.addend == Addend::Bias};
       if (!patches.is_dense()) {

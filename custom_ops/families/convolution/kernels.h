@@ -20,6 +20,16 @@ inline std::vector<Kernel<Problem>> plain_kernels() {
 
 inline Attribute precision() { return {"precision", "float32"}; }
 
+// The types that quantised weights and their zeros may have.
+constexpr std::pair<ElementType, ElementType> kQuantizedTypes[] = {{ElementType::UInt8, ElementType::UInt8},
+                                                                   {ElementType::UInt8, ElementType::Float32},
+                                                                   {ElementType::Int8, ElementType::Float32}};
+
+inline Attributes level_attributes_and(Attributes others) {
+  others.insert(others.end(), {{"bits", 8}, {"columns", 1}, {"block_rows", 1}, {"block_columns", 1}});
+  return others;
+}
+
 // The arithmetic that a node's attributes and the environment allow.
 class Arithmetic {
  public:

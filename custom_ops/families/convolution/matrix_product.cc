@@ -1,5 +1,6 @@
-// MatrixProduct and MatrixProductWeightGrad. The gradient for X is MatrixProduct with `transposed` turned
-// over.
+// MatrixProduct, MatrixProductWeightGrad and QuantizedProduct. The gradient for X is the same product with
+// `transposed` turned over.
+#include "core/window.h"
 #include "families/convolution/kernels.h"
 
 namespace poolgrad::convolution {
@@ -40,6 +41,7 @@ class MatrixProduct {
     problem.axes[kWidth].size = problem.axes[kWidth].output = max(count, 1);
     problem.out_stride = transposed_ ? problem.in : 1;
     problem.in_stride = transposed_ ? 1 : problem.out;
+    problem.transposed = transposed_;
     if (forward) problem.addend = checked_addend(inputs.shapes[2], y);
     problem.with_bias = with_bias_;
     problem.x_type = x_type_;
@@ -69,6 +71,64 @@ class MatrixProduct {
   Arithmetic arithmetic_;
 };
 
+// W, scales and zeros may have any shape that holds their rows in turn.
+class QuantizedProduct {
+ public:
+  QuantizedProduct(const Attributes& attributes, bool is_signed, Zeros zeros)
+      : plain_(attributes, Pass::Forward) {
+    format_.bits = attributes.integer("bits", is_signed ? 8 : 2, 8);
+    if (8 % format_.bits != 0) fail("bits is ", format_.bits, ", expected 2, 4 or 8");
+    format_.is_signed = is_signed;
+    format_.zeros = zeros;
+    format_.columns = attributes.integer("columns", 1, kMaxAttribute);
+    format_.block_rows = attributes.integer("block_rows", 1, kMaxAttribute);
+    format_.block_columns = attributes.integer("block_columns", 1, kMaxAttribute);
+    format_.scales_in_row = ceil_div(format_.columns, format_.block_columns);
+  }
+
+  Problem check(const Inputs& inputs) const {
+    Problem problem = plain_.check(as_plain(inputs));
+    Levels& format = problem.levels = format_;
+    const Shape &w = inputs.shapes[1], &scales = inputs.shapes[3], &zeros = inputs.shapes[4];
+    checked_count("W's shape", w);
+    format.row_bytes = checked_count("W's shape", Shape(w.begin() + 1, w.end()));
+    if (format.row_bytes * 8 < format.columns * format.bits)
+      fail("W has shape ", w, ", expected rows of ", format.columns, " levels of ", format.bits, " bits");
+    const int64_t scale_rows = ceil_div(w[0], format.block_rows);
+    const auto check_rows = [&](const char* name, const Shape& shape, int64_t in_row) {
+      if (checked_count(name, shape) != scale_rows * in_row)
+        fail(name, " has shape ", shape, ", expected ", scale_rows, " rows of ", in_row);
+    };
+    check_rows("scales", scales, format.scales_in_row);
+    if (zeros == absent()) {
+      format.zeros = Zeros::Middle;
+    } else if (format.zeros == Zeros::Real) {
+      check_rows("zeros", zeros, format.scales_in_row);
+      format.zero_row_bytes = format.scales_in_row * int64_t{sizeof(float)};
+    } else {
+      format.zero_row_bytes = ceil_div(format.scales_in_row * format.bits, 8);
+      check_rows("zeros", zeros, format.zero_row_bytes);
+    }
+    format.has_codes = check_optional("codes", inputs.shapes[5], {16});
+    if (format.has_codes && (format.bits != 4 || zeros != absent()))
+      fail("codes is given, expected bits=4 and no zeros");
+    return problem;
+  }
+
+  Shapes output_shapes(const Inputs& inputs) const { return plain_.output_shapes(as_plain(inputs)); }
+
+ private:
+  Inputs as_plain(Inputs inputs) const {
+    Shape& w = inputs.shapes[1];
+    if (w.size() < 2) fail("W has rank ", rank_of(w), ", expected at least 2");
+    w = {w[0], format_.columns};
+    return inputs;
+  }
+
+  MatrixProduct plain_;
+  Levels format_{};
+};
+
 bool define_products() {
   const std::vector<Kernel<Problem>> kernels = plain_kernels();
   const std::vector<ElementType> types = {ElementType::Float32};
@@ -78,6 +138,16 @@ bool define_products() {
   define<MatrixProduct>(
       {"MatrixProduct", {x, w, addend}, {{"Y"}}, types, {transposed, precision()}, {{2, 0}}}, kernels,
       Pass::Forward);
+  for (const auto& [levels, zeros] : kQuantizedTypes) {
+    define<QuantizedProduct>({"QuantizedProduct",
+                              {x, {"W", levels}, addend, {"scales"}, {"zeros", zeros}, {"codes"}},
+                              {{"Y"}},
+                              types,
+                              level_attributes_and({transposed, precision()}),
+                              {{2, 0}}},
+                             kernels, levels == ElementType::Int8,
+                             zeros == ElementType::Float32 ? Zeros::Real : Zeros::Packed);
+  }
   Signature weight_grad = {
       "MatrixProductWeightGrad", {dy, x}, {{"dW"}, {"dB"}}, types, {transposed, with_bias, precision()}};
   define<MatrixProduct>(weight_grad, kernels, Pass::WeightGrad);

@@ -1,7 +1,7 @@
 // One pass of a convolution, with its sizes checked. A matrix product is a convolution with one tap.
 #pragma once
 
-#include "core/plan.h"
+#include "families/convolution/levels.h"
 
 namespace poolgrad::convolution {
 
@@ -16,9 +16,11 @@ struct Problem {
   int64_t batch, groups, in, out;
   Axis axes[kMaxAxes];  // the tensors' own are last
   int64_t out_stride, in_stride;
+  bool transposed;  // whether a matrix product's W has a row for each output
   Addend addend;
   bool with_bias;
   ElementType x_type;  // only dW may have an X in bfloat16
+  Levels levels;       // of a QuantizedProduct's W
   bool allows_winograd;
   Int16 int16;
   int64_t most_lanes;  // of the widest build that may run

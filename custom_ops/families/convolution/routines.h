@@ -66,6 +66,8 @@ struct Routines {
   void (*copy_rows)(const AnyRows& from, int64_t rows, float* to, int64_t pitch, List<Piece> pieces);
   void (*pack)(const Strip& strip, const float* weights, float* packed);
   void (*unpack)(const Strip& strip, const float* packed, float* weights);
+  // `columns` begins at a whole vector, and `to` has room for whole vectors.
+  void (*dequantise)(const Levels& format, const Call& call, Range rows, Range columns, gemm::View<float> to);
 
   int64_t stencil_rows;
   void (*apply_stencil)(const Stencil& stencil, const float* weights, Rows<float> result,

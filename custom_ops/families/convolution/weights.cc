@@ -95,7 +95,25 @@ Strip Panels::strip(Range depths, std::vector<int64_t>& packed_at) const {
   return {0, flow_.column_stride, runs, flow_.depth_stride, rows * taps / runs, packed_at.data()};
 }
 
-void Panels::pack(Range panels, Range depths, const float* weights, float* packed) const {
+void Panels::dequantise(Range panels, Range depths, const Call& call, float* packed) const {
+  std::vector<int64_t> packed_at;
+  Strip each = strip(depths, packed_at);
+  each.column_stride = spread_pitch(length(depths));
+  const Scratch rows(flow_.transposed ? pitch * each.column_stride * kFloatBytes : 0);
+  for (int64_t i = panels.begin; i < panels.end; ++i, packed += length(depths) * pitch) {
+    if (flow_.transposed) {
+      routines_.dequantise(flow_.levels, call, columns_of(i), depths, {rows.as<float>(), each.column_stride});
+      each.columns = length(columns_of(i));
+      routines_.pack(each, rows.as<float>(), packed);
+    } else {
+      routines_.dequantise(flow_.levels, call, depths, columns_of(i), {packed, pitch});
+    }
+  }
+}
+
+void Panels::pack(Range panels, Range depths, const Call& call, float* packed) const {
+  if (flow_.levels.bits > 0) return dequantise(panels, depths, call, packed);
+  const auto* const weights = call.input<float>(1);
   const int64_t spacing = flow_.taps * length(depths) * pitch;
   if (flow_.taps == 1 && flow_.column_stride == 1) {
     std::vector<Piece> pieces;

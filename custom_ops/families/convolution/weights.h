@@ -22,7 +22,7 @@ class Panels {
   std::vector<Panel> list(Range panels, int64_t spacing) const;
 
   // Between the weights of `depths` and packed panels that follow one another.
-  void pack(Range panels, Range depths, const float* weights, float* packed) const;
+  void pack(Range panels, Range depths, const Call& call, float* packed) const;
   void unpack(Range panels, Range depths, const float* packed, float* weights) const;
 
   int64_t widest, pitch, tile_rows, per_group, count;
@@ -30,6 +30,7 @@ class Panels {
  private:
   Range columns_of(int64_t panel) const;  // within its group
   int64_t weight_offset(int64_t panel, int64_t depth) const;
+  void dequantise(Range panels, Range depths, const Call& call, float* packed) const;
   Strip strip(Range depths, std::vector<int64_t>& packed_at) const;
 
   Flow flow_;

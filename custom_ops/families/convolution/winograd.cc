@@ -126,7 +126,7 @@ class Winograd final : public Plan {
       for (int64_t first = depths.begin; first < depths.end; first += rows_at_once) {
         const Range rows = {first, min(depths.end, first + rows_at_once)};
         const int64_t count = length(rows) * panels_.pitch;
-        panels_.pack({panel, panel + 1}, rows, call.input<float>(1), packed.as<float>());
+        panels_.pack({panel, panel + 1}, rows, call, packed.as<float>());
         transform.run({packed.as<float>(), multiples(flow_.taps, count).data()}, to, count);
         to.data += count;
       }

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.registry import Backward, Forward, Gradients, rule
 from onnx_poolgrad.autodiff.rules.common import plus
-from onnx_poolgrad.autodiff.rules.composite import defines, fused
+from onnx_poolgrad.autodiff.rules.composite import defines, fused, through
 from onnx_poolgrad.autodiff.rules.quantization import FLOAT, centred, real, unrounded
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
-from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.nodes import dtype_of, rank_of
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
+from onnx_poolgrad.graph.facts import dims_of, static_shape
+from onnx_poolgrad.graph.matching import single_number
+from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.operators.quantized_product import ALL_ROWS, quantized_product, standard_product
 
 # The sixteen values of bitsandbytes' two 4-bit types: FP4, and NF4.
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
@@ -24,9 +29,22 @@ _CODES = (
 )
 
 
+def _times_levels(b: Builder, x: ir.Value, levels: ir.Value, zeros: ir.Value | None) -> ir.Value:
+    shape, counts = static_shape(levels) or (), () if zeros is None else static_shape(zeros)
+    if levels.dtype == FLOAT or len(shape) != 2 or 0 in shape or counts not in ((), (1,), shape[1:]):
+        return b.MatMul(x, centred(b, levels, zeros, -1))
+    zeros = zeros or b.constant_like([0], levels)
+    settings = {
+        "columns": shape[1],
+        "block_rows": ALL_ROWS,
+        "block_columns": shape[1] // math.prod(counts or ()),
+    }
+    return quantized_product(b, x, levels, b.Expand(b.constant(1.0), b.shape(zeros)), zeros, **settings)
+
+
 @defines("MatMulInteger", takes_levels=True)
 def _integer_product(b: Builder, n: Forward) -> list[ir.Value]:
-    return [b.MatMul(centred(b, n.x, n.optional(2), -2), centred(b, n.input(1), n.optional(3), -1))]
+    return [_times_levels(b, centred(b, n.x, n.optional(2), -2), n.input(1), n.optional(3))]
 
 
 @defines("ConvInteger", takes_levels=True)
@@ -54,7 +72,7 @@ def scaled_product(
 ) -> ir.Value:
     """The product of two tensors of levels, in floats. Inside a rule, levels may be floats already."""
     if FLOAT in (left.dtype, right.dtype):
-        sums = b.MatMul(centred(b, left, zeros[0], -2), centred(b, right, zeros[1], -1))
+        sums = _times_levels(b, centred(b, left, zeros[0], -2), right, zeros[1])
     else:
         sums = b.MatMulInteger(left, right, *zeros)
     return b.Mul(b.cast_like(sums, scale), scale)
@@ -73,46 +91,16 @@ def _dynamic_product(b: Builder, n: Forward) -> list[ir.Value]:
     return [plus(b, y, n.optional(4))]
 
 
-def _digits(b: Builder, packed: ir.Value, bits: int) -> list[ir.Value]:
-    """The numbers in each byte, from the low bits up."""
-    rest, digits = b.cast(packed, FLOAT), []
-    for _ in range(8 // bits - 1):
-        higher = b.Floor(b.Mul(rest, 0.5**bits))
-        digits.append(b.Sub(rest, b.Mul(higher, 2**bits)))
-        rest = higher
-    return [*digits, rest]
-
-
-def _interleaved(b: Builder, digits: list[ir.Value], rows: int, width: int) -> ir.Value:
-    joined = b.Concat(*(b.Reshape(digit, [rows, -1, 1]) for digit in digits), axis=2)
-    return b.Slice(b.Reshape(joined, [rows, -1]), [0], [width], [1])
-
-
 @fused(
-    "MatMulNBits",
-    inputs=6,
-    attributes=("K", "N", "bits", "block_size", "accuracy_level"),
-    settings=[2, 3],
-    runs_whole=True,
+    "MatMulNBits", inputs=6, attributes=("K", "N", "bits", "block_size", "accuracy_level"), settings=[2, 3]
 )
 def _packed_product(b: Builder, n: Forward) -> list[ir.Value]:
     depth, width, block = (n.attributes[name] for name in ("K", "N", "block_size"))
-    bits, blocks = n.attributes.get("bits", 4), -(-depth // block)
-    if bits not in (2, 4, 8) or n.optional(4) is not None:
+    if (bits := n.attributes.get("bits", 4)) not in (2, 4, 8) or n.optional(4) is not None:
         raise UnsupportedError("it has a rule only for 2, 4 or 8 bits, and without g_idx")
-    zero = n.optional(3)
-    if zero is not None and dtype_of(zero).is_integer():
-        zero = _interleaved(b, _digits(b, zero, bits), width, blocks)
-    zeros = 2 ** (bits - 1) if zero is None else b.reshape(b.cast(zero, FLOAT), [width, blocks, 1])
-    # Interleaving a byte's numbers is slow, so they stay apart and X's columns take their order instead.
-    levels = b.Concat(*_digits(b, b.reshape(n.input(1), [width, blocks, block * bits // 8]), bits), axis=2)
-    weights = b.Mul(b.Sub(levels, zeros), b.reshape(b.cast(n.input(2), FLOAT), [width, blocks, 1]))
-    x, padded, lead = b.cast(n.x, FLOAT), blocks * block, rank_of(n.x) - 1
-    x = x if padded == depth else b.Pad(x, [*[0] * (2 * lead + 1), padded - depth])
-    x = b.Reshape(x, [*[0] * lead, blocks, block * bits // 8, 8 // bits])
-    x = b.Reshape(b.Transpose(x, perm=[*range(lead + 1), lead + 2, lead + 1]), [*[0] * lead, padded])
-    y = b.MatMul(x, b.transpose(b.reshape(weights, [width, padded]), [1, 0]))
-    return [plus(b, b.cast_like(y, n.x), n.optional(5))]
+    levels = n.input(1) if dims_of(n.input(1))[:-1][:1] == [width] else b.Reshape(n.input(1), [width, -1])
+    settings = {"transposed": 1, "bits": bits, "columns": depth, "block_columns": block}
+    return [plus(b, quantized_product(b, n.x, levels, n.input(2), n.optional(3), **settings), n.optional(5))]
 
 
 @fused(
@@ -120,19 +108,34 @@ def _packed_product(b: Builder, n: Forward) -> list[ir.Value]:
     inputs=3,
     attributes=("K", "N", "block_size", "quant_type", "training_mode", "transB"),
     settings=[2],
-    runs_whole=True,
 )
 def _coded_product(b: Builder, n: Forward) -> list[ir.Value]:
     depth, width, block = (n.attributes[name] for name in ("K", "N", "block_size"))
-    if not n.attributes.get("transB", 1):
-        raise UnsupportedError("it has a rule only with transB")
-    codes, blocks = _CODES[n.attributes["quant_type"]], -(-depth * width // block)
-    pairs = b.constant([[high, low] for high in codes for low in codes], FLOAT)
-    values = b.Reshape(b.Gather(pairs, b.cast(n.input(1), ir.DataType.INT32)), [-1])
-    values = b.reshape(b.Pad(values, [0, blocks * block - b.size(values, 0)]), [blocks, block])
-    weights = b.Reshape(b.Mul(values, b.reshape(b.cast(n.input(2), FLOAT), [blocks, 1])), [-1])
-    weights = b.reshape(b.Slice(weights, [0], [width * depth]), [width, depth])
-    return [b.cast_like(b.MatMul(b.cast(n.x, FLOAT), b.transpose(weights, [1, 0])), n.x)]
+    if not n.attributes.get("transB", 1) or depth % 2:
+        raise UnsupportedError("it has a rule only with transB, and for an even K")
+    # Blocks run on from row to row. Their parts that do not each get a copy of the scale.
+    part, scales = math.gcd(depth, block), n.input(2)
+    if part < block:
+        copies = b.Expand(b.Reshape(scales, [-1, 1]), [1, block // part])
+        scales = b.Slice(b.Reshape(copies, [-1]), [0], [width * depth // part])
+    levels, codes = b.Reshape(n.input(1), [width, -1]), b.constant(_CODES[n.attributes["quant_type"]], FLOAT)
+    settings = {"transposed": 1, "bits": 4, "columns": depth, "block_columns": part}
+    return [quantized_product(b, n.x, levels, scales, None, codes, **settings)]
+
+
+@rule("QuantizedProduct", domain=DOMAIN, settings=[3, 4, 5])
+def _quantized_product(b: Builder, n: Backward) -> Gradients:
+    if any(n.wanted[1:]):
+        return through(lambda b, n: [standard_product(b, n.node)], b, n)
+    flipped = not n.attributes.get("transposed") or None
+    return b.copy(n.node, n.dy, n.input(1), b.absent(n.dy), *n.inputs[3:], transposed=flipped)
+
+
+@rule("LinearCrossEntropy", domain=DOMAIN)
+def _head_with_loss(b: Builder, n: Backward) -> Gradients:
+    """The node has worked out its gradients already."""
+    dx, du, dv, db = (y if single_number(n.dy) == 1 else b.Mul(y, n.dy) for y in n.outputs[1:])
+    return [dx, *[None] * 4, du, dv, db]
 
 
 @rule("GatherBlockQuantized", domain=MICROSOFT, settings=[2])

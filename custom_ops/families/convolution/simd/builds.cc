@@ -14,13 +14,16 @@ void copy_any_rows(const AnyRows& from, int64_t rows, float* to, int64_t pitch, 
   copy_rows<float>({static_cast<const float*>(from.data), from.at}, rows, to, pitch, pieces);
 }
 
-constexpr Routines kRoutines = {kL,         widest_for,    tile_rows,    multiply,      copy_any_rows,
-                                pack_strip, unpack_strip,  kStencilRows, apply_stencil, correlate,
-                                kFilters,   kInt16Routines};
+constexpr Routines kRoutines = {kL,         widest_for,   tile_rows,     multiply,     copy_any_rows,
+                                pack_strip, unpack_strip, dequantise,    kStencilRows, apply_stencil,
+                                correlate,  kFilters,     kInt16Routines};
 
 // Empty sums are left to the general kernel, and few columns to the narrower build that is asked next.
 Plan* plan_with(Planner* planner, const Problem& problem, const Tuning& tuning, int64_t columns) {
   if (problem.batch == 0 || problem.in == 0 || problem.out == 0 || (kL > 8 && columns <= 8)) return nullptr;
+  // A vector of quantised weights has one scale, or one for each lane.
+  const Levels& levels = problem.levels;
+  if (levels.scales_in_row > 1 && levels.block_columns > 1 && levels.block_columns % kL != 0) return nullptr;
   return planner(problem, tuning, kRoutines);
 }
 

@@ -1,4 +1,4 @@
-// This build's stencils and Winograd transforms. routines.h says what each does.
+// This build's stencils, Winograd transforms and dequantiser. routines.h says what each does.
 #pragma once
 
 #include "families/convolution/routines.h"
@@ -34,6 +34,8 @@ POOLGRAD_INLINE void prefetch_ahead(const Stencil& s, int64_t row, int64_t c, Ro
     }
   }
 }
+
+void dequantise(const Levels& format, const Call& call, Range rows, Range columns, gemm::View<float> to);
 
 extern const Filter kFilters[];
 extern const gemm::Int16Routines kInt16Routines;

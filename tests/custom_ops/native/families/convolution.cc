@@ -144,7 +144,87 @@ void draw_product(Choices& choices, Trial& trial) {
                 trial.is("MatrixProduct") ? count_of(x, last, last + 1) : count_of(x, 0, last));
 }
 
+// Sets the attributes, and returns the shapes of W, scales, zeros and codes.
+Shapes draw_levels(Choices& choices, Trial& trial, int zeros_port, int64_t rows, int64_t columns) {
+  constexpr int kBits[] = {2, 4, 4, 8}, kBlocks[] = {1, 1, 3, 8, 16, 32, 64, 1 << 20};
+  const int bits = trial.op->inputs[1].type == ElementType::Int8 ? 8 : choices.pick(kBits);
+  const int height = choices.pick(kBlocks), width = choices.pick(kBlocks);
+  trial.set({"bits", bits});
+  trial.set({"columns", static_cast<int>(columns)});
+  trial.set({"block_rows", height});
+  trial.set({"block_columns", width});
+  const Shape scales = {ceil_div(rows, height), ceil_div(columns, width)};
+  const bool is_packed = trial.op->inputs[zeros_port].type == ElementType::UInt8;
+  const Shape zeros = {scales[0], is_packed ? ceil_div(scales[1] * bits, 8) : scales[1]};
+  const bool has_zeros = choices.one_in(2), has_codes = bits == 4 && !has_zeros && choices.one_in(2);
+  return {{rows, ceil_div(columns * bits, 8) + choices.between(0, 1)},
+          scales,
+          has_zeros ? zeros : absent(),
+          has_codes ? Shape{16} : absent()};
+}
+
+// Random bytes, and scales that keep the weights within 1.
+void fill_levels(const Trial& trial, Tensors& inputs, int scales, Random& random) {
+  for (const int i : {1, scales + 1}) {
+    for (int64_t j = 0; !inputs[i].is_real() && j < inputs[i].size(); ++j)
+      inputs[i].at<uint8_t>(j) = static_cast<uint8_t>(random());
+  }
+  const int bits = inputs[scales + 2].size() > 0 ? 0 : static_cast<int>(trial.attributes.integer("bits", 0));
+  for (int64_t j = 0; j < inputs[scales].size(); ++j)
+    inputs[scales].set(j, std::ldexp(inputs[scales].get(j), -bits));
+}
+
+void draw_quantized_product(Choices& choices, Trial& trial) {
+  const int64_t rows = choices.between(1, 150), columns = choices.between(1, 150);
+  const bool transposed = choices.one_in(2);
+  trial.set({"transposed", transposed});
+  const Shapes w = draw_levels(choices, trial, 4, rows, columns);
+  Shape x = {choices.between(0, 40), transposed ? columns : rows};
+  const Shape y = {x[0], transposed ? rows : columns};
+  sometimes_spoil(choices, trial, x);
+  trial.inputs.shapes = {x, w[0], draw_addend(choices, y), w[1], w[2], w[3]};
+  trial.term_size = std::sqrt(transposed ? columns : rows);
+  sometimes_mix(choices, trial, trial.term_size * trial.term_size);
+  trial.spreads_non_finite = trial.values == Values::NonFinite;
+  trial.fill = [](const Trial& drawn, Tensors& inputs, Random& random) {
+    fill_levels(drawn, inputs, 3, random);
+  };
+}
+
+// Its one kernel has no other to be compared with, but the sanitizers watch it.
+void draw_head(Choices& choices, Trial& trial) {
+  const int64_t rows = choices.between(0, 20), classes = choices.between(1, 70);
+  const int64_t width = choices.between(1, 40), rank = choices.between(0, 5);
+  const bool flips_w = choices.one_in(2), flips_v = choices.one_in(2);
+  trial.set({"transposed", flips_w});
+  trial.set({"v_transposed", flips_v});
+  trial.set({"softcap", choices.one_in(2) ? 0.0F : 2.0F});
+  const Shape plain = flips_w ? Shape{classes, width} : Shape{width, classes};
+  const bool is_float = trial.op->inputs[1].type == ElementType::Float32;
+  const Shapes w =
+      is_float ? Shapes{plain, {0}, {0}, {0}} : draw_levels(choices, trial, 3, plain[0], plain[1]);
+  Shape x = {rows, width};
+  sometimes_spoil(choices, trial, x);
+  Shapes& shapes = trial.inputs.shapes = {x, w[0], w[1], w[2], w[3], {0}, {0}, {classes}, {rows}, {rows}};
+  if (rank > 0) {
+    shapes[5] = {rows, rank};
+    shapes[6] = flips_v ? Shape{classes, rank} : Shape{rank, classes};
+    if (is_float && choices.one_in(2)) shapes[0] = shapes[1] = absent();
+  }
+  if (choices.one_in(2)) shapes[7] = absent();
+  trial.term_size = 20;
+  trial.spreads_non_finite = trial.values == Values::NonFinite;
+  trial.fill = [classes](const Trial& drawn, Tensors& inputs, Random& random) {
+    fill_levels(drawn, inputs, 2, random);
+    draw_values(inputs[9], Values::Ties, random);
+    for (int64_t row = 0; row < inputs[8].size(); ++row)
+      inputs[8].at<int64_t>(row) = static_cast<int64_t>(random()) % (classes + (drawn.stray ? 1 : 0));
+  };
+}
+
 [[maybe_unused]] const bool kRegistered =
+    register_drawer({"QuantizedProduct"}, draw_quantized_product) &&
+    register_drawer({"LinearCrossEntropy"}, draw_head) &&
     register_drawer({"Convolution", "ConvolutionInputGrad", "ConvolutionWeightGrad"}, draw_convolution) &&
     register_drawer({"MatrixProduct", "MatrixProductWeightGrad"}, draw_product);
 

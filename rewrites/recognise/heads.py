@@ -1,0 +1,146 @@
+"""Joins a head of many classes, such as a language model's, with its cross-entropy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_poolgrad.autodiff.forward import hand_over_outputs
+from onnx_poolgrad.autodiff.reach import find_dependents
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.editing import Refusals, expand
+from onnx_poolgrad.graph.facts import dims_of, static_shape
+from onnx_poolgrad.graph.matching import SCALED, factor_of, made_by, match, op, readers
+from onnx_poolgrad.graph.nodes import attributes, is_absent, is_used, op_key, required_inputs, sort
+from onnx_poolgrad.operators.cross_entropy import labels_and_shares
+from onnx_poolgrad.operators.quantized_product import LEVEL_FORMAT
+from onnx_poolgrad.rewrites.recognise.products import Dense, dense_layer
+from onnx_poolgrad.rewrites.recognise.rewriting import Rewriter
+
+_MANY_CLASSES = 2048
+_LOSS = "", "SoftmaxCrossEntropyLoss"
+_TANH = op.Tanh("x")
+
+
+def recognise_heads(rewriter: Rewriter, wrt: Collection[ir.Value]) -> None:
+    for loss in [node for node in rewriter.graph if wrt and op_key(node) == _LOSS]:
+        (scores,), reduction = required_inputs(loss, 1), attributes(loss).get("reduction", "mean")
+        classes = dims_of(scores)[1] if len(dims_of(scores)) == 2 else None
+        if not isinstance(classes, int) or classes < _MANY_CLASSES or reduction not in ("mean", "sum"):
+            continue
+        varying = find_dependents(rewriter.graph, wrt)
+        head = _Head(rewriter.kept, varying, classes)
+        has_other_uses = any(is_used(y) or y in rewriter.kept for y in loss.outputs[1:])
+        if not has_other_uses and varying.isdisjoint(loss.inputs[1:]) and head.read(scores):
+            b = rewriter.builder(loss)
+            hand_over_outputs(loss, b, [head.build(b, loss), *[None] * len(loss.outputs[1:])])
+            head.measure_sources(b.opset)
+            rewriter.remove_unused()
+            sort(rewriter.graph)
+
+
+class _Head:
+    """Logits as a sum of at most one frozen product, one trained product and a bias, each with a factor."""
+
+    def __init__(self, kept: Collection[ir.Value], varying: Collection[ir.Value], classes: int) -> None:
+        self._kept, self._varying, self._classes = kept, varying, classes
+        self._terms: dict[bool, tuple[Dense, float]] = {}
+        """By whether the weights are trained."""
+        self._bias: tuple[ir.Value, float] | None = None
+        self._quantized: ir.Node | None = None
+        self._softcap = 0.0
+        self._measured: set[ir.Value] = set()
+
+    def read(self, scores: ir.Value) -> bool:
+        while (
+            (view := made_by(scores, *traits.RESHAPING))
+            and len(scores.uses()) == 1
+            and self._is_inner(scores)
+        ):
+            scores = required_inputs(view, 1)[0]
+        factor, logits = self._past_factors(scores, 1)
+        if (curve := match(_TANH, logits)) and factor > 0 and self._is_inner(logits):
+            self._softcap, logits = factor, curve["x"]
+        if not self._add(logits, factor) or not self._terms:
+            return False
+        alike = *self._measured, *(layer.x for layer, _ in self._terms.values())
+        is_bias_fit = self._bias is None or self._bias[0] not in self._varying or True in self._terms
+        return is_bias_fit and len({tuple(dims_of(x)[:-1]) for x in alike}) == 1
+
+    def build(self, b: Builder, loss: ir.Node) -> ir.Value:
+        def scaled(x: ir.Value, factor: float) -> ir.Value:
+            return x if math.isclose(factor, 1, rel_tol=2e-7) else b.Mul(x, factor)
+
+        nothing = b.absent(loss.outputs[0])
+        pairs, given = {False: [nothing] * 2, True: [nothing] * 2}, dict[str, Any]()
+        for is_trained, (layer, factor) in self._terms.items():
+            pairs[is_trained] = [b.Flatten(scaled(layer.x, factor), axis=-1), layer.w]
+            given["v_transposed" if is_trained else "transposed"] = layer.transposed or None
+        stored = [nothing] * 3
+        if self._quantized:
+            stored = list(required_inputs(self._quantized, 6)[3:])
+            given |= {name: attributes(self._quantized).get(name) for name in LEVEL_FORMAT}
+        bias = b.reshape(scaled(*self._bias), [self._classes]) if self._bias else nothing
+        labels, shares = labels_and_shares(b, loss, required_inputs(loss, 2)[1], self._classes)
+        inputs = *pairs[False], *stored, *pairs[True], bias, labels, shares
+        given["softcap"] = self._softcap or None
+        total = b.multi("LinearCrossEntropy", *inputs, outputs=5, domain=DOMAIN, **given)[0]
+        if attributes(loss).get("reduction", "mean") == "sum":
+            return total
+        # As in the stock node, the mean of nothing is NaN.
+        return b.Add(total, b.Div(0, b.ReduceSum(shares, keepdims=0)))
+
+    def measure_sources(self, opset: int) -> None:
+        """Gives the logits' shape to those that read it, without the logits."""
+        x = next(iter(self._terms.values()))[0].x
+        measures = {node for value in self._measured for node in value.consumers() if node.op_type == "Shape"}
+
+        def from_source(b: Builder, node: ir.Node) -> ir.Value:
+            part = slice(attributes(node).get("start"), attributes(node).get("end"))
+            return b.vector([*b.sizes(x)[:-1], self._classes][part])
+
+        assert x.graph is not None
+        expand(x.graph, opset, lambda node: from_source if node in measures else None, Refusals())
+
+    def _is_inner(self, value: ir.Value) -> bool:
+        """Whether the value has all classes, and need not exist. It is noted if its shape is read."""
+        if len(value.uses()) > 1:
+            self._measured.add(value)
+        is_private = value not in self._kept and len(readers(value)) == 1
+        return is_private and value.dtype == ir.DataType.FLOAT and dims_of(value)[-1:] == [self._classes]
+
+    def _past_factors(self, value: ir.Value, factor: float) -> tuple[float, ir.Value]:
+        while (m := match(SCALED | op.Identity("x"), value)) and self._is_inner(value):
+            if any(x in self._varying for name, x in m.values.items() if name != "x"):
+                break
+            factor, value = factor * (factor_of(m) if len(m.values) > 1 else 1), m["x"]
+        return factor, value
+
+    def _add(self, value: ir.Value, factor: float) -> bool:
+        shape = static_shape(value)
+        if (
+            shape
+            and math.prod(shape) == shape[-1] == self._classes
+            and (len(shape) == 1 or not value.producer())
+        ):
+            is_first, self._bias = self._bias is None, (value, factor)
+            return is_first
+        factor, value = self._past_factors(value, factor)
+        if (node := value.producer()) is None or not self._is_inner(value):
+            return False
+        if op_key(node) == ("", "Add"):
+            return all(self._add(x, factor) for x in required_inputs(node, 2))
+        layer = dense_layer(node) if made_by(value, *traits.MATRIX_PRODUCTS) else None
+        if op_key(node) == (DOMAIN, "QuantizedProduct"):
+            x, w, addend, *stored = required_inputs(node, 6)
+            if is_absent(addend) and not any(each in self._varying for each in stored):
+                layer, self._quantized = Dense(x, w, bool(attributes(node).get("transposed")), None), node
+        if layer is None or (is_trained := layer.w in self._varying) in self._terms:
+            return False
+        self._terms[is_trained] = layer, factor
+        return layer.bias is None or self._add(layer.bias, factor)
