@@ -28,6 +28,7 @@ from onnx_poolgrad.runtime.opening import runtime_message, to_array, to_buffer
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.runners import Buffers as Buffers
 from onnx_poolgrad.runtime.runners import Mode, open_runners
+from onnx_poolgrad.runtime.strings import StringEncoder
 
 _Data = Mapping[str, Array]
 _RECIPE = (*SETTINGS, *COUNTERS)
@@ -53,6 +54,8 @@ class Session:
         A number stands for so many threads on the CPU. The outputs that are `kept` stay on the device.
         """
         self._placement = placement if isinstance(placement, Placement) else Placement(placement)
+        self._strings = StringEncoder(part, fed)
+        part = self._strings.rest
         graph, fed = part.graph, set(fed)
         self._defaults = {
             name: np.array(value.const_value.numpy())
@@ -120,6 +123,7 @@ class Session:
     def _run(self, state: Buffers, data: _Data, passing: Buffers, mode: Mode) -> dict[str, Any]:
         for file in self._files:
             file.check()
+        data = self._strings.added_to(data)
         data = {name: x for name, x in {**self._defaults, **data}.items() if name in self._inputs}
         if self._placement.device == HOST and state and next(iter(state.values())).device_name() != HOST:
             state = {name: to_buffer(to_array(state[name])) for name in self._inputs & state.keys()}
