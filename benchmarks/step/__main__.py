@@ -22,7 +22,7 @@ import torch
 from benchmarks.environments import AVX2_CAP
 from benchmarks.step import files, report
 from benchmarks.step.nets import KINDS, NETS
-from benchmarks.step.racing import ROOT, Worker, best_of_pytorch, first_results
+from benchmarks.step.racing import ROOT, Worker, best_of_pytorch, first_results, has_bfloat16
 from benchmarks.step.workers import COMMAND, EVALUATE, FIT, ONNXRUNTIME, OURS, PREDICT, Contender
 
 EARLIER = "the earlier release"
@@ -66,9 +66,8 @@ def measure(folder: Path, flops: float, threads: int, options: argparse.Namespac
         earlier = replace(ours, folder=str(earlier_folder(folder, options.beside)))
         peers = {"": [Worker(earlier, settings, options.beside)]}
     else:
-        # Without instructions for bfloat16, PyTorch is many times slower in it.
-        has_bfloat16 = options.provider or (not options.avx2 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        types = [ours, replace(ours, is_mixed=True)][: 1 + bool(is_mixed and has_bfloat16)]
+        may_mix = is_mixed and bool(options.provider or has_bfloat16(options.avx2))
+        types = [ours, replace(ours, is_mixed=True)][: 1 + may_mix]
         peers = {"": [best_of_pytorch(contender, has_layouts, settings) for contender in types]}
         if net.call in (EVALUATE, PREDICT):
             peers[f", beside {ONNXRUNTIME}"] = [Worker(replace(ours, side=ONNXRUNTIME), settings)]

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from benchmarks.environments import ALLOCATOR
 from benchmarks.step.workers import PYTORCH, Contender
 
@@ -24,7 +26,7 @@ class Worker:
     def __init__(self, contender: Contender, settings: Mapping[str, str], python: str | None = None) -> None:
         """`python` has an earlier release installed, and must not see this checkout."""
         script = str(Path(__file__).with_name("workers.py"))
-        program = [python, "-I", script] if python else [sys.executable, "-m", "benchmarks.step.workers"]
+        program = [python, "-I", script] if python else [sys.executable, "-m", contender.module]
         self.contender = contender
         self.process = subprocess.Popen(
             [*program, contender.as_argument()],
@@ -81,6 +83,11 @@ def _ranked(workers: Sequence[Worker]) -> list[Worker]:
             if len(worker.turns) < count:
                 worker.take_turn()
     return sorted(workers, key=lambda worker: min(worker.turns))
+
+
+def has_bfloat16(is_capped: bool) -> bool:
+    """Without instructions for it, PyTorch is many times slower in bfloat16."""
+    return not is_capped and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def first_results(workers: Sequence[Worker]) -> list[float]:

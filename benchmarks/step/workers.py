@@ -44,12 +44,16 @@ class Contender:
     is_mixed: bool = False
     is_channels_last: bool = False
     epochs: int = 1
+    module: str = "benchmarks.step.workers"
 
     def as_argument(self) -> str:
         return json.dumps(asdict(self))
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
+
+
+Side = Callable[[Contender], Callable[[Data], Job]]
 
 
 def ours(contender: Contender) -> Callable[[Data], Job]:
@@ -184,9 +188,9 @@ def megabytes(field: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
-def serve(contender: Contender) -> None:
-    start = (command if contender.call == COMMAND else SIDES[contender.side])(contender)
-    imported = megabytes("VmRSS")
+def serve(contender: Contender, side: Side, counts_imports: bool = False) -> None:
+    start = side(contender)
+    imported = 0 if counts_imports else megabytes("VmRSS")
     job = start(dict(np.load(contender.path("batch.npz"))))
     print(job(), flush=True)
     for _ in sys.stdin:
@@ -202,4 +206,5 @@ def serve(contender: Contender) -> None:
 
 
 if __name__ == "__main__":
-    serve(Contender(**json.loads(sys.argv[1])))
+    given = Contender(**json.loads(sys.argv[1]))
+    serve(given, command if given.call == COMMAND else SIDES[given.side])

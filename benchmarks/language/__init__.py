@@ -1,0 +1,1 @@
+"""LoRA on a language model in 4 bits, beside PEFT."""
