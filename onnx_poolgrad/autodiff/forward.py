@@ -9,6 +9,7 @@ from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 
 from onnx_poolgrad.autodiff.detaching import restore_detaches
 from onnx_poolgrad.autodiff.exporter_faults import mend_exporter_faults
+from onnx_poolgrad.autodiff.linear_models import expand_linear_models
 from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.running_statistics import restore_running_statistics
 from onnx_poolgrad.autodiff.sequences import SEQUENCE_READERS
@@ -30,6 +31,7 @@ def prepare_forward(model: ir.Model, opset: int | None = None) -> None:
     LiftSubgraphInitializersToMainGraphPass()(model)  # Weights are looked for there.
     for graph in all_graphs(model.graph):
         restore_detaches(graph)
+    expand_linear_models(model)
     mend_exporter_faults(model)
     restore_training_modes(model)
     restore_running_statistics(model)

@@ -26,7 +26,7 @@ def as_onnx_defines(b: Builder, n: Forward) -> Sequence[ir.Value | None]:
     return spell_out(b, n.node, b.opset)
 
 
-def expand_fused_nodes(model: ir.Model, kept: set[ir.Value], only_standard: bool = False) -> None:
+def expand_fused_nodes(model: ir.Model, kept: set[ir.Value]) -> None:
     """Takes an inferred model. The values in `kept` stay, as do all that are read.
 
     A node in a form that has no definition stays too: its rule refuses it if it is on the gradient's path.
@@ -36,8 +36,7 @@ def expand_fused_nodes(model: ir.Model, kept: set[ir.Value], only_standard: bool
         entry = RULES.get(op_key(node))
         if entry is None or entry.expansion is None or op_key(node) == ("", "Attention"):
             continue
-        if only_standard or not entry.runs_whole:
-            put_definition_in_place(model, node, entry.expansion, kept)
+        put_definition_in_place(model, node, entry.expansion, kept)
 
 
 def expand_defined_nodes(model: ir.Model, kept: set[ir.Value]) -> None:
@@ -47,7 +46,7 @@ def expand_defined_nodes(model: ir.Model, kept: set[ir.Value]) -> None:
     """
     for node in list(model.graph.all_nodes()):
         if (entry := RULES.get(op_key(node))) is not None:
-            if entry.expansion is not None and not entry.runs_whole:
+            if entry.expansion is not None:
                 put_definition_in_place(model, node, entry.expansion, kept)
         elif not node.domain and has_definition(node.op_type) and _passes_gradients(node):
             put_definition_in_place(model, node, as_onnx_defines, kept)

@@ -88,8 +88,6 @@ class Entry:
     """The rule knows quantised inputs."""
     expansion: Definition | None = None
     """The standard ops that export puts in the node's place."""
-    runs_whole: bool = False
-    """The node is worth keeping, where the target allows it."""
     is_users: bool = False
 
 

@@ -18,6 +18,7 @@ from onnx_poolgrad.format.interface import is_answer, name_of
 from onnx_poolgrad.graph.facts import fact_of, may_equal, shape_text
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.inference.forward_record import idle_inputs
 from onnx_poolgrad.io.arrays import ArrayFile, outline_of
 
 Data = Mapping[str, npt.ArrayLike]
@@ -70,7 +71,7 @@ class DataFormat:
         """Checks names, types and shapes. It reads no values: a file's arrays may take long to inflate."""
         if not isinstance(data, Mapping):
             raise self.misfit(f"the data is a {type(data).__name__}, not a mapping from names to arrays")
-        missing, unknown = self.types.keys() - data.keys(), data.keys() - self._all_types.keys()
+        missing, unknown = self.types.keys() - data.keys(), self._unknown(data)
         if missing:
             raise self.misfit(
                 f"the data lacks {_names(missing)}" + f" and has {_names(unknown)}" * bool(unknown)
@@ -168,7 +169,7 @@ class DataFormat:
 
     def _leave_out(self, data: Data) -> None:
         """Other arrays are harmless, unless the graph would go on with a default in their place."""
-        unknown = data.keys() - self._all_types.keys()
+        unknown = self._unknown(data)
         absent = {name for name in self.optional if name not in data}
         if absent and (lengths := {name for name in unknown if "len" in str(name).lower()}):
             raise DataError(
@@ -181,6 +182,9 @@ class DataFormat:
             )
         if unknown:
             warn(f"the graph takes no data called {_names(unknown)}, which is left out")
+
+    def _unknown(self, data: Data) -> set[str]:
+        return data.keys() - self._all_types.keys() - idle_inputs(self.objective.model, data)
 
     def _given(self, data: Data) -> list[str]:
         return [*self.types, *(name for name in self.optional if name in data)]

@@ -11,7 +11,7 @@ from onnx_poolgrad.format.signature import Signature
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.nodes import describe
-from onnx_poolgrad.inference.forward_record import forward_with_weights
+from onnx_poolgrad.inference.forward_record import ORIGINAL_KEY, original_with_weights
 from onnx_poolgrad.rewrites.backends.catalogue import choose_backend, for_users_net
 from onnx_poolgrad.rewrites.options import RewriteOptions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
@@ -20,7 +20,7 @@ from onnx_poolgrad.rewrites.read.blockers import blockers
 
 def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | None = None) -> ir.Model:
     """The net with the step graph's stored weights, and none of our operators."""
-    record = forward_with_weights(step)
+    record = original_with_weights(step)
     if not record.outputs:
         raise ModelError("the net gives only its loss; export it with --prediction to name its result")
     merge_adapters(record.model, step)
@@ -30,7 +30,11 @@ def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | No
     for value, name in zip(model.graph.outputs, record.outputs, strict=True):
         value.name = name
     Signature.read(step).restore(model)
+    stated = [value.shape for value in model.graph.outputs]
     rewrite_in_place(model, for_users_net(choose_backend("standard", engine)), RewriteOptions(opset=opset))
+    if ORIGINAL_KEY in step.metadata_props:  # Inference cannot confirm the lengths of the caches.
+        for value, shape in zip(model.graph.outputs, stated, strict=True):
+            value.shape = shape
     model.doc_string = step.doc_string
     model.metadata_props.clear()
     model.metadata_props.update({k: v for k, v in step.metadata_props.items() if not k.startswith(DOMAIN)})

@@ -17,6 +17,8 @@ from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError, warn
 from onnx_poolgrad.export import storage
 from onnx_poolgrad.export.batch_opening import fixed_sizes, open_batch
+from onnx_poolgrad.export.causal_masks import replace_causal_masks
+from onnx_poolgrad.export.decoders import Decoder, pruned_states
 from onnx_poolgrad.export.heads import replace_heads
 from onnx_poolgrad.export.inference_model import warn_if_unshippable
 from onnx_poolgrad.export.lora import DEFAULT_ALPHA, DEFAULT_RANK, Lora, add_adapters
@@ -56,7 +58,7 @@ from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.size_names import declare_split_names, split_shared_names
 from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.inference.eval_patch import computes_in_eval, refuse_adapters_in_eval
-from onnx_poolgrad.inference.forward_record import FORWARD_KEY, record_forward
+from onnx_poolgrad.inference.forward_record import FORWARD_KEY, ORIGINAL_KEY, record_forward
 from onnx_poolgrad.io.models import ModelSource, load_model, to_proto
 from onnx_poolgrad.io.preparation import inline_functions
 from onnx_poolgrad.operators.pooling.disputed import pool_as_onnxruntime_does
@@ -192,11 +194,15 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     signature.fixed = _open_batch(model, options)
     if options.classes is not None:
         options = replace(options, loss=add_missing_head(model, options.loss))
+    if decoder := Decoder.of(model, options.loss):
+        decoder.share_weights()
+        options = replace(options, loss=decoder.judging_logits(options.loss))
     predictions = find_predictions(model, options.loss)
     inputs, outputs = plain_net(graph, options.loss)
     added, adapted = _add_weights(model, options, predictions, outputs)
     refuse_adapters_in_eval(model, adapted)
-    check.note_forward(model, fresh=added if options.classes is not None else ())
+    fresh = added if options.classes is not None else []
+    check.note_forward(model, [*fresh, *(pruned_states(graph) if decoder else ())])
     roles = find_roles(model.graph, [*graph.outputs, *predictions])
     seeded = [] if options.loss.has_loss else predictions
     extras = _find_wrt(model, options.wrt, roles, seeded)
@@ -215,22 +221,32 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
 
     split_shared_names(model, inputs)
     warn_if_unshippable(model)
+    if decoder:
+        record_forward(model, inputs, outputs, None, options.inference_noise, ORIGINAL_KEY)
+        outputs = decoder.drop_caches(predictions, outputs, {*trained, *adapted})
+        inputs = [name_of(value) for value in graph.inputs if not value.is_initializer()]
     interface = Interface(model)
     graph.outputs[:] = seeded
     loss, seeds = _add_objective(interface, options.loss, predictions, list(outputs.values()))
     stabilise_logarithms(model, extras.values())
-    record_forward(model, inputs, outputs, loss, noise=options.inference_noise)
+    if decoder:
+        outputs = decoder.take_any_padding(outputs)
+    record_forward(
+        model, inputs, outputs, loss, options.inference_noise, unfed=decoder.unfed if decoder else ()
+    )
     declare_split_names(graph)
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
     dump(model, "export-loss")
 
     widen_half_types(model, options.backend, extras.values())
-    expand_fused_nodes(model, {*seeds, *extras.values()}, options.backend.is_standard)
+    expand_fused_nodes(model, {*seeds, *extras.values()})
     kept, wrt = [*seeds, *seeds.values(), *extras.values()], [*trained, *extras.values()]
     kept += [y for node in filter(uses_batch_statistics, graph) for y in node.outputs[1:2]]  # They all move.
     if options.plain_gradients:
         forget_doubts(graph)
     recognise_layers(model, kept, wrt, has_kernels=options.backend.has_kernels)
+    if decoder and decoder.moves_padding:
+        replace_causal_masks(model, decoder.tokens)
     dump(model, "export-recognise_layers")
     gradients = _add_gradients(model, seeds, {name_of(weight): weight for weight in trained} | extras)
     dump(model, "export-gradients")
@@ -251,7 +267,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     # The net may hold onnxruntime's own forward nodes, and a user's rule may write any.
     Compilation(model, options.backend, rewrite).run((convert_nodes, *options.backend.passes))
     signature.write(model)
-    check.compare(model, has_inference_model=bool(outputs))
+    check.compare(model, has_inference_model=bool(outputs), is_decoder=bool(decoder))
 
 
 def normalize(model: ir.Model, opset: int | None) -> None:

@@ -28,6 +28,7 @@ from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.graph.walking import downstream
 from onnx_poolgrad.operators.dropout import KEY_LENGTH
 from onnx_poolgrad.operators.registry import SCHEMAS
+from onnx_poolgrad.probing.decoders import made_up_prompt
 from onnx_poolgrad.probing.inputs import is_mask, other_samples
 from onnx_poolgrad.probing.runs import Arrays, Probe, distance, nudged, stored_bytes, tolerance_of
 from onnx_poolgrad.rewrites.recognise.logarithms import may_be_inexact
@@ -63,7 +64,7 @@ class SelfCheck:
         self._in_inference = same - normalised[0] - _reached(ours, differs_in_eval)
         self._tolerance = tolerance_of(named_values(ours).values())
 
-    def compare(self, step: ir.Model, has_inference_model: bool) -> None:
+    def compare(self, step: ir.Model, has_inference_model: bool, is_decoder: bool = False) -> None:
         """Raises UnsupportedError if the step's forward pass or its inference model is not the file's."""
         if (file := self._file) is None:
             return
@@ -75,7 +76,9 @@ class SelfCheck:
         file.graph.outputs.extend([values[name] for name in last if not values[name].is_graph_output()])
         try:
             theirs = Probe(file, is_literal=True, seconds=_SECONDS)
-            feeds, expected = theirs.first_run(file, {}, _MOST_INPUT_ELEMENTS)
+            feeds, expected = theirs.first_run(
+                file, made_up_prompt(file) if is_decoder else {}, _MOST_INPUT_ELEMENTS
+            )
         except PoolGradError:
             return
 

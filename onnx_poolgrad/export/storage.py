@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.running_statistics import (
@@ -12,13 +13,14 @@ from onnx_poolgrad.autodiff.running_statistics import (
     uses_batch_statistics,
 )
 from onnx_poolgrad.errors import ModelError, UnsupportedError
+from onnx_poolgrad.export.weights.contents import sample
 from onnx_poolgrad.export.weights.names import has_pytorch_names
 from onnx_poolgrad.format.interface import Interface, name_of
 from onnx_poolgrad.format.recipe import LEARNING_RATE
 from onnx_poolgrad.graph.facts import fact_of
 from onnx_poolgrad.graph.matching import look_through
 from onnx_poolgrad.graph.names import is_provisional
-from onnx_poolgrad.graph.nodes import describe, op_key, required_inputs
+from onnx_poolgrad.graph.nodes import describe, op_key, required_inputs, tensor_of
 from onnx_poolgrad.graph.pytorch_calls import UNBIASED_KEY
 from onnx_poolgrad.graph.shape_inference import declare
 
@@ -114,6 +116,14 @@ def _store_in_place_of(node: ir.Node, tensor: ir.TensorProtocol) -> ir.Value:
     graph.remove(node, safe=True)
     graph.register_initializer(new)
     return new
+
+
+def is_copy_of(first: ir.Value, other: ir.Value) -> bool:
+    """Reads the whole of two stored tensors only if they begin alike."""
+    return (
+        np.array_equal(sample(first), sample(other))
+        and tensor_of(first).tobytes() == tensor_of(other).tobytes()
+    )
 
 
 def lazy_copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

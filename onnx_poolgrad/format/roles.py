@@ -14,12 +14,11 @@ STATE_PREFIX = "optimizer/"
 COUNTS_PREFIX = "class_counts/"
 """Before the name of a loss's labels or target, whose classes are balanced."""
 MASTER_SUFFIX = "/float32"
-OPTIONAL_SUFFIX = "_lengths"
 
 
 def is_optional(name: str) -> bool:
     """A stored input with such a name, unless it is state, is data that a batch may leave out."""
-    return name.endswith(OPTIONAL_SUFFIX) or name in ("attention_mask", "position_ids")
+    return name.endswith("_lengths") or name in ("attention_mask", "position_ids")
 
 
 def accumulator_name(weight: str) -> str:

@@ -87,7 +87,8 @@ def evaluate(op: str, given: dict[str, Any], arrays: Sequence[Array | None]) -> 
             result = rules[op](*arrays, **given) if op in rules else None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None  # A faulty node is the runtime's to report, if it is ever reached.
-    return None if result is None else _settled(np.asarray(result, object if any(partial) else None))
+    is_open = any(partial) and op != "Equal"
+    return None if result is None else _settled(np.asarray(result, object if is_open else None))
 
 
 def _settled(array: Array) -> Array | None:
@@ -165,6 +166,13 @@ def _on_known_items(
     return lambda a, b: np.frompyfunc(item, 2, 1)(a.astype(object), b.astype(object))
 
 
+def _equal_sizes(a: Array, b: Array) -> Array | None:
+    """PyTorch's `expand` looks for a -1 among its sizes, which no named size is."""
+    if b.dtype == object or (b >= 0).any() or any(size is None for size in a.flat):
+        return None
+    return np.asarray(a == b, bool)
+
+
 # These only move their first input's items, so they serve partly known shapes too.
 _MOVES: dict[str, Callable[..., Any]] = {
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
@@ -178,13 +186,15 @@ _MOVES: dict[str, Callable[..., Any]] = {
 }
 
 _PARTIAL: dict[str, Callable[..., Any]] = {
-    "Add": _on_known_items(lambda a, b: a + b, 0),
+    "Add": _on_known_items(lambda a, b: a + b, 0, lambda a, b: b if a == 0 else None),
     "Cast": lambda x, *, to, **_: x if to == ir.DataType.INT64 else None,
     "Div": _on_known_items(
         lambda a, b: a // b if a >= 0 and b > 0 else None, 1, lambda a, b: quotient([a], [b])
     ),
+    "Equal": _equal_sizes,
     "Mul": _on_known_items(lambda a, b: a * b, 1, lambda a, b: quotient([a, b])),
     "Sub": _on_known_items(lambda a, b: a - b, 0),
+    "Where": lambda flags, a, b: None if flags.dtype == object else np.where(flags, a, b),
 }
 
 # Each takes the inputs, and the attributes by name. One that it does not know leaves the result unknown.

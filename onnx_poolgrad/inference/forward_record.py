@@ -10,10 +10,12 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import ModelError
+from onnx_poolgrad.errors import DataError, ModelError
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.metadata import decode_model, encode_model, json_entry
@@ -25,6 +27,9 @@ from onnx_poolgrad.inference.eval_patch import drop_eval_patch, read_by_eval_pat
 from onnx_poolgrad.inference.mode import mend_early_record, set_inference_mode
 
 FORWARD_KEY = "onnx_poolgrad.forward"
+ORIGINAL_KEY = "onnx_poolgrad.original"
+"""A language model with its own inputs and outputs, where the step graph trains a simpler net."""
+_UNFED = "onnx_poolgrad.unfed"
 _IS_SETTLED = "noise_is_settled"
 
 # How onnxruntime-training names the values inside its loss blocks.
@@ -53,6 +58,8 @@ def record_forward(
     outputs: Mapping[str, ir.Value],
     loss: ir.Value | None,
     noise: str | None = "keep",
+    key: str = FORWARD_KEY,
+    unfed: Sequence[str] = (),
 ) -> None:
     """Notes the forward part of an inferred model whose weights are inputs with defaults."""
     results = [*outputs.values(), *([] if loss is None else [loss])]
@@ -61,7 +68,8 @@ def record_forward(
     )
     forward.graph.outputs[:] = forward.graph.outputs[: len(results)]
     set_inference_mode(forward, noise)
-    drop_eval_patch(model)
+    if key == FORWARD_KEY:
+        drop_eval_patch(model)
     tidy(forward)
     import_used_domains(forward)
     for value in forward.graph.inputs:
@@ -72,7 +80,7 @@ def record_forward(
         described.metadata_props.clear()
     encoded = encode_model(forward)
     record = {"inputs": list(inputs), "outputs": list(outputs), "model": encoded, _IS_SETTLED: True}
-    model.metadata_props[FORWARD_KEY] = json.dumps(record)
+    model.metadata_props[key] = json.dumps(record | ({"unfed": list(unfed)} if unfed else {}))
 
 
 def record_generated_forward(model: ir.Model) -> None:
@@ -89,18 +97,21 @@ def record_generated_forward(model: ir.Model) -> None:
         record_forward(model, inputs, predictions, loss)
 
 
-def forward_with_weights(step: ir.Model) -> ForwardRecord:
+def forward_with_weights(step: ir.Model, key: str = FORWARD_KEY) -> ForwardRecord:
     """The recorded net, which shares the step graph's stored tensors."""
-    if FORWARD_KEY not in step.metadata_props:
+    if key not in step.metadata_props:
         raise ModelError(
             "the graph does not record its forward model; "
             "those from `onnx-poolgrad export` and `onnx-poolgrad rewrite --checkpoint` do"
         )
-    with json_entry(step.metadata_props, FORWARD_KEY) as fields:
+    with json_entry(step.metadata_props, key) as fields:
         forward = decode_model(fields["model"])
         record = ForwardRecord(forward, list(fields["inputs"]), list(fields["outputs"]))
+        forward.meta[_UNFED] = list(fields.get("unfed", ()))
     sources = {value.name: value for value in (*step.graph.inputs, *step.graph.initializers.values())}
     for value in forward.graph.inputs:
+        if key == ORIGINAL_KEY and value.name in record.inputs:
+            continue
         if (source := sources.get(value.name)) is None:
             raise ModelError(
                 f"the step graph has lost its input {value.name!r}, which its forward model needs"
@@ -111,6 +122,21 @@ def forward_with_weights(step: ir.Model) -> ForwardRecord:
     if not fields.get(_IS_SETTLED):
         mend_early_record(forward)
     return record
+
+
+def original_with_weights(step: ir.Model) -> ForwardRecord:
+    """The recorded net with the inputs and outputs of the user's file."""
+    return forward_with_weights(step, ORIGINAL_KEY if ORIGINAL_KEY in step.metadata_props else FORWARD_KEY)
+
+
+def idle_inputs(forward: ir.Model, data: Mapping[str, Any]) -> set[str]:
+    """The empty caches and the like in a batch, which the user's file takes and its recorded net does not."""
+    names = data.keys() & forward.meta.get(_UNFED, ())
+    for name in (name for name in sorted(names) if np.any(data[name])):
+        raise DataError(
+            f"the step graph reads each text from its start, so it takes no {name!r}; leave that out"
+        )
+    return set(names)
 
 
 def _loss_operands(loss: ir.Value) -> dict[str, ir.Value]:

@@ -14,7 +14,7 @@ from onnx_poolgrad.errors import DataError, quietly
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.recipe import COUNTERS, SETTINGS
-from onnx_poolgrad.format.roles import OPTIONAL_SUFFIX
+from onnx_poolgrad.format.roles import is_optional
 from onnx_poolgrad.graph.editing import without_collection
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.facts import static_shape
@@ -60,9 +60,7 @@ class Session:
         self._defaults = {
             name: np.array(value.const_value.numpy())
             for value in graph.inputs
-            if (name := name_of(value)).endswith(OPTIONAL_SUFFIX)
-            and name not in fed
-            and value.const_value is not None
+            if is_optional(name := name_of(value)) and name not in fed and value.const_value is not None
         }
         for name in self._defaults:
             graph.initializers.pop(name).const_value = None

@@ -55,7 +55,7 @@ def test_attention_gets_the_native_kernel(example):
         ),
         (
             grouped("", 'q, k, v, "", "", last, total, "", "", "", "", "", s', **GROUPED, **PROMPT, s=(1,)),
-            "optional input 's'",
+            "cache is quantised",
         ),
     ],
     ids=str,

@@ -24,7 +24,7 @@ _ACTIVATION_SETTINGS = {
 }
 
 
-def _rms_norm(b: Builder, x: ir.Value, scale: ir.Value, epsilon: float, axis: int = -1) -> list[ir.Value]:
+def rms_norm(b: Builder, x: ir.Value, scale: ir.Value, epsilon: float, axis: int = -1) -> list[ir.Value]:
     """The result, and the root by which it was divided."""
     wide, axes = b.widened(x), range(axis % rank_of(x), rank_of(x))
     root = b.Sqrt(b.Add(b.reduce("ReduceMean", b.Mul(wide, wide), axes, keepdims=True), epsilon))
@@ -35,12 +35,12 @@ def _layer_norm(b: Builder, x: ir.Value, scale: ir.Value, bias: ir.Value | None,
     if b.opset >= 17:
         return b.LayerNormalization(x, scale, bias, epsilon=epsilon)
     centred = b.Sub(x, b.reduce("ReduceMean", x, [-1], keepdims=True))
-    return plus(b, _rms_norm(b, centred, scale, epsilon)[0], bias)
+    return plus(b, rms_norm(b, centred, scale, epsilon)[0], bias)
 
 
 @fused("SimplifiedLayerNormalization", domain="", inputs=2, attributes=("axis", "epsilon", "stash_type"))
 def _simplified_norm(b: Builder, n: Forward) -> list[ir.Value]:
-    y, root = _rms_norm(b, n.x, n.input(1), n.attributes.get("epsilon", 1e-5), n.attributes.get("axis", -1))
+    y, root = rms_norm(b, n.x, n.input(1), n.attributes.get("epsilon", 1e-5), n.attributes.get("axis", -1))
     return [y, b.Reciprocal(root)]
 
 
@@ -50,7 +50,7 @@ def _skip_norm(b: Builder, n: Forward) -> list[ir.Value | None]:
     is_rms, epsilon = "Simplified" in n.node.op_type, n.attributes.get("epsilon", _BERT_EPSILON)
     total = b.shaped_like(b.Add(plus(b, n.x, n.optional(3 if is_rms else 4)), n.input(1)), n.x)
     if is_rms:
-        return [_rms_norm(b, total, n.input(2), epsilon)[0], None, None, total]
+        return [rms_norm(b, total, n.input(2), epsilon)[0], None, None, total]
     return [_layer_norm(b, total, n.input(2), n.optional(3), epsilon), None, None, total]
 
 

@@ -13,9 +13,15 @@ from onnx_poolgrad.autodiff.registry import Forward
 from onnx_poolgrad.autodiff.rules.common import plus
 from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.autodiff.rules.fused_attention import has_present, lowest, parts, scores_of
-from onnx_poolgrad.graph.attention import by_heads, for_each_head, heads_joined, rotated, soft_capped
+from onnx_poolgrad.autodiff.rules.fused_layers import rms_norm
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.attention import for_each_head, heads_joined, rotated, soft_capped
 from onnx_poolgrad.graph.builder import Builder, Size
-from onnx_poolgrad.graph.padding_masks import padding_mask
+from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.graph.nodes import is_used
+from onnx_poolgrad.graph.padding_masks import has_no_padding, padding_last, padding_mask
+from onnx_poolgrad.operators.attention import SWAP_TIME_AND_HEADS
 from onnx_poolgrad.operators.guards import checked
 
 _INT64 = ir.DataType.INT64
@@ -38,19 +44,27 @@ class _Cache(NamedTuple):
 
 @fused(
     "GroupQueryAttention",
-    inputs=12,
+    inputs=16,
     attributes=(
         *("num_heads", "kv_num_heads", "scale", "causal", "local_window_size", "softcap", "smooth_softmax"),
         *("do_rotary", "rotary_interleaved", "qk_norm_epsilon"),
     ),
-    settings=[7, 8],
+    settings=[7, 8, 12, 13],
 )
 def _grouped(b: Builder, n: Forward) -> list[ir.Value]:
     heads, shared = n.attributes["num_heads"], n.attributes["kv_num_heads"]
     counts, given = (heads, shared, shared), [x for x in n.inputs[:3] if x]
     if len(given) == 1:
         given = list(parts(b, n.x, [b.size(n.x, 2) // sum(counts) * count for count in counts]))
-    query, key, value = (by_heads(b, x, count) for x, count in zip(given, counts, strict=True))
+    if n.optional(12) is not None or n.optional(13) is not None:
+        raise UnsupportedError("its cache is quantised")
+    query, key, value = (_in_heads(b, x, count) for x, count in zip(given, counts, strict=True))
+    if n.optional(14) is not None:
+        epsilon = n.attributes.get("qk_norm_epsilon", 1e-6)
+        query, key = (rms_norm(b, x, n.input(index), epsilon)[0] for x, index in ((query, 14), (key, 15)))
+    if _is_plain_prompt(n, query):
+        return [_on_prompt(b, n, query, key, value)]
+    query, key, value = (b.transpose(x, SWAP_TIME_AND_HEADS) for x in (query, key, value))
     cache = _lay_out(b, n, b.size(query, 2), b.size(key, 2))
     if n.attributes.get("do_rotary") == 1:
         turns = _turns(b, n, cache)
@@ -64,6 +78,56 @@ def _grouped(b: Builder, n: Forward) -> list[ir.Value]:
     return [heads_joined(b, b.MatMul(weights, for_each_head(b, value, heads // shared))), key, value]
 
 
+def _in_heads(b: Builder, x: ir.Value, heads: int) -> ir.Value:
+    """[batch, time, heads, size]"""
+    return b.Reshape(x, [0, 0, heads, b.size(x, 2) // heads])
+
+
+def _is_plain_prompt(n: Forward, query: ir.Value) -> bool:
+    """Whether it is causal attention among the new tokens alone, with no padding before any."""
+    given = n.attributes
+    has_extras = (
+        any(n.optional(index) is not None for index in (3, 9, 10, 11)) or given.get("smooth_softmax") == 1
+    )
+    is_causal = given.get("causal", 1) and given.get("local_window_size") != 0
+    is_simple = is_causal and not has_extras and not any(map(is_used, n.outputs[1:]))
+    return is_simple and has_no_padding(n.node) and isinstance(dims_of(query)[3], int)
+
+
+def _on_prompt(b: Builder, n: Forward, *operands: ir.Value) -> ir.Value:
+    query, key, value = map(b.widened, operands)
+    size, window = dims_of(query)[3], n.attributes.get("local_window_size", -1)
+    assert isinstance(size, int)
+    if n.attributes.get("do_rotary") == 1:
+        places = b.arange(b.size(query, 1))
+        cos, sin = (b.widened(b.Gather(n.input(index), places)) for index in (7, 8))
+        is_interleaved = n.attributes.get("rotary_interleaved") == 1
+        if is_interleaved or dims_of(cos)[1] != size / 2:
+            turned = (
+                rotated(b, b.transpose(x, SWAP_TIME_AND_HEADS), [cos, sin], is_interleaved)
+                for x in (query, key)
+            )
+            query, key = (b.transpose(x, SWAP_TIME_AND_HEADS) for x in turned)
+        else:
+            tables = [
+                b.Unsqueeze(b.Concat(*halves, axis=1), [0, 2])
+                for halves in ((cos, cos), (b.Mul(sin, -1), sin))
+            ]
+            query, key = (b.op("Rotation", x, *tables, domain=DOMAIN) for x in (query, key))
+    y, _ = b.multi(
+        "FusedAttention",
+        *(query, key, value, b.absent(query), b.constant([])),
+        outputs=2,
+        domain=DOMAIN,
+        scale=float(n.attributes.get("scale") or size**-0.5),
+        softcap=max(n.attributes.get("softcap", 0.0), 0.0) or None,
+        causal=1,
+        left_window_size=window - 1 if window > 0 else None,
+        time_first=1,
+    )
+    return b.cast_like(b.Reshape(y, [0, 0, n.attributes["num_heads"] * size]), operands[0])
+
+
 def _lay_out(b: Builder, n: Forward, steps: Size, new_keys: Size) -> _Cache:
     longest = b.as_size(n.input(6))
     totals = b.Reshape(b.Add(b.cast(n.input(5), _INT64), 1), [-1, 1])
@@ -71,7 +135,7 @@ def _lay_out(b: Builder, n: Forward, steps: Size, new_keys: Size) -> _Cache:
     if (mask := padding_mask(n.node)) is not None:
         # Some graphs give the longest row's length here, which is less where all rows are padded.
         longest = b.maximum(longest, steps)
-        ranks, order = _padding_last(b, _real_tokens(b, mask, steps))
+        ranks, order = padding_last(b, _real_tokens(b, mask, steps))
     is_prompt = b.Equal(b.scalar(longest), b.scalar(steps))
     before = b.Where(is_prompt, 0, b.Sub(totals, steps))
     # A layer without keys of its own reads those of another layer, which come whole as its past.
@@ -101,14 +165,6 @@ def _real_tokens(b: Builder, mask: ir.Value, steps: Size) -> ir.Value:
     )
     is_whole = b.Equal(b.scalar(b.size(mask, 1)), b.scalar(steps))
     return b.reshape(b.Where(is_whole, flags, 1), [b.size(mask, 0), steps])
-
-
-def _padding_last(b: Builder, real: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Where each token goes when a row's padding is moved to its end, and which token each place gets."""
-    numbers = b.Expand(b.arange(b.size(real, 1)), b.shape(real))
-    earlier, count = b.CumSum(real, 1, exclusive=1), b.ReduceSum(real, [1])
-    ranks = b.shaped_like(b.Where(b.Equal(real, 1), earlier, b.Add(count, b.Sub(numbers, earlier))), real)
-    return ranks, b.ScatterElements(real, ranks, numbers, axis=1)
 
 
 def _turns(b: Builder, n: Forward, cache: _Cache) -> ir.Value:

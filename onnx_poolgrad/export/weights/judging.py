@@ -142,6 +142,8 @@ class _Judge:
             return Reason.LITERAL
         if naming is Naming.PARAMETER:
             return None
+        if self._gives_angles(uses):
+            return Reason.FORMULA
         is_in_code = self._is_pytorch and not any(use.layer is use.node for use in uses)
         return Reason.LITERAL if is_in_code or contents.is_typed(array) else None
 

@@ -42,6 +42,7 @@ _INPUTS: dict[str, dict[int, Place]] = {
     "DynamicQuantizeMatMul": {4: _B},
     "EmbedLayerNormalization": {2: _T, 3: _T, 4: _T, 5: _S, 6: _B},
     "Gather": {0: _T},
+    "GroupQueryAttention": {14: _S, 15: _S},
     "MatMulIntegerToFloat": {6: _B},
     "MatMulNBits": {5: _B},
     "MultiHeadAttention": {3: _B},
