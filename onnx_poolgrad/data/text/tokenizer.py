@@ -44,7 +44,13 @@ class Tokenizer:
         config = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= {key: x for key, x in read_settings(file.with_name(name)).items() if x is not None}
-        return cls(read_text(file), config, file)
+        tokenizer = cls(read_text(file), config, file)
+        # Some tokenizers, as GPT-2's, leave these to the model's own settings.
+        model = read_settings(file.with_name("config.json"))
+        for name in ("bos_token", "eos_token"):
+            if isinstance(number := model.get(f"{name}_id"), int) and number >= 0 and name not in config:
+                tokenizer.special_tokens[name] = tokenizer.backend.id_to_token(number) or ""
+        return tokenizer
 
     def paths(self) -> list[Path]:
         """The files that decide its tokens."""

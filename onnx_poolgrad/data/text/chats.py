@@ -1,0 +1,192 @@
+"""A file of chats or texts as a language model's samples."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import functools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnx_poolgrad.arguments import checked_count, is_integer
+from onnx_poolgrad.data.batches import DataFormat
+from onnx_poolgrad.data.fingerprints import hash_bytes
+from onnx_poolgrad.data.samples import Batches, Samples
+from onnx_poolgrad.data.stored import Request, StoredData
+from onnx_poolgrad.data.text.padding import TokenInputs
+from onnx_poolgrad.data.text.records import Chat, Completion, parse_record, read_lines
+from onnx_poolgrad.data.text.token_file import TokenFile
+from onnx_poolgrad.data.text.tokenizer import Tokenizer
+from onnx_poolgrad.errors import DataError, UsageError, needing_extra, warn
+from onnx_poolgrad.format.interface import is_answer
+from onnx_poolgrad.format.loss_notes import NextTokens, read_notes
+from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.io.files import AnyPath, as_path, reading
+
+if TYPE_CHECKING:
+    from onnx_poolgrad.data.text.encoding import ChatEncoder
+
+DEFAULT_MAX_LENGTH = 2048
+_MOST_SAMPLES, _MOST_TOKENS = 8, 2048
+"""In a batch of the default size."""
+
+
+def is_language_model(request: Request) -> bool:
+    return NextTokens.KEY in request.metadata
+
+
+@dataclass(frozen=True)
+class _Tokenised:
+    rows: TokenFile
+    """A token that is not part of an answer is stored as its complement, below 0."""
+    lines: Array
+    fingerprints: Array
+    largest_token: int
+
+
+class Chats(StoredData):
+    """The arguments are those of a Table."""
+
+    def __init__(
+        self,
+        path: AnyPath,
+        tokenizer: AnyPath | None,
+        max_length: int | None = None,
+        label: Sequence[str] = (),
+        text: Sequence[str] = (),
+    ) -> None:
+        self.path, self._tokenizer = as_path(path), tokenizer
+        self._max_length = None if max_length is None else checked_count("max_length", max_length, 2)
+        if len(text) > 1 or len(label) > len(text):
+            raise UsageError(
+                "a language model takes --text for the column of its texts, "
+                "or --text and --label for those of its prompts and completions"
+            )
+        self._columns = dict(
+            zip(["prompt", "completion"] if label else ["text"], [*text, *label], strict=False)
+        )
+        self._kept: dict[object, _Tokenised] = {}
+
+    @functools.cached_property
+    def encoder(self) -> ChatEncoder:
+        if self._tokenizer is None:
+            raise UsageError(
+                f"a language model needs --tokenizer to read {self.path}: name the model's folder"
+            )
+        with needing_extra("text", "reading chats"):
+            from onnx_poolgrad.data.text.encoding import ChatEncoder
+        return ChatEncoder(Tokenizer.open(self._tokenizer))
+
+    def samples(self, request: Request) -> Samples:
+        # Padding comes last, where no answer sees it, so a mask that may be left out is.
+        inputs = TokenInputs(request.layout, [name for name in request.layout.types if not is_answer(name)])
+        tokenizer = self.encoder.tokenizer
+        with reading(self.path):
+            stat = self.path.stat()
+        key = (max_length := self.max_length(inputs.length)), stat.st_size, stat.st_mtime_ns
+        if key not in self._kept:
+            self._kept = {key: self._tokenise(max_length)}
+        tokenised, known = self._kept[key], request.layout.classes
+        if known and tokenised.largest_token >= known and not request.is_predicting:
+            raise DataError(
+                f"{tokenizer.path} gives the token {tokenised.largest_token}, and the model knows only "
+                f"{known}; it is another model's tokenizer"
+            )
+        notes = [] if request.is_predicting else read_notes(request.metadata, NextTokens)
+        return _ChatSamples(request.layout, inputs, notes, tokenised, tokenizer)
+
+    def max_length(self, fixed: int | None) -> int:
+        """`fixed` is the graph's length, if it has one."""
+        if fixed and (self._max_length or 0) > fixed:
+            raise UsageError(f"max_length is {self._max_length}, but the graph takes only {fixed} tokens")
+        own: Any = self.encoder.tokenizer.config.get("model_max_length")
+        usual = min(own, DEFAULT_MAX_LENGTH) if is_integer(own) and own > 1 else DEFAULT_MAX_LENGTH
+        return self._max_length or fixed or usual
+
+    def records(self) -> Iterator[tuple[int, Chat | Completion]]:
+        for line, fields in read_lines(self.path):
+            with self.naming(line):
+                record = parse_record(fields, self._columns)
+            yield line, record
+
+    @contextlib.contextmanager
+    def naming(self, line: int) -> Iterator[None]:
+        try:
+            yield
+        except DataError as fault:
+            raise DataError(f"{self.path}, line {line}: {fault}") from fault
+
+    def _tokenise(self, max_length: int) -> _Tokenised:
+        rows, lines, prints = TokenFile(), array.array("q"), array.array("Q")
+        count = largest = longest = lost = 0
+        cut, empty = array.array("q"), array.array("q")
+        for line, record in self.records():
+            with self.naming(line):
+                tokens, counts, length = self.encoder.encode(record, max_length)
+            count, longest = count + 1, max(longest, length)
+            if length > max_length:
+                cut.append(line)
+                lost += length - max_length
+            if not counts[1:].any():  # Nothing predicts the first token.
+                empty.append(line)
+                continue
+            rows.extend([np.where(counts, tokens, ~tokens)])
+            lines.append(line)
+            prints.append(_fingerprint(record))
+            largest = max(largest, int(tokens.max()))
+        if not lines:
+            within = f" within its first {max_length} tokens; raise --max-length" if cut else ""
+            raise DataError(f"{self.path} has no sample with an answer{within}")
+        if cut:
+            warn(
+                f"{len(cut)} of {count} samples in {self.path} are cut at {max_length} tokens and lose "
+                f"{lost} in all, first in line {cut[0]}; --max-length {longest} keeps them whole"
+            )
+        if empty:
+            warn(
+                f"{len(empty)} of {count} samples in {self.path} are left out, as they have no answer "
+                f"{'before the cut' if cut else 'to learn'}, first in line {empty[0]}"
+            )
+        return _Tokenised(rows, np.asarray(lines), np.asarray(prints), largest)
+
+
+class _ChatSamples(Samples):
+    def __init__(
+        self,
+        layout: DataFormat,
+        inputs: TokenInputs,
+        labels: list[NextTokens],
+        tokenised: _Tokenised,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self._layout, self._inputs, self._labels, self._tokenised = layout, inputs, labels, tokenised
+        self._pad_id = min(tokenizer.pad_id, tokenised.largest_token)  # A pad token may have no embedding.
+        self.members, lengths = np.arange(len(tokenised.lines)), tokenised.rows.lengths
+        self.lengths = None if inputs.length else lengths
+        self.batch_size = max(1, min(_MOST_SAMPLES, _MOST_TOKENS // (inputs.length or int(lengths.max()))))
+
+    def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
+        layout, inputs = self._layout, self._inputs
+        for rows in map(self._tokenised.rows.read, selections):
+            batch = inputs.arrays([np.maximum(row, ~row) for row in rows], self._pad_id)
+            for note in self._labels:
+                batch[note.name] = inputs.padded(
+                    [np.where(x < 0, note.ignored, x) for x in rows], note.ignored
+                )
+            yield layout.convert(layout.check(batch, whole_set=True)) if rows else layout.empty_batch()
+
+    def fingerprints(self) -> Array:
+        return self._tokenised.fingerprints
+
+
+def _fingerprint(record: Chat | Completion) -> int:
+    """Of what is asked, and not of its tokens: a template may write today's date."""
+    if isinstance(record, Completion):
+        asked = [record.prompt or record.text]
+    else:
+        asked = [message["content"] for at, message in enumerate(record.messages) if at not in record.answers]
+    return hash_bytes(json.dumps(asked).encode())
