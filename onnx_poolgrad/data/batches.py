@@ -30,8 +30,18 @@ DEFAULT_BATCH_SIZE = 32
 class DataFormat:
     """The data that a graph takes. Each input is cut along its own batch axis, or else passed whole."""
 
-    def __init__(self, inputs: Sequence[ir.Value], objective: Objective) -> None:
-        self.objective = objective
+    def __init__(
+        self,
+        inputs: Sequence[ir.Value],
+        objective: Objective,
+        whole: Sequence[str] | None = None,
+        ignored: Sequence[str] = (),
+    ) -> None:
+        """To predict, `inputs` are the net's alone, and `whole` names all that a batch for training has.
+
+        Then data may have labels, targets and what is `ignored`, too.
+        """
+        self.objective, self.whole, self._ignored = objective, whole, ignored
         self._all_types = {name_of(value): dtype_of(value).numpy() for value in inputs}
         self.optional = [name_of(value) for value in inputs if value.is_initializer()]
         """The inputs that have a default, which data may leave out."""
@@ -42,7 +52,9 @@ class DataFormat:
         self._fitting_kinds: list[Any] | None = None
         """The names, types and shapes of the last batch that fitted as it was."""
         self.fixed_batch_size = self.axes.fixed_size
-        self.takes_any_batch = self.fixed_batch_size is None or objective.averaging.kind != Kind.UNKNOWN
+        self.takes_any_batch = (
+            self.fixed_batch_size is None or whole is not None or objective.averaging.kind != Kind.UNKNOWN
+        )
         """A fixed batch size is run several times, if the graph shows how to add up the results."""
 
     @property
@@ -166,6 +178,12 @@ class DataFormat:
             f"the batch size is fixed at {size}, and the graph does not show how its loss combines samples, "
             f"so a step takes {size * ranks}, not {wanted}; --accumulate averages several such steps"
         )
+
+    def _unknown(self, data: Data) -> set[str]:
+        unknown = data.keys() - self._all_types.keys()
+        if self.whole is None:
+            return unknown
+        return {name for name in unknown if name not in self._ignored and not is_answer(str(name))}
 
     def _leave_out(self, data: Data) -> None:
         """Other arrays are harmless, unless the graph would go on with a default in their place."""

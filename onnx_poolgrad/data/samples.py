@@ -12,6 +12,7 @@ import numpy as np
 
 from onnx_poolgrad.data.batches import Arrays, Data, DataFormat
 from onnx_poolgrad.data.fingerprints import row_fingerprints
+from onnx_poolgrad.format.interface import is_answer
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.io.arrays import ArrayFolder
 
@@ -67,10 +68,23 @@ class Samples(abc.ABC):
         return np.random.RandomState(0).permutation(self.members)
 
 
-class ArraySamples(Samples):
+class _Arrays(Samples):
+    _data: Data
+    _count: int
+
+    def examples(self, selections: Iterable[Array]) -> Iterator[Examples]:
+        names = [name for name in self._data if is_answer(str(name))]
+        for examples in super().examples(selections):
+            if len(names) == 1 and np.shape(answers := self._data[names[0]])[:1] == (self._count,):
+                examples = examples._replace(answers=np.asarray(answers)[np.array(examples.names["row"]) - 1])
+            yield examples
+
+
+class ArraySamples(_Arrays):
     def __init__(self, layout: DataFormat, data: Data) -> None:
         self._layout, self._arrays = layout, layout.check(data, whole_set=True)
-        self.members = np.arange(layout.count(self._arrays))
+        self._data, self._count = data, layout.count(self._arrays)
+        self.members = np.arange(self._count)
 
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
         return (self._layout.take(self._arrays, indices) for indices in selections)
@@ -81,7 +95,7 @@ class ArraySamples(Samples):
         return np.concatenate([row_fingerprints(layout, piece) for piece in pieces])
 
 
-class MappedSamples(Samples):
+class MappedSamples(_Arrays):
     """Maps its files anew for each batch, so that pages once read do not stay with the process."""
 
     def __init__(self, layout: DataFormat, folder: ArrayFolder) -> None:
@@ -90,7 +104,8 @@ class MappedSamples(Samples):
         self._slices = list(_slices(layout, outlines))
         for piece in self._pieces():
             layout.check_values(piece)
-        self.members = np.arange(layout.count(outlines))
+        self._data, self._count = folder, layout.count(outlines)
+        self.members = np.arange(self._count)
 
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
         layout = self._layout

@@ -49,13 +49,15 @@ class Stream:
             return self._layout.without_unknown(item)
         is_sequence = isinstance(item, tuple | list)
         values = list(item) if is_sequence else [item]
+        if len(values) >= len(whole := self._layout.whole or names):
+            names = list(whole)
         names += self._layout.optional[: max(0, len(values) - len(names))]
         if len(values) != len(names):
             found = f"a {type(item).__name__}" + (f" of {len(values)}" if is_sequence else "")
             raise DataError(
                 f"it is {found}, not a mapping from names to arrays or a tuple of {some_names(names)}"
             )
-        return dict(zip(names, values, strict=True))
+        return self._layout.without_unknown(dict(zip(names, values, strict=True)))
 
 
 def _on_host(value: Any) -> Any:

@@ -105,7 +105,10 @@ class BatchAxes:
 
     def of_output(self, name: str, shape: Sequence[int]) -> int | None:
         """For one of the model's results on a batch of the fixed size."""
-        axes = [axis for axis, size in enumerate(shape) if size == self.fixed_size]
+        return self.likeliest(name, [axis for axis, size in enumerate(shape) if size == self.fixed_size])
+
+    def likeliest(self, name: str, axes: list[int]) -> int | None:
+        """Among the axes of one of the model's results that have the batch's size."""
         if len(axes) > 1 and self.lead is not None:
             groups, batch = self._full_trace.outputs.get(name, []), self._full_trace.group(self.lead)
             axes = [axis for axis in axes if groups[axis : axis + 1] == [batch]] or axes
