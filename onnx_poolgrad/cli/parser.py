@@ -18,6 +18,8 @@ from onnx_poolgrad.choices import (
     TARGETS,
 )
 
+_DATA = "a table, a JSON Lines file of chats, an .npz file, or a folder of images or .npy files"
+
 
 def build_parser() -> ArgumentParser:
     """`command` names the module beside this one that runs it."""
@@ -40,6 +42,7 @@ def build_parser() -> ArgumentParser:
     _train(
         add("train", "train with a step graph", "Ctrl-C saves and stops. Under mpiexec, ranks share a batch.")
     )
+    _predict(add("predict", "write a model's answers for each sample, and score them if there are labels"))
     add("library-path", "print the path of the native library")
     return parser
 
@@ -81,7 +84,12 @@ def _export(parser: ArgumentParser) -> None:
     flag("--loss-weights X,X,...", "one for each loss (default: 1)", action="extend")
     flag("--loss-output NAME", "train on this scalar, the model's own loss")
     flag("--label-smoothing X", "for cross-entropy (default: 0)", default=0.0)
-    flag("--class-weights X,X,...", "one for each class")
+    weights = "one for each class, which for bce weighs its positives; balanced counts them in the data"
+    flag(
+        "--class-weights X,X,...|balanced",
+        weights,
+        type=lambda text: text if text == "balanced" else _numbers(text),
+    )
     flag("--ignore-index N", "a label to leave out (default: -100)")
     flag("--class-axis N", "the prediction's axis of classes (default: as the graph shows)")
     flag("--recompute", "keep fewer activations, and compute the rest again")
@@ -100,11 +108,12 @@ def _export(parser: ArgumentParser) -> None:
     flag("--plain-gradients", "overlook no_grad() blocks and own backwards")
 
     flag = _section(parser, "fine-tuning")
-    flag("--classes N", "put a fresh last layer with N outputs on the net")
+    flag("--classes N", "a fresh last layer with N outputs; an encoder with no head is pooled first")
     adapted = "train low-rank adapters in place of these weights or nodes; repeatable"
     flag("--lora GLOB", adapted, action="append", default=[])
     flag("--lora-rank N", "default: 8", default=8)
     flag("--lora-alpha X", "default: 16", default=16)
+    flag("--lora-dropout X", "on the adapters' inputs (default: 0)", default=0.0)
     _add_optimizer(parser, default="none, so gradients only")
 
 
@@ -115,25 +124,15 @@ def _train(parser: ArgumentParser) -> None:
     flag("--epochs N", "how many more (default: 1)", default=1)
     flag("--batch-size N", "default: as before, or 32")
     flag("--seed N", "for all that is random (default: as before, or 0)")
-    flag("--threads N", "for each process (default: its share of cores)")
-    provider = "an execution provider, such as cuda; repeat it for fallbacks (default: cpu)"
-    flag("--provider NAME", provider, action="append")
+    _add_placement(flag)
 
     flag = _section(parser, "data")
-    kinds = "an .npz file, a folder of .npy files, or a folder of images with a sub-folder for each class"
-    flag("--data PATH", kinds, required=True)
+    flag("--data PATH", _DATA, required=True)
     flag("--held-out PATH|X", "data to score after each epoch, or a fraction of --data")
+    flag("--patience N", "stop after N epochs in a row without a lower held-out loss")
 
-    flag = _section(parser, "tables and text")
-    flag("--label COLUMN", "the column to learn; repeat it for several", action="append")
-    flag("--text COLUMN", "a column of text; repeat it for a pair", action="append")
-    flag("--tokenizer PATH", "a folder with tokenizer.json, or that file")
-    flag("--max-length N", "cut each text to this many tokens")
-
-    flag = _section(parser, "images", "Each is as last saved, unless given.")
-    flag("--image-size N|H,W", "if the graph leaves it open (default: 224)", action="extend")
-    flag("--mean X,X,X", "subtracted from values that run from 0 to 1 (default: 0)", action="extend")
-    flag("--deviation X,X,X", "what they are then divided by (default: 1)", action="extend")
+    _add_columns(parser)
+    flag = _add_images(parser)
     flag("--flip", "mirror half the images", action=argparse.BooleanOptionalAction)
     flag("--crop X", "take random windows with at least this share of the area")
 
@@ -153,7 +152,47 @@ def _train(parser: ArgumentParser) -> None:
     flag("--schedule", "how the learning rate falls (default: constant)", choices=SCHEDULES)
     flag("--warmup N", "updates over which it first rises")
     flag("--total-updates N", "where the schedule ends (default: with this run)")
+    flag("--ema X", "score and ship a moving average of the weights, with this decay, such as 0.99")
     flag("--precision", "mixed: products and kept activations in 16 bits", choices=PRECISIONS)
+
+
+def _predict(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an inference model or its folder, or a step graph")
+    flag = _section(parser)
+    flag("--data PATH", f"{_DATA}; labels are optional", required=True)
+    flag("-o --output OUT", "a CSV file, or a FOLDER/ for a segmentation net's masks", required=True)
+    flag("--plot FILE", "the confusion matrix, as .png, .svg or .pdf")
+    flag("--batch-size N", "default: 32")
+    _add_placement(flag)
+    _add_columns(parser)
+    _add_images(parser)
+
+    flag = _section(parser, "for a model that does not record how it was trained")
+    flag("--loss", "tells what its result means", choices=LOSSES)
+    flag("--prediction NAME", "the output to write")
+    flag("--class-axis N", "its axis of classes (default: as the graph shows)")
+
+
+def _add_placement(flag: Callable[..., None]) -> None:
+    flag("--threads N", "for each process (default: its share of cores)")
+    provider = "an execution provider, such as cuda; repeat it for fallbacks (default: cpu)"
+    flag("--provider NAME", provider, action="append")
+
+
+def _add_columns(parser: ArgumentParser) -> None:
+    flag = _section(parser, "tables, text and chats")
+    flag("--label COLUMN", "the column of the answers; repeat it for several", action="append")
+    flag("--text COLUMN", "a column of text; repeat it for a pair", action="append")
+    flag("--tokenizer PATH", "a folder with tokenizer.json, or that file")
+    flag("--max-length N", "cut each text to this many tokens")
+
+
+def _add_images(parser: ArgumentParser) -> Callable[..., None]:
+    flag = _section(parser, "images", "Each is as last saved, unless given.")
+    flag("--image-size N|H,W", "if the graph leaves it open (default: 224)", action="extend")
+    flag("--mean X,X,X", "subtracted from values that run from 0 to 1 (default: 0)", action="extend")
+    flag("--deviation X,X,X", "what they are then divided by (default: 1)", action="extend")
+    return flag
 
 
 def _add_target(flag: Callable[..., None]) -> None:

@@ -218,6 +218,10 @@ class DataFormat:
             array = array.reshape(*array.shape, *[1] * len(dims[array.ndim :]))
         if array.dtype == np.dtype("V2") and wanted == ml_dtypes.bfloat16:  # as numpy.savez stores it
             return array.view(wanted)
+        if wanted.kind == "O" and not is_answer(name):
+            if array.dtype.kind not in "OUT" or not all(isinstance(x, str) for x in array.ravel().tolist()):
+                raise self.misfit(f"{name!r} holds other things than strings")
+            return array.astype(object)
         if array.dtype != wanted and array.dtype.kind not in "biuf" and not is_answer(name):
             raise self.misfit(f"{name!r} holds {array.dtype}, not numbers")
         return array

@@ -58,7 +58,7 @@ class Predictor:
         whole = [name for name in roles.data if name not in (roles.loss + GRAD_SUFFIX, SEED)]
         layout = DataFormat(inputs, objective, whole, [*roles.data, *roles.optional])
         session = Session.of_forward(
-            record.model, list(dict.fromkeys(outputs.values())), roles.state, placement
+            record.model, list(dict.fromkeys(outputs.values())), roles.fed, placement
         )
         return cls(session, outputs, layout, step.metadata_props)
 

@@ -262,9 +262,12 @@ class Trainer:
             write_state(path, {name: self._state.array(name) for name in self._state.saved_names()}, metadata)
 
     @locked
-    def predict(self, batch: Data) -> dict[str, Any]:
-        """The inference model's outputs, by name. Labels or targets in the batch are ignored."""
-        return self._predictor.predict(self._state.for_inference(), batch)
+    def predict(self, data: Source, batch_size: int | None = None) -> dict[str, Any]:
+        """The inference model's outputs, by name, for any data that `fit` takes and in its order.
+
+        The data needs no labels. A mapping runs as one batch, unless a `batch_size` is given.
+        """
+        return self._predictor.predict(self._state.for_inference(), data, batch_size)
 
     @locked
     def step_graph(self) -> onnx.ModelProto:
@@ -324,7 +327,7 @@ class Trainer:
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self._model, self._objective, self._roles, self._placement)
+        return Predictor.of_step(self._model, self._objective, self._roles, self._placement)
 
     def _resumed(self, metadata: Mapping[str, str], saved: Mapping[str, Any]) -> tuple[Arrays, Position]:
         """What was saved, except where this trainer was told otherwise."""

@@ -21,7 +21,7 @@ from onnx_poolgrad.trainer.signals import noting_stops
 from onnx_poolgrad.trainer.trainer import Trainer
 
 _OPTIMIZER_FLAGS = ("momentum", "weight_decay", "betas", "eps")
-_RECIPE_FLAGS = ("accumulate", "max_grad_norm", "schedule", "warmup", "total_updates", "precision")
+_RECIPE_FLAGS = ("accumulate", "max_grad_norm", "schedule", "warmup", "total_updates", "precision", "ema")
 _SIGNALLED = 128
 
 
@@ -32,8 +32,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitStack) -> int:
-    if options.keep_best and not options.held_out:
-        raise UsageError("--keep-best needs --held-out, which may be a fraction such as 0.1")
+    for flag, value in (("--keep-best", options.keep_best), ("--patience", options.patience)):
+        if value is not None and not options.held_out:
+            raise UsageError(f"{flag} needs --held-out, which may be a fraction such as 0.1")
     if options.save_every is not None and options.save_every < 1:
         raise UsageError(f"--save-every is {options.save_every}, expected at least 1")
     with ranks.failing_together():
@@ -42,7 +43,7 @@ def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitSta
     data = TrainingData.open(options, output_paths(options))
     trainer, epochs, unfinished = _begin(options, ranks, ranks.gather(found)[0], display.say)
     if data.held_out is not None:
-        trainer.fit(data.training, 0, options.batch_size)  # Settles the classes for the held-out data.
+        trainer.fit(data.training, 0, options.batch_size)  # Settles the classes, and their weights.
     outputs, has_stepped = Outputs(trainer, options, ranks), False
     history = outputs.history
     history.unfinished = unfinished
@@ -61,15 +62,25 @@ def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitSta
             history.add_step(progress)
             display.show_step(history.epoch_loss, progress.batches)
             if progress.batch == progress.batches:
-                scores = _score(trainer, data)
-                display.show_epoch(history.epoch_loss, scores)
-                outputs.after_epoch(scores)
+                display.show_epoch(history.epoch_loss, progress.held_out)
+                outputs.after_epoch(progress.held_out)
+            if progress.is_out_of_patience:
+                display.say(f"Stopped early: no lower held-out loss for --patience {options.patience}")
+                if unfinished.command:  # After a kill, the same command has nothing left to train.
+                    history.unfinished = Unfinished(unfinished.command, progress.epoch)
             outputs.after_step()
             return bool(received or display.fault)
 
         try:
             with display:
-                trainer.fit(data.training, epochs, options.batch_size, on_step=on_step)
+                trainer.fit(
+                    data.training,
+                    epochs,
+                    options.batch_size,
+                    held_out=data.held_out,
+                    patience=options.patience,
+                    on_step=on_step,
+                )
         except BaseException as fault:
             if not has_stepped and not isinstance(fault, DivergenceError):
                 raise

@@ -17,7 +17,7 @@ from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
 from onnx_poolgrad.data.images.samples import CLASS_NAMES_KEY
 from onnx_poolgrad.data.stored import digest_of
 from onnx_poolgrad.errors import PoolGradError
-from onnx_poolgrad.format.roles import Roles
+from onnx_poolgrad.format.roles import Roles, average_name
 from onnx_poolgrad.graph.nodes import tensor_of
 from onnx_poolgrad.io.models import data_files_of, load_model, to_proto
 from onnx_poolgrad.io.safe_writing import is_stream
@@ -113,6 +113,10 @@ def _take_weights(step: ir.Graph, plain: ir.Graph) -> None:
             value.const_value = new
         elif name in trained:  # An adapter, which the file has merged into its weight.
             value.const_value = ir.tensor(np.zeros_like(tensor_of(value).numpy()), name=name)
+    for name in trained:
+        if average := step.initializers.get(average_name(name)):  # These are what is scored.
+            weight = tensor_of(step.initializers[name]).numpy().astype(tensor_of(average).dtype.numpy())
+            average.const_value = ir.tensor(weight, name=average.name)
 
 
 def _image_settings(metadata: dict[str, str]) -> list[str]:

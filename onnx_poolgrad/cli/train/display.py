@@ -66,7 +66,8 @@ class Display:
 
 def scores_text(scores: Scores) -> str:
     accuracy = "" if scores.accuracy is None else f"  accuracy {scores.accuracy:.2%}"
-    return f"held-out loss {scores.loss:.4g}{accuracy}"
+    mean_iou = "" if scores.mean_iou is None else f"  mean IoU {scores.mean_iou:.2%}"
+    return f"held-out loss {scores.loss:.4g}{accuracy}{mean_iou}"
 
 
 def _heading(so_far: EpochLoss) -> str:

@@ -80,14 +80,14 @@ class AnswerFinder:
 
     def _end(self, stretch: str, as_last: str) -> int:
         """`as_last` is how the stretch reads if the chat ends with it."""
-        endings, end = self._end_of_turn, 0
+        endings, end = self.end_of_turn, 0
         if not (endings and self._always_prompts):
             endings = endings + [match[0] for match in self._token.finditer(as_last)][-1:]
             end = len(as_last) if stretch.startswith(as_last) else 0
         return max([end, *(stretch.rindex(x) + len(x) for x in endings if x in stretch)])
 
     @functools.cached_property
-    def _end_of_turn(self) -> list[str]:
+    def end_of_turn(self) -> list[str]:
         """The special token that follows an answer in the middle of a chat, if one does."""
         found = self._token.match(self._since_tag(_PROBE, _PROBE.messages).lstrip())
         return [found[0]] if found else []

@@ -57,6 +57,12 @@ class ChatEncoder:
             raise DataError("its prompt is empty")
         return first + ids, answer
 
+    def stop_tokens(self) -> set[int]:
+        """Those that end an answer."""
+        ends = [self._end] if "eos_token" in self.tokenizer.special_tokens or not self._finders else []
+        ends += [token.rstrip("\n") for finder in self._finders.values() for token in finder.end_of_turn]
+        return {number for number in map(self.tokenizer.backend.token_to_id, ends) if number is not None}
+
     def _as_chat(self, record: Chat | Completion) -> Chat | Completion:
         """A model that has a template is asked through it."""
         if isinstance(record, Completion) and record.prompt is not None and self._finders:

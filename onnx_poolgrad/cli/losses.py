@@ -1,0 +1,54 @@
+"""Which loss trained which output. `train` records it, since a plain model does not show what it predicts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnx_poolgrad.export.losses.predictions import scores_in
+from onnx_poolgrad.export.losses.squashing import find_squashing
+from onnx_poolgrad.format.interface import LABELS, is_answer, name_of
+from onnx_poolgrad.format.loss_notes import NextTokens, Pairs, Probabilities, read_notes
+from onnx_poolgrad.format.metadata import json_entry
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.walking import upstream
+from onnx_poolgrad.inference.forward_record import forward_with_weights
+
+LOSSES_KEY = "trained_outputs"
+NUMBERS = "numbers"
+"""Stands for any loss that takes the output as it is."""
+
+
+def read_losses(metadata: Mapping[str, str]) -> dict[str, str]:
+    with json_entry(metadata, LOSSES_KEY) as losses:
+        return {output: str(loss) for output, loss in losses.items()}
+
+
+def note_losses(step: ir.Model) -> None:
+    step.metadata_props[LOSSES_KEY] = json.dumps(_find_losses(step))
+
+
+def _find_losses(step: ir.Model) -> dict[str, str]:
+    record, metadata = forward_with_weights(step), step.metadata_props
+    graph, read = record.model.graph, set(upstream([record.loss]))
+    depths = {}
+    for name, output in zip(record.outputs, graph.outputs, strict=False):
+        if (scores := scores_in(output)) is not None:
+            found = find_squashing(scores)
+            if scores in read or (found and read.issuperset(found.sources)):
+                depths[name] = len(list(upstream([scores])))
+    if not depths:
+        return {}
+    last = max(depths, key=depths.__getitem__)  # The others, such as embeddings, only lead up to it.
+    for note, loss in ((NextTokens, "next-token"), (Pairs, "contrastive")):
+        if note.KEY in metadata:
+            return {last: loss}
+    has_classes = any(node.op_type in traits.CLASS_LOSSES for node in graph)
+    binary, losses = {note.name for note in read_notes(metadata, Probabilities)}, {}
+    for name in filter(is_answer, map(name_of, graph.inputs)):
+        output, _, kind = name.rpartition("_")
+        loss = "cross-entropy" if kind == LABELS and has_classes else "bce" if name in binary else NUMBERS
+        losses[output if output in depths else last] = loss
+    return losses
