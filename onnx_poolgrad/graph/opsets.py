@@ -20,6 +20,7 @@ from onnx_poolgrad.graph.attention import attention, changes_with_opset, rotary_
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder, product
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.graph.editing import Form, Refusals, Replacement, Rule, as_rule, expand, replace
+from onnx_poolgrad.graph.experimental import EXPERIMENTAL
 from onnx_poolgrad.graph.facts import Fact, listed_dims
 from onnx_poolgrad.graph.loops import item_of
 from onnx_poolgrad.graph.names import name_provisionally
@@ -70,7 +71,7 @@ def has_early_batch_statistics(node: ir.Node, opset: int) -> bool:
 def _must_change(node: ir.Node, source: int, target: int) -> bool:
     old, new = find_schema(node.op_type, source), find_schema(node.op_type, target)
     if old is None or source == target:
-        return has_early_batch_statistics(node, source)
+        return has_early_batch_statistics(node, source) or (old is None and node.op_type in EXPERIMENTAL)
     for name, value in attributes(node).items():
         if isinstance(value, str) and target < _LATER_CHOICES.get((node.op_type, name, value), 0) <= source:
             raise UnsupportedError(f"opset {target} does not have the {name} {value}")
@@ -205,6 +206,8 @@ def _splice(b: Builder, graph: ir.Graph, known: Mapping[Any, Any], opset: int) -
 def _special_case(node: ir.Node, source: int, target: int) -> Form | None:
     """Our own conversion, where onnx's is missing, slow or changes the result."""
     op = node.op_type
+    if op in EXPERIMENTAL and find_schema(op, source) is None:
+        return EXPERIMENTAL[op]
     if op in (*traits.SOFTMAXES, "Hardmax") and source < 13:
         return _flattening_softmax
     if op == "Upsample" or (op == "Resize" and source < 11):

@@ -141,6 +141,11 @@ def _short_time_transform(node: ir.Node) -> list[Fact]:
     return [Fact(x.dtype, [batch, frames, bins, 2])]
 
 
+def _some_part(node: ir.Node) -> list[Fact]:
+    dtype, dims = input_fact(node, 0)
+    return [Fact(dtype, None if dims is None else [None] * len(dims))]
+
+
 SHAPE_RULES: dict[OpKey, ShapeRule] = {
     **FUSED_SHAPES,
     # Before opset 22 onnx counts the ceil_mode window that every runtime drops.
@@ -152,6 +157,11 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     # onnx infers nothing for these at some opsets.
     ("", "GroupNormalization"): like(0),
     ("", "MeanVarianceNormalization"): like(0),
+    # It no longer knows these.
+    **{("", op): like(0) for op in ("Affine", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")},
+    ("", "ThresholdedRelu"): like(0),
+    ("", "Crop"): _some_part,
+    ("", "DynamicSlice"): _some_part,
     (MICROSOFT, "FusedConv"): _fused_convolution,
     (MICROSOFT, "BatchNormInternal"): like(0, 3, 4, 3, 4),
     **{(MICROSOFT, op): like(0) for op in ("BiasGelu", "FastGelu", "Gelu", "Inverse", "QuickGelu")},

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
+from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.graph.known_values import LARGEST_TRACKED
+from onnx_poolgrad.graph.nodes import tensor_of
+from onnx_poolgrad.io.checkpoints.schema import Tensors
+from onnx_poolgrad.io.checkpoints.writing import write_checkpoint
 from onnx_poolgrad.io.models import load_model, save_model, to_proto
 from onnx_poolgrad.io.safe_writing import check_writable
 from onnx_poolgrad.ort_training import onnxblock
 from onnx_poolgrad.ort_training.errors import ApiError
-from onnx_poolgrad.ort_training.onnxblock.core import names_of
+from onnx_poolgrad.ort_training.graphs import make_graphs
+from onnx_poolgrad.ort_training.onnxblock._graph_utils import names_of
+from onnx_poolgrad.ort_training.onnxblock.model_accessor import building
 
 __all__ = ["LossType", "OptimType", "generate_artifacts"]
 
@@ -67,34 +76,61 @@ def generate_artifacts(
     folder = Path(os.fsdecode(artifact_directory or "."))
     check_writable(folder / f"{prefix}training_model.onnx")
 
-    forward = model if isinstance(model, onnx.ModelProto) else to_proto(load_model(model))
-    block = _WithLoss(loss_block, names_of(additional_output_names or ()))
-    for name in (*trained, *frozen):
-        block.requires_grad(name, name not in frozen)
-    with onnxblock.base(forward):
-        block(*names_of(loss_input_names or [output.name for output in forward.graph.output]))
-    models = dict(zip(("training", "eval"), block.to_model_proto(), strict=True))
+    forward, outputs = _with_loss(
+        load_model(model), loss_block, loss_input_names, isinstance(loss, onnxblock.Block)
+    )
+    graphs = make_graphs(forward, (*outputs, *names_of(additional_output_names or ())), trained, frozen)
+    models = {"training": graphs.training, "eval": graphs.evaluation}
     if optimizer_block is not None:
-        opset = next(entry.version for entry in models["training"].opset_import if not entry.domain)
-        with onnxblock.empty_base(opset) as built:
-            optimizer_block(block.parameters())
-        models["optimizer"] = built.model
+        parts = graphs.checkpoint.trained, graphs.checkpoint.frozen
+        with onnxblock.empty_base(graphs.training.opset_imports[""]) as built:
+            optimizer_block(tuple(map(_outlines, parts)))
+        models["optimizer"] = load_model(built.model)
 
-    for kind, proto in models.items():
-        save_model(load_model(proto), folder / f"{prefix}{kind}_model.onnx")
-    onnxblock.save_checkpoint(block.parameters(), folder / f"{prefix}checkpoint")
+    for kind, each in models.items():
+        save_model(each, folder / f"{prefix}{kind}_model.onnx")
+    write_checkpoint(graphs.checkpoint, folder / f"{prefix}checkpoint")
     if nominal_checkpoint:
-        onnxblock.save_checkpoint(block.parameters(), folder / f"{prefix}nominal_checkpoint", True)
+        nominal = dataclasses.replace(graphs.checkpoint, is_nominal=True)
+        write_checkpoint(nominal, folder / f"{prefix}nominal_checkpoint")
 
 
-class _WithLoss(onnxblock.TrainingBlock):
-    def __init__(self, loss: onnxblock.Block, shown: Sequence[str]) -> None:
-        super().__init__()
-        self._loss = loss
-        self._shown = shown
+def _with_loss(
+    model: ir.Model, loss: onnxblock.Block, predictions: Sequence[str] | None, is_own: bool
+) -> tuple[ir.Model, tuple[str, ...]]:
+    """Also gives the block's results. Only a script's own block, which may read them, gets the weights."""
+    graph = model.graph
+    held = {
+        n: x
+        for n, v in graph.initializers.items()
+        if not is_own and (x := tensor_of(v)).size > LARGEST_TRACKED
+    }
+    order, declared = list(graph.initializers), set(map(name_of, graph.inputs))
+    for name, tensor in held.items():
+        value = graph.initializers.pop(name)
+        value.const_value, value.type, value.shape = (
+            None,
+            ir.TensorType(tensor.dtype),
+            ir.Shape(tensor.shape.numpy()),
+        )
+        graph.inputs.extend([] if name in declared else [value])
+    with building(to_proto(model)) as built:
+        outputs = names_of(loss(*names_of(predictions or list(map(name_of, graph.outputs)))))
+    graph = (model := load_model(built.model)).graph
+    inputs = {name_of(value): value for value in graph.inputs}
+    for name in order if held else ():  # The parameters keep the file's order.
+        value = inputs[name] if name in held else graph.initializers.pop(name)
+        value.const_value = held.get(name, value.const_value)
+        graph.register_initializer(value)
+    graph.inputs[:] = [x for x in graph.inputs if x.name in declared or x.name not in held]
+    return model, outputs
 
-    def build(self, *predictions: str) -> tuple[str, ...]:
-        return (*names_of(self._loss(*predictions)), *self._shown)
+
+def _outlines(tensors: Tensors) -> list[onnx.TensorProto]:
+    """An optimizer's block needs no values."""
+    return [
+        onnx.TensorProto(name=name, data_type=x.dtype, dims=x.shape.numpy()) for name, x in tensors.items()
+    ]
 
 
 def _block(what: str, given: object, kinds: type[enum.Enum], home: object) -> onnxblock.Block | None:

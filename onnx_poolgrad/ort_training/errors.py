@@ -7,5 +7,9 @@ class ApiError(UsageError, RuntimeError):
     """A call cannot be served."""
 
 
+class NotFoundError(ApiError, LookupError):
+    """A model lacks a tensor."""
+
+
 class NotFiniteError(DivergenceError, RuntimeError):
     """An optimizer's step was not taken."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -20,38 +21,56 @@ from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.nodes import is_used, required_inputs, tensor_of
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.inference.forward_record import forward_with_weights
-from onnx_poolgrad.io.models import load_model, to_proto
+from onnx_poolgrad.io.checkpoints.schema import Checkpoint, Tensors
 from onnx_poolgrad.ort_training.errors import ApiError
+from onnx_poolgrad.probing.runs import stored_bytes
 from onnx_poolgrad.rewrites.backends.catalogue import STANDARD, for_users_net
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 
 Parameters = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
 """The trained ones, and the frozen ones."""
 
+INPUT_GRADIENTS_KEY = "onnx_poolgrad.input_gradients"
+"""Tells the inputs that have a gradient from parameters that a checkpoint lacks."""
+_MOST_CHECKED_BYTES = 2**24
+"""Export's check takes five times the model's size in memory."""
+
 
 @dataclass(frozen=True)
 class Graphs:
-    training: onnx.ModelProto
-    evaluation: onnx.ModelProto
-    parameters: Parameters
+    training: ir.Model
+    evaluation: ir.Model
+    checkpoint: Checkpoint
 
 
 def make_graphs(
-    forward: onnx.ModelProto, outputs: Sequence[str], trained: Collection[str], frozen: Collection[str]
+    model: ir.Model, outputs: Sequence[str], wanted: Collection[str], frozen: Collection[str]
 ) -> Graphs:
-    """The first of `outputs` is the loss. A frozen name that the model lacks is passed over."""
-    model = load_model(forward)
+    """Takes the model over, and copies no weight. `wanted` are the weights and inputs that get gradients.
+
+    The first of `outputs` is the loss. A frozen name that the model lacks is passed over.
+    """
+    if not outputs:
+        raise ApiError("the block returned no loss")
     graph = model.graph
-    _part_named_copies(model, {*trained, *frozen})
-    _check_trained(graph, trained)
+    _part_named_copies(model, {*wanted, *frozen})
+    data = [name_of(x) for x in graph.inputs if x.name in wanted and not x.is_initializer()]
+    trained = set(wanted) - set(data)
+    _check_trained(graph, trained, data)
     graph.outputs[:] = dict.fromkeys([*find_values(graph, outputs), *graph.outputs])
     stored = {n: v for n, v in graph.initializers.items() if n in trained or n in frozen}
-    tensors = {name: _copy_of(value) for name, value in stored.items()}
+    tensors = {name: tensor_of(value) for name, value in stored.items()}
     read = {name for name, value in stored.items() if is_used(value)}
     means = [name_of(required_inputs(n, 4)[3]) for n in graph if n.op_type == "BatchNormalization"]
 
     options = ExportOptions(
-        LossOptions(None, outputs[0]), train=sorted(trained), shown=outputs[1:], inference_noise="keep"
+        LossOptions(None, outputs[0]),
+        train=sorted(trained),
+        freeze=() if trained else ["*"],
+        wrt=data,
+        shown=outputs[1:],
+        inference_noise="keep",
+        check=stored_bytes(model) <= _MOST_CHECKED_BYTES,
     )
     try:
         export_in_place(model, options)
@@ -60,7 +79,7 @@ def make_graphs(
     # Left out of the checkpoint, running statistics would never reach the eval or the inference model.
     results = set(map(name_of, graph.outputs))
     moving = {name: value for name, value in graph.initializers.items() if name + NEXT_SUFFIX in results}
-    tensors |= {name: _copy_of(value) for name, value in moving.items() if name not in tensors}
+    tensors |= {name: tensor_of(value) for name, value in moving.items() if name not in tensors}
     if set(means) - moving.keys():
         warn(
             "the model's BatchNormalization is not in training mode, and keeps using its stored statistics; "
@@ -69,8 +88,10 @@ def make_graphs(
     evaluation = _eval_model(model, len(set(outputs)), tensors)
     _seed_with_ones(model, outputs)
     _take_out(model, tensors, read)
-    lists = ([t for name, t in tensors.items() if (name in trained) == kind] for kind in (True, False))
-    return Graphs(to_proto(model), to_proto(evaluation), (next(lists), next(lists)))
+    if data:
+        model.metadata_props[INPUT_GRADIENTS_KEY] = json.dumps(data)
+    parts = ({name: t for name, t in tensors.items() if (name in trained) == kind} for kind in (True, False))
+    return Graphs(model, evaluation, Checkpoint(next(parts), next(parts)))
 
 
 def find_values(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
@@ -89,18 +110,14 @@ def _part_named_copies(model: ir.Model, names: Collection[str]) -> None:
     model.producer_name = "onnx-poolgrad"
 
 
-def _check_trained(graph: ir.Graph, trained: Collection[str]) -> None:
-    if not trained:
+def _check_trained(graph: ir.Graph, trained: Collection[str], data: Collection[str]) -> None:
+    if not trained and not data:
         raise ApiError("there is nothing to train: requires_grad names no parameter")
     for name in sorted(set(trained) - graph.initializers.keys()):
         hint = near_names(name, graph.initializers)
         if name in named_values(graph):
             hint = "export_training_graph gives other tensors' gradients, with wrt"
-        raise ApiError(f"requires_grad names {name!r}, which is no initializer of the model; {hint}")
-
-
-def _copy_of(value: ir.Value) -> onnx.TensorProto:
-    return onnx.numpy_helper.from_array(tensor_of(value).numpy(), value.name)
+        raise ApiError(f"requires_grad names {name!r}, which is no initializer or input of the model; {hint}")
 
 
 def _eval_model(step: ir.Model, count: int, parameters: Collection[str]) -> ir.Model:
@@ -128,7 +145,7 @@ def _seed_with_ones(step: ir.Model, outputs: Sequence[str]) -> None:
     tidy(step)
 
 
-def _take_out(step: ir.Model, tensors: dict[str, onnx.TensorProto], read: Collection[str]) -> None:
+def _take_out(step: ir.Model, tensors: Tensors, read: Collection[str]) -> None:
     """Leaves the parameters as the last inputs, in the forward model's order, and without values.
 
     One that export has built into the nodes, such as a Reshape's shape, keeps its value to be compared with.
@@ -136,7 +153,7 @@ def _take_out(step: ir.Model, tensors: dict[str, onnx.TensorProto], read: Collec
     graph, interface = step.graph, Interface(step)
     inputs = {name_of(value): value for value in graph.inputs}
     for name in tensors.keys() - inputs.keys():
-        inputs[name] = interface.add_stored_input(name, ir.tensor(tensors[name]))
+        inputs[name] = interface.add_stored_input(name, tensors[name])
         if name not in read:
             del graph.initializers[name]
     for name in tensors:

@@ -357,7 +357,7 @@ def test_running_statistics_move_though_no_list_names_them():
         ({"custom_op_library": "ops.so"}, "custom_op_library is not supported"),
         ({"requires_grad": None}, "nothing to train"),
         ({"requires_grad": ["w3"]}, "'w3', which is no initializer"),
-        ({"requires_grad": ["x"]}, "with wrt"),
+        ({"requires_grad": ["hidden"]}, "with wrt"),
         ({"frozen_params": ["w1"]}, "in both"),
         ({"loss": "mse"}, "expected a LossType"),
         ({"optimizer": "sgd"}, "expected a OptimType"),

@@ -12,15 +12,17 @@ from onnx_poolgrad.autodiff.rules.composite import fused
 from onnx_poolgrad.errors import ModelError, UnsupportedError
 from onnx_poolgrad.graph.attention import by_heads, heads_joined, rotated
 from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.experimental import EXPERIMENTAL
 from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.nodes import rank_of
 
 _BERT_EPSILON = 1e-12
 _INT32 = ir.DataType.INT32
 _ACTIVATION_SETTINGS = {
-    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
-    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
+    **dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **dict.fromkeys(("Celu", "Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    **dict.fromkeys(("HardSigmoid", "ParametricSoftplus", "ScaledTanh"), ("alpha", "beta")),
+    "Selu": ("alpha", "gamma"),
 }
 
 
@@ -139,17 +141,25 @@ def _activated(b: Builder, n: Forward, x: ir.Value, settings: list[Any]) -> list
         return [b.Clip(x, *settings)]
     if name and name not in _ACTIVATION_SETTINGS:
         raise UnsupportedError(f"its activation {name} has no rule")
-    return [b.op(name, x, **dict(zip(_ACTIVATION_SETTINGS[name], settings, strict=False))) if name else x]
+    if not name:
+        return [x]
+    given = dict(zip(_ACTIVATION_SETTINGS[name], settings, strict=False))
+    return [EXPERIMENTAL[name](b, x, **given) if name in EXPERIMENTAL else b.op(name, x, **given)]
 
 
 _GEMM = ("alpha", "beta", "transA", "transB")
 _CONV = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
 
-@fused("FusedGemm", inputs=3, attributes=(*_GEMM, "activation", "activation_alpha", "activation_beta"))
+@fused(
+    "FusedGemm",
+    inputs=3,
+    attributes=(*_GEMM, "activation", "activation_alpha", "activation_beta", "activation_gamma"),
+)
 def _gemm_and_activation(b: Builder, n: Forward) -> list[ir.Value]:
     y = b.Gemm(*n.inputs, **{name: n.attributes.get(name) for name in _GEMM})
-    return _activated(b, n, y, [n.attributes.get(f"activation_{name}") for name in ("alpha", "beta")])
+    names = _ACTIVATION_SETTINGS.get(n.attributes.get("activation", ""), ())
+    return _activated(b, n, y, [n.attributes.get(f"activation_{name}") for name in names])
 
 
 @fused("FusedConv", inputs=4, attributes=(*_CONV, "activation", "activation_params"))

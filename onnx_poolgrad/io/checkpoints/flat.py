@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import mmap
 import struct
-from typing import Any
+from collections.abc import Callable
+from typing import Any, BinaryIO, NamedTuple
 
 import flatbuffers
 import numpy as np
 
 Buffer = bytes | mmap.mmap
 Schema = dict[str, Any]
+
+_ALIGNMENT = 16
 
 
 class Table:
@@ -40,30 +43,50 @@ class Table:
         return items.tobytes().decode() if isinstance(default, str) else items
 
 
-def serialize(schema: Schema, fields: dict[str, Any], identifier: bytes) -> bytes:
-    builder = flatbuffers.Builder()
-    builder.Finish(_add(builder, schema, fields), identifier)
-    return bytes(builder.Output())
+class Blob(NamedTuple):
+    """Stands for bytes that are not in memory."""
+
+    size: int
+    write: Callable[[BinaryIO], None]
 
 
-def _add(builder: flatbuffers.Builder, default: Any, value: Any) -> Any:
-    """Returns the offset of what it has added, or a number as it is."""
+def write(schema: Schema, fields: dict[str, Any], identifier: bytes, file: BinaryIO) -> None:
+    """A builder would hold all the blobs, so they follow its buffer, whose offsets are set to lead there."""
+    builder, blobs = flatbuffers.Builder(), dict[int, Blob]()
+    builder.Finish(_add(builder, schema, fields, blobs), identifier)
+    head = bytearray(builder.Output())
+    end, gaps = len(head), []
+    for from_end, blob in blobs.items():
+        gaps.append(-(end + 4) % _ALIGNMENT)
+        field = len(head) - from_end
+        struct.pack_into("<I", head, field, end + gaps[-1] - field)
+        end += gaps[-1] + 4 + blob.size
+    file.write(head)
+    for gap, blob in zip(gaps, blobs.values(), strict=True):
+        file.write(bytes(gap) + struct.pack("<I", blob.size))
+        blob.write(file)
+
+
+def _add(builder: flatbuffers.Builder, default: Any, value: Any, blobs: dict[int, Blob]) -> Any:
+    """Returns the offset of what it has added, or a number as it is. Notes where the `blobs` belong."""
     if isinstance(default, np.generic):
         return value
     if isinstance(default, str | bytes):
-        return (builder.CreateString if isinstance(default, str) else builder.CreateByteVector)(value)
+        return builder.CreateString("" if isinstance(value, Blob) else value)
     if isinstance(default, np.ndarray):
         return builder.CreateNumpyVector(np.array(value, default.dtype))
     if isinstance(default, list):
-        tables = [_add(builder, default[0], item) for item in value]
+        tables = [_add(builder, default[0], item, blobs) for item in value]
         builder.StartVector(4, len(tables), 4)
         for table in reversed(tables):
             builder.PrependUOffsetTRelative(table)
         return builder.EndVector()
-    items = {name: _add(builder, default[name], item) for name, item in value.items()}
+    items = {name: _add(builder, default[name], item, blobs) for name, item in value.items()}
     builder.StartObject(len(default))
     for name, item in items.items():
         kind = default[name].dtype.name.title() if isinstance(default[name], np.generic) else None
         getattr(builder, f"Prepend{kind or 'UOffsetTRelative'}")(item)
+        if isinstance(value[name], Blob):
+            blobs[builder.Offset()] = value[name]
         builder.Slot(list(default).index(name))
     return builder.EndObject()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from onnx_poolgrad.io.checkpoints import flat, schema
 from onnx_poolgrad.io.checkpoints.schema import Checkpoint, Tensors, data_file
 from onnx_poolgrad.io.files import AnyPath, as_path
+from onnx_poolgrad.io.models.external import write_tensor
 from onnx_poolgrad.io.safe_writing import atomic_write
 
 MOST_INLINE_BYTES = 1_800_000_000
@@ -25,16 +27,21 @@ def write_checkpoint(checkpoint: Checkpoint, path: AnyPath) -> None:
         atomic_write(path) as file,
         atomic_write(data_file(as_path(path))) if is_large else contextlib.nullcontext() as external,
     ):
-        file.write(flat.serialize(schema.ROOT, _fields(checkpoint, external), schema.IDENTIFIER))
+        flat.write(schema.ROOT, _fields(checkpoint, external), schema.IDENTIFIER, file)
 
 
 def _fields(checkpoint: Checkpoint, external: BinaryIO | None) -> dict[str, Any]:
     def tensors(part: Tensors) -> Iterator[dict[str, Any]]:
         for name, tensor in sorted(part.items()):
-            dims, data = ((), b"") if checkpoint.is_nominal else (tensor.shape.numpy(), tensor.tobytes())
-            contents = {"raw": data} if external is None else {"external_offset": external.tell()}
-            if external is not None:
-                external.writelines([data, bytes(-len(data) % _ALIGNMENT)])
+            dims, contents = tensor.shape.numpy(), dict[str, Any]()
+            if checkpoint.is_nominal:
+                dims, contents["raw"] = (), b""
+            elif external is None:
+                contents["raw"] = flat.Blob(tensor.nbytes, functools.partial(write_tensor, tensor))
+            else:
+                contents["external_offset"] = external.tell()
+                write_tensor(tensor, external)
+                external.write(bytes(-tensor.nbytes % _ALIGNMENT))
             yield {"name": name, "dims": dims, "type": int(tensor.dtype), **contents}
 
     module = {

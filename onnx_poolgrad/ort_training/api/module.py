@@ -15,6 +15,7 @@ from onnx_poolgrad.errors import DataError, some_names, warn
 from onnx_poolgrad.export.randomness import draw_seed
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import FORMAT_KEY, GRAD_SUFFIX, NEXT_SUFFIX
+from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.roles import SEED
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.extraction import extract
@@ -25,7 +26,7 @@ from onnx_poolgrad.io.files import AnyPath
 from onnx_poolgrad.io.models import load_model, load_weights, save_model
 from onnx_poolgrad.ort_training.api.checkpoint_state import CheckpointState, Parameter
 from onnx_poolgrad.ort_training.errors import ApiError
-from onnx_poolgrad.ort_training.graphs import find_values
+from onnx_poolgrad.ort_training.graphs import INPUT_GRADIENTS_KEY, find_values
 from onnx_poolgrad.rewrites.backends.catalogue import STANDARD, for_users_net
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.runtime.placement import Placement
@@ -53,6 +54,8 @@ class _Net:
             for name, value in self.slots.items()
             if value.const_value is not None and value.is_initializer() and not is_used(value)
         }
+        with json_entry(self.model.metadata_props, INPUT_GRADIENTS_KEY, "[]") as names:
+            self.differentiated = list(names)
         self.draws = SEED in map(name_of, graph.inputs)
         self.session = Session(self.model.clone(), [*self.slots, SEED], placement)
 
@@ -74,6 +77,8 @@ class Module:
         if device.partition(":")[0] != "cpu":
             raise ApiError(f"the device {device!r} is not supported; onnx_poolgrad.Trainer takes providers")
         self.training = True
+        self.input_grads: dict[str, Array] = {}
+        """For the inputs in `requires_grad`, from the last call in training mode."""
         self._state, self._lock = state, state._lock
         placement = Placement(None, options=session_options)
         self._threads = session_options and session_options.intra_op_num_threads
@@ -105,6 +110,7 @@ class Module:
             raise ApiError(f"the model failed on these inputs: {fault}") from fault
         if self.training:
             self._accumulate(results)
+            self.input_grads = {name: results[name + GRAD_SUFFIX] for name in net.differentiated}
         outputs = [results[name] for name in net.outputs]
         if user_inputs and all(isinstance(value, onnxruntime.OrtValue) for value in user_inputs):
             outputs = list(map(_ort_value, outputs))
@@ -220,7 +226,8 @@ class Module:
     def _check_state(self) -> None:
         step, parameters = self._step, self._state.parameters
         given = set(map(name_of, step.model.graph.outputs))
-        faults = [f"it lacks {name!r}" for name in step.inputs if name + GRAD_SUFFIX in given]
+        others = [name for name in step.inputs if name not in step.differentiated]
+        faults = [f"it lacks {name!r}" for name in others if name + GRAD_SUFFIX in given]
         for name, parameter in parameters:
             if parameter.requires_grad and (name not in step.slots or name + GRAD_SUFFIX not in given):
                 faults.append(f"the model gives no gradient for {name!r}")

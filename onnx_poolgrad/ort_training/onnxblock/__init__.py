@@ -1,9 +1,10 @@
 """Blocks that add nodes to a model: losses, optimizers, and those that a script defines."""
 
 from onnx_poolgrad.ort_training.onnxblock import blocks, loss, optim
-from onnx_poolgrad.ort_training.onnxblock.checkpoints import load_checkpoint_to_model, save_checkpoint
-from onnx_poolgrad.ort_training.onnxblock.core import Block, base, custom_op_library, empty_base
-from onnx_poolgrad.ort_training.onnxblock.models import ForwardBlock, TrainingBlock
+from onnx_poolgrad.ort_training.onnxblock.blocks import Block
+from onnx_poolgrad.ort_training.onnxblock.checkpoint_utils import load_checkpoint_to_model, save_checkpoint
+from onnx_poolgrad.ort_training.onnxblock.model_accessor import base, custom_op_library, empty_base
+from onnx_poolgrad.ort_training.onnxblock.onnxblock import ForwardBlock, TrainingBlock
 
 __all__ = [
     "Block",

@@ -2,19 +2,47 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+import onnx
 
-from onnx_poolgrad.ort_training.onnxblock.core import Block, add_node, add_tensor, description, fresh_name
+from onnx_poolgrad.ort_training.onnxblock._graph_utils import (
+    add_node,
+    add_tensor,
+    description,
+    generate_graph_name,
+)
+from onnx_poolgrad.ort_training.onnxblock.model_accessor import present_model
 
 __all__ = [
     *("Abs", "Add", "Block", "Cast", "Clip", "Constant", "Div", "InputLike", "LabelEncoder", "Linear", "Log"),
     *("Mul", "Neg", "PassThrough", "Pow", "ReduceAllL2", "ReduceMean", "ReduceSum", "SequenceConstruct"),
     *("Sigmoid", "Sub"),
 ]
+
+
+class Block(abc.ABC):
+    """A subclass's `build` adds to the model `self.base`, and returns the names of its results."""
+
+    base: onnx.ModelProto
+
+    def __init__(self, temp_file_name: str = "temp.onnx") -> None:  # noqa: B027
+        """No such file is needed here."""
+
+    @abc.abstractmethod
+    def build(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.base = present_model()
+        return self.build(*args, **kwargs)
+
+    def infer_shapes_on_base(self) -> onnx.ModelProto:
+        """A copy of the model, with the types and shapes of its inner tensors."""
+        return onnx.shape_inference.infer_shapes(self.base)
 
 
 class _Operator(Block):
@@ -31,6 +59,17 @@ class _Operator(Block):
 
     def build(self, *inputs: str) -> str:
         return add_node(self.base, self._op_type, *inputs, **self._attributes)
+
+
+class _UnaryOp(_Operator):
+    """Scripts make blocks for other operators from this."""
+
+    def __init__(self, op_name: str, **attributes: Any) -> None:
+        super().__init__(**attributes)
+        self._op_type = op_name
+
+
+_BinaryOp = _UnaryOp
 
 
 class Add(_Operator, op_type="Add"): ...
@@ -140,7 +179,7 @@ class InputLike(Block):
 
     def build(self, input_name: str | None = None) -> str:
         added = description(self.base, self._like)
-        added.name = input_name or fresh_name("input")
+        added.name = input_name or generate_graph_name("input")
         self.base.graph.input.append(added)
         return added.name
 

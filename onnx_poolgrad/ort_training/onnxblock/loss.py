@@ -8,8 +8,13 @@ import numpy.typing as npt
 import onnx
 
 from onnx_poolgrad.ort_training.errors import ApiError
-from onnx_poolgrad.ort_training.onnxblock.blocks import InputLike
-from onnx_poolgrad.ort_training.onnxblock.core import Block, add_node, add_tensor, description, has_tensor
+from onnx_poolgrad.ort_training.onnxblock._graph_utils import (
+    add_node,
+    add_tensor,
+    description,
+    node_arg_exists,
+)
+from onnx_poolgrad.ort_training.onnxblock.blocks import Block, InputLike
 
 __all__ = ["BCEWithLogitsLoss", "CrossEntropyLoss", "L1Loss", "MSELoss"]
 
@@ -23,7 +28,7 @@ class _Loss(Block):
         self._reduction = reduction
 
     def _target(self, prediction: str, name: str) -> str:
-        return name if has_tensor(self.base, name) else str(InputLike(prediction)(name))
+        return name if node_arg_exists(self.base, name) else str(InputLike(prediction)(name))
 
     def _reduced(self, losses: str) -> str:
         op_type = _REDUCTIONS[self._reduction]
@@ -78,7 +83,7 @@ class CrossEntropyLoss(_Loss):
         self._weight, self._ignore_index = weight, ignore_index
 
     def build(self, scores_input_name: str, labels_name: str = "labels") -> str:
-        if not has_tensor(self.base, labels_name):
+        if not node_arg_exists(self.base, labels_name):
             labels = description(self.base, scores_input_name)
             labels.name, labels.type.tensor_type.elem_type = labels_name, onnx.TensorProto.INT64
             if labels.type.tensor_type.HasField("shape"):

@@ -10,8 +10,9 @@ import onnx
 from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.ort_training.errors import ApiError
 from onnx_poolgrad.ort_training.graphs import Parameters
-from onnx_poolgrad.ort_training.onnxblock.core import Block, add_node
-from onnx_poolgrad.ort_training.onnxblock.models import ForwardBlock
+from onnx_poolgrad.ort_training.onnxblock._graph_utils import add_node
+from onnx_poolgrad.ort_training.onnxblock.blocks import Block
+from onnx_poolgrad.ort_training.onnxblock.onnxblock import ForwardBlock
 
 __all__ = ["SGD", "AdamW", "ClipGradNorm"]
 
