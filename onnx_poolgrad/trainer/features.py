@@ -33,7 +33,7 @@ MOST_BYTES = 2**29
 LEAST_WORK = 2**15
 """A frozen part whose products read and write fewer items for a sample takes less time than a look-up."""
 
-_PRODUCTS = traits.PRODUCTS | {"Convolution", "MatrixProduct"}
+_PRODUCTS = traits.PRODUCTS | {"Convolution", "MatrixProduct", "QuantizedProduct"}
 
 Read = Callable[[Array], Arrays]
 """Gives the batch of these samples."""

@@ -26,6 +26,7 @@ from onnx_poolgrad.runtime.sessions import Buffers, ScalarSession, Session, numb
 from onnx_poolgrad.trainer.bounds import LIMIT
 from onnx_poolgrad.trainer.combining import Combiner
 from onnx_poolgrad.trainer.joining import LARGEST_NORM, built_in, joined_step
+from onnx_poolgrad.trainer.memory import MemoryGuard
 from onnx_poolgrad.trainer.parallel import Ranks
 from onnx_poolgrad.trainer.parts import UNLIKE, Plan, Planner, Run
 from onnx_poolgrad.trainer.settings import lack_of_rate, with_values
@@ -66,8 +67,9 @@ class Stepper:
         layout: DataFormat,
         ranks: Ranks,
         placement: Placement,
+        memory: MemoryGuard | None,
     ) -> None:
-        self.model = model
+        self.model, self._memory = model, memory
         self._roles = roles = Roles(model.graph)
         self._state, self._objective, self._ranks = state, objective, ranks
         self._planner = Planner(model, objective, layout, ranks)
@@ -84,6 +86,10 @@ class Stepper:
         scalars = with_values(state.scalars, step.settings) if step.settings else state.scalars
         is_whole = scalars[names.ACCUMULATE].item() == 1 and not scalars[names.ACCUMULATED_STEPS]
         plan = self._planner.plan(state.buffers, step.batch, is_whole)
+        if self._memory:
+            with self._ranks.failing_together():
+                for run in plan.runs:
+                    self._memory.check(self.model, run.batch)
         if self._may_join and (loss := self._step_at_once(plan, scalars, step.reached)) is not None:
             return loss
         # Only one of the two ways keeps a session, as each has room for all activations.

@@ -34,7 +34,7 @@ from onnx_poolgrad.io.models import ModelSource, load_weights, save_model, to_pr
 from onnx_poolgrad.io.models.mapping import map_weights
 from onnx_poolgrad.io.state_files import StateFile, write_state
 from onnx_poolgrad.operators.dropout import PRIME
-from onnx_poolgrad.runtime.placement import Placement, Provider
+from onnx_poolgrad.runtime.placement import HOST, Placement, Provider
 from onnx_poolgrad.trainer import settings as recipe
 from onnx_poolgrad.trainer.class_counts import count_classes
 from onnx_poolgrad.trainer.early_stopping import EarlyStopping, carry_patience, naming_held_out
@@ -43,6 +43,7 @@ from onnx_poolgrad.trainer.features import Features
 from onnx_poolgrad.trainer.fitting import Fitting, OnStep, check_repeatable
 from onnx_poolgrad.trainer.journal import Journal, Reader
 from onnx_poolgrad.trainer.locking import Lock, locked
+from onnx_poolgrad.trainer.memory import MemoryGuard
 from onnx_poolgrad.trainer.parallel import Communicator, Ranks
 from onnx_poolgrad.trainer.predicting import Predictor
 from onnx_poolgrad.trainer.signals import uninterrupted
@@ -100,6 +101,8 @@ class Trainer:
         self._model = model = open_step_graph(step, optimizer, settings, checked_precision(precision))
         if precision == "mixed" and not self._placement.backend.has_kernels:
             warn(f"{self._placement.name} has no mixed precision, so the graph runs in its own types")
+        if ema is not None and EMA_RATE not in model.graph.initializers:
+            add_averages(model)
         self._roles = roles = Roles(model.graph)
         self._seed = None if seed is None else checked_count("the seed", seed, 0)
         self._function = schedule if callable(schedule) else None
@@ -114,10 +117,10 @@ class Trainer:
                 "ema": ema,
             }
         )
+        with self._ranks.failing_together():
+            self._memory = MemoryGuard(model) if self._placement.device == HOST else None
         self._state = state = State(model.graph, self._placement, Position())
         self._first_scalars = state.scalars
-        if ema is not None:
-            self._keep_averages()
         stored = {name: array.tolist() for name, array in state.scalars.items()}
         self._resume(*self._resumed(model.metadata_props, stored))
         # Saving may replace the very files that hold the other weights.
@@ -287,6 +290,7 @@ class Trainer:
             save_model(inference_model(model) if inference else model, path)
 
     def _keep_averages(self) -> None:
+        """For a state file that has them."""
         if EMA_RATE not in self._state.scalars:
             add_averages(self._model)
             self._state.take_averages(self._model.graph)
@@ -317,7 +321,7 @@ class Trainer:
         model, is_head = self._model if head is None else head, head is not None
         if is_head not in self._steppers or self._steppers[is_head].model is not model:
             held = self._state, self._objective, self._layout, self._ranks, self._placement
-            self._steppers[is_head] = Stepper(model, *held)
+            self._steppers[is_head] = Stepper(model, *held, self._memory)
         return self._steppers[is_head]
 
     @functools.cached_property

@@ -1,3 +1,4 @@
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnx_poolgrad as pg
 from onnx_poolgrad.ort_training import api, artifacts, onnxblock
 from tests.ort_training.scripts import nets
 from tests.support.corpus import Case
+from tests.support.graphs import parse
 
 TRAINED = ["w1", "b1", "w2", "b2"]
 Loss, Optim = artifacts.LossType, artifacts.OptimType
@@ -181,6 +183,66 @@ def test_contiguous_parameters_fill_a_nominal_checkpoint():
     assert client(*map(onnxruntime.OrtValue.ortvalue_from_numpy, (X, TARGET))).numpy() == server(X, TARGET)
     with pytest.raises(RuntimeError, match="75 float32 numbers, expected 64"):
         client.copy_buffer_to_parameters(server.get_contiguous_parameters())
+
+
+@pytest.mark.parametrize("trained", [[], TRAINED])
+def test_the_gradient_of_an_input(trained):
+    net = nets.perceptron()
+    artifacts.generate_artifacts(net, ["x", *trained], sorted({*TRAINED} - {*trained}), Loss.MSELoss)
+    (state, module), w, x = start(), weights_of(net), torch.tensor(X, requires_grad=True)
+    (
+        loss := F.mse_loss(torch.tanh(x @ w["w1"] + w["b1"]) @ w["w2"] + w["b2"], torch.tensor(TARGET))
+    ).backward()
+    close(module(X, TARGET), loss)
+    close(module.input_grads["x"], x.grad)
+    assert [name for name in TRAINED if state.parameters[name].requires_grad] == trained
+    for name in trained:
+        close(state.parameters[name].grad, w[name].grad)
+
+
+def test_a_loss_from_the_helpers_that_scripts_import():
+    from onnx_poolgrad.ort_training.api.lr_scheduler import LinearLRScheduler
+    from onnx_poolgrad.ort_training.onnxblock import _graph_utils, blocks, checkpoint_utils, model_accessor
+
+    class Distance(blocks.Block):
+        def build(self, y):
+            model = model_accessor._GLOBAL_ACCESSOR.model
+            assert not _graph_utils.node_arg_exists(model, "wanted")
+            with pytest.raises(LookupError):
+                _graph_utils.get_input_from_input_name(model, "wanted")
+            model.graph.input.append(_graph_utils.get_output_from_output_name(model, y))
+            model.graph.input[-1].name = "wanted"
+            most = blocks._BinaryOp("Max")(blocks._UnaryOp("Softmax", axis=0)(y), "wanted")
+            return blocks.ReduceSum(keepdims=False)(most)
+
+    assert (LinearLRScheduler, checkpoint_utils.save_checkpoint) == (
+        api.LinearLRScheduler,
+        onnxblock.save_checkpoint,
+    )
+    artifacts.generate_artifacts(net := nets.perceptron(), TRAINED, loss=Distance())
+    expected = perceptron(weights_of(net), X).softmax(0).maximum(torch.tensor(TARGET)).sum()
+    close(start()[1](X, TARGET), expected)
+
+
+@pytest.mark.parametrize("as_inputs", [False, True])
+def test_large_weights_reach_the_artifacts_in_their_order_and_are_not_copied(as_inputs):
+    count, random = 24, np.random.default_rng(0)
+    layers = " ".join(f"p{i} = MatMul(h{i}, w{i}) h{i + 1} = Add(p{i}, b{i})" for i in range(count))
+    net = parse(f"g (float[n, 512] h0) => (float[n, 512] h{count}) {{ {layers} }}", domains=())
+    shapes = {f"{kind}{i}": dims for i in range(count) for kind, dims in (("w", [512, 512]), ("b", [1]))}
+    arrays = {name: random.standard_normal(dims, np.float32) for name, dims in shapes.items()}
+    net.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in arrays.items())
+    net.graph.input.extend(
+        onnx.helper.make_tensor_value_info(n, 1, d) for n, d in shapes.items() if as_inputs
+    )
+    onnx.save(net, "net.onnx")
+    tracemalloc.start()
+    artifacts.generate_artifacts("net.onnx", list(arrays), loss=Loss.MSELoss, optimizer=Optim.AdamW)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < net.ByteSize() / 2
+    flat = np.concatenate([x.ravel() for x in arrays.values()])
+    np.testing.assert_array_equal(start()[1].get_contiguous_parameters().numpy(), flat)
 
 
 def test_a_training_block_of_a_scripts_own():

@@ -15,7 +15,9 @@ import {
   withGraph,
 } from "./graph.js";
 import { DOMAIN, jsonMetadata, metadata, parseModel } from "./model-file.js";
+import { averageOf } from "./roles.js";
 import { withSignature } from "./signature.js";
+import { decodeTensor, encodeTensor, typeName } from "./tensors.js";
 import type { Backend } from "./types.js";
 
 export interface Forward {
@@ -90,7 +92,7 @@ export function forwardPart(forward: Forward, outputs: string[], given: ValueInf
 
 /** The net with the step graph's stored weights, for any ONNX runtime. */
 export function inferenceModel(step: Model): Model {
-  const forward = withResults(forwardOf(step));
+  const forward = withResults(forwardOf(withAverages(step)));
   const part = forwardPart(forward, [...forward.outputs.values()]);
   // Export gave another name to an output that had one of the step graph's own, such as "loss".
   const moved = [...forward.outputs].filter(([name, inner]) => name !== inner);
@@ -100,6 +102,15 @@ export function inferenceModel(step: Model): Model {
   const input = dataInputs(forward.model.graph).filter(({ name }) => forward.inputs.includes(name));
   const graph = withSignature(changed(renamed(part.graph, names), { input }), step);
   return changed(part, { graph, metadataProps, docString: step.docString });
+}
+
+function withAverages(step: Model): Model {
+  const stored = new Map(step.graph.initializer.map((tensor) => [tensor.name, tensor]));
+  const initializer = step.graph.initializer.map((own) => {
+    const average = stored.get(averageOf(own.name));
+    return average ? encodeTensor(own, { ...decodeTensor(average), type: typeName(own.dataType) }) : own;
+  });
+  return withGraph(step, { initializer });
 }
 
 /** onnxruntime's pools part from ONNX's for some values of auto_pad, so Python writes the pads out. */

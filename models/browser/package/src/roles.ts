@@ -29,6 +29,9 @@ export interface Roles {
   frozen: string[];
 }
 
+export const averageOf = (weight: string) => `optimizer/${weight}/average`;
+/** Balanced classes are weighted by such a tensor, which no step changes. */
+export const isClassCount = (name: string) => name.startsWith("class_counts/");
 const accumulatorOf = (weight: string) => `optimizer/${weight}/accumulated`;
 const isScalar = ({ name }: Slot) => name === LEARNING_RATE || name.startsWith("recipe/");
 
@@ -54,7 +57,7 @@ export function findRoles({ graph }: Model): Roles {
     throw new ModelError("the step graph has no optimizer, and only Python can add one; export it with --optimizer");
   }
   const isOwn = (slot: Slot) => !isScalar(slot) && slot.name !== SEED && slot.name !== loss.name + GRAD;
-  const isCarried = ({ name }: Slot) => outputs.has(name + NEXT);
+  const isCarried = ({ name }: Slot) => outputs.has(name + NEXT) || isClassCount(name);
   const [carried, kept] = [stored.filter(isOwn).filter(isCarried), stored.filter((x) => isOwn(x) && !isCarried(x))];
   const shapes = new Map(trained.map(({ name, dims }) => [accumulatorOf(name), dims]));
   return {

@@ -12,7 +12,7 @@ import { bytesOf, decodeTensor, HELD_TYPES, shortName, sizeOf, typeName } from "
 type Meaning = Record<"lora_alpha" | "optimizer" | "frozen", Record<string, unknown>>;
 
 const CLASS_NAMES = "class_names";
-const SPLIT = "onnx_poolgrad.split";
+const HELD_OUT = ["onnx_poolgrad.split", "onnx_poolgrad.patience"];
 const ADAPTER = ".lora_A";
 const ITEMS_READ = 64;
 
@@ -24,7 +24,7 @@ export function withNotes<T extends Annotated>(target: T, source: Annotated): T 
 
 /** What Python noted of its held-out samples goes with the counters. */
 export function withSplit<T extends Annotated>(target: T, source: Annotated): T {
-  return withEntries(target, { [SPLIT]: entryOf(source, SPLIT) });
+  return withEntries(target, Object.fromEntries(HELD_OUT.map((key) => [key, entryOf(source, key)])));
 }
 
 export function withMeaning<T extends Annotated>(file: T, step: Model, roles: Roles): T {

@@ -15,12 +15,12 @@ import {
   type Scalars,
   withoutRatios,
 } from "./recipe.js";
-import { hasRecipe, type Roles } from "./roles.js";
+import { averageOf, hasRecipe, type Roles } from "./roles.js";
 import { type Runtime, type Tensors, toTensor, type Value, type Values } from "./session.js";
 import type { StateFile } from "./state-file.js";
 import { checkMeaning, withMeaning, withNotes, withSplit } from "./state-meaning.js";
 import { fittedState } from "./state-values.js";
-import { decodeTensor, encodeTensor, scalar } from "./tensors.js";
+import { decodeTensor, encodeTensor, isHalf, scalar } from "./tensors.js";
 import type { Tensor } from "./types.js";
 
 const SEEDS = 2 ** 31 - 1;
@@ -81,8 +81,24 @@ export class State {
     return tensors;
   }
 
+  /** The state, with any averages in the places of their weights. */
+  async forInference(): Promise<Values> {
+    const values = new Map(this.now.state);
+    for (const { name, type } of this.roles.state) {
+      const average = values.get(averageOf(name));
+      if (average) values.set(name, isHalf(type) ? this.runtime.toValue(await toTensor(average, type)) : average);
+    }
+    return values;
+  }
+
+  /** The average of a weight that comes without one starts again. */
   load(tensors: Tensors, counters?: Omit<Snapshot, "state">): void {
-    this.moveTo({ ...this.now, ...counters, state: new Map([...this.now.state, ...this.#uploaded(tensors)]) });
+    const loaded = new Map(tensors);
+    for (const [name, tensor] of tensors) {
+      const first = tensors.get(`optimizer/${name}/float32`) ?? tensor;
+      if (this.now.state.has(averageOf(name)) && !tensors.has(averageOf(name))) loaded.set(averageOf(name), first);
+    }
+    this.moveTo({ ...this.now, ...counters, state: new Map([...this.now.state, ...this.#uploaded(loaded)]) });
   }
 
   /** A file without a position is not a trainer's, and holds only some tensors. */
@@ -94,7 +110,8 @@ export class State {
       const saved = jsonMetadata(file, "scalars", checkedScalars) ?? formerScalars(file);
       const resumed = this.#resumed(file, { ...withoutRatios(this.now.scalars), ...saved });
       const slots = this.#savedSlots(resumed.scalars);
-      const lacking = namesOf(slots).filter((name) => !file.tensors.has(name));
+      const averages = this.roles.trained.map(averageOf);
+      const lacking = namesOf(slots).filter((name) => !file.tensors.has(name) && !averages.includes(name));
       if (lacking.length) {
         throw new DataError(`the state lacks ${listed(lacking)}, so it is that of another step graph`);
       }

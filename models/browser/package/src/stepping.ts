@@ -4,7 +4,7 @@ import { DataError, DivergenceError, show, warn } from "./errors.js";
 import { allNodes, extract, isRandom, type Model, namesOf } from "./graph.js";
 import { maskSeed } from "./position.js";
 import { type Changes, whyNoRate } from "./recipe.js";
-import { NEXT, type Roles, SEED, STATUS } from "./roles.js";
+import { isClassCount, NEXT, type Roles, SEED, STATUS } from "./roles.js";
 import { type Runtime, type Tensors, toTensor, type Value } from "./session.js";
 import { type Snapshot, scalarsIn, scalarTensors } from "./state.js";
 import { isAllFinite, scalar } from "./tensors.js";
@@ -17,7 +17,7 @@ export type Stepper = (now: Snapshot, batch: Tensors, settings: Changes) => Prom
 export async function openStepper(runtime: Runtime, model: Model, roles: Roles): Promise<Stepper> {
   const tensors = namesOf([...roles.state, ...roles.accumulators]);
   const counters = namesOf(roles.scalars).filter((name) => namesOf(model.graph.output).includes(name + NEXT));
-  const following = (names: string[]) => names.map((name) => name + NEXT);
+  const following = (names: string[]) => names.filter((name) => !isClassCount(name)).map((name) => name + NEXT);
   const part = extract(model, [roles.loss.name, STATUS, ...following([...tensors, ...counters])]);
   const drawing = allNodes(part.graph.node).find((node) => isRandom(part.graph, node));
   if (drawing) warn(`${show(drawing.opType)} draws other numbers in each run here, whatever the seed`);
@@ -33,7 +33,7 @@ export async function openStepper(runtime: Runtime, model: Model, roles: Roles):
     for (const name of counters) counted.set(name, await toTensor(result(name + NEXT)));
     const scalars = { ...now.scalars, ...scalarsIn(counted) };
     if (status === TAKEN || status === NO_LOSS) {
-      const state = new Map([...now.state.keys()].map((name) => [name, result(name + NEXT)]));
+      const state = new Map([...now.state].map(([name, old]) => [name, results.get(name + NEXT) ?? old]));
       const position = { ...now.position, steps: scalars["recipe/steps"] };
       return [status === TAKEN ? loss : undefined, { state, scalars, position }];
     }

@@ -14,7 +14,7 @@ import { Objective } from "./objective.js";
 import { checkedCount, checkedNumber, checkOptions } from "./options.js";
 import { epochBatches, type PlannedBatch, type Position } from "./position.js";
 import { planned, RECIPE_OPTIONS, type RecipeOptions, type Schedule, stepSettings } from "./recipe.js";
-import { checkEngine, findRoles, hasRecipe, type Roles } from "./roles.js";
+import { checkEngine, findRoles, hasRecipe, isClassCount, type Roles } from "./roles.js";
 import { inTurn, Runtime, type Tensors } from "./session.js";
 import { State } from "./state.js";
 import { parseState, writeState } from "./state-file.js";
@@ -123,9 +123,14 @@ export class Trainer {
   async evaluate(data: Data, options: { batchSize?: number } = {}): Promise<Scores> {
     checkOptions(options, ["batchSize"]);
     const columns = this.#checked(data, true);
-    return this.#runtime.inTurn(() => {
-      const { state, position } = this.#state.now;
-      const size = this.#layout.fixedBatchSize ?? this.#layout.batchSize(options.batchSize, position.batch_size);
+    const count = this.#layout.count(columns);
+    if (this.#isContrastive && count !== (this.#layout.fixedBatchSize ?? count)) {
+      throw new UsageError("the contrastive loss scores all pairs as one batch, whose size is fixed here; use Python");
+    }
+    return this.#runtime.inTurn(async () => {
+      const [state, { position }] = [await this.#state.forInference(), this.#state.now];
+      const wanted = this.#isContrastive ? count : options.batchSize;
+      const size = this.#layout.fixedBatchSize ?? this.#layout.batchSize(wanted, position.batch_size);
       return new Evaluator(this.#runtime, this.#forward, this.#objective, this.#layout).evaluate(state, columns, size);
     });
   }
@@ -139,7 +144,7 @@ export class Trainer {
     );
     const tensors = layout.take(layout.check(batch, false, namesOf([...this.#roles.data, ...this.#roles.optional])));
     return this.#runtime.inTurn(async () => {
-      const { state } = this.#state.now;
+      const state = await this.#state.forInference();
       const part = () => forwardPart(this.#forward, [...outputs.values()]);
       const results = await (await this.#runtime.session("predict", part, state.keys())).compute(tensors, state);
       return Object.fromEntries([...outputs].map(([name, inner]) => [name, results.get(inner) as Tensor]));
@@ -204,6 +209,10 @@ export class Trainer {
     return this.#recorded;
   }
 
+  get #isContrastive(): boolean {
+    return metadata(this.#model, "pairs") !== undefined;
+  }
+
   get #net(): Model {
     return hasForward(this.#model) ? this.#forward.model : this.#model;
   }
@@ -219,6 +228,9 @@ export class Trainer {
     while (losses.length < epochs) {
       const begun = await this.#runtime.inTurn(async () => this.#state.now.position);
       const size = this.#layout.batchSize(wanted, begun.batch_size);
+      if (this.#isContrastive && size === 1) {
+        throw new UsageError("the contrastive loss needs batches of several pairs to learn from");
+      }
       const left = epochBatches(begun, count, size, this.#layout.fixedBatchSize !== undefined);
       const batches = Math.max(left.length, Math.ceil(count / size));
       if (!losses.length) await this.#runtime.inTurn(async () => this.#plan(left.length + batches * (epochs - 1)));
@@ -253,6 +265,14 @@ export class Trainer {
   /** The loss, unless no label counts. */
   async #advance(batch: Tensors, rate?: number, reached?: Partial<Position>): Promise<number | undefined> {
     const { now } = this.#state;
+    if (this.#isContrastive && now.scalars["recipe/accumulate"] > 1) {
+      throw new UsageError(
+        "the contrastive loss sets each pair against the rest of its batch, so it cannot accumulate",
+      );
+    }
+    if ([...now.state].some(([name, value]) => isClassCount(name) && !(value.data as Float32Array).some(Boolean))) {
+      throw new UsageError("the classes are balanced, and only Python counts them; save the graph after fit(data, 0)");
+    }
     const settings = stepSettings(now.scalars, this.#schedule, rate);
     // Only a graph with a recipe counts its labels itself.
     const isRun = hasRecipe(this.#model) || this.#objective.hasLoss(batch);
