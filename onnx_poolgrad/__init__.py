@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnx_poolgrad.autodiff import register_gradient
     from onnx_poolgrad.data.images.folder import ImageFolder
     from onnx_poolgrad.data.sources import hold_out
+    from onnx_poolgrad.data.tables.table import Table
     from onnx_poolgrad.export.pipeline import export_training_graph
     from onnx_poolgrad.rewrites import rewrite
     from onnx_poolgrad.runtime.library import get_library_path
@@ -25,6 +26,7 @@ __all__ = [
     "ImageFolder",
     "PoolGradError",
     "PoolGradWarning",
+    "Table",
     "Trainer",
     "UnsupportedError",
     "create_session",
@@ -39,6 +41,7 @@ __all__ = [
 # Imported on first use: onnx and onnxruntime take longer to load than `--help` may.
 _HOMES = {
     "ImageFolder": "data.images.folder",
+    "Table": "data.tables.table",
     "Trainer": "trainer.trainer",
     "create_session": "runtime.opening",
     "export_training_graph": "export.pipeline",

@@ -65,7 +65,7 @@ def _classifier(model: ir.Model, b: Builder, node: ir.Node) -> list[ir.Value]:
     table = (
         ir.StringTensor(np.array([x.encode() for x in classes], object))
         if names
-        else ir.tensor(np.int64(classes))
+        else ir.tensor(np.array(classes, np.int64))
     )
     return [b.Gather(_stored(model, "classes", table), best), scores]
 

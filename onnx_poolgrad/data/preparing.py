@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.facts import dims_of
-from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.known_values import Array, constant_list
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import attributes
 from onnx_poolgrad.graph.walking import uses_past
 
@@ -24,14 +27,24 @@ def imputes(value: ir.Value, column: int | None = None) -> bool:
     return not value.is_graph_output() and all(_is_harmless(*use, column) for use in value.uses())
 
 
+def without_imputed(model: ir.Model, batch: Mapping[str, Array]) -> dict[str, Array]:
+    """With 0 for each NaN that the net replaces, so that those left are faults."""
+    cleared = dict(batch)
+    for value in model.graph.inputs:
+        array = batch.get(value.name or "")
+        if array is not None and array.dtype.kind == "f" and (gaps := np.isnan(array)).any():
+            for column in np.flatnonzero(gaps.any(0)).tolist() if array.ndim == 2 else [None]:
+                gaps[... if column is None else (slice(None), column)] &= imputes(value, column)
+            cleared[value.name or ""] = np.where(gaps, 0, array)
+    return cleared
+
+
 def _is_harmless(node: ir.Node, index: int, column: int | None) -> bool:
     if node.op_type == "Imputer":
         return math.isnan(attributes(node).get("replaced_value_float", 0))
     if node.op_type == "Where":
-        test = node.inputs[0] and node.inputs[0].producer()
-        return (
-            index == 2 and test is not None and test.op_type == "IsNaN" and test.inputs[0] is node.inputs[2]
-        )
+        test = made_by(node.inputs[0], "IsNaN")
+        return index == 2 and test is not None and test.inputs[0] is node.inputs[2]
     if node.op_type in _KEEPING_PLACES:
         return imputes(node.outputs[0], column)
     if node.op_type in _MOVING:

@@ -15,6 +15,8 @@ from onnx_poolgrad.data.samples import ArraySamples, Samples
 from onnx_poolgrad.data.splitting import Part
 from onnx_poolgrad.data.stored import Request, StoredArrays, StoredData
 from onnx_poolgrad.data.streams import Stream
+from onnx_poolgrad.data.tables.files import is_table_name
+from onnx_poolgrad.data.tables.table import Table
 from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.io.arrays import ArrayFolder
 from onnx_poolgrad.io.files import AnyPath, as_path
@@ -47,7 +49,7 @@ def options_of(kind: Callable[..., StoredData]) -> set[str]:
 
 def _kind_of(path: Path) -> Callable[..., StoredData]:
     if not path.is_dir():
-        return StoredArrays
+        return Table if is_table_name(path) else StoredArrays
     return StoredArrays if ArrayFolder(path) and not has_class_folders(path) else ImageFolder
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
+from onnx_poolgrad.data.preparing import without_imputed
 from onnx_poolgrad.data.samples import Batches, Samples
 from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, warn
@@ -99,6 +100,7 @@ class Evaluator:
                 own["batches"] += 1
                 for example, factor in filled(self._layout, batch, can_subtract=True):
                     self._add(own, state, example, factor)
+                batch = without_imputed(self._objective.model, batch)
                 if faulty := non_finite(batch):
                     not_finite, with_nan = faulty, non_finite(batch, only_nan=True) or with_nan
         totals: _Totals = Counter()

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.data.classes import CLASS_NAMES_KEY
+from onnx_poolgrad.data.images.masks import MASKS_KEY
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
-from onnx_poolgrad.data.images.samples import CLASS_NAMES_KEY
+from onnx_poolgrad.data.tables.samples import TABLE_KEYS
 from onnx_poolgrad.errors import DataError, FileError, some_names
 from onnx_poolgrad.export.lora import A_SUFFIX, LORA_KEY
 from onnx_poolgrad.export.optimizers import OPTIMIZER_KEY
@@ -25,7 +27,7 @@ from onnx_poolgrad.io.models.mapping import MappedTensor
 
 TRAINED_WITH_KEY = "onnx_poolgrad.trained_with"
 
-_NOTES = (CLASS_NAMES_KEY, PREPROCESSING_KEY)
+_NOTES = (CLASS_NAMES_KEY, PREPROCESSING_KEY, MASKS_KEY, *TABLE_KEYS)
 _ITEMS_READ = 64
 
 
@@ -92,7 +94,7 @@ class Compatibility:
 
 
 def notes_in(metadata: Mapping[str, str]) -> dict[str, str]:
-    """How the weights' images were prepared, and their classes numbered."""
+    """How the weights' data was prepared, and their classes numbered."""
     return {key: metadata[key] for key in _NOTES if key in metadata}
 
 

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from onnx_poolgrad.arguments import checked_count, checked_number
 from onnx_poolgrad.data.batches import Arrays, Data, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
+from onnx_poolgrad.data.preparing import without_imputed
 from onnx_poolgrad.data.samples import Samples
 from onnx_poolgrad.data.sources import Source, hold_out, open_source
 from onnx_poolgrad.data.splitting import carry_split
@@ -376,6 +377,6 @@ class Trainer:
         try:
             return self._journal.step(self._step_for(shard, reached), reader)
         except DivergenceError:
-            if not self._ranks.any(bool(non_finite(shard))):
+            if not self._ranks.any(bool(non_finite(without_imputed(self._objective.model, shard)))):
                 self._journal.go_back()  # The data is sound, so the last step spoilt the weights.
             raise

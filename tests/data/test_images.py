@@ -58,7 +58,8 @@ def recorded(model):
 
 
 def prepared(path, dims=("n", 3, 6, 8), dtype=np.uint8, random=None, **options):
-    return Preprocessing.settle(dims, np.dtype(dtype), options, {}).read(path, random)
+    preprocessing = Preprocessing.settle(dims, np.dtype(dtype), options, {})
+    return preprocessing.read(path, preprocessing.window(random))
 
 
 def test_a_folder_trains_as_its_arrays_do_and_the_model_records_how(step, folder):

@@ -8,7 +8,7 @@ import io
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, BinaryIO
@@ -78,7 +78,20 @@ def check_header(path: Path) -> None:
 
 def read_image(path: Path, mode: str, least_side: int = MOST_PIXELS) -> Image:
     """Upright, on white, in mode L or RGB. A JPEG may come smaller, which is faster, down to `least_side`."""
-    from PIL import Image, ImageOps
+    from PIL import Image
+
+    def shown(image: Image.Image) -> Image.Image:
+        image = _in_eight_bits(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert(mode)
+
+    return read_upright(path, shown, least_side)
+
+
+def read_upright(path: Path, convert: Callable[[Image], Image], least_side: int = MOST_PIXELS) -> Image:
+    """`convert` makes a new image from the file's."""
+    from PIL import ImageOps
 
     with reading(path) as file:
         bare, blocks = _parted(file)
@@ -87,10 +100,7 @@ def read_image(path: Path, mode: str, least_side: int = MOST_PIXELS) -> Image:
             image.load()
             if image.format != "TIFF":  # Pillow turns that by whatever metadata it has seen.
                 blocks += [x for key in ("exif", "xmp") if isinstance(x := image.info.get(key), bytes)]
-            image = _in_eight_bits(image)
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert(mode)
+            image = convert(image)
     image.info.clear()  # Pillow would parse the metadata there again.
     image.getexif()[ORIENTATION] = orientation_in(blocks)
     ImageOps.exif_transpose(image, in_place=True)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +18,9 @@ from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.graph.facts import Dim, shape_text
 from onnx_poolgrad.graph.known_values import Array
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 PREPROCESSING_KEY = "image_preprocessing"
 DEFAULT_SIDE = 224
 
@@ -26,6 +28,15 @@ _MODES: dict[Dim, str] = {1: "L", 3: "RGB"}
 _OPTIONS = ("size", "mean", "deviation", "flip", "crop")
 _DECODED_MARGIN = 3
 """An image decoded at this multiple of its final size scales down as the whole one would."""
+
+
+class Window(NamedTuple):
+    """The part of an image that the net sees. Its place is given as shares of the room around it."""
+
+    area: float = 1.0
+    across: float = 0.5
+    down: float = 0.5
+    is_mirrored: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class Preprocessing:
     deviation: tuple[float, ...]
     flip: bool = False
     crop: float = 1.0
+    stretch: bool = False
+    """Whether the whole image is scaled to `size`, as for segmentation, and not only its middle."""
 
     @classmethod
     def settle(
@@ -51,7 +64,7 @@ class Preprocessing:
         channels = channels if isinstance(channels, int) else 3
         if channels not in _MODES:
             raise DataError(f"an image has 1 or 3 channels, but the graph takes {shape_text(dims)}")
-        options = _recorded(metadata) | dict(given)
+        options = recorded_options(metadata) | dict(given)
         wanted = options.pop("size", (DEFAULT_SIDE, DEFAULT_SIDE))
         height, width = (a if isinstance(a, int) else b for a, b in zip(sides, wanted, strict=True))
         if "size" in given and wanted != (height, width):
@@ -72,27 +85,38 @@ class Preprocessing:
         return cls((height, width), _MODES[channels], layout, 1 if takes_bytes else 255, **options)
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps({name: x for name, x in vars(self).items() if name != "stretch" or x})
 
-    def read(self, path: Path, random: np.random.Generator | None) -> Array:
-        """One sample. Only with `random` is it flipped and cropped."""
+    def window(self, random: np.random.Generator | None) -> Window:
+        """Only with `random` is an image flipped and cropped."""
+        if random is None:
+            return Window()
+        is_mirrored = random.random() < 0.5 and self.flip
+        area, across, down = random.uniform([self.crop, 0, 0], 1) if self.crop < 1 else Window()[:3]
+        return Window(area, across, down, is_mirrored)
+
+    def read(self, path: Path, window: Window | None = None) -> Array:
+        """One sample."""
         from PIL import Image
 
-        height, width = self.size
-        area, across, down, is_mirrored = 1.0, 0.5, 0.5, False
-        if random is not None:
-            is_mirrored = random.random() < 0.5 and self.flip
-            if self.crop < 1:
-                area, across, down = random.uniform([self.crop, 0, 0], 1)
-        image = read_image(path, self.mode, math.ceil(_DECODED_MARGIN * max(self.size) / math.sqrt(area)))
-        zoom = min(image.width / width, image.height / height) * math.sqrt(area)
-        wide, high = min(width * zoom, image.width), min(height * zoom, image.height)
-        left, top = (image.width - wide) * across, (image.height - high) * down
-        image = image.resize((width, height), Image.Resampling.BILINEAR, (left, top, left + wide, top + high))
-        pixels = np.asarray(image, np.float32).reshape(height, width, -1)[:, :: -1 if is_mirrored else 1]
+        window = window or Window()
+        side = math.ceil(_DECODED_MARGIN * max(self.size) / math.sqrt(window.area))
+        image = read_image(path, self.mode, side)
+        pixels = np.atleast_3d(
+            self.cut(image, window, self.size, Image.Resampling.BILINEAR).astype(np.float32)
+        )
         mean, deviation = np.array([self.mean, self.deviation], np.float32)
         values: Array = (pixels / self.divisor - mean) / deviation
         return np.ascontiguousarray(values if self.layout == "NHWC" else values.transpose(2, 0, 1))
+
+    def cut(self, image: Image, window: Window, size: tuple[int, int], resampling: int) -> Array:
+        """The window's pixels, scaled to this height and width."""
+        height, width = (image.height, image.width) if self.stretch else size
+        zoom = min(image.width / width, image.height / height) * math.sqrt(window.area)
+        wide, high = min(width * zoom, image.width), min(height * zoom, image.height)
+        left, top = (image.width - wide) * window.across, (image.height - high) * window.down
+        image = image.resize(size[::-1], resampling, (left, top, left + wide, top + high))
+        return np.asarray(image)[:, :: -1 if window.is_mirrored else 1]
 
 
 def checked_options(**options: Any) -> dict[str, Any]:
@@ -135,6 +159,7 @@ def _numbers(value: Any) -> tuple[float, ...]:
     return tuple(numbers.tolist()) if np.isfinite(numbers).all() else ()
 
 
-def _recorded(metadata: Mapping[str, str]) -> dict[str, Any]:
+def recorded_options(metadata: Mapping[str, str]) -> dict[str, Any]:
     with json_entry(metadata, PREPROCESSING_KEY) as fields:
-        return checked_options(**{name: fields.get(name) for name in _OPTIONS})
+        options = checked_options(**{name: fields.get(name) for name in _OPTIONS})
+        return options | {"stretch": bool(fields.get("stretch"))}

@@ -1,0 +1,1 @@
+"""Tables of numbers and text: CSV, TSV, JSON Lines and Parquet."""

@@ -1,0 +1,259 @@
+"""Reads a table's cells as text, a few rows at a time.
+
+DuckDB does not read the CSV files: it drops the rows after an unclosed quote, and cannot name a row.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import csv
+import glob
+import io
+import itertools
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnx_poolgrad.data.names import Names, letters, tidy
+from onnx_poolgrad.errors import DataError, FileError, needing_extra, some_names
+from onnx_poolgrad.io.files import reading
+
+Row = tuple[int, Sequence[str]]
+"""Its number and its cells."""
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_PARQUET = (".parquet", ".pq")
+_DELIMITED = (".csv", ".tsv", ".tab", ".txt")
+_SEPARATORS = ",;\t|"
+_FIRST_ROWS = 100
+"""The header is among these."""
+_CELLS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**15, 512
+_LONGEST_CELL = 2**24
+
+
+class Column(NamedTuple):
+    """Some of its cells."""
+
+    name: str
+    rows: Sequence[int]
+    cells: Sequence[str]
+
+
+def is_table_name(path: Path) -> bool:
+    return path.suffix.lower() in (*_DELIMITED, *_JSON, *_PARQUET)
+
+
+def open_table(path: Path, wanted: Sequence[str]) -> TableFile:
+    """The names of `wanted` columns tell the header from a title."""
+    suffix = path.suffix.lower()
+    if suffix in _PARQUET:
+        return _Parquet(path)
+    return _Json(path) if suffix in _JSON else _Delimited(path, wanted)
+
+
+class TableFile(abc.ABC):
+    path: Path
+    columns: list[str]
+    separator = ""
+    _unit = "row"
+
+    @abc.abstractmethod
+    def _rows(self, places: Sequence[int]) -> Iterator[Row]:
+        """The cells of these columns. One that is missing is empty."""
+
+    def chunks(self, names: Sequence[str]) -> Iterator[dict[str, Column]]:
+        rows = self._rows([self.columns.index(name) for name in names])
+        size = min(_MOST_ROWS_AT_ONCE, 1 + _CELLS_AT_ONCE // len(names))
+        while some := list(itertools.islice(rows, size)):
+            numbers, cells = zip(*some, strict=True)
+            columns = zip(names, zip(*cells, strict=True), strict=True)
+            yield {name: Column(name, numbers, column) for name, column in columns}
+
+    def where(self, row: int, column: str | None = None) -> str:
+        return f"{self.path}, {self._unit} {row}" + ("" if column is None else f", column {column!r}")
+
+    def fault(self, column: Column, index: int, what: str) -> DataError:
+        """About one cell."""
+        cell = column.cells[index].strip()
+        shown = repr(cell if len(cell) < 60 else f"{cell[:50]}...")
+        fault = f"{shown} {what}" if cell else "the cell is empty"
+        return DataError(f"{self.where(column.rows[index], column.name)}: {fault}")
+
+    def _nested(self, row: int, column: str) -> DataError:
+        return DataError(f"{self.where(row, column)}: the cell is neither a number nor a text")
+
+    def _lines(self) -> Iterator[str]:
+        with reading(self.path) as file, io.TextIOWrapper(file, "utf-8-sig") as text:
+            try:
+                yield from text
+            except UnicodeDecodeError as fault:
+                raise FileError(f"cannot read {self.path}: it is not UTF-8 text; save it as that") from fault
+
+
+class _Delimited(TableFile):
+    """Rows are numbered as a spreadsheet shows them."""
+
+    def __init__(self, path: Path, wanted: Sequence[str]) -> None:
+        self.path, self._quoting = path, csv.QUOTE_MINIMAL
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        guesses = [self._guess(separator, wanted) for separator in _SEPARATORS]
+        _, self.separator, self._header_row, header = max(guesses, key=lambda guess: guess[0])
+        self.columns = [tidy(name) for name in header[: _extent(header)]]
+        if not self.columns:
+            raise DataError(f"{path} is empty")
+        if self.separator == "\t" and self._has_bare_quotes():
+            self._quoting = csv.QUOTE_NONE
+
+    def _guess(self, separator: str, wanted: Sequence[str]) -> tuple[tuple[float, ...], str, int, list[str]]:
+        """How well the separator fits, and the header's number and cells."""
+        rows: list[tuple[int, list[str]]] = []
+        with contextlib.suppress(DataError):
+            rows.extend(itertools.islice(self._records(separator, is_strict=False), _FIRST_ROWS))
+        if not rows:
+            return (), separator, 0, []
+        # Pandas leaves the first name empty.
+        counts = [1 + sum(bool(cell.strip()) for cell in cells[1:]) for _, cells in rows]
+        usual = max(statistics.multimode(counts))
+        best, at = (-1, False), 0
+        for index, (_, cells) in enumerate(rows):
+            names = Names(cells if wanted else (), letters)
+            fit = sum(bool(names.all(name)) for name in wanted), counts[index] >= usual
+            best, at = (fit, index) if fit > best else (best, at)
+            if best == (len(wanted), True):
+                break
+        number, header = rows[at]
+        even = statistics.fmean(len(cells) == len(header) for _, cells in rows[at:])
+        return (best[0], counts[at] > 1, even, len(header)), separator, number, header
+
+    def _has_bare_quotes(self) -> bool:
+        """Many TSV files have a row on each line, and leave the quotation marks in their texts alone."""
+        tabs, is_malformed = set(), False
+        for line in filter(str.strip, itertools.islice(self._lines(), self._header_row - 1, None)):
+            tabs.add(line.count("\t"))
+            if '"' in line and not is_malformed:
+                try:
+                    next(csv.reader([line.rstrip()], delimiter="\t", strict=True))
+                except csv.Error:
+                    is_malformed = True
+        return is_malformed and len(tabs) == 1
+
+    def _records(self, separator: str, is_strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+        """Those that are not empty."""
+        lines = (line.rstrip(" \n") + "\n" for line in self._lines())
+        settings = {"delimiter": separator, "quoting": self._quoting, "skipinitialspace": True}
+        number = 0
+        try:
+            for number, cells in enumerate(csv.reader(lines, strict=is_strict, **settings), 1):  # type: ignore[arg-type]
+                if any(map(str.strip, cells)):
+                    yield number, cells
+        except csv.Error as fault:
+            raise DataError(
+                f"{self.where(number + 1)}: a quotation mark is out of place, or never closed ({fault})"
+            ) from fault
+
+    def _rows(self, places: Sequence[int]) -> Iterator[Row]:
+        width, header = len(self.columns), None
+        for number, cells in self._records(self.separator):
+            if number == self._header_row:
+                header = cells
+            if header is None or cells == header:  # Files that were joined repeat their header.
+                continue
+            if len(cells) != width and (len(cells) < width or _extent(cells) > width):
+                raise DataError(
+                    f"{self.where(number)} has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header in "
+                    f"row {self._header_row} has {width}: {some_names(self.columns)}"
+                )
+            yield number, [cells[place] for place in places]
+
+
+class _Json(TableFile):
+    """An object on each line, or one array of objects."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path) as file:
+            is_array = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
+        self._unit = "record" if is_array else "line"
+        first = [record for _, record in itertools.islice(self._records(), _FIRST_ROWS)]
+        keys = [key for record in sorted(first, key=len, reverse=True) for key in record]
+        self._keys = list(dict.fromkeys(keys))
+        self.columns = list(map(tidy, self._keys))
+        if not self.columns:
+            raise DataError(f"{path} is empty")
+
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        texts = self._lines()
+        if self._unit == "record":
+            texts = (
+                text or "null" for (text,) in _query(self.path, "FROM read_json_objects(?, format='array')")
+            )
+        # Numbers stay as they are written, as in a CSV file.
+        decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
+        for number, text in enumerate(texts, 1):
+            if not text.strip():
+                continue
+            try:
+                record = decode(text)
+                if "\\ud" in text.lower():
+                    json.dumps(record, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
+            except (ValueError, RecursionError) as fault:
+                cause = getattr(fault, "msg", fault)
+                raise DataError(f"{self.where(number)} is no whole JSON object ({cause})") from fault
+            if not isinstance(record, dict):
+                raise DataError(f"{self.where(number)} is no JSON object")
+            yield number, record
+
+    def _rows(self, places: Sequence[int]) -> Iterator[Row]:
+        keys = [self._keys[place] for place in places]
+        for number, record in self._records():
+            cells = [record.get(key) for key in keys]
+            if set(map(type, cells)) != {str}:
+                cells = [self._cell(number, record, key) for key in keys]
+            yield number, cells  # type: ignore[misc]
+
+    def _cell(self, number: int, record: dict[str, Any], key: str) -> str:
+        value = record.get(key)
+        if key not in record and (place := Names(record, letters).find(key)) is not None:
+            value = list(record.values())[place]
+        if isinstance(value, list | dict):
+            raise self._nested(number, key)
+        return "" if value is None else str(value)
+
+
+class _Parquet(TableFile):
+    _SOURCE = "read_parquet(?, hive_partitioning=false)"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        described = list(_query(path, f"DESCRIBE FROM {self._SOURCE}"))
+        self.columns, self._types = [tidy(row[0]) for row in described], [row[1] for row in described]
+
+    def _rows(self, places: Sequence[int]) -> Iterator[Row]:
+        for place in places:
+            if self._types[place].endswith("]") or self._types[place].startswith(("BLOB", "MAP", "STRUCT")):
+                raise self._nested(1, self.columns[place])
+        cells = ", ".join(f"coalesce(#{place + 1}::VARCHAR, '')" for place in places)
+        return enumerate(_query(self.path, f"SELECT {cells} FROM {self._SOURCE}"), 1)
+
+
+def _query(path: Path, sql: str) -> Iterator[tuple[Any, ...]]:
+    """DuckDB would take the path for a pattern or an address, and download extensions."""
+    with needing_extra("tables", f"reading {path}"):
+        import duckdb
+    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+    with reading(path), duckdb.connect(config={**settings, "temp_directory": ""}) as connection:
+        try:
+            connection.execute("SET enable_progress_bar = false; SET enable_external_file_cache = false")
+            connection.execute(sql, [glob.escape(str(path.absolute()))])
+            while rows := connection.fetchmany(_MOST_ROWS_AT_ONCE):
+                yield from rows
+        except duckdb.Error as fault:
+            raise FileError(f"cannot read {path}: {str(fault).splitlines()[0]}") from fault
+
+
+def _extent(cells: Sequence[str]) -> int:
+    """Without the empty cells at the end."""
+    return next((count for count in range(len(cells), 0, -1) if cells[count - 1].strip()), 0)

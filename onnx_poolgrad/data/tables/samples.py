@@ -1,0 +1,169 @@
+"""A table's rows as a graph's batches."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from onnx_poolgrad.data.classes import CLASS_NAMES_KEY
+from onnx_poolgrad.data.names import Names, letters
+from onnx_poolgrad.data.samples import Batches, Examples, Samples
+from onnx_poolgrad.data.stored import Request
+from onnx_poolgrad.data.tables.columns import (
+    COLUMNS_KEY,
+    Columns,
+    feature_columns,
+    find_columns,
+    has_columns,
+    other_columns,
+)
+from onnx_poolgrad.data.tables.features import Features
+from onnx_poolgrad.data.tables.files import TableFile
+from onnx_poolgrad.data.tables.labels import Labels
+from onnx_poolgrad.data.tables.numbers import Numbers
+from onnx_poolgrad.data.tables.texts import TOKENIZER_KEY, Texts, recorded_tokenizer, tokenizer_note
+from onnx_poolgrad.data.text.tokenizer import Tokenizer
+from onnx_poolgrad.errors import DataError, UsageError, some_names, warn
+from onnx_poolgrad.format.interface import PAIRED, is_answer
+from onnx_poolgrad.graph.known_values import Array
+
+TABLE_KEYS = (COLUMNS_KEY, TOKENIZER_KEY)
+
+
+class TableSamples(Samples):
+    """Reads and checks the whole file once. What is not `given` is as the metadata records it."""
+
+    def __init__(
+        self, file: TableFile, request: Request, given: Columns, tokenizer: Tokenizer | None
+    ) -> None:
+        self._file, self._request, self._layout = file, request, request.layout
+        self._recorded = recorded = Columns.read(request.metadata)
+        self.notes = notes = {}
+        label = self._label_columns(given.label)
+        self._labels = Labels(file, request, label, recorded) if label else None
+        self._inputs: Features | Texts
+        if given.text or recorded.text or tokenizer:
+            tokenizer = self._tokenizer(tokenizer)
+            notes[TOKENIZER_KEY] = tokenizer_note(tokenizer)
+            text, most = self._text_columns(given.text, label), given.max_length or recorded.max_length
+            self._inputs = Texts(file, self._layout, text, tokenizer, most)
+        else:
+            self._inputs = Features(file, self._layout, self._feature_columns(label, given))
+        self.members = np.arange(self._read(label))
+        classes = {}
+        with self._scoring_if_possible():
+            classes = self._labels.finish() if self._labels else {}
+        task, inputs = self._labels.task if self._labels else None, self._inputs
+        if isinstance(inputs, Texts):
+            self.lengths = inputs.finish()
+            notes[COLUMNS_KEY] = Columns(
+                label, inputs.columns, [], task, classes, inputs.max_length
+            ).to_json()
+        else:
+            features = recorded.features or inputs.columns
+            notes[COLUMNS_KEY] = Columns(label, [], features, task, classes).to_json()
+        if task == "labels" or (task == "classes" and len(label) == 1):
+            notes[CLASS_NAMES_KEY] = json.dumps(classes.get(label[0], label))
+        if not request.is_predicting:
+            self._layout.check(next(self.batches([self.members[:1]])), whole_set=True)
+
+    def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
+        labels = None if self._request.is_predicting else self._labels
+        for indices in selections:
+            if not len(indices):
+                yield self._layout.empty_batch()
+            else:
+                yield self._layout.convert(
+                    self._inputs.read(indices) | (labels.read(indices) if labels else {})
+                )
+
+    def examples(self, selections: Iterable[Array]) -> Iterator[Examples]:
+        for indices in selections:
+            (batch,) = self.batches([indices])
+            yield Examples(
+                batch, {"row": (indices + 1).tolist()}, self._labels.truth(indices) if self._labels else None
+            )
+
+    def fingerprints(self) -> Array:
+        return self._inputs.fingerprints
+
+    def _read(self, label: list[str]) -> int:
+        numbers = Numbers(
+            self._file, [*self._inputs.numeric, *(self._labels.numeric if self._labels else ())]
+        )
+        count, names = 0, [*self._inputs.columns, *label]
+        for chunk in self._file.chunks(names):
+            self._inputs.add(chunk, numbers)
+            with self._scoring_if_possible():
+                if self._labels:
+                    self._labels.add(chunk, numbers)
+            count += len(chunk[names[0]].rows)
+        if not count:
+            raise DataError(f"{self._file.path} has no rows below its header")
+        return count
+
+    @contextlib.contextmanager
+    def _scoring_if_possible(self) -> Iterator[None]:
+        """Predictions need no labels, so bad ones do not stop them."""
+        try:
+            yield
+        except DataError as fault:
+            if not self._request.is_predicting:
+                raise
+            self._labels = None
+            warn(f"{fault}; the predictions are not scored")
+
+    def _label_columns(self, given: list[str]) -> list[str]:
+        file, recorded = self._file, self._recorded.label
+        if self._request.is_predicting:
+            if not given and not has_columns(file, recorded):
+                return []
+        elif not any(map(is_answer, self._layout.types)):
+            if given:
+                is_paired = any(name.startswith(PAIRED) for name in self._layout.types)
+                hint = ", and every row is a matching pair" * is_paired
+                raise UsageError(f"the graph's loss takes no labels{hint}; leave out --label")
+            return []
+        elif not given and not recorded:
+            is_chat = has_columns(file, ["messages"]) or has_columns(file, ["prompt", "completion"])
+            hint = ", or export a language model with --loss next-token" * is_chat
+            raise UsageError(
+                f"name the column to learn with --label{hint}; {file.path} has {some_names(file.columns, 12)}"
+            )
+        # The outputs keep their meaning, in whatever order the columns are named.
+        places = set(map(Names(recorded, letters).find, given))
+        is_same = len(given) == len(recorded) and places == set(range(len(recorded)))
+        if not is_same and len(given) > 1 and recorded and not self._request.is_first_training:
+            raise UsageError(f"the graph's labels are {some_names(recorded)}, not {some_names(given)}")
+        return find_columns(file, recorded if is_same or not given else given, "the label")
+
+    def _tokenizer(self, given: Tokenizer | None) -> Tokenizer:
+        if TOKENIZER_KEY not in self._request.metadata or not self._recorded.text:
+            if given is None:
+                raise UsageError("text needs --tokenizer, the folder with the model's tokenizer.json")
+            return given
+        recorded = recorded_tokenizer(self._request.metadata)
+        if given and given.backend.get_vocab() != recorded.backend.get_vocab():
+            raise UsageError(f"the model was trained with another tokenizer than {given.path}")
+        return given or recorded
+
+    def _text_columns(self, given: list[str], label: list[str]) -> list[str]:
+        others = other_columns(self._file, label)
+        if not (names := given or self._recorded.text) and len(others) != 1:
+            raise UsageError(f"name the text with --text; {self._file.path} has {some_names(others, 12)}")
+        is_one_side = self._request.is_predicting and self._recorded.text[1:] and not self._recorded.label
+        columns = find_columns(
+            self._file, names[:1] if is_one_side and not given else names or others, "the text"
+        )
+        if both := [name for name in columns if name in label]:
+            raise UsageError(f"the column {both[0]!r} cannot be both the text and the label")
+        return columns
+
+    def _feature_columns(self, label: list[str], given: Columns) -> dict[str, list[str]]:
+        inputs = [name for name in self._layout.types if not is_answer(name)]
+        if given.max_length or ("input_ids" in inputs and not has_columns(self._file, ["input_ids"])):
+            raise UsageError("for text, name its column with --text and give --tokenizer")
+        return feature_columns(self._file, self._layout, inputs, self._recorded.features, label)
