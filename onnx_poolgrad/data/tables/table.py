@@ -14,6 +14,7 @@ from onnx_poolgrad.data.stored import Request, StoredData
 from onnx_poolgrad.data.tables.columns import Columns
 from onnx_poolgrad.data.tables.files import open_table
 from onnx_poolgrad.data.tables.samples import TABLE_KEYS, TableSamples
+from onnx_poolgrad.data.text.chats import Chats, is_language_model
 from onnx_poolgrad.data.text.tokenizer import Tokenizer
 from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.format.interface import is_answer
@@ -44,6 +45,8 @@ class Table(StoredData):
         """To train and to predict: the last samples, after the requests that they serve."""
 
     def samples(self, request: Request) -> Samples:
+        if is_language_model(request):
+            return self._chats.samples(request)
         with reading(self.path):
             stat = self.path.stat()
 
@@ -74,6 +77,10 @@ class Table(StoredData):
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer | None:
         return Tokenizer.open(self.tokenizer) if self.tokenizer else None
+
+    @functools.cached_property
+    def _chats(self) -> Chats:
+        return Chats(self.path, self.tokenizer, self.max_length, self.label, self.text)
 
 
 def _names(given: str | Sequence[str] | None, role: str) -> list[str]:
