@@ -1,11 +1,13 @@
 """Small tables, and nets that read them."""
 
 import csv
+import shutil
 
 import numpy as np
 import onnx
 
 from tests.support.graphs import parse
+from tests.support.images import class_maps, segmenter, write_segments
 
 KINDS = ["apple", "lime", "plum"]
 HEADER = ["width", "height", "weight", "kind"]
@@ -73,3 +75,18 @@ def encoder():
         }}"""
     )
     return with_weights(model, words=(len(VOCABULARY), 8), types=(2, 8))
+
+
+def write_examples(folder):
+    """Small stand-ins for the files that the manual's pages on tables and segmentation name."""
+    for name, seed in (("fruit", 0), ("more_fruit", 1), ("new_fruit", 2)):
+        write_csv(folder / f"{name}.csv", fruit_rows(60, seed))
+    write_csv(folder / "reviews.csv", review_rows(60))
+    write_csv(folder / "new_reviews.csv", [row[:1] for row in review_rows(4)])
+    pairs = zip(review_rows()[1:], review_rows(seed=1)[1:], strict=True)
+    write_csv(folder / "questions.csv", [["question", "answer"], *([a[0], b[0]] for a, b in pairs)])
+    (write_tokenizer(folder / "MiniLM") / "onnx").mkdir()
+    onnx.save(encoder(), folder / "MiniLM/onnx/model.onnx")
+    onnx.save(segmenter(), folder / "unet.onnx")
+    write_segments(folder / "scans", class_maps(24))
+    shutil.copytree(folder / "scans/images", folder / "new_scans")
