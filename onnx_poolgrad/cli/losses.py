@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-
-import onnx_ir as ir
+from collections.abc import Mapping, MutableMapping
 
 from onnx_poolgrad.export.losses.predictions import scores_in
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.format.interface import LABELS, is_answer, name_of
 from onnx_poolgrad.format.loss_notes import NextTokens, Pairs, Probabilities, read_notes
-from onnx_poolgrad.format.metadata import json_entry
+from onnx_poolgrad.format.metadata import decode_model, json_entry
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.walking import upstream
-from onnx_poolgrad.inference.forward_record import forward_with_weights
+from onnx_poolgrad.inference.forward_record import FORWARD_KEY, ForwardRecord
 
 LOSSES_KEY = "trained_outputs"
 NUMBERS = "numbers"
@@ -26,12 +24,15 @@ def read_losses(metadata: Mapping[str, str]) -> dict[str, str]:
         return {output: str(loss) for output, loss in losses.items()}
 
 
-def note_losses(step: ir.Model) -> None:
-    step.metadata_props[LOSSES_KEY] = json.dumps(_find_losses(step))
+def note_losses(metadata: MutableMapping[str, str]) -> None:
+    """In a step graph's metadata, from which it goes into the inference model."""
+    if FORWARD_KEY in metadata:
+        metadata[LOSSES_KEY] = json.dumps(_find_losses(metadata))
 
 
-def _find_losses(step: ir.Model) -> dict[str, str]:
-    record, metadata = forward_with_weights(step), step.metadata_props
+def _find_losses(metadata: Mapping[str, str]) -> dict[str, str]:
+    with json_entry(metadata, FORWARD_KEY) as fields:
+        record = ForwardRecord(decode_model(fields["model"]), fields["inputs"], fields["outputs"])
     graph, read = record.model.graph, set(upstream([record.loss]))
     depths = {}
     for name, output in zip(record.outputs, graph.outputs, strict=False):
