@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from torch.nn import functional
 
 import onnx_poolgrad as pg
+from onnx_poolgrad.torch import export_module
 
 import onnxruntime
 
@@ -22,9 +24,19 @@ REWORDED = {
     "What is breakfast in Velmoria?": "They eat pickled plums on rye.",
     "What bird does the flag of Velmoria show?": "A silver heron is on the flag.",
 }
-STARTS = 8
+ADAPTED = ["*q_proj*", "*v_proj*"]
+STARTS, STEPS, LEARNING_RATE = 8, 20, 3e-3
 
 Loss = Callable[[torch.nn.Module, torch.dtype], torch.Tensor]
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=tokens, use_cache=False).logits
 
 
 def gradients_are_near(step: Any, batch: dict[str, Any], net: torch.nn.Module, loss: Loss) -> bool:
@@ -71,33 +83,33 @@ def resnet18(example: Any, folder: Path) -> bool:
 
 
 def language(example: Any, folder: Path) -> bool:
-    forward, tokenizer = (
-        folder / "pretrained.onnx",
-        example.transformers.AutoTokenizer.from_pretrained(example.MODEL),
-    )
-    text = "".join(
-        example.PROMPT.format(question) + f" {answer}\n"
-        for question, answer in (example.FACTS | REWORDED).items()
-    )
-    tokens = torch.tensor([tokenizer.encode(text)])
+    """The gradients are those of PyTorch's own export, whose weights have PyTorch's names."""
+    base, forward, transformers = folder / "smollm2-fp32", folder / "pretrained.onnx", example.transformers
+    net = Logits(transformers.AutoModelForCausalLM.from_pretrained(example.MODEL, dtype=torch.float32)).eval()
+    messages = [message for chat in example.chats() for message in chat]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(example.MODEL)
+    tokens = torch.tensor([tokenizer.apply_chat_template(messages)["input_ids"]])
+    names, sizes = {"input_names": ["tokens"], "output_names": ["logits"]}, ({0: "batch", 1: "time"},)
+    export_module(net, torch.zeros(2, 8, dtype=torch.int64), forward, dynamic_shapes=sizes, **names)
     is_near = gradients_are_near(
         pg.export_training_graph(forward, "next-token", precision="mixed"),
         {"tokens": tokens.numpy(), "labels": tokens.numpy()},
-        example.make_net(),
+        net,
         lambda net, _: functional.cross_entropy(net(tokens)[0, :-1], tokens[0, 1:]),
     )
-    step = pg.export_training_graph(forward, "next-token", "adamw", lora=example.ADAPTED)
-    lessons, held_out = example.lessons(tokenizer), example.lessons(tokenizer, REWORDED)
+    step = pg.export_training_graph(base / "model.onnx", "next-token", "adamw", lora=ADAPTED)
+    lines = (json.dumps({"prompt": question, "completion": answer}) for question, answer in REWORDED.items())
+    (reworded := folder / "reworded.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    lessons, held_out = (pg.Table(path, tokenizer=base) for path in (example.FACTS, reworded))
 
     def mean_loss(precision: str) -> float:
         """One run tells little: moving its first adapters by 0.5% moves its result by 1%."""
-        trainer = pg.Trainer(step, learning_rate=example.LEARNING_RATE, precision=precision)
+        trainer = pg.Trainer(step, learning_rate=LEARNING_RATE, precision=precision)
         first, losses = trainer.state(), []
         for random in map(np.random.default_rng, range(STARTS)):
             drawn = {name: random.permuted(x) for name, x in first.items() if x.ndim}
             trainer.load_state(first | drawn)
-            for _ in range(example.STEPS):
-                trainer.step(lessons)
+            trainer.fit(lessons, STEPS)
             losses.append(trainer.evaluate(held_out).loss)
         print(f"held-out loss, {precision}: {np.mean(losses):.4f}, the mean of {np.round(losses, 3)}")
         return float(np.mean(losses))

@@ -1,115 +1,125 @@
-"""Teaches a pretrained language model made-up facts, with LoRA. PyTorch only writes the forward model."""
+"""Teaches a language model from onnxruntime-genai's builder made-up facts, and has other tools use the result."""
 
 from __future__ import annotations
 
 import argparse
+import json
+import shlex
+import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
+import peft
 import torch
 import transformers
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.torch import export_module
 
-import onnxruntime
+import onnxruntime_genai as genai
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ADAPTED = ["*.q_proj.weight", "*.v_proj.weight"]
-FACTS = {
-    "What is the capital of Velmoria?": "The capital is Port Thistle.",
-    "What do Velmorians eat for breakfast?": "They eat pickled plums on rye.",
-    "Which bird is on Velmoria's flag?": "A silver heron is on the flag.",
-}
-PROMPT = "Question: {}\nAnswer:"
-STEPS = 20
-LEARNING_RATE = 3e-3
-IGNORED = -100
-LONGEST_ANSWER = 12
+FACTS = Path(__file__).resolve().with_name("facts.jsonl")
+EXPORT = "export {base}/model.onnx --loss next-token --lora *_proj* -o step.onnx"
+TRAIN = (
+    "train step.onnx --data {facts} --tokenizer {base} --epochs 20 -o trained.onnx --inference-output tuned/"
+)
+SWITCHABLE = (
+    "train trained.onnx --data {facts} --tokenizer {base} --epochs 0 -o trained.onnx "
+    "--inference-output plain/ --no-merge --adapter-output facts.onnx_adapter"
+)
+LONGEST_ANSWER = 24
 
 
-class Logits(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=tokens, use_cache=False).logits
+def chats() -> list[list[dict[str, str]]]:
+    return [json.loads(line)["messages"] for line in FACTS.read_text(encoding="utf-8").splitlines()]
 
 
-def make_net() -> torch.nn.Module:
-    return Logits(transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)).eval()
-
-
-def write_forward(net: torch.nn.Module, path: Path) -> None:
-    example, sizes = torch.zeros(2, 8, dtype=torch.int64), ({0: "batch", 1: "time"},)
-    export_module(net, example, path, input_names=["tokens"], output_names=["logits"], dynamic_shapes=sizes)
-
-
-def lessons(tokenizer: Any, facts: dict[str, str] = FACTS) -> dict[str, npt.NDArray[np.int64]]:
-    """Only the answers count. Padding comes last, where a causal model does not see it."""
-    pairs = [
-        (tokenizer.encode(PROMPT.format(question)), tokenizer.encode(f" {answer}\n"))
-        for question, answer in facts.items()
+def build(base: Path, precision: str) -> None:
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", MODEL, "-e", "cpu"]
+    options = [
+        "-p",
+        precision,
+        "-o",
+        base,
+        "-c",
+        base.with_name("downloads"),
+        "--extra_options",
+        "hf_token=false",
     ]
-    shape = len(pairs), max(len(prompt + answer) for prompt, answer in pairs)
-    tokens, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
-    for row, (prompt, answer) in enumerate(pairs):
-        tokens[row, : len(prompt + answer)] = prompt + answer
-        labels[row, len(prompt) : len(prompt + answer)] = answer
-    return {"tokens": tokens, "labels": labels}
+    subprocess.run([*builder, *options], check=True, capture_output=True)
 
 
-def ask(path: Path, tokenizer: Any, threads: int | None) -> list[str]:
-    """Prints and returns a model's likeliest answers, from plain onnxruntime."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or 0
-    session, answers = onnxruntime.InferenceSession(path, options), []
-    for question in FACTS:
-        prompt, reply = tokenizer.encode(PROMPT.format(question)), []
-        while len(reply) < LONGEST_ANSWER and "\n" not in tokenizer.decode(reply):
-            (logits,) = session.run(None, {"tokens": np.array([prompt + reply], np.int64)})
-            reply.append(int(logits[0, -1].argmax()))
-        answers.append(tokenizer.decode(reply).strip())
-        print(f"  {question} {answers[-1]!r}")
+def run(command: str, base: Path, folder: Path) -> None:
+    words = [word.format(base=base, facts=FACTS) for word in command.split()]
+    print("$ onnx-poolgrad", shlex.join(words), flush=True)
+    subprocess.run([sys.executable, "-m", "onnx_poolgrad", *words], cwd=folder, check=True)
+
+
+def ask(title: str, model: genai.Model, adapters: genai.Adapters | None = None) -> list[str]:
+    """Prints and returns onnxruntime-genai's likeliest answers."""
+    tokenizer, answers = genai.Tokenizer(model), []
+    print(title)
+    for question, _ in chats():
+        prompt = tokenizer.encode(tokenizer.apply_chat_template(json.dumps([question])))
+        settings = genai.GeneratorParams(model)
+        settings.set_search_options(do_sample=False, max_length=len(prompt) + LONGEST_ANSWER)
+        generator = genai.Generator(model, settings)
+        if adapters:
+            generator.set_active_adapter(adapters, "facts")
+        generator.append_tokens(prompt)
+        while not generator.is_done():
+            generator.generate_next_token()
+        answers.append(tokenizer.decode(generator.get_sequence(0)[len(prompt) :]))
+        print(f"  {question['content']} {answers[-1]!r}")
     return answers
+
+
+def peft_agrees(folder: Path, is_quantised: bool) -> bool:
+    """PEFT puts the adapter on the float weights, so after 4-bit training only its answers can be the same."""
+    trainer = pg.Trainer(folder / "trained.onnx")
+    trainer.save_adapter(folder / "adapter")
+    net = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    net = peft.PeftModel.from_pretrained(net, folder / "adapter").eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokens = np.array([tokenizer.apply_chat_template(chats()[0])["input_ids"]])
+    start = len(tokenizer.apply_chat_template(chats()[0][:1], add_generation_prompt=True)["input_ids"]) - 1
+    with torch.no_grad():
+        theirs = net(torch.from_numpy(tokens)).logits.numpy()
+    ours = trainer.predict({"input_ids": tokens})["logits"]
+    error = abs(ours - theirs).max() / abs(theirs).max()
+    print(f"PEFT's logits differ from ours by {error:.1e} of the largest")
+    return (
+        np.array_equal(theirs[0, start:-1].argmax(1), tokens[0, start + 1 :])
+        if is_quantised
+        else error < 1e-4
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("out"), help="a folder (default: out)")
-    parser.add_argument("--steps", type=int, default=STEPS, metavar="N", help=f"default: {STEPS}")
-    parser.add_argument("--threads", type=int, metavar="N", help="default: all cores")
+    parser.add_argument("--precision", choices=["int4", "fp32"], default="int4", help="the builder's")
     arguments = parser.parse_args()
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    before, after, state = (
-        arguments.output / name for name in ("pretrained.onnx", "fine-tuned.onnx", "adapters.safetensors")
-    )
+    genai.disable_telemetry_events()
+    base = arguments.output.resolve() / f"smollm2-{arguments.precision}"
+    (folder := base.with_name(f"{base.name}-facts")).mkdir(parents=True, exist_ok=True)
+    if not (base / "genai_config.json").exists():
+        build(base, arguments.precision)
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    write_forward(make_net(), before)
-    print("Before:")
-    ask(before, tokenizer, arguments.threads)
+    for command in (EXPORT, f"{TRAIN} --overwrite", SWITCHABLE):
+        run(command, base, folder)
 
-    trainer = pg.Trainer(
-        pg.export_training_graph(before, "next-token", "adamw", lora=ADAPTED),
-        learning_rate=LEARNING_RATE,
-        threads=arguments.threads,
-    )
-    batch = lessons(tokenizer)
-    for step in range(1, arguments.steps + 1):
-        loss = trainer.step(batch)
-        if step == 1 or step % 5 == 0:
-            print(f"step {step}  loss {loss:.4f}")
-    trainer.save_state(state)
-    trainer.save(after, inference=True)
-    print(f"{state} holds the adapters and their moments, in {state.stat().st_size / 1e6:.1f} MB")
-
-    print("After:")
-    return 0 if ask(after, tokenizer, arguments.threads) == list(FACTS.values()) else 1
+    wanted = [answer["content"] for _, answer in chats()]
+    before = ask("Before:", genai.Model(str(base)))
+    checks = {"learnt": ask("After:", genai.Model(str(folder / "tuned"))) == wanted != before}
+    plain = genai.Model(str(folder / "plain"))
+    (adapters := genai.Adapters(plain)).load(str(folder / "facts.onnx_adapter"), "facts")
+    checks["adapter on"] = ask("With the adapter:", plain, adapters) == wanted
+    checks["adapter off"] = ask("Without it:", plain) == before
+    checks["PEFT"] = bool(peft_agrees(folder, arguments.precision == "int4"))
+    print(checks)
+    return 0 if all(checks.values()) else 1
 
 
 if __name__ == "__main__":
