@@ -1,4 +1,4 @@
-"""Teaches a language model from onnxruntime-genai's builder made-up facts, and has other tools use the result."""
+"""Teaches a language model made-up facts, and has onnxruntime-genai and PEFT use the result."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def ask(title: str, model: genai.Model, adapters: genai.Adapters | None = None) 
 
 
 def peft_agrees(folder: Path, is_quantised: bool) -> bool:
-    """PEFT puts the adapter on the float weights, so after 4-bit training only its answers can be the same."""
+    """PEFT puts the adapter on the float weights, so after training in 4 bits only the answers agree."""
     trainer = pg.Trainer(folder / "trained.onnx")
     trainer.save_adapter(folder / "adapter")
     net = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -101,7 +101,6 @@ def main() -> int:
     parser.add_argument("-o", "--output", type=Path, default=Path("out"), help="a folder (default: out)")
     parser.add_argument("--precision", choices=["int4", "fp32"], default="int4", help="the builder's")
     arguments = parser.parse_args()
-    genai.disable_telemetry_events()
     base = arguments.output.resolve() / f"smollm2-{arguments.precision}"
     (folder := base.with_name(f"{base.name}-facts")).mkdir(parents=True, exist_ok=True)
     if not (base / "genai_config.json").exists():

@@ -192,7 +192,8 @@ def test_masks_have_their_images_sizes(tmp_path, capsys):
 def test_texts_keep_their_order_and_their_padding_does_not_count(tmp_path):
     model = parse(
         """g (int64[n, t] input_ids, int64[n, t] attention_mask) => (float[n, t, 4] hidden) {
-            own = Gather(table, input_ids) seen = Cast<to = 1>(attention_mask) axes = Constant<value_ints = [2]>()
+            own = Gather(table, input_ids) seen = Cast<to = 1>(attention_mask)
+            axes = Constant<value_ints = [2]>()
             wide = Unsqueeze(seen, axes) hidden = Add(own, wide)
         }"""
     )

@@ -17,6 +17,7 @@ from onnx_poolgrad.data.batches import DataFormat
 from onnx_poolgrad.data.fingerprints import hash_bytes
 from onnx_poolgrad.data.samples import Batches, Samples
 from onnx_poolgrad.data.stored import Request, StoredData
+from onnx_poolgrad.data.tables.files import open_table
 from onnx_poolgrad.data.text.padding import TokenInputs
 from onnx_poolgrad.data.text.records import Chat, Completion, parse_record, read_lines
 from onnx_poolgrad.data.text.token_file import TokenFile
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 DEFAULT_MAX_LENGTH = 2048
 _MOST_SAMPLES, _MOST_TOKENS = 8, 2048
 """In a batch of the default size."""
+_TABLES = (".csv", ".tsv", ".parquet")
 
 
 def is_language_model(request: Request) -> bool:
@@ -108,10 +110,21 @@ class Chats(StoredData):
         return self._max_length or fixed or usual
 
     def records(self) -> Iterator[tuple[int, Chat | Completion]]:
-        for line, fields in read_lines(self.path):
+        for line, fields in self._rows():
             with self.naming(line):
                 record = parse_record(fields, self._columns)
             yield line, record
+
+    def _rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        if self.path.suffix.lower() not in _TABLES:
+            yield from read_lines(self.path)
+            return
+        table = open_table(self.path, list(self._columns.values()))
+        known = {name.casefold() for name in self._columns.values() or ("prompt", "completion", "text")}
+        names = [name for name in table.columns if name.strip().casefold() in known] or table.columns[:1]
+        for chunk in table.chunks(names):
+            for at, line in enumerate(chunk[names[0]].rows):
+                yield line, {name: column.cells[at] or None for name, column in chunk.items()}
 
     @contextlib.contextmanager
     def naming(self, line: int) -> Iterator[None]:
