@@ -180,7 +180,7 @@ class DataFormat:
         )
 
     def _unknown(self, data: Data) -> set[str]:
-        unknown = data.keys() - self._all_types.keys()
+        unknown = data.keys() - self._all_types.keys() - idle_inputs(self.objective.model, data)
         if self.whole is None:
             return unknown
         return {name for name in unknown if name not in self._ignored and not is_answer(str(name))}
@@ -200,9 +200,6 @@ class DataFormat:
             )
         if unknown:
             warn(f"the graph takes no data called {_names(unknown)}, which is left out")
-
-    def _unknown(self, data: Data) -> set[str]:
-        return data.keys() - self._all_types.keys() - idle_inputs(self.objective.model, data)
 
     def _given(self, data: Data) -> list[str]:
         return [*self.types, *(name for name in self.optional if name in data)]
