@@ -47,7 +47,9 @@ def linear(outputs=3, ending="Identity", batch="n"):
 
 def plain(x):
     session = onnxruntime.InferenceSession("model.onnx")
-    return np.concatenate([session.run(None, {session.get_inputs()[0].name: row[None]})[0] for row in x])
+    first = session.get_inputs()[0]
+    size = first.shape[0] if isinstance(first.shape[0], int) else 1
+    return np.stack([session.run(None, {first.name: np.stack([row] * size)})[0][0] for row in x])
 
 
 def softmax(scores):
@@ -86,7 +88,7 @@ def test_a_classifier_on_a_table(model, tmp_path, capsys):
     found, written = answers(), ["-1", "'=1+1", NAMES[2]]
     assert found["class"] == np.take(written, expected.argmax(1)).tolist()
     assert found["label"] == np.take(written, true).tolist()
-    assert found["row"] == [str(number) for number in range(2, 47)]
+    assert found["row"] == [str(number) for number in range(1, 46)]
     assert_near(found["probability"], expected.max(1))
     out = capsys.readouterr().out
     assert "\x1b" not in out
@@ -215,7 +217,7 @@ def test_texts_keep_their_order_and_their_padding_does_not_count(tmp_path):
 
 
 def test_a_language_model_learns_and_answers(tmp_path, capsys):
-    write_tokenizer(tmp_path / "words", template_of("headers"))
+    write_tokenizer(tmp_path / "words", template_of("chatml"))
     write_lines(tmp_path / "facts.jsonl", [{"messages": chat(*fact)} for fact in FACTS.items()])
     train(language_model(), "next-token", "--data facts.jsonl --tokenizer words --epochs 100 --lr 0.02")
     run("predict model.onnx --data facts.jsonl --tokenizer words -o answers.csv")

@@ -120,11 +120,11 @@ def language_model(shape="batch, time", vocabulary=VOCABULARY):
     model = parse(
         f"""g (int64[{shape}] input_ids) => (float[{shape}, {vocabulary}] logits) <int64 one = {{1}}> {{
             own = Gather(embedding, input_ids) past = CumSum(own, one) both = Concat<axis = 2>(own, past)
-            mixed = MatMul(both, hidden) t = Tanh(mixed) logits = MatMul(t, head)
+            mixed = MatMul(both, up_proj) t = Tanh(mixed) logits = MatMul(t, head)
         }}"""
     )
     random = np.random.default_rng(0)
-    for name, dims in (("embedding", (vocabulary, 16)), ("hidden", (32, 32)), ("head", (32, vocabulary))):
+    for name, dims in (("embedding", (vocabulary, 16)), ("up_proj", (32, 32)), ("head", (32, vocabulary))):
         values = random.normal(0, 0.2, dims).astype(np.float32)
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
     return model

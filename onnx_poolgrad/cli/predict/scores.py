@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from onnx_poolgrad.cli.output import say, show_table
 from onnx_poolgrad.cli.predict.heads import CHOICE, YES_OR_NO, Head
 from onnx_poolgrad.errors import DataError, plain
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.trainer.plotting import save_figure
+from onnx_poolgrad.io.safe_writing import atomic_write
 
 _MOST_DRAWN, _MOST_NUMBERED, _LONGEST_NAME = 50, 20, 24
 _IGNORED = -100
@@ -123,4 +124,5 @@ class Scorer:
             axes.text(
                 column, row, str(matrix[row, column]), color=colour, ha="center", va="center", size="small"
             )
-        save_figure(figure, path)
+        with atomic_write(path) as file:
+            figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=120)

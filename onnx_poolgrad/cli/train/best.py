@@ -13,9 +13,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.cli.train.data import TrainingData
+from onnx_poolgrad.data.images.masks import MASKS_KEY
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
 from onnx_poolgrad.data.images.samples import CLASS_NAMES_KEY
 from onnx_poolgrad.data.stored import digest_of
+from onnx_poolgrad.data.tables.columns import COLUMNS_KEY
 from onnx_poolgrad.errors import PoolGradError
 from onnx_poolgrad.format.roles import Roles, average_name
 from onnx_poolgrad.graph.nodes import tensor_of
@@ -31,7 +33,7 @@ class BestFile:
     def __init__(self, options: argparse.Namespace, trainer: Trainer, data: TrainingData) -> None:
         self._options, self._trainer, self._data = options, trainer, data
         self._path: str = options.keep_best
-        self._held_out = data.held_out_digest(json.dumps(_image_settings(trainer.metadata)))
+        self._held_out = data.held_out_digest(json.dumps(_data_settings(trainer.metadata)))
 
     def present_score(self, noted: Best) -> Best | None:
         """How the file fares on this run's held-out data, or None if it has no such score."""
@@ -61,7 +63,7 @@ class BestFile:
     def _score(self, model: ir.Model) -> float | None:
         """Puts the file's weights into the step graph, if that gives the file's net."""
         options = self._options
-        if _image_settings(model.metadata_props) != _image_settings(self._trainer.metadata):
+        if _data_settings(model.metadata_props) != _data_settings(self._trainer.metadata):
             return None
         with warnings.catch_warnings(action="ignore"):  # The run itself has given them.
             step = load_model(self._trainer.step_graph())
@@ -119,6 +121,8 @@ def _take_weights(step: ir.Graph, plain: ir.Graph) -> None:
             average.const_value = ir.tensor(weight, name=average.name)
 
 
-def _image_settings(metadata: dict[str, str]) -> list[str]:
-    """How images and their classes are given to the net when it is scored."""
-    return [metadata.get(CLASS_NAMES_KEY, ""), metadata.get(PREPROCESSING_KEY, "").partition(', "flip"')[0]]
+def _data_settings(metadata: dict[str, str]) -> list[str]:
+    """How the data and its classes are given to the net when it is scored."""
+    images = metadata.get(PREPROCESSING_KEY, "").partition(', "flip"')[0]
+    others = (metadata[key] for key in (COLUMNS_KEY, MASKS_KEY) if key in metadata)
+    return [metadata.get(CLASS_NAMES_KEY, ""), images, *others]

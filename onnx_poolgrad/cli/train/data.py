@@ -32,10 +32,10 @@ class TrainingData:
         )
         return cls(training, held_out, sources[-1], fraction)
 
-    def held_out_digest(self, image_settings: str) -> str:
+    def held_out_digest(self, settings: str) -> str:
         """Of its content, wherever that lies."""
         content = self.scored_from.content()
-        return hashlib.sha256(repr((content, self.fraction, image_settings)).encode()).hexdigest()
+        return hashlib.sha256(repr((content, self.fraction, settings)).encode()).hexdigest()
 
 
 def _fraction(text: str | None) -> float | None:
