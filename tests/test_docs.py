@@ -12,8 +12,10 @@ import pytest
 
 import onnx_poolgrad as pg
 from models.quickstart import write_stripes
+from tests.support.chats import write_chat_examples
 from tests.support.corpus import ROOT, Case
 from tests.support.images import image_classifier, write_images
+from tests.support.tables import write_examples
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -42,6 +44,8 @@ def test_snippets_run(page, tmp_path):
     write_stripes(tmp_path / "held_out.npz", count=32, seed=1)
     write_images(tmp_path / "photos", each=4)
     onnx.save(image_classifier(1000, "n, 3, h, w"), tmp_path / "resnet18.onnx")  # A small stand-in.
+    write_chat_examples(tmp_path)
+    write_examples(tmp_path)
     # In a process of its own, as a snippet may register rules.
     (tmp_path / "snippets.py").write_text(script_of(page), encoding="utf-8")
     done = subprocess.run([sys.executable, "snippets.py"], cwd=tmp_path, capture_output=True, text=True)

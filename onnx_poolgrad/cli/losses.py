@@ -49,7 +49,7 @@ def _find_losses(metadata: Mapping[str, str]) -> dict[str, str]:
     has_classes = any(node.op_type in traits.CLASS_LOSSES for node in graph)
     binary, losses = {note.name for note in read_notes(metadata, Probabilities)}, {}
     for name in filter(is_answer, map(name_of, graph.inputs)):
-        output, _, kind = name.rpartition("_")
+        judged, _, kind = name.rpartition("_")
         loss = "cross-entropy" if kind == LABELS and has_classes else "bce" if name in binary else NUMBERS
-        losses[output if output in depths else last] = loss
+        losses[judged if judged in depths else last] = loss
     return losses

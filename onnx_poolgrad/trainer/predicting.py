@@ -137,7 +137,7 @@ class Predictor:
         parts = [np.moveaxis(part, axis, 0) for part in parts]
         whole = np.zeros([len(order), *np.max([part.shape for part in parts], 0)[1:]], parts[0].dtype)
         for part, places in zip(parts, np.split(np.argsort(order), np.cumsum(counts)), strict=False):
-            whole[(places, *map(slice, part.shape[1:]))] = part
+            whole[(slice(None), *(slice(size) for size in part.shape[1:]))][places] = part
         return np.moveaxis(whole, 0, axis)
 
     def _joined(self, name: str, parts: list[Any], count: int) -> Any:

@@ -128,3 +128,9 @@ def language_model(shape="batch, time", vocabulary=VOCABULARY):
         values = random.normal(0, 0.2, dims).astype(np.float32)
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
     return model
+
+
+def write_chat_examples(folder):
+    """Small stand-ins for the files that the manual names."""
+    onnx.save(language_model(), write_tokenizer(folder / "smollm2", template_of("chatml")) / "model.onnx")
+    write_lines(folder / "chats.jsonl", [{"messages": chat(*fact)} for fact in FACTS.items()])

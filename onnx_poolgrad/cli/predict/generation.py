@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.cli.output import say
 from onnx_poolgrad.cli.predict.cells import writing_rows
+from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.data.text.chats import Chats
 from onnx_poolgrad.errors import DataError, UnsupportedError, warn
 from onnx_poolgrad.export.losses.predictions import is_float
@@ -78,7 +79,8 @@ class _Decoder:
         self._session = Session(extract(model, [self._logits, *self._presents.values()]), (), placement)
 
     def after(self, prompt: list[int]) -> Iterator[int]:
-        tokens, caches = list(prompt), {}
+        tokens = list(prompt)
+        caches: Arrays = {}
         while True:
             padding = [0] * ((self.length or len(tokens)) - len(tokens))
             feeds = first_feeds(self._model, np.array([tokens + padding]))

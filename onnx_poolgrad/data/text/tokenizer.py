@@ -41,7 +41,7 @@ class Tokenizer:
         """From a folder with tokenizer.json, or that file."""
         file = as_path(path)
         file = file / _NAME if file.is_dir() else file
-        config = {}
+        config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= {key: x for key, x in read_settings(file.with_name(name)).items() if x is not None}
         tokenizer = cls(read_text(file), config, file)
