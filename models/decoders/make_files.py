@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import lzma
 import tempfile
 from pathlib import Path
@@ -18,7 +19,7 @@ BUILT = {
     "llama-builder": "llama fp32 cpu",
     "llama-builder-int4": f"llama int4 cpu {EXACT} {TABLE_TOO}",
     "qwen3-builder": "qwen3 fp32 cpu fuse_qkv=false",
-    "qwen3-builder-int4": f"qwen3 int4 webgpu {EXACT} use_webgpu_fp32=true {TABLE_TOO}",
+    "qwen3-builder-int4-webgpu": f"qwen3 int4 webgpu {EXACT} use_webgpu_fp32=true {TABLE_TOO}",
     "gemma3_text-builder-int4": f"gemma3_text int4 cpu {EXACT}",
     "phi3-builder": "phi3 fp32 cpu",
 }
@@ -28,14 +29,14 @@ MORE_BUILT = {
     "llama-builder-rtn": f"llama int4 cpu {EXACT} block_size=16 algo_config=rtn is_symmetric=false",
     "llama-builder-k_quant": f"llama int4 cpu {EXACT} block_size=16 algo_config=k_quant {TABLE_TOO}",
     "llama-builder-pruned": "llama fp32 cpu prune_lm_head=true fuse_mlp_gate_up=true",
-    "llama-builder-embeds": "llama fp32 cpu exclude_embeds=true include_hidden_states=true",
+    "llama-builder-states": "llama fp32 cpu include_hidden_states=true",
     "llama-builder-mha": "llama fp16 cpu",
     "llama-builder-dml": f"llama int4 dml {EXACT}",
     "qwen3-builder-fp16": "qwen3 fp16 cuda",
     "qwen3-builder-packed": "qwen3 fp32 cpu",
     "qwen2-builder-int4": f"qwen2 int4 cpu {EXACT}",
     "gemma2-builder": "gemma2 fp32 cpu",
-    "gemma3_text-builder": "gemma3_text fp32 webgpu use_webgpu_fp32=true",
+    "gemma3_text-builder-webgpu": "gemma3_text fp32 webgpu use_webgpu_fp32=true",
     "gemma3_text-builder-bf16": "gemma3_text bf16 cuda",
 }
 # The family, and Optimum's task.
@@ -50,7 +51,7 @@ MORE_TRACED = {
     "qwen3-optimum-past": "qwen3 text-generation-with-past",
     "gemma3_text-optimum-plain": "gemma3_text text-generation",
     "llama-optimum-merged": "llama merged",
-    "gemma3_text-optimum-merged": "gemma3_text merged",
+    "qwen3-optimum-merged": "qwen3 merged",
     "gpt2-optimum": "gpt2 text-generation-with-past",
     "gpt2-optimum-plain": "gpt2 text-generation",
     "phi3-optimum": "phi3 text-generation-with-past",
@@ -61,7 +62,9 @@ MORE_TRACED = {
 def save_net(family: str, folder: Path) -> None:
     make_net(family).save_pretrained(folder)
     words = tokenizers.models.WordLevel({f"w{index}": index for index in range(WORDS)}, "w0")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), eos_token="w2"
+    )
     tokenizer.save_pretrained(folder)
 
 
@@ -117,6 +120,9 @@ def main() -> None:
             save_net(family, source)
             write(source, folder, *settings)
             packed = lzma.compress(onnx.load(folder / "model.onnx").SerializeToString())
+            if arguments.exporter == "builder":
+                config = json.loads((folder / "genai_config.json").read_text())
+                (arguments.output / f"{name}.json").write_text(json.dumps(config) + "\n")
         (arguments.output / f"{name}.onnx.xz").write_bytes(packed)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, warn
-from onnx_poolgrad.export.lora import merge_adapters
+from onnx_poolgrad.export.lora.merging import merge_adapters, take_adapters_as_inputs
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.signature import Signature
 from onnx_poolgrad.graph.domains import DOMAIN
@@ -18,18 +18,26 @@ from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.rewrites.read.blockers import blockers
 
 
-def inference_model(step: ir.Model, engine: str = "onnxruntime", opset: int | None = None) -> ir.Model:
-    """The net with the step graph's stored weights, and none of our operators."""
+def inference_model(
+    step: ir.Model, engine: str = "onnxruntime", opset: int | None = None, merge: bool = True
+) -> ir.Model:
+    """The net with the step graph's stored weights, and none of our operators.
+
+    Without `merge`, the adapters are inputs, which do nothing by default.
+    """
     record = original_with_weights(step)
     if not record.outputs:
         raise ModelError("the net gives only its loss; export it with --prediction to name its result")
-    merge_adapters(record.model, step)
+    if merge:
+        merge_adapters(record.model, step)
     results = [name_of(value) for value in record.model.graph.outputs[: len(record.outputs)]]
     model = extract(record.model, results, kept=record.inputs)
     model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
     for value, name in zip(model.graph.outputs, record.outputs, strict=True):
         value.name = name
     Signature.read(step).restore(model)
+    if not merge:
+        take_adapters_as_inputs(model.graph)
     stated = [value.shape for value in model.graph.outputs]
     rewrite_in_place(model, for_users_net(choose_backend("standard", engine)), RewriteOptions(opset=opset))
     if ORIGINAL_KEY in step.metadata_props:  # Inference cannot confirm the lengths of the caches.

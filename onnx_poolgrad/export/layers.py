@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,13 +14,15 @@ from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.domains import MICROSOFT
-from onnx_poolgrad.graph.facts import is_float
-from onnx_poolgrad.graph.nodes import attributes, describe, op_key, optional_input
+from onnx_poolgrad.graph.facts import is_float, static_shape
+from onnx_poolgrad.graph.nodes import attributes, describe, dtype_of, op_key, optional_input, tensor_of
+from onnx_poolgrad.graph.walking import reads_items
 
 _REARRANGING = traits.CASTS | traits.VIEWS | {"Slice", "Split", "Transpose"}
 _FUSED = {(MICROSOFT, op_type) for op_type in ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")}
 _PACKED = ("MatMulBnb4", "MatMulNBits")
 _ON_FLOATS = (*_PACKED, "DynamicQuantizeMatMul")
+_MOST_DECODING_VALUES = 64
 _ON_LEVELS = ("ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QAttention")
 
 
@@ -63,6 +66,35 @@ def before_views(value: ir.Value) -> tuple[ir.Value, bool]:
     return value, flipped
 
 
+def readers_past_views(value: ir.Value, flipped: bool = False) -> Iterator[tuple[ir.Node, int, bool]]:
+    """Each node that reads a weight's items, at which input, and whether it gets them transposed."""
+    for node, index in (use for use in value.uses() if reads_items(*use)):
+        if (flips := view_flips(node)) is None:
+            yield node, index, flipped
+        else:
+            yield from readers_past_views(node.outputs[0], flipped != flips)
+
+
+def code_book(weight: ir.Value) -> list[ir.Value]:
+    """The stored tensors from which the graph decodes a weight, the codes first. Else it is empty."""
+    found, shape = [weight], static_shape(weight)
+    for value in found:
+        if (node := value.producer()) is not None:
+            found += [x for x in node.inputs if x is not None and x not in found]
+        if (
+            shape is None
+            or len(found) > _MOST_DECODING_VALUES
+            or (node is None and not value.is_initializer())
+        ):
+            return []
+    stored = sorted((x for x in found if x.is_initializer()), key=lambda x: -tensor_of(x).size)
+    codes = [x for x in stored if dtype_of(x).is_integer() and dtype_of(x).bitwidth <= 16]
+    # A mask of flags may prune a weight that is stored in floats.
+    if not codes or any(is_float(x) and tensor_of(x).size == math.prod(shape or ()) for x in stored):
+        return []
+    return [codes[0], *(x for x in stored if x is not codes[0])]
+
+
 def output_axis(layer: ir.Node, index: int) -> int:
     """The axis of the layer's input `index`, a weight, along which the layer's outputs lie."""
     if layer.op_type in (*traits.CONVOLUTIONS, "FusedConv"):
@@ -74,9 +106,9 @@ def layers_of(graph: ir.Graph) -> Iterator[Layer]:
     """Those whose weight is a matrix or a filter that the graph itself stores."""
     for node in graph.all_nodes():
         found = [_weight_at(node, index) for index in _weight_inputs(node)]
-        if node.graph is graph and node.op_type in (*_ON_FLOATS, *_ON_LEVELS):
+        if node.op_type in (*_ON_FLOATS, *_ON_LEVELS):
             found.append(_whole_layer(node))
-        yield from (x for x in found if x and x.floats.graph is graph and len(x.sizes) >= 2)
+        yield from (x for x in found if x and x.weight.graph is graph and len(x.sizes) >= 2)
 
 
 def opened(model: ir.Model, layer: Layer) -> ir.Node:
@@ -110,6 +142,8 @@ def _weight_at(node: ir.Node, index: int) -> Layer | None:
         weight = _unquantized(maker.inputs[0]) or maker.inputs[0]
     elif maker and weight:  # The layer reads a part of it, or another shape.
         floats, axis = weight, 0
+    if maker and (weight is None or weight.const_value is None) and (stored := code_book(floats)):
+        return Layer(node, stored[0], static_shape(floats) or (), axis, floats) if is_float(floats) else None
     if weight is None or weight.const_value is None or not is_float(floats):
         return None
     return Layer(node, weight, weight.const_value.shape.numpy(), axis, floats)

@@ -21,7 +21,8 @@ from onnx_poolgrad.export.causal_masks import replace_causal_masks
 from onnx_poolgrad.export.decoders import Decoder, pruned_states
 from onnx_poolgrad.export.heads import replace_heads
 from onnx_poolgrad.export.inference_model import warn_if_unshippable
-from onnx_poolgrad.export.lora import DEFAULT_ALPHA, DEFAULT_RANK, Lora, add_adapters
+from onnx_poolgrad.export.lora import DEFAULT_ALPHA, DEFAULT_RANK, Lora
+from onnx_poolgrad.export.lora.adapters import add_adapters
 from onnx_poolgrad.export.losses.building import add_loss, matching_dims
 from onnx_poolgrad.export.losses.options import Loss, LossOptions
 from onnx_poolgrad.export.losses.predictions import (
@@ -121,6 +122,7 @@ def export_training_graph(
     lora: Patterns = None,
     lora_rank: int = DEFAULT_RANK,
     lora_alpha: float = DEFAULT_ALPHA,
+    lora_dropout: float = 0.0,
     seed_input: bool = False,
     inference_noise: str | None = None,
     plain_gradients: bool = False,
@@ -151,7 +153,7 @@ def export_training_graph(
     `prediction` and one of `loss_weights` for each. `loss_output` names the model's own loss instead.
     `classes` puts a fresh last layer on the net, after mean pooling if it has no head.
     `lora` gives low-rank adapters to the weights that its globs
-    match, and trains only those and what `train` names.
+    match, and trains only those and what `train` names. `lora_dropout` acts on the adapters' inputs.
 
     Two options settle what a file from PyTorch may leave open. `inference_noise`, "keep" or "off", says
     whether the inference model has the net's noise. `plain_gradients` overlooks `no_grad()` blocks and own
@@ -177,7 +179,12 @@ def export_options(keywords: Mapping[str, Any]) -> ExportOptions:
         rewrite=RewriteOptions(
             **given("opset", "recompute"), precision=checked_precision(keywords["precision"])
         ),
-        lora=Lora(listed(keywords["lora"]), keywords["lora_rank"], keywords["lora_alpha"]),
+        lora=Lora(
+            listed(keywords["lora"]),
+            keywords["lora_rank"],
+            keywords["lora_alpha"],
+            keywords.get("lora_dropout", 0.0),
+        ),
         **given("learning_rate", "seed_input", "classes", "check", "inference_noise", "plain_gradients"),
         **globs,
     )
@@ -318,7 +325,7 @@ def _add_weights(
             model, class_predictions(options.loss, predictions, outputs.values()), options.classes
         )
     adapters = add_adapters(model, options.lora, spared=heads) if options.lora.patterns else {}
-    factors = [factor for adapter in adapters.values() for factor in (adapter.a, adapter.b)]
+    factors = [factor for own in adapters.values() for factor in own]
     return [*heads, *factors], list(adapters)
 
 

@@ -7,6 +7,7 @@ data, there is nothing to compare with.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
@@ -74,11 +75,11 @@ class SelfCheck:
         last = _last_of(steady.graph, self._in_training - _reached(steady.graph, is_random, seeds))
         values = named_values(file.graph)
         file.graph.outputs.extend([values[name] for name in last if not values[name].is_graph_output()])
+        # One session at a time, as each has its own copy of the weights.
+        open_file = functools.partial(Probe, file, is_literal=True, seconds=_SECONDS)
         try:
-            theirs = Probe(file, is_literal=True, seconds=_SECONDS)
-            feeds, expected = theirs.first_run(
-                file, made_up_prompt(file) if is_decoder else {}, _MOST_INPUT_ELEMENTS
-            )
+            given = made_up_prompt(file) if is_decoder else {}
+            feeds, expected = open_file().first_run(file, given, _MOST_INPUT_ELEMENTS)
         except PoolGradError:
             return
 
@@ -88,7 +89,7 @@ class SelfCheck:
             if not (suspects := self._distances(ours.run(feeds), expected, names)):
                 return None
             second = other_samples(feeds, [name for name in feeds if not is_mask(name)], 1)
-            wanted, noise = theirs.run(second), theirs.run(nudged(second))
+            wanted, noise = map(open_file().run, (second, nudged(second)))
             for name, far in self._distances(ours.run(second), wanted, suspects).items():
                 if far > _NOISE_MARGIN * distance(noise[name], wanted[name]):
                     off = f"{far:.2%} off what onnxruntime computes from the model"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -43,6 +44,45 @@ def check_writable(path: AnyPath) -> Path:
     raise FileError(f"cannot write {given}: {fault}")
 
 
+def check_folder_writable(path: AnyPath, names: Iterable[str] = ()) -> Path:
+    """The same for a folder that will get files of these names. Only the folder itself may be missing."""
+    given = as_path(path)
+    with write_errors(given):
+        target = Path(os.path.realpath(given))
+        if target.exists() and not target.is_dir():
+            raise FileError(f"cannot write {given}: it is a file; name a folder")
+        if not target.exists():
+            return check_writable(target)
+        if not os.access(target, os.W_OK):
+            raise FileError(f"cannot write {given}: permission denied")
+    for name in names:
+        check_writable(given / name)
+    return target
+
+
+@contextlib.contextmanager
+def staged_folder(path: AnyPath) -> Iterator[Path]:
+    """An empty folder, whose files reach `path` only once all are written. Other files there stay."""
+    target = check_folder_writable(path)
+    is_new = not target.exists()
+    staging = (target.parent if is_new else target) / _temporary_name(target)
+    with write_errors(Path(path)):
+        staging.mkdir()
+        try:
+            yield staging
+            written = list(staging.iterdir())
+            for file in written:
+                sync(file)
+            for source in [staging] if is_new else written:
+                rename_durably(source, target if is_new else target / source.name)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _temporary_name(target: Path) -> str:
+    return f".{target.name[:48]}.{secrets.token_hex(4)}.tmp"
+
+
 def is_stream(path: Path) -> bool:
     """Whether this is a pipe or a device, which must be written to and never replaced."""
     return path.is_char_device() or path.is_fifo()
@@ -66,7 +106,7 @@ def atomic_write(path: AnyPath) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def temporary_beside(target: Path) -> Iterator[Path]:
     """A fresh name in the target's directory, where a rename is atomic. Nothing is left under it."""
-    temporary = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.tmp")
+    temporary = target.with_name(_temporary_name(target))
     try:
         yield temporary
     finally:

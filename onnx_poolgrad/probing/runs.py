@@ -23,6 +23,9 @@ Arrays = Mapping[str, Any]
 TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1}
 """As shares of a tensor's largest value."""
 
+_LEFT_OUT = {"MatMulNBits": "accuracy_level", "GroupQueryAttention": "sliding_window_cache"}
+"""The first rounds a product's input. The second needs a cache that the caller has made room in."""
+
 
 class Probe:
     """A session that keeps quiet. One that `is_literal` runs the nodes as they stand, unoptimised.
@@ -34,9 +37,12 @@ class Probe:
         for node in model.graph.all_nodes():
             if node.domain == DOMAIN:
                 node.attributes.pop("precision", None)
+            elif node.op_type in _LEFT_OUT:
+                node.attributes.pop(_LEFT_OUT[node.op_type], None)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         if is_literal:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session, self._seconds = open_session(model, options), seconds

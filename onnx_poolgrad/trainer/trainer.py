@@ -23,6 +23,8 @@ from onnx_poolgrad.data.splitting import carry_split
 from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, DivergenceError, UsageError, warn
 from onnx_poolgrad.export.inference_model import inference_model
+from onnx_poolgrad.export.lora.files import save_adapter
+from onnx_poolgrad.export.model_folder import save_folder
 from onnx_poolgrad.export.recipe.averages import add_averages
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.position import POSITION_KEY, Position
@@ -279,16 +281,41 @@ class Trainer:
         return to_proto(self._current_model())
 
     @locked
-    def inference_model(self) -> onnx.ModelProto:
-        """The forward model with the present weights and statistics, for any ONNX runtime."""
-        return to_proto(inference_model(self._current_model()))
+    def inference_model(self, merge: bool = True) -> onnx.ModelProto:
+        """The forward model with the present weights and statistics, for any ONNX runtime.
+
+        Without `merge`, the adapters are inputs, which do nothing by default.
+        """
+        return to_proto(inference_model(self._current_model(), merge=merge))
 
     @locked
-    def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
-        """Writes the step graph or the inference model, whatever its size. Under MPI, only rank 0 does."""
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        inference: bool = False,
+        merge: bool = True,
+        tokenizer: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Writes the step graph or the inference model, whatever its size. Under MPI, only rank 0 does.
+
+        Given the `tokenizer`'s folder, `path` becomes a folder that onnxruntime-genai opens.
+        """
+        if not inference and (not merge or tokenizer is not None):
+            raise UsageError("merge and tokenizer are settings of the inference model; pass inference=True")
         if self._ranks.rank == 0:
             model = self._current_model()
-            save_model(inference_model(model) if inference else model, path)
+            model = inference_model(model, merge=merge) if inference else model
+            if tokenizer is None:
+                save_model(model, path)
+            else:
+                save_folder(model, path, tokenizer)
+
+    @locked
+    def save_adapter(self, path: str | os.PathLike[str]) -> None:
+        """Writes a PEFT folder, or a file that ends in .onnx_adapter for a model saved with `merge=False`."""
+        if self._ranks.rank == 0:
+            save_adapter(self._current_model(), path)
 
     def _keep_averages(self) -> None:
         """For a state file that has them."""

@@ -35,6 +35,11 @@ class Aliases:
         names = self._of_stored(value, by_readers) if value.is_initializer() else self._of_computed(value)
         return list(dict.fromkeys(filter(None, [name_of(value), *names])))
 
+    def of_layer(self, node: ir.Node) -> list[str]:
+        """For its weight, however that is decoded on the way."""
+        module = self._modules.of(node)
+        return list(filter(None, [module, _node_name(node), module and f"{module}.weight"]))
+
     def _of_stored(self, value: ir.Value, by_readers: bool) -> list[str]:
         name = _QUANTIZERS_SUFFIX.sub("", name_of(value))
         others = value.meta.get(_OTHER_NAMES, [])

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff import Role
 from onnx_poolgrad.export import storage
+from onnx_poolgrad.export.layers import code_book, layers_of
 from onnx_poolgrad.export.weights import contents
 from onnx_poolgrad.export.weights.marks import Marks, requires_gradient
 from onnx_poolgrad.export.weights.names import Naming, has_pytorch_names, naming_of
@@ -28,7 +29,7 @@ from onnx_poolgrad.export.weights.places import (
 from onnx_poolgrad.export.weights.sharing import SPLIT_FROM
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph import traits
-from onnx_poolgrad.graph.facts import static_shape
+from onnx_poolgrad.graph.facts import is_float, static_shape
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import optional_input
@@ -79,6 +80,8 @@ class _Judge:
 
     def verdicts(self) -> dict[ir.Value, Reason | None]:
         verdicts = {value: self._alone(value) for value in self._stored}
+        decoded = (x.floats for x in layers_of(self._graph) if x.end is None and not is_float(x.weight))
+        verdicts |= {x: Reason.SETTING for weight in decoded for x in code_book(weight) if x in verdicts}
         weights = [value for value, reason in verdicts.items() if reason is None]
         filters = [v for v in weights if any(u.place in (Place.FILTER, Place.TABLE) for u in self._uses(v))]
         features = self._places.computed_from(filters)

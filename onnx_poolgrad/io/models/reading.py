@@ -29,6 +29,7 @@ from onnx_poolgrad.io.models.wire import without_weights
 ModelSource = onnx.ModelProto | str | os.PathLike[str]
 
 # Writers start with ir_version, whose tag this is.
+_PATH = "onnx_poolgrad.path"
 FIRST_BYTE = b"\x08"
 
 SMALLEST_STREAMED_MODEL = 2**22
@@ -52,9 +53,17 @@ def load_model(source: ModelSource) -> ir.Model:
     proto, left_out = _parse(path)
     try:
         check_limits(proto)
-        return _deserialize(proto, left_out, path)
+        model = _deserialize(proto, left_out, path)
     except ModelError as fault:
         raise type(fault)(f"{path}: {fault}") from fault
+    model.meta[_PATH] = path
+    return model
+
+
+def path_of(model: ir.Model) -> Path | None:
+    """The file that a model was read from."""
+    path: Path | None = model.meta.get(_PATH)
+    return path
 
 
 def data_files_of(path: str | os.PathLike[str]) -> set[Path]:
