@@ -26,7 +26,7 @@ from onnx_poolgrad.graph.shape_inference import assume, declare, declared, is_ow
 
 _MERGED = {
     *("Add", "Concat", "Div", "Expand", "Gather", "Mul"),
-    *("Normalization", "Range", "Reshape", "Shape", "Sqrt", "Transpose", "Unsqueeze"),
+    *("Normalization", "Range", "Reshape", "Shape", "Split", "Sqrt", "Transpose", "Unsqueeze"),
 }
 
 Unused = Collection[ir.Node | ir.Value]

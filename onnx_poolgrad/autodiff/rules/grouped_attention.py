@@ -19,6 +19,7 @@ from onnx_poolgrad.graph.attention import for_each_head, heads_joined, rotated, 
 from onnx_poolgrad.graph.builder import Builder, Size
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.graph.matching import look_through
 from onnx_poolgrad.graph.nodes import is_used
 from onnx_poolgrad.graph.padding_masks import has_no_padding, padding_last, padding_mask
 from onnx_poolgrad.operators.attention import SWAP_TIME_AND_HEADS
@@ -99,7 +100,8 @@ def _on_prompt(b: Builder, n: Forward, *operands: ir.Value) -> ir.Value:
     size, window = dims_of(query)[3], n.attributes.get("local_window_size", -1)
     assert isinstance(size, int)
     if n.attributes.get("do_rotary") == 1:
-        places = b.arange(b.size(query, 1))
+        # From what all layers read, so that they can share their tables.
+        places = b.Range(0, b.Reshape(b.cast(look_through(n.input(6), ["Cast"]), _INT64), b.vector([])), 1)
         cos, sin = (b.widened(b.Gather(n.input(index), places)) for index in (7, 8))
         is_interleaved = n.attributes.get("rotary_interleaved") == 1
         if is_interleaved or dims_of(cos)[1] != size / 2:

@@ -38,6 +38,12 @@ def note_slots(model: ir.Model, lora: Lora, slots: Mapping[str, Sequence[Slot]] 
     model.metadata_props[_PEFT_KEY] = json.dumps({"config": note, "slots": slots}, separators=(",", ":"))
 
 
+def adapter_paths(path: AnyPath) -> list[Path]:
+    """The files that `save_adapter` writes."""
+    given = as_path(path)
+    return [given] if _is_for_onnxruntime(path) else [given / _WEIGHTS, given / _CONFIG]
+
+
 def check_adapter(step: ir.Model, path: AnyPath) -> None:
     """Fails now if `save_adapter` is sure to fail later."""
     adapter_tensors(step.graph)
