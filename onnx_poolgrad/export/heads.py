@@ -61,9 +61,13 @@ def last_layers(prediction: ir.Value) -> tuple[ir.Node, ...]:
         return ()
     # A layer with one output may add to all classes alike.
     layers = [layer for layer in layers if _width(layer) > 1] or layers
-    read = set(upstream(x for layer in layers for x in item_inputs(layer))) if len(layers) > 1 else set()
-    is_residual = any(layer.outputs[0] in read for layer in layers)
-    return () if is_residual or len(set(map(_width, layers))) > 1 else tuple(layers)
+    return () if is_residual(layers) or len(set(map(_width, layers))) > 1 else tuple(layers)
+
+
+def is_residual(layers: Sequence[ir.Node]) -> bool:
+    """Whether one of these layers feeds another."""
+    read = set(upstream(x for layer in layers for x in item_inputs(layer)))
+    return any(layer.outputs[0] in read for layer in layers)
 
 
 def _required_layers(prediction: ir.Value) -> tuple[ir.Node, ...]:
@@ -97,7 +101,7 @@ def _before(node: ir.Node, is_activated: bool) -> list[ir.Value]:
     found = None if node.op_type in _NOT_WIDENED else find_squashing(node.outputs[0])
     if found and len(found.sources) == 1 and found.sources[0] not in node.outputs:
         return list(found.sources)
-    if node.op_type in (*_AFTER_A_LAST_LAYER, "Neg"):
+    if node.op_type in (*_AFTER_A_LAST_LAYER, "Neg") or (found and node.op_type == "Div"):
         return list(required_inputs(node, 1))
     is_sum = node.op_type in _SUMS and not is_activated
     return computed if is_sum or (node.op_type in traits.ARITHMETIC and len(computed) == 1) else []
@@ -174,6 +178,8 @@ class _Head:
                     self._renew(node, index, place)
         elif axis is not None and node.op_type in _SHAPE_INPUTS:
             self._correct_shape(node, _SHAPE_INPUTS[node.op_type], axis)
+        elif node.op_type in traits.REPEATING and node.inputs[0] not in axes:
+            self._correct_repeats(node, axes)
         refresh(node, self._model)
         after = dims_of(output)
         is_lost = any(
@@ -189,6 +195,13 @@ class _Head:
                 f"--classes cannot replace {describe(self._layers[0])}: {describe(node)} counts on its "
                 f"{self._old} outputs"
             )
+
+    def _correct_repeats(self, node: ir.Node, axes: dict[ir.Value, int]) -> None:
+        """A spelt-out softmax may repeat its sum or its maximum for each class."""
+        readers = (reader.outputs[0] for reader in node.successors())
+        from_end = next((axes[y] - len(dims_of(y)) for y in readers if y in axes), None)
+        if from_end and (listed_dims(node.inputs[1]) or [])[from_end:][:1] == [self._old]:
+            self._correct_shape(node, 1, from_end)
 
     def _correct_shape(self, node: ir.Node, index: int, axis: int) -> None:
         shape = optional_input(node, index)

@@ -9,10 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.export.heads import last_layers
+from onnx_poolgrad.export.heads import is_residual, last_layers
 from onnx_poolgrad.export.layers import stored_source
+from onnx_poolgrad.export.losses.axes import batch_axis
 from onnx_poolgrad.export.losses.class_axes import is_layer
-from onnx_poolgrad.export.losses.embeddings import feature_axis, mean_pooled, preferred_embedding
+from onnx_poolgrad.export.losses.embeddings import data_of, feature_axis, mean_pooled, preferred_embedding
 from onnx_poolgrad.export.losses.options import LossOptions
 from onnx_poolgrad.export.losses.predictions import find_predictions, is_called_scores, is_float
 from onnx_poolgrad.export.losses.squashing import find_squashing
@@ -45,8 +46,9 @@ def add_missing_head(model: ir.Model, options: LossOptions) -> LossOptions:
     if (features := _features(model, options)) is None:
         return options
     graph, axis = model.graph, feature_axis(model.graph, features)
-    width = next((dims[axis] for dims in _shapes(features) if isinstance(dims[axis], int)), None)
-    if not isinstance(width, int):
+    sizes = dims_of(features)[axis], *(declared(features).dims or ())[axis : axis + 1]
+    width = next((size for size in sizes if isinstance(size, int)), None)
+    if width is None:
         raise UnsupportedError(f"--classes needs the size of axis {axis} of {features.name!r}; declare it")
     graph.outputs.clear()
     interface, b = Interface(model), WeightKeepingBuilder(model.opset_imports[""], _LAYER)
@@ -62,20 +64,13 @@ def add_missing_head(model: ir.Model, options: LossOptions) -> LossOptions:
     else:
         logits = b.Gemm(b.cast(mean_pooled(b, features, axis), dtype), weight, bias, transB=1)
     interface.add_nodes(b)
-    batch = [name for name in (public_dims(features) or [])[:1] if dims_of(logits)[0] == dims_of(features)[0]]
-    declare(interface.add_output(_LOGITS, logits), Fact(dtype, [*batch, *[None] * 3][: len(dims_of(logits))]))
+    # The batch's name is right even where a Reshape hides it. The 1 gives way to the number of classes.
+    batch = (public_dims(features) or [])[batch_axis(data_of(features), features)]
+    dims = [batch, 1] if len(dims_of(logits)) == 2 else [*dims_of(logits)[:-1], 1]
+    declare(interface.add_output(_LOGITS, logits), Fact(dtype, dims))
     remove_unused(graph)
     settle_names(graph)
     return dataclasses.replace(options, prediction=None)
-
-
-def _shapes(value: ir.Value) -> list[list[int | str | None]]:
-    """As inferred and as declared."""
-    return [
-        dims
-        for dims in (dims_of(value), list(declared(value).dims or ()))
-        if len(dims) == len(dims_of(value))
-    ]
 
 
 def _features(model: ir.Model, options: LossOptions) -> ir.Value | None:
@@ -84,11 +79,20 @@ def _features(model: ir.Model, options: LossOptions) -> ir.Value | None:
     results = (
         find_predictions(model, options) if options.predictions else [*filter(is_float, model.graph.outputs)]
     )
-    heads = (y for y in results if is_called_scores(y) or (last_layers(y) and not _is_called_features(y)))
-    if not results or any(heads):
+    if not results or any(map(_comes_from_a_head, results)):
         return None
     chosen = preferred_embedding(results)
     return chosen if _is_called_features(chosen) or _holds_features(model.graph, chosen) else None
+
+
+def _comes_from_a_head(value: ir.Value) -> bool:
+    if is_called_scores(value) or _is_called_features(value) or not (layers := last_layers(value)):
+        return is_called_scores(value)
+    # SqueezeNet's head is a pointwise convolution, a ReLU and a mean. VGG's and MobileNet's bodies end alike.
+    after = {node.op_type for node in layers[0].successors()}
+    is_pointwise = all(size == 1 for size in dims_of(layers[0].inputs[1])[2:])
+    is_body = layers[0].op_type == "Conv" and ("Clip" in after or ("Relu" in after and not is_pointwise))
+    return not (is_body and all(size == 1 for size in dims_of(value)[2:]))
 
 
 def _is_called_features(value: ir.Value) -> bool:
@@ -96,7 +100,7 @@ def _is_called_features(value: ir.Value) -> bool:
 
 
 def _holds_features(graph: ir.Graph, value: ir.Value) -> bool:
-    """Scores come straight from their layer. Features pass a norm or an activation, or are looked up."""
+    """Scores come straight from their layer. Features pass a norm, an activation or a shortcut."""
 
     def sources(node: ir.Node) -> list[ir.Value]:
         is_end = is_layer(node) or subgraphs(node) or node.op_type == "DynamicQuantizeLinear"
@@ -106,7 +110,7 @@ def _holds_features(graph: ir.Graph, value: ir.Value) -> bool:
     last = [node for y in upstream([value], sources) if y in computed and (node := y.producer())]
     if find_squashing(value) or any(node.domain == "ai.onnx.ml" for node in last):
         return False
-    return any(
+    return is_residual([node for node in last if is_layer(node)]) or any(
         node.op_type in _NONLINEAR
         or any(kind in node.op_type for kind in ("Gelu", "Norm"))
         or (node.op_type == "Gather" and stored_source(node.inputs[0]))

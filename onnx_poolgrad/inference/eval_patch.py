@@ -6,7 +6,7 @@ each output takes the place of its namesake. `torch/eval_difference.py` writes i
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -17,6 +17,7 @@ from onnx_poolgrad.graph.bodies import replay
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.matching import look_through, made_by
+from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import inner_nodes, is_used
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.tidying import remove_unused
@@ -56,6 +57,32 @@ def refuse_adapters_in_eval(model: ir.Model, adapted: Collection[ir.Value]) -> N
                 f"the module uses {value.name!r} in eval() where training does not, so it can have no "
                 "adapter; leave it out of --lora, or export the module with follow_eval=False"
             )
+
+
+def named_by_eval_patch(model: ir.Model) -> list[str]:
+    """The values that the note reads or replaces."""
+    patch, values = _patch_of(model), named_values(model.graph)
+    ports = [] if patch is None else [*patch.graph.inputs, *patch.graph.outputs]
+    return [name for value in ports if (name := value.name or "") in values]
+
+
+def repeat_eval_patch(model: ir.Model, names: Mapping[str | None, str]) -> None:
+    """Extends the note to a second pass of the net, whose values have these other names."""
+    if (patch := _patch_of(model)) is None:
+        return
+    graph, b = patch.graph, Builder(patch.opset_imports[""])
+    inputs = [
+        ir.Value(name=names[x.name], type=x.type, shape=x.shape) if x.name in names else x
+        for x in graph.inputs
+    ]
+    for site, result in zip(list(graph.outputs), replay(b, graph, inputs), strict=True):
+        if site.name in names:
+            result.name = names[site.name]
+            graph.outputs.append(result)
+    graph.inputs[:] = dict.fromkeys([*graph.inputs, *inputs])
+    graph.extend(b.nodes)
+    settle_names(graph)
+    write_eval_patch(model, patch)
 
 
 def apply_eval_patch(model: ir.Model) -> set[ir.Node]:

@@ -6,6 +6,7 @@ from torch import nn
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
+from tests.support import heads
 from tests.support.graphs import model_of
 from tests.support.sessions import run_model
 from tests.support.training import (
@@ -93,6 +94,20 @@ def test_a_new_head_trains_as_in_pytorch(head, batch_size):
     onnx.checker.check_model(shipped, full_check=True)
     scores = run_model(shipped, {"input": batch["input"]}, library=False)["output"]
     np.testing.assert_allclose(scores, net(torch.tensor(batch["input"])).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "e = Exp(z) s = ReduceSum(e, last) r = Expand(s, repeats) y = Div(e, r)",
+        """m = ReduceMax(z, last) n = Tile(m, repeats) d = Sub(z, n)
+        e = Exp(d) s = ReduceSum(e, last) y = Div(e, s)""",
+    ],
+)
+def test_a_softmax_that_names_the_old_number_of_classes(ending):
+    step, x = pg.export_training_graph(heads.net(ending, repeats=[1, 4]), classes=NEW), heads.normal(5, 3)
+    expected = torch.tensor(x @ stored(step)["w"]).softmax(1)
+    np.testing.assert_allclose(pg.Trainer(step).predict({"x": x})["y"], expected, rtol=1e-5)
 
 
 def test_the_head_is_drawn_as_in_pytorch_and_alike_every_time():

@@ -67,6 +67,7 @@ def test_an_encoder_trains_as_in_pytorch(kind, opset):
     shipped = pg.Trainer(step).inference_model()
     onnx.checker.check_model(shipped, full_check=True)
     assert (names(shipped.graph.input), names(shipped.graph.output)) == (list(inputs), ["logits"])
+    assert shipped.graph.output[0].type.tensor_type.shape.dim[1].dim_value == 3
     np.testing.assert_allclose(
         run_model(shipped, inputs, library=False)["logits"], logits.detach(), atol=1e-5
     )
@@ -97,6 +98,8 @@ class Residual(nn.Module):
 BACKBONES = {
     "maps": lambda: [Residual()],
     "pooled": lambda: [Residual(), nn.AdaptiveAvgPool2d(1), nn.Flatten()],
+    "vgg": lambda: [nn.Conv2d(2, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()],
+    "mobilenet": lambda: [nn.Conv2d(2, 4, 1), nn.ReLU6(), nn.AdaptiveAvgPool2d(1), nn.Flatten()],
     "silu": lambda: [nn.Conv2d(2, 4, 3), nn.SiLU(), nn.AdaptiveAvgPool2d(1)],
 }
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.losses.axes import batch_axis
 from onnx_poolgrad.export.losses.embeddings import feature_axis, mean_pooled
 from onnx_poolgrad.format.interface import PAIRED, Interface, name_of
@@ -17,7 +16,7 @@ from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.facts import Dim, Fact, dims_of, fact_of
 from onnx_poolgrad.graph.nodes import dtype_of, inner_nodes
 from onnx_poolgrad.graph.shape_inference import declare, declared, refresh
-from onnx_poolgrad.inference.eval_patch import read_by_eval_patch
+from onnx_poolgrad.inference.eval_patch import named_by_eval_patch, repeat_eval_patch
 
 _SCALE = 20.0
 """On the cosines, as in sentence-transformers."""
@@ -28,11 +27,6 @@ def contrastive_loss(
     b: Builder, interface: Interface, data: Sequence[ir.Value], output: ir.Value
 ) -> ir.Value:
     """The net runs once for each side, so that short questions are not padded to the length of answers."""
-    if read_by_eval_patch(interface.model):
-        raise UnsupportedError(
-            "the module computes otherwise in eval(), which the contrastive loss cannot follow; "
-            "export it with follow_eval=False"
-        )
     pooled = mean_pooled(b, output, feature_axis(interface.graph, output))
     square = b.reduce("ReduceSum", b.Mul(pooled, pooled), [1], keepdims=True)
     first = b.Div(pooled, b.Sqrt(b.Max(square, _LEAST_SQUARE)))
@@ -57,9 +51,17 @@ def _on_paired_inputs(
     for x in data:
         dims = fact_of(x).dims and list(map(paired, dims_of(x)))
         stored[name_of(x)] = interface.add_input(PAIRED + name_of(x), dtype_of(x), dims)
-    net = extract(model, [name_of(result)]).graph
+    patched = list(dict.fromkeys(named_by_eval_patch(model)))
+    net = extract(model, [name_of(result), *patched]).graph
     net.inputs[:] = dict.fromkeys([*net.inputs, *net.initializers.values()])
-    (twin,) = replay(b, net, [stored[name_of(x)] for x in net.inputs])
+    twin, *others = replay(b, net, [stored[name_of(x)] for x in net.inputs])
+    for name, value in zip(patched, others, strict=True):
+        if value.producer() is not None:
+            interface.claim(PAIRED + name, value)
+            value.name = PAIRED + name
+    repeat_eval_patch(
+        model, {old: name_of(x) for old, x in zip(patched, others, strict=True) if x.name != old}
+    )
     interface.add_nodes(b)
     for node in b.nodes:
         for y in (y for each in (node, *inner_nodes(node)) for y in each.outputs):

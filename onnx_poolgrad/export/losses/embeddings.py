@@ -28,7 +28,7 @@ def preferred_embedding(candidates: Sequence[ir.Value]) -> ir.Value:
 
 
 def feature_axis(graph: ir.Graph, result: ir.Value) -> int:
-    rank, batch = len(dims_of(result)), batch_axis(_data_of(result), result)
+    rank, batch = len(dims_of(result)), batch_axis(data_of(result), result)
     if rank < 2:
         raise UnsupportedError(
             f"{result.name!r} is not shown to hold a vector for each sample; name one with --prediction"
@@ -41,7 +41,7 @@ def feature_axis(graph: ir.Graph, result: ir.Value) -> int:
 
 def mean_pooled(b: Builder, result: ir.Value, axis: int) -> ir.Value:
     """[batch, features] in at least float32: the mean over the pixels, or the tokens that are no padding."""
-    data, rank = _data_of(result), len(dims_of(result))
+    data, rank = data_of(result), len(dims_of(result))
     batch = batch_axis(data, result)
     others = [other for other in range(rank) if other not in (batch, axis)]
     if rank != 3:
@@ -55,7 +55,7 @@ def mean_pooled(b: Builder, result: ir.Value, axis: int) -> ir.Value:
     return b.Div(b.reduce("ReduceSum", b.Mul(x, shares), [1]), b.Max(b.reduce("ReduceSum", shares, [1]), 1))
 
 
-def _data_of(result: ir.Value) -> list[ir.Value]:
+def data_of(result: ir.Value) -> list[ir.Value]:
     assert result.graph is not None
     read = set(upstream([result]))
     return [value for value in result.graph.inputs if value in read and not value.is_initializer()]

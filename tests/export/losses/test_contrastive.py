@@ -5,7 +5,9 @@ import torch
 from torch import nn
 
 import onnx_poolgrad as pg
+from onnx_poolgrad.torch import export_module
 from tests.support.encoders import Encoder, exported, masked_mean, tokens
+from tests.support.heads import normal
 from tests.support.sessions import run_model
 from tests.support.training import assert_gradients_match, classifier, forward_of, labelled, names
 
@@ -68,6 +70,21 @@ def test_it_scores_all_pairs_as_one_batch_and_ships_the_plain_net():
     assert names(shipped.graph.input) == names(forward.graph.input)
     expected = run_model(shipped, tokens(9, 3), library=False)["last_hidden_state"]
     np.testing.assert_allclose(trainer.predict(data)["last_hidden_state"], expected, atol=1e-5)
+
+
+class Quirky(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return nn.functional.dropout(y, 0.5) if self.training else y + x.flip(1).exp()
+
+
+def test_both_sides_are_scored_as_the_module_computes_in_eval():
+    torch.manual_seed(0)
+    net, data = Quirky(3, 3), {"x": normal(5, 3), "paired_x": normal(6, 3)[1:]}
+    trainer = pg.Trainer(pg.export_training_graph(export_module(net, torch.zeros(2, 3)), "contrastive"))
+    assert trainer.evaluate(data).loss == pytest.approx(torch_loss(net.eval(), data).item(), rel=1e-5)
+    np.testing.assert_allclose(*trainer.predict(data).values(), net(torch.tensor(data["x"])).detach(), 1e-5)
+    assert np.isfinite(trainer.step(data))
 
 
 def test_what_would_lose_the_negatives_is_refused(step):
