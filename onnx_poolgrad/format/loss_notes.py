@@ -58,6 +58,15 @@ class Pairs:
     scale: float
 
 
+@dataclass(frozen=True)
+class UnreadTarget:
+    """A loss function has no use for it, so it is no input. Data may have it all the same."""
+
+    KEY: ClassVar[str] = "onnx_poolgrad.unread_targets"
+
+    name: str
+
+
 def add_note(model: ir.Model, note: Note) -> None:
     notes = [*read_notes(model.metadata_props, type(note)), note]
     model.metadata_props[note.KEY] = json.dumps([dataclasses.asdict(each) for each in notes])

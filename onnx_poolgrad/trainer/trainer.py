@@ -27,6 +27,7 @@ from onnx_poolgrad.export.lora.files import save_adapter
 from onnx_poolgrad.export.model_folder import save_folder
 from onnx_poolgrad.export.recipe.averages import add_averages
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
+from onnx_poolgrad.format.loss_notes import UnreadTarget, read_notes
 from onnx_poolgrad.format.position import POSITION_KEY, Position
 from onnx_poolgrad.format.precision import checked_precision
 from onnx_poolgrad.format.recipe import EMA_RATE, LEARNING_RATE, RUN_SEED
@@ -135,7 +136,10 @@ class Trainer:
         carry_split(self.metadata, self.metadata)
         self._objective = Objective(model, roles.fed)
         data = {*roles.data, *roles.optional} - {roles.loss + GRAD_SUFFIX, SEED}
-        self._layout = DataFormat([v for v in model.graph.inputs if v.name in data], self._objective)
+        unread = [note.name for note in read_notes(self.metadata, UnreadTarget)]
+        self._layout = DataFormat(
+            [v for v in model.graph.inputs if v.name in data], self._objective, ignored=unread
+        )
         chosen = [name for name, value in (settings | {"name": optimizer}).items() if value is not None]
         self._compatibility = Compatibility(model, self._objective.model, chosen)
         self._features = Features(model, self._layout, self._placement)

@@ -22,7 +22,7 @@ from onnx_poolgrad.export.losses.options import CROSS_ENTROPIES, WITH_LOGITS, Lo
 from onnx_poolgrad.export.losses.predictions import is_float
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.format.interface import LABELS, TARGET, Interface, name_of, public_dims
-from onnx_poolgrad.format.loss_notes import UNPADDED, NextTokens, Probabilities, add_note
+from onnx_poolgrad.format.loss_notes import UNPADDED, NextTokens, Probabilities, UnreadTarget, add_note
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, shown_dims
 from onnx_poolgrad.graph.nodes import dtype_of
@@ -54,17 +54,17 @@ def add_loss(
             parts[index] = parts[index] if weight == 1 else b.Mul(parts[index], float(weight))
         total = functools.reduce(b.Add, parts)
     interface.add_nodes(b)
-    _drop_unread_targets(interface.graph, total, set(interface.graph.inputs) - given)
+    _drop_unread_targets(interface.model, total, given)
     return total
 
 
-def _drop_unread_targets(graph: ir.Graph, loss: ir.Value, added: set[ir.Value]) -> None:
-    """A loss function may have no use for its target."""
-    unread = added - set(upstream([loss]))
-    if unread := {value for value in unread if name_of(value).endswith(TARGET)}:
-        readers = downstream(graph, unread)
+def _drop_unread_targets(model: ir.Model, loss: ir.Value, given: set[ir.Value]) -> None:
+    graph, kept = model.graph, {*given, *upstream([loss])}
+    for target in [x for x in graph.inputs if x not in kept and name_of(x).endswith(TARGET)]:
+        readers = downstream(graph, [target])
         graph.remove([node for node in graph if node.outputs[0] in readers], safe=True)
-        graph.inputs[:] = [value for value in graph.inputs if value not in unread]
+        graph.inputs.remove(target)
+        add_note(model, UnreadTarget(name_of(target)))
 
 
 class _LossWriter:

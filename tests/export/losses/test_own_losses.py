@@ -6,6 +6,7 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.errors import PoolGradWarning
+from tests.support import heads
 from tests.support.graphs import parse
 from tests.support.mpi import run_on_two_ranks
 from tests.support.sessions import run_model
@@ -123,3 +124,20 @@ def test_a_fault_on_one_rank_is_raised_on_all(tmp_path):
         got = np.load(tmp_path / f"{rank}.npz")
         assert got["faults"] == 9
         np.testing.assert_allclose(got["w"], alone.state()["w"], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_loss_function_that_reads_no_target_needs_none():
+    def energy(b, y, target):
+        return b.ReduceMean(b.Mul(y, y))
+
+    forward, x = heads.net("y = Identity(z)"), heads.normal(5, 3)
+    step = pg.export_training_graph(forward, energy)
+    loss = heads.assert_loss(step, {"x": x}, lambda z: z.square().mean())
+    trainer = pg.Trainer(step, learning_rate=0)
+    assert trainer.evaluate({"x": x}, 2).loss == pytest.approx(loss, rel=1e-5)
+    assert trainer.fit([x]) == pytest.approx([loss], rel=1e-5)
+    assert trainer.step({"x": x, "target": np.zeros((5, 4))}) == pytest.approx(loss, rel=1e-5)
+
+    both = pg.export_training_graph(forward, ["cross-entropy", energy], prediction=["y", "y"])
+    assert [value.name for value in both.graph.input] == ["x", "y_labels", "w"]
