@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import peft
 import pytest
-import safetensors.numpy
+from onnxruntime import quantization
+from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+import onnx_poolgrad as pg
 from models.decoders.nets import WINDOW
 from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.probing.decoders import first_feeds
@@ -16,11 +18,10 @@ from tests.support.decoders import (
     FILES,
     LEFT,
     MASK,
-    RATE,
     RIGHT,
     TOKENS,
-    UNMASKED,
     adapted,
+    assert_trains_as_peft,
     generated,
     judge,
     left_padded,
@@ -35,29 +36,6 @@ FOLDER = Path(os.environ.get("DECODER_FILES", FILES))
 """The slow check makes more forms."""
 HALVES = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 NAMES = sorted(path.name.removesuffix(".onnx.xz") for path in FOLDER.glob("*.onnx.xz"))
-
-
-def saved(trainer, folder):
-    trainer.save_adapter(folder)
-    return safetensors.numpy.load_file(folder / "adapter_model.safetensors")
-
-
-def assert_trains_as_peft(trainer, net, folder, tolerance=1e-4):
-    """Returns PEFT's logits."""
-    state, before = trainer.state(), saved(trainer, folder)
-    net = peft.PeftModel.from_pretrained(net, folder, is_trainable=True)
-    result = judge(net)
-    result.loss.backward()
-    truth = {n.replace(".default", ""): x.grad.numpy() for n, x in net.named_parameters() if x.requires_grad}
-    assert truth.keys() == before.keys()
-    # Where several adapters share a module, the zeros between their blocks are no weights of ours.
-    truth = {name: gradient * (before[name] != 0) for name, gradient in truth.items()}
-    for batch in (RIGHT, LEFT, UNMASKED):
-        assert trainer.step(batch) == pytest.approx(result.loss.item(), rel=tolerance)
-        moved = {name: (before[name] - array) / RATE for name, array in saved(trainer, folder).items()}
-        assert_gradients_match(moved, truth, tolerance * 3)
-        trainer.load_state(state)
-    return result.logits.detach().numpy()
 
 
 def logits_by_cache(model, prompt=6):
@@ -106,3 +84,76 @@ def test_adapters_get_the_gradients_of_peft_and_the_model_still_generates(name, 
         np.testing.assert_allclose(
             generated(tmp_path / "tuned"), logits[0, 5:], atol=0.05 if "qdq" in name else tolerance
         )
+
+
+def in_4_bits(source, target):
+    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=16, is_symmetric=False)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(target))
+
+
+def by_code_book(source, target):
+    quantizer = MatMulBnb4Quantizer(onnx.load(source), MatMulBnb4Quantizer.NF4, 16)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(target))
+
+
+@pytest.mark.parametrize("quantize", [in_4_bits, by_code_book])
+def test_a_file_that_onnxruntime_has_quantised(quantize, tmp_path):
+    quantize(unpack("qwen3-optimum", tmp_path), path := tmp_path / "quantised.onnx")
+    assert_trains_as_peft(adapted(path), net_of("qwen3", onnx.load(path)), tmp_path / "adapter")
+
+
+def test_a_merged_decoder_in_8_bits(tmp_path):
+    source, path = unpack("gpt2-optimum-merged", tmp_path), tmp_path / "quantised.onnx"
+    quantization.quantize_dynamic(
+        source, path, per_channel=True, reduce_range=True, extra_options={"EnableSubgraph": True}
+    )
+    assert b"MatMulInteger" in path.read_bytes()
+    trainer = adapted(path)
+    logits = assert_trains_as_peft(trainer, net_of("gpt2", onnx.load(path)), tmp_path / "adapter", 0.05)
+    np.testing.assert_allclose(logits_by_cache(trainer.inference_model()), logits[0, 5:], atol=0.1)
+
+
+@pytest.mark.parametrize("name", ["llama-optimum", "qwen3-builder-int4-webgpu", "gpt2-optimum-merged"])
+def test_without_adapters_the_float_parameters_train_and_nothing_else(name):
+    model = load(name)
+    net = net_of(name, model)
+    judge(net).loss.backward()
+    step = pg.export_training_graph(model, "next-token")
+    results = run_model(step, LEFT)
+    # Exporters rename and transpose the parameters, so each is found by its values.
+    by_values = {np.sort(x.detach().numpy(), None).tobytes(): x for x in net.parameters()}
+    got, truth = {}, {}
+    for tensor in (x for x in step.graph.initializer if f"{x.name}_grad" in results):
+        parameter = by_values.pop(np.sort(stored := onnx.numpy_helper.to_array(tensor), None).tobytes())
+        gradient = parameter.grad.numpy()
+        truth[tensor.name] = gradient if np.array_equal(stored, parameter.detach()) else gradient.T
+        got[tensor.name] = results[f"{tensor.name}_grad"]
+    assert_gradients_match(got, truth)
+    assert all(x.ndim == 2 for x in by_values.values()) if "int4" in name else not by_values
+
+
+def test_positions_and_empty_caches_may_still_be_fed():
+    model = load("gpt2-optimum-merged")
+    trainer, feeds = adapted(model), first_feeds(load_model(model), TOKENS)
+    assert trainer.step(feeds | RIGHT, 0) == pytest.approx(trainer.step(RIGHT, 0))
+
+    later = feeds | {"position_ids": feeds["position_ids"] + 20, "attention_mask": left_padded(MASK)}
+    expected, is_real = run_model(trainer.inference_model(), later)["logits"], later["attention_mask"] > 0
+    np.testing.assert_allclose(trainer.predict(later)["logits"][is_real], expected[is_real], atol=1e-4)
+
+    with pytest.raises(pg.PoolGradError, match=r"takes no 'past_key_values\.0\.key'"):
+        trainer.step(RIGHT | {"past_key_values.0.key": np.ones((3, 4, 2, 8), np.float32)})
+    with pytest.raises(pg.PoolGradError, match="attention_mask"):
+        trainer.step(RIGHT | {"attention_mask": np.ones((3, 11), int)})
+    with pytest.raises(pg.PoolGradError, match="holds 48"):
+        trainer.step(RIGHT | {"labels": np.full_like(TOKENS, 48)})
+
+
+def test_accumulated_rows_give_the_update_of_their_batch():
+    step = pg.export_training_graph(load("llama-builder"), "next-token", "sgd", lora="*_proj*")
+    whole, by_rows = (pg.Trainer(step, threads=1, learning_rate=1, accumulate=count) for count in (1, 3))
+    whole.step(LEFT)
+    by_rows.fit(LEFT, batch_size=1)
+    assert_gradients_match(by_rows.state(), whole.state())

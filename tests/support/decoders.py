@@ -7,11 +7,15 @@ import shutil
 import numpy as np
 import onnx
 import onnxruntime_genai
+import peft
+import pytest
+import safetensors.numpy
 import torch
 
 import onnx_poolgrad as pg
 from models.decoders.nets import WORDS, make_net
 from tests.support.corpus import ROOT
+from tests.support.gradients import assert_gradients_match
 from tests.support.sessions import run_model
 
 FILES = ROOT / "models" / "decoders"
@@ -114,3 +118,26 @@ def adapted(model, lora="*_proj*", **options):
         }
     )
     return trainer
+
+
+def saved(trainer, folder):
+    trainer.save_adapter(folder)
+    return safetensors.numpy.load_file(folder / "adapter_model.safetensors")
+
+
+def assert_trains_as_peft(trainer, net, folder, tolerance=1e-4):
+    """Returns PEFT's logits."""
+    state, before = trainer.state(), saved(trainer, folder)
+    net = peft.PeftModel.from_pretrained(net, folder, is_trainable=True)
+    result = judge(net)
+    result.loss.backward()
+    truth = {n.replace(".default", ""): x.grad.numpy() for n, x in net.named_parameters() if x.requires_grad}
+    assert truth.keys() == before.keys()
+    # Where several adapters share a module, the zeros between their blocks are no weights of ours.
+    truth = {name: gradient * (before[name] != 0) for name, gradient in truth.items()}
+    for batch in (RIGHT, LEFT, UNMASKED):
+        assert trainer.step(batch) == pytest.approx(result.loss.item(), rel=tolerance)
+        moved = {name: (before[name] - array) / RATE for name, array in saved(trainer, folder).items()}
+        assert_gradients_match(moved, truth, tolerance * 3)
+        trainer.load_state(state)
+    return result.logits.detach().numpy()

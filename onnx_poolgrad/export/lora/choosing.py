@@ -37,9 +37,7 @@ class Target:
 
     def names_of(self, part: Part) -> list[str]:
         """The first opens the names of the adapter's tensors."""
-        if not part.name:
-            return self.names
-        return [f"{self.names[0]}.{part.name}", *map(part.renamed, self.names)]
+        return list(map(part.renamed, self.names)) if part.name else self.names
 
 
 def choose_targets(model: ir.Model, patterns: Sequence[str], modules: SourceModules) -> list[Target]:
