@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.losses.axes import batch_axis
 from onnx_poolgrad.export.losses.embeddings import feature_axis, mean_pooled
 from onnx_poolgrad.format.interface import PAIRED, Interface, name_of
@@ -28,6 +29,8 @@ def contrastive_loss(
 ) -> ir.Value:
     """The net runs once for each side, so that short questions are not padded to the length of answers."""
     pooled = mean_pooled(b, output, feature_axis(interface.graph, output))
+    if dims_of(pooled)[0] == 1:
+        raise UnsupportedError("the contrastive loss needs several pairs, but the batch size is fixed at 1")
     square = b.reduce("ReduceSum", b.Mul(pooled, pooled), [1], keepdims=True)
     first = b.Div(pooled, b.Sqrt(b.Max(square, _LEAST_SQUARE)))
     interface.add_nodes(b)

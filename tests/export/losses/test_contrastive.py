@@ -6,8 +6,8 @@ from torch import nn
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.torch import export_module
+from tests.support import heads
 from tests.support.encoders import Encoder, exported, masked_mean, tokens
-from tests.support.heads import normal
 from tests.support.sessions import run_model
 from tests.support.training import assert_gradients_match, classifier, forward_of, labelled, names
 
@@ -80,7 +80,7 @@ class Quirky(nn.Linear):
 
 def test_both_sides_are_scored_as_the_module_computes_in_eval():
     torch.manual_seed(0)
-    net, data = Quirky(3, 3), {"x": normal(5, 3), "paired_x": normal(6, 3)[1:]}
+    net, data = Quirky(3, 3), {"x": heads.normal(5, 3), "paired_x": heads.normal(6, 3)[1:]}
     trainer = pg.Trainer(pg.export_training_graph(export_module(net, torch.zeros(2, 3)), "contrastive"))
     assert trainer.evaluate(data).loss == pytest.approx(torch_loss(net.eval(), data).item(), rel=1e-5)
     np.testing.assert_allclose(*trainer.predict(data).values(), net(torch.tensor(data["x"])).detach(), 1e-5)
@@ -94,5 +94,7 @@ def test_what_would_lose_the_negatives_is_refused(step):
         pg.Trainer(step).fit(pairs(4), batch_size=1)
     with pytest.raises(pg.PoolGradError, match="numbers of samples differ"):
         pg.Trainer(step).step(tokens(3) | tokens(4, prefix="paired_"))
+    with pytest.raises(pg.PoolGradError, match="fixed at 1"), pytest.warns(match="a sample at a time"):
+        pg.export_training_graph(heads.net("y = Softmax<axis = 0>(z)", x="1, 3"), "contrastive")
     with pytest.raises(pg.PoolGradError, match="list of losses"):
         pg.export_training_graph(forward_of(classifier()), ["contrastive"])
