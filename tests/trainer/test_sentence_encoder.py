@@ -100,3 +100,29 @@ def test_a_gradient_through_all_layers_matches_pytorch(form, source, tmp_path):
     error = np.linalg.norm(got[f"{name}_grad"] - weight.grad.numpy()) / weight.grad.norm().item()
     print(f"\n{form}: the gradient differs by {error:.1e}")
     assert error < 1e-4
+
+
+@pytest.mark.parametrize(("loss", "classes"), [("cross-entropy", 2), ("mse", 1), ("contrastive", None)])
+def test_it_learns_from_its_pooled_tokens(loss, classes):
+    model, other = downloaded("model"), {name: x[::-1, :9].copy() for name, x in TOKENS.items()}
+
+    def pooled(tokens):
+        mask = tokens["attention_mask"][..., None]
+        return torch.tensor((run_model(model, tokens)["last_hidden_state"] * mask).sum(1) / mask.sum(1))
+
+    step = pg.export_training_graph(model, loss, "adamw", classes=classes, learning_rate=1e-4)
+    trainer, functional, answers = pg.Trainer(step, threads=1), torch.nn.functional, np.arange(4) % 2
+    if classes is None:
+        batch = TOKENS | {f"paired_{name}": x for name, x in other.items()}
+        cosines = functional.cosine_similarity(pooled(TOKENS)[:, None], pooled(other), dim=2)
+        expected = functional.cross_entropy(20 * cosines, torch.arange(4))
+    else:
+        batch, state = TOKENS | {"target" if loss == "mse" else "labels": answers}, trainer.state()
+        y = pooled(TOKENS) @ np.float64(state["classifier.weight"].T) + state["classifier.bias"]
+        wanted = torch.tensor(answers)
+        expected = (
+            (y[:, 0] - wanted).square().mean() if loss == "mse" else functional.cross_entropy(y, wanted)
+        )
+    losses = [trainer.step(batch) for _ in range(8)]
+    assert losses[0] == pytest.approx(expected.item(), rel=1e-4)
+    assert losses[-1] < losses[0] / 2
