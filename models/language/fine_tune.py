@@ -24,10 +24,7 @@ EXPORT = "export {base}/model.onnx --loss next-token --lora *_proj* -o step.onnx
 TRAIN = (
     "train step.onnx --data {facts} --tokenizer {base} --epochs 20 -o trained.onnx --inference-output tuned/"
 )
-SWITCHABLE = (
-    "train trained.onnx --data {facts} --tokenizer {base} --epochs 0 -o trained.onnx "
-    "--inference-output plain/ --no-merge --adapter-output facts.onnx_adapter"
-)
+SWITCHABLE = "export trained.onnx --inference --tokenizer {base} -o plain/ --no-merge --adapter-output facts.onnx_adapter"
 LONGEST_ANSWER = 24
 
 

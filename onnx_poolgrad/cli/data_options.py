@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
+from onnx_poolgrad.cli.folders import is_folder
 from onnx_poolgrad.data.sources import locate, options_of
 from onnx_poolgrad.data.stored import StoredData
 from onnx_poolgrad.errors import UsageError
@@ -24,7 +25,8 @@ def open_data(options: argparse.Namespace, paths: Mapping[str, str], outputs: li
     given = {name: x for name in flags if (x := getattr(options, name, None)) is not None}
     keywords = {_KEYWORDS.get(name, name): value for name, value in given.items()}
     sources = [locate(path, **keywords) for path in paths.values()]
-    for name in given:
+    fills_folder = is_folder(getattr(options, "inference_output", None))
+    for name in (name for name in given if not (name == "tokenizer" and fills_folder)):
         if not any(_KEYWORDS.get(name, name) in options_of(type(source)) for source in sources):
             *first, last = (f"--{x}".replace("_", "-") for x in _FLAGS[flags[name]] if hasattr(options, x))
             raise UsageError(f"{', '.join(first)} and {last} are for {flags[name]}, not for {options.data}")

@@ -78,6 +78,10 @@ def _export(parser: ArgumentParser) -> None:
     flag("--inference", "go the other way: from a step graph to its forward model, with the trained weights")
     _add_target(flag)
 
+    flag = _section(parser, "with --inference")
+    flag("--tokenizer PATH", "OUT is then a folder, which gets the files beside this tokenizer.json")
+    _add_adapters(flag)
+
     flag = _section(parser, "loss")
     flag("--loss", "default: cross-entropy; repeat it for several", choices=LOSSES, action="append")
     flag("--prediction NAME", "the tensor that each loss judges (default: the first output)", action="append")
@@ -137,7 +141,8 @@ def _train(parser: ArgumentParser) -> None:
     flag("--crop X", "take random windows with at least this share of the area")
 
     flag = _section(parser, "more outputs")
-    flag("--inference-output FILE", "the plain trained model")
+    flag("--inference-output FILE", "the plain trained model; a FOLDER/ also gets the files of --tokenizer")
+    _add_adapters(flag)
     flag("--keep-best FILE", "the plain model with the least held-out loss")
     flag("--save-every N", "write OUT every N batches; after a kill, the same command goes on from there")
     flag("--overwrite", "discard another run's training that the outputs hold")
@@ -171,6 +176,11 @@ def _predict(parser: ArgumentParser) -> None:
     flag("--loss", "tells what its result means", choices=LOSSES)
     flag("--prediction NAME", "the output to write")
     flag("--class-axis N", "its axis of classes (default: as the graph shows)")
+
+
+def _add_adapters(flag: Callable[..., None]) -> None:
+    flag("--no-merge", "leave LoRA's adapters out of the plain model, as inputs that an .onnx_adapter fills")
+    flag("--adapter-output PATH", "the adapters: a PEFT folder, or a file that ends in .onnx_adapter")
 
 
 def _add_placement(flag: Callable[..., None]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.arguments import checked_count
 from onnx_poolgrad.cli.data_options import open_data
+from onnx_poolgrad.cli.folders import is_folder
 from onnx_poolgrad.cli.losses import note_losses, read_losses
 from onnx_poolgrad.cli.output import report, say
 from onnx_poolgrad.cli.predict.cells import answer_cells, writing_rows
@@ -28,6 +28,7 @@ from onnx_poolgrad.data.tables.table import Table
 from onnx_poolgrad.data.text.chats import Chats
 from onnx_poolgrad.errors import UnsupportedError, UsageError, warn
 from onnx_poolgrad.export.inference_model import inference_model
+from onnx_poolgrad.export.model_folder import MODEL_FILE
 from onnx_poolgrad.format.interface import LABELS
 from onnx_poolgrad.graph.decoders import decoder_inputs
 from onnx_poolgrad.graph.known_values import Array
@@ -42,7 +43,7 @@ from onnx_poolgrad.trainer.predicting import Predicted, Predictor
 
 def run(options: argparse.Namespace) -> int:
     path = Path(options.model)
-    path = path / "model.onnx" if path.is_dir() else path
+    path = path / MODEL_FILE if path.is_dir() else path
     outputs = list(filter(None, (options.output, options.plot)))
     _check_outputs(options, path)
     (data,) = open_data(options, {"the data": options.data}, outputs)
@@ -66,12 +67,8 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _is_folder(path: str) -> bool:
-    return path.endswith(("/", os.sep)) or Path(path).is_dir()
-
-
 def _check_outputs(options: argparse.Namespace, model: Path) -> None:
-    files = list(filter(None, [options.output * (not _is_folder(options.output)), options.plot]))
+    files = list(filter(None, [options.output * (not is_folder(options.output)), options.plot]))
     if len(set(map(check_writable, files))) < len(files):
         raise UsageError("-o and --plot name the same file")
     for source in (model, *data_files_of(model)):
@@ -129,7 +126,7 @@ def _names_classes(data: StoredData) -> bool:
 def _writing(
     path: str, heads: list[Head], data: StoredData
 ) -> Iterator[Callable[[Predicted, Array | None], None]]:
-    if _is_folder(path):
+    if is_folder(path):
         with writing_masks(Path(path), heads, data) as add_masks:
             yield lambda batch, _: add_masks(batch)
     else:

@@ -36,6 +36,8 @@ def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitSta
     for flag, value in (("--keep-best", options.keep_best), ("--patience", options.patience)):
         if value is not None and not options.held_out:
             raise UsageError(f"{flag} needs --held-out, which may be a fraction such as 0.1")
+    if options.no_merge and not options.inference_output:
+        raise UsageError("--no-merge is a setting of --inference-output, which is not given")
     if options.save_every is not None and options.save_every < 1:
         raise UsageError(f"--save-every is {options.save_every}, expected at least 1")
     with ranks.failing_together():

@@ -9,6 +9,7 @@ import json
 import os
 from pathlib import Path
 
+from onnx_poolgrad.cli.folders import adapter_files, claimable, model_file
 from onnx_poolgrad.cli.locking import locked
 from onnx_poolgrad.cli.replacing import holds_weights, keeping_earlier, stored_metadata
 from onnx_poolgrad.data.stored import digest_of
@@ -23,15 +24,26 @@ from onnx_poolgrad.trainer.history import History, Unfinished
 _OUTPUTS = {
     "output": "-o",
     "inference_output": "--inference-output",
+    "adapter_output": "--adapter-output",
     "keep_best": "--keep-best",
     "log": "--log",
     "plot": "--plot",
 }
-_NOT_SETTINGS = {*_OUTPUTS, "command", "model", "save_every", "threads", "provider", "overwrite"}
+_NOT_SETTINGS = {*_OUTPUTS, "command", "model", "save_every", "threads", "provider", "overwrite", "no_merge"}
 
 
 def output_paths(options: argparse.Namespace) -> list[str]:
     return [path for name in _OUTPUTS if (path := getattr(options, name))]
+
+
+def output_files(options: argparse.Namespace) -> dict[str, list[str]]:
+    """What each output replaces, by its option. Only a folder has files of other names."""
+    files = {name: [path] for name in _OUTPUTS if (path := getattr(options, name)) is not None}
+    if options.inference_output:
+        files["inference_output"] = [model_file(options.inference_output, options.tokenizer)]
+    if options.adapter_output:
+        files["adapter_output"] = adapter_files(options.adapter_output)
+    return files
 
 
 def claim_outputs(options: argparse.Namespace, claims: contextlib.ExitStack) -> Unfinished:
@@ -39,8 +51,10 @@ def claim_outputs(options: argparse.Namespace, claims: contextlib.ExitStack) -> 
 
     The note has a last epoch only if such a save is there to go on from.
     """
-    _check_outputs(options)
-    for path in output_paths(options):
+    files = output_files(options)
+    claimed = {name: claimable(paths[0], getattr(options, name)) for name, paths in files.items()}
+    _check_outputs(options, claimed)
+    for path in claimed.values():
         claims.enter_context(locked(path))
     for path in filter(None, (options.log, options.plot)):
         if holds_weights(path):
@@ -63,15 +77,14 @@ def claim_outputs(options: argparse.Namespace, claims: contextlib.ExitStack) -> 
     return Unfinished(command)
 
 
-def _check_outputs(options: argparse.Namespace) -> None:
+def _check_outputs(options: argparse.Namespace, claimed: dict[str, str]) -> None:
     flags: dict[Path, str] = {}
-    for name, flag in _OUTPUTS.items():
-        path = getattr(options, name)
-        if path is not None and (other := flags.setdefault(check_writable(path), flag)) != flag:
+    for name, path in claimed.items():
+        if (other := flags.setdefault(check_writable(path), flag := _OUTPUTS[name])) != flag:
             raise UsageError(f"{other} and {flag} name the same file")
     if options.save_every is not None and is_stream(Path(options.output)):
         raise UsageError(f"--save-every replaces {options.output} each time, so it must be a regular file")
-    outputs = output_paths(options)
+    outputs = list(claimed.values())
     refuse_overwriting(outputs[1:], options.model, "the step graph")
     for path in data_files_of(options.model):
         refuse_overwriting(outputs, path, "the step graph's weights")
@@ -82,7 +95,9 @@ def _check_outputs(options: argparse.Namespace) -> None:
 def _command_digest(options: argparse.Namespace) -> str:
     """Of all that decides the result. A flag that was not given does not count, so flags can be added."""
     settings = {k: v for k, v in vars(options).items() if k not in _NOT_SETTINGS and v is not None}
-    settings |= {name: os.path.normpath(settings[name]) for name in settings.keys() & {"data", "held_out"}}
+    settings |= {
+        name: os.path.normpath(settings[name]) for name in settings.keys() & {"data", "held_out", "tokenizer"}
+    }
     if os.path.realpath(as_path(options.model)) != os.path.realpath(options.output):
         settings["model"] = digest_of([Path(options.model)])
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import filecmp
 import json
 import os
 import shutil
@@ -11,8 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from onnx_poolgrad.cli.folders import adapter_files, is_folder
 from onnx_poolgrad.cli.replacing import holds_weights, keeping_earlier
 from onnx_poolgrad.cli.train.best import BestFile, holds_net, is_beaten
+from onnx_poolgrad.cli.train.claims import output_files
 from onnx_poolgrad.cli.train.data import TrainingData
 from onnx_poolgrad.errors import FileError
 from onnx_poolgrad.io.models import load_model
@@ -43,19 +46,29 @@ class Outputs:
         options, history, earlier = self._options, self.history, []
         with self._ranks.failing_together():
             if self._ranks.rank == 0 and (options.inference_output or options.keep_best):
-                start = load_model(
-                    self._trainer.inference_model()
-                )  # A refusal must come before the training.
-                if options.inference_output and not holds_net(options.inference_output, start):
-                    earlier.append(options.inference_output)
+                # A refusal must come before the training.
+                start = load_model(self._trainer.inference_model(merge=not options.no_merge))
+                files = output_files(options).get("inference_output", [])
+                earlier += [file for file in files if not holds_net(file, start)]
                 del start
                 if options.keep_best:
                     self._best_file = BestFile(options, self._trainer, data)
                     score = self._best_file.present_score(history.best)
                     history.best = score or Best()
                     earlier += [] if score else [options.keep_best]
-            for path in filter(holds_weights, [] if options.overwrite else earlier):
+            earlier = list(filter(holds_weights, earlier))
+            if self._ranks.rank == 0 and options.adapter_output:
+                earlier += self._other_adapter(options.adapter_output)
+            for path in [] if options.overwrite else earlier:
                 claims.enter_context(keeping_earlier(path))
+
+    def _other_adapter(self, path: str) -> list[str]:
+        """The files there, unless they hold the adapter that this run starts from."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._trainer.save_adapter(start := str(Path(folder, "start" + Path(path).suffix)))
+            pairs = zip(adapter_files(path), adapter_files(start), strict=True)
+            same = {old: filecmp.cmp(old, own, shallow=False) for old, own in pairs if Path(old).is_file()}
+        return [] if all(same.values()) else list(same)
 
     def after_epoch(self, held_out: Scores | None) -> None:
         history, line = self.history, self.history.end_epoch(held_out)
@@ -85,8 +98,11 @@ class Outputs:
         except FileError as fault:
             raise FileError(f"{fault}. {self._rescue()}") from fault
         try:
-            if options.inference_output:
-                self._trainer.save(options.inference_output, inference=True)
+            if path := options.inference_output:
+                tokenizer = options.tokenizer if is_folder(path) else None
+                self._trainer.save(path, inference=True, merge=not options.no_merge, tokenizer=tokenizer)
+            if options.adapter_output:
+                self._trainer.save_adapter(options.adapter_output)
             self._log([])
             self._draw()
         except FileError as fault:
