@@ -24,7 +24,10 @@ EXPORT = "export {base}/model.onnx --loss next-token --lora *_proj* -o step.onnx
 TRAIN = (
     "train step.onnx --data {facts} --tokenizer {base} --epochs 20 -o trained.onnx --inference-output tuned/"
 )
-SWITCHABLE = "export trained.onnx --inference --tokenizer {base} -o plain/ --no-merge --adapter-output facts.onnx_adapter"
+SWITCHABLE = (
+    "export trained.onnx --inference --tokenizer {base} -o plain/ "
+    "--no-merge --adapter-output facts.onnx_adapter"
+)
 LONGEST_ANSWER = 24
 
 

@@ -72,7 +72,8 @@ def _ship(options: argparse.Namespace) -> int:
 def _summarize(model: ir.Model) -> None:
     roles = Roles(model.graph)
     for value in model.graph.inputs:
-        if value.name in roles.data:
+        if value.name in (*roles.data, *roles.optional):
+            verb = "takes" if value.name in roles.data else "may take"
             dtype = "" if value.dtype is None else value.dtype.numpy()
-            say(f"  {'takes':<11}{value.name}: {dtype} {shape_text(fact_of(value).dims)}")
+            say(f"  {verb:<11}{value.name}: {dtype} {shape_text(fact_of(value).dims)}")
     show_weights(list_step(model))

@@ -39,7 +39,7 @@ class DataFormat:
     ) -> None:
         """To predict, `inputs` are the net's alone, and `whole` names all that a batch for training has.
 
-        Then data may have labels, targets and what is `ignored`, too.
+        Data may then have labels and targets too. It may always have what is `ignored`.
         """
         self.objective, self.whole, self._ignored = objective, whole, ignored
         self._all_types = {name_of(value): dtype_of(value).numpy() for value in inputs}
@@ -180,10 +180,8 @@ class DataFormat:
         )
 
     def _unknown(self, data: Data) -> set[str]:
-        unknown = data.keys() - self._all_types.keys() - idle_inputs(self.objective.model, data)
-        if self.whole is None:
-            return unknown
-        return {name for name in unknown if name not in self._ignored and not is_answer(str(name))}
+        unknown = data.keys() - {*self._all_types, *self._ignored} - idle_inputs(self.objective.model, data)
+        return unknown if self.whole is None else {name for name in unknown if not is_answer(str(name))}
 
     def _leave_out(self, data: Data) -> None:
         """Other arrays are harmless, unless the graph would go on with a default in their place."""

@@ -135,3 +135,21 @@ def test_a_launcher_without_mpi4py_is_refused(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert train("") == 2
     assert "onnx-poolgrad[mpi]" in capsys.readouterr().err
+
+
+def test_patience_an_average_and_balanced_classes_are_as_from_python(capsys):
+    onnx.save(forward_of(classifier()), "forward.onnx")
+    assert main(["export", "forward.onnx", "--class-weights", "balanced", "-o", "step.onnx"]) == 0
+    flags = "--held-out 0.3 --patience 2 --ema 0.5 --lr 0.3 --epochs 50 --keep-best best.onnx"
+    assert train(flags) == 0
+    out = capsys.readouterr().out
+    step = pg.export_training_graph("forward.onnx", class_weights="balanced")
+    trainer = pg.Trainer(step, learning_rate=0.3, ema=0.5, threads=1)
+    expected = trainer.fit("data.npz", 50, held_out=0.3, patience=2)
+    assert losses(out) == pytest.approx(expected, rel=1e-3)
+    assert len(expected) < 50
+    assert "Stopped early" in out
+    # The file is scored anew by its own weights, and one epoch with no rate cannot beat it.
+    least = min(scores.loss for scores in trainer.held_out_scores)
+    assert train("--held-out 0.3 --ema 0.5 --lr 0 --keep-best best.onnx -o other.onnx") == 0
+    assert f"since no epoch did better, held-out loss {least:.4g}" in capsys.readouterr().out

@@ -3,14 +3,15 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 import transformers
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.data.sources import open_source
 from onnx_poolgrad.data.text import records
-from onnx_poolgrad.data.text.chats import Chats
 from tests.support.chats import TEMPLATES, chat, language_model, template_of, write_lines, write_tokenizer
+from tests.support.mpi import run_on_two_ranks
 
 SYSTEM = chat("Be brief.", roles=["system"])
 CHATS = [
@@ -37,6 +38,10 @@ def folder(tmp_path_factory):
     return write_tokenizer(tmp_path_factory.mktemp("tokenizer"), template_of("chatml"))
 
 
+def table(path, tokenizer, max_length=None, **columns):
+    return pg.Table(path, tokenizer=tokenizer, max_length=max_length, **columns)
+
+
 def rows_of(trainer, data):
     """Each sample's tokens and labels, as a step gets them."""
     samples = open_source(data, trainer._layout, trainer.metadata, None)
@@ -60,7 +65,7 @@ def judge_of(folder):
 def answers_of(trainer, folder, path, **options):
     """Each sample's text, and the text that counts."""
     judge = judge_of(folder)
-    rows = rows_of(trainer, Chats(path, folder, **options))
+    rows = rows_of(trainer, table(path, folder, **options))
     return [(judge.decode(tokens), judge.decode([x for x in labels if x >= 0])) for tokens, labels in rows]
 
 
@@ -71,7 +76,7 @@ def test_tokens_and_mask_are_those_of_transformers(trainer, tmp_path, family, is
     chats = CHATS[:-1] if family == "closing" else CHATS  # Its marks count an end that follows a question.
     path = write_lines(tmp_path / "chats.jsonl", [{"messages": messages} for messages in chats])
     expected = [judged(judge, messages, template_of(family, True)) for messages in chats]
-    assert rows_of(trainer, Chats(path, tmp_path)) == expected
+    assert rows_of(trainer, table(path, tmp_path)) == expected
 
 
 def test_tools_and_their_calls(trainer, folder, tmp_path):
@@ -84,9 +89,9 @@ def test_tools_and_their_calls(trainer, folder, tmp_path):
     messages = [*chat("Sky?"), call, *chat("blue", "It is blue.", roles=["tool", "assistant"])]
     path = write_lines(tmp_path / "chats.jsonl", [{"messages": messages, "tools": tools}])
     expected = judged(judge_of(folder), messages, template_of("chatml", True), tools=tools)
-    assert rows_of(trainer, Chats(path, folder)) == [expected]
+    assert rows_of(trainer, table(path, folder)) == [expected]
     with pytest.raises(pg.PoolGradError, match=r"line 1: the chat template leaves out the tool calls"):
-        rows_of(trainer, Chats(path, write_tokenizer(tmp_path, template_of("headers"))))
+        rows_of(trainer, table(path, write_tokenizer(tmp_path, template_of("headers"))))
 
 
 @pytest.mark.parametrize("place", ["config", "named", "json"])
@@ -97,7 +102,7 @@ def test_a_template_is_found_wherever_transformers_keeps_it(trainer, folder, tmp
     if place == "json":
         (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     path = write_lines(tmp_path / "chats.jsonl", [GOOD])
-    assert rows_of(trainer, Chats(path, tmp_path / "tokenizer.json")) == rows_of(trainer, Chats(path, folder))
+    assert rows_of(trainer, table(path, tmp_path / "tokenizer.json")) == rows_of(trainer, table(path, folder))
 
 
 @pytest.mark.parametrize("is_marked", [False, True])
@@ -124,7 +129,7 @@ def test_only_the_completion_counts(trainer, tmp_path, is_marked):
 def test_answers_that_open_a_chat_or_follow_each_other(trainer, folder, tmp_path):
     messages = chat("Hello", "Sky?", "blue", "or grey", roles=["assistant", "user", "assistant", "assistant"])
     path = write_lines(tmp_path / "chats.jsonl", [{"messages": messages}])
-    assert rows_of(trainer, Chats(path, folder)) == [
+    assert rows_of(trainer, table(path, folder)) == [
         judged(judge_of(folder), messages, template_of("chatml", True))
     ]
 
@@ -138,8 +143,8 @@ def test_without_a_template_texts_get_one_start_and_one_end(trainer, tmp_path):
 
 def test_columns_of_other_names(trainer, folder, tmp_path):
     path = write_lines(tmp_path / "rows.jsonl", [{"Question": "Sky?", "answer": "blue"}])
-    expected = rows_of(trainer, Chats(write_lines(tmp_path / "chats.jsonl", [GOOD]), folder))
-    assert rows_of(trainer, Chats(path, folder, text=["question"], label=["answer"])) == expected
+    expected = rows_of(trainer, table(write_lines(tmp_path / "chats.jsonl", [GOOD]), folder))
+    assert rows_of(trainer, table(path, folder, text=["question"], label=["answer"])) == expected
 
 
 def test_a_file_as_windows_saves_it(trainer, folder, tmp_path):
@@ -149,7 +154,7 @@ def test_a_file_as_windows_saves_it(trainer, folder, tmp_path):
         '"role": "user"', '"Role": "User"'
     )
     (tmp_path / "saved.jsonl").write_text(text.rstrip(), "utf-8", newline="\r\n")
-    assert rows_of(trainer, Chats(tmp_path / "saved.jsonl", folder)) == rows_of(trainer, Chats(clean, folder))
+    assert rows_of(trainer, table(tmp_path / "saved.jsonl", folder)) == rows_of(trainer, table(clean, folder))
 
 
 @pytest.mark.parametrize(
@@ -180,7 +185,7 @@ def test_a_bad_line_is_named_before_training(trainer, tmp_path, monkeypatch, lin
         path.read_bytes() + b"\n" + (line if isinstance(line, bytes) else json.dumps(line).encode())
     )
     with pytest.raises(pg.PoolGradError, match=f"line 3: .*{cause}"):
-        trainer.fit(Chats(path, write_tokenizer(tmp_path, template_of("turns"))), on_step=pytest.fail)
+        trainer.fit(table(path, write_tokenizer(tmp_path, template_of("turns"))), on_step=pytest.fail)
 
 
 @pytest.mark.parametrize(
@@ -195,35 +200,35 @@ def test_a_bad_line_is_named_before_training(trainer, tmp_path, monkeypatch, lin
 )
 def test_a_template_that_cannot_serve_is_refused(trainer, tmp_path, template, cause):
     with pytest.raises(pg.PoolGradError, match=cause):
-        trainer.fit(Chats(write_lines(tmp_path / "chats.jsonl", [GOOD]), write_tokenizer(tmp_path, template)))
+        trainer.fit(table(write_lines(tmp_path / "chats.jsonl", [GOOD]), write_tokenizer(tmp_path, template)))
 
 
 def test_another_models_tokenizer_is_refused(folder, tmp_path):
     trainer = pg.Trainer(pg.export_training_graph(language_model(vocabulary=50), "next-token"), threads=1)
     with pytest.raises(pg.PoolGradError, match="another model's tokenizer"):
-        trainer.fit(Chats(write_lines(tmp_path / "chats.jsonl", [GOOD]), folder))
+        trainer.fit(table(write_lines(tmp_path / "chats.jsonl", [GOOD]), folder))
 
 
 def test_what_is_cut_is_counted(trainer, folder, tmp_path):
     chats = [CHATS[0], chat("Sky?", "blue " * 20), chat("Sky?" * 20, "blue")]
     path = write_lines(tmp_path / "chats.jsonl", [{"messages": messages} for messages in chats])
-    whole = rows_of(trainer, Chats(path, folder))
+    whole = rows_of(trainer, table(path, folder))
     with pytest.warns(pg.PoolGradWarning) as caught:
-        assert rows_of(trainer, Chats(path, folder, 20)) == [(x[:20], y[:20]) for x, y in whole[:2]]
+        assert rows_of(trainer, table(path, folder, 20)) == [(x[:20], y[:20]) for x, y in whole[:2]]
     cut, left_out = (str(warning.message) for warning in caught)
     assert cut.startswith("2 of 3 samples")
     assert f"lose {sum(len(x) - 20 for x, _ in whole[1:])} in all, first in line 2" in cut
     assert left_out.startswith("1 of 3 samples")
     assert left_out.endswith("line 3")
     with pytest.raises(pg.PoolGradError, match="no sample with an answer within its first 3 tokens"):
-        trainer.fit(Chats(path, folder, 3))
+        trainer.fit(table(path, folder, 3))
 
 
 @pytest.fixture(scope="module")
 def varied(folder):
     lengths = np.random.default_rng(0).integers(1, 100, 83)
     lines = [{"prompt": f"{number}?", "completion": "x" * length} for number, length in enumerate(lengths)]
-    return Chats(write_lines(folder / "varied.jsonl", lines), folder)
+    return table(write_lines(folder / "varied.jsonl", lines), folder)
 
 
 def test_batches_hold_like_lengths_in_a_new_order_each_epoch(step, varied, monkeypatch):
@@ -261,6 +266,18 @@ def test_padding_changes_no_score(trainer, varied, shape):
 
 def test_a_question_stays_on_its_side_of_a_split(trainer, folder, tmp_path):
     lines = [{"prompt": f"{number}?", "completion": answer} for number in range(30) for answer in "ab"]
-    sides = pg.hold_out(Chats(write_lines(tmp_path / "chats.jsonl", lines), folder), 0.3)
+    sides = pg.hold_out(table(write_lines(tmp_path / "chats.jsonl", lines), folder), 0.3)
     first, second = ({tuple(tokens[:-3]) for tokens, _ in rows_of(trainer, side)} for side in sides)
     assert len(first) + len(second) == len(first | second) == 30
+
+
+def test_two_ranks_train_as_one(step, varied, folder, tmp_path):
+    onnx.save(step, tmp_path / "step.onnx")
+    script = f"""
+        trainer = pg.Trainer("step.onnx", communicator=world, threads=1)
+        losses = trainer.fit(pg.Table({str(varied.path)!r}, tokenizer={str(folder)!r}), 2, batch_size=41)
+        np.save(f"losses{{world.rank}}.npy", losses)
+    """
+    run_on_two_ranks(tmp_path, script)  # The last batch has one sample, so a rank has none.
+    expected = pg.Trainer(step, threads=1).fit(varied, 2, batch_size=41)
+    np.testing.assert_allclose(np.load(tmp_path / "losses1.npy"), expected, rtol=1e-5)

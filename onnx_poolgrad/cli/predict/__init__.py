@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.arguments import checked_count
+from onnx_poolgrad.autodiff.linear_models import expand_linear_models
 from onnx_poolgrad.cli.data_options import open_data
 from onnx_poolgrad.cli.folders import is_folder
 from onnx_poolgrad.cli.losses import note_losses, read_losses
@@ -22,14 +23,12 @@ from onnx_poolgrad.cli.predict.masks import writing_masks
 from onnx_poolgrad.cli.predict.scores import Scorer, as_truth
 from onnx_poolgrad.cli.replacing import holds_weights
 from onnx_poolgrad.data.batches import non_finite
-from onnx_poolgrad.data.images.folder import ImageFolder
 from onnx_poolgrad.data.stored import StoredArrays, StoredData
 from onnx_poolgrad.data.tables.table import Table
 from onnx_poolgrad.data.text.chats import Chats
 from onnx_poolgrad.errors import UnsupportedError, UsageError, warn
 from onnx_poolgrad.export.inference_model import inference_model
 from onnx_poolgrad.export.model_folder import MODEL_FILE
-from onnx_poolgrad.format.interface import LABELS
 from onnx_poolgrad.graph.decoders import decoder_inputs
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY
@@ -54,6 +53,7 @@ def run(options: argparse.Namespace) -> int:
         note_losses(model.metadata_props)
         model = inference_model(model)
     prepare(model)
+    expand_linear_models(model)
     if isinstance(data, Table) and _is_language_model(model, options):
         if options.plot:
             raise UsageError("--plot draws a classifier's confusion matrix, and this is a language model")
@@ -86,7 +86,7 @@ def _is_language_model(model: ir.Model, options: argparse.Namespace) -> bool:
 
 
 def _predict(model: ir.Model, data: StoredData, options: argparse.Namespace, placement: Placement) -> None:
-    heads = settle_heads(model, options, _names_classes(data))
+    heads = settle_heads(model, options, data)
     head, scorer = heads[0], Scorer(heads[0])
     if options.plot and (len(heads) > 1 or head.loss != CHOICE):
         raise UsageError("--plot draws a confusion matrix, which needs a model that chooses one class")
@@ -114,12 +114,6 @@ def _predict(model: ir.Model, data: StoredData, options: argparse.Namespace, pla
         report(
             "note", "these are the model's own numbers; for a classifier's classes, add --loss cross-entropy"
         )
-
-
-def _names_classes(data: StoredData) -> bool:
-    if isinstance(data, StoredArrays):
-        return LABELS in data.arrays
-    return isinstance(data, ImageFolder) and any(data.files)
 
 
 @contextlib.contextmanager

@@ -66,6 +66,8 @@ class _Decoder:
         if inputs is None or inputs.others or is_float(inputs.tokens):
             raise UnsupportedError("the model needs more than tokens, so it cannot answer a text alone")
         self._model, self._inputs = model, inputs
+        for node in model.graph.all_nodes():  # This setting needs a cache that does not grow.
+            node.attributes.pop("sliding_window_cache", None)
         size = dims_of(inputs.tokens)[1]
         self.length = size if isinstance(size, int) else None
         outputs = list(map(name_of, model.graph.outputs))

@@ -10,16 +10,20 @@ import onnx_ir as ir
 
 from onnx_poolgrad.cli.losses import NUMBERS, read_losses
 from onnx_poolgrad.data.classes import CLASS_NAMES_KEY, recorded_names
+from onnx_poolgrad.data.images.folder import ImageFolder
+from onnx_poolgrad.data.stored import StoredArrays, StoredData
 from onnx_poolgrad.data.tables.columns import Columns
-from onnx_poolgrad.errors import UsageError, some_names
+from onnx_poolgrad.errors import UnsupportedError, UsageError, some_names
 from onnx_poolgrad.export.losses.axes import batch_axis, class_axis, label_axis
 from onnx_poolgrad.export.losses.class_labels import Label, find_class_labels
 from onnx_poolgrad.export.losses.embeddings import feature_axis, mean_pooled, preferred_embedding
 from onnx_poolgrad.export.losses.predictions import scores_in
 from onnx_poolgrad.export.losses.squashing import find_squashing
-from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.format.interface import LABELS, Interface, name_of
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import dims_of, is_float
+from onnx_poolgrad.graph.nodes import describe
+from onnx_poolgrad.io.arrays import outline_of
 
 CHOICE, YES_OR_NO = "cross-entropy", "bce"
 
@@ -42,8 +46,11 @@ class Head:
         return self.names[place] if 0 <= place < len(self.names) else str(place)
 
 
-def settle_heads(model: ir.Model, options: argparse.Namespace, has_classes: bool) -> list[Head]:
-    """Makes them the only outputs of an inferred model. `has_classes` tells that the data names some."""
+def settle_heads(model: ir.Model, options: argparse.Namespace, data: StoredData) -> list[Head]:
+    """Makes them the only outputs of an inferred model."""
+    for node in model.graph:
+        if node.op_type in ("SVMClassifier", "TreeEnsembleClassifier"):
+            raise UnsupportedError(f"predict takes nets and linear models, not {describe(node)}")
     outputs = {name_of(y): scores for y in model.graph.outputs if (scores := scores_in(y)) is not None}
     if not outputs or options.prediction not in (None, *outputs):
         raise UsageError(f"--prediction must be among the model's float outputs: {some_names(list(outputs))}")
@@ -56,7 +63,7 @@ def settle_heads(model: ir.Model, options: argparse.Namespace, has_classes: bool
         output = outputs[name]
         is_other = bool(recorded) and name not in recorded
         known = options.loss or recorded.get(name) or (NUMBERS if is_other else None)
-        loss = known or _shown_loss(model, output, columns, has_classes)
+        loss = known or _shown_loss(model, output, columns, data)
         result, loss, own = _result(b, model.graph, output, loss, options.class_axis)
         classes = list(map(str, own or ())) or recorded_names(metadata)
         title, titles = name, classes if loss != NUMBERS else [] if is_other else columns.label
@@ -81,7 +88,7 @@ def _likeliest(outputs: dict[str, ir.Value]) -> str:
     return scores[0] if scores else next(name for name, y in outputs.items() if y is embedding)
 
 
-def _shown_loss(model: ir.Model, output: ir.Value, columns: Columns, has_classes: bool) -> str:
+def _shown_loss(model: ir.Model, output: ir.Value, columns: Columns, data: StoredData) -> str:
     """For a model that does not record its loss."""
     squashing, sizes = find_squashing(output), dims_of(output)[1:]
     is_single = all(size == 1 for size in sizes) or (len(sizes) == 3 and 1 in (sizes[0], sizes[2]))
@@ -89,8 +96,13 @@ def _shown_loss(model: ir.Model, output: ir.Value, columns: Columns, has_classes
         return YES_OR_NO if columns.task == "labels" else NUMBERS
     if squashing and squashing.is_softmax:
         return CHOICE
-    if recorded_names(model.metadata_props) or (has_classes and not is_single):
+    if isinstance(data, ImageFolder) and list(sizes) == [len(data.files)] and not is_single:
+        model.metadata_props.setdefault(CLASS_NAMES_KEY, json.dumps(sorted(data.files)))
+    if recorded_names(model.metadata_props):
         return YES_OR_NO if is_single else CHOICE
+    if isinstance(data, StoredArrays) and LABELS in data.arrays and not is_single:
+        labels = outline_of(data.arrays, LABELS)
+        return CHOICE if labels.dtype.kind != "f" and labels.ndim == len(sizes) else NUMBERS
     return NUMBERS
 
 

@@ -16,7 +16,7 @@ from onnx_poolgrad.data.images.folder import ImageFolder
 from onnx_poolgrad.data.stored import StoredData
 from onnx_poolgrad.errors import DataError, UsageError
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.io.safe_writing import write_errors
+from onnx_poolgrad.io.safe_writing import check_folder_writable, write_errors
 from onnx_poolgrad.trainer.predicting import Predicted
 
 _MAKER = "onnx-poolgrad predict"
@@ -30,11 +30,10 @@ def writing_masks(folder: Path, heads: list[Head], data: StoredData) -> Iterator
     no_masks = UsageError(f"{refusal}: only a segmentation net on images gives masks; name a CSV file")
     if not isinstance(data, ImageFolder) or len(heads) > 1 or heads[0].loss != CHOICE:
         raise no_masks
-    if target.exists() and not target.is_dir():
-        raise UsageError(f"{refusal}: it is a file")
     if target == data.path.resolve() or data.would_read(target / "mask.png"):
         raise UsageError(f"{refusal}: the masks would be taken for part of the data")
-    with write_errors(folder), tempfile.TemporaryDirectory(".tmp", ".masks.", target.parent) as temporary:
+    near = target if check_folder_writable(folder).exists() else target.parent
+    with write_errors(folder), tempfile.TemporaryDirectory(".tmp", ".masks.", near) as temporary:
         (made := Path(temporary, "masks")).mkdir()
 
         def add(batch: Predicted) -> None:
