@@ -86,8 +86,8 @@ def _check_outputs(options: argparse.Namespace, claimed: dict[str, str]) -> None
         raise UsageError(f"--save-every replaces {options.output} each time, so it must be a regular file")
     outputs = list(claimed.values())
     refuse_overwriting(outputs[1:], options.model, "the step graph")
-    for path in data_files_of(options.model):
-        refuse_overwriting(outputs, path, "the step graph's weights")
+    for file in data_files_of(options.model):
+        refuse_overwriting(outputs, file, "the step graph's weights")
     if options.plot:
         plotting.check_drawable(options.plot)
 
