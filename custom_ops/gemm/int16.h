@@ -59,7 +59,7 @@ struct Int16Block {
   Quantised a, b;
   Rows<float> c;
   Rows<const float> addend;
-  Prefetch upcoming[2];
+  Prefetch upcoming[3];
 };
 
 struct Int16Routines {

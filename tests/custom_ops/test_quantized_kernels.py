@@ -36,14 +36,14 @@ def stored(w, scales, zeros=ABSENT, codes=ABSENT):
     return {"W": w, "scales": scales, "zeros": zeros, "codes": codes}
 
 
-def packed(bits, block, zeros=None):
-    blocks = -(-COLUMNS // block)
-    feeds = {"w": levels(ROWS, blocks, block * bits // 8), "s": normal(1, ROWS * blocks)}
+def packed(bits, block, zeros=None, rows=ROWS, columns=COLUMNS):
+    blocks = -(-columns // block)
+    feeds = {"w": levels(rows, blocks, block * bits // 8), "s": normal(1, rows * blocks)}
     if zeros:
-        feeds["z"] = levels(ROWS * -(-blocks * bits // 8)) if zeros == "packed" else normal(2, ROWS * blocks)
-    sizes = {"K": COLUMNS, "N": ROWS, "bits": bits, "block_size": block}
-    w = stock("MatMulNBits", {"x": np.eye(COLUMNS, dtype="f"), **feeds}, "com.microsoft", **sizes).T
-    return w, stored(*feeds.values()), {"bits": bits, "columns": COLUMNS, "block_columns": block}
+        feeds["z"] = levels(rows * -(-blocks * bits // 8)) if zeros == "packed" else normal(2, rows * blocks)
+    sizes = {"K": columns, "N": rows, "bits": bits, "block_size": block}
+    w = stock("MatMulNBits", {"x": np.eye(columns, dtype="f"), **feeds}, "com.microsoft", **sizes).T
+    return w, stored(*feeds.values()), {"bits": bits, "columns": columns, "block_columns": block}
 
 
 def linear(dtype, shape, block_rows, block_columns, **attributes):
@@ -114,6 +114,25 @@ def test_product(name, transposed, monkeypatch):
     monkeypatch.setenv("ONNX_POOLGRAD_INT16", "always")
     for (y,) in on_each_isa("QuantizedProduct", feeds, ["Y"], **settings, precision="mixed"):
         assert_near(y, expected, 1e-3)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize(
+    "layout", [(4, 32), (4, 16, "packed"), (4, 256, "float"), (8, 64, "packed")], ids=str
+)
+def test_whole_vectors_of_levels_go_straight_to_int16(layout, transposed, monkeypatch):
+    monkeypatch.setenv("ONNX_POOLGRAD_INT16", "always")
+    w, weights, settings = packed(*layout, rows=416, columns=592)
+    w, settings = w.T if transposed else w, settings | {"transposed": transposed, "precision": "mixed"}
+    # Each of these rows lines up with a column of weights, which gives the largest sums.
+    x = np.ascontiguousarray(w.T[:40])
+    for size in (1, 1e-22, 1e22):
+        feeds = product_feeds(x, ABSENT, weights | {"scales": weights["scales"] * np.float32(size)})
+        for (y,) in on_each_isa("QuantizedProduct", feeds, ["Y"], **settings):
+            assert_near(y, np.float64(x) @ w * size, 5e-4)
+    feeds["scales"][0] = np.nan
+    for (y,) in on_each_isa("QuantizedProduct", feeds, ["Y"], **settings):
+        assert np.isnan(y[:, 0]).all()
 
 
 @pytest.mark.parametrize(

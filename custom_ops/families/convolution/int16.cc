@@ -12,6 +12,33 @@ Operand matrix(const float* data, int64_t line_step, int64_t depth_step) {
   return {{data, ElementType::Float32, depth_step == 1 ? line_step : depth_step, depth_step == 1}};
 }
 
+Operand quantised_weights(const Flow& flow, const Call& call, const Routines& routines) {
+  Operand w = {{nullptr, ElementType::Float32, 0, flow.transposed}};
+  w.gather = [&](Range lines, Range depths, gemm::View<float> to) {
+    routines.dequantise(flow.levels, call, flow.transposed ? lines : depths, flow.transposed ? depths : lines,
+                        to);
+  };
+  w.round = [&](Range lines, Range depths, const gemm::Quantised& to) {
+    return routines.round_levels(flow, call, lines, depths, to);
+  };
+  w.locate = [&](Range lines, Range depths, gemm::Prefetch* two) {
+    const Levels& format = flow.levels;
+    const Range rows = flow.transposed ? lines : depths, columns = flow.transposed ? depths : lines;
+    if (length(rows) <= 0 || length(columns) <= 0) return;
+    const LevelRow first(format, call, rows.begin);
+    // A stretch may begin anywhere in a cache line.
+    const auto stretches = [&](const void* row, int64_t bits, int64_t columns_each, int64_t pitch,
+                               int64_t count) {
+      return gemm::Prefetch{reinterpret_cast<uintptr_t>(row) + columns.begin / columns_each * bits / 8,
+                            length(columns) / columns_each * bits / 8 + kCacheLine, pitch, count};
+    };
+    two[0] = stretches(first.levels, format.bits, 1, format.row_bytes, length(rows));
+    two[1] = stretches(first.scales, 32, format.block_columns, format.scales_in_row * kFloatBytes,
+                       length(rows) / format.block_rows);
+  };
+  return w;
+}
+
 // Weights with several taps are multiplied as a matrix [tap][depth][column], with the taps in the order of
 // the patches. Calls body(strip, its offset in W, its offset in the matrix) for parts that cover them.
 template <class Body>
@@ -67,13 +94,7 @@ Plan* plan_result(const Flow& flow, const std::vector<Patches>& phases, const Tu
       Operand a = matrix(source, flow.depth, 1);
       Operand b = flow.taps > 1 ? matrix(packed.as<float>() + taps_before * flow.depth * pitch, 1, pitch)
                                 : matrix(weights, flow.column_stride, flow.depth_stride);
-      if (flow.levels.bits > 0) {
-        b.source.is_along_lines = flow.transposed;
-        b.gather = [&](Range lines, Range depths, gemm::View<float> to) {
-          routines.dequantise(flow.levels, call, flow.transposed ? lines : depths,
-                              flow.transposed ? depths : lines, to);
-        };
-      }
+      if (flow.levels.bits > 0) b = quantised_weights(flow, call, routines);
       Result c = {call.output<float>(0), flow.columns, flow.addend_of(call, 0, nullptr).data,
                   flow.addend == Addend::Bias};
       if (!patches.is_dense()) {

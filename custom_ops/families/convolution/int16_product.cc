@@ -152,12 +152,13 @@ void Int16Product::quantise(const Side& side, const Operand& operand, Range line
     const Range some = block_from(line, step, lines);
     for (int64_t run = runs.begin; run < runs.end; ++run) {
       const Range depths = depths_of({run, run + 1});
+      const Quantised own = to.from(run - runs.begin, line - lines.begin);
+      if (operand.round && operand.round(some, depths, own)) continue;
       if (operand.gather) operand.gather(some, depths, {gathered.as<float>(), pitch});
       Source source = operand.gather ? Source{gathered.as<float>(), ElementType::Float32, pitch, along}
                                      : part_of(operand.source, line, depths.begin);
       if (source.sums) source.sums += run * side.lines + line;
-      routines_.quantise(source, length(some), length(depths), side.layout,
-                         to.from(run - runs.begin, line - lines.begin));
+      routines_.quantise(source, length(some), length(depths), side.layout, own);
     }
   }
 }
@@ -233,6 +234,7 @@ void Int16Product::run_task(const Job& job, int64_t part, Range rows, Range colu
     if (!a_.is_shared && step.columns.end == columns.end)
       block.upcoming[0] = prefetch_of(job.a, next.rows, depths_of(next.runs));
     if (!b_.is_shared) block.upcoming[1] = prefetch_of(job.b, next.columns, depths_of(next.runs));
+    if (!b_.is_shared && job.b.locate) job.b.locate(next.columns, depths_of(next.runs), block.upcoming + 1);
     routines_.multiply(block);
   };
   for (int64_t row = rows.begin; row < rows.end; row += a_.block) {

@@ -15,6 +15,10 @@ namespace poolgrad::convolution {
 struct Operand {
   gemm::Source source;
   std::function<void(Range lines, Range depths, gemm::View<float> to)> gather = nullptr;
+
+  // Quantised weights may go straight into panels, and name two stretches of memory to prefetch.
+  std::function<bool(Range lines, Range depths, const gemm::Quantised& to)> round = nullptr;
+  std::function<void(Range lines, Range depths, gemm::Prefetch* two)> locate = nullptr;
 };
 
 // Rows lie `pitch` apart, unless `locate` lists their offsets. The addend is a bias, or lies as C does.

@@ -13,7 +13,7 @@ struct Levels {
   int64_t bits;  // 0 if the weights are float32
   bool is_signed, has_codes;
   Zeros zeros;
-  int64_t columns, row_bytes;
+  int64_t rows, columns, row_bytes;
   int64_t block_rows, block_columns;  // that share a scale and a zero
   int64_t scales_in_row, zero_row_bytes;
 };
@@ -24,8 +24,8 @@ class LevelRow {
   POOLGRAD_INLINED LevelRow(const Levels& format, const Call& call, int64_t row)
       : format(format),
         levels(call.input<uint8_t>(1) + row * format.row_bytes),
-        scales(call.input<float>(3) + row / format.block_rows * format.scales_in_row),
-        zeros(call.input<uint8_t>(4) + row / format.block_rows * format.zero_row_bytes),
+        scales(call.input<float>(3) + block_of(format, row) * format.scales_in_row),
+        zeros(call.input<uint8_t>(4) + block_of(format, row) * format.zero_row_bytes),
         codes(call.input<float>(5)) {}
 
   POOLGRAD_INLINED float zero(int64_t block) const {
@@ -49,6 +49,11 @@ class LevelRow {
   const float* codes;
 
  private:
+  // A division for each row would show in the time.
+  POOLGRAD_INLINED static int64_t block_of(const Levels& format, int64_t row) {
+    return format.block_rows == 1 ? row : row / format.block_rows;
+  }
+
   POOLGRAD_INLINED int unpacked(const uint8_t* bytes, int64_t index) const {
     return bytes[index * format.bits >> 3] >> (index * format.bits & 7) & ((1 << format.bits) - 1);
   }

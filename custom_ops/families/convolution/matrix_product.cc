@@ -91,6 +91,7 @@ class QuantizedProduct {
     Levels& format = problem.levels = format_;
     const Shape &w = inputs.shapes[1], &scales = inputs.shapes[3], &zeros = inputs.shapes[4];
     checked_count("W's shape", w);
+    format.rows = w[0];
     format.row_bytes = checked_count("W's shape", Shape(w.begin() + 1, w.end()));
     if (format.row_bytes * 8 < format.columns * format.bits)
       fail("W has shape ", w, ", expected rows of ", format.columns, " levels of ", format.bits, " bits");

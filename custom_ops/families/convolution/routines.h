@@ -68,6 +68,9 @@ struct Routines {
   void (*unpack)(const Strip& strip, const float* packed, float* weights);
   // `columns` begins at a whole vector, and `to` has room for whole vectors.
   void (*dequantise)(const Levels& format, const Call& call, Range rows, Range columns, gemm::View<float> to);
+  // One run of those weights as int16 panels. It may decline, but not on account of the lines.
+  bool (*round_levels)(const Problem& problem, const Call& call, Range lines, Range depths,
+                       const gemm::Quantised& to);
 
   int64_t stencil_rows;
   void (*apply_stencil)(const Stencil& stencil, const float* weights, Rows<float> result,

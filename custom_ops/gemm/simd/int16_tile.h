@@ -127,7 +127,7 @@ void multiply_int16_with(const Int16Block& p) {
     auto &rows = tiles[turn], &next = tiles[turn ^ 1];
     locate(row + kInt16Rows, next);
     for (int64_t column = 0; column < p.columns; column += kInt16Columns) {
-      for (; started < 2 && ahead.is_done(); ++started) {
+      for (; started < 3 && ahead.is_done(); ++started) {
         if (p.upcoming[started].rows > 0) ahead.start(p.upcoming[started]);
       }
       POOLGRAD_UNROLL

@@ -14,9 +14,9 @@ void copy_any_rows(const AnyRows& from, int64_t rows, float* to, int64_t pitch, 
   copy_rows<float>({static_cast<const float*>(from.data), from.at}, rows, to, pitch, pieces);
 }
 
-constexpr Routines kRoutines = {kL,         widest_for,   tile_rows,     multiply,     copy_any_rows,
-                                pack_strip, unpack_strip, dequantise,    kStencilRows, apply_stencil,
-                                correlate,  kFilters,     kInt16Routines};
+constexpr Routines kRoutines = {
+    kL,         widest_for,   tile_rows,    multiply,      copy_any_rows, pack_strip, unpack_strip,
+    dequantise, round_levels, kStencilRows, apply_stencil, correlate,     kFilters,   kInt16Routines};
 
 // Empty sums are left to the general kernel, and few columns to the narrower build that is asked next.
 Plan* plan_with(Planner* planner, const Problem& problem, const Tuning& tuning, int64_t columns) {

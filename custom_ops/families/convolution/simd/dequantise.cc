@@ -1,23 +1,8 @@
 // Turns a block of quantised weights into floats, on its way into a product's panels.
-#include "families/convolution/simd/loops.h"
+#include "families/convolution/simd/levels.h"
 
 namespace poolgrad::convolution::POOLGRAD_ISA {
 namespace {
-
-template <int Bits, bool HighFirst = false>
-POOLGRAD_INLINE Ints<float> load_levels(const uint8_t* row, int64_t column) {
-  const uint8_t* const bytes = row + column / (8 / Bits);
-  if constexpr (Bits == 8) {
-    return load_bytes<int32_t>(bytes);
-  } else {
-    uint32_t words[2] = {};
-    std::memcpy(words, bytes, kL * Bits / 8);
-    const Words bits = (lane_numbers<uint32_t>() ^ (HighFirst ? 1 : 0)) * Bits;
-    return (Ints<float>)((bits < 32 ? splat(words[0]) : splat(words[1])) >> (bits & 31) & ((1 << Bits) - 1));
-  }
-}
-
-POOLGRAD_INLINE Floats real(Ints<float> levels) { return __builtin_convertvector(levels, Floats); }
 
 // value(row, column) gives a vector of levels as floats.
 template <int Bits, class Value>

@@ -36,6 +36,8 @@ POOLGRAD_INLINE void prefetch_ahead(const Stencil& s, int64_t row, int64_t c, Ro
 }
 
 void dequantise(const Levels& format, const Call& call, Range rows, Range columns, gemm::View<float> to);
+bool round_levels(const Problem& problem, const Call& call, Range lines, Range depths,
+                  const gemm::Quantised& to);
 
 extern const Filter kFilters[];
 extern const gemm::Int16Routines kInt16Routines;

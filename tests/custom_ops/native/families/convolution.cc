@@ -148,7 +148,7 @@ void draw_product(Choices& choices, Trial& trial) {
 Shapes draw_levels(Choices& choices, Trial& trial, int zeros_port, int64_t rows, int64_t columns) {
   constexpr int kBits[] = {2, 4, 4, 8}, kBlocks[] = {1, 1, 3, 8, 16, 32, 64, 1 << 20};
   const int bits = trial.op->inputs[1].type == ElementType::Int8 ? 8 : choices.pick(kBits);
-  const int height = choices.pick(kBlocks), width = choices.pick(kBlocks);
+  const int height = choices.one_in(2) ? 1 : choices.pick(kBlocks), width = choices.pick(kBlocks);
   trial.set({"bits", bits});
   trial.set({"columns", static_cast<int>(columns)});
   trial.set({"block_rows", height});
@@ -175,7 +175,8 @@ void fill_levels(const Trial& trial, Tensors& inputs, int scales, Random& random
 }
 
 void draw_quantized_product(Choices& choices, Trial& trial) {
-  const int64_t rows = choices.between(1, 150), columns = choices.between(1, 150);
+  const auto size = [&] { return choices.one_in(3) ? choices.between(1, 150) : 16 * choices.between(1, 9); };
+  const int64_t rows = size(), columns = size();
   const bool transposed = choices.one_in(2);
   trial.set({"transposed", transposed});
   const Shapes w = draw_levels(choices, trial, 4, rows, columns);
