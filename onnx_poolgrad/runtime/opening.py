@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +28,7 @@ from onnx_poolgrad.runtime.library import find_library
 CPU = "CPUExecutionProvider"
 
 _ERRORS_ONLY = 3
+_MANY_NODES = 2000
 _CRASHING = ["FuseFp16InitializerToFp32NodeTransformer"]
 """It ends the process on some float16 nets, such as those whose attention works out its scale."""
 _HAS_EXTENSIONS = "onnx_poolgrad.has_extensions"
@@ -57,8 +60,9 @@ def open_session(
     options: onnxruntime.SessionOptions | None = None,
     providers: Sequence[Any] | None = None,
     may_fall_back: bool = False,
+    may_empty: bool = False,
 ) -> onnxruntime.InferenceSession:
-    """A session on a model that needs no rewrite."""
+    """A session on a model that needs no rewrite. With `may_empty`, a large model gives up its graph."""
     options = onnxruntime.SessionOptions() if options is None else options
     if extensions.uses_extensions(model) and not _has_entry(options, _HAS_EXTENSIONS):
         # Options that register it twice open no session any more.
@@ -73,7 +77,12 @@ def open_session(
     if chosen_level < 0:
         # Otherwise onnxruntime warns once for each weight that is an input with a default.
         options.log_severity_level = _ERRORS_ONLY
+    if is_spent := may_empty and len(model.graph) > _MANY_NODES:
+        _shorten(model)
     with session_source(model) as source:
+        if is_spent:
+            model.graph = ir.Graph([], [], nodes=[])
+            gc.collect()
         try:
             return onnxruntime.InferenceSession(
                 source,
@@ -86,6 +95,16 @@ def open_session(
             raise ModelError(f"onnxruntime cannot load the model: {runtime_message(error)}") from error
         finally:
             options.log_severity_level = chosen_level
+            if is_spent and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+                libc.malloc_trim(0)  # glibc would keep what loading took, and the arena cannot use that.
+
+
+def _shorten(model: ir.Model) -> None:
+    """onnxruntime keeps several copies of each name and note."""
+    model.metadata_props.clear()
+    values = (y for node in model.graph for y in node.outputs if y.name and not y.is_graph_output())
+    for number, value in enumerate(values):
+        value.name = f"\t{number}"
 
 
 def to_buffer(array: Array) -> onnxruntime.OrtValue:

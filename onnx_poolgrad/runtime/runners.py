@@ -61,7 +61,7 @@ class Runner:
         safe = overwritable(part.graph, self._writer_may_read) if placement.backend.keeps_node_order else ()
         self._overwritten = {name + NEXT_SUFFIX: name for name in safe}
         options = placement.options or self._options(placement.threads)
-        self._session = open_session(part, options, placement.providers)
+        self._session = open_session(part, options, placement.providers, may_empty=True)
         types = {port.type for port in (*self._session.get_inputs(), *self._session.get_outputs())}
         # A binding takes no strings, crashes when it copies them out, and is slower with many outputs.
         is_plain = placement.device == HOST and "tensor(bfloat16)" not in types

@@ -54,9 +54,14 @@ class Session:
         A number stands for so many threads on the CPU. The outputs that are `kept` stay on the device.
         """
         self._placement = placement if isinstance(placement, Placement) else Placement(placement)
-        self._strings = StringEncoder(part, fed)
-        part = self._strings.rest
-        graph, fed = part.graph, set(fed)
+        self._strings = StringEncoder()
+        part = self._strings.take_from(part, fed)
+        self._most_copied = _MOST_COPIED if self._placement.backend.has_kernels else -1
+        self._copies: dict[str, tuple[Array, OrtValue]] = {}
+        self._settle_inputs(part.graph, set(fed))
+        self._runner_for = open_runners(part, self._placement, set(kept))
+
+    def _settle_inputs(self, graph: ir.Graph, fed: set[str]) -> None:
         self._defaults = {
             name: np.array(value.const_value.numpy())
             for value in graph.inputs
@@ -81,9 +86,6 @@ class Session:
             graph.initializers.pop(name_of(value), None)
         self.reads_state = any(value.name in fed for value in inputs)
         self._inputs = set(map(name_of, inputs))
-        self._most_copied = _MOST_COPIED if self._placement.backend.has_kernels else -1
-        self._copies: dict[str, tuple[Array, OrtValue]] = {}
-        self._runner_for = open_runners(part, self._placement, set(kept))
 
     @classmethod
     def of_forward(
@@ -148,8 +150,11 @@ class ScalarSession(Session):
     """Moves the `state` in place on the CPU. Its other outputs are small, typed and of static shape."""
 
     def __init__(self, part: ir.Model, fed: Collection[str], state: Buffers, on: Placement | int) -> None:
-        outputs = [y for y in part.graph.outputs if name_of(y).removesuffix(NEXT_SUFFIX) not in state]
-        self._results = {name_of(y): np.zeros(static_shape(y) or (), dtype_of(y).numpy()) for y in outputs}
+        self._results = {
+            name_of(y): np.zeros(static_shape(y) or (), dtype_of(y).numpy())
+            for y in part.graph.outputs
+            if name_of(y).removesuffix(NEXT_SUFFIX) not in state
+        }
         self._bound = state | to_buffers(self._results)
         super().__init__(part, [*state, *fed], on)
 

@@ -19,24 +19,27 @@ _FATAL_ONLY = 4
 
 
 class StringEncoder:
-    """Runs the nodes that read string inputs. `rest` is the model that takes their results in their place."""
+    def __init__(self) -> None:
+        self._results: list[str] = []
 
-    def __init__(self, model: ir.Model, fed: Collection[str]) -> None:
-        self.rest, self._results, graph = model, list[str](), model.graph
+    def take_from(self, model: ir.Model, fed: Collection[str]) -> ir.Model:
+        """Takes the nodes that read string inputs. Returns the model that has their results as inputs."""
+        graph = model.graph
         given = [value for value in graph.inputs if _is_string(value) and not value.is_initializer()]
         if (front := _front(model, set(map(name_of, given)))) is None:
-            return
+            return model
         self._results = list(map(name_of, front.graph.outputs))
         if moving := [x.name for x in front.graph.inputs if x.is_initializer() and x.name in fed]:
             raise UnsupportedError(f"the nodes that read strings also depend on {some_names(moving)}")
         kept = [name_of(value) for value in graph.inputs if value not in given]
-        self.rest = extract(model, list(map(name_of, graph.outputs)), self._results, kept)
+        rest = extract(model, list(map(name_of, graph.outputs)), self._results, kept)
         results = {value.name: value for value in front.graph.outputs}
-        for value in (value for value in self.rest.graph.inputs if value.name in results):
+        for value in (value for value in rest.graph.inputs if value.name in results):
             value.type, value.shape = results[value.name].type, None
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
         self._session = open_session(front, options)
+        return rest
 
     def added_to(self, data: Mapping[str, Array]) -> Mapping[str, Array]:
         if not self._results:

@@ -21,10 +21,19 @@ def _untransposed(w: ir.Value) -> tuple[ir.Value, bool]:
     return (required_inputs(node, 1)[0], True) if node and is_flipped else (w, False)
 
 
+def _unflattened(*matrices: ir.Value) -> tuple[ir.Value, ...]:
+    """The kernel takes any rank, which saves a transformer a quarter of its nodes."""
+    sources = tuple(required_inputs(node, 1)[0] if (node := made_by(x, "Reshape")) else x for x in matrices)
+    widths, source_widths = ([dims_of(x)[-1:] for x in some] for some in (matrices, sources))
+    leads = {tuple(dims_of(x)[:-1]) for x in sources}
+    is_known = all(dims_of(x) and None not in dims_of(x) for x in sources)
+    return sources if is_known and widths == source_widths and len(leads) == 1 else matrices
+
+
 def _product(b: Builder, x: ir.Value, w: ir.Value, flips_x: bool, flips_w: bool) -> ir.Value:
     if flips_x:
         dy = b.transpose(w, [1, 0]) if flips_w else w
-        return b.multi("MatrixProductWeightGrad", dy, x, outputs=2, domain=DOMAIN)[0]
+        return b.multi("MatrixProductWeightGrad", *_unflattened(dy, x), outputs=2, domain=DOMAIN)[0]
     w, is_flipped = _untransposed(w)
     return b.op("MatrixProduct", x, w, b.absent(x), domain=DOMAIN, transposed=is_flipped != flips_w or None)
 

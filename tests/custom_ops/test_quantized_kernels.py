@@ -196,6 +196,17 @@ def test_a_head_of_many_classes_takes_several_chunks():
     assert_head_is_right([one_node.run("LinearCrossEntropy", feeds, OUTPUTS)], feeds, w)
 
 
+@pytest.mark.parametrize("softcap", [0.0, 3.0])
+@pytest.mark.parametrize("zeros", [None, "packed", "float"])
+def test_a_frozen_head_takes_its_classes_in_blocks(zeros, softcap):
+    w, weights, settings = packed(4, 16, zeros, rows=4500, columns=32)
+    if zeros is None:
+        weights, settings = stored(np.ascontiguousarray(w), ABSENT), {}
+    feeds = head_feeds(normal(3, 23, 32) / 20, weights, ABSENT, ABSENT, ABSENT, 4500)
+    forms = on_each_isa("LinearCrossEntropy", feeds, OUTPUTS, transposed=1, softcap=softcap, **settings)
+    assert_head_is_right(forms, feeds, w.T, softcap)
+
+
 def test_a_head_reads_no_row_without_a_share():
     nothing = np.full((4, 3), np.nan, "f")
     feeds = head_feeds(nothing, stored(normal(0, 3, 9), ABSENT), nothing, normal(1, 3, 9), normal(2, 9), 9)

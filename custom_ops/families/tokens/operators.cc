@@ -17,17 +17,6 @@ namespace {
 
 constexpr int64_t kRowsAtOnce = 16;
 
-void write_softmax(Classes some, const float* logits, const float* shares, float* to, Softmax* found) {
-  const int64_t classes = some.classes;
-  for (int64_t row = 0; row < some.rows; ++row, logits += classes, to += classes) {
-    if (shares[row] == 0) continue;
-    Softmax& softmax = found[row] = {*std::max_element(logits, logits + classes), 0};
-    for (int64_t i = 0; i < classes; ++i) softmax.sum += std::exp(logits[i] - softmax.largest);
-    for (int64_t i = 0; i < classes; ++i)
-      to[i] = std::exp(logits[i] - softmax.largest) / softmax.sum * shares[row];
-  }
-}
-
 void serve_rows(int64_t classes, const Call& call, Range rows, WriteSoftmax write) {
   const float *const logits = call.input<float>(0) + rows.begin * classes, *const shares =
                                                                                call.input<float>(2) +
@@ -198,6 +187,17 @@ struct SparseEmbeddingGrad : EmbeddingGrad {
     {POOLGRAD_BUILDS(table_rows), {"general", {general_embedding_grad}}});
 
 }  // namespace
+
+void write_softmax(Classes some, const float* logits, const float* shares, float* to, Softmax* found) {
+  const int64_t classes = some.classes;
+  for (int64_t row = 0; row < some.rows; ++row, logits += classes, to += classes) {
+    if (shares[row] == 0) continue;
+    Softmax& softmax = found[row] = {*std::max_element(logits, logits + classes), 0};
+    for (int64_t i = 0; i < classes; ++i) softmax.sum += std::exp(logits[i] - softmax.largest);
+    for (int64_t i = 0; i < classes; ++i)
+      to[i] = std::exp(logits[i] - softmax.largest) / softmax.sum * shares[row];
+  }
+}
 
 Plan* plan_cross_entropy(const Classes& problem, const Tuning& tuning, WriteSoftmax write) {
   const Split split(problem.rows, 8 * problem.rows * (problem.classes + 4), tuning);

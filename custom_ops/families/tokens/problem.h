@@ -1,4 +1,4 @@
-// The operators at a vocabulary's two ends, as the vector builds see them: CrossEntropy and EmbeddingGrad.
+// The operators at a vocabulary's two ends, as the vector builds see them: the losses and EmbeddingGrad.
 #pragma once
 
 #include "core/plan.h"
@@ -18,7 +18,11 @@ struct Softmax {
 // share.
 using WriteSoftmax = void (*)(Classes some, const float* logits, const float* shares, float* to,
                               Softmax* found);
+void write_softmax(Classes some, const float* logits, const float* shares, float* to, Softmax* found);
 Plan* plan_cross_entropy(const Classes& problem, const Tuning& tuning, WriteSoftmax write);
+
+struct Head;
+Plan* plan_head(const Head& head, const Tuning& tuning, WriteSoftmax write);
 
 struct Lookups {
   int64_t count, rows, width;  // indices, and the table's sizes

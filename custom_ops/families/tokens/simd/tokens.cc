@@ -7,7 +7,7 @@ namespace poolgrad::tokens::POOLGRAD_ISA {
 namespace {
 
 // The row comes from memory once, and stays in a cache for the other passes.
-Softmax write_softmax(const float* logits, int64_t classes, float share, float* to) {
+Softmax write_row(const float* logits, int64_t classes, float share, float* to) {
   constexpr float kLowest = -__builtin_inff();
   Floats tops = splat(kLowest);
   for_each_vector({0, classes}, [&](auto at) POOLGRAD_INLINED {
@@ -35,7 +35,7 @@ Softmax write_softmax(const float* logits, int64_t classes, float share, float* 
 
 void write_long_rows(Classes some, const float* logits, const float* shares, float* to, Softmax* found) {
   for (int64_t row = 0, start = 0; row < some.rows; ++row, start += some.classes) {
-    if (shares[row] != 0) found[row] = write_softmax(logits + start, some.classes, shares[row], to + start);
+    if (shares[row] != 0) found[row] = write_row(logits + start, some.classes, shares[row], to + start);
   }
 }
 
@@ -89,6 +89,7 @@ Plan* softmax_rows(const Classes& problem, const Tuning& tuning) {
   return plan_cross_entropy(problem, tuning,
                             problem.classes <= kFewClasses ? write_short_rows : write_long_rows);
 }
+Plan* head_chunks(const Head& head, const Tuning& tuning) { return plan_head(head, tuning, write_long_rows); }
 Plan* table_rows(const Lookups& problem, const Tuning& tuning) {
   return plan_embedding_grad(problem, tuning, sum_rows);
 }

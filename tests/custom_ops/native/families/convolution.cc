@@ -192,7 +192,6 @@ void draw_quantized_product(Choices& choices, Trial& trial) {
   };
 }
 
-// Its one kernel has no other to be compared with, but the sanitizers watch it.
 void draw_head(Choices& choices, Trial& trial) {
   const int64_t rows = choices.between(0, 20), classes = choices.between(1, 70);
   const int64_t width = choices.between(1, 40), rank = choices.between(0, 5);
