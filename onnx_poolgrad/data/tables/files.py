@@ -12,8 +12,9 @@ import glob
 import io
 import itertools
 import json
+import operator
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -155,7 +156,7 @@ class _Delimited(TableFile):
             ) from fault
 
     def _rows(self, places: Sequence[int]) -> Iterator[Row]:
-        width, header = len(self.columns), None
+        width, header, pick = len(self.columns), None, _picker(places)
         for number, cells in self._records(self.separator):
             if number == self._header_row:
                 header = cells
@@ -166,7 +167,7 @@ class _Delimited(TableFile):
                     f"{self.where(number)} has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header in "
                     f"row {self._header_row} has {width}: {some_names(self.columns)}"
                 )
-            yield number, [cells[place] for place in places]
+            yield number, pick(cells)
 
 
 class _Json(TableFile):
@@ -197,7 +198,7 @@ class _Json(TableFile):
                 continue
             try:
                 record = decode(text)
-                if "\\ud" in text.lower():
+                if "\\u" in text:
                     json.dumps(record, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
             except (ValueError, RecursionError) as fault:
                 cause = getattr(fault, "msg", fault)
@@ -208,11 +209,13 @@ class _Json(TableFile):
 
     def _rows(self, places: Sequence[int]) -> Iterator[Row]:
         keys = [self._keys[place] for place in places]
+        pick = _picker(keys)
         for number, record in self._records():
-            cells = [record.get(key) for key in keys]
-            if set(map(type, cells)) != {str}:
+            try:
+                "".join(cells := pick(record))  # The fastest way to see that all are there, and are strings.
+            except (KeyError, TypeError):
                 cells = [self._cell(number, record, key) for key in keys]
-            yield number, cells  # type: ignore[misc]
+            yield number, cells
 
     def _cell(self, number: int, record: dict[str, Any], key: str) -> str:
         value = record.get(key)
@@ -247,11 +250,16 @@ def _query(path: Path, sql: str) -> Iterator[tuple[Any, ...]]:
     with reading(path), duckdb.connect(config={**settings, "temp_directory": ""}) as connection:
         try:
             connection.execute("SET enable_progress_bar = false; SET enable_external_file_cache = false")
+            connection.execute("SET streaming_buffer_size = '256KB'")
             connection.execute(sql, [glob.escape(str(path.absolute()))])
             while rows := connection.fetchmany(_MOST_ROWS_AT_ONCE):
                 yield from rows
         except duckdb.Error as fault:
             raise FileError(f"cannot read {path}: {str(fault).splitlines()[0]}") from fault
+
+
+def _picker(keys: Sequence[Any]) -> Callable[[Any], Sequence[str]]:
+    return operator.itemgetter(*keys) if len(keys) > 1 else lambda row: (row[keys[0]],)
 
 
 def _extent(cells: Sequence[str]) -> int:
