@@ -62,8 +62,13 @@ def _picked_columns(node: ir.Node) -> list[int] | None:
     return places if len(dims_of(node.inputs[0])) == 2 and places and min(places) >= 0 else None
 
 
-def categories(value: ir.Value) -> set[str]:
-    """The strings that the net's encoders know."""
+def categories(value: ir.Value) -> tuple[list[str], bool]:
+    """The strings that the net's encoders know, and whether they take others too."""
     readers = uses_past(value.uses(), lambda node, _: node.op_type in _MOVING or node.op_type == "Where")
-    keys = ("cats_strings", "keys_strings")
-    return {text for node, _ in readers for key in keys for text in attributes(node).get(key, ())}
+    settings = [attributes(node) for node, _ in readers]
+    known = {
+        text for given in settings for key in ("cats_strings", "keys_strings") for text in given.get(key, ())
+    }
+    # skl2onnx imputes strings with an encoder that knows only the empty one.
+    strict = [given.get("zeros") == 0 for given in settings if list(given.get("keys_strings", ())) != [""]]
+    return sorted(known), not (strict and all(strict))

@@ -39,7 +39,7 @@ def hold_out(data: Data | AnyPath | StoredData | Part, fraction: float) -> tuple
 
 def locate(path: AnyPath, **options: Any) -> StoredData:
     """The data there, with those of the options that its kind takes."""
-    kind = _kind_of(as_path(path))
+    kind = _kind_of(as_path(path), any(options.get(name) for name in ("label", "text")))
     return kind(path, **{name: options[name] for name in options.keys() & options_of(kind)})
 
 
@@ -47,9 +47,13 @@ def options_of(kind: Callable[..., StoredData]) -> set[str]:
     return set(inspect.signature(kind).parameters) - {"path"}
 
 
-def _kind_of(path: Path) -> Callable[..., StoredData]:
+def _kind_of(path: Path, names_columns: bool) -> Callable[..., StoredData]:
     if not path.is_dir():
-        return Table if is_table_name(path) else StoredArrays
+        return (
+            Table
+            if is_table_name(path) or (names_columns and path.suffix.lower() != ".npz")
+            else StoredArrays
+        )
     return StoredArrays if ArrayFolder(path) and not has_class_folders(path) else ImageFolder
 
 

@@ -80,8 +80,9 @@ def test_flips_and_crops_move_both(tmp_path):
     assert json.loads(trainer.metadata["image_preprocessing"])["stretch"]
 
 
-def test_a_net_may_answer_at_half_the_size(tmp_path):
-    trainer = trainer_of(segmenter(shape="n, 3, 16, 16", stride=2))
+@pytest.mark.parametrize("shape", ["n, 3, 16, 16", "n, 3, h, w"])
+def test_a_net_may_answer_at_half_the_size(tmp_path, shape):
+    trainer = trainer_of(segmenter(shape=shape, stride=2))
     folder = write_segments(tmp_path, MAPS.repeat(2, 1).repeat(2, 2))
     assert trainer.evaluate(folder) == trainer.evaluate(
         {"image": PIXELS.repeat(2, 2).repeat(2, 3), "labels": MAPS}
@@ -105,7 +106,7 @@ def test_the_meaning_of_255_is_kept_for_later_folders(tmp_path):
         ("0.png", Image.new("L", (8, 24)), "8 by 24 pixels"),
         ("0.png", Image.new("RGBA", (8, 8)), "transparent"),
         ("0.png", Image.new("L", (8, 8), 255), "holds 0 and 255, and .* class numbers"),
-        ("0.png", with_palette(MAPS[0] > 0, PAINTS[::-1][1:]), "in the palette of"),
+        ("0.png", with_palette(MAPS[0] > 0, PAINTS[::-1][1:]), "the palettes of"),
         ("0.jpg", Image.new("L", (8, 8)), "JPEG blurs"),
         ("other.png", Image.new("L", (8, 8)), r"0\.png has no mask"),
     ],

@@ -39,6 +39,7 @@ class Mask(NamedTuple):
     """The height and width of its image. A large one may count as smaller."""
     colours: dict[int, _Colour]
     """Of the values that occur. Without a palette they are greys."""
+    has_palette: bool
     digest: int
 
 
@@ -76,78 +77,85 @@ def survey(image: Path, path: Path) -> Mask:
     values = np.asarray(mask)
     found = np.unique(values).tolist()
     colours = {x: tuple(palette[3 * x : 3 * x + 3]) or (0 if palette else x,) * 3 for x in found}
-    return Mask(path, (height, width), colours, hash_bytes(values.tobytes()))
+    return Mask(path, (height, width), colours, bool(palette), hash_bytes(values.tobytes()))
 
 
 @dataclass(frozen=True)
 class MaskValues:
+    classes: int = _WHITE
+    ignored: int | None = IGNORED
+    """The label that the loss passes over, if it can."""
     white: int | None = None
-    """The class of 255: 1 if the masks hold only 0 and 255, or else -1 for none, or 255 itself."""
-    by_grey: bool = False
+    """The class of 255, once a mask has held that: 1 among masks of 0 and 255, or else -1 for none."""
+    by_grey: bool = True
     """Whether a palette's greys are the values. Programs that shrink PNG files make such palettes."""
 
     @classmethod
-    def settle(
-        cls, masks: Sequence[Mask], classes: int | None, ignored: int | None, metadata: Mapping[str, str]
-    ) -> MaskValues:
-        """For a graph with so many classes, whose loss passes over the label `ignored`, if any."""
-        most = classes or _WHITE
-        by_grey = _are_greys(masks, most)
-        found = {x.path: {c[0] for c in x.colours.values()} if by_grey else set(x.colours) for x in masks}
-        for path, values in found.items():
-            if wrong := [x for x in values if not 0 <= x < most and x not in (_WHITE, ignored)]:
-                raise DataError(
-                    f"{path} holds {min(wrong)}, but the graph has {most} classes, counted from 0; "
-                    f"{_WAY_OUT}, without smoothed edges"
-                )
+    def read(cls, metadata: Mapping[str, str]) -> MaskValues:
         with json_entry(metadata, MASKS_KEY) as fields:
-            white = None if fields.get("white") is None else int(fields["white"])
-        whites = [path for path, values in found.items() if _WHITE in values]
-        numbered = [path for path, values in found.items() if values - {0, _WHITE, ignored}]
-        is_beside = not set(whites).isdisjoint(numbered)
-        if not whites or most > _WHITE:
-            return cls(_WHITE if whites else white, by_grey)
-        if is_beside or ignored == _WHITE or (numbered and most > 2):
-            white = IGNORED
-        elif white is None and numbered:
-            raise DataError(
-                f"{whites[0]} holds 0 and 255, and {numbered[0]} class numbers; save all masks alike, or "
-                "export with --ignore-index 255 if that value marks pixels to leave out"
-            )
-        if white == IGNORED and ignored is None:
-            raise DataError(
-                f"{whites[0]} holds 255 beside class numbers, but only cross-entropy can ignore it"
-            )
-        if white == IGNORED and not numbered and ignored == _WHITE and not fields:
-            raise DataError(
-                "the masks hold only 0 and 255, which the graph ignores; export without --ignore-index"
-            )
-        return cls(white or 1, by_grey)
+            if not all(isinstance(x, int | None) for x in fields.values()):
+                raise ValueError(fields)
+            return cls(**fields)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
 
-    def classes(self, values: Array, palette: list[int], ignored: int | None) -> Array:
+    def settled(self, masks: Sequence[Mask]) -> MaskValues:
+        """Checks the masks, and takes from them what is still open."""
+        by_grey = self.by_grey and all(_holds_greys(mask, self.classes) for mask in masks)
+        if not by_grey:
+            _check_palettes(masks)
+        found = {x.path: {c[0] for c in x.colours.values()} if by_grey else set(x.colours) for x in masks}
+        for path, values in found.items():
+            if wrong := [x for x in values if not 0 <= x < self.classes and x not in (_WHITE, self.ignored)]:
+                raise DataError(
+                    f"{path} holds {min(wrong)}, but the graph has {self.classes} classes, counted from 0; "
+                    f"{_WAY_OUT}, without smoothed edges"
+                )
+        return dataclasses.replace(self, white=self._class_of_white(found), by_grey=by_grey)
+
+    def classes_in(self, values: Array, palette: list[int]) -> Array:
         if self.by_grey and palette:
             values = np.array([*palette[::3], *[0] * _WHITE])[values]
-        return np.where(values == _WHITE, self.white or 0, np.where(values == ignored, IGNORED, values))
+        return np.where(values == _WHITE, self.white or 0, np.where(values == self.ignored, IGNORED, values))
 
-
-def _are_greys(masks: Sequence[Mask], classes: int) -> bool:
-    """Whether the values are the colours and not the places in the palettes, which must then agree."""
-    if all(
-        len(set(mask.colours.values())) == len(mask.colours)
-        and all(r == g == b and (r < classes or r == _WHITE) for r, g, b in mask.colours.values())
-        for mask in masks
-    ):
-        return True
-    first: dict[_Colour, tuple[int, Path]] = {}
-    for mask in masks:
-        for value, colour in mask.colours.items():
-            other, path = first.setdefault(colour, (value, mask.path))
-            if other != value and any(colour) and mask.colours.get(other) != colour:
+    def _class_of_white(self, found: Mapping[Path, set[int]]) -> int | None:
+        whites = [path for path, values in found.items() if _WHITE in values]
+        numbered = [path for path, values in found.items() if values - {0, _WHITE, self.ignored}]
+        if not whites:
+            return self.white
+        if self.ignored == _WHITE:
+            if not numbered and self.white is None:
+                raise DataError("the masks hold only 0 and 255; export without --ignore-index 255")
+            return IGNORED
+        if self.classes > _WHITE:
+            return _WHITE
+        if not set(whites).isdisjoint(numbered) or (numbered and self.classes > 2):
+            if self.ignored is None:
                 raise DataError(
-                    f"the colour {colour} is number {other} in the palette of {path}, and {value} in that of "
-                    f"{mask.path}; {_WAY_OUT}"
+                    f"{whites[0]} holds 255 among class numbers, which only cross-entropy can ignore"
                 )
-    return False
+            return IGNORED
+        if self.white is None and numbered:
+            raise DataError(
+                f"{whites[0]} holds 0 and 255, and {numbered[0]} class numbers; save all masks alike, or "
+                "export with --ignore-index 255 if that value marks pixels to leave out"
+            )
+        return self.white or 1
+
+
+def _holds_greys(mask: Mask, classes: int) -> bool:
+    colours = set(mask.colours.values())
+    are_classes = all(r == g == b and (r < classes or r == _WHITE) for r, g, b in colours)
+    return are_classes and len(colours) == len(mask.colours)
+
+
+def _check_palettes(masks: Sequence[Mask]) -> None:
+    """A place in a palette is a class only if it has one colour in all of them. Spare places are black."""
+    first: dict[int | _Colour, tuple[int, _Colour, Path]] = {}
+    for mask in (mask for mask in masks if mask.has_palette):
+        for value, colour in mask.colours.items():
+            for key in (value, colour) if any(colour) else (value,):
+                *other, path = first.setdefault(key, (value, colour, mask.path))
+                if other != [value, colour]:
+                    raise DataError(f"the palettes of {path} and {mask.path} differ; {_WAY_OUT}")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import unicodedata
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_poolgrad.data.images.masks import IGNORED, LARGEST_OWN_SIDE, MASKS_KEY, Mask, MaskValues, read_mask
 from onnx_poolgrad.data.images.preprocessing import Window, recorded_options
@@ -14,9 +15,11 @@ from onnx_poolgrad.data.images.samples import Folder, ImageSamples
 from onnx_poolgrad.data.names import Names
 from onnx_poolgrad.data.stored import Request
 from onnx_poolgrad.errors import DataError, some_names
-from onnx_poolgrad.format.interface import is_answer
-from onnx_poolgrad.graph.facts import Dim
+from onnx_poolgrad.format.interface import is_answer, name_of
+from onnx_poolgrad.graph.extraction import extract
+from onnx_poolgrad.graph.facts import Dim, dims_of
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.graph.shape_inference import infer_model
 
 
 def pair_masks(root: Path, images: list[str], masks: list[str]) -> dict[str, str]:
@@ -37,7 +40,7 @@ def pair_masks(root: Path, images: list[str], masks: list[str]) -> dict[str, str
 
 
 def _stem(file: str) -> str:
-    return unicodedata.normalize("NFC", str(PurePosixPath(file.partition("/")[2]).with_suffix("")))
+    return str(PurePosixPath(file.partition("/")[2]).with_suffix(""))
 
 
 class MaskSamples(ImageSamples):
@@ -62,13 +65,13 @@ class MaskSamples(ImageSamples):
             options = {"size": recorded_options(request.metadata).get("size", size)} | options
         super().__init__(request, folder, list(masks), inputs[0], options)
         self._size = self._mask_size(answers)
-        classes, self._ignored = (None, IGNORED) if request.is_predicting else self._range(answers)
-        self._values = MaskValues.settle(self._masks, classes, self._ignored, request.metadata)
+        values = MaskValues() if request.is_first_training else MaskValues.read(request.metadata)
+        self._values = (self._for_the_loss(values, answers) if answers else values).settled(self._masks)
         self.notes = {**self.notes, MASKS_KEY: self._values.to_json()}
 
-    def _parts(self, name: str) -> tuple[Dim, list[Dim]]:
-        """An answer's number of channels, and its height and width."""
-        dims = (self._layout.dims[name] or [])[1:]
+    def _parts(self, shape: list[Dim] | None) -> tuple[Dim, list[Dim]]:
+        """The number of channels in a batch of maps, and their height and width."""
+        dims = (shape or [])[1:]
         if len(dims) == 2:
             return 1, dims
         return (dims[2], dims[:2]) if self._is_channels_last(dims) else (dims[0], dims[1:])
@@ -79,43 +82,54 @@ class MaskSamples(ImageSamples):
     def _mask_size(self, answers: list[str]) -> tuple[int, int]:
         """Many nets answer at a half or a quarter of the image's size."""
         image = self._preprocessing.size
-        sizes = {
-            tuple(
-                size if isinstance(size, int) else side
-                for size, side in zip(self._parts(x)[1], image, strict=True)
+        sizes = {tuple(self._parts(self._layout.dims[name])[1]) for name in answers}
+        if not all(isinstance(side, int) for size in sizes for side in size):
+            sizes = {tuple(self._parts(dims)[1]) for dims in self._result_dims()}
+        height, width = sizes.pop() if len(sizes) == 1 else image
+        if not isinstance(height, int) or not isinstance(width, int):
+            return image
+        scale = round(image[0] / height)
+        if abs(scale * height - image[0]) >= scale or abs(scale * width - image[1]) >= scale:
+            raise DataError(
+                f"the net answers an image of {list(image)} with {[height, width]}, and does not show which "
+                "part that covers; another --image-size may fit"
             )
-            for x in answers
-        }
-        height, width = sizes.pop() if sizes else image
-        if sizes or image[0] % height or image[0] * width != image[1] * height:
-            raise self._layout.misfit("the graph does not show which part of an image its answer covers")
         return height, width
 
-    def _range(self, answers: list[str]) -> tuple[int | None, int | None]:
-        """The number of classes, and the label that all the losses ignore."""
+    def _result_dims(self) -> list[list[Dim]]:
+        """Of the net's maps, for an image of the settled size."""
+        net = self._layout.objective.model
+        net = extract(net, [name_of(y) for y in net.graph.outputs if len(dims_of(y)) == 4])
+        channels, size = len(self._preprocessing.mean), self._preprocessing.size
+        for value in (value for value in net.graph.inputs if value.name == self._input):
+            sizes = (*size, channels) if self._preprocessing.layout == "NHWC" else (channels, *size)
+            value.shape = ir.Shape([self._layout.fixed_batch_size or 1, *sizes])
+        infer_model(net)
+        return [list(dims_of(y)) for y in net.graph.outputs]
+
+    def _for_the_loss(self, values: MaskValues, answers: list[str]) -> MaskValues:
+        """With the number of classes, and the label that all the losses ignore."""
         known = {name: (count, ignored) for name, count, ignored in self._layout.objective.label_ranges}
-        for name in answers:
-            if name not in known:
-                channels = self._parts(name)[0]
-                if not isinstance(channels, int):
-                    raise self._layout.misfit(f"the graph does not show how many classes {name!r} has")
-                known[name] = max(channels, 2) if self._layout.types[name].kind not in "iu" else None, None
+        for name in (name for name in answers if name not in known):
+            if not isinstance(channels := self._parts(self._layout.dims[name])[0], int):
+                raise self._layout.misfit(f"the graph does not show how many classes {name!r} has")
+            known[name] = None if self._layout.types[name].kind in "iu" else channels, None
         counts, ignored = zip(*(known[name] for name in answers), strict=True)
-        # With one class the graph's own check tells what to do.
-        return max(min(filter(None, counts), default=0), 2) if any(counts) else None, ignored[0] if len(
-            set(ignored)
-        ) == 1 else None
+        classes = max(2, min(filter(None, counts), default=values.classes))  # One channel tells two apart.
+        return dataclasses.replace(
+            values, classes=classes, ignored=ignored[0] if len(set(ignored)) == 1 else None
+        )
 
     def _answer(self, index: int, window: Window) -> Array:
         from PIL import Image
 
         mask, palette = read_mask(self._masks[index].path)
         values = self._preprocessing.cut(mask, window, self._size, Image.Resampling.NEAREST)
-        return self._values.classes(values, palette, self._ignored)
+        return self._values.classes_in(values, palette)
 
     def _labels(self, name: str, answers: Array) -> Array:
-        dims, channels = (self._layout.dims[name] or [])[1:], self._parts(name)[0]
+        dims, channels = (self._layout.dims[name] or [])[1:], self._parts(self._layout.dims[name])[0]
         if len(dims) == 2:
-            return np.where(answers == IGNORED, self._ignored or 0, answers.astype(np.int64))
+            return np.where(answers == IGNORED, self._values.ignored or 0, answers.astype(np.int64))
         maps = answers[..., None] if channels == 1 else answers[..., None] == np.arange(int(channels or 0))
         return maps if self._is_channels_last(dims) else maps.transpose(0, 3, 1, 2)

@@ -28,9 +28,12 @@ Row = tuple[int, Sequence[str]]
 _JSON = (".json", ".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SEPARATORS = ",;\t|"
 _FIRST_ROWS = 100
 """The header is among these."""
+_TELLING_NAMES = 8
+"""So many of a wide table's names are enough to find it."""
 _CELLS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**15, 512
 _LONGEST_CELL = 2**24
 
@@ -44,12 +47,14 @@ class Column(NamedTuple):
 
 
 def is_table_name(path: Path) -> bool:
-    return path.suffix.lower() in (*_DELIMITED, *_JSON, *_PARQUET)
+    return path.suffix.lower() in (*_DELIMITED, *_JSON, *_PARQUET, *_WORKBOOKS)
 
 
 def open_table(path: Path, wanted: Sequence[str]) -> TableFile:
     """The names of `wanted` columns tell the header from a title."""
     suffix = path.suffix.lower()
+    if suffix in _WORKBOOKS:
+        raise FileError(f"cannot read {path}: it is a workbook; save the sheet as CSV in UTF-8")
     if suffix in _PARQUET:
         return _Parquet(path)
     return _Json(path) if suffix in _JSON else _Delimited(path, wanted)
@@ -100,7 +105,7 @@ class _Delimited(TableFile):
     def __init__(self, path: Path, wanted: Sequence[str]) -> None:
         self.path, self._quoting = path, csv.QUOTE_MINIMAL
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-        guesses = [self._guess(separator, wanted) for separator in _SEPARATORS]
+        guesses = [self._guess(separator, wanted[:_TELLING_NAMES]) for separator in _SEPARATORS]
         _, self.separator, self._header_row, header = max(guesses, key=lambda guess: guess[0])
         self.columns = [tidy(name) for name in header[: _extent(header)]]
         if not self.columns:

@@ -24,10 +24,16 @@ from onnx_poolgrad.data.tables.features import Features
 from onnx_poolgrad.data.tables.files import TableFile
 from onnx_poolgrad.data.tables.labels import Labels
 from onnx_poolgrad.data.tables.numbers import Numbers
-from onnx_poolgrad.data.tables.texts import TOKENIZER_KEY, Texts, recorded_tokenizer, tokenizer_note
+from onnx_poolgrad.data.tables.texts import (
+    TOKENIZER_KEY,
+    Texts,
+    recorded_tokenizer,
+    takes_pairs,
+    tokenizer_note,
+)
 from onnx_poolgrad.data.text.tokenizer import Tokenizer
 from onnx_poolgrad.errors import DataError, UsageError, some_names, warn
-from onnx_poolgrad.format.interface import PAIRED, is_answer
+from onnx_poolgrad.format.interface import is_answer
 from onnx_poolgrad.graph.known_values import Array
 
 TABLE_KEYS = (COLUMNS_KEY, TOKENIZER_KEY)
@@ -65,7 +71,7 @@ class TableSamples(Samples):
         else:
             features = recorded.features or inputs.columns
             notes[COLUMNS_KEY] = Columns(label, [], features, task, classes).to_json()
-        if task == "labels" or (task == "classes" and len(label) == 1):
+        if task == ("classes" if len(label) == 1 else "labels"):
             notes[CLASS_NAMES_KEY] = json.dumps(classes.get(label[0], label))
         if not request.is_predicting:
             self._layout.check(next(self.batches([self.members[:1]])), whole_set=True)
@@ -123,8 +129,7 @@ class TableSamples(Samples):
                 return []
         elif not any(map(is_answer, self._layout.types)):
             if given:
-                is_paired = any(name.startswith(PAIRED) for name in self._layout.types)
-                hint = ", and every row is a matching pair" * is_paired
+                hint = ", and every row is a matching pair" * takes_pairs(self._layout.types)
                 raise UsageError(f"the graph's loss takes no labels{hint}; leave out --label")
             return []
         elif not given and not recorded:
@@ -154,10 +159,15 @@ class TableSamples(Samples):
         others = other_columns(self._file, label)
         if not (names := given or self._recorded.text) and len(others) != 1:
             raise UsageError(f"name the text with --text; {self._file.path} has {some_names(others, 12)}")
-        is_one_side = self._request.is_predicting and self._recorded.text[1:] and not self._recorded.label
-        columns = find_columns(
-            self._file, names[:1] if is_one_side and not given else names or others, "the text"
-        )
+        recorded, names = self._recorded.text, names or others
+        is_contrastive = takes_pairs(self._layout.whole or ()) or (recorded[1:] and not self._recorded.label)
+        if self._request.is_predicting and is_contrastive:
+            names = names[:1]  # An embedding model takes one text at a time.
+        elif recorded and len(names) != len(recorded) and not self._request.is_first_training:
+            raise UsageError(
+                f"the model was trained on the text of {some_names(recorded)}; give --text as often"
+            )
+        columns = find_columns(self._file, names, "the text")
         if both := [name for name in columns if name in label]:
             raise UsageError(f"the column {both[0]!r} cannot be both the text and the label")
         return columns

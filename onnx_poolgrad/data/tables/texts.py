@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -37,9 +37,9 @@ def recorded_tokenizer(metadata: Mapping[str, str]) -> Tokenizer:
         return Tokenizer(fields["definition"], fields["config"])
 
 
-def takes_pairs(layout: DataFormat) -> bool:
+def takes_pairs(inputs: Iterable[str]) -> bool:
     """Whether each of two texts has inputs of its own, as for the contrastive loss."""
-    return any(name.startswith(PAIRED) for name in layout.types)
+    return any(name.startswith(PAIRED) for name in inputs)
 
 
 class _Side:
@@ -57,10 +57,11 @@ class Texts:
         """`most` is the number of tokens at which a row is cut."""
         self._file, self._tokenizer, self.columns = file, tokenizer, columns
         self.numeric: list[str] = []
-        if len(columns) != 2 if takes_pairs(layout) else len(columns) > 2:
-            wanted = "two columns" if takes_pairs(layout) else "one column or two"
+        is_paired = takes_pairs(layout.types)
+        if len(columns) != 2 if is_paired else len(columns) > 2:
+            wanted = "two columns" if is_paired else "one column or two"
             raise UsageError(f"the graph takes {wanted} of text, not {len(columns)}; give --text for each")
-        if takes_pairs(layout):
+        if is_paired:
             plain = [name for name in layout.types if not is_answer(name) and not name.startswith(PAIRED)]
             sides = zip((plain, [PAIRED + name for name in plain]), columns, strict=True)
             self._sides = [_Side(TokenInputs(layout, names), [column]) for names, column in sides]
