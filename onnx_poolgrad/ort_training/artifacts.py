@@ -16,7 +16,7 @@ from onnx_poolgrad.graph.known_values import LARGEST_TRACKED
 from onnx_poolgrad.graph.nodes import tensor_of
 from onnx_poolgrad.io.checkpoints.schema import Tensors
 from onnx_poolgrad.io.checkpoints.writing import write_checkpoint
-from onnx_poolgrad.io.models import load_model, save_model, to_proto
+from onnx_poolgrad.io.models import load_model, load_weights, save_model, to_proto
 from onnx_poolgrad.io.safe_writing import check_writable
 from onnx_poolgrad.ort_training import onnxblock
 from onnx_poolgrad.ort_training.errors import ApiError
@@ -76,9 +76,10 @@ def generate_artifacts(
     folder = Path(os.fsdecode(artifact_directory or "."))
     check_writable(folder / f"{prefix}training_model.onnx")
 
-    forward, outputs = _with_loss(
-        load_model(model), loss_block, loss_input_names, isinstance(loss, onnxblock.Block)
-    )
+    forward = load_model(model)
+    for kind in ("training", "eval", "optimizer"):  # The model may lie where one of these will.
+        load_weights(forward, only=(folder / f"{prefix}{kind}_model.onnx").resolve())
+    forward, outputs = _with_loss(forward, loss_block, loss_input_names, isinstance(loss, onnxblock.Block))
     graphs = make_graphs(forward, (*outputs, *names_of(additional_output_names or ())), trained, frozen)
     models = {"training": graphs.training, "eval": graphs.evaluation}
     if optimizer_block is not None:
@@ -100,25 +101,19 @@ def _with_loss(
 ) -> tuple[ir.Model, tuple[str, ...]]:
     """Also gives the block's results. Only a script's own block, which may read them, gets the weights."""
     graph = model.graph
-    held = {
-        n: x
-        for n, v in graph.initializers.items()
-        if not is_own and (x := tensor_of(v)).size > LARGEST_TRACKED
-    }
-    order, declared = list(graph.initializers), set(map(name_of, graph.inputs))
+    stored = {name: tensor_of(value) for name, value in graph.initializers.items()}
+    held = {name: tensor for name, tensor in stored.items() if not is_own and tensor.size > LARGEST_TRACKED}
+    declared = set(map(name_of, graph.inputs))
     for name, tensor in held.items():
         value = graph.initializers.pop(name)
-        value.const_value, value.type, value.shape = (
-            None,
-            ir.TensorType(tensor.dtype),
-            ir.Shape(tensor.shape.numpy()),
-        )
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        value.const_value = None
         graph.inputs.extend([] if name in declared else [value])
     with building(to_proto(model)) as built:
         outputs = names_of(loss(*names_of(predictions or list(map(name_of, graph.outputs)))))
     graph = (model := load_model(built.model)).graph
     inputs = {name_of(value): value for value in graph.inputs}
-    for name in order if held else ():  # The parameters keep the file's order.
+    for name in stored if held else ():  # The parameters keep the file's order.
         value = inputs[name] if name in held else graph.initializers.pop(name)
         value.const_value = held.get(name, value.const_value)
         graph.register_initializer(value)

@@ -118,7 +118,7 @@ def test_it_learns_from_its_pooled_tokens(loss, classes):
         expected = functional.cross_entropy(20 * cosines, torch.arange(4))
     else:
         batch, state = TOKENS | {"target" if loss == "mse" else "labels": answers}, trainer.state()
-        y = pooled(TOKENS) @ np.float64(state["classifier.weight"].T) + state["classifier.bias"]
+        y = torch.tensor(pooled(TOKENS).numpy() @ state["classifier.weight"].T + state["classifier.bias"])
         wanted = torch.tensor(answers)
         expected = (
             (y[:, 0] - wanted).square().mean() if loss == "mse" else functional.cross_entropy(y, wanted)
