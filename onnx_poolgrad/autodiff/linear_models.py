@@ -28,46 +28,47 @@ def expand_linear_models(model: ir.Model) -> None:
 
 
 def _regressor(model: ir.Model, b: Builder, node: ir.Node) -> list[ir.Value]:
-    if (transform := attributes(node).get("post_transform", "NONE")) != "NONE":
-        raise UnsupportedError(
-            f"{describe(node)} has the post_transform {transform}, which cannot be trained"
-        )
+    _transform(node, "NONE")
     return [_layer(model, b, node, *_weights(node, attributes(node).get("targets", 1)))]
 
 
 def _classifier(model: ir.Model, b: Builder, node: ir.Node) -> list[ir.Value]:
-    given = attributes(node)
-    names, transform = given.get("classlabels_strings"), given.get("post_transform", "NONE")
-    classes = list(names or given.get("classlabels_ints", ()))
-    if transform not in ("LOGISTIC", "NONE", "SOFTMAX"):
-        raise UnsupportedError(
-            f"{describe(node)} has the post_transform {transform}, which cannot be trained"
-        )
-    if len(classes) < 2 or len(given.get("intercepts", ())) != len(classes):
-        raise UnsupportedError(
-            f"{describe(node)} needs a row of coefficients and an intercept for each class"
-        )
-    weight, bias = _weights(node, len(classes))
+    given, transform = attributes(node), _transform(node, "LOGISTIC", "NONE", "SOFTMAX")
+    table: ir.TensorProtocol = ir.tensor(np.array(given.get("classlabels_ints", ()), np.int64))
+    if names := given.get("classlabels_strings"):
+        table = ir.StringTensor(np.array([name.encode() for name in names], object))
+    if table.size < 2 or len(given.get("intercepts", ())) != table.size:
+        raise UnsupportedError(f"{describe(node)} needs coefficients and an intercept for each class")
+    weight, bias = _weights(node, table.size)
     # For two classes scikit-learn has one row, which skl2onnx also writes with the other sign.
-    is_mirrored = len(classes) == 2 and (weight[:, 0] == -weight[:, 1]).all() and bias[0] == -bias[1]
-    if is_mirrored:
+    if table.size == 2 and (weight[:, 0] == -weight[:, 1]).all() and bias[0] == -bias[1]:
         z = _layer(model, b, node, weight[:, 1:], bias[1:])
         if transform == "LOGISTIC":
-            p = b.Sigmoid(z)
-            scores = b.Concat(b.Sub(1, p), p, axis=1)
-        logits = b.Concat(b.Neg(z), z, axis=1)
+            scores = b.Concat(b.Sub(1, p := b.Sigmoid(z)), p, axis=1)
+        else:
+            scores = b.Concat(b.Neg(z), z, axis=1)
+        ranked = scores
     else:
-        logits = _layer(model, b, node, weight, bias)
-        scores = b.Sigmoid(logits)
-    if transform != "LOGISTIC":
-        scores = b.Softmax(logits, axis=1) if transform == "SOFTMAX" else logits
-    best = b.ArgMax(scores if is_mirrored else logits, axis=1, keepdims=0)
-    table = (
-        ir.StringTensor(np.array([x.encode() for x in classes], object))
-        if names
-        else ir.tensor(np.array(classes, np.int64))
-    )
-    return [b.Gather(_stored(model, "classes", table), best), scores]
+        ranked = _layer(model, b, node, weight, bias)
+        scores = b.Sigmoid(ranked) if transform == "LOGISTIC" else ranked
+    if transform == "SOFTMAX":
+        scores = b.Softmax(scores, axis=1)
+        _drop_normalizers(node.outputs[1])
+    return [b.Gather(_stored(model, "classes", table), b.ArgMax(ranked, axis=1, keepdims=0)), scores]
+
+
+def _transform(node: ir.Node, *known: str) -> str:
+    if (name := str(attributes(node).get("post_transform", "NONE"))) not in known:
+        raise UnsupportedError(f"{describe(node)} has the post_transform {name}, which cannot be trained")
+    return name
+
+
+def _drop_normalizers(probabilities: ir.Value) -> None:
+    """They sum to 1 already, and a new last layer is looked for right before its softmax."""
+    for reader in probabilities.consumers():
+        if reader.op_type == "Normalizer" and attributes(reader).get("norm") == "L1":
+            reader.domain, reader.op_type = "", "Identity"
+            reader.attributes.clear()
 
 
 def _weights(node: ir.Node, outputs: int) -> tuple[Array, Array]:

@@ -127,6 +127,11 @@ def _einsum(node: ir.Node) -> list[Fact]:
     return [Fact(input_fact(node, 0).dtype, [size(letter) for letter in result])]
 
 
+def _words(node: ir.Node) -> list[Fact]:
+    dims = input_fact(node, 0).dims
+    return [Fact(ir.DataType.STRING, None if dims is None else [*dims, None])]
+
+
 def _short_time_transform(node: ir.Node) -> list[Fact]:
     """onnx needs a static signal of three axes, and has had another default for `onesided`."""
     x, window = input_fact(node, 0), input_fact(node, 2).dims
@@ -162,6 +167,7 @@ SHAPE_RULES: dict[OpKey, ShapeRule] = {
     ("", "ThresholdedRelu"): like(0),
     ("", "Crop"): _some_part,
     ("", "DynamicSlice"): _some_part,
+    (MICROSOFT, "Tokenizer"): _words,
     (MICROSOFT, "FusedConv"): _fused_convolution,
     (MICROSOFT, "BatchNormInternal"): like(0, 3, 4, 3, 4),
     **{(MICROSOFT, op): like(0) for op in ("BiasGelu", "FastGelu", "Gelu", "Inverse", "QuickGelu")},

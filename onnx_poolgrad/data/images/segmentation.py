@@ -43,6 +43,12 @@ def _stem(file: str) -> str:
     return str(PurePosixPath(file.partition("/")[2]).with_suffix(""))
 
 
+def _is_scaled(image: tuple[int, int], size: tuple[int, int]) -> bool:
+    """Whether the size is the image's over a whole number, but for rounding."""
+    scale = round(image[0] / size[0])
+    return all(abs(scale * small - large) < scale for small, large in zip(size, image, strict=True))
+
+
 class MaskSamples(ImageSamples):
     """Images with a class for each pixel. A mask is cut and mirrored with its image."""
 
@@ -83,18 +89,16 @@ class MaskSamples(ImageSamples):
         """Many nets answer at a half or a quarter of the image's size."""
         image = self._preprocessing.size
         sizes = {tuple(self._parts(self._layout.dims[name])[1]) for name in answers}
-        if not all(isinstance(side, int) for size in sizes for side in size):
-            sizes = {tuple(self._parts(dims)[1]) for dims in self._result_dims()}
-        height, width = sizes.pop() if len(sizes) == 1 else image
-        if not isinstance(height, int) or not isinstance(width, int):
-            return image
-        scale = round(image[0] / height)
-        if abs(scale * height - image[0]) >= scale or abs(scale * width - image[1]) >= scale:
+        if not sizes or not all(isinstance(side, int) for size in sizes for side in size):
+            sizes = {tuple(dims[at : at + 2]) for dims in self._result_dims() for at in (1, 2)}
+        known = [(x, y) for x, y in sizes if isinstance(x, int) and isinstance(y, int) and x]
+        fitting = [size for size in known if _is_scaled(image, size)]
+        if known and len(known) == len(sizes) and not fitting:
             raise DataError(
-                f"the net answers an image of {list(image)} with {[height, width]}, and does not show which "
-                "part that covers; another --image-size may fit"
+                f"the net's answer to an image of {list(image)} is no whole fraction of it, so the part "
+                "that it covers is unknown; another --image-size may fit"
             )
-        return height, width
+        return max(fitting, default=image)
 
     def _result_dims(self) -> list[list[Dim]]:
         """Of the net's maps, for an image of the settled size."""

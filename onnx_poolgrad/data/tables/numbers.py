@@ -23,6 +23,8 @@ _NUMBER = {
     for mark, other in _OTHER.items()
 }
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_UNTELLING = re.compile(rf"(?:(?>{_AMBIGUOUS.pattern}|[+-]?\d*)\0)*+")
+"""Cells of which none shows the decimal mark, each followed by a NUL."""
 _WORDS = {"false": 0.0, "no": 0.0, "true": 1.0, "yes": 1.0}
 _WORDS |= dict.fromkeys(("", "?", "#n/a", "n/a", "na", "nan", "none", "null"), math.nan)
 
@@ -52,9 +54,11 @@ class Numbers:
         marks = {mark for mark in _OTHER if mark in text}
         if marks:
             self._learn(column)
-        mark = self._marks.get(column.name) or (self._borrowed(column) if marks else ".")
+        mark = self._marks.get(column.name) or self._borrowed(column, marks)
         if _OTHER[mark] not in marks and "_" not in text:  # Python would read 1_0 as 10.
-            cells = column.cells if mark == "." else [cell.replace(",", ".") for cell in column.cells]
+            cells = column.cells
+            if mark == "," or "" in cells:
+                cells = [cell.replace(",", ".") or "nan" for cell in cells]
             with contextlib.suppress(ValueError):
                 return np.array(cells, float)
         return np.array([self._number(column, index, mark) for index in range(len(column.cells))])
@@ -72,7 +76,9 @@ class Numbers:
         raise self._file.fault(column, index, "is no number")
 
     def _learn(self, column: Column) -> None:
-        for cell in () if column.name in self._marks else column.cells:
+        if column.name in self._marks or _UNTELLING.fullmatch("\0".join(column.cells) + "\0"):
+            return
+        for cell in column.cells:
             if ("." in cell or "," in cell) and len(text := _plain(cell)) > 1:
                 fitting = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
                 if len(fitting) == 1:
@@ -89,26 +95,26 @@ class Numbers:
                 break
         return set(self._marks.values())
 
-    def _borrowed(self, column: Column) -> str:
+    def _borrowed(self, column: Column, present: set[str]) -> str:
         """For cells such as 1,234, the rest of their column decides, or else the other columns."""
-        doubtful = [index for index, cell in enumerate(column.cells) if _AMBIGUOUS.fullmatch(_plain(cell))]
-        if not doubtful:
-            return "."
-        marks = self._all_marks or ({"."} if self._file.separator != ";" else set())
-        if column.name in self._marks:
-            return self._marks[column.name]
-        for index in doubtful:
-            cell = _plain(column.cells[index])
-            # A comma groups thousands only beside decimal points, and a point only by its own column's word.
-            if len(marks) != 1 or (cell[-4] not in marks and (cell[-4] == "." or not self._all_marks)):
-                whole = cell[:-4] + cell[-3:]
+        decimal = "."
+        for mark in sorted(present):
+            cells = (_plain(cell) if mark in cell else "" for cell in column.cells)
+            if (index := next((at for at, x in enumerate(cells) if _AMBIGUOUS.fullmatch(x)), None)) is None:
+                continue
+            shown = self._all_marks
+            if column.name in self._marks:
+                return self._marks[column.name]
+            if shown in ({mark}, {"."}):  # Only its own column shows that a point groups thousands.
+                (decimal,) = shown
+            elif shown or mark == "," or self._file.separator == ";":
                 raise self._file.fault(
                     column,
                     index,
-                    f"may be {whole} or a {_MARK_NAMES[cell[-4]]} and three decimals; save the column "
-                    "without thousands separators, or with another number of decimals",
+                    f"may be {_plain(column.cells[index]).replace(mark, '')} or have three decimals; save "
+                    "the column without thousands separators, or with another number of decimals",
                 )
-        return next(iter(marks))
+        return decimal
 
 
 class NumberColumns:

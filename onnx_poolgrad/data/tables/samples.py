@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.data.classes import CLASS_NAMES_KEY
 from onnx_poolgrad.data.names import Names, letters
 from onnx_poolgrad.data.samples import Batches, Examples, Samples
@@ -51,7 +52,8 @@ class TableSamples(Samples):
         label = self._label_columns(given.label)
         self._labels = Labels(file, request, label, recorded) if label else None
         self._inputs: Features | Texts
-        if given.text or recorded.text or tokenizer:
+        takes_strings = any(dtype.kind == "O" for dtype in self._layout.types.values())
+        if (given.text or recorded.text or tokenizer) and not takes_strings:
             tokenizer = self._tokenizer(tokenizer)
             notes[TOKENIZER_KEY] = tokenizer_note(tokenizer)
             text, most = self._text_columns(given.text, label), given.max_length or recorded.max_length
@@ -59,47 +61,32 @@ class TableSamples(Samples):
         else:
             self._inputs = Features(file, self._layout, self._feature_columns(label, given))
         self.members = np.arange(self._read(label))
-        classes = {}
-        with self._scoring_if_possible():
-            classes = self._labels.finish() if self._labels else {}
-        task, inputs = self._labels.task if self._labels else None, self._inputs
-        if isinstance(inputs, Texts):
-            self.lengths = inputs.finish()
-            notes[COLUMNS_KEY] = Columns(
-                label, inputs.columns, [], task, classes, inputs.max_length
-            ).to_json()
-        else:
-            features = recorded.features or inputs.columns
-            notes[COLUMNS_KEY] = Columns(label, [], features, task, classes).to_json()
-        if task == ("classes" if len(label) == 1 else "labels"):
-            notes[CLASS_NAMES_KEY] = json.dumps(classes.get(label[0], label))
+        settled = self._settled(label)
+        notes[COLUMNS_KEY] = settled.to_json()
+        if settled.task == ("classes" if len(label) == 1 else "labels"):
+            notes[CLASS_NAMES_KEY] = json.dumps(settled.classes.get(label[0], label))
         if not request.is_predicting:
-            self._layout.check(next(self.batches([self.members[:1]])), whole_set=True)
+            self._layout.check(self._batch(self.members[:1]), whole_set=True)
 
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
-        labels = None if self._request.is_predicting else self._labels
-        for indices in selections:
-            if not len(indices):
-                yield self._layout.empty_batch()
-            else:
-                yield self._layout.convert(
-                    self._inputs.read(indices) | (labels.read(indices) if labels else {})
-                )
+        return (self._batch(x) if len(x) else self._layout.empty_batch() for x in selections)
 
     def examples(self, selections: Iterable[Array]) -> Iterator[Examples]:
         for indices in selections:
-            (batch,) = self.batches([indices])
-            yield Examples(
-                batch, {"row": (indices + 1).tolist()}, self._labels.truth(indices) if self._labels else None
-            )
+            answers = self._labels.truth(indices) if self._labels else None
+            yield Examples(self._batch(indices), {"row": (indices + 1).tolist()}, answers)
 
     def fingerprints(self) -> Array:
         return self._inputs.fingerprints
 
+    def _batch(self, indices: Array) -> Arrays:
+        answers = self._labels.read(indices) if self._labels and not self._request.is_predicting else {}
+        return self._layout.convert(self._inputs.read(indices) | answers)
+
     def _read(self, label: list[str]) -> int:
-        numbers = Numbers(
-            self._file, [*self._inputs.numeric, *(self._labels.numeric if self._labels else ())]
-        )
+        """Returns the number of rows."""
+        targets = self._labels.numeric if self._labels else []
+        numbers = Numbers(self._file, [*self._inputs.numeric, *targets])
         count, names = 0, [*self._inputs.columns, *label]
         for chunk in self._file.chunks(names):
             self._inputs.add(chunk, numbers)
@@ -110,6 +97,17 @@ class TableSamples(Samples):
         if not count:
             raise DataError(f"{self._file.path} has no rows below its header")
         return count
+
+    def _settled(self, label: list[str]) -> Columns:
+        """What only the whole file shows."""
+        task, classes, inputs = None, {}, self._inputs
+        with self._scoring_if_possible():
+            if self._labels:
+                task, classes = self._labels.task, self._labels.finish()
+        if isinstance(inputs, Features):
+            return Columns(label, [], self._recorded.features or inputs.columns, task, classes)
+        self.lengths = inputs.finish()
+        return Columns(label, inputs.columns, [], task, classes, inputs.max_length)
 
     @contextlib.contextmanager
     def _scoring_if_possible(self) -> Iterator[None]:
@@ -164,9 +162,7 @@ class TableSamples(Samples):
         if self._request.is_predicting and is_contrastive:
             names = names[:1]  # An embedding model takes one text at a time.
         elif recorded and len(names) != len(recorded) and not self._request.is_first_training:
-            raise UsageError(
-                f"the model was trained on the text of {some_names(recorded)}; give --text as often"
-            )
+            raise UsageError(f"the model takes the texts {some_names(recorded)}; give a --text for each")
         columns = find_columns(self._file, names, "the text")
         if both := [name for name in columns if name in label]:
             raise UsageError(f"the column {both[0]!r} cannot be both the text and the label")
@@ -176,4 +172,5 @@ class TableSamples(Samples):
         inputs = [name for name in self._layout.types if not is_answer(name)]
         if given.max_length or ("input_ids" in inputs and not has_columns(self._file, ["input_ids"])):
             raise UsageError("for text, name its column with --text and give --tokenizer")
-        return feature_columns(self._file, self._layout, inputs, self._recorded.features, label)
+        named = given.text or self._recorded.features  # A net that takes strings tokenises them itself.
+        return feature_columns(self._file, self._layout, inputs, named, label)

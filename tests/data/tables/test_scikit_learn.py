@@ -5,6 +5,7 @@ import pytest
 import skl2onnx
 from skl2onnx.common.data_types import FloatTensorType, StringTensorType
 from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
@@ -14,7 +15,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import onnx_poolgrad as pg
 from tests.support.sessions import run_model
-from tests.support.tables import HEADER, KINDS, fruit, write_csv
+from tests.support.tables import HEADER, KINDS, fruit, review_rows, write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -104,3 +105,23 @@ def test_gaps_are_taken_only_where_they_are_imputed_and_strings_where_they_are_e
     rows[2][1] = ""
     with pytest.raises(pg.PoolGradError, match="row 3, column 'Age': the cell is empty"):
         trainer.fit(write_csv(tmp_path / "gap.csv", rows))
+
+    if by_name:
+        rows[2][1:3] = "1", "blue"
+        with pytest.raises(pg.PoolGradError, match="row 3, column 'Colour': 'blue' is none of the model's"):
+            trainer.fit(write_csv(tmp_path / "gap.csv", rows))
+
+
+def test_a_pipeline_that_counts_words_takes_a_text_column(tmp_path):
+    texts, moods = zip(*review_rows()[1:], strict=True)
+    pipeline = make_pipeline(CountVectorizer(lowercase=False), LogisticRegression()).fit(texts, moods)
+    trainer = trainer_of(pipeline, initial_types=[("input", StringTensorType([None, 1]))])
+    path = write_csv(tmp_path / "t.csv", [[*row, "other"] for row in review_rows()])
+    first, second = trainer.fit(pg.Table(path, "mood", "review"), 2)
+    assert second < first == pytest.approx(log_loss(moods, pipeline.predict_proba(texts)), rel=1e-5)
+
+
+def test_a_logistic_regression_takes_a_new_last_layer():
+    model = skl2onnx.to_onnx(LogisticRegression().fit(FEATURES, PLACES), FEATURES[:1])
+    results = pg.Trainer(pg.export_training_graph(model, classes=5), threads=1).predict({"X": FEATURES})
+    assert list(results["output_probability"][0]) == [0, 1, 2, 3, 4]
