@@ -39,6 +39,7 @@ from onnx_poolgrad.graph.walking import reads_items, upstream, uses_past
 _INT64 = ir.DataType.INT64
 _COUNTED = -1
 """The default of `position_ids`, which stands for the number of tokens before each."""
+_UNPACKING = ("Cast", "Gather", "Split", "Squeeze", "Transpose")
 _CACHE_SETTINGS = ("sliding_window_cache", "past_present_share_buffer")
 _LAST_TOKEN = op.Unsqueeze(op.Gather("x", -1, when=lambda node: attributes(node).get("axis") == 1), 1)
 _TRANSPOSED_TABLE = op.Gather(
@@ -107,7 +108,9 @@ class Decoder:
             infer_model(model)
             simplify_forward(model)
         for cache in inputs.caches:
-            for node, index in cache.uses():
+            for node, index in list(
+                uses_past(cache.uses(), lambda n, at: n.op_type in _UNPACKING and not at)
+            ):
                 _read_nothing(node, index)
             self._feed(b, cache, b.zeros(empty_sizes(cache, inputs.tokens, b.size(inputs.tokens, 0)), cache))
         for value in inputs.positions:
