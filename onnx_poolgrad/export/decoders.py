@@ -40,6 +40,7 @@ _INT64 = ir.DataType.INT64
 _COUNTED = -1
 """The default of `position_ids`, which stands for the number of tokens before each."""
 _UNPACKING = ("Cast", "Gather", "Split", "Squeeze", "Transpose")
+_COUNTING = ("EmbedLayerNormalization", "ReduceSum")
 _CACHE_SETTINGS = ("sliding_window_cache", "past_present_share_buffer")
 _LAST_TOKEN = op.Unsqueeze(op.Gather("x", -1, when=lambda node: attributes(node).get("axis") == 1), 1)
 _TRANSPOSED_TABLE = op.Gather(
@@ -192,10 +193,12 @@ class Decoder:
         _insert_first(graph, b)
 
     def _settle_padding(self, b: Builder) -> None:
-        """A net without a cache or positions is left to its own mask, if it reads one."""
+        """A net without a cache or positions is left to its own mask, unless it only counts the tokens."""
         graph, inputs = self._model.graph, self._inputs
         attentions = [node for node in graph if op_key(node) == GROUPED_ATTENTION]
-        is_masked = inputs.mask is not None and any(reads_items(*use) for use in inputs.mask.uses())
+        uses = uses_past(inputs.mask.uses() if inputs.mask else (), lambda node, _: node.op_type == "Cast")
+        readers = {node.op_type for node, _ in uses}
+        is_masked = bool(readers) and readers.isdisjoint(_COUNTING)
         self.moves_padding = not inputs.others and bool(
             inputs.caches or inputs.positions or attentions or not is_masked
         )

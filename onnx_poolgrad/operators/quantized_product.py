@@ -65,7 +65,7 @@ def _unpacked(b: Builder, packed: ir.Value, bits: int, count: int, is_high_first
     return b.Slice(rest, [0], [count], [1])
 
 
-def _dequantized(b: Builder, stored: Sequence[ir.Value], given: Mapping[str, Any]) -> ir.Value:
+def dequantized(b: Builder, stored: Sequence[ir.Value], given: Mapping[str, Any]) -> ir.Value:
     (packed, scales, zeros, codes), bits = stored, given.get("bits", 8)
     columns, height, width = (given.get(name, 1) for name in ("columns", "block_rows", "block_columns"))
     blocks = -(-columns // width)
@@ -95,7 +95,7 @@ def product_with_levels(
     b: Builder, x: ir.Value, stored: Sequence[ir.Value], given: Mapping[str, Any]
 ) -> ir.Value:
     """The weights wait for X, or a runtime would dequantise all layers at once, and keep them."""
-    w = _dequantized(b, [delayed(b, stored[0], ordering_token(b, x)), *stored[1:]], given)
+    w = dequantized(b, [delayed(b, stored[0], ordering_token(b, x)), *stored[1:]], given)
     return b.MatMul(x, b.Transpose(w, perm=[1, 0]) if given.get("transposed") else w)
 
 

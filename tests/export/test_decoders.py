@@ -157,3 +157,13 @@ def test_accumulated_rows_give_the_update_of_their_batch():
     whole.step(LEFT)
     by_rows.fit(LEFT, batch_size=1)
     assert_gradients_match(by_rows.state(), whole.state())
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "int4" in name or "k_quant" in name][-2:])
+def test_quantised_embeddings_in_standard_operators(name):
+    model = load(name, FOLDER)
+    losses = [
+        run_model(pg.export_training_graph(model, "next-token", target=target, check=False), LEFT)["loss"]
+        for target in ("standard", "custom")
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)

@@ -21,7 +21,7 @@ from onnx_poolgrad.io.models.reading import path_of
 # onnxruntime-genai's builder gives every family the same names. These are the ones whose own we know.
 _AS_LLAMA = (
     *("ernie4_5", "gemma", "gemma2", "gemma3_text", "granite", "hunyuandensev1", "llama", "mistral"),
-    *("nemotron", "olmo", "qwen2", "qwen3", "smollm3"),
+    *("nemotron", "olmo", "phi", "qwen2", "qwen3", "smollm3"),
 )
 _AS_PHI3 = ("phi3",)
 _BUILDERS_ATTENTION = re.compile(r"^(model\.layers\.\d+)\.attn\.")
@@ -48,7 +48,7 @@ class SourceModules:
         self._model, self._modules = model, Modules(model)
         paths = map(self._modules.call_of, model.graph.all_nodes())
         self._is_built = not has_pytorch_names(model) and any(map(_BUILDERS_ATTENTION.match, paths))
-        self._family = "llama"
+        self._family, self._weights = "llama", dict[str, ir.Value]()
         if self._is_built and (path := path_of(model)) is not None:
             config = read_config(path.parent / GENAI_CONFIG).get("model")
             self._family = str(config.get("type", "llama")) if isinstance(config, dict) else "llama"
@@ -69,6 +69,8 @@ class SourceModules:
         for layer in layers:
             outputs = layer.sizes[layer.axis]
             for module, kind, is_transposed in self._readers(layer):
+                if self._weights.setdefault(module, layer.weight) is not layer.weight:
+                    raise UnsupportedError(f"the file does not tell the layers inside {module!r} apart")
                 parent, _, own = module.rpartition(".")
                 found = [Slot(module, 0, count, adapted.start, outputs, kind, is_transposed)]
                 if self.has_parts_apart and own in FUSED:
@@ -94,9 +96,30 @@ class SourceModules:
 
     def _module(self, node: ir.Node, weight: ir.Value, is_shared: bool = False) -> str:
         named = _PARAMETER.fullmatch(name_of(weight))
-        paths = (named[1] if named else "", self._modules.of(node))
+        paths = (named[1] if named else "", self._full_path(node))
         module = next(filter(None, paths[::-1] if is_shared or "/" in paths[0] else paths), "")
-        return _BUILDERS_ATTENTION.sub(r"\1.self_attn.", module) if self._is_built else module
+        if not self._is_built:
+            return module
+        module = module.replace(".o_proj", ".dense") if self._family == "phi" else module
+        return _BUILDERS_ATTENTION.sub(r"\1.self_attn.", module)
+
+    def _full_path(self, node: ir.Node) -> str:
+        parts = tuple(self._modules.of(node).split("."))
+        known = next((n for n in range(len(parts), 0, -1) if parts[:n] in self._full_paths), 0)
+        return ".".join((*self._full_paths.get(parts[:known], ()), *parts[known:]))
+
+    @functools.cached_property
+    def _full_paths(self) -> dict[tuple[str, ...], Sequence[str]]:
+        """A node's name lacks the modules whose own `forward` did not run. A parameter's name has them."""
+        found: dict[tuple[str, ...], Sequence[str]] = {}
+        for name, value in self._model.graph.initializers.items():
+            owner = name.split(".")[:-1]
+            for path in (tuple(self._modules.of(node).split(".")) for node in value.consumers()):
+                rest = enumerate(owner, 1)
+                ends = [next((end for end, own in rest if own == part), 0) for part in path]
+                if ends[-1] == len(owner) > 0:
+                    found |= {path[:count]: owner[:end] for count, end in enumerate(ends, 1)}
+        return found
 
     def _readers(self, layer: Layer) -> Iterator[tuple[str, str, bool]]:
         """The modules that read a weight: their paths and kinds, and whether they take it transposed."""

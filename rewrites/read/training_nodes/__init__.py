@@ -17,6 +17,7 @@ from onnx_poolgrad.graph.nodes import OpKey, op_key, output_is_used
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
 from onnx_poolgrad.graph.tidying import Unused, remove_unused
+from onnx_poolgrad.rewrites.lower.quantized_tables import looked_up_rows
 from onnx_poolgrad.rewrites.read.training_nodes import arithmetic, indexing, normalization, recurrent
 from onnx_poolgrad.rewrites.read.training_nodes.aten import ATEN, aten_rule
 from onnx_poolgrad.rewrites.read.training_nodes.shapes import SHAPES
@@ -66,6 +67,8 @@ def convert_nodes(
             only_standard or output_is_used(node, 1)
         ):
             return normalization.rms_norm
+        if only_standard and op_key(node) == (MICROSOFT, "GatherBlockQuantized"):
+            return looked_up_rows
         return conversion(node)
 
     expand(graph, opset, rule_for, refusals)
