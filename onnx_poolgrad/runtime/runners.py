@@ -15,6 +15,7 @@ from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.rewrites.backends.retargeting import retarget
+from onnx_poolgrad.runtime.arena import share_arena
 from onnx_poolgrad.runtime.opening import CPU, open_session, to_array, to_buffer
 from onnx_poolgrad.runtime.overwriting import overwritable
 from onnx_poolgrad.runtime.placement import HOST, Placement
@@ -61,6 +62,9 @@ class Runner:
         safe = overwritable(part.graph, self._writer_may_read) if placement.backend.keeps_node_order else ()
         self._overwritten = {name + NEXT_SUFFIX: name for name in safe}
         options = placement.options or self._options(placement.threads)
+        self._arena = (
+            share_arena(options) if placement.backend.has_kernels and not placement.options else None
+        )
         self._session = open_session(part, options, placement.providers, may_empty=True)
         types = {port.type for port in (*self._session.get_inputs(), *self._session.get_outputs())}
         # A binding takes no strings, crashes when it copies them out, and is slower with many outputs.

@@ -23,6 +23,9 @@ _MAPPABLE, _MAPPING_ALIGNMENT, _ALIGNMENT = 2**20, 2**16, 64
 Source = TypeVar("Source", bound="DataFile")
 
 
+_SMALL = 2**16
+
+
 class DataFile:
     """A file as it was when first seen. Reading it after a change is an error, not a wrong weight."""
 
@@ -132,7 +135,9 @@ def load_weights(model: ir.Model, only: Path | None = None) -> None:
 
     def load(tensor: Tensor) -> Tensor:
         is_chosen = isinstance(tensor, FileTensor) and only in (None, tensor.file.path)
-        return in_memory(tensor) if is_chosen else tensor
+        # A tensor that is still part of the parsed file keeps all of that in memory.
+        is_small_part = isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.size < _SMALL
+        return in_memory(tensor) if is_chosen or is_small_part else tensor
 
     map_tensors(model, load)
 
