@@ -50,7 +50,7 @@ class Columns:
 
 def find_columns(file: TableFile, names: Sequence[str], role: str) -> list[str]:
     """As the file spells them."""
-    known, found = Names(file.columns, letters), []
+    known, found = Names(file.columns, letters), dict[str, None]()
     for name in names:
         places = known.all(name)
         if len(places) != 1:
@@ -60,8 +60,8 @@ def find_columns(file: TableFile, names: Sequence[str], role: str) -> list[str]:
             )
         if file.columns[places[0]] in found:
             raise DataError(f"the column {name!r} is named twice for {role}")
-        found.append(file.columns[places[0]])
-    return found
+        found[file.columns[places[0]]] = None
+    return list(found)
 
 
 def has_columns(file: TableFile, names: Sequence[str]) -> bool:

@@ -29,12 +29,13 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_READ_PARQUET = "read_parquet(?, hive_partitioning=false)"
 _SEPARATORS = ",;\t|"
 _FIRST_ROWS = 100
 """The header is among these."""
 _TELLING_NAMES = 8
 """So many of a wide table's names are enough to find it."""
-_CELLS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**15, 512
+_CELLS_AT_ONCE, _LEAST_ROWS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**15, 32, 512
 _LONGEST_CELL = 2**24
 
 
@@ -60,6 +61,17 @@ def open_table(path: Path, wanted: Sequence[str]) -> TableFile:
     return _Json(path) if suffix in _JSON else _Delimited(path, wanted)
 
 
+def json_rows(path: Path) -> Iterator[str] | None:
+    """Each row of a Parquet file or of one JSON array, as JSON. None for any other file."""
+    sql = f"SELECT to_json(t) FROM {_READ_PARQUET} t"
+    if path.suffix.lower() not in _PARQUET:
+        with reading(path) as file:
+            if not file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
+                return None
+        sql = "FROM read_json_objects(?, format='array')"
+    return (text or "null" for (text,) in _query(path, sql))
+
+
 class TableFile(abc.ABC):
     path: Path
     columns: list[str]
@@ -71,8 +83,9 @@ class TableFile(abc.ABC):
         """The cells of these columns. One that is missing is empty."""
 
     def chunks(self, names: Sequence[str]) -> Iterator[dict[str, Column]]:
-        rows = self._rows([self.columns.index(name) for name in names])
-        size = min(_MOST_ROWS_AT_ONCE, 1 + _CELLS_AT_ONCE // len(names))
+        places = {name: place for place, name in enumerate(self.columns)}
+        rows = self._rows([places[name] for name in names])
+        size = min(_MOST_ROWS_AT_ONCE, max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // len(names)))
         while some := list(itertools.islice(rows, size)):
             numbers, cells = zip(*some, strict=True)
             columns = zip(names, zip(*cells, strict=True), strict=True)
@@ -180,9 +193,7 @@ class _Json(TableFile):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with reading(path) as file:
-            is_array = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
-        self._unit = "record" if is_array else "line"
+        self._unit = "line" if json_rows(path) is None else "record"
         first = [record for _, record in itertools.islice(self._records(), _FIRST_ROWS)]
         keys = [key for record in sorted(first, key=len, reverse=True) for key in record]
         self._keys = list(dict.fromkeys(keys))
@@ -191,11 +202,7 @@ class _Json(TableFile):
             raise DataError(f"{path} is empty")
 
     def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        texts = self._lines()
-        if self._unit == "record":
-            texts = (
-                text or "null" for (text,) in _query(self.path, "FROM read_json_objects(?, format='array')")
-            )
+        texts = json_rows(self.path) or self._lines()
         # Numbers stay as they are written, as in a CSV file.
         decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
         for number, text in enumerate(texts, 1):
@@ -232,11 +239,9 @@ class _Json(TableFile):
 
 
 class _Parquet(TableFile):
-    _SOURCE = "read_parquet(?, hive_partitioning=false)"
-
     def __init__(self, path: Path) -> None:
         self.path = path
-        described = list(_query(path, f"DESCRIBE FROM {self._SOURCE}"))
+        described = list(_query(path, f"DESCRIBE FROM {_READ_PARQUET}"))
         self.columns, self._types = [tidy(row[0]) for row in described], [row[1] for row in described]
 
     def _rows(self, places: Sequence[int]) -> Iterator[Row]:
@@ -244,7 +249,7 @@ class _Parquet(TableFile):
             if self._types[place].endswith("]") or self._types[place].startswith(("BLOB", "MAP", "STRUCT")):
                 raise self._nested(1, self.columns[place])
         cells = ", ".join(f"coalesce(#{place + 1}::VARCHAR, '')" for place in places)
-        return enumerate(_query(self.path, f"SELECT {cells} FROM {self._SOURCE}"), 1)
+        return enumerate(_query(self.path, f"SELECT {cells} FROM {_READ_PARQUET}"), 1)
 
 
 def _query(path: Path, sql: str) -> Iterator[tuple[Any, ...]]:
