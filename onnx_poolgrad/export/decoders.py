@@ -28,7 +28,7 @@ from onnx_poolgrad.graph.decoders import (
     empty_sizes,
     is_called_cache,
 )
-from onnx_poolgrad.graph.facts import dims_of, fact_of, is_float, listed_dims
+from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, is_float, listed_dims
 from onnx_poolgrad.graph.matching import match, op
 from onnx_poolgrad.graph.nodes import attributes, captured, dtype_of, label, op_key, rank_of
 from onnx_poolgrad.graph.padding_masks import GROUPED_ATTENTION, padding_last, without_padding
@@ -156,9 +156,7 @@ class Decoder:
         graph.insert_before(graph[0], b.nodes)
         if self.moves_padding and ranks is not None:
             b = Builder(b.opset, "padding")
-            outputs = {
-                name: _moved(b, y, ranks) if len(dims_of(y)) == 3 else y for name, y in outputs.items()
-            }
+            outputs = {name: _moved_back(b, y, ranks, dims_of(tokens)[1]) for name, y in outputs.items()}
             graph.extend(b.nodes)
         infer_model(self._model)
         for node in graph if self.moves_padding else ():
@@ -306,6 +304,13 @@ def _expanded(b: Builder, x: ir.Value, sizes: Operand, is_exact: bool) -> ir.Val
     """The Reshape fails on other sizes, and shows inference which they are."""
     wide = b.Expand(x, sizes)
     return b.Reshape(wide, sizes) if is_exact else wide
+
+
+def _moved_back(b: Builder, y: ir.Value, ranks: ir.Value, time: Dim) -> ir.Value:
+    if len(dims := dims_of(y)) != 3:
+        return y
+    order = [0, 2, 1] if dims[1] != time == dims[2] else [0, 1, 2]
+    return b.transpose(_moved(b, b.transpose(y, order), ranks), order)
 
 
 def _moved(b: Builder, x: ir.Value, order: ir.Value) -> ir.Value:

@@ -39,11 +39,13 @@ interface Fields {
   outputs: string[];
 }
 
+const ORIGINAL = "original";
+
 export const hasForward = (step: Model) => metadata(step, "forward") !== undefined;
 
 /** The recorded net, which shares the step graph's stored tensors. */
-export function forwardOf(step: Model, backend: Backend = "wasm"): Forward {
-  const record = jsonMetadata(step, "forward", (fields: Fields) => ({
+export function forwardOf(step: Model, backend: Backend = "wasm", key = "forward"): Forward {
+  const record = jsonMetadata(step, key, (fields: Fields) => ({
     model: parseModel(base64Decode(fields.portable ?? fields.model)),
     isPortable: fields.portable !== undefined,
     inputs: [...fields.inputs],
@@ -54,7 +56,10 @@ export function forwardOf(step: Model, backend: Backend = "wasm"): Forward {
   }
   const { graph } = record.model;
   const stored = new Map(step.graph.initializer.map((tensor) => [tensor.name, tensor]));
-  const known = new Set([...namesOf(step.graph.input), ...stored.keys()]);
+  // A language model's own inputs are all data, though the step graph lacks some and has defaults for others.
+  const own = key === ORIGINAL ? record.inputs : [];
+  for (const name of own) stored.delete(name);
+  const known = new Set([...namesOf(step.graph.input), ...stored.keys(), ...own]);
   const lost = namesOf(graph.input).find((name) => !known.has(name));
   if (lost) throw new ModelError(`the step graph has lost its input ${show(lost)}, which its forward model needs`);
   const weights = graph.input.flatMap(({ name }) => stored.get(name) ?? []);
@@ -92,7 +97,7 @@ export function forwardPart(forward: Forward, outputs: string[], given: ValueInf
 
 /** The net with the step graph's stored weights, for any ONNX runtime. */
 export function inferenceModel(step: Model): Model {
-  const forward = withResults(forwardOf(withAverages(step)));
+  const forward = withResults(forwardOf(withAverages(step), "wasm", metadata(step, ORIGINAL) ? ORIGINAL : "forward"));
   const part = forwardPart(forward, [...forward.outputs.values()]);
   // Export gave another name to an output that had one of the step graph's own, such as "loss".
   const moved = [...forward.outputs].filter(([name, inner]) => name !== inner);

@@ -7,7 +7,18 @@ import type { Item } from "./types.js";
 
 const CLASS_LOSSES = ["SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"];
 const SUMS = ["ReduceL1", "ReduceSum", "ReduceSumSquare", "Size"];
-const KEEPING_VALUES = ["Cast", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"];
+const KEEPING_VALUES = [
+  "Cast",
+  "Flatten",
+  "GatherElements",
+  "Identity",
+  "Pad",
+  "Reshape",
+  "Slice",
+  "Squeeze",
+  "Transpose",
+  "Unsqueeze",
+];
 
 /** A reduction over the batch. */
 export interface Term {

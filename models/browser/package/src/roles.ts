@@ -11,7 +11,8 @@ export const LEARNING_RATE = "learning_rate";
 export const SEED = "random_seed";
 export const STATUS = "recipe/status";
 /** A stored input with such a name, unless it is state, is data that a batch may leave out. */
-export const OPTIONAL = "_lengths";
+export const isOptional = (name: string) =>
+  name.endsWith("_lengths") || ["attention_mask", "position_ids"].includes(name);
 
 export interface Roles {
   loss: Slot;
@@ -63,12 +64,12 @@ export function findRoles({ graph }: Model): Roles {
   return {
     loss,
     data: [...fed].map(slotOf).filter(isOwn),
-    optional: kept.filter(({ name }) => name.endsWith(OPTIONAL)),
+    optional: kept.filter(({ name }) => isOptional(name)),
     state: carried.filter(({ name }) => !shapes.has(name)),
     accumulators: carried.filter(({ name }) => shapes.has(name)).map((x) => ({ ...x, dims: shapes.get(x.name) })),
     scalars: stored.filter(isScalar),
     trained: namesOf(trained.filter(isCarried)),
-    frozen: namesOf(kept).filter((name) => !name.endsWith(OPTIONAL)),
+    frozen: namesOf(kept).filter((name) => !isOptional(name)),
   };
 }
 

@@ -6,7 +6,7 @@ import { loadRuntime } from "#platform";
 import { DataError, ModelError, messageOf, PoolGradError, show, UsageError } from "./errors.js";
 import { changed, type Model, makeNode, namesOf, renamed, slotOf, typedValue, withGraph } from "./graph.js";
 import { writeModel } from "./model-file.js";
-import { OPTIONAL } from "./roles.js";
+import { isOptional } from "./roles.js";
 import { decodeTensor, fromHalf, toHalf } from "./tensors.js";
 import type { Backend, Items, Tensor } from "./types.js";
 
@@ -92,7 +92,7 @@ export class Session {
   /** Stored inputs that are not `fed` become constants. The `resident` outputs stay on the GPU, if there is one. */
   static async open(runtime: Runtime, part: Model, fed: Iterable<string>, resident: string[] = []): Promise<Session> {
     const [isFed, isStored] = [new Set(fed), new Set(namesOf(part.graph.initializer))];
-    const optional = namesOf(part.graph.input).filter((name) => name.endsWith(OPTIONAL) && !isFed.has(name));
+    const optional = namesOf(part.graph.input).filter((name) => isOptional(name) && !isFed.has(name));
     const stored = part.graph.initializer.filter(({ name }) => optional.includes(name));
     const defaults: Tensors = new Map(stored.map((tensor) => [tensor.name, decodeTensor(tensor)]));
     for (const name of defaults.keys()) isFed.add(name);

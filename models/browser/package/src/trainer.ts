@@ -141,6 +141,7 @@ export class Trainer {
     const layout = new DataFormat(
       this.#roles.data.filter(({ name }) => inputs.includes(name)),
       this.#layout.axes,
+      this.#roles.optional.filter(({ name }) => inputs.includes(name)),
     );
     const tensors = layout.take(layout.check(batch, false, namesOf([...this.#roles.data, ...this.#roles.optional])));
     return this.#runtime.inTurn(async () => {
