@@ -107,6 +107,7 @@ def test_the_meaning_of_255_is_kept_for_later_folders(tmp_path):
         ("0.png", Image.new("RGBA", (8, 8)), "transparent"),
         ("0.png", Image.new("L", (8, 8), 255), "holds 0 and 255, and .* class numbers"),
         ("0.png", with_palette(MAPS[0] > 0, PAINTS[::-1][1:]), "the palettes of"),
+        ("0.png", with_palette(MAPS[0] > 0, PAINTS[::2]), "the palettes of"),
         ("0.jpg", Image.new("L", (8, 8)), "JPEG blurs"),
         ("other.png", Image.new("L", (8, 8)), r"0\.png has no mask"),
     ],

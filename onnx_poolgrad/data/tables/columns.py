@@ -40,7 +40,8 @@ class Columns:
         with json_entry(metadata, COLUMNS_KEY) as fields:
             found = cls(**fields)
             lists = found.label, found.text, found.features, *found.classes.values()
-            if not all(isinstance(name, str) for names in lists for name in names):
+            are_names = all(isinstance(name, str) for names in lists for name in names)
+            if not are_names or not isinstance(found.max_length, int | None):
                 raise ValueError(fields)
             return found
 
@@ -98,9 +99,7 @@ def feature_columns(
     columns = find_columns(file, recorded or (inputs if is_named else others), "the model's input")
     if both := [name for name in columns if name in labels]:
         raise DataError(f"the column {both[0]!r} is an input of the model, so it cannot be the label")
-    is_numbered = (
-        columns == [str(int(columns[0] == "1") + n) for n in range(len(columns))] if columns else False
-    )
+    is_numbered = any(columns == [str(n) for n in range(at, at + len(columns))] for at in (0, 1))
     if not (recorded or labels or is_numbered) and all(map(_NUMERIC.fullmatch, columns)):
         raise DataError(f"{file.path} has no header; put the columns' names in its first row")
     if (shares := share_out(layout, inputs, columns)) is None:

@@ -61,6 +61,8 @@ def test_two_columns_are_one_pair_for_a_label_and_two_sides_for_the_contrastive_
     assert trainer.evaluate(table).loss == pytest.approx(expected.loss, rel=1e-5)
     losses = trainer.fit(table, 5)
     assert losses[-1] < losses[0]
+    (ours,), (theirs,) = (trainer.predict(data).values() for data in (table, tokens_of(folder, TEXTS)))
+    np.testing.assert_allclose(ours[:, :4], theirs[:, :4], atol=1e-6)  # Each text has so many tokens.
     with pytest.raises(pg.PoolGradError, match="every row is a matching pair"):
         trainer.fit(pg.Table(path, "score", ["a", "b"], folder))
 
@@ -96,3 +98,13 @@ def test_what_does_not_fit_is_refused(tmp_path, folder):
     (file := folder / "tokenizer.json").write_text(file.read_text().replace("film", "book"))
     with pytest.raises(pg.PoolGradError, match="another tokenizer"):
         trainer.fit(pg.Table(path, tokenizer=folder))
+
+
+def test_a_broken_off_epoch_resumes_exactly_from_a_state_file(tmp_path, folder):
+    path, (whole, first, second) = write_csv(tmp_path / "t.csv", ROWS), (trainer_of(classes=2) for _ in "abc")
+    whole.fit(table := pg.Table(path, "mood", "review", folder), 2, 4)
+    first.fit(table, 1, 4, on_step=lambda step: step.batch == 2)
+    first.save_state(tmp_path / "state.safetensors")
+    second.load_state(tmp_path / "state.safetensors")
+    second.fit(path, 2)
+    assert np.array_equal(second.state()["words"], whole.state()["words"])
