@@ -39,6 +39,7 @@ def quantized_product(
     scales: ir.Value,
     zeros: ir.Value | None = None,
     codes: ir.Value | None = None,
+    /,
     **given: Any,
 ) -> ir.Value:
     """Computes in float32, and gives X's type."""

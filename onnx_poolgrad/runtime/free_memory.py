@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-_GROUPS = Path("/sys/fs/cgroup")
+_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # By the controller that /proc names: the files of the limit and the use, and the counts of the page cache.
 _GROUP_FILES = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -35,7 +35,7 @@ def own_bytes() -> int:
 
 def _left_in_containers() -> Iterator[int]:
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _OWN_GROUPS.read_text().splitlines():
             _, controller, path = line.split(":", 2)
             if controller in _GROUP_FILES:
                 for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents):

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxruntime import OrtValue
 
-from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training
+from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training, expand_fused_nodes
 from onnx_poolgrad.errors import DataError, quietly
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
@@ -20,6 +20,7 @@ from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.facts import static_shape
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of
+from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.io.models.mapping import MappedTensor
 from onnx_poolgrad.rewrites.backends import passes
 from onnx_poolgrad.rewrites.backends.backend import Compilation
@@ -95,13 +96,20 @@ class Session:
         fed: Collection[str],
         placement: Placement | int | None,
         given: Sequence[str] = (),
+        is_exact: bool = False,
     ) -> Session:
-        """A session on the part of a recorded net that computes `outputs` from the `given` inner values."""
+        """A session on the part of a recorded net that computes `outputs` from the `given` inner values.
+
+        If it `is_exact`, our kernels take the 4-bit layers. onnxruntime's may round their inputs to 8 bits.
+        """
         part = extract(forward, outputs, given)
         compute_as_in_training(part)
         # Any other back end compiles it when it opens a session.
         if not isinstance(placement, Placement) or placement.backend.has_kernels:
             with quietly(), without_collection():  # Export gave the warnings.
+                if is_exact and any(node.op_type in ("MatMulBnb4", "MatMulNBits") for node in part.graph):
+                    infer_model(part)
+                    expand_fused_nodes(part, set())
                 Compilation(part, CUSTOM).run([*CUSTOM.reading, passes.recognise_layers, *CUSTOM.passes])
         return cls(part, fed, placement)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
@@ -18,7 +19,11 @@ from onnx_poolgrad.data.samples import Batches, Samples
 from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, warn
 from onnx_poolgrad.format.interface import TARGET, name_of
+from onnx_poolgrad.graph.builder import Builder
+from onnx_poolgrad.graph.domains import DOMAIN, DOMAIN_VERSION
+from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs
+from onnx_poolgrad.rewrites.recognise.heads import has_many_classes
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.sessions import Buffers, Session
@@ -57,8 +62,11 @@ class Evaluator:
         self._terms = objective.averaging.terms if objective.averaging.has_all_terms else []
         scores = [term.value for term in self._terms]
         counts = [term.divisor for term in self._terms if term.divisor is not None]
+        self._hits: ir.Value | None = None
         if objective.class_loss is not None:
             logits, labels = required_inputs(objective.class_loss, 2)
+            if placement.backend.has_kernels and has_many_classes(logits) and not objective.pairs:
+                self._hits = logits = _add_hits(objective.model, logits, labels)
             scores, counts = [*scores, logits], [*counts, labels]
             if objective.pairs and (product := logits.producer()):
                 self._sides = list(map(name_of, sides := required_inputs(product, 2)))
@@ -68,7 +76,7 @@ class Evaluator:
         # Counts are in 64 bits, which a GPU may lack, and mostly need only the labels.
         on_host = [] if placement.backend.has_kernels else list(dict.fromkeys(map(name_of, counts)))
         names = dict.fromkeys([objective.loss, *map(name_of, scores if on_host else scores + counts)])
-        self._batches = Session.of_forward(objective.model, list(names), state, placement)
+        self._batches = Session.of_forward(objective.model, list(names), state, placement, is_exact=True)
         self._counts = Session.of_forward(objective.model, on_host, state, 1) if on_host else None
         given = [name_of(term.value) for term in self._terms]
         self._finish = None
@@ -169,12 +177,15 @@ class Evaluator:
                 f"divisor {index}": divisor,
             }
         if (node := self._objective.class_loss) is not None:
-            scores, labels = (results[name_of(value)] for value in required_inputs(node, 2))
+            logits, given = required_inputs(node, 2)
+            scores, labels = results[name_of(self._hits or logits)], results[name_of(given)]
             counted = labels != attributes(node).get("ignore_index")
-            is_right = ((chosen := scores.argmax(1)) == labels) & ~np.isnan(scores).any(1)
+            is_right = scores > 0 if self._hits else (scores.argmax(1) == labels) & ~np.isnan(scores).any(1)
             totals |= {"right": (is_right & counted).sum(), "counted": counted.sum()}
             if self._objective.is_per_pixel:
-                totals["overlaps"] = metrics.class_overlaps(chosen[counted], labels[counted], scores.shape[1])
+                totals["overlaps"] = metrics.class_overlaps(
+                    scores.argmax(1)[counted], labels[counted], scores.shape[1]
+                )
         elif self._objective.mask_logits:
             logits, axis = self._objective.mask_logits
             totals["overlaps"] = metrics.mask_overlaps(results[name_of(logits)], batch[TARGET], axis)
@@ -196,6 +207,16 @@ class Evaluator:
                 value if dtype.is_floating_point() else np.rint(value), dtype.numpy()
             )
         return float(to_array(self._finish.run(state, batch)[self._objective.loss]).item())
+
+
+def _add_hits(model: ir.Model, logits: ir.Value, labels: ir.Value) -> ir.Value:
+    """In place of a language model's logits, which then need never exist whole."""
+    b = Builder(model.opset_imports[""], "accuracy")
+    hits = b.op("Hits", logits, labels, domain=DOMAIN)
+    model.graph.extend(b.nodes)
+    model.opset_imports.setdefault(DOMAIN, DOMAIN_VERSION)
+    settle_names(model.graph)
+    return hits
 
 
 def checksums(batch: Arrays) -> list[int]:

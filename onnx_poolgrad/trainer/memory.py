@@ -83,7 +83,7 @@ def peak_bytes(step: ir.Model, shapes: _Shapes) -> int:
     part = extract(step, [name_of(step.graph.outputs[0]), *results])
     for value in part.graph.inputs:
         if value.name in shapes:
-            value.shape = ir.Shape(shapes[value.name])
+            value.shape = ir.Shape(shapes[name_of(value)])
     try:
         infer_model(part)
     except ModelError:  # The run will say what does not fit.

@@ -23,22 +23,37 @@ from onnx_poolgrad.rewrites.recognise.products import Dense, dense_layer
 from onnx_poolgrad.rewrites.recognise.rewriting import Rewriter
 
 _MANY_CLASSES = 2048
-_LOSS = "", "SoftmaxCrossEntropyLoss"
+_LOSS, _HITS = ("", "SoftmaxCrossEntropyLoss"), (DOMAIN, "Hits")
 _TANH = op.Tanh("x")
 
 
+def has_many_classes(scores: ir.Value) -> bool:
+    dims = dims_of(scores)
+    return len(dims) == 2 and isinstance(dims[1], int) and dims[1] >= _MANY_CLASSES
+
+
 def recognise_heads(rewriter: Rewriter, wrt: Collection[ir.Value]) -> None:
-    for loss in [node for node in rewriter.graph if wrt and op_key(node) == _LOSS]:
-        (scores,), reduction = required_inputs(loss, 1), attributes(loss).get("reduction", "mean")
-        classes = dims_of(scores)[1] if len(dims_of(scores)) == 2 else None
-        if not isinstance(classes, int) or classes < _MANY_CLASSES or reduction not in ("mean", "sum"):
+    """Without `wrt`, a head is joined only with a loss that has its Hits beside it."""
+    for loss in [node for node in rewriter.graph if op_key(node) == _LOSS]:
+        scores, labels = required_inputs(loss, 2)
+        if not has_many_classes(scores) or attributes(loss).get("reduction", "mean") not in ("mean", "sum"):
             continue
+        # Hits would miss the rows of a class whose weight is 0.
+        beside = [
+            x
+            for x in scores.consumers()
+            if op_key(x) == _HITS and x.inputs[1] is labels and not loss.inputs[2:]
+        ]
         varying = find_dependents(rewriter.graph, wrt)
-        head = _Head(rewriter.kept, varying, classes)
+        head = _Head(rewriter.kept, varying, scores, beside)
         has_other_uses = any(is_used(y) or y in rewriter.kept for y in loss.outputs[1:])
-        if not has_other_uses and varying.isdisjoint(loss.inputs[1:]) and head.read(scores):
-            b = rewriter.builder(loss)
-            hand_over_outputs(loss, b, [head.build(b, loss), *[None] * len(loss.outputs[1:])])
+        if bool(wrt) == bool(beside) or has_other_uses or not varying.isdisjoint(loss.inputs[1:]):
+            continue
+        if head.read(scores):
+            total, hits = head.build(b := rewriter.builder(loss), loss)
+            hand_over_outputs(loss, b, [total, *[None] * len(loss.outputs[1:])])
+            for node in beside:
+                hand_over_outputs(node, rewriter.builder(node), [hits])
             head.measure_sources(b.opset)
             rewriter.remove_unused()
             sort(rewriter.graph)
@@ -47,8 +62,15 @@ def recognise_heads(rewriter: Rewriter, wrt: Collection[ir.Value]) -> None:
 class _Head:
     """Logits as a sum of at most one frozen product, one trained product and a bias, each with a factor."""
 
-    def __init__(self, kept: Collection[ir.Value], varying: Collection[ir.Value], classes: int) -> None:
-        self._kept, self._varying, self._classes = kept, varying, classes
+    def __init__(
+        self, kept: Collection[ir.Value], varying: Collection[ir.Value], scores: ir.Value, hits: list[ir.Node]
+    ) -> None:
+        self._kept, self._varying, self._hits, self._classes = (
+            kept,
+            varying,
+            hits,
+            int(str(dims_of(scores)[1])),
+        )
         self._terms: dict[bool, tuple[Dense, float]] = {}
         """By whether the weights are trained."""
         self._bias: tuple[ir.Value, float] | None = None
@@ -59,7 +81,7 @@ class _Head:
     def read(self, scores: ir.Value) -> bool:
         while (
             (view := made_by(scores, *traits.RESHAPING))
-            and len(scores.uses()) == 1
+            and len(scores.uses()) == len(readers(scores))
             and self._is_inner(scores)
         ):
             scores = required_inputs(view, 1)[0]
@@ -72,7 +94,9 @@ class _Head:
         is_bias_fit = self._bias is None or self._bias[0] not in self._varying or True in self._terms
         return is_bias_fit and len({tuple(dims_of(x)[:-1]) for x in alike}) == 1
 
-    def build(self, b: Builder, loss: ir.Node) -> ir.Value:
+    def build(self, b: Builder, loss: ir.Node) -> tuple[ir.Value, ir.Value]:
+        """The loss and the hits."""
+
         def scaled(x: ir.Value, factor: float) -> ir.Value:
             return x if math.isclose(factor, 1, rel_tol=2e-7) else b.Mul(x, factor)
 
@@ -88,12 +112,12 @@ class _Head:
         bias = b.reshape(scaled(*self._bias), [self._classes]) if self._bias else nothing
         labels, shares = labels_and_shares(b, loss, required_inputs(loss, 2)[1], self._classes)
         inputs = *pairs[False], *stored, *pairs[True], bias, labels, shares
-        given["softcap"] = self._softcap or None
-        total = b.multi("LinearCrossEntropy", *inputs, outputs=5, domain=DOMAIN, **given)[0]
-        if attributes(loss).get("reduction", "mean") == "sum":
-            return total
-        # As in the stock node, the mean of nothing is NaN.
-        return b.Add(total, b.Div(0, b.ReduceSum(shares, keepdims=0)))
+        given |= {"softcap": self._softcap or None, "only_scores": bool(self._hits) or None}
+        total, *_, hits = b.multi("LinearCrossEntropy", *inputs, outputs=6, domain=DOMAIN, **given)
+        if attributes(loss).get("reduction", "mean") == "mean":
+            # As in the stock node, the mean of nothing is NaN.
+            total = b.Add(total, b.Div(0, b.ReduceSum(shares, keepdims=0)))
+        return total, hits
 
     def measure_sources(self, opset: int) -> None:
         """Gives the logits' shape to those that read it, without the logits."""
@@ -109,9 +133,9 @@ class _Head:
 
     def _is_inner(self, value: ir.Value) -> bool:
         """Whether the value has all classes, and need not exist. It is noted if its shape is read."""
-        if len(value.uses()) > 1:
+        if len(value.uses()) > len(readers(value)):
             self._measured.add(value)
-        is_private = value not in self._kept and len(readers(value)) == 1
+        is_private = value not in self._kept and len([x for x in readers(value) if x not in self._hits]) == 1
         return is_private and value.dtype == ir.DataType.FLOAT and dims_of(value)[-1:] == [self._classes]
 
     def _past_factors(self, value: ir.Value, factor: float) -> tuple[float, ir.Value]:
@@ -140,7 +164,11 @@ class _Head:
             x, w, addend, *stored = required_inputs(node, 6)
             if is_absent(addend) and not any(each in self._varying for each in stored):
                 layer, self._quantized = Dense(x, w, bool(attributes(node).get("transposed")), None), node
-        if layer is None or (is_trained := layer.w in self._varying) in self._terms:
+        if layer is None:
+            return False
+        # Where nothing is differentiated, either place serves a float product.
+        is_free = bool(self._hits) and node is not self._quantized and True not in self._terms
+        if (is_trained := layer.w in self._varying or is_free) in self._terms:
             return False
         self._terms[is_trained] = layer, factor
         return layer.bias is None or self._add(layer.bias, factor)

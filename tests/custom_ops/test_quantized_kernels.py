@@ -18,7 +18,7 @@ from tests.support.graphs import model_of
 from tests.support.sessions import run_model
 
 ROWS, COLUMNS = 85, 200
-OUTPUTS = ["loss", "dX", "dU", "dV", "dB"]
+OUTPUTS = ["loss", "dX", "dU", "dV", "dB", "hits"]
 
 
 def levels(*shape, dtype=np.uint8):
@@ -168,7 +168,7 @@ def assert_head_is_right(forms, feeds, w, softcap=0.0, v_transposed=0):
     expected = [loss, *torch.autograd.grad(loss, leaves, materialize_grads=True)]
     expected[4] = expected[4] if len(u) else ABSENT
     for results in forms:
-        for result, wanted in zip(results, expected, strict=True):
+        for result, wanted in zip(results, [*expected, ABSENT], strict=True):
             assert_near(result, wanted, 1e-5)
 
 
@@ -205,6 +205,14 @@ def test_a_frozen_head_takes_its_classes_in_blocks(zeros, softcap):
     feeds = head_feeds(normal(3, 23, 32) / 20, weights, ABSENT, ABSENT, ABSENT, 4500)
     forms = on_each_isa("LinearCrossEntropy", feeds, OUTPUTS, transposed=1, softcap=softcap, **settings)
     assert_head_is_right(forms, feeds, w.T, softcap)
+
+
+def test_a_head_that_only_scores_gives_its_hits():
+    x = np.float32([[3, 1, 2], [1, 3, 3], [1, 3, 3], [0, 0, 9], [5, np.nan, 0], [1, 2, 3]])
+    feeds = head_feeds(x, stored(np.eye(3, dtype="f"), ABSENT), ABSENT, ABSENT, ABSENT, 3)
+    feeds |= {"labels": np.int64([0, 1, 2, 2, 0, 0]), "shares": np.float32([1, 1, 1, 0, 1, 1])}
+    for *_, hits in in_every_form("LinearCrossEntropy", feeds, OUTPUTS, only_scores=1):
+        assert hits.tolist() == [1, 1, 0, 0, 0, 0]
 
 
 def test_a_head_reads_no_row_without_a_share():

@@ -66,7 +66,9 @@ class Chunks final : public Plan {
       : head_(head),
         tuning_(tuning),
         write_(write),
-        block_(has_a_row_for_each_class(head) ? min(head.classes, tuning.block_bytes / 128) : head.classes),
+        block_(has_a_row_for_each_class(head) && !head.only_scores
+                   ? min(head.classes, tuning.block_bytes / 128)
+                   : head.classes),
         frozen_(head.frozen, tuning),
         trained_(head.trained, tuning),
         weight_grad_(PartName{"MatrixProductWeightGrad",
@@ -82,12 +84,7 @@ class Chunks final : public Plan {
   bool run(const Call& call) const override {
     const std::vector<int64_t> rows = counted_rows(call);
     const auto count = static_cast<int64_t>(rows.size()), chunks = ceil_div(count, most_rows());
-    std::fill_n(call.output<float>(kDX), head_.rows * head_.frozen.width, 0.0F);
-    std::fill_n(call.output<float>(kDU), head_.rows * head_.trained.width, 0.0F);
-    if (count == 0 && head_.trained.width > 0) {
-      std::fill_n(call.output<float>(kDV), head_.trained.width * head_.classes, 0.0F);
-      std::fill_n(call.output<float>(kDBias), head_.shapes[kBias][0], 0.0F);
-    }
+    clear_outputs(call, count);
     double loss = 0;
     for (int64_t i = 0; i < chunks; ++i) {
       Chunk chunk = {{rows.begin() + count * i / chunks, rows.begin() + count * (i + 1) / chunks}, {}, {}};
@@ -114,6 +111,18 @@ class Chunks final : public Plan {
     if (block_ < head_.classes) return max(1, tuning_.tile_bytes / 24);
     const int64_t fitting = 128 * tuning_.block_bytes / (max(1, head_.classes) * kFloatBytes);
     return max(max(fitting, max(1, tuning_.tile_bytes / 96)), 2 * head_.trained.width);
+  }
+
+  void clear_outputs(const Call& call, int64_t count) const {
+    const auto clear = [&](Output output, int64_t size) {
+      std::fill_n(call.output<float>(output), size, 0.0F);
+    };
+    if (head_.only_scores) return clear(kHits, head_.rows);
+    clear(kDX, head_.rows * head_.frozen.width);
+    clear(kDU, head_.rows * head_.trained.width);
+    if (count > 0 || head_.trained.width == 0) return;
+    clear(kDV, head_.trained.width * head_.classes);
+    clear(kDBias, head_.shapes[kBias][0]);
   }
 
   std::vector<int64_t> counted_rows(const Call& call) const {
@@ -158,20 +167,33 @@ class Chunks final : public Plan {
                        logits);
     std::vector<float> losses(count);
     through_cap(call, all.shape, logits, [&](const float* capped) {
+      if (head_.only_scores) mark_hits(call, chunk, capped);
       cross_entropy_(call,
                      {{all.shape, capped}, {{count}, chunk.labels.data()}, {{count}, chunk.shares.data()}},
                      {losses.data(), logits});
     });
-    if (has_x) {
+    if (has_x && !head_.only_scores) {
       frozen_.backward(call, all, weights(call, kW), {}, x);
       frozen_.scatter(x, chunk.rows, call.output<float>(kDX));
     }
-    if (has_u) {
+    if (has_u && !head_.only_scores) {
       add_weight_grad(call, all, {{count, head_.trained.width}, u}, is_first);
       trained_.backward(call, all, weights(call, kV), {}, u);
       trained_.scatter(u, chunk.rows, call.output<float>(kDU));
     }
     return std::inner_product(losses.begin(), losses.end(), chunk.shares.begin(), 0.0);
+  }
+
+  // The first of equal scores wins, and a row with a NaN has no winner.
+  void mark_hits(const Call& call, const Chunk& chunk, const float* logits) const {
+    call.parallel(chunk.count(), [&](int64_t i) {
+      const float* const row = logits + i * head_.classes;
+      const int64_t label = chunk.labels[i];
+      int wins = !std::isnan(row[label]);
+      for (int64_t j = 0; j < label; ++j) wins &= row[j] < row[label];
+      for (int64_t j = label + 1; j < head_.classes; ++j) wins &= row[j] <= row[label];
+      call.output<float>(kHits)[chunk.rows[i]] = static_cast<float>(wins);
+    });
   }
 
   void add_weight_grad(const Call& call, const Operand& d_logits, const Operand& u, bool is_first) const {

@@ -7,7 +7,7 @@
 namespace poolgrad::tokens {
 
 enum Input { kX, kW, kScales, kZeros, kCodes, kU, kV, kBias, kLabels, kShares };
-enum Output { kLoss, kDX, kDU, kDV, kDBias };
+enum Output { kLoss, kDX, kDU, kDV, kDBias, kHits };
 
 // X W or U V.
 struct Term {
@@ -21,6 +21,7 @@ struct Head {
   Term frozen, trained;
   int64_t rows, classes;
   float softcap;
+  bool only_scores;
 };
 
 }  // namespace poolgrad::tokens

@@ -4,6 +4,8 @@
 //   loss = the sum of each row's cross-entropy times its share
 //
 // W is frozen, and may be quantised. V is trained. Either term may be absent.
+// With only_scores it gives no gradients, but `hits`: 1 for each row that counts and whose label scores
+// highest.
 #include "families/convolution/kernels.h"
 #include "families/tokens/head.h"
 
@@ -20,7 +22,8 @@ class LinearCrossEntropy {
   LinearCrossEntropy(const Attributes& attributes, ElementType levels, ElementType zeros)
       : frozen_{kX, kW, {"MatrixProduct", attributes}},
         trained_{kU, kV, frozen_.product.with({"transposed", attributes.flag("v_transposed")})},
-        softcap_(attributes.real("softcap")) {
+        softcap_(attributes.real("softcap")),
+        only_scores_(attributes.flag("only_scores")) {
     if (softcap_ < 0) fail("softcap is ", decimal(softcap_), ", expected at least 0");
     if (levels != kFloat)
       frozen_.product = {"QuantizedProduct", attributes, {kFloat, levels, kFloat, kFloat, zeros}};
@@ -32,7 +35,7 @@ class LinearCrossEntropy {
     const Shape& labels = shapes[kLabels];
     if (labels.size() != 1) fail("labels has rank ", rank_of(labels), ", expected 1");
     check_shape("shares", shapes[kShares], labels);
-    Head head{shapes, frozen_, trained_, labels[0], kUnknown, softcap_};
+    Head head{shapes, frozen_, trained_, labels[0], kUnknown, softcap_, only_scores_};
     for (Term* term : {&head.frozen, &head.trained}) {
       const Shape& source = shapes[term->source];
       if (source == absent() && shapes[term->weights] == absent()) continue;
@@ -56,9 +59,11 @@ class LinearCrossEntropy {
     return head;
   }
 
-  static Shapes output_shapes(const Inputs& inputs) {
+  Shapes output_shapes(const Inputs& inputs) const {
     const Shapes& shapes = inputs.shapes;
-    return {{}, shapes[kX], shapes[kU], shapes[kV], shapes[kV] == absent() ? absent() : shapes[kBias]};
+    if (only_scores_) return {{}, absent(), absent(), absent(), absent(), shapes[kLabels]};
+    return {{},      shapes[kX], shapes[kU], shapes[kV], shapes[kV] == absent() ? absent() : shapes[kBias],
+            absent()};
   }
 
  private:
@@ -68,29 +73,33 @@ class LinearCrossEntropy {
 
   Term frozen_, trained_;
   float softcap_;
+  bool only_scores_;
 };
 
 bool define_for(ElementType levels, ElementType zeros) {
   const auto general = [](const Head& head, const Tuning& tuning) {
     return plan_head(head, tuning, write_softmax);
   };
-  return define<LinearCrossEntropy, Head>(
-      {"LinearCrossEntropy",
-       {{"X"},
-        {"W", levels},
-        {"scales"},
-        {"zeros", zeros},
-        {"codes"},
-        {"U"},
-        {"V"},
-        {"bias"},
-        {"labels", ElementType::Int64},
-        {"shares"}},
-       {{"loss"}, {"dX"}, {"dU"}, {"dV"}, {"dB"}},
-       {kFloat},
-       convolution::level_attributes_and(
-           {{"transposed", 0}, {"v_transposed", 0}, {"softcap", 0.0F}, convolution::precision()})},
-      {POOLGRAD_BUILDS(head_chunks), {"general", {general}}}, levels, zeros);
+  return define<LinearCrossEntropy, Head>({"LinearCrossEntropy",
+                                           {{"X"},
+                                            {"W", levels},
+                                            {"scales"},
+                                            {"zeros", zeros},
+                                            {"codes"},
+                                            {"U"},
+                                            {"V"},
+                                            {"bias"},
+                                            {"labels", ElementType::Int64},
+                                            {"shares"}},
+                                           {{"loss"}, {"dX"}, {"dU"}, {"dV"}, {"dB"}, {"hits"}},
+                                           {kFloat},
+                                           convolution::level_attributes_and({{"transposed", 0},
+                                                                              {"v_transposed", 0},
+                                                                              {"softcap", 0.0F},
+                                                                              {"only_scores", 0},
+                                                                              convolution::precision()})},
+                                          {POOLGRAD_BUILDS(head_chunks), {"general", {general}}}, levels,
+                                          zeros);
 }
 
 bool define_all() {

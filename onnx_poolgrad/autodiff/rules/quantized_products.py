@@ -134,7 +134,7 @@ def _quantized_product(b: Builder, n: Backward) -> Gradients:
 @rule("LinearCrossEntropy", domain=DOMAIN)
 def _head_with_loss(b: Builder, n: Backward) -> Gradients:
     """The node has worked out its gradients already."""
-    dx, du, dv, db = (y if single_number(n.dy) == 1 else b.Mul(y, n.dy) for y in n.outputs[1:])
+    dx, du, dv, db = (y if single_number(n.dy) == 1 else b.Mul(y, n.dy) for y in n.outputs[1:5])
     return [dx, *[None] * 4, du, dv, db]
 
 

@@ -18,12 +18,10 @@ from onnx_poolgrad.io.files import reading
 from onnx_poolgrad.io.models.tensors import Tensor, description_of, in_memory, map_tensors
 
 _CHUNK_BYTES = 2**23
+_SMALL = 2**16
 _MAPPABLE, _MAPPING_ALIGNMENT, _ALIGNMENT = 2**20, 2**16, 64
 
 Source = TypeVar("Source", bound="DataFile")
-
-
-_SMALL = 2**16
 
 
 class DataFile:

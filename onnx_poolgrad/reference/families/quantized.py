@@ -38,22 +38,28 @@ def quantized_product(x: Array, w: Array, addend: Array, *others: Array, **given
     return like(plus(wide(x) @ (weights.T if given.get("transposed") else weights), addend), x)
 
 
+def hits(logits: Array, labels: Array, **_: Any) -> Array:
+    return like((logits.argmax(1) == labels) & ~np.isnan(logits).any(1), logits)
+
+
 def linear_cross_entropy(*inputs: Array, softcap: float = 0, **given: Any) -> tuple[Array, ...]:
     x, w, scales, zeros, codes, u, v, bias, labels, shares = inputs
     w = wide(w) if w.dtype == x.dtype else dequantized(w, scales, zeros, codes, **given)
     w, v = w.T if given.get("transposed") else w, wide(v.T if given.get("v_transposed") else v)
     x, u = (np.where(shares[:, None] != 0, wide(rows), 0) if rows.ndim == 2 else rows for rows in (x, u))
     logits = plus(np.sum([rows @ weights for rows, weights in ((x, w), (u, v)) if rows.ndim == 2], 0), bias)
-    losses, gradient = cross_entropy(
-        softcap * np.tanh(logits / softcap) if softcap else logits, labels, shares
-    )
+    capped = softcap * np.tanh(logits / softcap) if softcap else logits
+    losses, gradient = cross_entropy(capped, labels, shares)
+    loss, nothing = like(losses @ wide(shares), shares), shares[:0]
+    if given.get("only_scores"):
+        return loss, *[nothing] * 4, like(hits(capped, labels) * (shares != 0), shares)
     if softcap:
         gradient = gradient / np.cosh(logits / softcap) ** 2
     dx, du, dv, db = gradient @ w.T if x.ndim == 2 else x, u, v, v
     if u.ndim == 2:
         du, dv, db = gradient @ v.T, u.T @ gradient, gradient.sum(0) if bias.size else bias
-    results = np.asarray(losses @ wide(shares)), dx, du, dv.T if given.get("v_transposed") else dv, db
-    return tuple(like(result, shares) for result in results)
+    results = dx, du, dv.T if given.get("v_transposed") else dv, db
+    return loss, *(like(result, shares) for result in results), nothing
 
 
-FUNCTIONS = {"LinearCrossEntropy": linear_cross_entropy, "QuantizedProduct": quantized_product}
+FUNCTIONS = {"Hits": hits, "LinearCrossEntropy": linear_cross_entropy, "QuantizedProduct": quantized_product}

@@ -58,6 +58,13 @@ def is_joined(head, labels=LABELS, **options):
     loss = functional.cross_entropy(logits, torch.tensor(labels)[:, 1:], weights)
     loss.backward()
     np.testing.assert_allclose(results["loss"], loss.item(), 1e-5)
+    if (counted := labels[:, 1:] >= 0).any():
+        best = np.where(counted, logits.argmax(1), -100)
+        mostly_best = np.pad(np.where(np.arange(4) < 3, best, labels[:, 1:]), [(0, 0), (1, 0)])
+        scores = pg.Trainer(step, threads=1).evaluate({"tokens": tokens.numpy(), "labels": mostly_best})
+        wanted = functional.cross_entropy(logits, torch.tensor(mostly_best[:, 1:]), weights).item()
+        assert scores.loss == pytest.approx(wanted, 1e-5)
+        assert scores.accuracy == np.mean((mostly_best[:, 1:] == best)[counted])
     trained = [(name, weight) for name, weight in net.named_parameters() if f"{name}_grad" in results]
     assert trained
     for name, weight in trained:

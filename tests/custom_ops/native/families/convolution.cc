@@ -198,6 +198,7 @@ void draw_head(Choices& choices, Trial& trial) {
   const bool flips_w = choices.one_in(2), flips_v = choices.one_in(2);
   trial.set({"transposed", flips_w});
   trial.set({"v_transposed", flips_v});
+  trial.set({"only_scores", choices.one_in(4)});
   trial.set({"softcap", choices.one_in(2) ? 0.0F : 2.0F});
   const Shape plain = flips_w ? Shape{classes, width} : Shape{width, classes};
   const bool is_float = trial.op->inputs[1].type == ElementType::Float32;
