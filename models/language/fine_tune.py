@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import peft
 import torch
 import transformers
@@ -75,25 +76,33 @@ def ask(title: str, model: genai.Model, adapters: genai.Adapters | None = None) 
     return answers
 
 
-def peft_agrees(folder: Path, is_quantised: bool) -> bool:
-    """PEFT puts the adapter on the float weights, so after training in 4 bits only the answers agree."""
+def take_quantised_weights(net: torch.nn.Module, model: Path) -> None:
+    """An adapter that was trained on 4-bit weights gives the same logits only on those weights."""
+    stored = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(model).graph.initializer}
+    for name in (name for name in stored if name.endswith(".MatMul.weight_Q4")):
+        packed, scales = stored[name], stored[name.replace("_Q4", "_scales")]
+        numbers = np.stack([packed & 15, packed >> 4], -1).reshape(scales.size, -1) - np.float32(8)
+        rows = torch.from_numpy((numbers * scales.reshape(-1, 1)).reshape(len(packed), -1))
+        module = name.removesuffix(".MatMul.weight_Q4").replace(".attn.", ".self_attn.")
+        for part in dict.fromkeys(module.replace("qkv_", f"{letter}_") for letter in "qkv"):
+            weight = net.get_parameter(f"{part}.weight").data
+            weight[:], rows = rows[: len(weight)], rows[len(weight) :]
+
+
+def peft_agrees(base: Path, folder: Path) -> bool:
     trainer = pg.Trainer(folder / "trained.onnx")
     trainer.save_adapter(folder / "adapter")
     net = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    take_quantised_weights(net, base / "model.onnx")
     net = peft.PeftModel.from_pretrained(net, folder / "adapter").eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     tokens = np.array([tokenizer.apply_chat_template(chats()[0])["input_ids"]])
-    start = len(tokenizer.apply_chat_template(chats()[0][:1], add_generation_prompt=True)["input_ids"]) - 1
     with torch.no_grad():
         theirs = net(torch.from_numpy(tokens)).logits.numpy()
     ours = trainer.predict({"input_ids": tokens})["logits"]
     error = abs(ours - theirs).max() / abs(theirs).max()
     print(f"PEFT's logits differ from ours by {error:.1e} of the largest")
-    return (
-        np.array_equal(theirs[0, start:-1].argmax(1), tokens[0, start + 1 :])
-        if is_quantised
-        else error < 1e-4
-    )
+    return bool(error < 1e-4)
 
 
 def main() -> int:
@@ -116,7 +125,7 @@ def main() -> int:
     (adapters := genai.Adapters(plain)).load(str(folder / "facts.onnx_adapter"), "facts")
     checks["adapter on"] = ask("With the adapter:", plain, adapters) == wanted
     checks["adapter off"] = ask("Without it:", plain) == before
-    checks["PEFT"] = bool(peft_agrees(folder, arguments.precision == "int4"))
+    checks["PEFT"] = peft_agrees(base, folder)
     print(checks)
     return 0 if all(checks.values()) else 1
 

@@ -281,3 +281,12 @@ def test_two_ranks_train_as_one(step, varied, folder, tmp_path):
     run_on_two_ranks(tmp_path, script)  # The last batch has one sample, so a rank has none.
     expected = pg.Trainer(step, threads=1).fit(varied, 2, batch_size=41)
     np.testing.assert_allclose(np.load(tmp_path / "losses1.npy"), expected, rtol=1e-5)
+
+
+def test_predicting_needs_no_answers(trainer, folder, tmp_path):
+    path = write_lines(tmp_path / "chats.jsonl", [{"messages": CHATS[1]}, {"prompt": "Sky?"}])
+    logits, judge = trainer.predict(table(path, folder))["logits"], judge_of(folder)
+    for found, messages, is_prompt in zip(logits, (CHATS[1], chat("Sky?")), (False, True), strict=True):
+        tokens = judge.apply_chat_template(messages, add_generation_prompt=is_prompt)["input_ids"]
+        (expected,) = trainer.predict({"input_ids": [tokens]})["logits"]
+        np.testing.assert_allclose(found[: len(tokens)], expected, atol=1e-5)

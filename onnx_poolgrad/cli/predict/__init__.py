@@ -54,7 +54,11 @@ def run(options: argparse.Namespace) -> int:
         model = inference_model(model)
     prepare(model)
     expand_linear_models(model)
-    if isinstance(data, Table) and _is_language_model(model, options):
+    if _is_language_model(model, options):
+        if not isinstance(data, Table):
+            raise UsageError(
+                "a language model answers chats or texts; Trainer.predict gives its logits on arrays"
+            )
         if options.plot:
             raise UsageError("--plot draws a classifier's confusion matrix, and this is a language model")
         chats = Chats(data.path, data.tokenizer or path.parent, data.max_length, data.label, data.text)

@@ -89,9 +89,14 @@ class Chats(StoredData):
         tokenizer = self.encoder.tokenizer
         with reading(self.path):
             stat = self.path.stat()
-        key = (max_length := self.max_length(inputs.length)), stat.st_size, stat.st_mtime_ns
+        key = (
+            (max_length := self.max_length(inputs.length)),
+            stat.st_size,
+            stat.st_mtime_ns,
+            request.is_predicting,
+        )
         if key not in self._kept:
-            self._kept = {key: self._tokenise(max_length)}
+            self._kept = {key: self._tokenise(max_length, request.is_predicting)}
         tokenised, known = self._kept[key], request.layout.classes
         if known and tokenised.largest_token >= known and not request.is_predicting:
             raise DataError(
@@ -133,18 +138,22 @@ class Chats(StoredData):
         except DataError as fault:
             raise DataError(f"{self.path}, line {line}: {fault}") from fault
 
-    def _tokenise(self, max_length: int) -> _Tokenised:
+    def _tokenise(self, max_length: int, is_predicting: bool) -> _Tokenised:
         rows, lines, prints = TokenFile(), array.array("q"), array.array("Q")
         count = largest = longest = lost = 0
         cut, empty = array.array("q"), array.array("q")
         for line, record in self.records():
             with self.naming(line):
-                tokens, counts, length = self.encoder.encode(record, max_length)
+                if is_predicting and not record.has_answer:
+                    prompt, _ = self.encoder.prompt(record)
+                    tokens, counts, length = np.array(prompt[:max_length]), np.array([False]), len(prompt)
+                else:
+                    tokens, counts, length = self.encoder.encode(record, max_length)
             count, longest = count + 1, max(longest, length)
             if length > max_length:
                 cut.append(line)
                 lost += length - max_length
-            if not counts[1:].any():  # Nothing predicts the first token.
+            if not (is_predicting or counts[1:].any()):  # Nothing predicts the first token.
                 empty.append(line)
                 continue
             rows.extend([np.where(counts, tokens, ~tokens)])

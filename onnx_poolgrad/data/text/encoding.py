@@ -23,15 +23,14 @@ class ChatEncoder:
     def encode(self, record: Chat | Completion, max_length: int) -> tuple[Array, Array, int]:
         """The first tokens, whether each is part of an answer, and how many there are in all."""
         record = self._as_chat(record)
+        if not record.has_answer:
+            raise DataError("it has no 'completion' and no answer from the assistant to learn")
         if isinstance(record, Chat):
-            if not record.answers:
-                raise DataError("it has no 'completion' and no answer from the assistant to learn")
             text, spans = self._finder(record).find(record)
-        elif record.text is None:
-            raise DataError("it has a 'prompt' but no 'completion'")
         else:
-            text = (prompt := record.prompt or "") + record.text.removesuffix(self._end) + self._end
-            spans = iter([(len(prompt), len(text))] if record.text.strip() or prompt else [])
+            prompt, answer = record.prompt or "", record.text or ""
+            text = prompt + answer.removesuffix(self._end) + self._end
+            spans = iter([(len(prompt), len(text))] if answer.strip() or prompt else [])
         first, ids, offsets = self._tokens(text, isinstance(record, Completion))
         starts, ends = np.array(offsets[: max_length - len(first)], np.int64).reshape(-1, 2).T
         is_answer = np.zeros(len(starts), bool)
@@ -83,9 +82,11 @@ class ChatEncoder:
         """What the tokenizer puts first, unless a template or the user has; then the text's own tokens."""
         try:
             text.encode()
+            encoding = self.tokenizer.backend.encode(text, add_special_tokens=False)
         except UnicodeError:
             raise DataError("it holds half a surrogate pair, which is no character") from None
-        encoding = self.tokenizer.backend.encode(text, add_special_tokens=False)
+        except Exception as fault:  # The library raises no narrower kind.
+            raise DataError(f"the tokenizer fails on it: {fault}") from fault
         ids = encoding.ids
         return (
             self._start if is_plain and ids[: len(self._start)] != self._start else [],
@@ -100,6 +101,7 @@ class ChatEncoder:
 
     @functools.cached_property
     def _end(self) -> str:
-        if "eos_token" not in self.tokenizer.special_tokens:
-            raise DataError(f"no tokenizer_config.json beside {self.tokenizer.path} names the eos_token")
-        return self.tokenizer.special_tokens["eos_token"]
+        end = self.tokenizer.special_tokens.get("eos_token", "")
+        if self.tokenizer.backend.token_to_id(end) is None:
+            raise DataError(f"no tokenizer_config.json beside {self.tokenizer.path} names its eos_token")
+        return end

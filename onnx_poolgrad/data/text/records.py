@@ -26,6 +26,10 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)
     """For the template, such as `tools`."""
 
+    @property
+    def has_answer(self) -> bool:
+        return bool(self.answers)
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -33,6 +37,10 @@ class Completion:
 
     prompt: str | None
     text: str | None
+
+    @property
+    def has_answer(self) -> bool:
+        return self.text is not None
 
     def as_chat(self) -> Chat:
         turns = {"user": self.prompt, "assistant": self.text}

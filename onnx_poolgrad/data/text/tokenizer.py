@@ -50,6 +50,13 @@ class Tokenizer:
         for name in ("bos_token", "eos_token"):
             if isinstance(number := model.get(f"{name}_id"), int) and number >= 0 and name not in config:
                 tokenizer.special_tokens[name] = tokenizer.backend.id_to_token(number) or ""
+        # As in transformers, a special token is never cut into pieces, listed as added or not.
+        backend = tokenizer.backend
+        listed = {token.content for token in backend.get_added_tokens_decoder().values()}
+        unlisted = set(tokenizer.special_tokens.values()) - listed
+        if known := sorted(text for text in unlisted if backend.token_to_id(text) is not None):
+            backend.add_special_tokens(known)
+            tokenizer.definition = backend.to_str()
         return tokenizer
 
     def paths(self) -> list[Path]:
