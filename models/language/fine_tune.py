@@ -17,6 +17,7 @@ import transformers
 
 import onnx_poolgrad as pg
 
+import onnxruntime
 import onnxruntime_genai as genai
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -89,9 +90,19 @@ def take_quantised_weights(net: torch.nn.Module, model: Path) -> None:
             weight[:], rows = rows[: len(weight)], rows[len(weight) :]
 
 
+def logits_of(path: Path, tokens: np.ndarray, config: transformers.PretrainedConfig) -> np.ndarray:
+    """On plain onnxruntime, but without the rounding of activations that the builder asks for in 4 bits."""
+    model = onnx.load(path)
+    for attribute in (x for node in model.graph.node for x in node.attribute if x.name == "accuracy_level"):
+        attribute.i = 0
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    empty = np.zeros((1, config.num_key_value_heads, 0, config.head_dim), np.float32)
+    feeds = {value.name: empty for value in session.get_inputs()}
+    return session.run(["logits"], feeds | {"input_ids": tokens, "attention_mask": np.ones_like(tokens)})[0]
+
+
 def peft_agrees(base: Path, folder: Path) -> bool:
-    trainer = pg.Trainer(folder / "trained.onnx")
-    trainer.save_adapter(folder / "adapter")
+    pg.Trainer(folder / "trained.onnx").save_adapter(folder / "adapter")
     net = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     take_quantised_weights(net, base / "model.onnx")
     net = peft.PeftModel.from_pretrained(net, folder / "adapter").eval()
@@ -99,7 +110,7 @@ def peft_agrees(base: Path, folder: Path) -> bool:
     tokens = np.array([tokenizer.apply_chat_template(chats()[0])["input_ids"]])
     with torch.no_grad():
         theirs = net(torch.from_numpy(tokens)).logits.numpy()
-    ours = trainer.predict({"input_ids": tokens})["logits"]
+    ours = logits_of(folder / "tuned/model.onnx", tokens, net.config)
     error = abs(ours - theirs).max() / abs(theirs).max()
     print(f"PEFT's logits differ from ours by {error:.1e} of the largest")
     return bool(error < 1e-4)

@@ -2,6 +2,7 @@
 
 import json
 
+import duckdb
 import numpy as np
 import onnx
 import pytest
@@ -145,6 +146,15 @@ def test_columns_of_other_names(trainer, folder, tmp_path):
     path = write_lines(tmp_path / "rows.jsonl", [{"Question": "Sky?", "answer": "blue"}])
     expected = rows_of(trainer, table(write_lines(tmp_path / "chats.jsonl", [GOOD]), folder))
     assert rows_of(trainer, table(path, folder, text=["question"], label=["answer"])) == expected
+
+
+def test_an_array_and_parquet_hold_chats_too(trainer, folder, tmp_path):
+    lines = [{"messages": messages} for messages in CHATS] + [{"prompt": "Sky?", "completion": "blue"}]
+    path = write_lines(tmp_path / "chats.jsonl", lines)
+    (tmp_path / "chats.json").write_text(json.dumps(lines, indent=2))
+    duckdb.read_json(str(path)).write_parquet(str(tmp_path / "chats.parquet"))
+    for other in ("chats.json", "chats.parquet"):
+        assert rows_of(trainer, table(tmp_path / other, folder)) == rows_of(trainer, table(path, folder))
 
 
 def test_a_file_as_windows_saves_it(trainer, folder, tmp_path):

@@ -62,8 +62,6 @@ def run(options: argparse.Namespace) -> int:
         if options.plot:
             raise UsageError("--plot draws a classifier's confusion matrix, and this is a language model")
         chats = Chats(data.path, data.tokenizer or path.parent, data.max_length, data.label, data.text)
-        for file in chats.encoder.tokenizer.paths():
-            refuse_overwriting(outputs, file, "the tokenizer")
         write_answers(model, chats, options, placement)
     else:
         _predict(model, data, options, placement)

@@ -19,6 +19,7 @@ from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph.decoders import decoder_inputs
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.io.safe_writing import refuse_overwriting
 from onnx_poolgrad.probing.decoders import first_feeds
 from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.sessions import Session
@@ -27,7 +28,10 @@ _LONGEST_ANSWER = 256
 
 
 def write_answers(model: ir.Model, chats: Chats, options: argparse.Namespace, placement: Placement) -> None:
-    encoder, decoder = chats.encoder, _Decoder(model, placement)
+    encoder, decoder = chats.open_encoder(), _Decoder(model, placement)
+
+    for file in encoder.tokenizer.paths():
+        refuse_overwriting([options.output], file, "the tokenizer")
 
     def prompts() -> Iterator[tuple[int, list[int], str | None]]:
         for line, record in chats.records():
@@ -39,7 +43,7 @@ def write_answers(model: ir.Model, chats: Chats, options: argparse.Namespace, pl
                     )
             yield line, prompt, expected
 
-    limit, stops = chats.max_length(decoder.length), encoder.stop_tokens()
+    limit, stops = chats.max_length(encoder.tokenizer, decoder.length), encoder.stop_tokens()
     labelled = sum(expected is not None for *_, expected in prompts())  # Finds a bad line at once.
     count = same = cut = 0
     with writing_rows(options.output) as add:

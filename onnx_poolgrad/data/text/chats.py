@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import contextlib
-import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from onnx_poolgrad.data.samples import Batches, Samples
 from onnx_poolgrad.data.stored import Request, StoredData
 from onnx_poolgrad.data.tables.files import open_table
 from onnx_poolgrad.data.text.padding import TokenInputs
-from onnx_poolgrad.data.text.records import Chat, Completion, parse_record, read_lines
+from onnx_poolgrad.data.text.records import Chat, Completion, parse_record, read_objects
 from onnx_poolgrad.data.text.token_file import TokenFile
 from onnx_poolgrad.data.text.tokenizer import Tokenizer
 from onnx_poolgrad.errors import DataError, UsageError, needing_extra, warn
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
 DEFAULT_MAX_LENGTH = 2048
 _MOST_SAMPLES, _MOST_TOKENS = 8, 2048
 """In a batch of the default size."""
-_TABLES = (".csv", ".tsv", ".parquet")
+_DELIMITED = (".csv", ".tsv")
 
 
 def is_language_model(request: Request) -> bool:
@@ -45,9 +44,9 @@ def is_language_model(request: Request) -> bool:
 class _Tokenised:
     rows: TokenFile
     """A token that is not part of an answer is stored as its complement, below 0."""
-    lines: Array
     fingerprints: Array
     largest_token: int
+    pad_id: int
 
 
 class Chats(StoredData):
@@ -73,8 +72,8 @@ class Chats(StoredData):
         )
         self._kept: dict[object, _Tokenised] = {}
 
-    @functools.cached_property
-    def encoder(self) -> ChatEncoder:
+    def open_encoder(self) -> ChatEncoder:
+        """It is not kept: a large vocabulary takes memory that training needs."""
         if self._tokenizer is None:
             raise UsageError(
                 f"a language model needs --tokenizer to read {self.path}: name the model's folder"
@@ -86,31 +85,25 @@ class Chats(StoredData):
     def samples(self, request: Request) -> Samples:
         # Padding comes last, where no answer sees it, so a mask that may be left out is.
         inputs = TokenInputs(request.layout, [name for name in request.layout.types if not is_answer(name)])
-        tokenizer = self.encoder.tokenizer
         with reading(self.path):
             stat = self.path.stat()
-        key = (
-            (max_length := self.max_length(inputs.length)),
-            stat.st_size,
-            stat.st_mtime_ns,
-            request.is_predicting,
-        )
+        key = inputs.length, stat.st_size, stat.st_mtime_ns, request.is_predicting
         if key not in self._kept:
-            self._kept = {key: self._tokenise(max_length, request.is_predicting)}
+            self._kept = {key: self._tokenise(inputs.length, request.is_predicting)}
         tokenised, known = self._kept[key], request.layout.classes
         if known and tokenised.largest_token >= known and not request.is_predicting:
             raise DataError(
-                f"{tokenizer.path} gives the token {tokenised.largest_token}, and the model knows only "
+                f"{self._tokenizer} gives the token {tokenised.largest_token}, and the model knows only "
                 f"{known}; it is another model's tokenizer"
             )
         notes = [] if request.is_predicting else read_notes(request.metadata, NextTokens)
-        return _ChatSamples(request.layout, inputs, notes, tokenised, tokenizer)
+        return _ChatSamples(request.layout, inputs, notes, tokenised)
 
-    def max_length(self, fixed: int | None) -> int:
+    def max_length(self, tokenizer: Tokenizer, fixed: int | None) -> int:
         """`fixed` is the graph's length, if it has one."""
         if fixed and (self._max_length or 0) > fixed:
             raise UsageError(f"max_length is {self._max_length}, but the graph takes only {fixed} tokens")
-        own: Any = self.encoder.tokenizer.config.get("model_max_length")
+        own: Any = tokenizer.config.get("model_max_length")
         usual = min(own, DEFAULT_MAX_LENGTH) if is_integer(own) and own > 1 else DEFAULT_MAX_LENGTH
         return self._max_length or fixed or usual
 
@@ -121,8 +114,8 @@ class Chats(StoredData):
             yield line, record
 
     def _rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        if self.path.suffix.lower() not in _TABLES:
-            yield from read_lines(self.path)
+        if self.path.suffix.lower() not in _DELIMITED:
+            yield from read_objects(self.path)
             return
         table = open_table(self.path, list(self._columns.values()))
         known = {name.casefold() for name in self._columns.values() or ("prompt", "completion", "text")}
@@ -138,17 +131,19 @@ class Chats(StoredData):
         except DataError as fault:
             raise DataError(f"{self.path}, line {line}: {fault}") from fault
 
-    def _tokenise(self, max_length: int, is_predicting: bool) -> _Tokenised:
-        rows, lines, prints = TokenFile(), array.array("q"), array.array("Q")
+    def _tokenise(self, fixed: int | None, is_predicting: bool) -> _Tokenised:
+        encoder = self.open_encoder()
+        max_length = self.max_length(encoder.tokenizer, fixed)
+        rows, prints = TokenFile(), array.array("Q")
         count = largest = longest = lost = 0
         cut, empty = array.array("q"), array.array("q")
         for line, record in self.records():
             with self.naming(line):
                 if is_predicting and not record.has_answer:
-                    prompt, _ = self.encoder.prompt(record)
+                    prompt, _ = encoder.prompt(record)
                     tokens, counts, length = np.array(prompt[:max_length]), np.array([False]), len(prompt)
                 else:
-                    tokens, counts, length = self.encoder.encode(record, max_length)
+                    tokens, counts, length = encoder.encode(record, max_length)
             count, longest = count + 1, max(longest, length)
             if length > max_length:
                 cut.append(line)
@@ -157,10 +152,9 @@ class Chats(StoredData):
                 empty.append(line)
                 continue
             rows.extend([np.where(counts, tokens, ~tokens)])
-            lines.append(line)
             prints.append(_fingerprint(record))
             largest = max(largest, int(tokens.max()))
-        if not lines:
+        if not prints:
             within = f" within its first {max_length} tokens; raise --max-length" if cut else ""
             raise DataError(f"{self.path} has no sample with an answer{within}")
         if cut:
@@ -173,7 +167,8 @@ class Chats(StoredData):
                 f"{len(empty)} of {count} samples in {self.path} are left out, as they have no answer "
                 f"{'before the cut' if cut else 'to learn'}, first in line {empty[0]}"
             )
-        return _Tokenised(rows, np.asarray(lines), np.asarray(prints), largest)
+        pad_id = min(encoder.tokenizer.pad_id, largest)  # A pad token may have no embedding.
+        return _Tokenised(rows, np.asarray(prints), largest, pad_id)
 
 
 class _ChatSamples(Samples):
@@ -183,18 +178,16 @@ class _ChatSamples(Samples):
         inputs: TokenInputs,
         labels: list[NextTokens],
         tokenised: _Tokenised,
-        tokenizer: Tokenizer,
     ) -> None:
         self._layout, self._inputs, self._labels, self._tokenised = layout, inputs, labels, tokenised
-        self._pad_id = min(tokenizer.pad_id, tokenised.largest_token)  # A pad token may have no embedding.
-        self.members, lengths = np.arange(len(tokenised.lines)), tokenised.rows.lengths
+        self.members, lengths = np.arange(len(tokenised.fingerprints)), tokenised.rows.lengths
         self.lengths = None if inputs.length else lengths
         self.batch_size = max(1, min(_MOST_SAMPLES, _MOST_TOKENS // (inputs.length or int(lengths.max()))))
 
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:
         layout, inputs = self._layout, self._inputs
         for rows in map(self._tokenised.rows.read, selections):
-            batch = inputs.arrays([np.maximum(row, ~row) for row in rows], self._pad_id)
+            batch = inputs.arrays([np.maximum(row, ~row) for row in rows], self._tokenised.pad_id)
             for note in self._labels:
                 batch[note.name] = inputs.padded(
                     [np.where(x < 0, note.ignored, x) for x in rows], note.ignored

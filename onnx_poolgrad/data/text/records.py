@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onnx_poolgrad.data.tables.files import json_rows
 from onnx_poolgrad.errors import DataError, some_names
 from onnx_poolgrad.io.files import reading
 
@@ -48,10 +49,11 @@ class Completion:
         return Chat(messages, list(range(1, len(messages))))
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The objects of a JSON Lines file, with the numbers of their lines."""
+def read_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Those of a JSON Lines file with the numbers of their lines, or else the rows of an array or Parquet."""
     with reading(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
+        lines = json_rows(path) or iter(lambda: file.readline(MOST_CHARACTERS + 1), "")
+        for number, line in enumerate(lines, 1):
             try:
                 if len(line) > MOST_CHARACTERS:
                     raise DataError(f"it has over {MOST_CHARACTERS:,} characters")
