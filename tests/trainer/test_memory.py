@@ -20,7 +20,7 @@ def step():
     """Each sample has 1,000 hidden floats, and the backward pass needs two such tensors at once."""
     net = parse("g (float[N, 1] x) => (float[N, 1] y) { h = MatMul(x, v) a = Tanh(h) y = MatMul(a, w) }")
     for name, shape in (("v", (1, 1000)), ("w", (1000, 1))):
-        weights = np.random.default_rng(0).standard_normal(shape, np.float32)
+        weights = np.random.default_rng(shape).standard_normal(shape, np.float32)
         net.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
     return pg.export_training_graph(net, "mse", "adamw")
 
@@ -87,5 +87,5 @@ def test_the_command_refuses_a_batch_beyond_the_process_s_limit(step, tmp_path):
     train = "-m onnx_poolgrad train step.onnx --data data.npz --batch-size 1000000 --threads 1 -o out.onnx"
     command = f"ulimit -d 3000000; exec '{sys.executable}' {train}"
     ended = subprocess.run(["bash", "-c", command], cwd=tmp_path, capture_output=True, text=True)
-    assert ended.returncode == 1
+    assert ended.returncode == 2
     assert re.search(r"needs about \d+\.\d GB of memory, and [0-3]\.\d GB is free", ended.stderr)
