@@ -16,6 +16,7 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.forward import hand_over_outputs, simplify_forward
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.losses.options import LossOptions
+from onnx_poolgrad.export.patterns import Finder
 from onnx_poolgrad.export.storage import is_copy_of
 from onnx_poolgrad.format.interface import Interface, is_answer, name_of
 from onnx_poolgrad.graph.builder import Builder, Operand, WeightKeepingBuilder
@@ -58,9 +59,12 @@ class Decoder:
         """Whether each row's padding goes to its end, where no token of a causal net sees it."""
 
     @classmethod
-    def of(cls, model: ir.Model, loss: LossOptions) -> Decoder | None:
+    def of(cls, model: ir.Model, loss: LossOptions, wrt: Sequence[str]) -> Decoder | None:
         """Takes an inferred model. None unless it has inputs that training can do without."""
         if set(loss.losses) != {"next-token"} or (inputs := decoder_inputs(model.graph)) is None:
+            return None
+        caches = Finder({cache: [name_of(cache)] for cache in inputs.caches})
+        if any(map(caches.find, wrt)):  # They stay, for their gradients' sake.
             return None
         is_plain = not (inputs.mask or inputs.positions or inputs.switches or inputs.caches)
         return None if is_plain else cls(model, inputs)

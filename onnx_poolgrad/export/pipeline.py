@@ -201,7 +201,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     signature.fixed = _open_batch(model, options)
     if options.classes is not None:
         options = replace(options, loss=add_missing_head(model, options.loss))
-    if decoder := Decoder.of(model, options.loss):
+    if decoder := Decoder.of(model, options.loss, options.wrt):
         decoder.share_weights()
         options = replace(options, loss=decoder.judging_logits(options.loss))
     predictions = find_predictions(model, options.loss)

@@ -28,7 +28,7 @@ PAST_INPUTS = {
 Batch = TypeVar("Batch")
 
 _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
-_CACHE = re.compile(r"past|cache|present", re.IGNORECASE)
+_CACHE = re.compile(r"past|cache|(?<![a-z])present", re.IGNORECASE)
 _OF_AN_ENCODER = re.compile(r"encoder|cross", re.IGNORECASE)
 
 
@@ -60,7 +60,7 @@ def decoder_inputs(graph: ir.Graph) -> DecoderInputs | None:
     caches = [
         data.pop(name)
         for name, value in list(data.items())
-        if _is_cache(name, value) and (switches or not _OF_AN_ENCODER.search(name))
+        if _is_cache(name, value, graph) and (switches or not _OF_AN_ENCODER.search(name))
     ]
     named = [name for name in _TOKENS if name in data]
     named += [name for name, value in data.items() if _is_index(value, 2) and "mask" not in name]
@@ -91,17 +91,17 @@ def _is_switch(name: str, value: ir.Value) -> bool:
     return (is_flag or name.endswith("logits_to_keep")) and value.shape in ([], [1])
 
 
-def _is_cache(name: str, value: ir.Value) -> bool:
-    if len(dims_of(value)) < 3 or "mask" in name:
+def _is_cache(name: str, value: ir.Value, graph: ir.Graph) -> bool:
+    """A name is not enough: the model must also give something to feed back."""
+    if (rank := len(dims_of(value))) < 3 or "mask" in name:
         return False
+    if is_called_cache(name) and any(
+        is_called_cache(y.name or "") and len(dims_of(y)) == rank for y in graph.outputs
+    ):
+        return True
     uses = uses_past(value.uses(), lambda node, index: node.op_type in traits.CASTS and not index)
-    return is_called_cache(name) or any(
+    return any(
         index in PAST_INPUTS.get(op_key(node), ())
-        or (
-            node.op_type == "Concat"
-            and not index
-            and node.outputs[0].is_graph_output()
-            and len(dims_of(value)) > 3
-        )
+        or (node.op_type == "Concat" and not index and node.outputs[0].is_graph_output() and rank > 3)
         for node, index in uses
     )

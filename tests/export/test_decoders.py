@@ -30,6 +30,7 @@ from tests.support.decoders import (
     unpack,
 )
 from tests.support.gradients import assert_gradients_match
+from tests.support.graphs import parse
 from tests.support.sessions import run_model
 
 FOLDER = Path(os.environ.get("DECODER_FILES", FILES))
@@ -98,12 +99,13 @@ def by_code_book(source, target):
     quantizer.model.save_model_to_file(str(target))
 
 
-@pytest.mark.parametrize("quantize", [in_4_bits, by_code_book])
+@pytest.mark.parametrize("quantize", [pytest.param(in_4_bits, marks=pytest.mark.slow), by_code_book])
 def test_a_file_that_onnxruntime_has_quantised(quantize, tmp_path):
     quantize(unpack("qwen3-optimum", tmp_path), path := tmp_path / "quantised.onnx")
     assert_trains_as_peft(adapted(path), net_of("qwen3", onnx.load(path)), tmp_path / "adapter")
 
 
+@pytest.mark.slow
 def test_a_merged_decoder_in_8_bits(tmp_path):
     source, path = unpack("gpt2-optimum-merged", tmp_path), tmp_path / "quantised.onnx"
     quantization.quantize_dynamic(
@@ -115,7 +117,14 @@ def test_a_merged_decoder_in_8_bits(tmp_path):
     np.testing.assert_allclose(logits_by_cache(trainer.inference_model()), logits[0, 5:], atol=0.1)
 
 
-@pytest.mark.parametrize("name", ["llama-optimum", "qwen3-builder-int4-webgpu", "gpt2-optimum-merged"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-optimum",
+        "qwen3-builder-int4-webgpu",
+        pytest.param("gpt2-optimum-merged", marks=pytest.mark.slow),
+    ],
+)
 def test_without_adapters_the_float_parameters_train_and_nothing_else(name):
     model = load(name)
     net = net_of(name, model)
@@ -167,3 +176,30 @@ def test_quantised_embeddings_in_standard_operators(name):
         for target in ("standard", "custom")
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def merged_with_copies(difference):
+    def branch(name):
+        return f"{name} () => (float[B, T, 48] {name}_y) {{ {name}_y = MatMul(e, {name}_weight) }}"
+
+    net = parse(f"""g (int64[B, T] input_ids, float[B, T, 5] cached_features, bool[1] use_cache_branch)
+        => (float[B, T, 48] logits) {{ rows = Gather(table, input_ids)  e = Add(rows, cached_features)
+        logits = If(use_cache_branch)
+            <then_branch = {branch("later")}, else_branch = {branch("first")}> }}""")
+    table, head = np.random.default_rng(0).standard_normal((2, 48, 5), np.float32)
+    for name, array in {"table": table, "first_weight": head.T, "later_weight": head.T + difference}.items():
+        net.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return net
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": "*_weight"}])
+def test_both_branches_of_a_merged_decoder_learn(options):
+    data = {"input_ids": TOKENS, "cached_features": np.ones((*TOKENS.shape, 5), np.float32)}
+    step = pg.export_training_graph(merged_with_copies(0), "next-token", "sgd", **options)
+    trainer = pg.Trainer(step, threads=1)
+    trainer.step(data | {"labels": TOKENS}, 1)
+    for flag in (False, True):
+        got = run_model(trainer.inference_model(), data | {"use_cache_branch": np.array([flag])})
+        np.testing.assert_allclose(got["logits"], trainer.predict(data)["logits"], atol=1e-5)
+    with pytest.raises(pg.PoolGradError, match="only when it has a cache"):
+        pg.export_training_graph(merged_with_copies(1), "next-token", **options)

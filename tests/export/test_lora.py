@@ -13,7 +13,7 @@ from torch.nn import functional
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
 from tests.support.corpus import TOLERANCE, gradient_errors
-from tests.support.graphs import model_of
+from tests.support.graphs import model_of, parse
 from tests.support.sessions import run_model
 from tests.support.training import classifier, forward_of, labelled, names, stored
 
@@ -150,6 +150,13 @@ PRODUCTS = {
         ],
         0,
         lambda x, w: x * (w @ w.T),
+    ),
+    "in a loop": (
+        parse("""g (float[4, 4] input, float[4, 4] w) => (float[4, 4] y) { n = Constant<value_int = 2>()
+            y = Loop(n, , input) <body = b (int64 i, bool c, float[4, 4] h) => (bool d, float[4, 4] z) {
+                d = Identity(c)  z = MatMul(h, w) }> }""").graph.node,
+        1,
+        lambda x, w: x @ w @ w,
     ),
     "also a bias": ([node("Gemm", ["input", "w", "w"], ["y"])], 1, lambda x, w: x @ w + w),
 }

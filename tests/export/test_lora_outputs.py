@@ -151,7 +151,9 @@ def test_dropout_acts_on_the_adapters_input_alone_and_only_in_training():
         ).all()
 
 
-@pytest.mark.parametrize("name", ["llama-builder-int4", "gpt2-optimum-merged"])
+@pytest.mark.parametrize(
+    "name", ["llama-builder-int4", pytest.param("gpt2-optimum-merged", marks=pytest.mark.slow)]
+)
 def test_training_with_dropout_resumes_exactly(name):
     trainer = adapted(load(name), lora_dropout=0.3, check=False)
     trainer.step(RIGHT, 0.1)

@@ -59,7 +59,9 @@ def save_adapter(step: ir.Model, path: AnyPath) -> None:
     check_adapter(step, path)
     names = map(name_of, adapter_tensors(step.graph))
     arrays = {
-        name: np.array(tensor.numpy()) for name in names if (tensor := shipped_tensor(step.graph, name))
+        name: np.ascontiguousarray(tensor.numpy())
+        for name in names
+        if (tensor := shipped_tensor(step.graph, name))
     }
     if _is_for_onnxruntime(path):
         _save_for_onnxruntime(arrays, path)
@@ -115,7 +117,7 @@ def _as_peft(step: ir.Model, arrays: Mapping[str, Array]) -> tuple[dict[str, Any
     config, slots = _read_slots(step)
     by_module = collections.defaultdict(list)
     for name, slot in ((name, slot) for name, own in slots.items() for slot in own):
-        a, rows = (arrays[name + suffix].astype(np.float32) for suffix in (A_SUFFIX, B_SUFFIX))
+        a, rows = (arrays[name + suffix].astype(np.float32, copy=False) for suffix in (A_SUFFIX, B_SUFFIX))
         b = np.zeros((slot.outputs, *rows.shape[1:]), np.float32)
         b[slot.offset : slot.offset + slot.stop - slot.start] = rows[slot.start : slot.stop]
         by_module[slot.module, slot.kind].append((b.T, a.T) if slot.is_transposed else (a, b))
