@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, MutableMapping
 
+from onnx_poolgrad.export.losses.class_axes import is_layer
 from onnx_poolgrad.export.losses.predictions import scores_in
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.format.interface import LABELS, is_answer, name_of
@@ -46,6 +47,9 @@ def _find_losses(metadata: Mapping[str, str]) -> dict[str, str]:
     for note, loss in ((NextTokens, "next-token"), (Pairs, "contrastive")):
         if note.KEY in metadata:
             return {last: loss}
+    later = read.difference(upstream(graph.outputs[: len(record.outputs)]))
+    if any((node := value.producer()) and is_layer(node) for value in later):
+        return dict.fromkeys(depths, NUMBERS)  # The loss judges what a further layer makes of them.
     has_classes = any(node.op_type in traits.CLASS_LOSSES for node in graph)
     binary, losses = {note.name for note in read_notes(metadata, Probabilities)}, {}
     for name in filter(is_answer, map(name_of, graph.inputs)):

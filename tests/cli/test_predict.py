@@ -14,6 +14,7 @@ from sklearn import metrics
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
+from tests.support import tables
 from tests.support.chats import FACTS, chat, language_model, template_of, write_lines, write_tokenizer
 from tests.support.graphs import parse
 from tests.support.images import TINTS, image_classifier, write_images
@@ -223,8 +224,8 @@ def test_a_language_model_learns_and_answers(tmp_path, capsys):
     run("predict model.onnx --data facts.jsonl --tokenizer words -o answers.csv")
     assert answers() == {"line": ["1", "2", "3"], "answer": [*FACTS.values()], "label": [*FACTS.values()]}
     assert "3 of 3 answers" in capsys.readouterr().out
-    write_table("questions.csv", Prompt=list(FACTS))
-    run("predict trained.onnx --data questions.csv --tokenizer words -o answers.csv")
+    write_table("questions.csv", Question=list(FACTS))
+    run("predict trained.onnx --data questions.csv --text question --tokenizer words -o answers.csv")
     assert answers()["answer"] == [*FACTS.values()]
 
 
@@ -263,3 +264,34 @@ def test_a_trainer_predicts_on_all_that_it_fits(tmp_path):
         assert_near(trainer.predict(data)["y"], plain(X))
     assert_near(trainer.predict({"x": X}, batch_size=3)["y"], plain(X))
     assert sum(len(trainer.predict(part)["y"]) for part in pg.hold_out("data.npz", 0.3)) == len(X)
+
+
+def test_a_result_without_columns_and_two_heads():
+    model = parse("g (float[n, 3] x) => (float[n] y) <float[3] w = {1, 2, 3}> { y = MatMul(x, w) }")
+    features = dict(zip("abc", X.T, strict=True))
+    write_table("rows.csv", **features, price=X.sum(1))
+    train(model, "mse", "--data rows.csv --label price")
+    run("predict model.onnx --data rows.csv -o answers.csv")
+    assert_near(answers()["price"], plain(X))
+
+    model.graph.node.append(onnx.helper.make_node("Mul", ["x", "w"], ["z"]))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("z", 1, ["n", 3]))
+    write_table("rows.csv", **features, price=X.sum(1), kind=np.take(list("xyz"), X.argmax(1)))
+    train(model, ["mse", "cross-entropy"], "--data rows.csv --label price --label kind --overwrite")
+    run("predict model.onnx --data rows.csv -o answers.csv")
+    price, scores = onnxruntime.InferenceSession("model.onnx").run(None, {"x": X})
+    assert_near(answers()["price"], price)
+    assert answers()["kind_class"] == np.take(list("xyz"), scores.argmax(1)).tolist()
+
+
+def test_a_model_that_was_trained_on_pairs_embeds_one_text(tmp_path):
+    words = tables.write_tokenizer(tmp_path / "words")
+    texts = [row[0] for row in tables.review_rows(6)[1:]]
+    write_table("pairs.csv", question=texts, answer=texts[::-1])
+    train(
+        tables.encoder(), "contrastive", f"--data pairs.csv --text question --text answer --tokenizer {words}"
+    )
+    run("predict model.onnx --data pairs.csv -o answers.csv")
+    first = list(answers().values())[1:]
+    run("predict model.onnx --data pairs.csv -o answers.csv --text answer")
+    assert_near([column[::-1] for column in list(answers().values())[1:]], np.array(first, float))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ from onnx_poolgrad.cli.predict.scores import Scorer, as_truth
 from onnx_poolgrad.cli.replacing import holds_weights
 from onnx_poolgrad.data.batches import non_finite
 from onnx_poolgrad.data.stored import StoredArrays, StoredData
+from onnx_poolgrad.data.tables.columns import Columns
 from onnx_poolgrad.data.tables.table import Table
 from onnx_poolgrad.data.text.chats import Chats
 from onnx_poolgrad.errors import UnsupportedError, UsageError, warn
@@ -61,7 +62,8 @@ def run(options: argparse.Namespace) -> int:
             )
         if options.plot:
             raise UsageError("--plot draws a classifier's confusion matrix, and this is a language model")
-        chats = Chats(data.path, data.tokenizer or path.parent, data.max_length, data.label, data.text)
+        label = data.label or ["completion"] * len(data.text)  # So --text names the prompts.
+        chats = Chats(data.path, data.tokenizer or path.parent, data.max_length, label, data.text)
         write_answers(model, chats, options, placement)
     else:
         _predict(model, data, options, placement)
@@ -88,13 +90,18 @@ def _is_language_model(model: ir.Model, options: argparse.Namespace) -> bool:
 
 
 def _predict(model: ir.Model, data: StoredData, options: argparse.Namespace, placement: Placement) -> None:
+    if isinstance(data, Table) and "contrastive" in read_losses(model.metadata_props).values():
+        texts = data.text or Columns.read(model.metadata_props).text
+        if len(texts) > 1:  # Else the two would be read as one text.
+            report("note", f"these are the embeddings of {texts[0]!r}; --text names another column")
+        data.text = texts[:1]
     heads = settle_heads(model, options, data)
     head, scorer = heads[0], Scorer(heads[0])
     if options.plot and (len(heads) > 1 or head.loss != CHOICE):
         raise UsageError("--plot draws a confusion matrix, which needs a model that chooses one class")
     batches = Predictor.of_model(model, placement).batches({}, data, options.batch_size)
     is_nan = False
-    with _writing(options.output, heads, data) as write:
+    with _writing(options.output, heads, data, model.metadata_props) as write:
         for batch in batches:
             result, answers, truth = batch.outputs[head.output], batch.examples.answers, None
             if any(np.shape(x)[:1] != batch.places.shape for x in batch.outputs.values()):
@@ -120,10 +127,10 @@ def _predict(model: ir.Model, data: StoredData, options: argparse.Namespace, pla
 
 @contextlib.contextmanager
 def _writing(
-    path: str, heads: list[Head], data: StoredData
+    path: str, heads: list[Head], data: StoredData, metadata: Mapping[str, str]
 ) -> Iterator[Callable[[Predicted, Array | None], None]]:
     if is_folder(path):
-        with writing_masks(Path(path), heads, data) as add_masks:
+        with writing_masks(Path(path), heads, data, metadata) as add_masks:
             yield lambda batch, _: add_masks(batch)
     else:
         with writing_rows(path) as add:

@@ -77,6 +77,8 @@ def _cells(head: Head, result: Array, truth: Array | None) -> Cells:
         titles = [head.title] if len(numbers) == 1 else [f"{head.title}_{n}" for n in range(len(numbers))]
         return list(zip(head.names if len(head.names) == len(numbers) else titles, numbers, strict=True))
     names = list(map(head.name, range(result.shape[1])))
+    if result.ndim == 3 and head.loss == CHOICE:
+        return [("class", [" ".join(names[place] for place in row) for row in result.argmax(1).tolist()])]
     if result.ndim > 2:
         chosen = (
             result > 0.5

@@ -123,7 +123,8 @@ def _result(
         axis = class_axis(graph, loss, output, squashing, batch, axis)
         own = find_class_labels([output, *(squashing.sources if squashing else ())], dims_of(output)[axis])
         return b.Softmax(_leading(b, logits, [batch, axis], rank), axis=1), loss, own
-    axis = label_axis(graph, output, batch, axis)
+    is_mask = rank == 3 and axis is None and len(dims_of(data[0])) == 4
+    axis = None if is_mask else label_axis(graph, output, batch, axis)
     if axis is not None and dims_of(output)[axis] != 1:
         return b.Sigmoid(_leading(b, logits, [batch, axis], rank)), loss, None
     # One output chooses between two classes.

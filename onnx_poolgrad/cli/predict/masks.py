@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from onnx_poolgrad.cli.predict.heads import CHOICE, Head
 from onnx_poolgrad.data.images.files import read_image
 from onnx_poolgrad.data.images.folder import ImageFolder
+from onnx_poolgrad.data.images.masks import MaskValues
 from onnx_poolgrad.data.stored import StoredData
 from onnx_poolgrad.errors import DataError, UsageError
 from onnx_poolgrad.graph.known_values import Array
@@ -24,7 +25,9 @@ _MAKER = "onnx-poolgrad predict"
 
 
 @contextlib.contextmanager
-def writing_masks(folder: Path, heads: list[Head], data: StoredData) -> Iterator[Callable[[Predicted], None]]:
+def writing_masks(
+    folder: Path, heads: list[Head], data: StoredData, metadata: Mapping[str, str]
+) -> Iterator[Callable[[Predicted], None]]:
     """The masks appear once all are made. Each has its image's name and size."""
     target, refusal = Path(os.path.realpath(folder)), f"cannot write the folder {folder}"
     no_masks = UsageError(f"{refusal}: only a segmentation net on images gives masks; name a CSV file")
@@ -40,7 +43,8 @@ def writing_masks(folder: Path, heads: list[Head], data: StoredData) -> Iterator
             if (result := batch.outputs[heads[0].output]).ndim != 4:
                 raise no_masks
             classes = result.argmax(1).astype(np.uint8 if result.shape[1] <= 256 else np.uint16)
-            masks = classes * 255 if result.shape[1] == 2 else classes
+            white = MaskValues.read(metadata).white
+            masks = np.where(classes == white, 255, classes) if white else classes
             for file, mask in zip(batch.examples.names["file"], masks, strict=True):
                 name = Path(file.removeprefix("images/")).with_suffix(".png")
                 if (made / name).exists():

@@ -30,9 +30,10 @@ def as_truth(head: Head, result: Array, answers: Array, are_own: bool) -> Array 
     shape = (len(result), *result.shape[2:]) if head.loss == CHOICE else result.shape
     if answers.size != np.prod(shape) or answers.dtype.kind not in "biuf":
         return None
+    if head.loss == YES_OR_NO and answers.shape != shape and answers.ndim == result.ndim:
+        return np.moveaxis(answers, -1, 1)
     if head.loss != CHOICE:
-        is_last = answers.shape != shape and answers.shape == np.moveaxis(result, 1, -1).shape
-        return np.moveaxis(answers, -1, 1) if is_last and head.loss == YES_OR_NO else answers.reshape(shape)
+        return answers.reshape(shape)
     places = np.rint(answers).astype(np.int64).reshape(shape)
     if places.ndim == 1 and places.max() >= result.shape[1]:
         raise DataError(
@@ -52,7 +53,7 @@ class Scorer:
 
     def add(self, result: Array, truth: Array) -> None:
         if self._head.loss == CHOICE:
-            count, self._is_per_pixel = result.shape[1], result.ndim > 2
+            count, self._is_per_pixel = result.shape[1], result.ndim > 3
             codes, times = np.unique((truth * count + result.argmax(1))[truth >= 0], return_counts=True)
             self._pairs.update(
                 {divmod(code, count): n for code, n in zip(codes.tolist(), times.tolist(), strict=True)}

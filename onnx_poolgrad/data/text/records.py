@@ -80,9 +80,12 @@ def _object(line: str) -> dict[str, Any]:
 def parse_record(given: Mapping[str, Any], columns: Mapping[str, str]) -> Chat | Completion:
     """`columns` are the user's own names for the prompt, the completion or the text."""
     fields = _folded(given)
-    if missing := [name for name in columns.values() if name.casefold() not in fields]:
-        raise DataError(f"it has no {missing[0]!r}")
-    fields = {role: fields[name.casefold()] for role, name in columns.items()} or fields
+    if columns:
+        fields = {
+            role: fields[name.casefold()] for role, name in columns.items() if name.casefold() in fields
+        }
+        if fields.keys() <= {"completion"}:
+            raise DataError(f"it has no {next(iter(columns.values()))!r}")
     if "messages" in fields:
         return _chat([], _messages(fields, "messages"), fields)
     if "prompt" not in fields:
