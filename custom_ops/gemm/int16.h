@@ -5,6 +5,9 @@
 // sum of products passes 2^31. An element is then off by at most norm / 65,534, or by norm / 92,000 if none
 // dominates its run. Each run's sums are scaled back, and added to C in float32.
 //
+// For the faster tile of simd/inner_products.h, an element of A and one of B are added. Then both stay within
+// half the range, which costs a bit where one dominates its run, and each line has its "own term" too.
+//
 // An inf or NaN spoils its run's scale, and so every result that reads that run.
 #pragma once
 
@@ -38,12 +41,15 @@ struct Source {
 // overflow or underflow, however large or small the operands are.
 struct Quantised {
   POOLGRAD_INLINED Quantised from(int64_t run, int64_t line) const {
-    return {words + (run * lines + line) * pitch, roots + run * lines + line, lines, pitch};
+    return {words + (run * lines + line) * pitch, roots + run * lines + line, lines, pitch, to_terms};
   }
+
+  POOLGRAD_INLINED void* own_terms() const { return roots + to_terms; }
 
   uint32_t* words;
   float* roots;
   int64_t lines, pitch;  // in a run; words for each line
+  int64_t to_terms = 0;  // from a root to its own term, if there are any
 };
 
 // Prefetches `rows` stretches of `bytes`, `pitch` apart, while a product runs.
@@ -66,6 +72,8 @@ struct Int16Routines {
   int64_t lanes, tile_rows, panel_columns;
   double (*speedup)();  // of the tile, over the one in float32
   void (*quantise)(const Source& source, int64_t lines, int64_t depth, Layout layout, const Quantised& to);
+  bool (*takes_own_terms)();
+  void (*write_own_terms)(int64_t lines, int64_t depth, Layout layout, const Quantised& of);
   void (*multiply)(const Int16Block& block);
 };
 

@@ -17,15 +17,19 @@ POOLGRAD_INLINE Words round_to_pairs(Floats low, Floats high, Floats scale) {
 #if POOLGRAD_VECTOR_BYTES == 64 && !defined(POOLGRAD_EMULATE_AVX512)
 constexpr bool kMayHaveVnni = true;
 inline bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
+// AMD's cores have two more units that can add integers but not multiply them.
+inline bool has_spare_adders() { return has_vnni() && __builtin_cpu_is("amd"); }
 #else
 constexpr bool kMayHaveVnni = false;
 inline bool has_vnni() { return false; }
+inline bool has_spare_adders() { return false; }
 #endif
 
 // How many times as fast as multiply_add this CPU sums products of pairs. NEON's widening multiplication
 // makes four products, as its float one does, and many cores have only half as many units for it.
 inline double speedup_of_pairs() {
 #ifdef __SSE2__
+  if (has_spare_adders()) return 2.5;
   return has_vnni() || kVectorBytes == 16 ? 2 : kVectorBytes == 32 ? 1.55 : 1;
 #else
   return 1;
@@ -73,6 +77,19 @@ POOLGRAD_INLINE void add_products_of_pairs(Words (&sums)[Count], Words a, const 
     sums[i] += products[i];
 #endif
   }
+}
+
+// Adds multiply_pairs(a0 + b1, a1 + b0) to the sum, with VNNI. The halves of a lane are added apart.
+POOLGRAD_INLINE void add_product_of_sums(Words& sum, Words a0, Words a1, Words b0, Words b1) {
+#if POOLGRAD_VECTOR_BYTES == 64 && !defined(POOLGRAD_EMULATE_AVX512)
+  Words left, right;
+  asm volatile("vpaddw %3, %6, %1\n vpaddw %4, %5, %2\n vpdpwssd %1, %2, %0"
+               : "+v"(sum), "=&v"(left), "=&v"(right)
+               : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
+#else
+  using Shorts = Vec<uint16_t>;
+  sum += multiply_pairs((Words)((Shorts)a0 + (Shorts)b1), (Words)((Shorts)a1 + (Shorts)b0));
+#endif
 }
 
 }  // namespace poolgrad::POOLGRAD_ISA

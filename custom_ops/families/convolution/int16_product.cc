@@ -38,19 +38,22 @@ Prefetch prefetch_of(const Operand& operand, Range lines, Range depths) {
 // Room for quantised runs.
 class Int16Product::Store {
  public:
-  Store(const Side& side, int64_t lines, int64_t runs, int64_t pitch)
+  Store(const Int16Product& product, const Side& side, int64_t lines, int64_t runs)
       : lines_(round_up(lines, side.granule)),
-        runs_(runs),
-        pitch_(pitch),
-        memory_(runs * lines_ * (pitch + 1) * kFloatBytes) {}
+        in_all_(runs * lines_),
+        pitch_(product.pitch_),
+        has_terms_(product.has_own_terms_),
+        memory_(in_all_ * (pitch_ + 2) * kFloatBytes) {}
 
   Quantised from(int64_t run, int64_t line) const {
-    return Quantised{memory_.as<uint32_t>(), memory_.as<float>() + runs_ * lines_ * pitch_, lines_, pitch_}
+    return Quantised{memory_.as<uint32_t>(), memory_.as<float>() + in_all_ * pitch_, lines_, pitch_,
+                     has_terms_ ? in_all_ : 0}
         .from(run, line);
   }
 
  private:
-  int64_t lines_, runs_, pitch_;
+  int64_t lines_, in_all_, pitch_;
+  bool has_terms_;
   Scratch memory_;
 };
 
@@ -71,7 +74,9 @@ Int16Product::Int16Product(const Sizes& sizes, const Tuning& tuning, const gemm:
       run_(block_size(max(1, depth_), longest_run(sizes, tuning), 2 * routines.lanes)),
       runs_(max(1, ceil_div(depth_, run_))),
       parts_(min(sizes.parts, runs_)),
-      pitch_(run_ / 2) {
+      pitch_(run_ / 2),
+      has_own_terms_(routines.takes_own_terms() && run_ >= tuning.tile_bytes / 128 &&
+                     sizes.columns >= b_.tile) {
   cut_into_tasks(tuning);
   cut_into_blocks(tuning, sizes.is_across);
 }
@@ -153,12 +158,14 @@ void Int16Product::quantise(const Side& side, const Operand& operand, Range line
     for (int64_t run = runs.begin; run < runs.end; ++run) {
       const Range depths = depths_of({run, run + 1});
       const Quantised own = to.from(run - runs.begin, line - lines.begin);
-      if (operand.round && operand.round(some, depths, own)) continue;
-      if (operand.gather) operand.gather(some, depths, {gathered.as<float>(), pitch});
-      Source source = operand.gather ? Source{gathered.as<float>(), ElementType::Float32, pitch, along}
-                                     : part_of(operand.source, line, depths.begin);
-      if (source.sums) source.sums += run * side.lines + line;
-      routines_.quantise(source, length(some), length(depths), side.layout, own);
+      if (!operand.round || !operand.round(some, depths, own)) {
+        if (operand.gather) operand.gather(some, depths, {gathered.as<float>(), pitch});
+        Source source = operand.gather ? Source{gathered.as<float>(), ElementType::Float32, pitch, along}
+                                       : part_of(operand.source, line, depths.begin);
+        if (source.sums) source.sums += run * side.lines + line;
+        routines_.quantise(source, length(some), length(depths), side.layout, own);
+      }
+      if (has_own_terms_) routines_.write_own_terms(length(some), length(depths), side.layout, own);
     }
   }
 }
@@ -203,8 +210,8 @@ Int16Product::Step Int16Product::after(const Step& step, const Step& task, Range
 void Int16Product::run_task(const Job& job, int64_t part, Range rows, Range columns) const {
   const Step task = {rows, runs_of(part, job.slab), columns};
   const Range next_part = part + 1 < parts_ ? runs_of(part + 1, job.slab) : Range{};
-  const Store own_a(a_, a_.is_shared ? 0 : a_.block, runs_in_block_, pitch_);
-  const Store own_b(b_, b_.is_shared ? 0 : b_.block, runs_in_block_, pitch_);
+  const Store own_a(*this, a_, a_.is_shared ? 0 : a_.block, runs_in_block_);
+  const Store own_b(*this, b_, b_.is_shared ? 0 : b_.block, runs_in_block_);
   const Scratch offsets(a_.block * int64_t{sizeof(int64_t)});
   auto* const at = offsets.as<int64_t>();
   const auto multiply = [&](const Step& step) {
@@ -251,8 +258,8 @@ void Int16Product::run_task(const Job& job, int64_t part, Range rows, Range colu
 }
 
 void Int16Product::run(const Call& call, const Operand& a, const Operand& b, const Result& c) const {
-  const Store shared_a(a_, a_.is_shared ? a_.lines : 0, parts_ * runs_in_slab_, pitch_);
-  const Store shared_b(b_, b_.is_shared ? b_.lines : 0, parts_ * runs_in_slab_, pitch_);
+  const Store shared_a(*this, a_, a_.is_shared ? a_.lines : 0, parts_ * runs_in_slab_);
+  const Store shared_b(*this, b_, b_.is_shared ? b_.lines : 0, parts_ * runs_in_slab_);
   for (int64_t slab = 0; slab < slabs_; ++slab) {
     const Job job = {a, b, c, shared_a, shared_b, slab};
     quantise_shared(call, job);

@@ -77,6 +77,7 @@ class Int16Product {
   const gemm::Int16Routines& routines_;
   Side a_, b_;
   int64_t depth_, run_, runs_, parts_, pitch_;
+  bool has_own_terms_;
   int64_t runs_in_block_ = 1, slabs_ = 1, runs_in_slab_ = 1, most_tasks_ = 1;
 };
 

@@ -3,7 +3,7 @@
 
 #include "gemm/int16.h"
 #include "gemm/simd/indirect.h"
-#include "simd/pairs.h"
+#include "gemm/simd/inner_products.h"
 
 namespace poolgrad::gemm::POOLGRAD_ISA {
 
@@ -74,18 +74,26 @@ struct Int16Tile {
   const float* const* addend;  // or null
 };
 
-template <int Height, int Vectors, bool Vnni, bool Partial, bool Prefetches>
+template <int Height, int Vectors, bool Vnni, bool Partial, bool Prefetches, bool ByInnerProducts = false>
 POOLGRAD_NOINLINE void multiply_run(const Int16Tile& t, Prefetcher& ahead) {
   Words sums[Height][Vectors];
   POOLGRAD_UNROLL
   for (int i = 0; i < Height; ++i) {
     POOLGRAD_UNROLL
-    for (int j = 0; j < Vectors; ++j) sums[i][j] = Words{};
+    for (int j = 0; j < Vectors; ++j)
+      sums[i][j] = ByInnerProducts ? -(load_as<uint32_t>(t.a.from(0, i).own_terms()) +
+                                       load_as<Words>(t.b.from(0, j * kLanes<float>).own_terms()))
+                                   : Words{};
   }
   Prefetcher own = ahead;
-  sum_run<Vnni>(sums, t.a.words, t.a.pitch, t.b.words, t.steps, [&]() POOLGRAD_INLINED {
+  const auto between = [&]() POOLGRAD_INLINED {
     if constexpr (Prefetches) own.step();
-  });
+  };
+  if constexpr (ByInnerProducts) {
+    sum_run_by_inner_products(sums, t.a.words, t.a.pitch, t.b.words, t.steps, between);
+  } else {
+    sum_run<Vnni>(sums, t.a.words, t.a.pitch, t.b.words, t.steps, between);
+  }
   if constexpr (Prefetches) ahead = own;
   Tile<Height, Vectors, true> tile([&](int i, int j) POOLGRAD_INLINED {
     const Floats root = splat(t.a.roots[i]) * load(t.b.roots + j * kLanes<float>);
@@ -103,8 +111,22 @@ POOLGRAD_INLINE void multiply_fitting_run(const Int16Tile& t, Prefetcher& ahead)
       return multiply_fitting_run<Height, Vnni, Vectors - 1>(t, ahead);
   }
   if (t.columns < Vectors * kLanes<float>) return multiply_run<Height, Vectors, Vnni, true, false>(t, ahead);
+  if constexpr (Vnni && Height == kInt16Rows && Vectors == kInt16Vectors) {
+    if (t.a.to_terms && ahead.is_done())
+      return multiply_run<Height, Vectors, Vnni, false, false, true>(t, ahead);
+    if (t.a.to_terms) return multiply_run<Height, Vectors, Vnni, false, true, true>(t, ahead);
+  }
   if (ahead.is_done()) return multiply_run<Height, Vectors, Vnni, false, false>(t, ahead);
   multiply_run<Height, Vectors, Vnni, false, Height == kInt16Rows>(t, ahead);
+}
+
+inline void write_own_terms(int64_t lines, int64_t depth, Layout layout, const Quantised& of) {
+  const bool are_rows = layout == Layout::Rows;
+  for (int64_t line = 0; line < lines; line += are_rows ? 1 : kInt16Columns) {
+    const Quantised own = of.from(0, line);
+    are_rows ? store_as(own.own_terms(), own_term_of_row(own.words, steps_for(depth)))
+             : write_own_terms_of_panel<kInt16Vectors>(own.words, steps_for(depth), own.own_terms());
+  }
 }
 
 // A tile's rows of A stay in the first-level cache while the panels pass, and its part of C for all runs.

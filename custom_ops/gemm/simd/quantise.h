@@ -68,7 +68,8 @@ class Quantiser {
     Floats extremes = {};
     for (int64_t line = 0; line < lines_; line += kL) {
       const Size& size = sizes[line / kL];
-      const Floats unit = larger(size.largest * (1 / 32767.0F), square_root(size.squares) * (1 / 46000.0F));
+      const Floats unit = larger(size.largest * (to_.to_terms ? 1 / 16383.0F : 1 / 32767.0F),
+                                 square_root(size.squares) * (1 / 46000.0F));
       store(scales + line, 1 / unit);
       store(to_.roots + first_ + line, square_root(unit));
       extremes += root_of_correction(size.largest) == 1 ? Floats{} : splat(1.0F);

@@ -27,7 +27,8 @@ class Blocks {
     Floats squares = {};
     for (int64_t i = 0; i < count_; ++i)
       squares = multiply_add(reach(i) * inverse, reach(i) * inverse, squares);
-    const Floats share = square_root(squares * static_cast<float>(width) + 1) * (1 / 46000.0F);
+    const Floats share =
+        larger(splat(1 / 16383.0F), square_root(squares * static_cast<float>(width)) * (1 / 46000.0F));
     const Floats factor = inverse / share;
     for (int64_t i = 0; i < count_; ++i) scales[i] *= factor;
     return largest_ * share;
