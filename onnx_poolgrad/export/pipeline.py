@@ -17,8 +17,8 @@ from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError, warn
 from onnx_poolgrad.export import storage
 from onnx_poolgrad.export.batch_opening import fixed_sizes, open_batch
-from onnx_poolgrad.export.causal_masks import replace_causal_masks
 from onnx_poolgrad.export.decoders import Decoder, pruned_states
+from onnx_poolgrad.export.decoders.causal_masks import replace_causal_masks
 from onnx_poolgrad.export.heads import replace_heads
 from onnx_poolgrad.export.inference_model import warn_if_unshippable
 from onnx_poolgrad.export.lora import DEFAULT_ALPHA, DEFAULT_RANK, Lora
@@ -202,7 +202,6 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     if options.classes is not None:
         options = replace(options, loss=add_missing_head(model, options.loss))
     if decoder := Decoder.of(model, options.loss, options.wrt):
-        decoder.share_weights()
         options = replace(options, loss=decoder.judging_logits(options.loss))
     predictions = find_predictions(model, options.loss)
     inputs, outputs = plain_net(graph, options.loss)

@@ -5,7 +5,6 @@ The step graph trains that simpler net. The inference model is the user's own, w
 
 from __future__ import annotations
 
-import collections
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -15,11 +14,11 @@ import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import hand_over_outputs, simplify_forward
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.export.decoders import branches, padding
 from onnx_poolgrad.export.losses.options import LossOptions
 from onnx_poolgrad.export.patterns import Finder
-from onnx_poolgrad.export.storage import is_copy_of
-from onnx_poolgrad.format.interface import Interface, is_answer, name_of
-from onnx_poolgrad.graph.builder import Builder, Operand, WeightKeepingBuilder
+from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
 from onnx_poolgrad.graph.decoders import (
     MASK,
     PAST_INPUTS,
@@ -29,30 +28,34 @@ from onnx_poolgrad.graph.decoders import (
     empty_sizes,
     is_called_cache,
 )
-from onnx_poolgrad.graph.facts import Dim, dims_of, fact_of, is_float, listed_dims
+from onnx_poolgrad.graph.facts import dims_of, is_float, listed_dims
 from onnx_poolgrad.graph.matching import match, op
-from onnx_poolgrad.graph.nodes import attributes, captured, dtype_of, label, op_key, rank_of
-from onnx_poolgrad.graph.padding_masks import GROUPED_ATTENTION, padding_last, without_padding
-from onnx_poolgrad.graph.shape_inference import declare, infer_model, refresh
+from onnx_poolgrad.graph.nodes import (
+    attributes,
+    label,
+    op_key,
+    rank_of,
+)
+from onnx_poolgrad.graph.padding_masks import GROUPED_ATTENTION, without_padding
+from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.graph.tidying import remove_unused
-from onnx_poolgrad.graph.walking import reads_items, upstream, uses_past
+from onnx_poolgrad.graph.walking import uses_past
 
-_INT64 = ir.DataType.INT64
-_COUNTED = -1
-"""The default of `position_ids`, which stands for the number of tokens before each."""
 _UNPACKING = ("Cast", "Gather", "Split", "Squeeze", "Transpose")
 _COUNTING = ("EmbedLayerNormalization", "ReduceSum")
 _CACHE_SETTINGS = ("sliding_window_cache", "past_present_share_buffer")
 _LAST_TOKEN = op.Unsqueeze(op.Gather("x", -1, when=lambda node: attributes(node).get("axis") == 1), 1)
 _TRANSPOSED_TABLE = op.Gather(
-    op.Transpose("table").named("turned"), "rows", when=lambda n: not attributes(n).get("axis")
+    op.Transpose("table", when=lambda n: list(attributes(n).get("perm", (1, 0))) == [1, 0]),
+    "rows",
+    when=lambda n: not attributes(n).get("axis"),
 )
 
 
 class Decoder:
     def __init__(self, model: ir.Model, inputs: DecoderInputs) -> None:
         self._model, self._inputs = model, inputs
-        self.tokens, self._mask = inputs.tokens, inputs.mask
+        self.tokens = inputs.tokens
         self.unfed: list[str] = []
         """The model's inputs that the step graph does without."""
         self.moves_padding = False
@@ -67,7 +70,10 @@ class Decoder:
         if any(map(caches.find, wrt)):  # They stay, for their gradients' sake.
             return None
         is_plain = not (inputs.mask or inputs.positions or inputs.switches or inputs.caches)
-        return None if is_plain else cls(model, inputs)
+        if is_plain:
+            return None
+        branches.share_weights(model.graph, inputs.switches)
+        return cls(model, inputs)
 
     def judging_logits(self, loss: LossOptions) -> LossOptions:
         """The caches are float outputs too, but no rivals for the loss."""
@@ -80,23 +86,6 @@ class Decoder:
             raise UnsupportedError(f"the model gives {logits[0]!r} and no logits; export it with its head")
         return replace(loss, prediction=logits[0])
 
-    def share_weights(self) -> None:
-        """Has the two branches of a merged decoder read one tensor, where each has a copy of its own."""
-        graph = self._model.graph
-        for node in self._switched():
-            later, first = (_stored_in(node, branch) for branch in ("then_branch", "else_branch"))
-            by_size = collections.defaultdict(list)
-            for value in first:
-                if value not in later:
-                    by_size[value.dtype, *dims_of(value)].append(value)
-            for copy in (value for value in later if value not in first):
-                twins = by_size[copy.dtype, *dims_of(copy)]
-                # Equal tensors of different layers come in the same order in both branches.
-                if (twin := next((value for value in twins if is_copy_of(value, copy)), None)) is not None:
-                    twins.remove(twin)
-                    copy.replace_all_uses_with(twin)
-        remove_unused(graph)
-
     def drop_caches(
         self, predictions: Sequence[ir.Value], outputs: Mapping[str, ir.Value], changed: Collection[ir.Value]
     ) -> dict[str, ir.Value]:
@@ -104,7 +93,7 @@ class Decoder:
         model, graph, inputs = self._model, self._model.graph, self._inputs
         if inputs.caches:
             outputs = {name: y for name, y in outputs.items() if y in predictions or not _is_cache(y)}
-        self._refuse_unshared(changed)
+        branches.refuse_unshared(inputs.switches, changed)
         graph.outputs[:] = dict.fromkeys([*predictions, *outputs.values()])
         b = Builder(model.opset_imports[""], "prompt")
         for switch in inputs.switches:
@@ -132,60 +121,14 @@ class Decoder:
         return dict(outputs)
 
     def take_any_padding(self, outputs: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
-        """Takes the net with its loss, and makes mask and positions optional. Returns the net's outputs."""
-        graph, mask = self._model.graph, self._mask
-        tokens = self._inputs.tokens
-        positions = next((x for x in self._inputs.positions if x.is_graph_input()), None)
-        labels = [x for x in graph.inputs if is_answer(name_of(x)) and not x.is_initializer()]
-        uses = {x: list(x.uses()) for x in (tokens, mask, positions, *labels) if x is not None}
-        b, new = Builder(self._model.opset_imports[""], "padding"), {}
-        sizes, ranks, order = b.sizes(tokens, 2), None, None
-        if mask is not None:
-            _make_optional(mask, 1)
-            # A mask that is given may also cover tokens that the net puts in front.
-            wanted = sizes if self.moves_padding else b.Where(b.Equal(b.Size(mask), 1), sizes, b.constant(1))
-            new[mask] = _expanded(b, mask, wanted, self.moves_padding)
-            ranks, order = padding_last(b, b.cast(b.cast(new[mask], ir.DataType.BOOL), _INT64))
-        if positions is not None:
-            _make_optional(positions, _COUNTED)
-            counted = b.arange(sizes[1]) if ranks is None else b.Slice(ranks, [-sizes[1]], [2**31], [1])
-            given = _expanded(b, positions, sizes, True)
-            new[positions] = b.Where(b.Equal(given, _COUNTED), b.cast_like(counted, given), given)
-        if self.moves_padding and order is not None:
-            new = {x: _moved(b, new.get(x, x), order) for x in uses}
-        for old, value in new.items():
-            for node, index in uses[old]:
-                if old.is_initializer() or reads_items(node, index):
-                    node.replace_input_with(index, value)
-        graph.insert_before(graph[0], b.nodes)
-        if self.moves_padding and ranks is not None:
-            b = Builder(b.opset, "padding")
-            outputs = {name: _moved_back(b, y, ranks, dims_of(tokens)[1]) for name, y in outputs.items()}
-            graph.extend(b.nodes)
-        infer_model(self._model)
-        for node in graph if self.moves_padding else ():
+        """Takes the net with its loss. Returns the net's outputs."""
+        outputs = padding.take_any_padding(self._model, self._inputs, self.moves_padding, outputs)
+        for node in self._model.graph if self.moves_padding else ():
             refresh(node, self._model)
             if _is_whole_slice(node):
                 _pass_on(node, 0)
                 refresh(node, self._model)
-        return dict(outputs)
-
-    def _switched(self) -> list[ir.Node]:
-        uses = (use for switch in self._inputs.switches for use in switch.uses())
-        return [
-            node
-            for node, _ in uses_past(uses, lambda n, _: n.op_type in ("Cast", "Squeeze"))
-            if node.op_type == "If"
-        ]
-
-    def _refuse_unshared(self, changed: Collection[ir.Value]) -> None:
-        for node in self._switched():
-            later, first = (_stored_in(node, branch) for branch in ("then_branch", "else_branch"))
-            for weight in (value for value in later if value in changed and value not in first):
-                raise UnsupportedError(
-                    f"the model reads {weight.name!r} only when it has a cache, so training would not reach "
-                    "it; export a model that is not merged"
-                )
+        return outputs
 
     def _feed(self, b: Builder, value: ir.Value, result: ir.Value) -> None:
         graph = self._model.graph
@@ -206,8 +149,9 @@ class Decoder:
         )
         if not self.moves_padding:
             return
-        if self._mask is None:
-            self._mask = Interface(self._model).add_input(MASK, _INT64, dims_of(inputs.tokens)[:2])
+        if inputs.mask is None:
+            mask = Interface(self._model).add_input(MASK, ir.DataType.INT64, dims_of(inputs.tokens)[:2])
+            self._inputs = replace(inputs, mask=mask)
         lengths = without_padding(b, inputs.tokens)
         for node in attentions:
             if attributes(node).get("causal", 1):
@@ -227,13 +171,6 @@ def _insert_first(graph: ir.Graph, b: Builder) -> None:
 
 def _is_cache(output: ir.Value) -> bool:
     return is_called_cache(name_of(output)) or len(dims_of(output)) > 3
-
-
-def _stored_in(choice: ir.Node, branch: str) -> dict[ir.Value, None]:
-    """The stored tensors that a branch reads, directly or through the nodes before it, in order."""
-    read = [x for node in choice.attributes[branch].as_graph().all_nodes() for x in node.inputs if x]
-    outer = set(captured(choice))
-    return dict.fromkeys(x for x in upstream(x for x in read if x in outer) if x.is_initializer())
 
 
 def _read_nothing(node: ir.Node, index: int) -> None:
@@ -282,9 +219,11 @@ def _before_pruning(node: ir.Node) -> ir.Value | None:
 
 
 def _simplify(node: ir.Node, opset: int) -> None:
-    """Undoes what onnxruntime-genai's builder does for the sake of generating."""
+    """Undoes what exporters do for the sake of generating, or of a small file."""
     b = WeightKeepingBuilder(opset, label(node))
-    if (whole := _before_pruning(node)) is not None:
+    if op_key(node) == ("", "Transpose") and not node.attributes and len(dims_of(node.inputs[0])) == 2:
+        node.attributes.add(ir.AttrInt64s("perm", [1, 0]))  # Then a tied head's product takes it in.
+    elif (whole := _before_pruning(node)) is not None:
         hand_over_outputs(node, b, [whole])
     elif (found := match(_TRANSPOSED_TABLE, node)) and len(dims_of(found["table"])) == len(
         dims_of(found["rows"])
@@ -293,31 +232,3 @@ def _simplify(node: ir.Node, opset: int) -> None:
         hand_over_outputs(
             node, b, [b.Transpose(b.Gather(found["table"], found["rows"], axis=1), perm=[1, 2, 0])]
         )
-
-
-def _make_optional(value: ir.Value, default: int) -> None:
-    """Its sizes lose their names, which would make a runtime expect the tokens' sizes."""
-    assert value.graph is not None
-    value.const_value = ir.tensor(np.full((1, 1), default, dtype_of(value).numpy()), name=value.name)
-    value.graph.register_initializer(value)
-    value.shape = ir.Shape([None, None])
-    declare(value, fact_of(value))
-
-
-def _expanded(b: Builder, x: ir.Value, sizes: Operand, is_exact: bool) -> ir.Value:
-    """The Reshape fails on other sizes, and shows inference which they are."""
-    wide = b.Expand(x, sizes)
-    return b.Reshape(wide, sizes) if is_exact else wide
-
-
-def _moved_back(b: Builder, y: ir.Value, ranks: ir.Value, time: Dim) -> ir.Value:
-    if len(dims := dims_of(y)) != 3:
-        return y
-    order = [0, 2, 1] if dims[1] != time == dims[2] else [0, 1, 2]
-    return b.transpose(_moved(b, b.transpose(y, order), ranks), order)
-
-
-def _moved(b: Builder, x: ir.Value, order: ir.Value) -> ir.Value:
-    if rank_of(x) == 2:
-        return b.GatherElements(x, order, axis=1)
-    return b.GatherND(x, b.Unsqueeze(order, [2]), batch_dims=1)

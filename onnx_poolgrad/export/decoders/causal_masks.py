@@ -25,7 +25,7 @@ from onnx_poolgrad.graph.tidying import import_used_domains, tidy
 from onnx_poolgrad.graph.walking import all_inputs, upstream
 from onnx_poolgrad.probing.runs import Probe
 
-_LONGEST_TRIED = 2048
+_LONGEST_TRIED = 4200
 _HIDING = -1e4
 _ENDLESS = 2**31 - 1
 """As the end of a slice."""
@@ -98,7 +98,8 @@ def _reach_of(model: ir.Model, mask: ir.Value, batch: Dim, time: Dim) -> int | N
     samples = [*rows(longest), *rows(7, 4, 1), *rows(2)]
     reach = int((samples[0][0, -1] == 0).sum()) - 1
     for cells in samples:
-        behind = np.subtract.outer(*map(np.arange, cells.shape[1:]))
-        if reach < 0 or not np.where((behind >= 0) & (behind <= reach), cells == 0, cells <= _HIDING).all():
+        _, queries, keys = cells.shape
+        seen = np.tri(queries, keys, 0, np.bool_) & ~np.tri(queries, keys, -reach - 1, np.bool_)
+        if reach < 0 or not np.where(seen, cells == 0, cells <= _HIDING).all():
             return None
     return -1 if reach == longest - 1 else reach
