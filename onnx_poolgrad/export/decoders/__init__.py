@@ -30,12 +30,7 @@ from onnx_poolgrad.graph.decoders import (
 )
 from onnx_poolgrad.graph.facts import dims_of, is_float, listed_dims
 from onnx_poolgrad.graph.matching import match, op
-from onnx_poolgrad.graph.nodes import (
-    attributes,
-    label,
-    op_key,
-    rank_of,
-)
+from onnx_poolgrad.graph.nodes import attributes, label, op_key, rank_of
 from onnx_poolgrad.graph.padding_masks import GROUPED_ATTENTION, without_padding
 from onnx_poolgrad.graph.shape_inference import infer_model, refresh
 from onnx_poolgrad.graph.tidying import remove_unused
