@@ -58,6 +58,10 @@ def open_step_graph(
                 model, None if roles.has_optimizer else make_optimizer(optimizer or "adamw", **settings)
             )
         rewrite_in_place(model, backend, RewriteOptions(precision=precision))
+        # What inference has noted is no part of a file either, and takes much memory in a large graph.
+        for node in model.graph:
+            for each in (node, *node.outputs):
+                each.meta.clear()
     _check_recipe(model.graph)
     return model
 

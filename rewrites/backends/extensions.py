@@ -16,7 +16,6 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from onnx_poolgrad import reference
 from onnx_poolgrad.errors import PoolGradError, needing_extra
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import CONTRIB_DOMAIN, DOMAIN, PYTHON_DOMAIN
@@ -112,6 +111,8 @@ def _declare_operators() -> None:
 
 
 def _kernel(op_type: str, output_types: list[ir.DataType]) -> Callable[..., tuple[Array, ...]]:
+    from onnx_poolgrad import reference  # Only this target needs it in memory.
+
     def kernel(*inputs: Array, settings: str) -> tuple[Array, ...]:
         try:
             results = reference.FUNCTIONS[op_type](*inputs, **json.loads(settings))
