@@ -10,7 +10,18 @@ from onnx_poolgrad.export.layers import stored_source
 from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.facts import dims_of, is_float, reduced_axes
 from onnx_poolgrad.graph.fills import fill_of
-from onnx_poolgrad.graph.matching import Match, Matcher, Operand, Pattern, made_by, number, op, optional, past
+from onnx_poolgrad.graph.matching import (
+    ANY,
+    Match,
+    Matcher,
+    Operand,
+    Pattern,
+    made_by,
+    number,
+    op,
+    optional,
+    past,
+)
 from onnx_poolgrad.graph.nodes import attributes, optional_input
 
 _GUARD = 2e-3
@@ -139,6 +150,9 @@ _AS_A_NORM = op.Abs("x") | op.Pow("x", 1)
 """What PyTorch's older exporter writes around the sum of a 1-norm."""
 _TOTAL = past(_AS_A_NORM, _reduction(past(_AS_A_NORM, "x"), "ReduceSum", "ReduceL1"))
 NORMALISED = _quotient("x", optional(["Expand"], past(GUARDED, _TOTAL)))
+_IS_ZERO = op.Cast(op.Not("sum")).named("is_zero")
+EVEN_IF_ZERO = op.Div(op.Add("x", "is_zero"), op.Add(_TOTAL.named("sum"), op.Mul(_IS_ZERO, ANY)))
+"""NORMALISED as skl2onnx writes it, with equal shares where all are 0."""
 LOG_NORMALISED = op.Sub("x", _log_sum_exp("x") | op.Add("shift", _log_sum_exp(op.Sub("x", "shift"))))
 _LESS_MAXIMUM = op.Sub("x", _reduction("x", "ReduceMax"))
 

@@ -108,6 +108,10 @@ def _squashed_here(value: ir.Value, node: ir.Node, x: ir.Value, depth: int) -> S
         return _normalised(value, x, [given.get("axis", -1) % len(dims_of(x))], depth)
     if m := match(spelt_out.NORMALISED, value):
         return _normalised(value, m["x"], axes_of(m), depth)
+    if m := match(spelt_out.EVEN_IF_ZERO, value):
+        return _normalised(value, m["x"], axes_of(m), depth) or _from_probabilities(
+            value, True, axes_of(m)[0]
+        )
     if (m := match(COMPLEMENT, value)) and (found := _find(m["x"], depth)) and _is_probability(found):
         return Squashing(found.sources, lambda b, _: b.Neg(found.build(b, True)))
     return None
@@ -142,6 +146,13 @@ def _normalised(value: ir.Value, x: ir.Value, axes: list[int], depth: int) -> Sq
         sources = found.sources
         if len(sources) == 1 and dims_of(sources[0]) == dims_of(value):  # It summed to 1 already.
             return found
+    if found and any(match(pattern, x) for pattern, _ in spelt_out.SIGMOIDS):  # Their Exp may overflow.
+
+        def build(b: Builder, as_odds: bool) -> ir.Value:
+            logs = b.Neg(b.Softplus(b.Neg(found.build(b, True))))
+            return _log_odds(b, logs, axes) if as_odds else logs
+
+        return Squashing(found.sources, build, True, axis)
     is_positive = match(_POSITIVE | op.Mul(_POSITIVE, ANY), x)
     return _from_probabilities(value, True, axis) if is_positive or (found and not found.is_log) else None
 
@@ -164,7 +175,9 @@ def _joined(value: ir.Value, node: ir.Node, depth: int) -> Squashing | None:
     found = [_find(x, depth) for x in inputs]
     squashed = [part for part in found if part and _counts(part)]
     if not squashed:
-        return None
+        dims = dims_of(value)
+        is_pair = len(inputs) == 2 and dims and (m := match(COMPLEMENT, inputs[0])) and m["x"] is inputs[1]
+        return _from_probabilities(value, True, axis % len(dims)) if is_pair and dims[axis] == 2 else None
     if len(squashed) == 2 == len(inputs) and (pair := _two_classes(value, inputs, squashed, axis)):
         return pair
     # Each part that is not squashed holds logits already.

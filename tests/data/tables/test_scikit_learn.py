@@ -7,7 +7,7 @@ from skl2onnx.common.data_types import FloatTensorType, StringTensorType
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier
 from sklearn.metrics import log_loss
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
@@ -52,6 +52,16 @@ def test_a_logistic_regression_takes_the_step_that_its_gradient_gives(tmp_path, 
     assert labels.tolist() == estimator.predict(FEATURES).tolist()
     found = [[row[name] for name in estimator.classes_.tolist()] for row in maps]
     np.testing.assert_allclose(found, estimator.predict_proba(FEATURES), atol=1e-5)
+
+
+@pytest.mark.parametrize(("loss", "count"), [("log_loss", 3), ("modified_huber", 3), ("modified_huber", 2)])
+def test_the_probabilities_of_an_sgd_classifier_are_not_squashed_again(loss, count):
+    labels = PLACES % count
+    estimator = SGDClassifier(loss, alpha=1, random_state=0).fit(FEATURES, labels)
+    trainer = trainer_of(estimator)
+    expected = log_loss(labels, estimator.predict_proba(FEATURES))
+    assert trainer.step({"X": FEATURES, "labels": labels}) == pytest.approx(expected, rel=1e-5)
+    assert np.isfinite(trainer.step({"X": 1000 * FEATURES, "labels": labels}))
 
 
 def test_a_ridge_regression_trains_to_the_least_squares(tmp_path):
