@@ -58,14 +58,20 @@ class Objective:
         )
 
     @functools.cached_property
-    def mask_logits(self) -> tuple[ir.Value, int] | None:
-        """If the loss is bce on masks and nothing more, its logits and the axis of their channels."""
+    def binary_logits(self) -> ir.Value | None:
+        """If the loss is bce and nothing more."""
         if [note.name for note in self._probabilities] != [TARGET]:
             return None
         values = upstream([self.model.graph.outputs[-1]], item_inputs)
         (logits,) = required_inputs(next(filter(None, (made_by(y, "Softplus") for y in values))), 1)
-        logits, axis = look_through(logits, ["Neg"]), last_layers_axis(self.model.graph, logits)
-        return (logits, axis or 1) if len(dims_of(logits)) > 3 else None
+        return look_through(logits, ["Neg"])
+
+    @functools.cached_property
+    def mask_logits(self) -> tuple[ir.Value, int] | None:
+        """Those logits if they are masks, and the axis of their channels."""
+        if (logits := self.binary_logits) is None or len(dims_of(logits)) < 4:
+            return None
+        return logits, last_layers_axis(self.model.graph, logits) or 1
 
     @property
     def is_mean(self) -> bool:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, warn
 from onnx_poolgrad.export.lora.merging import merge_adapters, take_adapters_as_inputs
+from onnx_poolgrad.export.losses.trained_outputs import note_losses
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.signature import Signature
 from onnx_poolgrad.graph.domains import DOMAIN
@@ -46,6 +47,7 @@ def inference_model(
     model.doc_string = step.doc_string
     model.metadata_props.clear()
     model.metadata_props.update({k: v for k, v in step.metadata_props.items() if not k.startswith(DOMAIN)})
+    note_losses(step, model)
     return model
 
 

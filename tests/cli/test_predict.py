@@ -154,6 +154,32 @@ def test_a_model_that_records_nothing_gives_its_numbers_unless_told(capsys):
     assert_near(answers()["probability"], softmax(plain(X)).max(1))
 
 
+def test_a_model_that_python_trained_records_its_loss():
+    trainer = pg.Trainer(pg.export_training_graph(linear()), threads=1)
+    trainer.fit({"x": X, "labels": X.argmax(1)})
+    trainer.save("model.onnx", inference=True)
+    np.savez("new.npz", x=X)
+    run("predict model.onnx --data new.npz -o answers.csv")
+    assert_near(answers()["probability"], softmax(plain(X)).max(1))
+
+
+def test_each_of_several_losses_has_its_own_columns_and_scores(capsys):
+    model, kinds = linear(), np.take(list("xyz"), X.argmax(1))
+    model.graph.node.append(onnx.helper.make_node("Neg", ["s"], ["z"]))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("z", 1, ["n", 3]))
+    write_table("rows.csv", kind=kinds, **dict(zip("abcuvw", [*X.T, *X.T], strict=True)))
+    train(model, ["cross-entropy", "mse"], "--data rows.csv --label kind --label u --label v --label w")
+    capsys.readouterr()
+    run("predict model.onnx --data rows.csv -o answers.csv")
+    out, err = capsys.readouterr()
+    said = np.take(list("xyz"), plain(X).argmax(1))
+    assert answers()["kind_class"] == said.tolist()
+    assert_near(answers()["v"], -plain(X)[:, 1])
+    assert_scores_shown(out, kinds, said)
+    assert f"{metrics.mean_absolute_error(X[:, 1], -plain(X)[:, 1]):.4g}" in out
+    assert not err
+
+
 def test_photos_are_prepared_as_in_training(tmp_path, capsys):
     write_images(tmp_path / "photos", each=2)
     train(image_classifier(), "cross-entropy", "--data photos --mean 0.5 --deviation 0.2 --flip")

@@ -14,7 +14,6 @@ from onnx_poolgrad.arguments import checked_count
 from onnx_poolgrad.autodiff.linear_models import expand_linear_models
 from onnx_poolgrad.cli.data_options import open_data
 from onnx_poolgrad.cli.folders import is_folder
-from onnx_poolgrad.cli.losses import note_losses, read_losses
 from onnx_poolgrad.cli.output import report, say
 from onnx_poolgrad.cli.predict.cells import answer_cells, writing_rows
 from onnx_poolgrad.cli.predict.generation import write_answers
@@ -29,6 +28,7 @@ from onnx_poolgrad.data.tables.table import Table
 from onnx_poolgrad.data.text.chats import Chats
 from onnx_poolgrad.errors import UnsupportedError, UsageError, warn
 from onnx_poolgrad.export.inference_model import inference_model
+from onnx_poolgrad.export.losses.trained_outputs import read_losses
 from onnx_poolgrad.export.model_folder import MODEL_FILE
 from onnx_poolgrad.graph.decoders import decoder_inputs
 from onnx_poolgrad.graph.known_values import Array
@@ -51,7 +51,6 @@ def run(options: argparse.Namespace) -> int:
     placement = Placement(threads, options.provider)
     model = load_model(path)
     if FORWARD_KEY in model.metadata_props:
-        note_losses(model.metadata_props)
         model = inference_model(model)
     prepare(model)
     expand_linear_models(model)
@@ -84,42 +83,46 @@ def _check_outputs(options: argparse.Namespace, model: Path) -> None:
 
 
 def _is_language_model(model: ir.Model, options: argparse.Namespace) -> bool:
-    losses = [options.loss] if options.loss else read_losses(model.metadata_props).values()
+    losses = [options.loss] if options.loss else read_losses(model).values()
     inputs = decoder_inputs(model.graph)
     return "next-token" in losses if losses else bool(inputs and inputs.caches)
 
 
 def _predict(model: ir.Model, data: StoredData, options: argparse.Namespace, placement: Placement) -> None:
-    if isinstance(data, Table) and "contrastive" in read_losses(model.metadata_props).values():
+    if isinstance(data, Table) and "contrastive" in read_losses(model).values():
         texts = data.text or Columns.read(model.metadata_props).text
         if len(texts) > 1:  # Else the two would be read as one text.
             report("note", f"these are the embeddings of {texts[0]!r}; --text names another column")
         data.text = texts[:1]
     heads = settle_heads(model, options, data)
-    head, scorer = heads[0], Scorer(heads[0])
-    if options.plot and (len(heads) > 1 or head.loss != CHOICE):
+    scorers = list(map(Scorer, heads))
+    if options.plot and [head.loss for head in heads] != [CHOICE]:
         raise UsageError("--plot draws a confusion matrix, which needs a model that chooses one class")
     batches = Predictor.of_model(model, placement).batches({}, data, options.batch_size)
     is_nan = False
     with _writing(options.output, heads, data, model.metadata_props) as write:
         for batch in batches:
-            result, answers, truth = batch.outputs[head.output], batch.examples.answers, None
             if any(np.shape(x)[:1] != batch.places.shape for x in batch.outputs.values()):
                 raise UnsupportedError("the model's result has no row for each sample; see --prediction")
-            if answers is not None and len(heads) == 1:
-                truth = as_truth(head, result, answers, isinstance(data, StoredArrays))
-            if truth is not None:
-                scorer.add(result, truth)
-            elif options.plot:
-                raise UsageError(f"--plot needs labels, and {options.data} has none")
+            for head, scorer in zip(heads, scorers, strict=True):
+                result, answers, truth = batch.outputs[head.output], batch.examples.answers, None
+                if answers is not None and head.columns and np.shape(answers)[1:] > (max(head.columns),):
+                    truth = as_truth(head, result, answers[:, head.columns], False)
+                elif answers is not None and len(heads) == 1:
+                    truth = as_truth(head, result, answers, isinstance(data, StoredArrays))
+                if truth is not None:
+                    scorer.add(result, truth)
+                elif options.plot:
+                    raise UsageError(f"--plot needs labels, and {options.data} has none")
             is_nan = is_nan or bool(non_finite(batch.outputs, only_nan=True))
             write(batch, truth)
         if options.plot:
-            scorer.draw(options.plot)
-    scorer.show()
+            scorers[0].draw(options.plot)
+    for scorer in scorers:
+        scorer.show()
     if is_nan:
         warn("the model gives NaN for some samples")
-    if head.is_guess:
+    if heads[0].is_guess:
         report(
             "note", "these are the model's own numbers; for a classifier's classes, add --loss cross-entropy"
         )

@@ -61,10 +61,10 @@ def _as_text(cell: object) -> object:
 def answer_cells(heads: list[Head], results: Mapping[str, Array], truth: Array | None) -> Cells:
     if len(heads) == 1:
         return _cells(heads[0], results[heads[0].output], truth)
-    found = ((head.title, _cells(head, results[head.output], None)) for head in heads)
+    found = ((head, _cells(head, results[head.output], None)) for head in heads)
     return [
-        (x if x.startswith(title) else f"{title}_{x}", column)
-        for title, cells in found
+        (x if x.startswith(head.title) or x in head.names else f"{head.title}_{x}", column)
+        for head, cells in found
         for x, column in cells
     ]
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_poolgrad.cli.losses import NUMBERS, read_losses
 from onnx_poolgrad.data.classes import CLASS_NAMES_KEY, recorded_names
 from onnx_poolgrad.data.images.folder import ImageFolder
 from onnx_poolgrad.data.stored import StoredArrays, StoredData
@@ -19,6 +19,7 @@ from onnx_poolgrad.export.losses.class_labels import Label, find_class_labels
 from onnx_poolgrad.export.losses.embeddings import feature_axis, mean_pooled, preferred_embedding
 from onnx_poolgrad.export.losses.predictions import scores_in
 from onnx_poolgrad.export.losses.squashing import find_squashing
+from onnx_poolgrad.export.losses.trained_outputs import NUMBERS, read_losses
 from onnx_poolgrad.format.interface import LABELS, Interface, name_of
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import dims_of, is_float
@@ -41,6 +42,8 @@ class Head:
     own_labels: list[Label] | None = None
     """What stands for each class in arrays of labels, if not its place."""
     is_guess: bool = False
+    columns: list[int] | None = None
+    """Among several losses, the places of its own label columns."""
 
     def name(self, place: int) -> str:
         return self.names[place] if 0 <= place < len(self.names) else str(place)
@@ -55,9 +58,10 @@ def settle_heads(model: ir.Model, options: argparse.Namespace, data: StoredData)
     if not outputs or options.prediction not in (None, *outputs):
         raise UsageError(f"--prediction must be among the model's float outputs: {some_names(list(outputs))}")
     metadata, columns = model.metadata_props, Columns.read(model.metadata_props)
-    recorded = {name: loss for name, loss in read_losses(metadata).items() if name in outputs}
+    recorded = {name: loss for name, loss in read_losses(model).items() if name in outputs}
     names = [options.prediction] if options.prediction else list(recorded) or [_likeliest(outputs)]
     interface, heads = Interface(model), []
+    shares = _label_places(outputs, recorded, len(columns.label)) if len(recorded) > 1 else {}
     b = Builder(interface.opset, "predict")
     for name in names:
         output = outputs[name]
@@ -68,18 +72,29 @@ def settle_heads(model: ir.Model, options: argparse.Namespace, data: StoredData)
         classes = list(map(str, own or ())) or recorded_names(metadata)
         title, titles = name, classes if loss != NUMBERS else [] if is_other else columns.label
         if len(recorded) > 1:
-            is_paired = name in recorded and len(columns.label) == len(recorded)
-            title = columns.label[list(recorded).index(name)] if is_paired else name
-            titles = columns.classes.get(title, list(map(str, own or ())))
+            labels = [columns.label[place] for place in shares.get(name, ())]
+            title = labels[0] if len(labels) == 1 else name
+            titles = columns.classes.get(title, list(map(str, own or ()))) if loss == CHOICE else labels
         elif own:
             metadata[CLASS_NAMES_KEY] = json.dumps(classes)
         is_guess = not known and loss == NUMBERS and not columns.task and len(dims_of(output)) == 2
         result = interface.add_output(interface.unused_name("answers"), result)
-        heads.append(Head(name_of(result), title, loss, titles, own, is_guess))
+        heads.append(Head(name_of(result), title, loss, titles, own, is_guess, shares.get(name)))
     interface.add_nodes(b)
     model.graph.outputs[:] = model.graph.outputs[-len(heads) :]
     model.graph.sort()
     return heads
+
+
+def _label_places(outputs: dict[str, ir.Value], losses: dict[str, str], count: int) -> dict[str, list[int]]:
+    """The losses take the label columns in turn."""
+    shares, start = {}, 0
+    for name, loss in losses.items():
+        width = (
+            1 if loss == CHOICE else math.prod(x for x in dims_of(outputs[name])[1:] if isinstance(x, int))
+        )
+        shares[name], start = list(range(start, start + width)), start + width
+    return shares if start == count else {}
 
 
 def _likeliest(outputs: dict[str, ir.Value]) -> str:

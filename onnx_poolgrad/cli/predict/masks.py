@@ -31,8 +31,10 @@ def writing_masks(
     """The masks appear once all are made. Each has its image's name and size."""
     target, refusal = Path(os.path.realpath(folder)), f"cannot write the folder {folder}"
     no_masks = UsageError(f"{refusal}: only a segmentation net on images gives masks; name a CSV file")
-    if not isinstance(data, ImageFolder) or len(heads) > 1 or heads[0].loss != CHOICE:
+    if not isinstance(data, ImageFolder) or len(heads) > 1:
         raise no_masks
+    if heads[0].loss != CHOICE:
+        raise UsageError(f"{no_masks}, or give --loss cross-entropy, or --loss bce for one channel")
     if target == data.path.resolve() or data.would_read(target / "mask.png"):
         raise UsageError(f"{refusal}: the masks would be taken for part of the data")
     near = target if check_folder_writable(folder).exists() else target.parent

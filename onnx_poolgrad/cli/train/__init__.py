@@ -6,7 +6,6 @@ import argparse
 import contextlib
 from collections.abc import Callable
 
-from onnx_poolgrad.cli.losses import note_losses
 from onnx_poolgrad.cli.output import report
 from onnx_poolgrad.cli.train.claims import claim_outputs, output_paths
 from onnx_poolgrad.cli.train.data import TrainingData
@@ -47,7 +46,6 @@ def _train(options: argparse.Namespace, ranks: Ranks, claims: contextlib.ExitSta
     trainer, epochs, unfinished = _begin(options, ranks, ranks.gather(found)[0], display.say)
     if data.held_out is not None:
         trainer.fit(data.training, 0, options.batch_size)  # Settles the classes, and their weights.
-    note_losses(trainer.metadata)
     outputs, has_stepped = Outputs(trainer, options, ranks), False
     history = outputs.history
     history.unfinished = unfinished

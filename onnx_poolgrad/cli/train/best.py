@@ -13,9 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.cli.train.data import TrainingData
+from onnx_poolgrad.data.classes import CLASS_NAMES_KEY
 from onnx_poolgrad.data.images.masks import MASKS_KEY
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
-from onnx_poolgrad.data.images.samples import CLASS_NAMES_KEY
 from onnx_poolgrad.data.stored import digest_of
 from onnx_poolgrad.data.tables.columns import COLUMNS_KEY
 from onnx_poolgrad.errors import PoolGradError

@@ -14,8 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat
-from onnx_poolgrad.data.classes import CLASS_NAMES_KEY as CLASS_NAMES_KEY
-from onnx_poolgrad.data.classes import check_count, kept_classes, recorded_names
+from onnx_poolgrad.data.classes import CLASS_NAMES_KEY, check_count, kept_classes, recorded_names
 from onnx_poolgrad.data.images.files import reader_threads
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY, Preprocessing, Window
 from onnx_poolgrad.data.names import Names

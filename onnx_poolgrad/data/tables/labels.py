@@ -50,7 +50,10 @@ class Labels:
     def _as_the_losses_take(self, task: str | None) -> None:
         layout, columns = self._request.layout, self._columns
         if (shares := share_out(layout, list(filter(is_answer, layout.types)), columns)) is None:
-            raise layout.misfit(f"the label columns are {some_names(columns)}, and each gives one number")
+            hint = " (several labels at once need --loss bce)" * (layout.objective.class_loss is not None)
+            raise layout.misfit(
+                f"the label columns are {some_names(columns)}, and each gives one number{hint}"
+            )
         ranges = {name: (count, ignored) for name, count, ignored in layout.objective.label_ranges}
         ranges |= {name: (len(note.classes), note.ignored) for name, note in self._own.items()}
         for name, share in shares.items():
@@ -77,11 +80,13 @@ class Labels:
         columns = self._columns
         known = [list(map(str, note.classes)) for note in self._own.values()]
         known = known or [self._known.get(name, []) for name in columns]
-        if task in (None, "classes") and len(known) == len(columns) and all(known):
-            pairs = zip(columns, known, strict=True)
-            self._classes[""] = [ClassColumn(self._file, name, None, names, None) for name, names in pairs]
-        else:
-            self._targets[""] = NumberColumns(columns, np.dtype(np.float32))
+        if len(known) != len(columns) or (len(columns) == 1 and task not in (None, "classes")):
+            known = [[]] * len(columns)
+        for name, classes in zip(columns, known, strict=True):
+            if classes:
+                self._classes[name] = [ClassColumn(self._file, name, None, classes, None)]
+            else:
+                self._targets[name] = NumberColumns([name], np.dtype(np.float32))
 
     def add(self, chunk: Mapping[str, Column], numbers: Numbers) -> None:
         for columns in self._classes.values():
@@ -114,7 +119,5 @@ class Labels:
 
     def truth(self, indices: Array) -> Array:
         """What predictions are scored against."""
-        if self._targets:
-            return self._targets[""].read(indices)
-        places = np.hstack([column.read(indices) for column in self._classes[""]])
-        return places[:, 0] if places.shape[1] == 1 else places
+        found = (self._targets.get(name) or self._classes[name][0] for name in self._columns)
+        return np.hstack([column.read(indices) for column in found])
