@@ -6,13 +6,13 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
-_WHOLE = re.compile(r"(-?\d+)[.,]00?")
+_WHOLE = re.compile(r"(-?\d+)[.,](?!000$)0+(?:e\+00)?")
 _TRUTHS = {"false": "0", "true": "1"}
 
 
 def tidy(name: str) -> str:
     """Without stray blanks. macOS spells an accented letter as two characters."""
-    return " ".join(unicodedata.normalize("NFC", name).split())
+    return " ".join(unicodedata.normalize("NFC", name).replace("\u200b", "").split())
 
 
 def folded(name: str) -> str:

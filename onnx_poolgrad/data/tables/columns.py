@@ -56,6 +56,8 @@ def find_columns(file: TableFile, names: Sequence[str], role: str) -> list[str]:
         places = known.all(name)
         if len(places) != 1:
             fault = "several columns called" if places else "no column"
+            if not places and 2 * sum(bool(_NUMERIC.fullmatch(x)) for x in file.columns) > len(file.columns):
+                fault = "no header, and so no column"
             raise DataError(
                 f"{file.path} has {fault} {name!r} for {role}; its columns are {some_names(file.columns, 12)}"
             )
@@ -99,10 +101,15 @@ def feature_columns(
     columns = find_columns(file, recorded or (inputs if is_named else others), "the model's input")
     if both := [name for name in columns if name in labels]:
         raise DataError(f"the column {both[0]!r} is an input of the model, so it cannot be the label")
+    if not (recorded or is_named or file.has_order or len(columns) == 1):
+        raise DataError(f"the records of {file.path} differ in their keys' order; give all that of the model")
     is_numbered = any(columns == [str(n) for n in range(at, at + len(columns))] for at in (0, 1))
     if not (recorded or labels or is_numbered) and all(map(_NUMERIC.fullmatch, columns)):
         raise DataError(f"{file.path} has no header; put the columns' names in its first row")
     if (shares := share_out(layout, inputs, columns)) is None:
         beside = " beside the label" if labels else ""
-        raise layout.misfit(f"{file.path} has {len(columns)} columns{beside}, {some_names(columns, 12)}")
+        raise layout.misfit(
+            f"{file.path} has {len(columns)} columns{beside}, {some_names(columns, 12)}, "
+            "and each counts as a feature"
+        )
     return shares

@@ -6,6 +6,7 @@ DuckDB does not read the CSV files: it drops the rows after an unclosed quote, a
 from __future__ import annotations
 
 import abc
+import collections
 import contextlib
 import csv
 import glob
@@ -13,16 +14,17 @@ import io
 import itertools
 import json
 import operator
+import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx_poolgrad.data.names import Names, letters, tidy
+from onnx_poolgrad.data.names import Names, folded, letters, tidy
 from onnx_poolgrad.errors import DataError, FileError, needing_extra, some_names
 from onnx_poolgrad.io.files import reading
 
-Row = tuple[int, Sequence[str]]
+Row = tuple[int, Sequence[Any]]
 """Its number and its cells."""
 
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -30,6 +32,7 @@ _PARQUET = (".parquet", ".pq")
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _READ_PARQUET = "read_parquet(?, hive_partitioning=false)"
+_NUMBER_TYPES = ("BIGINT", "DOUBLE", "FLOAT", "INTEGER")
 _SEPARATORS = ",;\t|"
 _FIRST_ROWS = 100
 """The header is among these."""
@@ -37,6 +40,9 @@ _TELLING_NAMES = 8
 """So many of a wide table's names are enough to find it."""
 _CELLS_AT_ONCE, _LEAST_ROWS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**15, 32, 512
 _LONGEST_CELL = 2**24
+_AS_WRITTEN = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+"""Numbers stay text, as in a CSV file."""
+_PAIRS = json.JSONDecoder(object_pairs_hook=list, parse_int=float)
 
 
 class Column(NamedTuple):
@@ -44,7 +50,8 @@ class Column(NamedTuple):
 
     name: str
     rows: Sequence[int]
-    cells: Sequence[str]
+    cells: Sequence[Any]
+    """Text, or else a Parquet file's numbers, with None for one that is missing."""
 
 
 def is_table_name(path: Path) -> bool:
@@ -76,15 +83,18 @@ class TableFile(abc.ABC):
     path: Path
     columns: list[str]
     separator = ""
+    has_order = True
+    """Whether the columns have one order."""
     _unit = "row"
 
     @abc.abstractmethod
-    def _rows(self, places: Sequence[int]) -> Iterator[Row]:
+    def _rows(self, places: Sequence[int], numeric: Container[str]) -> Iterator[Row]:
         """The cells of these columns. One that is missing is empty."""
 
-    def chunks(self, names: Sequence[str]) -> Iterator[dict[str, Column]]:
+    def chunks(self, names: Sequence[str], numeric: Container[str] = ()) -> Iterator[dict[str, Column]]:
+        """Only the `numeric` columns may come as other than text."""
         places = {name: place for place, name in enumerate(self.columns)}
-        rows = self._rows([places[name] for name in names])
+        rows = self._rows([places[name] for name in names], numeric)
         size = min(_MOST_ROWS_AT_ONCE, max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // len(names)))
         while some := list(itertools.islice(rows, size)):
             numbers, cells = zip(*some, strict=True)
@@ -96,7 +106,7 @@ class TableFile(abc.ABC):
 
     def fault(self, column: Column, index: int, what: str) -> DataError:
         """About one cell."""
-        cell = column.cells[index].strip()
+        cell = "" if column.cells[index] is None else str(column.cells[index]).strip()
         shown = repr(cell if len(cell) < 60 else f"{cell[:50]}...")
         fault = f"{shown} {what}" if cell else "the cell is empty"
         return DataError(f"{self.where(column.rows[index], column.name)}: {fault}")
@@ -105,11 +115,14 @@ class TableFile(abc.ABC):
         return DataError(f"{self.where(row, column)}: the cell is neither a number nor a text")
 
     def _lines(self) -> Iterator[str]:
-        with reading(self.path) as file, io.TextIOWrapper(file, "utf-8-sig") as text:
+        with reading(self.path) as file, io.TextIOWrapper(file, "utf-8") as text:
             try:
-                yield from text
+                for line in text:
+                    yield line.removeprefix("\ufeff")  # Files that were joined have several.
             except UnicodeDecodeError as fault:
-                raise FileError(f"cannot read {self.path}: it is not UTF-8 text; save it as that") from fault
+                raise FileError(
+                    f"cannot read {self.path}: it is not UTF-8 text; save it as that, in Excel as CSV UTF-8"
+                ) from fault
 
 
 class _Delimited(TableFile):
@@ -173,7 +186,7 @@ class _Delimited(TableFile):
                 f"{self.where(number + 1)}: a quotation mark is out of place, or never closed ({fault})"
             ) from fault
 
-    def _rows(self, places: Sequence[int]) -> Iterator[Row]:
+    def _rows(self, places: Sequence[int], numeric: Container[str]) -> Iterator[Row]:
         width, header, pick = len(self.columns), None, _picker(places)
         for number, cells in self._records(self.separator):
             if number == self._header_row:
@@ -194,43 +207,56 @@ class _Json(TableFile):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._unit = "line" if json_rows(path) is None else "record"
-        first = [record for _, record in itertools.islice(self._records(), _FIRST_ROWS)]
-        keys = [key for record in sorted(first, key=len, reverse=True) for key in record]
-        self._keys = list(dict.fromkeys(keys))
+        texts = list(itertools.islice(self._texts(), _FIRST_ROWS))
+        first = list(itertools.starmap(self._record, texts))
+        most = max(map(len, first), default=0)
+        orders = collections.Counter(tuple(record) for record in first if len(record) == most)
+        self._keys = list(max(orders, key=orders.__getitem__, default=()))
+        usual, names = list(map(folded, self._keys)), Names(self._keys)
+        self.has_order = (
+            2 * sum(n for x, n in orders.items() if list(map(folded, x)) == usual) > orders.total()
+        )
+        self._keys += [key for key in dict.fromkeys(itertools.chain(*first)) if not names.all(key)]
         self.columns = list(map(tidy, self._keys))
         if not self.columns:
             raise DataError(f"{path} is empty")
+        self._quoted = {key for key, value in _PAIRS.decode(texts[0][1]) if isinstance(value, str)}
 
-    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        texts = json_rows(self.path) or self._lines()
-        # Numbers stay as they are written, as in a CSV file.
-        decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
-        for number, text in enumerate(texts, 1):
-            if not text.strip():
-                continue
-            try:
-                record = decode(text)
-                if "\\u" in text:
-                    json.dumps(record, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
-            except (ValueError, RecursionError) as fault:
-                cause = getattr(fault, "msg", fault)
-                raise DataError(f"{self.where(number)} is no whole JSON object ({cause})") from fault
-            if not isinstance(record, dict):
-                raise DataError(f"{self.where(number)} is no JSON object")
-            yield number, record
+    def _texts(self) -> Iterator[tuple[int, str]]:
+        texts = enumerate(json_rows(self.path) or self._lines(), 1)
+        return ((number, text) for number, text in texts if text.strip())
 
-    def _rows(self, places: Sequence[int]) -> Iterator[Row]:
-        keys = [self._keys[place] for place in places]
-        pick = _picker(keys)
-        for number, record in self._records():
-            try:
-                "".join(cells := pick(record))  # The fastest way to see that all are there, and are strings.
-            except (KeyError, TypeError):
-                cells = [self._cell(number, record, key) for key in keys]
-            yield number, cells
+    def _record(self, number: int, text: str) -> dict[str, Any]:
+        try:
+            record = _AS_WRITTEN.decode(text)
+            if "\\u" in text:
+                json.dumps(record, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
+        except (ValueError, RecursionError) as fault:
+            cause = getattr(fault, "msg", fault)
+            raise DataError(f"{self.where(number)} is no whole JSON object ({cause})") from fault
+        if not isinstance(record, dict):
+            raise DataError(f"{self.where(number)} is no JSON object")
+        if text.count(":") > len(record) < len(keys := [key for key, _ in _PAIRS.decode(text)]):
+            raise DataError(f"{self.where(number)} has the key {statistics.mode(keys)!r} twice")
+        return record
+
+    def _rows(self, places: Sequence[int], numeric: Container[str]) -> Iterator[Row]:
+        # A pattern reads the usual record four times as fast as the decoder.
+        pairs = (
+            re.escape(json.dumps(key)) + (r': ?"([^"\\]*+)"' if key in self._quoted else r": ?([-+.0-9eE]++)")
+            for key in self._keys
+        )
+        match, pick = re.compile(rf"\{{{', ?'.join(pairs)}\}}\s*").fullmatch, _picker(places)
+        for number, text in self._texts():
+            if found := match(text):
+                yield number, pick(found.groups())
+            else:
+                record = self._record(number, text)
+                yield number, [self._cell(number, record, self._keys[place]) for place in places]
 
     def _cell(self, number: int, record: dict[str, Any], key: str) -> str:
-        value = record.get(key)
+        if isinstance(value := record.get(key), str):
+            return value
         if key not in record and (place := Names(record, letters).find(key)) is not None:
             value = list(record.values())[place]
         if isinstance(value, list | dict):
@@ -244,11 +270,16 @@ class _Parquet(TableFile):
         described = list(_query(path, f"DESCRIBE FROM {_READ_PARQUET}"))
         self.columns, self._types = [tidy(row[0]) for row in described], [row[1] for row in described]
 
-    def _rows(self, places: Sequence[int]) -> Iterator[Row]:
+    def _rows(self, places: Sequence[int], numeric: Container[str]) -> Iterator[Row]:
         for place in places:
             if self._types[place].endswith("]") or self._types[place].startswith(("BLOB", "MAP", "STRUCT")):
                 raise self._nested(1, self.columns[place])
-        cells = ", ".join(f"coalesce(#{place + 1}::VARCHAR, '')" for place in places)
+        cells = ", ".join(
+            f"#{place + 1}"
+            if self.columns[place] in numeric and self._types[place] in _NUMBER_TYPES
+            else f"coalesce(#{place + 1}::VARCHAR, '')"
+            for place in places
+        )
         return enumerate(_query(self.path, f"SELECT {cells} FROM {_READ_PARQUET}"), 1)
 
 

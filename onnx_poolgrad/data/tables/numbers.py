@@ -14,6 +14,7 @@ import numpy as np
 
 from onnx_poolgrad.data.tables.files import Column, TableFile
 from onnx_poolgrad.data.tables.row_file import RowFile
+from onnx_poolgrad.errors import DataError
 from onnx_poolgrad.graph.known_values import Array
 
 _OTHER = {".": ",", ",": "."}
@@ -35,6 +36,8 @@ class Numbers:
     def __init__(self, file: TableFile, names: Sequence[str]) -> None:
         self._file, self._names = file, names
         self._marks: dict[str, str] = {}
+        self._ends: dict[str, tuple[float, float, int]] = {}
+        """Of each column so far: its sum, its last number, and that one's row."""
 
     def read(self, column: Column, dtype: np.dtype[Any], may_lack: bool = False) -> Array:
         """With `may_lack`, a missing value becomes NaN."""
@@ -47,9 +50,22 @@ class Numbers:
         if not (is_fit := is_fit | (may_lack & np.isnan(values))).all():
             index = int(is_fit.argmin())
             raise self._file.fault(column, index, f"is no {'number' if np.isnan(values[index]) else dtype}")
+        total = self._ends.get(column.name, (0.0,))[0] + (np.nansum(values) if may_lack else values.sum())
+        self._ends[column.name] = total, values[-1], column.rows[-1]
         return typed
 
+    def refuse_totals(self) -> None:
+        """A spreadsheet's last row may hold the sums of the others."""
+        ends = self._ends.values()
+        rows = [
+            row for total, last, row in ends if abs(last) > 1 and math.isclose(total, 2 * last, rel_tol=1e-4)
+        ]
+        if 2 * len(rows) > max(len(ends), 2):
+            raise DataError(f"{self._file.where(rows[0])} holds the sums of the rows above it; remove it")
+
     def _parsed(self, column: Column) -> Array:
+        if not isinstance(column.cells[0], str):
+            return np.array(column.cells, float)
         text = "\0".join(column.cells)
         marks = {mark for mark in _OTHER if mark in text}
         if marks:
@@ -73,7 +89,9 @@ class Numbers:
         elif _NUMBER[_OTHER[mark]].fullmatch(text) and len(text) > 1:
             fault = f"is no number with a decimal {_MARK_NAMES[mark]}, which the cells before it have"
             raise self._file.fault(column, index, fault)
-        raise self._file.fault(column, index, "is no number")
+        has_sign = any(x == "%" or unicodedata.category(x) == "Sc" for x in text)
+        hint = "; save the column as plain numbers, without a percent or currency sign" * has_sign
+        raise self._file.fault(column, index, f"is no number{hint}")
 
     def _learn(self, column: Column) -> None:
         if column.name in self._marks or _UNTELLING.fullmatch("\0".join(column.cells) + "\0"):

@@ -39,6 +39,9 @@ from onnx_poolgrad.graph.known_values import Array
 
 TABLE_KEYS = (COLUMNS_KEY, TOKENIZER_KEY)
 
+_FEW_ROWS = 5
+"""The last of so few may be the others' sum by chance."""
+
 
 class TableSamples(Samples):
     """Reads and checks the whole file once. What is not `given` is as the metadata records it."""
@@ -85,10 +88,10 @@ class TableSamples(Samples):
 
     def _read(self, label: list[str]) -> int:
         """Returns the number of rows."""
-        targets = self._labels.numeric if self._labels else []
-        numbers = Numbers(self._file, [*self._inputs.numeric, *targets])
+        numeric = [*self._inputs.numeric, *(self._labels.numeric if self._labels else ())]
+        numbers = Numbers(self._file, numeric)
         count, names = 0, [*self._inputs.columns, *label]
-        for chunk in self._file.chunks(names):
+        for chunk in self._file.chunks(names, set(numeric)):
             self._inputs.add(chunk, numbers)
             with self._scoring_if_possible():
                 if self._labels:
@@ -96,6 +99,8 @@ class TableSamples(Samples):
             count += len(chunk[names[0]].rows)
         if not count:
             raise DataError(f"{self._file.path} has no rows below its header")
+        if count > _FEW_ROWS and not self._request.is_predicting:
+            numbers.refuse_totals()
         return count
 
     def _settled(self, label: list[str]) -> Columns:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import array
 import json
+import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat
 from onnx_poolgrad.data.fingerprints import hash_bytes
@@ -18,12 +20,14 @@ from onnx_poolgrad.data.text.tokenizer import Tokenizer
 from onnx_poolgrad.errors import DataError, UsageError, warn
 from onnx_poolgrad.format.interface import PAIRED, is_answer
 from onnx_poolgrad.format.metadata import json_entry
+from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.known_values import Array
 
 TOKENIZER_KEY = "tokenizer"
 
 _USUAL_LENGTH, _UNLIMITED = 512, 10**6
 """Hugging Face writes a huge length for a model that states none."""
+_POSITIONS = re.compile(r"\b(position_embeddings?|wpe)\.weight")
 
 
 def tokenizer_note(tokenizer: Tokenizer) -> str:
@@ -40,6 +44,14 @@ def recorded_tokenizer(metadata: Mapping[str, str]) -> Tokenizer:
 def takes_pairs(inputs: Iterable[str]) -> bool:
     """Whether each of two texts has inputs of its own, as for the contrastive loss."""
     return any(name.startswith(PAIRED) for name in inputs)
+
+
+def _positions(graph: ir.Graph) -> int | None:
+    """How many a net from transformers has embeddings for. RoBERTa and its kin skip the first two."""
+    tables = (node.inputs[0] for node in graph if node.op_type == "Gather")
+    sizes = [dims_of(x)[0] for x in tables if x and _POSITIONS.search(x.name or "") and len(dims_of(x)) == 2]
+    skipped = 2 * any(node.op_type == "CumSum" for node in graph)
+    return min((size - skipped for size in sizes if isinstance(size, int)), default=None)
 
 
 class _Side:
@@ -68,13 +80,13 @@ class Texts:
         else:
             self._sides = [_Side(TokenInputs(layout), columns)]
         self._is_length_given = most is not None
-        self.max_length = self._checked_length(most)
+        self.max_length = self._checked_length(most, _positions(layout.objective.model.graph))
         self._prints, self._cut = array.array("Q"), 0
 
-    def _checked_length(self, given: int | None) -> int:
+    def _checked_length(self, given: int | None, positions: int | None) -> int:
         side, stated = self._sides[0], self._tokenizer.config.get("model_max_length")
         limit = side.inputs.length or (stated if isinstance(stated, int) and stated < _UNLIMITED else None)
-        length = given or limit or _USUAL_LENGTH
+        length = given or min(limit or _USUAL_LENGTH, positions or _UNLIMITED)
         if length > (limit or length):
             raise UsageError(f"the maximum length is {length}, but the model takes at most {limit} tokens")
         if length <= (special := self._tokenizer.backend.num_special_tokens_to_add(len(side.columns) > 1)):

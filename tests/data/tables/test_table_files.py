@@ -56,6 +56,11 @@ VARIANTS = {
     "keys.jsonl": LINES.replace(
         "\n", "\n" + json.dumps(dict(reversed(RECORDS[1].items()))) + "\n", 1
     ).replace(json.dumps(RECORDS[1]) + "\n", ""),
+    "first keys.jsonl": LINES.replace(json.dumps(RECORDS[0]), json.dumps(dict(reversed(RECORDS[0].items())))),
+    "key case.jsonl": LINES.replace("height", "Height", 2),
+    "sep.csv": "sep=;\n" + CLEAN.replace(",", ";"),
+    "joined marks.csv": "\ufeff" + CLEAN.replace("plum\n", f"plum\n\ufeff{HEAD}\n", 1),
+    "unseen blanks.csv": CLEAN.replace("lime", "\u00a0lime\u200b", 1),
     "array [1]*.json": json.dumps(RECORDS, indent=2),
 }
 
@@ -82,7 +87,11 @@ def test_parquet_is_one_local_file_whatever_its_name(trainer, expected, tmp_path
 FAULTS = {
     "empty.csv": ("", "is empty"),
     "header.csv": (HEAD, "no rows below its header"),
-    "headless.csv": (BODY, "no column 'kind'"),
+    "headless.csv": (BODY, "no header, and so no column 'kind'"),
+    "percent.csv": (CLEAN + "1,2,3%,plum", "'3%' is no number; save the column as plain numbers"),
+    "totals.csv": (CLEAN + "{:.2f},{:.2f},{:.2f},plum".format(*fruit()[0].sum(0)), "row 32 holds the sums"),
+    "key twice.jsonl": (LINES + '{"width": 1, ' + json.dumps(RECORDS[0])[1:], "line 31 has the key 'width'"),
+    "no order.jsonl": (LINES + "".join(json.dumps(x, sort_keys=True) + "\n" for x in RECORDS), "keys' order"),
     "gap.csv": (f"Title\n\n{CLEAN}1,,3,plum", "row 34, column 'height': the cell is empty"),
     "late.csv": (HEAD + "\n" + BODY * 40 + "1,2,n/a,plum", "row 1202, column 'weight': 'n/a' is no number"),
     "unit.csv": (CLEAN + "1,2,3 kg,plum", "'3 kg' is no number"),
@@ -168,3 +177,14 @@ def test_a_tsv_file_may_leave_its_quotation_marks_bare(tmp_path):
     (tmp_path / "t.tsv").write_text("text\tkind\n" + "".join(f"{text}\ta\n" for text in texts))
     (chunk,) = open_table(tmp_path / "t.tsv", ["text"]).chunks(["text"])
     assert list(chunk["text"].cells) == texts
+
+
+def test_parquet_numbers_keep_their_values_and_a_gap_is_named(trainer, tmp_path):
+    path = tmp_path / "t.parquet"
+    rows = "SELECT * FROM (VALUES (1.234::DOUBLE, 2, '0,5', 0), (0.1, {}, '1,5', 2)) t(a, b, c, kind)"
+    duckdb.sql(rows.format(7)).write_parquet(str(path))
+    arrays = {"x": np.array([[1.234, 2, 0.5], [0.1, 7, 1.5]]), "labels": np.array([0, 2])}
+    assert trainer.evaluate(pg.Table(path, "kind")) == trainer.evaluate(arrays)
+    duckdb.sql(rows.format("NULL")).write_parquet(str(path))
+    with pytest.raises(pg.PoolGradError, match="row 2, column 'b': the cell is empty"):
+        trainer.evaluate(pg.Table(path, "kind"))

@@ -131,3 +131,10 @@ def test_the_cells_are_not_held_in_memory(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
     assert peaks[2] - peaks[1] < 2100 * 100  # A row's numbers take 400 bytes.
+
+
+def test_a_class_may_be_written_as_numpy_saves_it(tmp_path):
+    trainer, some = trainer_of(), np.maximum(PLACES, 1)
+    trainer.fit(pg.Table(labelled(tmp_path / "t.csv", PLACES), "kind"))
+    path = labelled(tmp_path / "u.csv", [f"{place:.18e}" for place in some])
+    assert trainer.evaluate(path) == trainer.evaluate({"x": FEATURES, "labels": some})

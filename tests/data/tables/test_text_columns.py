@@ -108,3 +108,18 @@ def test_a_broken_off_epoch_resumes_exactly_from_a_state_file(tmp_path, folder):
     second.load_state(tmp_path / "state.safetensors")
     second.fit(path, 2)
     assert np.array_equal(second.state()["words"], whole.state()["words"])
+
+
+@pytest.mark.parametrize(("places", "most"), [("Range(zero, size, one)", 6), ("CumSum(mask, one)", 4)])
+def test_texts_are_cut_to_the_positions_that_the_net_has(tmp_path, folder, places, most):
+    net = parse(
+        f"""g (int64[n, t] ids, int64[n, t] mask) => (float[n, t, 8] hidden)
+        <int64 zero = {{0}}, int64 one = {{1}}> {{
+            shape = Shape(ids) size = Gather(shape, one) places = {places}
+            w = Gather(words, ids) p = Gather("position_embeddings.weight", places) hidden = Add(w, p)
+        }}"""
+    )
+    net = with_weights(net, words=(len(VOCABULARY), 8), **{"position_embeddings.weight": (6, 8)})
+    trainer = pg.Trainer(pg.export_training_graph(net, classes=2, check=False), threads=1)
+    with pytest.warns(pg.PoolGradWarning, match=f"cut at {most} tokens"):
+        trainer.fit(pg.Table(write_csv(tmp_path / "t.csv", ROWS), "mood", "review", folder))
