@@ -43,7 +43,7 @@ _UNKNOWN = "the graph does not show how its loss combines samples"
 class Scores:
     loss: float
     accuracy: float | None
-    """The share of labels that the highest score names. None unless the loss is a cross-entropy."""
+    """The share of labels that the highest score names, for cross-entropy and for bce on one output."""
     mean_iou: float | None = None
     """For masks, each class's intersection over union, averaged over those that occur or are predicted."""
 
@@ -71,8 +71,8 @@ class Evaluator:
             if objective.pairs and (product := logits.producer()):
                 self._sides = list(map(name_of, sides := required_inputs(product, 2)))
                 scores, counts = list(sides), []
-        elif objective.mask_logits:
-            scores.append(objective.mask_logits[0])
+        elif objective.binary_logits is not None:
+            scores.append(objective.binary_logits)
         # Counts are in 64 bits, which a GPU may lack, and mostly need only the labels.
         on_host = [] if placement.backend.has_kernels else list(dict.fromkeys(map(name_of, counts)))
         names = dict.fromkeys([objective.loss, *map(name_of, scores if on_host else scores + counts)])
@@ -189,6 +189,10 @@ class Evaluator:
         elif self._objective.mask_logits:
             logits, axis = self._objective.mask_logits
             totals["overlaps"] = metrics.mask_overlaps(results[name_of(logits)], batch[TARGET], axis)
+        elif self._objective.binary_logits is not None and batch[TARGET].size == count:
+            scores = results[name_of(self._objective.binary_logits)].ravel()
+            is_right = np.where(batch[TARGET].ravel() > 0.5, scores > 0, scores <= 0)
+            totals |= {"right": is_right.sum(), "counted": count}
         _add_up(sums, totals, factor)
 
     def _loss(self, state: Buffers, batch: Arrays, totals: _Totals) -> float:

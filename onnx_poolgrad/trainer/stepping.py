@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat, non_finite
 from onnx_poolgrad.data.objective import Objective
+from onnx_poolgrad.data.preparing import without_imputed
 from onnx_poolgrad.errors import DivergenceError, PoolGradError, UsageError
 from onnx_poolgrad.export.randomness import draw_seed
 from onnx_poolgrad.format import recipe as names
@@ -108,7 +109,7 @@ class Stepper:
             change = self._prepare(backward, decision, norm)
         except WouldOverflow as fault:
             symptom = f"the loss is {backward.loss:.4g}, and {fault.args[0]!r} would no longer be finite"
-            raise _divergence(symptom, step.batch) from None
+            raise self._divergence(symptom, step.batch) from None
         with uninterrupted():
             change()
             if counters[names.UPDATES] != state.scalars[names.UPDATES]:
@@ -209,10 +210,15 @@ class Stepper:
                 f"{UNLIKE}, so steps cannot be accumulated; use a larger batch, with --accumulate 1"
             )
         if not math.isfinite(backward.loss):
-            return _divergence(f"the loss is {backward.loss}", batch)
+            return self._divergence(f"the loss is {backward.loss}", batch)
         suspects = backward.gradients if math.isfinite(backward.statistics_size) else backward.statistics
         sizes = {name: float(np.abs(to_array(buffer)).max(initial=0)) for name, buffer in suspects.items()}
         return WouldOverflow(largest(sizes))
+
+    def _divergence(self, symptom: str, batch: Arrays) -> DivergenceError:
+        faulty = non_finite(without_imputed(self._objective.model, batch))
+        advice = f"{faulty[0]!r} holds NaN or infinity" if faulty else "a lower learning rate may help"
+        return DivergenceError(f"{symptom}, so the step was not taken; {advice}")
 
     @functools.cached_property
     def _joined(self) -> ScalarSession | None:
@@ -242,9 +248,3 @@ def _counters(results: Arrays) -> Arrays:
 
 def _factors(decision: Arrays) -> Arrays:
     return {name: decision[name] for name in FACTORS}
-
-
-def _divergence(symptom: str, batch: Arrays) -> DivergenceError:
-    faulty = non_finite(batch)
-    advice = f"{faulty[0]!r} holds NaN or infinity" if faulty else "a lower learning rate may help"
-    return DivergenceError(f"{symptom}, so the step was not taken; {advice}")

@@ -34,3 +34,10 @@ def test_so_is_that_of_bce(channels, options):
 def test_labels_that_are_no_masks_have_none():
     trainer = pg.Trainer(pg.export_training_graph(net("y = Identity(z)", 3, "n, t, 3")))
     assert trainer.evaluate({"x": X[0], "labels": np.zeros((4, 6))}).mean_iou is None
+
+
+@pytest.mark.parametrize("ending", ["y = Identity(z)", "y = Sigmoid(z)"])
+def test_bce_on_one_output_has_an_accuracy(ending):
+    x, wanted = X.reshape(-1, 3), normal(120, 1) > 0
+    trainer = pg.Trainer(pg.export_training_graph(net(ending, 2, "n, 3", w=W[:, :1]), "bce"))
+    assert trainer.evaluate({"x": x, "target": wanted}, 7).accuracy == np.mean((x @ W[:, :1] > 0) == wanted)

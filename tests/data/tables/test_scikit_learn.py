@@ -135,3 +135,10 @@ def test_a_logistic_regression_takes_a_new_last_layer():
     model = skl2onnx.to_onnx(LogisticRegression().fit(FEATURES, PLACES), FEATURES[:1])
     results = pg.Trainer(pg.export_training_graph(model, classes=5), threads=1).predict({"X": FEATURES})
     assert list(results["output_probability"][0]) == [0, 1, 2, 3, 4]
+
+
+def test_divergence_is_not_blamed_on_the_gaps_that_a_model_imputes():
+    gappy = np.where(np.eye(30, 3) > 0, np.nan, FEATURES)
+    trainer = trainer_of(make_pipeline(SimpleImputer(), Ridge()).fit(gappy, PLACES), "mse")
+    with pytest.raises(pg.PoolGradError, match="a lower learning rate"):
+        trainer.step({"X": gappy, "target": np.full((30, 1), 1e30)})
