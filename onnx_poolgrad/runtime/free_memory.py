@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,10 +22,11 @@ _GROUP_FILES = {
 
 
 def free_bytes() -> int:
-    swap = psutil.swap_memory().free
-    return int(
-        min(psutil.virtual_memory().available + swap, *_left_in_containers(), *_left_by_limits(), 2**62)
-    )
+    swap = 0
+    # A sandbox may hide the counters of swapping.
+    with contextlib.suppress(OSError, RuntimeError), warnings.catch_warnings(action="ignore"):
+        swap = psutil.swap_memory().free
+    return int(min([psutil.virtual_memory().available + swap, *_left_in_containers(), *_left_by_limits()]))
 
 
 def own_bytes() -> int:

@@ -51,7 +51,7 @@ class MemoryGuard:
 
     def _surely_fits(self, shapes: _Shapes) -> bool:
         """Attention grows with the square of a size."""
-        if self._estimated is None or self._estimated[0].keys() != shapes.keys():
+        if self._estimated is None or _ranks(self._estimated[0]) != _ranks(shapes):
             return False
         old, times = self._estimated
         growths = (
@@ -103,6 +103,10 @@ def peak_bytes(step: ir.Model, shapes: _Shapes) -> int:
         changes[born] += (size := _bytes([value]))
         changes[-1 if value in ends else last + 1] -= size
     return int(changes.cumsum().max())
+
+
+def _ranks(shapes: _Shapes) -> dict[str, int]:
+    return {name: len(shape) for name, shape in shapes.items()}
 
 
 def _bytes(values: Iterable[ir.Value]) -> int:

@@ -156,7 +156,7 @@ def test_the_manual_lists_the_ops_with_a_rule():
     # Export makes these from other nodes.
     inner = {
         ("com.microsoft", "BatchNormInternal"),
-        ("onnx_poolgrad", "Recurrence"),
+        *(("onnx_poolgrad", op) for op in ("LinearCrossEntropy", "QuantizedProduct", "Recurrence")),
         *(("onnx_poolgrad", op) for op in RECOGNISED),
     }
     assert listed == RULES.keys() - inner
@@ -168,6 +168,7 @@ def test_every_rule_has_a_case():
     apart = {("com.microsoft", "BatchNormInternal"), ("", "GridSample"), ("", "AffineGrid")}
     apart |= {("", "SwiGLU"), ("", "RoiAlign"), ("", "MaxRoiPool")}  # below, and in tests/operators
     apart |= {("onnx_poolgrad", op) for op in RECOGNISED}  # in test_recognition.py
+    apart |= {("onnx_poolgrad", "LinearCrossEntropy")}  # in test_heads.py beside it
     apart |= {(node.domain, node.op_type) for example in FUSED_CASES for node in parse_nodes(example.text)}
     apart |= {("", "DFT"), ("", "STFT"), ("", "DeformConv")}  # in test_signals_and_sampling.py
     apart |= {(node.domain, node.op_type) for example in BY_KERNEL for node in parse_nodes(example.text)}
