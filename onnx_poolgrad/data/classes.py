@@ -8,8 +8,7 @@ from pathlib import Path
 
 from onnx_poolgrad.data.names import Names
 from onnx_poolgrad.errors import DataError, some_names, warn
-
-CLASS_NAMES_KEY = "class_names"
+from onnx_poolgrad.format.keys import CLASS_NAMES_KEY
 
 
 def recorded_names(metadata: Mapping[str, str]) -> list[str]:

@@ -14,6 +14,7 @@ from onnx_poolgrad.export.losses.class_axes import axis_after
 from onnx_poolgrad.export.losses.class_labels import renumber_classes
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.format.interface import Interface, name_of
+from onnx_poolgrad.format.keys import CLASS_NAMES_KEY
 from onnx_poolgrad.graph import traits
 from onnx_poolgrad.graph.builder import WeightKeepingBuilder
 from onnx_poolgrad.graph.facts import dims_of, listed_dims
@@ -45,6 +46,8 @@ def replace_heads(model: ir.Model, predictions: Sequence[ir.Value], classes: int
     random = np.random.default_rng(_SEED)
     replaced: dict[ir.Value, str] = {}
     for layers in dict.fromkeys(map(_required_layers, predictions)):
+        if _width(layers[0]) != classes:
+            model.metadata_props.pop(CLASS_NAMES_KEY, None)  # Those of an earlier training.
         replaced |= _Head(model, layers, int(classes), random).replace()
     remove_unused(model.graph)
     for new, old_name in replaced.items():

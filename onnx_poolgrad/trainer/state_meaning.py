@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.data.classes import CLASS_NAMES_KEY
 from onnx_poolgrad.data.images.masks import MASKS_KEY
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
 from onnx_poolgrad.data.tables.samples import TABLE_KEYS
 from onnx_poolgrad.errors import DataError, FileError, some_names
 from onnx_poolgrad.export.lora import A_SUFFIX, LORA_KEY
 from onnx_poolgrad.export.optimizers import OPTIMIZER_KEY
+from onnx_poolgrad.format.keys import CLASS_NAMES_KEY
 from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.roles import Roles
 from onnx_poolgrad.graph.known_values import constant_list

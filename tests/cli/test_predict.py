@@ -163,6 +163,16 @@ def test_a_model_that_python_trained_records_its_loss():
     assert_near(answers()["probability"], softmax(plain(X)).max(1))
 
 
+def test_a_new_last_layer_does_not_keep_the_old_classes_names(tmp_path):
+    write_table("rows.csv", kind=np.take(list("xyz"), X.argmax(1)), **dict(zip("abc", X.T, strict=True)))
+    train(linear(), "cross-entropy", "--data rows.csv --label kind")
+    onnx.save(pg.export_training_graph("model.onnx", classes=4), "four.onnx")
+    np.savez("new.npz", x=X)
+    run("predict four.onnx --data new.npz -o answers.tsv")
+    _, *rows = (tmp_path / "answers.tsv").read_text().splitlines()
+    assert {row.split("\t")[1] for row in rows} <= set("0123")
+
+
 def test_each_of_several_losses_has_its_own_columns_and_scores(capsys):
     model, kinds = linear(), np.take(list("xyz"), X.argmax(1))
     model.graph.node.append(onnx.helper.make_node("Neg", ["s"], ["z"]))
@@ -267,6 +277,7 @@ def test_a_refusal_leaves_every_file_as_it_was(tmp_path, capsys):
         "--data rows.csv -o rows.csv": "it holds the data",
         "--data rows.csv -o model.onnx": "it holds the model",
         "--data rows.csv -o trained.onnx": "it holds a model",
+        "--data rows.csv -o answers.xlsx": "a CSV or TSV file",
         "--data rows.csv -o found/": "name a CSV file",
         "--data rows.csv -o answers.csv --prediction z": "'y'",
         "--data rows.csv -o answers.csv --batch-size 0": "at least 1",

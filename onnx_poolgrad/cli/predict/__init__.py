@@ -24,6 +24,7 @@ from onnx_poolgrad.cli.replacing import holds_weights
 from onnx_poolgrad.data.batches import non_finite
 from onnx_poolgrad.data.stored import StoredArrays, StoredData
 from onnx_poolgrad.data.tables.columns import Columns
+from onnx_poolgrad.data.tables.files import NOT_DELIMITED
 from onnx_poolgrad.data.tables.table import Table
 from onnx_poolgrad.data.text.chats import Chats
 from onnx_poolgrad.errors import UnsupportedError, UsageError, warn
@@ -78,6 +79,8 @@ def _check_outputs(options: argparse.Namespace, model: Path) -> None:
         refuse_overwriting(files, source, "the model")
     for file in filter(holds_weights, files):
         raise UsageError(f"cannot write {file}: it holds a model or a checkpoint")
+    if Path(options.output).suffix.lower() in NOT_DELIMITED:
+        raise UsageError(f"cannot write {options.output}: the answers are a CSV or TSV file")
     if options.plot:
         plotting.check_drawable(options.plot)
 

@@ -29,7 +29,8 @@ _ELSEWHERE = "Trainer.predict gives it as an array"
 def writing_rows(path: str) -> Iterator[Callable[[Cells, Sequence[int]], None]]:
     """Gives a function that takes rows and their places. A row waits for those before it."""
     with atomic_write(path) as file:
-        writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
+        separator = "\t" if path.lower().endswith(".tsv") else ","
+        writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"), delimiter=separator)
         header: list[str] = []
         waiting: dict[int, tuple[Any, ...]] = {}
         done = 0

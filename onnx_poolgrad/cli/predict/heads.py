@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_poolgrad.data.classes import CLASS_NAMES_KEY, recorded_names
+from onnx_poolgrad.data.classes import recorded_names
 from onnx_poolgrad.data.images.folder import ImageFolder
 from onnx_poolgrad.data.stored import StoredArrays, StoredData
 from onnx_poolgrad.data.tables.columns import Columns
@@ -21,6 +21,7 @@ from onnx_poolgrad.export.losses.predictions import scores_in
 from onnx_poolgrad.export.losses.squashing import find_squashing
 from onnx_poolgrad.export.losses.trained_outputs import NUMBERS, read_losses
 from onnx_poolgrad.format.interface import LABELS, Interface, name_of
+from onnx_poolgrad.format.keys import CLASS_NAMES_KEY
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.facts import dims_of, is_float
 from onnx_poolgrad.graph.nodes import describe

@@ -13,12 +13,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.cli.train.data import TrainingData
-from onnx_poolgrad.data.classes import CLASS_NAMES_KEY
 from onnx_poolgrad.data.images.masks import MASKS_KEY
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
 from onnx_poolgrad.data.stored import digest_of
 from onnx_poolgrad.data.tables.columns import COLUMNS_KEY
 from onnx_poolgrad.errors import PoolGradError
+from onnx_poolgrad.format.keys import CLASS_NAMES_KEY
 from onnx_poolgrad.format.roles import Roles, average_name
 from onnx_poolgrad.graph.nodes import tensor_of
 from onnx_poolgrad.io.models import data_files_of, load_model, to_proto

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from onnx_poolgrad.data.batches import Arrays, DataFormat
-from onnx_poolgrad.data.classes import CLASS_NAMES_KEY, check_count, kept_classes, recorded_names
+from onnx_poolgrad.data.classes import check_count, kept_classes, recorded_names
 from onnx_poolgrad.data.images.files import reader_threads
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY, Preprocessing, Window
 from onnx_poolgrad.data.names import Names
@@ -22,6 +22,7 @@ from onnx_poolgrad.data.samples import Batches, Examples, Samples
 from onnx_poolgrad.data.stored import Request
 from onnx_poolgrad.errors import DataError, FileError, warn
 from onnx_poolgrad.export.losses.class_labels import ClassLabels
+from onnx_poolgrad.format.keys import CLASS_NAMES_KEY
 from onnx_poolgrad.format.loss_notes import read_notes
 from onnx_poolgrad.graph.known_values import Array
 

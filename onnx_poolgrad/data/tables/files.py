@@ -31,6 +31,7 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+NOT_DELIMITED = (*_JSON, *_PARQUET, *_WORKBOOKS)
 _READ_PARQUET = "read_parquet(?, hive_partitioning=false)"
 _NUMBER_TYPES = ("BIGINT", "DOUBLE", "FLOAT", "INTEGER")
 _SEPARATORS = ",;\t|"
@@ -55,7 +56,7 @@ class Column(NamedTuple):
 
 
 def is_table_name(path: Path) -> bool:
-    return path.suffix.lower() in (*_DELIMITED, *_JSON, *_PARQUET, *_WORKBOOKS)
+    return path.suffix.lower() in (*_DELIMITED, *NOT_DELIMITED)
 
 
 def open_table(path: Path, wanted: Sequence[str]) -> TableFile:

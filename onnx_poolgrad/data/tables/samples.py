@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from onnx_poolgrad.data.batches import Arrays
-from onnx_poolgrad.data.classes import CLASS_NAMES_KEY
 from onnx_poolgrad.data.names import Names, letters
 from onnx_poolgrad.data.samples import Batches, Examples, Samples
 from onnx_poolgrad.data.stored import Request
@@ -35,6 +34,7 @@ from onnx_poolgrad.data.tables.texts import (
 from onnx_poolgrad.data.text.tokenizer import Tokenizer
 from onnx_poolgrad.errors import DataError, UsageError, some_names, warn
 from onnx_poolgrad.format.interface import is_answer
+from onnx_poolgrad.format.keys import CLASS_NAMES_KEY
 from onnx_poolgrad.graph.known_values import Array
 
 TABLE_KEYS = (COLUMNS_KEY, TOKENIZER_KEY)

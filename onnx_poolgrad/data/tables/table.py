@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from onnx_poolgrad.arguments import checked_count
-from onnx_poolgrad.data.classes import CLASS_NAMES_KEY
 from onnx_poolgrad.data.samples import Samples
 from onnx_poolgrad.data.stored import Request, StoredData
 from onnx_poolgrad.data.tables.columns import Columns
@@ -18,6 +17,7 @@ from onnx_poolgrad.data.text.chats import Chats, is_language_model
 from onnx_poolgrad.data.text.tokenizer import Tokenizer
 from onnx_poolgrad.errors import UsageError
 from onnx_poolgrad.format.interface import is_answer
+from onnx_poolgrad.format.keys import CLASS_NAMES_KEY
 from onnx_poolgrad.io.files import AnyPath, as_path, reading
 
 
