@@ -60,8 +60,9 @@ def open_step_graph(
         rewrite_in_place(model, backend, RewriteOptions(precision=precision))
         # What inference has noted is no part of a file either, and takes much memory in a large graph.
         for node in model.graph:
-            for each in (node, *node.outputs):
-                each.meta.clear()
+            node.meta.clear()
+            for output in node.outputs:
+                output.meta.clear()
     _check_recipe(model.graph)
     return model
 
