@@ -8,6 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_poolgrad.autodiff.forward import hand_over_outputs
+from onnx_poolgrad.autodiff.registry import RULES
 from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
 from onnx_poolgrad.format.precision import PRECISION_KEY, precision_in
 from onnx_poolgrad.graph import traits
@@ -15,13 +16,14 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import builder_for
 from onnx_poolgrad.graph.facts import Fact
-from onnx_poolgrad.graph.nodes import captured, dtype_of, is_used, subgraphs
+from onnx_poolgrad.graph.nodes import captured, dtype_of, is_used, op_key, subgraphs
 from onnx_poolgrad.graph.shape_inference import declare, declared, infer_model
 from onnx_poolgrad.rewrites.backends.backend import Backend
 from onnx_poolgrad.rewrites.options import RewriteOptions
 
 _FLOAT, _HALVES = ir.DataType.FLOAT, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPED = ("BitCast", "DequantizeLinear", "QuantizeLinear")
+_LAYERS = traits.PRODUCTS | traits.RECURRENT | {"FusedMatMul", "MatMulBnb4", "MatMulNBits"}
 
 
 def with_default_precision(options: RewriteOptions, forward: ir.Model, backend: Backend) -> RewriteOptions:
@@ -64,7 +66,7 @@ def widen_half_types(model: ir.Model, backend: Backend, kept: Collection[ir.Valu
 
 
 def _is_widened(model: ir.Model, backend: Backend) -> bool:
-    layers = (node for node in model.graph if node.op_type in traits.PRODUCTS | traits.RECURRENT)
+    layers = (node for node in model.graph if node.op_type in _LAYERS)
     return backend.has_kernels and any(_is_half(node.inputs[0]) for node in layers)
 
 
@@ -76,7 +78,8 @@ def _may_widen(node: ir.Node) -> bool:
     """Whether its results' types follow its inputs', or it is a Cast."""
     values = [x for x in (*node.inputs, *node.outputs) if x is not None and x.name]
     is_plain = not subgraphs(node) and all(isinstance(x.type, ir.TensorType) for x in values)
-    is_typed = node.op_type in _TYPED or "dtype" in node.attributes or node.domain not in ("", DOMAIN)
+    is_known = node.domain in ("", DOMAIN) or (op_key(node) in RULES and RULES[op_key(node)].expansion)
+    is_typed = node.op_type in _TYPED or "dtype" in node.attributes or not is_known
     return is_plain and not is_typed and any(map(_is_half, values if node.op_type == "Cast" else node.inputs))
 
 
