@@ -44,7 +44,7 @@ def extract(
     shell = copy.copy(model)
     shell.graph = view  # type: ignore[assignment]  # Cloning a view copies only the nodes in it.
     part = shell.clone()
-    _drop_empty_stores([*nodes, *read, *(y for node in nodes for y in node.outputs)])
+    drop_empty_stores([*nodes, *read, *(y for node in nodes for y in node.outputs)])
     # A given value's node may stay for another of its outputs.
     inputs = {value.name: value for value in part.graph.inputs}
     for value in (y for node in part.graph for y in node.outputs if y.name in inputs):
@@ -53,9 +53,9 @@ def extract(
     return part
 
 
-def _drop_empty_stores(originals: Iterable[ir.Node | ir.Value | None]) -> None:
-    """Cloning makes these among the copy's objects, whose memory could then never go back to the system."""
-    for each in originals:
+def drop_empty_stores(owners: Iterable[ir.Node | ir.Value | None]) -> None:
+    """A mere look makes one, as in cloning, and in a large graph they take much memory."""
+    for each in owners:
         for store in ("_metadata", "_metadata_props"):
             if not getattr(each, store, True):
                 setattr(each, store, None)

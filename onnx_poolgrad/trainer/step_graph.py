@@ -27,6 +27,7 @@ from onnx_poolgrad.format.precision import precision_in
 from onnx_poolgrad.format.recipe import ACCUMULATED_RATIOS, ACCUMULATED_SHARE, ACCUMULATED_STEPS, EMA_RATE
 from onnx_poolgrad.format.roles import Roles, accumulator_name, average_name
 from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.extraction import drop_empty_stores
 from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 from onnx_poolgrad.graph.tidying import tidy
 from onnx_poolgrad.io.models import ModelSource, load_model
@@ -63,6 +64,7 @@ def open_step_graph(
             node.meta.clear()
             for output in node.outputs:
                 output.meta.clear()
+            drop_empty_stores([node, *node.outputs])
     _check_recipe(model.graph)
     return model
 

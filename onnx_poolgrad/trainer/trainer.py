@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -411,3 +412,20 @@ class Trainer:
             if not self._ranks.any(bool(non_finite(without_imputed(self._objective.model, shard)))):
                 self._journal.go_back()  # The data is sound, so the last step spoilt the weights.
             raise
+
+
+def plain_model(trainer: Trainer, merge: bool) -> ir.Model:
+    """The inference model without a copy of the weights, so only until the next step."""
+    return inference_model(trainer._current_model(), merge=merge)
+
+
+def close_sessions(trainer: Trainer) -> None:
+    """Gives back the memory of the activations. A later call opens what it needs again."""
+    trainer._steppers.clear()
+    for owner, cached in (
+        (trainer, "_evaluator"),
+        (trainer, "_predictor"),
+        (trainer._objective, "_weighing"),
+    ):
+        vars(owner).pop(cached, None)
+    gc.collect()

@@ -18,12 +18,11 @@ from onnx_poolgrad.cli.train.best import BestFile, holds_net, is_beaten
 from onnx_poolgrad.cli.train.claims import output_files
 from onnx_poolgrad.cli.train.data import TrainingData
 from onnx_poolgrad.errors import FileError
-from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.trainer import plotting
 from onnx_poolgrad.trainer.evaluation import Scores
 from onnx_poolgrad.trainer.history import HISTORY_KEY, Best, History, Line
 from onnx_poolgrad.trainer.parallel import Ranks
-from onnx_poolgrad.trainer.trainer import Trainer
+from onnx_poolgrad.trainer.trainer import Trainer, close_sessions, plain_model
 
 _SECONDS_BETWEEN_PLOTS = 30
 
@@ -47,7 +46,7 @@ class Outputs:
         with self._ranks.failing_together():
             if self._ranks.rank == 0 and (options.inference_output or options.keep_best):
                 # A refusal must come before the training.
-                start = load_model(self._trainer.inference_model(merge=not options.no_merge))
+                start = plain_model(self._trainer, not options.no_merge)
                 files = output_files(options).get("inference_output", [])
                 earlier += [file for file in files if not holds_net(file, start)]
                 del start
@@ -93,6 +92,7 @@ class Outputs:
     def finish(self, is_shared: bool = True) -> None:
         """If all ranks have come here, as `is_shared` says, they wait: an exit would end the job."""
         options = self._options
+        close_sessions(self._trainer)
         try:
             self._save(options.output)
         except FileError as fault:
