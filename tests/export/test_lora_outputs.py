@@ -50,11 +50,28 @@ def test_globs_choose_parts_of_a_fused_layer(name, globs, modules, tmp_path):
     assert "int4" in name or b"lora" not in (tmp_path / "tuned" / "model.onnx").read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys", "ignore:.*_pattern keys did not match")
+@pytest.mark.parametrize("name", ["llama-builder-int4", "phi3-builder"])
+def test_without_the_builders_config_the_adapter_fits_either_family(name, tmp_path):
+    trainer = adapted(model := load(name), check=False)
+    trainer.save_adapter(tmp_path)
+    logits = judge(peft.PeftModel.from_pretrained(net_of(name, model), tmp_path)).logits
+    np.testing.assert_allclose(trainer.predict(RIGHT)["logits"][0], logits[0].detach(), atol=1e-4)
+
+
+def test_without_the_builders_config_other_layers_get_no_guessed_names(tmp_path):
+    model = load("llama-builder")
+    for node in model.graph.node:
+        node.name = node.name.replace("mlp/up_proj", "conv/in_proj")
+    with pytest.raises(pg.PoolGradError, match="without its genai_config"):
+        adapted(model, check=False).save_adapter(tmp_path)
+
+
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 def test_an_adapter_on_a_tied_head_goes_to_the_embedding_too(tmp_path):
-    trainer = adapted(model := load("llama-builder"), ["*qkv_proj*", "lm_head"])
+    trainer = adapted(unpack("llama-builder", tmp_path), ["*qkv_proj*", "lm_head"])
     trainer.save_adapter(tmp_path)
-    logits = judge(peft.PeftModel.from_pretrained(net_of("llama", model), tmp_path)).logits
+    logits = judge(peft.PeftModel.from_pretrained(net_of("llama", load("llama-builder")), tmp_path)).logits
     np.testing.assert_allclose(trainer.predict(RIGHT)["logits"][0], logits[0].detach(), atol=1e-4)
 
 
@@ -122,7 +139,7 @@ def test_the_folder_is_written_whole_and_spares_its_source(llama, tmp_path, monk
 @pytest.mark.parametrize(
     ("family", "options", "complaint"),
     [
-        ("chatglm", {"lora": "*q_proj*"}, "modules of a 'chatglm'"),
+        ("chatglm", {"lora": "*q_proj*"}, "modules of a chatglm"),
         ("llama", {"lora": "*q_proj*", "train": "*norm*"}, "training also changes"),
         ("llama", {}, "no adapters"),
     ],

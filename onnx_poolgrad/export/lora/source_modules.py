@@ -23,7 +23,9 @@ _AS_LLAMA = (
     *("ernie4_5", "gemma", "gemma2", "gemma3_text", "granite", "hunyuandensev1", "llama", "mistral"),
     *("nemotron", "olmo", "phi", "qwen2", "qwen3", "smollm3"),
 )
-_AS_PHI3 = ("phi3",)
+_PHI3 = "phi3"
+_ATTENTION_LAYERS = {"q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj"}
+_GATED_LAYERS = {"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"}
 _BUILDERS_ATTENTION = re.compile(r"^(model\.layers\.\d+)\.attn\.")
 _PARAMETER = re.compile(r"(.+?)(\.MatMul)?\.weight(_[A-Za-z0-9_]+)?")
 _PLAIN_READERS = ("Conv", "Gather", "Gemm", "MatMul")
@@ -48,23 +50,36 @@ class SourceModules:
         self._model, self._modules = model, Modules(model)
         paths = map(self._modules.call_of, model.graph.all_nodes())
         self._is_built = not has_pytorch_names(model) and any(map(_BUILDERS_ATTENTION.match, paths))
-        self._family, self._weights = "llama", dict[str, ir.Value]()
-        if self._is_built and (path := path_of(model)) is not None:
-            config = read_config(path.parent / GENAI_CONFIG).get("model")
-            self._family = str(config.get("type", "llama")) if isinstance(config, dict) else "llama"
-        self.has_parts_apart = self._is_built and self._family not in _AS_PHI3
+        self._weights = dict[str, ir.Value]()
+        self._families = self._possible_families() if self._is_built else set()
+        self.has_parts_apart = bool(self._families - {_PHI3})
         """Whether PyTorch has a module for each part of a layer that the file has fused."""
+
+    def _possible_families(self) -> set[str]:
+        """Without the builder's config, nothing tells a Phi-3 from a Llama."""
+        path = path_of(self._model)
+        config = read_config(path.parent / GENAI_CONFIG).get("model") if path else None
+        if isinstance(config, dict) and "type" in config:
+            return {str(config["type"])}
+        if not self._model.producer_name:  # It was written by hand, so no builder has cut its layers up.
+            return {"llama"}
+        paths = (self._modules.call_of(layer.node) for layer in layers_of(self._model.graph))
+        names = {path.rpartition(".")[2] for path in paths if ".layers." in path} - _ATTENTION_LAYERS
+        if names == {"fc1", "fc2"}:
+            return {"phi"}
+        return {"llama", _PHI3} if names in _GATED_LAYERS else {"model without its " + GENAI_CONFIG}
 
     def other_names(self, layer: Layer) -> list[str]:
         module = self._module(layer.node, layer.weight) if self._is_built else ""
         return [module, f"{module}.weight"] if module else []
 
     def slots(self, layers: Sequence[Layer], parts: Sequence[Part], adapted: Part) -> list[Slot]:
-        """For the adapter of one of a weight's `parts`, or of all. Raises if PEFT has no place for it."""
-        if self._is_built and self._family not in (*_AS_LLAMA, *_AS_PHI3):
-            raise UnsupportedError(
-                f"the file does not show what the modules of a {self._family!r} are called"
-            )
+        """For the adapter of one of a weight's `parts`, or of all. Raises if PEFT has no place for it.
+
+        It gets a place in each family that is possible, as PEFT passes over modules that a model lacks.
+        """
+        for family in self._families - {*_AS_LLAMA, _PHI3}:
+            raise UnsupportedError(f"the file does not show what the modules of a {family} are called")
         slots, count = dict[Slot, None](), adapted.stop - adapted.start
         for layer in layers:
             outputs = layer.sizes[layer.axis]
@@ -72,7 +87,7 @@ class SourceModules:
                 if self._weights.setdefault(module, layer.weight) is not layer.weight:
                     raise UnsupportedError(f"the file does not tell the layers inside {module!r} apart")
                 parent, _, own = module.rpartition(".")
-                found = [Slot(module, 0, count, adapted.start, outputs, kind, is_transposed)]
+                found = [whole := Slot(module, 0, count, adapted.start, outputs, kind, is_transposed)]
                 if self.has_parts_apart and own in FUSED:
                     found = [
                         Slot(
@@ -85,8 +100,8 @@ class SourceModules:
                         for x in parts
                         if adapted in (x, Part("", 0, outputs))
                     ]
-                elif self._is_built and not self.has_parts_apart:
-                    found = [self._among_siblings(found[0])]
+                if _PHI3 in self._families:
+                    found = [*found * self.has_parts_apart, self._among_siblings(whole)]
                 slots |= dict.fromkeys(found)
         if not slots or len({slot.module for slot in slots}) < len(slots):
             raise UnsupportedError(
@@ -100,7 +115,7 @@ class SourceModules:
         module = next(filter(None, paths[::-1] if is_shared or "/" in paths[0] else paths), "")
         if not self._is_built:
             return module
-        module = module.replace(".o_proj", ".dense") if self._family == "phi" else module
+        module = module.replace(".o_proj", ".dense") if "phi" in self._families else module
         return _BUILDERS_ATTENTION.sub(r"\1.self_attn.", module)
 
     def _full_path(self, node: ir.Node) -> str:
