@@ -15,7 +15,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, expand
 from onnx_poolgrad.graph.facts import dims_of, static_shape
-from onnx_poolgrad.graph.matching import SCALED, factor_of, made_by, match, op, readers
+from onnx_poolgrad.graph.matching import SCALED, factor_of, look_through, made_by, match, op, readers
 from onnx_poolgrad.graph.nodes import attributes, is_absent, is_used, op_key, required_inputs, sort
 from onnx_poolgrad.operators.cross_entropy import labels_and_shares
 from onnx_poolgrad.operators.quantized_product import LEVEL_FORMAT
@@ -54,7 +54,7 @@ def recognise_heads(rewriter: Rewriter, wrt: Collection[ir.Value]) -> None:
             hand_over_outputs(loss, b, [total, *[None] * len(loss.outputs[1:])])
             for node in beside:
                 hand_over_outputs(node, rewriter.builder(node), [hits])
-            head.measure_sources(b.opset)
+            head.measure_sources(rewriter.graph, b.opset)
             rewriter.remove_unused()
             sort(rewriter.graph)
 
@@ -79,20 +79,13 @@ class _Head:
         self._measured: set[ir.Value] = set()
 
     def read(self, scores: ir.Value) -> bool:
-        while (
-            (view := made_by(scores, *traits.RESHAPING))
-            and len(scores.uses()) == len(readers(scores))
-            and self._is_inner(scores)
-        ):
-            scores = required_inputs(view, 1)[0]
         factor, logits = self._past_factors(scores, 1)
         if (curve := match(_TANH, logits)) and factor > 0 and self._is_inner(logits):
             self._softcap, logits = factor, curve["x"]
         if not self._add(logits, factor) or not self._terms:
             return False
-        alike = *self._measured, *(layer.x for layer, _ in self._terms.values())
         is_bias_fit = self._bias is None or self._bias[0] not in self._varying or True in self._terms
-        return is_bias_fit and len({tuple(dims_of(x)[:-1]) for x in alike}) == 1
+        return is_bias_fit and all(map(self._source_like, self._measured))
 
     def build(self, b: Builder, loss: ir.Node) -> tuple[ir.Value, ir.Value]:
         """The loss and the hits."""
@@ -119,17 +112,25 @@ class _Head:
             total = b.Add(total, b.Div(0, b.ReduceSum(shares, keepdims=0)))
         return total, hits
 
-    def measure_sources(self, opset: int) -> None:
+    def measure_sources(self, graph: ir.Graph, opset: int) -> None:
         """Gives the logits' shape to those that read it, without the logits."""
-        x = next(iter(self._terms.values()))[0].x
         measures = {node for value in self._measured for node in value.consumers() if node.op_type == "Shape"}
 
         def from_source(b: Builder, node: ir.Node) -> ir.Value:
             part = slice(attributes(node).get("start"), attributes(node).get("end"))
+            x = self._source_like(required_inputs(node, 1)[0])
+            assert x is not None
             return b.vector([*b.sizes(x)[:-1], self._classes][part])
 
-        assert x.graph is not None
-        expand(x.graph, opset, lambda node: from_source if node in measures else None, Refusals())
+        expand(graph, opset, lambda node: from_source if node in measures else None, Refusals())
+
+    def _source_like(self, logits: ir.Value) -> ir.Value | None:
+        """An input of the head that has the logits' shape but for its last axis."""
+        rows = dims_of(logits)[:-1]
+        inputs = [
+            x for layer, _ in self._terms.values() for x in (layer.x, look_through(layer.x, traits.VIEWS))
+        ]
+        return next((x for x in inputs if dims_of(x)[:-1] == rows and None not in rows), None)
 
     def _is_inner(self, value: ir.Value) -> bool:
         """Whether the value has all classes, and need not exist. It is noted if its shape is read."""
@@ -139,26 +140,33 @@ class _Head:
         return is_private and value.dtype == ir.DataType.FLOAT and dims_of(value)[-1:] == [self._classes]
 
     def _past_factors(self, value: ir.Value, factor: float) -> tuple[float, ir.Value]:
-        while (m := match(SCALED | op.Identity("x"), value)) and self._is_inner(value):
-            if any(x in self._varying for name, x in m.values.items() if name != "x"):
+        """Also goes past the views that keep each row of classes whole."""
+        while self._is_inner(value):
+            if (view := made_by(value, *traits.VIEWS)) and dims_of(view.inputs[0])[-1:] == [self._classes]:
+                value = required_inputs(view, 1)[0]
+            elif (m := match(SCALED, value)) and not any(
+                x in self._varying for name, x in m.values.items() if name != "x"
+            ):
+                factor, value = factor * factor_of(m), m["x"]
+            else:
                 break
-            factor, value = factor * (factor_of(m) if len(m.values) > 1 else 1), m["x"]
         return factor, value
 
+    def _is_bias(self, value: ir.Value) -> bool:
+        shape = static_shape(value) or (0,)
+        return math.prod(shape) == shape[-1] == self._classes and (len(shape) == 1 or not value.producer())
+
     def _add(self, value: ir.Value, factor: float) -> bool:
-        shape = static_shape(value)
-        if (
-            shape
-            and math.prod(shape) == shape[-1] == self._classes
-            and (len(shape) == 1 or not value.producer())
-        ):
+        if self._is_bias(value):
             is_first, self._bias = self._bias is None, (value, factor)
             return is_first
         factor, value = self._past_factors(value, factor)
         if (node := value.producer()) is None or not self._is_inner(value):
             return False
         if op_key(node) == ("", "Add"):
-            return all(self._add(x, factor) for x in required_inputs(node, 2))
+            terms = required_inputs(node, 2)
+            is_by_row = all(self._is_bias(x) or dims_of(x) == dims_of(value) for x in terms)
+            return is_by_row and all(self._add(x, factor) for x in terms)
         layer = dense_layer(node) if made_by(value, *traits.MATRIX_PRODUCTS) else None
         if op_key(node) == (DOMAIN, "QuantizedProduct"):
             x, w, addend, *stored = required_inputs(node, 6)
@@ -171,4 +179,4 @@ class _Head:
         if (is_trained := layer.w in self._varying or is_free) in self._terms:
             return False
         self._terms[is_trained] = layer, factor
-        return layer.bias is None or self._add(layer.bias, factor)
+        return layer.bias is None or (self._is_bias(layer.bias) and self._add(layer.bias, factor))

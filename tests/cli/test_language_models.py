@@ -91,7 +91,9 @@ def test_a_peft_folder_from_a_model_with_caches(tmp_path, monkeypatch):
     assert (tmp_path / "tuned/genai_config.json").exists()
 
 
-@pytest.mark.parametrize("name", ["llama-builder", "gemma3_text-optimum", "gpt2-optimum-merged"])
+@pytest.mark.parametrize(
+    "name", ["llama-builder", "qwen3-builder-int4-webgpu", "gemma3_text-optimum", "gpt2-optimum-merged"]
+)
 def test_answers_with_caches_are_pytorchs(name):
     prepare(model := load_model(decoders.load(name)))
     net, tokens = make_net(name.split("-")[0]), decoders.TOKENS[0, :4].tolist()

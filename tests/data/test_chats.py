@@ -300,3 +300,18 @@ def test_predicting_needs_no_answers(trainer, folder, tmp_path):
         tokens = judge.apply_chat_template(messages, add_generation_prompt=is_prompt)["input_ids"]
         (expected,) = trainer.predict({"input_ids": [tokens]})["logits"]
         np.testing.assert_allclose(found[: len(tokens)], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("genai_config.json", {"model": {"context_length": 12}}),
+        ("config.json", {"max_position_embeddings": 12}),
+        ("config.json", {"n_positions": 12}),
+    ],
+)
+def test_texts_are_cut_where_the_model_ends(trainer, tmp_path, name, settings):
+    (write_tokenizer(tmp_path, model_max_length=10**30) / name).write_text(json.dumps(settings))
+    data = table(write_lines(tmp_path / "texts.jsonl", [{"text": "xyz " * 20}]), tmp_path)
+    with pytest.warns(pg.PoolGradWarning, match="the model takes 12"):
+        assert len(rows_of(trainer, data)[0][0]) == 12

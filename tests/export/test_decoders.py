@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
@@ -141,6 +142,27 @@ def test_without_adapters_the_float_parameters_train_and_nothing_else(name):
         got[tensor.name] = results[f"{tensor.name}_grad"]
     assert_gradients_match(got, truth)
     assert all(x.ndim == 2 for x in by_values.values()) if "int4" in name else not by_values
+
+
+def test_a_4_bit_file_in_float16_takes_the_float_kernels():
+    net = parse("""g (int64[B, T] input_ids) => (float16[B, T, 2048] logits) {
+        e = Gather(table, input_ids)
+        n = SimplifiedLayerNormalization<axis = -1, epsilon = 1e-5>(e, gain)
+        logits = com.microsoft.MatMulNBits<K = 32, N = 2048, bits = 4, block_size = 32>(n, head, scales) }""")
+    net.opset_import.add(domain="com.microsoft", version=1)
+    random = np.random.default_rng(0)
+    for name, array in {
+        "table": random.normal(size=(48, 32)).astype(np.float16),
+        "gain": np.ones(32, np.float16),
+        "head": random.integers(256, size=(2048, 1, 16), dtype=np.uint8),
+        "scales": np.full(2048, 0.05, np.float16),
+    }.items():
+        net.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    step = pg.export_training_graph(net, "next-token", lora="head", precision="float32")
+    assert "LinearCrossEntropy" in {node.op_type for node in step.graph.node}
+    logits = torch.tensor(run_model(net, {"input_ids": TOKENS}, library=False)["logits"]).float()
+    wanted = torch.nn.functional.cross_entropy(logits[:, :-1].mT, torch.tensor(TOKENS[:, 1:])).item()
+    assert run_model(step, {"input_ids": TOKENS, "labels": TOKENS})["loss"] == pytest.approx(wanted, 2e-3)
 
 
 def test_positions_and_empty_caches_may_still_be_fed():

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training
 from onnx_poolgrad.cli.output import say
 from onnx_poolgrad.cli.predict.cells import writing_rows
 from onnx_poolgrad.data.batches import Arrays
@@ -19,6 +20,8 @@ from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph.decoders import decoder_inputs
 from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.graph.nodes import op_key, optional_input
+from onnx_poolgrad.graph.padding_masks import GROUPED_ATTENTION
 from onnx_poolgrad.io.safe_writing import refuse_overwriting
 from onnx_poolgrad.probing.decoders import first_feeds
 from onnx_poolgrad.runtime.placement import Placement
@@ -82,7 +85,11 @@ class _Decoder:
         }
         # Without its caches, the model reads the whole text again for each token.
         self._presents = presents if set(presents.values()) <= set(outputs) else {}
-        self._session = Session(extract(model, [self._logits, *self._presents.values()]), (), placement)
+        part = extract(model, [self._logits, *self._presents.values()])
+        # Only onnxruntime's kernels for GPUs take the norms of the queries and keys.
+        if any(op_key(node) == GROUPED_ATTENTION and optional_input(node, 14) for node in part.graph):
+            compute_as_in_training(part)
+        self._session = Session(part, (), placement)
 
     def after(self, prompt: list[int]) -> Iterator[int]:
         tokens = list(prompt)

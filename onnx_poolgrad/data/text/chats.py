@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnx_poolgrad.arguments import checked_count, is_integer
+from onnx_poolgrad.arguments import checked_count
 from onnx_poolgrad.data.batches import DataFormat
 from onnx_poolgrad.data.fingerprints import hash_bytes
 from onnx_poolgrad.data.samples import Batches, Samples
@@ -103,9 +103,11 @@ class Chats(StoredData):
         """`fixed` is the graph's length, if it has one."""
         if fixed and (self._max_length or 0) > fixed:
             raise UsageError(f"max_length is {self._max_length}, but the graph takes only {fixed} tokens")
-        own: Any = tokenizer.config.get("model_max_length")
-        usual = min(own, DEFAULT_MAX_LENGTH) if is_integer(own) and own > 1 else DEFAULT_MAX_LENGTH
-        return self._max_length or fixed or usual
+        return (
+            self._max_length
+            or fixed
+            or min(tokenizer.longest_text() or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+        )
 
     def records(self) -> Iterator[tuple[int, Chat | Completion]]:
         for line, fields in self._rows():
@@ -158,9 +160,13 @@ class Chats(StoredData):
             within = f" within its first {max_length} tokens; raise --max-length" if cut else ""
             raise DataError(f"{self.path} has no sample with an answer{within}")
         if cut:
+            most = fixed or encoder.tokenizer.longest_text() or longest
+            advice = (
+                f"--max-length {longest} keeps them whole" if longest <= most else f"the model takes {most}"
+            )
             warn(
                 f"{len(cut)} of {count} samples in {self.path} are cut at {max_length} tokens and lose "
-                f"{lost} in all, first in line {cut[0]}; --max-length {longest} keeps them whole"
+                f"{lost} in all, first in line {cut[0]}; {advice}"
             )
         if empty:
             warn(

@@ -59,6 +59,16 @@ class Tokenizer:
             tokenizer.definition = backend.to_str()
         return tokenizer
 
+    def longest_text(self) -> int | None:
+        """The most tokens that the model takes, by any of its settings beside the tokenizer."""
+        stated = [self.config.get("model_max_length")]
+        if self.path is not None:
+            model = read_settings(self.path.with_name("config.json"))
+            stated += [model.get("max_position_embeddings"), model.get("n_positions")]
+            built = read_settings(self.path.with_name("genai_config.json")).get("model")
+            stated += [built.get("context_length")] if isinstance(built, dict) else []
+        return min((size for size in stated if isinstance(size, int) and size > 1), default=None)
+
     def paths(self) -> list[Path]:
         """The files that decide its tokens."""
         if self.path is None:

@@ -15,6 +15,11 @@ from tests.support.sessions import run_model
 CLASSES = 2100
 LABELS = np.int64([[5, 7, -100, 2099, 0], [-100, -100, 1, 1, 4]])
 
+
+def unflattened(rows, like):
+    return rows.reshape(*like.shape[:2], CLASSES)
+
+
 HEADS = {
     "plain": lambda net, x: x @ net.w,
     "tied": lambda net, x: x @ net.table.T,
@@ -22,9 +27,11 @@ HEADS = {
     "scaled": lambda net, x: (x @ net.w + net.bias) / 3,
     "capped": lambda net, x: torch.tanh((x @ net.w + net.bias) / 2.5) * 2.5,
     "capped and scaled": lambda net, x: torch.tanh(x @ net.w) * 4,
+    "flat": lambda net, x: functional.linear(x.reshape(-1, 6), net.table, net.bias).reshape(2, 5, CLASSES),
+    "flat and capped": lambda net, x: torch.tanh(unflattened(x.flatten(0, 1) @ net.w, x) + net.bias) * 2,
 }
 OTHERS = {
-    "flat": lambda net, x: functional.linear(x.reshape(-1, 6), net.table, net.bias).reshape(2, 5, CLASSES),
+    "one row for all": lambda net, x: x @ net.w + x[:1] @ torch.ones(6, CLASSES, dtype=x.dtype),
     "trained scale": lambda net, x: x @ net.w * net.scale,
     "two trained products": lambda net, x: x @ net.w + x @ net.table.T,
     "read twice": lambda net, x: (y := x @ net.w) + y * y,
@@ -45,11 +52,17 @@ class Net(torch.nn.Module):
         return self.head(self, self.table[tokens].sin())
 
 
-def is_joined(head, labels=LABELS, **options):
+def is_joined(head, labels=LABELS, axes=None, **options):
     net, tokens, file = Net(head), torch.arange(10).reshape(2, 5) * 200, io.BytesIO()
     with pytest.warns(DeprecationWarning):
         torch.onnx.export(
-            net, (tokens,), file, input_names=["tokens"], dynamo=False, do_constant_folding=False
+            net,
+            (tokens,),
+            file,
+            input_names=["tokens"],
+            dynamo=False,
+            do_constant_folding=False,
+            dynamic_axes=axes,
         )
     step = pg.export_training_graph(onnx.load_from_string(file.getvalue()), "next-token", **options)
     results = run_model(step, {"tokens": tokens.numpy(), "labels": labels})
@@ -77,6 +90,10 @@ def test_trained_heads(name):
     assert is_joined((HEADS | OTHERS)[name], train=["*", *["scale"] * (name == "trained scale")]) == (
         name in HEADS
     )
+
+
+def test_flat_rows_of_open_sizes():
+    assert is_joined(HEADS["flat and capped"], axes={"tokens": {0: "batch", 1: "time"}})
 
 
 def test_frozen_heads():
