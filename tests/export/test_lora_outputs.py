@@ -35,9 +35,9 @@ def llama():
 @pytest.mark.parametrize(
     ("name", "globs", "modules"),
     [
-        ("llama-builder", ["*q_proj*", "*v_proj*"], {"q_proj", "v_proj"}),
+        ("llama-builder", ["*q_proj*", "self_attn.v_proj"], {"q_proj", "v_proj"}),
         ("llama-builder-int4", "*.self_attn.k_proj.weight", {"k_proj"}),
-        ("phi3-builder", ["*v_proj*", "*up_proj*"], {"qkv_proj", "gate_up_proj"}),
+        ("phi3-builder", ["v_proj", "*up_proj*"], {"qkv_proj", "gate_up_proj"}),
     ],
 )
 def test_globs_choose_parts_of_a_fused_layer(name, globs, modules, tmp_path):

@@ -46,7 +46,9 @@ def choose_targets(model: ir.Model, patterns: Sequence[str], modules: SourceModu
     names = {(x, part): x.names_of(part) for x in targets for part in (x.whole, *x.parts)}
     finder = Finder(names)
     for pattern in patterns:
-        found = finder.matching([pattern], "--lora", "MatMul, Gemm or Conv, nor the weight of one")
+        # As in PEFT, the end of a module's path will do.
+        found = finder.find(pattern) or finder.find(f"*.{pattern}")
+        found = found or finder.matching([pattern], "--lora", "MatMul, Gemm or Conv, nor the weight of one")
         matched = set(found)
         for target in dict(found):
             parts = [part for part in target.parts if (target, part) in matched]
