@@ -12,7 +12,7 @@ from onnx_poolgrad.errors import FileError, UsageError, warn
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.io import safe_writing
-from onnx_poolgrad.io.files import AnyPath, as_path, is_same_file, reading, visible_entries
+from onnx_poolgrad.io.files import AnyPath, as_path, is_same_file, read_config, reading, visible_entries
 from onnx_poolgrad.io.models import save_model
 
 GENAI_CONFIG = "genai_config.json"
@@ -54,20 +54,6 @@ def save_folder(model: ir.Model, folder: AnyPath, tokenizer: AnyPath) -> None:
             (staging / GENAI_CONFIG).write_text(json.dumps(config, indent=4), "utf-8")
         # An older model and its data give way in one step only where they lie.
         save_model(model, (target if target.is_dir() else staging) / MODEL_FILE)
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    if not path.is_file():
-        return {}
-    with reading(path) as file:
-        try:
-            config = json.loads(file.read())
-        except (ValueError, RecursionError) as fault:
-            raise FileError(f"{path} is not JSON: {fault}") from fault
-    if not isinstance(config, dict):
-        raise FileError(f"{path} holds no JSON object")
-    return config
 
 
 def _entry(config: Any, key: str) -> Any:

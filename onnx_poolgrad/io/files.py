@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from onnx_poolgrad.errors import FileError, UsageError
 
@@ -56,3 +57,17 @@ def visible_entries(folder: Path) -> list[Path]:
         return sorted((entry for entry in entries if entry.name not in _SYSTEM_FOLDERS), key=str)
     except OSError as fault:
         raise FileError(f"cannot read the folder {folder}: {fault.strerror or fault}") from fault
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A JSON object, which is empty if there is no such file."""
+    if not path.is_file():
+        return {}
+    with reading(path) as file:
+        try:
+            config = json.loads(file.read())
+        except (ValueError, RecursionError) as fault:
+            raise FileError(f"cannot read {path}: it is not JSON ({fault})") from fault
+    if not isinstance(config, dict):
+        raise FileError(f"cannot read {path}: it holds no JSON object")
+    return config

@@ -13,8 +13,9 @@ import jinja2.parser
 import jinja2.sandbox
 
 from onnx_poolgrad.data.text.records import Message
-from onnx_poolgrad.data.text.tokenizer import Tokenizer, read_settings, read_text
+from onnx_poolgrad.data.text.tokenizer import Tokenizer, read_text
 from onnx_poolgrad.errors import DataError, FileError, some_names
+from onnx_poolgrad.io.files import read_config
 
 # Unicode keeps these two for a program's own use.
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
@@ -43,7 +44,7 @@ def load_templates(tokenizer: Tokenizer) -> dict[str, ChatTemplate]:
     if tokenizer.path is None:
         return {}
     folder = tokenizer.path.parent
-    found = tokenizer.config.get("chat_template") or read_settings(folder / "chat_template.json").get(
+    found = tokenizer.config.get("chat_template") or read_config(folder / "chat_template.json").get(
         "chat_template", []
     )
     files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}

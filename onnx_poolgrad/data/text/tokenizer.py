@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 from onnx_poolgrad.errors import FileError, needing_extra
-from onnx_poolgrad.io.files import AnyPath, as_path, reading
+from onnx_poolgrad.io.files import AnyPath, as_path, read_config, reading
 
 _NAME = "tokenizer.json"
 
@@ -43,10 +42,10 @@ class Tokenizer:
         file = file / _NAME if file.is_dir() else file
         config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            config |= {key: x for key, x in read_settings(file.with_name(name)).items() if x is not None}
+            config |= {key: x for key, x in read_config(file.with_name(name)).items() if x is not None}
         tokenizer = cls(read_text(file), config, file)
         # Some tokenizers, as GPT-2's, leave these to the model's own settings.
-        model = read_settings(file.with_name("config.json"))
+        model = read_config(file.with_name("config.json"))
         for name in ("bos_token", "eos_token"):
             if isinstance(number := model.get(f"{name}_id"), int) and number >= 0 and name not in config:
                 tokenizer.special_tokens[name] = tokenizer.backend.id_to_token(number) or ""
@@ -63,9 +62,9 @@ class Tokenizer:
         """The most tokens that the model takes, by any of its settings beside the tokenizer."""
         stated = [self.config.get("model_max_length")]
         if self.path is not None:
-            model = read_settings(self.path.with_name("config.json"))
+            model = read_config(self.path.with_name("config.json"))
             stated += [model.get("max_position_embeddings"), model.get("n_positions")]
-            built = read_settings(self.path.with_name("genai_config.json")).get("model")
+            built = read_config(self.path.with_name("genai_config.json")).get("model")
             stated += [built.get("context_length")] if isinstance(built, dict) else []
         return min((size for size in stated if isinstance(size, int) and size > 1), default=None)
 
@@ -88,14 +87,3 @@ def read_text(path: Path) -> str:
             return path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as fault:
             raise FileError(f"cannot read {path}: it is not UTF-8 text") from fault
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    """A JSON object, which is empty if there is no such file."""
-    try:
-        settings = json.loads(read_text(path)) if path.is_file() else {}
-    except ValueError as fault:
-        raise FileError(f"cannot read {path}: it is not JSON ({fault})") from fault
-    if not isinstance(settings, dict):
-        raise FileError(f"cannot read {path}: it holds no JSON object")
-    return settings

@@ -12,10 +12,11 @@ import onnx_ir as ir
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.export.layers import Layer, layers_of, output_axis, readers_past_views
 from onnx_poolgrad.export.lora.parts import FUSED, Part
-from onnx_poolgrad.export.model_folder import GENAI_CONFIG, read_config
+from onnx_poolgrad.export.model_folder import GENAI_CONFIG
 from onnx_poolgrad.export.weights.names import Modules, has_pytorch_names
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.graph.nodes import describe
+from onnx_poolgrad.io.files import read_config
 from onnx_poolgrad.io.models.reading import path_of
 
 # onnxruntime-genai's builder gives every family the same names. These are the ones whose own we know.
