@@ -10,13 +10,15 @@ from onnx_poolgrad.autodiff.forward import hand_over_outputs
 from onnx_poolgrad.autodiff.reach import find_dependents, find_roles, sources
 from onnx_poolgrad.autodiff.registry import RULES, Definition, Forward
 from onnx_poolgrad.graph.builder import Builder, WeightKeepingBuilder
-from onnx_poolgrad.graph.editing import Refusals, discard
+from onnx_poolgrad.graph.domains import MICROSOFT
+from onnx_poolgrad.graph.editing import Refusals, builder_for, discard
 from onnx_poolgrad.graph.facts import is_float
 from onnx_poolgrad.graph.names import stem
-from onnx_poolgrad.graph.nodes import is_used, label, op_key, subgraphs
+from onnx_poolgrad.graph.nodes import attributes, is_used, label, op_key, required_inputs, subgraphs
 from onnx_poolgrad.graph.opsets import OWN_DEFINITIONS, has_definition, spell_out
 from onnx_poolgrad.graph.padding_masks import GROUPED_ATTENTION
 from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.operators.guards import checked, range_faults
 from onnx_poolgrad.operators.recurrent.layers import LAYERS, recurrent_layer
 
 _MAY_DIFFER_FROM_KERNEL = {GROUPED_ATTENTION, *(("", op) for op in OWN_DEFINITIONS)}
@@ -66,8 +68,20 @@ def open_recurrent_layers(model: ir.Model, ends: Collection[ir.Value], wrt: Coll
             put_definition_in_place(model, node, as_recurrences, {*ends, *wrt})
 
 
+def guard_quantized_tables(model: ir.Model) -> None:
+    """onnxruntime's GatherBlockQuantized answers an index beyond its table, where Gather fails."""
+    for node in [n for n in model.graph.all_nodes() if op_key(n) == (MICROSOFT, "GatherBlockQuantized")]:
+        (table, indices), b = required_inputs(node, 2), builder_for(node, model.opset_imports[""])
+        if indices.shape != [] and node.graph is not None:
+            count = b.size(table, attributes(node).get("gather_axis", 0))
+            faults = range_faults(b, b.Add(b.cast(indices, ir.DataType.INT64), count), count * 2)
+            node.replace_input_with(1, checked(b, indices, faults, "indices_do_not_fit_the_table"))
+            node.graph.insert_before(node, b.nodes)
+
+
 def compute_as_in_training(forward: ir.Model) -> None:
     """Makes a recorded net agree with its step graph where onnxruntime's kernels may not."""
+    guard_quantized_tables(forward)
     nodes = [node for node in forward.graph.all_nodes() if op_key(node) in _MAY_DIFFER_FROM_KERNEL]
     if nodes:
         infer_model(forward)

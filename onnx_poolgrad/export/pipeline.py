@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_poolgrad.arguments import checked_count
 from onnx_poolgrad.autodiff import Role, differentiate, find_roles, prepare_forward
 from onnx_poolgrad.autodiff.detaching import forget_doubts
-from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes
+from onnx_poolgrad.autodiff.fused_nodes import expand_fused_nodes, guard_quantized_tables
 from onnx_poolgrad.autodiff.running_statistics import uses_batch_statistics
 from onnx_poolgrad.errors import ModelError, UnsupportedError, UsageError, warn
 from onnx_poolgrad.export import storage
@@ -244,6 +244,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> None:
     graph.outputs[:] = dict.fromkeys([*graph.outputs, *(outputs[name] for name in options.shown)])
     dump(model, "export-loss")
 
+    guard_quantized_tables(model)
     widen_half_types(model, options.backend, extras.values())
     expand_fused_nodes(model, {*seeds, *extras.values()})
     kept, wrt = [*seeds, *seeds.values(), *extras.values()], [*trained, *extras.values()]

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.arguments import checked_count
+from onnx_poolgrad.autodiff.fused_nodes import guard_quantized_tables
 from onnx_poolgrad.data.batches import Arrays, DataFormat
 from onnx_poolgrad.data.objective import Objective
 from onnx_poolgrad.data.samples import Examples
@@ -68,7 +69,8 @@ class Predictor:
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         layout = DataFormat(inputs, _NoLoss(model), list(map(name_of, inputs)))
         names = list(map(name_of, model.graph.outputs))
-        session = Session(extract(model, names), (), placement)
+        guard_quantized_tables(part := extract(model, names))
+        session = Session(part, (), placement)
         return cls(session, {name: name for name in names}, layout, model.metadata_props)
 
     def predict(self, state: Buffers, data: Source, batch_size: int | None) -> dict[str, Any]:

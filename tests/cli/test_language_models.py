@@ -101,3 +101,9 @@ def test_answers_with_caches_are_pytorchs(name):
     with torch.no_grad():
         logits = net(torch.tensor([tokens + found])).logits
     assert found == logits[0, 3:-1].argmax(1).tolist()
+
+
+def test_no_answer_to_a_token_beyond_a_quantised_table():
+    prepare(model := load_model(decoders.load("llama-builder-int4")))
+    with pytest.raises(pg.PoolGradError, match="indices_do_not_fit"):
+        next(_Decoder(model, Placement(1)).after([1, 10**6]))

@@ -12,7 +12,7 @@ from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import onnx_poolgrad as pg
-from models.decoders.nets import WINDOW
+from models.decoders.nets import WINDOW, WORDS
 from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.probing.decoders import first_feeds
 from tests.support.decoders import (
@@ -198,6 +198,16 @@ def test_quantised_embeddings_in_standard_operators(name):
         for target in ("standard", "custom")
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama-builder-int4", "qwen3-builder-int4-webgpu"])
+def test_a_token_beyond_a_quantised_table_is_refused(name):
+    trainer = adapted(load(name), "*o_proj*", check=False)
+    for call in (trainer.step, trainer.evaluate, trainer.predict):
+        call(RIGHT | {"input_ids": np.full_like(TOKENS, WORDS - 1)})
+        for token in (WORDS, 10**6, -WORDS - 1):
+            with pytest.raises(pg.PoolGradError, match="indices_do_not_fit"):
+                call(RIGHT | {"input_ids": np.full_like(TOKENS, token)})
 
 
 def merged_with_copies(difference):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training
+from onnx_poolgrad.autodiff.fused_nodes import compute_as_in_training, guard_quantized_tables
 from onnx_poolgrad.cli.output import say
 from onnx_poolgrad.cli.predict.cells import writing_rows
 from onnx_poolgrad.data.batches import Arrays
@@ -89,6 +89,8 @@ class _Decoder:
         # Only onnxruntime's kernels for GPUs take the norms of the queries and keys.
         if any(op_key(node) == GROUPED_ATTENTION and optional_input(node, 14) for node in part.graph):
             compute_as_in_training(part)
+        else:
+            guard_quantized_tables(part)
         self._session = Session(part, (), placement)
 
     def after(self, prompt: list[int]) -> Iterator[int]:
