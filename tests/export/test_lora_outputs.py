@@ -9,8 +9,10 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.io.models import load_model
+from onnx_poolgrad.probing.decoders import first_feeds
 from tests.support.decoders import (
     RIGHT,
+    TOKENS,
     adapted,
     assert_trains_as_peft,
     generated,
@@ -83,6 +85,18 @@ def test_genai_switches_the_adapter_on_and_off(llama, tmp_path):
     assert np.abs(base - tuned).max() > 0.1
     np.testing.assert_allclose(generated(tmp_path / "tuned"), base, atol=1e-5)
     np.testing.assert_allclose(generated(tmp_path / "tuned", path), tuned, atol=1e-4)
+
+
+@pytest.mark.parametrize("merge", [True, False])
+def test_a_tuned_4_bit_model_is_tuned_again(llama, merge):
+    tuned = llama.inference_model(merge)
+    again, feeds = adapted(tuned, "*o_proj*", check=False), first_feeds(load_model(tuned), TOKENS)
+    before, off, on = (
+        run_model(model, feeds)["logits"] for model in (tuned, *map(again.inference_model, (False, True)))
+    )
+    assert sum("lora" in x.name for x in again.inference_model(False).graph.input) == 4
+    np.testing.assert_allclose(off, before, atol=1e-5)
+    np.testing.assert_allclose(on, again.predict({"input_ids": TOKENS})["logits"], atol=1e-4)
 
 
 def test_genai_opens_a_folder_from_optimum(tmp_path):

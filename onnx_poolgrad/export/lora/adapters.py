@@ -5,6 +5,7 @@ Each reader of a weight gets a branch that ends in an Add, whose first input is 
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import zlib
@@ -57,6 +58,7 @@ def add_adapters(
     model: ir.Model, lora: Lora, spared: Sequence[ir.Value] = ()
 ) -> dict[ir.Value, list[ir.Value]]:
     """Takes an inferred model, and leaves it inferred. Returns each chosen weight with its new tensors."""
+    spared = [*spared, *_earlier_adapters(model.graph)]
     interface, modules = Interface(model), SourceModules(model)
     targets = [x for x in choose_targets(model, lora.patterns, modules) if x.layers[0].weight not in spared]
     try:
@@ -90,6 +92,14 @@ def add_adapters(
     model.metadata_props[LORA_KEY] = json.dumps(merged)
     sort(model.graph)
     return added
+
+
+def _earlier_adapters(graph: ir.Graph) -> list[ir.Value]:
+    """A tuned model's own are part of the net now. They get a number, or they would pass for the new ones."""
+    stored = graph.initializers
+    for name in [name for name in stored if name.endswith((A_SUFFIX, B_SUFFIX))]:
+        stored[name].name = next(x for n in itertools.count(1) if (x := f"{name}_{n}") not in stored)
+    return [x for name, x in stored.items() if name.rpartition("_")[0].endswith((A_SUFFIX, B_SUFFIX))]
 
 
 def _new_factors(interface: Interface, target: Target, part: Part, rank: int) -> list[ir.Value]:

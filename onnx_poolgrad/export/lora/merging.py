@@ -63,7 +63,8 @@ def take_adapters_as_inputs(graph: ir.Graph) -> None:
     for value in adapter_tensors(graph):
         zeros = np.zeros(tensor_of(value).shape.numpy(), tensor_of(value).dtype.numpy())
         value.const_value = ir.tensor(zeros, name=value.name)
-        graph.inputs.append(value)
+        if not value.is_graph_input():  # The file may have had adapters as inputs already.
+            graph.inputs.append(value)
 
 
 def _pass_over(addition: ir.Node) -> None:
