@@ -1,12 +1,7 @@
-cmake_minimum_required(VERSION 3.20)
-project(onnx_poolgrad LANGUAGES NONE)
-
-# Git without symlinks, as on Windows by default, leaves a text file here and the wheel would lack the rewrites.
-if(SKBUILD AND NOT EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/../onnx_poolgrad/rewrites/__init__.py")
-  message(FATAL_ERROR
-    "onnx_poolgrad/rewrites should be a symbolic link to ../rewrites, but in this copy it leads nowhere. "
-    "Clone with 'git clone -c core.symlinks=true', or replace it with a copy of the rewrites folder.")
-endif()
+cmake_minimum_required(VERSION 3.24)
+file(STRINGS ../pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(onnx_poolgrad VERSION ${version} LANGUAGES NONE)
 
 if("$ENV{ONNX_POOLGRAD_NO_NATIVE}")
   message(STATUS "ONNX_POOLGRAD_NO_NATIVE is set: building without the native library")
@@ -19,11 +14,12 @@ if(NOT CMAKE_CXX_COMPILER)
   unset(CMAKE_CXX_COMPILER CACHE)
   message(FATAL_ERROR
     "onnx-poolgrad needs a C++17 compiler for its native kernels, and none works here. Install one "
-    "(Debian, Ubuntu: apt install g++; macOS: xcode-select --install; Windows: Visual Studio's C++ tools), or "
+    "(Debian, Ubuntu: apt install g++; macOS: xcode-select --install), or "
     "set ONNX_POOLGRAD_NO_NATIVE=1 to install without them and use the standard target.")
 endif()
 enable_language(CXX)
 
+option(POOLGRAD_STATIC "Build a static library, not a shared one" OFF)
 option(POOLGRAD_TESTS "Build the kernels' own test program" OFF)
 option(POOLGRAD_FUZZER "Build the kernels' libFuzzer target; needs clang" OFF)
 
@@ -61,21 +57,33 @@ target_sources(poolgrad_kernels INTERFACE $<TARGET_OBJECTS:poolgrad_portable>)
 target_link_libraries(poolgrad_kernels INTERFACE Threads::Threads)
 include(simd/builds.cmake)
 
-add_library(onnx_poolgrad SHARED host/attributes.cc host/node.cc host/register.cc)
-target_link_libraries(onnx_poolgrad PRIVATE poolgrad_kernels)
-if(APPLE)
-  target_link_options(onnx_poolgrad PRIVATE "LINKER:-exported_symbol,_RegisterCustomOps")
-elseif(WIN32)
-  set_target_properties(onnx_poolgrad PROPERTIES PREFIX "")
+file(GLOB host_sources CONFIGURE_DEPENDS host/*.cc trainer/*.cc)
+if(POOLGRAD_STATIC)
+  # A linker would leave the definitions out of an archive, unless it is told to take all.
+  set(archive_target poolgrad_archive)
+  add_library(poolgrad_archive STATIC ${host_sources})
+  set_target_properties(poolgrad_archive PROPERTIES OUTPUT_NAME onnx_poolgrad)
+  target_compile_definitions(poolgrad_archive PRIVATE POOLGRAD_STATIC)
+  target_link_libraries(poolgrad_archive PRIVATE $<BUILD_INTERFACE:poolgrad_kernels> Threads::Threads)
+  add_library(onnx_poolgrad INTERFACE)
+  target_link_libraries(onnx_poolgrad INTERFACE
+    "$<LINK_LIBRARY:WHOLE_ARCHIVE,$<INSTALL_INTERFACE:onnx_poolgrad::>poolgrad_archive>")
 else()
-  # nodelete: the op descriptions are made once, and outlive every session that unloads the library.
-  target_link_options(onnx_poolgrad PRIVATE
-    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/host/exports.map" "LINKER:-z,nodelete,-z,defs")
+  add_library(onnx_poolgrad SHARED ${host_sources} shared/instruction_set.cc shared/pinning.cc)
+  target_compile_definitions(onnx_poolgrad PRIVATE $<TARGET_PROPERTY:poolgrad_portable,COMPILE_DEFINITIONS>)
+  target_link_libraries(onnx_poolgrad PRIVATE poolgrad_kernels)
+  if(WIN32)
+    set_target_properties(onnx_poolgrad PROPERTIES PREFIX "" IMPORT_PREFIX "" IMPORT_SUFFIX .lib)
+  elseif(NOT APPLE)
+    # nodelete: the op descriptions are made once, and outlive every session that unloads the library.
+    target_link_options(onnx_poolgrad PRIVATE
+      "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/host/exports.map" "LINKER:-z,nodelete,-z,defs")
+  endif()
 endif()
-install(TARGETS onnx_poolgrad
-  LIBRARY DESTINATION onnx_poolgrad
-  RUNTIME DESTINATION onnx_poolgrad
-  ARCHIVE DESTINATION lib COMPONENT import_library EXCLUDE_FROM_ALL)
+target_include_directories(onnx_poolgrad INTERFACE
+  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" $<INSTALL_INTERFACE:include>)
+add_library(onnx_poolgrad::onnx_poolgrad ALIAS onnx_poolgrad)
+include(cmake/package.cmake)
 
 if(POOLGRAD_TESTS OR POOLGRAD_FUZZER)
   add_subdirectory(../tests/custom_ops/native tests)

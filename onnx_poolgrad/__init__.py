@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnx_poolgrad.errors import PoolGradError, PoolGradWarning, UnsupportedError
 from onnx_poolgrad.telemetry import disable_telemetry
 
 disable_telemetry()
+
+# Git without symbolic links, as on Windows, leaves a text file where the link to ../rewrites should be.
+if Path(__file__).with_name("rewrites").is_file():
+    __path__.append(str(Path(__file__).parents[1]))
 
 if TYPE_CHECKING:
     from onnx_poolgrad import reference

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/cpu.h"
+
 #ifndef _WIN32
 #include <unistd.h>
 #endif
@@ -13,18 +15,8 @@ namespace {
 constexpr size_t kCachedShapes = 8;
 
 Isa widest_isa() {
-#ifdef POOLGRAD_HAS_AVX
-  __builtin_cpu_init();
-  // Every CPU with AVX2 has F16C too, which older compilers cannot ask about.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return kBaseline;
-#ifndef POOLGRAD_EMULATE_AVX512
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return kAvx2;
-  if (!__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) return kAvx2;
-#endif
-  return kAvx512;
-#else
-  return kBaseline;
-#endif
+  const CpuFeatures& cpu = cpu_features();
+  return cpu.avx512 ? kAvx512 : cpu.avx2 ? kAvx2 : kBaseline;
 }
 
 // A system that overcommits may grant an allocation that it cannot back, and kill the process once the

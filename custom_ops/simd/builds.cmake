@@ -22,18 +22,21 @@ check_cxx_source_compiles("
   Ints larger(Floats a, Floats b) { return __builtin_convertvector(a > b ? a : b, Ints); }
   int main() {}" POOLGRAD_HAS_VECTORS)
 if(MSVC OR NOT POOLGRAD_HAS_VECTORS)
+  message(WARNING
+    "This compiler builds only the general kernels, which are many times slower than the tuned ones. "
+    "Build with GCC or clang; on Windows, with --toolchain cmake/zig.cmake.")
   return()
 endif()
 
 add_vector_build(baseline 16)
 target_compile_definitions(poolgrad_portable PRIVATE POOLGRAD_HAS_VECTORS)
 
-# GCC on Windows does not align the stack for AVX.
+# Windows aligns the stack to 16 bytes. clang realigns it for wider vectors, and GCC does not.
 check_cxx_source_compiles("
-  #if !defined(__x86_64__) || defined(_WIN32)
+  #if !defined(__x86_64__) || (defined(_WIN32) && !defined(__clang__))
   #error
   #endif
-  int main() { return __builtin_cpu_supports(\"avx512bw\"); }" POOLGRAD_HAS_AVX)
+  int main() {}" POOLGRAD_HAS_AVX)
 if(NOT POOLGRAD_HAS_AVX)
   return()
 endif()

@@ -1,6 +1,7 @@
 // Vectors whose lanes each hold two int16, and their products summed in 32 bits.
 #pragma once
 
+#include "core/cpu.h"
 #include "simd/vector.h"
 
 namespace poolgrad::POOLGRAD_ISA {
@@ -16,9 +17,9 @@ POOLGRAD_INLINE Words round_to_pairs(Floats low, Floats high, Floats scale) {
 // VNNI multiplies and adds in one instruction. Only some CPUs with AVX-512 have it.
 #if POOLGRAD_VECTOR_BYTES == 64 && !defined(POOLGRAD_EMULATE_AVX512)
 constexpr bool kMayHaveVnni = true;
-inline bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
+inline bool has_vnni() { return cpu_features().vnni; }
 // AMD's cores have two more units that can add integers but not multiply them.
-inline bool has_spare_adders() { return has_vnni() && __builtin_cpu_is("amd"); }
+inline bool has_spare_adders() { return has_vnni() && cpu_features().is_amd; }
 #else
 constexpr bool kMayHaveVnni = false;
 inline bool has_vnni() { return false; }
