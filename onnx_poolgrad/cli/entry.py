@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_poolgrad.cli.output import abandon_stdout, report
+from onnx_poolgrad.cli.output import abandon_stdout, report, write_utf8
 from onnx_poolgrad.cli.parser import build_parser
 from onnx_poolgrad.errors import PoolGradError, plain
 
@@ -23,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     if sys.stdout is None:  # closed by the caller
         sys.stdout = io.StringIO()
+    if sys.platform == "win32":
+        write_utf8()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -27,6 +27,13 @@ def console() -> Console:
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
 
 
+def write_utf8() -> None:
+    """Python on Windows writes to pipes and files in a code page, which lacks most characters."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure") and not os.environ.get("PYTHONIOENCODING"):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
 def say(text: str = "") -> None:
     # Not through rich, which ends the process at once if the reader has gone.
     print(plain(text), file=console().file, flush=True)

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +14,9 @@ from typing import Any, BinaryIO
 from onnx_poolgrad.errors import FileError, UsageError
 
 AnyPath = str | os.PathLike[str]
+
+OPEN_FILES_ARE_LOCKED = sys.platform == "win32"
+"""Whether the system refuses to remove or replace a file that is open or mapped."""
 
 # What archivers, file servers and Windows leave among their users' files.
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}

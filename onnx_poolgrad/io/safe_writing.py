@@ -6,12 +6,16 @@ import contextlib
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from onnx_poolgrad.errors import FileError, UsageError
+from onnx_poolgrad.io import files
 from onnx_poolgrad.io.files import AnyPath, as_path, is_same_file
+
+_PAUSES = [0.01 * 2**n for n in range(8)]
 
 
 @contextlib.contextmanager
@@ -133,8 +137,21 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def _replace(source: Path, target: Path) -> None:
+    """On Windows, virus scanners and indexers hold a new file for a moment."""
+    if not files.OPEN_FILES_ARE_LOCKED:
+        source.replace(target)
+        return
+    for pause in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    raise PermissionError("a program has it open, or permission is denied")
+
+
 def rename_durably(source: Path, target: Path) -> None:
-    source.replace(target)
+    _replace(source, target)
     # Not every system can sync a directory.
     with contextlib.suppress(OSError):
         directory = os.open(target.parent, os.O_RDONLY)

@@ -69,7 +69,8 @@ def open_session(
         extensions.register(options)
         options.add_session_config_entry(_HAS_EXTENSIONS, "1")
     # Without the library our nodes still run, as the functions that they carry.
-    if any(node.domain == DOMAIN for node in model_nodes(model)) and (library := find_library()):
+    ours = {node.op_identifier() for node in model_nodes(model) if node.domain == DOMAIN}
+    if ours and (library := find_library(even_if_slow=not ours <= model.functions.keys())):
         if options.intra_op_num_threads > 0 and not _has_entry(options, _THREADS):
             options.add_session_config_entry(_THREADS, str(options.intra_op_num_threads))
         options.register_custom_ops_library(str(library))

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import FileError
+from onnx_poolgrad.io import files
 from onnx_poolgrad.io.checkpoints import folder, schema
 from onnx_poolgrad.io.checkpoints.flat import Buffer, Table
 from onnx_poolgrad.io.checkpoints.schema import Checkpoint, OptimizerState, Property, Tensors, data_file
@@ -110,4 +111,7 @@ def _by_name(tables: Iterable[Table], read: Callable[[Table], Item]) -> dict[str
 
 def _map(path: Path) -> Buffer:
     with reading(path) as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+        # On Windows a mapping would keep the program from saving over its checkpoint.
+        if files.OPEN_FILES_ARE_LOCKED or not path.stat().st_size:
+            return file.read()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

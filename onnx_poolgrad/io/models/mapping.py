@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.io import files
 from onnx_poolgrad.io.models.external import DataFile, FileTensor, StreamedTensor, append_tensor
 from onnx_poolgrad.io.models.tensors import Tensor, in_memory
 
@@ -52,13 +53,15 @@ def map_weights(values: Sequence[ir.Value]) -> None:
     """Frees these initializers from where they came from: maps the large ones, and reads the rest.
 
     Those in a data file are mapped from there. The others go to a nameless temporary file first: programs
-    write over a model's own file, and its weights are not aligned.
+    write over a model's own file, and its weights are not aligned. On Windows all do, as a mapped data file
+    could not be removed once a save has superseded it.
     """
     large = {value: tensor for value in values if (tensor := value.const_value) and _is_mappable(tensor)}
     opened: dict[DataFile, MappedFile] = {}
     for value, tensor in list(large.items()):
         if (
-            not isinstance(tensor, FileTensor)
+            files.OPEN_FILES_ARE_LOCKED
+            or not isinstance(tensor, FileTensor)
             or tensor.file.is_model
             or tensor.offset % tensor.dtype.itemsize
         ):

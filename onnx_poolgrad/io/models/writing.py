@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -27,6 +26,7 @@ from onnx_poolgrad.io.models.external import DataFile, FileTensor, append_tensor
 from onnx_poolgrad.io.models.limits import LARGEST_PROTOBUF
 from onnx_poolgrad.io.models.map_types import restore_map_types
 from onnx_poolgrad.io.models.reading import FIRST_BYTE
+from onnx_poolgrad.io.models.session_files import session_files
 from onnx_poolgrad.io.models.tensors import Tensor, description_of, map_tensors, tensors
 
 MOST_INLINE_BYTES = LARGEST_PROTOBUF - 2**27
@@ -83,8 +83,7 @@ def session_source(model: ir.Model) -> Iterator[bytes | str]:
     if not _needs_data_file(model):
         yield _serialize(model)
         return
-    with tempfile.TemporaryDirectory(prefix="onnx-poolgrad-", ignore_cleanup_errors=True) as folder:
-        path, data = Path(folder, "model.onnx"), Path(folder, "model.onnx.data")
+    with session_files() as (path, data):
         with safe_writing.write_errors(path):
             with data.open("wb") as file:
                 offsets = _write_weights(model, file)
