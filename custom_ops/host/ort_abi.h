@@ -22,6 +22,7 @@
 
 typedef struct OrtApi OrtApi;
 typedef struct OrtApiBase OrtApiBase;
+typedef struct OrtArenaCfg OrtArenaCfg;
 typedef struct OrtCustomOp OrtCustomOp;
 typedef struct OrtCustomOpDomain OrtCustomOpDomain;
 typedef struct OrtEnv OrtEnv;
@@ -42,6 +43,7 @@ typedef enum ONNXTensorElementDataType {
   ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT = 1,
   ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 = 2,
   ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8 = 3,
+  ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32 = 6,
   ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64 = 7,
   ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL = 9,
   ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 = 10,
@@ -50,7 +52,7 @@ typedef enum ONNXTensorElementDataType {
 } ONNXTensorElementDataType;
 
 typedef enum OrtErrorCode { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 } OrtErrorCode;
-typedef enum OrtLoggingLevel { ORT_LOGGING_LEVEL_WARNING = 2 } OrtLoggingLevel;
+typedef enum OrtLoggingLevel { ORT_LOGGING_LEVEL_WARNING = 2, ORT_LOGGING_LEVEL_FATAL = 4 } OrtLoggingLevel;
 typedef enum OrtAllocatorType { OrtArenaAllocator = 1 } OrtAllocatorType;
 typedef enum OrtMemType { OrtMemTypeDefault = 0 } OrtMemType;
 typedef enum OrtOpAttrType {
@@ -80,7 +82,8 @@ struct OrtApi {
   POOLGRAD_SKIP(1, 1);
   POOLGRAD_SLOT(const char*, GetErrorMessage, const OrtStatus* status);
   POOLGRAD_CALL(CreateEnv, OrtLoggingLevel level, const char* log_id, OrtEnv** env);
-  POOLGRAD_SKIP(4, 6);
+  POOLGRAD_SKIP(4, 5);
+  POOLGRAD_CALL(DisableTelemetryEvents, const OrtEnv* env);
   POOLGRAD_CALL(CreateSession, const OrtEnv* env, const ORTCHAR_T* path, const OrtSessionOptions* options,
                 OrtSession** session);
   POOLGRAD_CALL(CreateSessionFromArray, const OrtEnv* env, const void* model, size_t bytes,
@@ -89,7 +92,13 @@ struct OrtApi {
                 const OrtValue* const* inputs, size_t input_count, const char* const* output_names,
                 size_t output_count, OrtValue** outputs);
   POOLGRAD_CALL(CreateSessionOptions, OrtSessionOptions** options);
-  POOLGRAD_SKIP(11, 25);
+  POOLGRAD_SKIP(11, 16);
+  POOLGRAD_CALL(DisableMemPattern, OrtSessionOptions* options);
+  POOLGRAD_SKIP(18, 21);
+  POOLGRAD_CALL(SetSessionLogSeverityLevel, OrtSessionOptions* options, int level);
+  POOLGRAD_SKIP(23, 23);
+  POOLGRAD_CALL(SetIntraOpNumThreads, OrtSessionOptions* options, int threads);
+  POOLGRAD_SKIP(25, 25);
   POOLGRAD_CALL(CreateCustomOpDomain, const char* name, OrtCustomOpDomain** domain);
   POOLGRAD_CALL(CustomOpDomain_Add, OrtCustomOpDomain* domain, const OrtCustomOp* op);
   POOLGRAD_CALL(AddCustomOpDomain, OrtSessionOptions* options, OrtCustomOpDomain* domain);
@@ -130,10 +139,18 @@ struct OrtApi {
   POOLGRAD_SLOT(void, ReleaseSessionOptions, OrtSessionOptions* options);
   POOLGRAD_SKIP(101, 129);
   POOLGRAD_CALL(AddSessionConfigEntry, OrtSessionOptions* options, const char* key, const char* value);
-  POOLGRAD_SKIP(131, 162);
+  POOLGRAD_SKIP(131, 143);
+  POOLGRAD_CALL(CreateAndRegisterAllocator, OrtEnv* env, const OrtMemoryInfo* memory, const OrtArenaCfg* arena);
+  POOLGRAD_SKIP(145, 156);
+  POOLGRAD_SLOT(void, ReleaseArenaCfg, OrtArenaCfg* arena);
+  POOLGRAD_SKIP(158, 162);
   POOLGRAD_CALL(KernelInfoGetAttributeArray_int64, const OrtKernelInfo* info, const char* name, int64_t* values,
                 size_t* count);
-  POOLGRAD_SKIP(164, 227);
+  POOLGRAD_CALL(CreateArenaCfgV2, const char* const* keys, const size_t* values, size_t count,
+                OrtArenaCfg** arena);
+  POOLGRAD_SKIP(165, 176);
+  POOLGRAD_CALL(UnregisterAllocator, OrtEnv* env, const OrtMemoryInfo* memory);
+  POOLGRAD_SKIP(178, 227);
   POOLGRAD_CALL(RegisterCustomOpsLibrary_V2, OrtSessionOptions* options, const ORTCHAR_T* path);
   POOLGRAD_SKIP(229, 236);
   POOLGRAD_CALL(HasSessionConfigEntry, const OrtSessionOptions* options, const char* key, int* found);

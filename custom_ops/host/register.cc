@@ -1,18 +1,13 @@
-// The library's one exported function, and the op descriptions that it gives to onnxruntime.
+// The function by which onnxruntime loads the library, and the op descriptions that it gets.
 #include <charconv>
 #include <climits>
 #include <list>
 #include <mutex>
 #include <thread>
 
+#include "host/exporting.h"
 #include "host/in_place.h"
 #include "host/node.h"
-
-#ifdef _WIN32
-#define POOLGRAD_EXPORT __declspec(dllexport)
-#else
-#define POOLGRAD_EXPORT __attribute__((visibility("default")))
-#endif
 
 namespace poolgrad {
 namespace {
@@ -153,8 +148,7 @@ void register_ops(const OrtApi& api, OrtSessionOptions* options, uint32_t op_ver
 }  // namespace
 }  // namespace poolgrad
 
-extern "C" POOLGRAD_EXPORT OrtStatus* ORT_API_CALL RegisterCustomOps(OrtSessionOptions* options,
-                                                                     const OrtApiBase* base) noexcept {
+OrtStatus* ORT_API_CALL RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) noexcept {
   using namespace poolgrad;
   if (const OrtApi* api = base->GetApi(ORT_API_VERSION)) {
     const uint32_t op_version = base->GetApi(kInPlaceVersion) ? kInPlaceVersion : ORT_API_VERSION;

@@ -1,0 +1,44 @@
+// Runs a bundle's graphs on onnxruntime.
+#pragma once
+
+#include "trainer/bundle.h"
+
+namespace poolgrad::trainer {
+
+// onnxruntime's environment, with one arena for the activations of all trainers.
+class Environment {
+ public:
+  explicit Environment(const OrtApiBase& base);
+  Environment(const Environment&) = delete;
+  Environment& operator=(const Environment&) = delete;
+  ~Environment();
+
+  const OrtApiBase& base;
+  const OrtApi& api;
+  Owned<OrtEnv> env;
+  Owned<OrtMemoryInfo> memory;
+};
+
+// Each opens when it is first needed.
+class Sessions {
+ public:
+  Sessions(const Environment& environment, Bundle& bundle, Path folder, int threads);
+
+  void open(const Graph& graph);
+  // Writes the outputs in place, or into the graph's result tensors.
+  void run(const Graph& graph);
+  void drop_results() noexcept;
+
+ private:
+  OrtValue* value_of(Tensor& tensor) const;
+  void describe(Tensor& result) const;
+
+  const Environment& environment_;
+  const OrtApi& api_;
+  Bundle& bundle_;
+  const Path folder_;
+  const int threads_;
+  std::map<const Graph*, Owned<OrtSession>> sessions_;
+};
+
+}  // namespace poolgrad::trainer
