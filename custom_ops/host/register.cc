@@ -107,6 +107,7 @@ OrtCustomOpDomain* domain_for(const OrtApi& api, uint32_t op_version, int64_t th
   for (const Domain& domain : domains) {
     if (domain.api == &api && domain.threads == threads) return domain.handle;
   }
+  if (operators().empty()) fail("the linker left the operators out; link the whole static library");
   Domain domain{&api, threads, nullptr, {}};
   check(api, api.CreateCustomOpDomain(kDomain, &domain.handle));
   for (const Operator& op : operators()) {

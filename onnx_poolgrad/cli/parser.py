@@ -43,6 +43,7 @@ def build_parser() -> ArgumentParser:
         add("train", "train with a step graph", "Ctrl-C saves and stops. Under mpiexec, ranks share a batch.")
     )
     _predict(add("predict", "write a model's answers for each sample, and score them if there are labels"))
+    _bundle(add("bundle", "write a folder that an app trains through the C library"))
     add("library-path", "print the path of the native library")
     return parser
 
@@ -150,13 +151,27 @@ def _train(parser: ArgumentParser) -> None:
     flag("--plot FILE", "the curves, as .png, .svg or .pdf")
     _add_optimizer(parser, default="the graph's own, or adamw")
 
+    _add_recipe(parser, end="with this run")
+
+
+def _bundle(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="STEP", help="from export or train")
+    flag = _section(parser)
+    flag("-o --output FOLDER", "where to write", required=True)
+    flag("--state FILE", "go on from this state file, such as another bundle's")
+    flag("--overwrite", "discard the training that a bundle in FOLDER holds")
+    flag("--lr X", "the learning rate (default: as last saved)")
+    _add_recipe(parser, end="as last saved")
+
+
+def _add_recipe(parser: ArgumentParser, end: str) -> None:
     flag = _section(parser, "recipe", "Each is as last saved, unless given.")
     flag("--accumulate N", "update the weights once in N batches")
     clipping = "scale the gradients down to this global norm; inf turns it off"
     flag("--clip-norm --max-grad-norm X", clipping, dest="max_grad_norm")
     flag("--schedule", "how the learning rate falls (default: constant)", choices=SCHEDULES)
     flag("--warmup N", "updates over which it first rises")
-    flag("--total-updates N", "where the schedule ends (default: with this run)")
+    flag("--total-updates N", f"where the schedule ends (default: {end})")
     flag("--ema X", "score and ship a moving average of the weights, with this decay, such as 0.99")
     flag("--precision", "mixed: products and kept activations in 16 bits", choices=PRECISIONS)
 

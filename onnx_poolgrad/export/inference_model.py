@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from onnx_poolgrad.errors import ModelError, warn
@@ -20,11 +22,16 @@ from onnx_poolgrad.rewrites.read.blockers import blockers
 
 
 def inference_model(
-    step: ir.Model, engine: str = "onnxruntime", opset: int | None = None, merge: bool = True
+    step: ir.Model,
+    engine: str = "onnxruntime",
+    opset: int | None = None,
+    merge: bool = True,
+    variables: Collection[str] = (),
 ) -> ir.Model:
     """The net with the step graph's stored weights, and none of our operators.
 
-    Without `merge`, the adapters are inputs, which do nothing by default.
+    Without `merge`, the adapters are inputs, which do nothing by default. Given `variables`, those
+    stored tensors are inputs instead, so that nothing is worked out from their present values.
     """
     record = original_with_weights(step)
     if not record.outputs:
@@ -33,11 +40,12 @@ def inference_model(
         merge_adapters(record.model, step)
     results = [name_of(value) for value in record.model.graph.outputs[: len(record.outputs)]]
     model = extract(record.model, results, kept=record.inputs)
-    model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+    model.graph.inputs[:] = [x for x in model.graph.inputs if not x.is_initializer() or x.name in variables]
     for value, name in zip(model.graph.outputs, record.outputs, strict=True):
         value.name = name
     Signature.read(step).restore(model)
-    if not merge:
+    model.graph.inputs[:] = dict.fromkeys(model.graph.inputs)
+    if not (merge or variables):
         take_adapters_as_inputs(model.graph)
     stated = [value.shape for value in model.graph.outputs]
     rewrite_in_place(model, for_users_net(choose_backend("standard", engine)), RewriteOptions(opset=opset))

@@ -2,6 +2,8 @@
 
 FORMAT_KEY = "onnx_poolgrad.format"
 FORMAT_VERSION = 2
+SCALARS_KEY = "onnx_poolgrad.scalars"
+"""In a state file, the recipe's settings and counters."""
 
 CLASS_NAMES_KEY = "class_names"
 

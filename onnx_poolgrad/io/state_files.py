@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from onnx_poolgrad.errors import FileError
 from onnx_poolgrad.graph.known_values import Array
-from onnx_poolgrad.io import files, safe_writing
+from onnx_poolgrad.io import bundle_files, files, safe_writing
 from onnx_poolgrad.io.arrays import LazyArrays
 
 
@@ -21,6 +21,9 @@ def write_state(path: files.AnyPath, arrays: dict[str, Array], metadata: dict[st
     target = safe_writing.check_writable(path)
     if safe_writing.is_stream(target):
         raise FileError(f"cannot write {path}: a state needs a regular file, not a pipe or a device")
+    if target.name == bundle_files.STATE_FILE and (manifest := bundle_files.read_manifest(target.parent)):
+        bundle_files.write_bundle_state(target, manifest, arrays, metadata)
+        return
     with safe_writing.write_errors(target), safe_writing.temporary_beside(target) as temporary:
         try:
             # The library replaces the file that it is given, so permissions come from an empty one.

@@ -79,7 +79,7 @@ def open_session(
         # Otherwise onnxruntime warns once for each weight that is an input with a default.
         options.log_severity_level = _ERRORS_ONLY
     if is_spent := may_empty and len(model.graph) > _MANY_NODES:
-        _shorten(model)
+        shorten(model)
     with session_source(model) as source:
         if is_spent:
             model.graph = ir.Graph([], [], nodes=[])
@@ -100,7 +100,7 @@ def open_session(
                 libc.malloc_trim(0)  # glibc would keep what loading took, and the arena cannot use that.
 
 
-def _shorten(model: ir.Model) -> None:
+def shorten(model: ir.Model) -> None:
     """onnxruntime keeps several copies of each name and note."""
     model.metadata_props.clear()
     values = (y for node in model.graph for y in node.outputs if y.name and not y.is_graph_output())

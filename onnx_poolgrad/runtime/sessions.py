@@ -59,34 +59,12 @@ class Session:
         part = self._strings.take_from(part, fed)
         self._most_copied = _MOST_COPIED if self._placement.backend.has_kernels else -1
         self._copies: dict[str, tuple[Array, OrtValue]] = {}
-        self._settle_inputs(part.graph, set(fed))
-        self._runner_for = open_runners(part, self._placement, set(kept))
-
-    def _settle_inputs(self, graph: ir.Graph, fed: set[str]) -> None:
-        self._defaults = {
-            name: np.array(value.const_value.numpy())
-            for value in graph.inputs
-            if is_optional(name := name_of(value)) and name not in fed and value.const_value is not None
-        }
-        for name in self._defaults:
-            graph.initializers.pop(name).const_value = None
-        mapped = {
-            value: tensor
-            for name, value in graph.initializers.items()
-            if name not in fed
-            and isinstance(tensor := value.const_value, MappedTensor)
-            and _can_be_fed(value)
-        }
+        self._defaults, mapped = settle_inputs(part.graph, set(fed))
         self._files = {tensor.file for tensor in mapped.values()}
         self._frozen = {name_of(value): self._placement.frozen(tensor) for value, tensor in mapped.items()}
-        inputs = [value for value in graph.inputs if not value.is_initializer() or value.name in fed]
-        for value, tensor in mapped.items():
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-        graph.inputs[:] = [*inputs, *mapped]
-        for value in graph.inputs:
-            graph.initializers.pop(name_of(value), None)
-        self.reads_state = any(value.name in fed for value in inputs)
-        self._inputs = set(map(name_of, inputs))
+        self._inputs = {name_of(value) for value in part.graph.inputs if value not in mapped}
+        self.reads_state = not self._inputs.isdisjoint(fed)
+        self._runner_for = open_runners(part, self._placement, set(kept))
 
     @classmethod
     def of_forward(
@@ -98,20 +76,9 @@ class Session:
         given: Sequence[str] = (),
         is_exact: bool = False,
     ) -> Session:
-        """A session on the part of a recorded net that computes `outputs` from the `given` inner values.
-
-        If it `is_exact`, our kernels take the 4-bit layers. onnxruntime's may round their inputs to 8 bits.
-        """
-        part = extract(forward, outputs, given)
-        compute_as_in_training(part)
-        # Any other back end compiles it when it opens a session.
-        if not isinstance(placement, Placement) or placement.backend.has_kernels:
-            with quietly(), without_collection():  # Export gave the warnings.
-                if is_exact and any(node.op_type in ("MatMulBnb4", "MatMulNBits") for node in part.graph):
-                    infer_model(part)
-                    expand_fused_nodes(part, set())
-                Compilation(part, CUSTOM).run([*CUSTOM.reading, passes.recognise_layers, *CUSTOM.passes])
-        return cls(part, fed, placement)
+        """A session on `forward_part`. Any other back end than ours compiles it when it opens a session."""
+        has_kernels = not isinstance(placement, Placement) or placement.backend.has_kernels
+        return cls(forward_part(forward, outputs, given, is_exact, has_kernels), fed, placement)
 
     def run(self, state: Buffers, data: _Data, passing: Buffers | None = None) -> Buffers:
         """The outputs by name. The session holds on to none of them, nor to the `passing` inputs."""
@@ -169,6 +136,51 @@ class ScalarSession(Session):
     def __call__(self, data: _Data) -> dict[str, Array]:
         self.advance(self._bound, data, {})
         return {name: array.copy() for name, array in self._results.items()}
+
+
+def forward_part(
+    forward: ir.Model,
+    outputs: Sequence[str],
+    given: Sequence[str] = (),
+    is_exact: bool = False,
+    has_kernels: bool = True,
+) -> ir.Model:
+    """The part of a recorded net that computes `outputs` from the `given` inner values.
+
+    If it `is_exact`, our kernels take the 4-bit layers. onnxruntime's may round their inputs to 8 bits.
+    """
+    part = extract(forward, outputs, given)
+    compute_as_in_training(part)
+    if has_kernels:
+        with quietly(), without_collection():  # Export gave the warnings.
+            if is_exact and any(node.op_type in ("MatMulBnb4", "MatMulNBits") for node in part.graph):
+                infer_model(part)
+                expand_fused_nodes(part, set())
+            Compilation(part, CUSTOM).run([*CUSTOM.reading, passes.recognise_layers, *CUSTOM.passes])
+    return part
+
+
+def settle_inputs(graph: ir.Graph, fed: set[str]) -> tuple[dict[str, Array], dict[ir.Value, MappedTensor]]:
+    """Leaves no input with a default. Returns the defaults of optional data, and the weights to be fed."""
+    defaults = {
+        name: np.array(value.const_value.numpy())
+        for value in graph.inputs
+        if is_optional(name := name_of(value)) and name not in fed and value.const_value is not None
+    }
+    for name in defaults:
+        graph.initializers.pop(name).const_value = None
+    mapped = {
+        value: tensor
+        for name, value in graph.initializers.items()
+        if name not in fed and isinstance(tensor := value.const_value, MappedTensor) and _can_be_fed(value)
+    }
+    inputs = [value for value in graph.inputs if not value.is_initializer() or value.name in fed]
+    for value, tensor in mapped.items():
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+    graph.inputs[:] = [*inputs, *mapped]
+    for value in graph.inputs:
+        graph.initializers.pop(name_of(value), None)
+    return defaults, mapped
 
 
 def number_in(buffer: OrtValue) -> float:

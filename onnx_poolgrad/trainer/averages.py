@@ -12,19 +12,15 @@ from onnx_poolgrad.format.recipe import EMA_RATE
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.names import settle_names
-from onnx_poolgrad.runtime.library import find_library
-from onnx_poolgrad.runtime.placement import Placement
-from onnx_poolgrad.runtime.sessions import Session
 from onnx_poolgrad.trainer.state_values import Kind
 
 _OPSET, _IR_VERSION = 17, 8
 
 
-def averaging_session(weights: Mapping[str, str], kinds: Mapping[str, Kind], placement: Placement) -> Session:
+def averaging_graph(weights: Mapping[str, str], kinds: Mapping[str, Kind], has_kernel: bool) -> ir.Model:
     """`weights` names the tensor that each average follows."""
     b, rate = Builder(_OPSET, "average"), _input(EMA_RATE, (ir.DataType.FLOAT, ()))
     pairs = [[_input(name, kinds[name]) for name in pair] for pair in weights.items()]
-    has_kernel = placement.backend.has_kernels and find_library()
     if has_kernel and all(average.dtype == ir.DataType.FLOAT for average, _ in pairs):
         # A step of SGD by the gradient -weight, with a weight decay of 1, takes one pass over the memory.
         rest = [b.absent(rate), rate, b.constant(0.0), b.constant(1.0)]
@@ -38,8 +34,7 @@ def averaging_session(weights: Mapping[str, str], kinds: Mapping[str, Kind], pla
     inputs, opsets = [rate, *(x for pair in pairs for x in pair)], {node.domain: 1 for node in b.nodes}
     graph = ir.Graph(inputs, results, nodes=b.nodes, name="averages", opset_imports=opsets | {"": _OPSET})
     settle_names(graph)
-    kept = [name + NEXT_SUFFIX for name in weights]
-    return Session(ir.Model(graph, ir_version=_IR_VERSION), (), placement, kept)
+    return ir.Model(graph, ir_version=_IR_VERSION)
 
 
 def _input(name: str, kind: Kind) -> ir.Value:

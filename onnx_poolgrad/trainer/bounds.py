@@ -42,12 +42,11 @@ class Bounds(NamedTuple):
         if isinstance(optimizer, Sgd):
             velocity = optimizer.momentum * self.moments + norm + optimizer.weight_decay * self.weights
             return Bounds(self.weights + rate * velocity, velocity)
-        if not isinstance(optimizer, AdamW) or optimizer.eps * (1 - optimizer.betas[1]) < 1 / LIMIT:
+        if not isinstance(optimizer, AdamW) or not least_divisor(optimizer):
             return Bounds(math.inf, math.inf)
         # Each moment, and each bias correction, is a weighted mean of its old value and one of these.
         moments = max(self.moments, norm * norm, 1)
-        least_divisor = min(optimizer.eps, 1) * (1 - optimizer.betas[0]) * math.sqrt(1 - optimizer.betas[1])
-        change = max(rate, 1) * moments / least_divisor
+        change = max(rate, 1) * moments / least_divisor(optimizer)
         return Bounds(self.weights * max(1, abs(1 - rate * optimizer.weight_decay)) + change, moments)
 
     def are_finite(self, dtype: ir.DataType | None) -> bool:
@@ -58,3 +57,9 @@ class Bounds(NamedTuple):
 
     def are_within(self, weight_limit: float) -> bool:
         return self.weights < min(weight_limit, LIMIT) and self.moments < LIMIT
+
+
+def least_divisor(optimizer: AdamW) -> float:
+    """Of the first moment in an update. 0 if it is too small to prove anything."""
+    first, second = (1 - beta for beta in optimizer.betas)
+    return 0 if optimizer.eps * second < 1 / LIMIT else min(optimizer.eps, 1) * first * math.sqrt(second)

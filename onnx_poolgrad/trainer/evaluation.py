@@ -66,7 +66,7 @@ class Evaluator:
         if objective.class_loss is not None:
             logits, labels = required_inputs(objective.class_loss, 2)
             if placement.backend.has_kernels and has_many_classes(logits) and not objective.pairs:
-                self._hits = logits = _add_hits(objective.model, logits, labels)
+                self._hits = logits = add_hits(objective.model, logits, labels)
             scores, counts = [*scores, logits], [*counts, labels]
             if objective.pairs and (product := logits.producer()):
                 self._sides = list(map(name_of, sides := required_inputs(product, 2)))
@@ -213,7 +213,7 @@ class Evaluator:
         return float(to_array(self._finish.run(state, batch)[self._objective.loss]).item())
 
 
-def _add_hits(model: ir.Model, logits: ir.Value, labels: ir.Value) -> ir.Value:
+def add_hits(model: ir.Model, logits: ir.Value, labels: ir.Value) -> ir.Value:
     """In place of a language model's logits, which then need never exist whole."""
     b = Builder(model.opset_imports[""], "accuracy")
     hits = b.op("Hits", logits, labels, domain=DOMAIN)

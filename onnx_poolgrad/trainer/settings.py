@@ -13,11 +13,10 @@ from onnx_poolgrad.arguments import checked_count, checked_number
 from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.errors import FileError, UsageError, warn
 from onnx_poolgrad.format import recipe as names
+from onnx_poolgrad.format.keys import SCALARS_KEY as SCALARS_KEY
 from onnx_poolgrad.format.metadata import json_entry
 from onnx_poolgrad.format.migrations import scalars_of_format_1
 from onnx_poolgrad.format.recipe import Schedule
-
-SCALARS_KEY = "onnx_poolgrad.scalars"
 
 RateFunction = Callable[[int], float]
 
@@ -87,15 +86,20 @@ def rate_settings(scalars: Arrays, rate: float | None, function: RateFunction | 
         return {names.LEARNING_RATE: rate, names.SCHEDULE: Schedule.CONSTANT, names.WARMUP: 0}
     if not is_update_due(scalars):
         return {}
-    updates, end = int(scalars[names.UPDATES]), int(scalars[names.TOTAL_UPDATES] or scalars[names.HORIZON])
     if function is not None:
+        updates = int(scalars[names.UPDATES])
         rate = checked_number(f"the schedule's rate for {updates}", function(updates))
         return {names.LEARNING_RATE: rate, names.SCHEDULE: Schedule.CONSTANT}
+    warn_if_ended(scalars)
+    return {}
+
+
+def warn_if_ended(scalars: Arrays) -> None:
+    updates, end = int(scalars[names.UPDATES]), int(scalars[names.TOTAL_UPDATES] or scalars[names.HORIZON])
     if 0 < end <= updates and _decays(scalars):
         warn(
             f"the {_schedule_name(scalars)} schedule has ended after {end} updates, so the learning rate is 0"
         )
-    return {}
 
 
 def with_horizon(scalars: Arrays, batches: int) -> Arrays:

@@ -21,10 +21,11 @@ from onnx_poolgrad.format.recipe import ACCUMULATED_SHARE, EMA_RATE, STEPS
 from onnx_poolgrad.format.roles import MASTER_SUFFIX, STATE_PREFIX, Roles, accumulator_name, average_name
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
+from onnx_poolgrad.runtime.library import find_library
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.sessions import Buffers, Session
-from onnx_poolgrad.trainer.averages import averaging_session
+from onnx_poolgrad.trainer.averages import averaging_graph
 from onnx_poolgrad.trainer.bounds import Bounds
 from onnx_poolgrad.trainer.signals import uninterrupted
 from onnx_poolgrad.trainer.state_values import Kind, check_range, fitted, rounds_to
@@ -85,9 +86,13 @@ class State:
                 buffers[name] = self._placement.put(self.array(average).astype(dtype.numpy()))
         return buffers
 
+    def averaging_graph(self, has_kernel: bool) -> ir.Model:
+        return averaging_graph(self._followed, self._kinds, has_kernel)
+
     @functools.cached_property
     def _averaging(self) -> Session:
-        return averaging_session(self._followed, self._kinds, self._placement)
+        graph = self.averaging_graph(self._placement.backend.has_kernels and bool(find_library()))
+        return Session(graph, (), self._placement, [name + NEXT_SUFFIX for name in self._followed])
 
     def _take_over(self, graph: ir.Graph, names: Collection[str]) -> None:
         for name in names:

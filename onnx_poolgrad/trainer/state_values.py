@@ -43,13 +43,20 @@ def fitted(name: str, given: npt.ArrayLike, kind: Kind, is_saved: bool) -> Array
     return array
 
 
-def check_range(name: str, array: Array, is_variance: bool) -> None:
-    is_correction = name.startswith(STATE_PREFIX + "bias_correction")
+def range_of(name: str, is_variance: bool) -> tuple[float | None, float | None]:
+    """The least and the most that a tensor of the state may hold."""
+    if name.startswith(STATE_PREFIX + "bias_correction"):
+        return 0, _MOST_CORRECTION
     is_square = is_variance or (name.startswith(STATE_PREFIX) and name.endswith("/exp_avg_sq"))
-    if is_square and (array < 0).any():
-        raise DataError(f"{name!r} holds {array.min()}, but a mean of squares is never negative")
-    if is_correction and ((array < 0) | (array > _MOST_CORRECTION)).any():
+    return 0 if is_square else None, None
+
+
+def check_range(name: str, array: Array, is_variance: bool) -> None:
+    low, high = range_of(name, is_variance)
+    if high is not None and ((array < 0) | (array > high)).any():
         raise DataError(f"{name!r} is {array}, expected 1 - beta**updates, from 0 to 1")
+    if low is not None and (array < low).any():
+        raise DataError(f"{name!r} holds {array.min()}, but a mean of squares is never negative")
 
 
 def variances_of(forward: ir.Model) -> set[str]:

@@ -41,6 +41,7 @@ from onnx_poolgrad.io.state_files import StateFile, write_state
 from onnx_poolgrad.operators.dropout import PRIME
 from onnx_poolgrad.runtime.placement import HOST, Placement, Provider
 from onnx_poolgrad.trainer import settings as recipe
+from onnx_poolgrad.trainer.bundling import write_bundle
 from onnx_poolgrad.trainer.class_counts import count_classes
 from onnx_poolgrad.trainer.early_stopping import EarlyStopping, carry_patience, naming_held_out
 from onnx_poolgrad.trainer.evaluation import Evaluator, Scores, Watch
@@ -266,11 +267,17 @@ class Trainer:
     def save_state(self, path: str | os.PathLike[str]) -> None:
         """Writes `state()` and the counters as a safetensors file. Under MPI, only rank 0 does."""
         if self._ranks.rank == 0:
-            metadata = self._counters()
-            self._compatibility.write(metadata)
-            carry_split(self.metadata, metadata)
-            carry_patience(self.metadata, metadata)
-            write_state(path, {name: self._state.array(name) for name in self._state.saved_names()}, metadata)
+            arrays = {name: self._state.array(name) for name in self._state.saved_names()}
+            write_state(path, arrays, self._state_notes())
+
+    @locked
+    def save_bundle(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes a folder that the C trainer opens. Only `overwrite` replaces a bundle that has trained."""
+        if self._ranks.rank == 0:
+            recipe.warn_if_ended(self._state.scalars)
+            write_bundle(
+                path, self._current_model(), self._state, self._layout, self._state_notes(), overwrite
+            )
 
     @locked
     def predict(self, data: Source, batch_size: int | None = None) -> dict[str, Any]:
@@ -383,6 +390,12 @@ class Trainer:
         self._state.position.write(
             metadata := {recipe.SCALARS_KEY: recipe.describe_scalars(self._state.scalars)}
         )
+        return metadata
+
+    def _state_notes(self) -> dict[str, str]:
+        self._compatibility.write(metadata := self._counters())
+        carry_split(self.metadata, metadata)
+        carry_patience(self.metadata, metadata)
         return metadata
 
     def _check_ranks_agree(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -41,8 +41,7 @@ class Updater:
     def __init__(self, step: ir.Model, stages: Stages, state: State, placement: Placement) -> None:
         self._stages, self._state, self._placement = stages, state, placement
         self.optimizer = stored_optimizer(step)
-        types = {step.graph.initializers[name].dtype for name in stages.gradients}
-        self._weight_limit = _LARGEST_FLOAT16 if ir.DataType.FLOAT16 in types else math.inf
+        self._weight_limit = weight_limit(step, stages.gradients)
         self._sessions: dict[tuple[str, str], Session] = {}
 
     def norm(self, gradients: Gradients) -> float:
@@ -87,6 +86,11 @@ class Updater:
             kept = [name + NEXT_SUFFIX for name in fed]
             self._sessions[key] = Session(stage(source), fed, self._placement, kept)
         return self._sessions[key]
+
+
+def weight_limit(step: ir.Model, trained: Iterable[str]) -> float:
+    types = {step.graph.initializers[name].dtype for name in trained}
+    return _LARGEST_FLOAT16 if ir.DataType.FLOAT16 in types else math.inf
 
 
 def largest(sizes: dict[str, float]) -> str:
