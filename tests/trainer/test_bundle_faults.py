@@ -1,7 +1,6 @@
 """What goes wrong in an app gives an error with its cause, and changes nothing."""
 
 import ctypes
-import os
 import shutil
 import subprocess
 import sys
@@ -214,11 +213,11 @@ def test_the_command_keeps_what_an_app_has_trained(app, made, capsys):
         assert c.steps() == 1
     (app / "notes.txt").touch()
     assert main([*command, "--overwrite"]) == main([*command[:-1], str(made), "--overwrite"]) == 2
-    assert os.listdir(app.parent) == ["app"]
+    assert list(app.parent.iterdir()) == [app]
 
 
 def test_a_bundle_that_cannot_be_made_leaves_nothing(tmp_path):
     for options, cause in (({"seed_input": True}, "seed-input"), ({"class_weights": "balanced"}, "counted")):
         with pytest.raises(pg.PoolGradError, match=cause):
             pg.Trainer(step_of(dense(), **options)).save_bundle(tmp_path / "app")
-    assert not os.listdir(tmp_path)
+    assert not files_of(tmp_path)

@@ -15,6 +15,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.names import settle_names
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, required_inputs, tensor_of
 from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.tidying import remove_unused
 from onnx_poolgrad.inference.forward_record import forward_with_weights
 from onnx_poolgrad.io.bundle_files import STATE_FILE, Entry
 from onnx_poolgrad.operators.guards import checked
@@ -56,29 +57,37 @@ def following_model(step: ir.Model, state: Sequence[Entry], header: Entry, start
     model = inference_model(step, merge=False, variables=roles.fed)
     graph, b = model.graph, Builder(model.opset_imports[""], "state")
     overridable = Signature.read(step).defaults
+    tensors: dict[ir.Value, ir.ExternalTensor] = {}  # Attached last, or the builder would read them.
 
     def external(name: str, dtype: ir.DataType, dims: Sequence[int], first: int, end: int) -> ir.Value:
-        tensor = ir.ExternalTensor(STATE_FILE, first, end - first, dtype, shape=ir.Shape(dims), name=name)
-        return ir.val(name, dtype, list(dims), const_value=tensor)
+        value = ir.val(name, dtype, list(dims))
+        tensors[value] = ir.ExternalTensor(
+            STATE_FILE, first, end - first, dtype, shape=ir.Shape(dims), name=name
+        )
+        return value
 
     weights = []
     for name in filter(graph.initializers.__contains__, roles.fed):
         entry, old = kinds.get(average_name(name), kinds[name]), graph.initializers.pop(name)
         span = (start + offset for offset in header[entry["name"]]["data_offsets"])
-        graph.register_initializer(new := external(name, ir.DataType(entry["type"]), entry["dims"], *span))
+        new = external(name, ir.DataType(entry["type"]), entry["dims"], *span)
         kept = [new] if name in overridable and new.dtype == old.dtype else []
         graph.inputs[:] = [y for x in graph.inputs for y in (kept if x is old else [x])]
         weights.append((old, b.cast(new, dtype_of(old))))
     # Another layout would give the model wrong weights. The header's length, which comes first, tells.
     if floats := [pair for pair in weights if dtype_of(pair[0]).is_floating_point()]:
         old, new = min(floats, key=lambda pair: tensor_of(pair[0]).size)
-        graph.register_initializer(length := external("state/header_length", ir.DataType.INT64, [1], 0, 8))
+        length = external("state/header_length", ir.DataType.INT64, [1], 0, 8)
         guarded = checked(b, b.widened(new), [b.Abs(b.Sub(length, start - 8))], _REPLACED)
         weights = [x for x in weights if x[0] is not old]
         weights.append((old, b.cast_like(b.reshape(guarded, tensor_of(old).shape.numpy()), new)))
+    for value, tensor in tensors.items():
+        value.const_value = tensor
+        graph.register_initializer(value)
     for old, new in weights:
         old.replace_all_uses_with(new)
     graph.insert_before(graph[0], b.nodes)
+    remove_unused(graph)
     settle_names(graph)
     return model
 
