@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-typedef struct OrtApiBase OrtApiBase;
+struct OrtApiBase; /* of onnxruntime_c_api.h, which need not be included */
 typedef struct PoolGradTrainer PoolGradTrainer;
 
 /* The usual values of ONNX's TensorProto.DataType. */
@@ -33,7 +33,8 @@ typedef struct PoolGradTensor {
 } PoolGradTensor;
 
 /* `runtime` is what OrtGetApiBase() returns. 0 threads means one for each core. Returns NULL on failure. */
-POOLGRAD_API PoolGradTrainer* poolgrad_open(const OrtApiBase* runtime, const char* bundle, int threads);
+POOLGRAD_API PoolGradTrainer* poolgrad_open(const struct OrtApiBase* runtime, const char* bundle,
+                                            int threads);
 
 /* Does not save. No other call on this trainer may be under way, or follow. Takes NULL too. */
 POOLGRAD_API void poolgrad_close(PoolGradTrainer* trainer);

@@ -31,6 +31,7 @@ struct PoolGradTrainer {
     }
     for (const Json& name : bundle.facts["weights"].items()) {
       const Tensor& tensor = bundle.tensor("state:" + name.string());
+      if (!tensor.data) fail("the state lacks the weight ", quoted_name(name.string()));
       weights.push_back({name.string().c_str(), tensor.type, tensor.dims.data(), tensor.dims.size(), nullptr,
                          tensor.bytes});
     }

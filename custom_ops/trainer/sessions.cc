@@ -144,6 +144,9 @@ void Sessions::describe(Tensor& result) const {
 
 void Sessions::run(const Graph& graph) {
   open(graph);
+  for (const Graph::Output& output : graph.outputs) {
+    if (!output.is_in_place) *output.tensor = {};
+  }
   std::vector<const char*> names;
   std::vector<OrtValue*> values;
   for (const Named& input : graph.inputs) {
@@ -151,7 +154,6 @@ void Sessions::run(const Graph& graph) {
     values.push_back(value_of(*input.tensor));
   }
   for (const Graph::Output& output : graph.outputs) {
-    if (!output.is_in_place) *output.tensor = {};
     names.push_back(output.name.c_str());
     values.push_back(output.is_in_place ? value_of(*output.tensor) : nullptr);
   }

@@ -15,6 +15,17 @@ import onnx_poolgrad as pg
 ROOT = Path(__file__).parents[2]
 SOURCES = Path(__file__).with_name("native")
 STRICT = ["-Wall", "-Wextra", "-Werror"]
+MAIN = """
+#include <dlfcn.h>
+int main(int count, char** arguments) {
+  static float images[8 * 16 * 16];
+  const int64_t labels[] = {0, 1, 2, 3, 0, 1, 2, 3};
+  const OrtApiBase* (*base)(void);
+  *(void**)&base = dlsym(dlopen(arguments[count - 1], RTLD_NOW), "OrtGetApiBase");
+  for (int i = 0; i < 8 * 16 * 16; ++i) images[i] = i % 7;
+  return learn(base(), images, labels);
+}
+"""
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the programs use dlopen and cc")
 
@@ -36,11 +47,6 @@ def release():
     return next(prefix.glob("include/**/onnxruntime_c_api.h")).parent, prefix / "lib/libonnxruntime.so"
 
 
-def snippet(language):
-    (code,) = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/c-api.md").read_text(), re.M | re.S)
-    return code
-
-
 def compile_c(include, *arguments):
     subprocess.run([os.environ.get("CC", "cc"), "-std=c99", *STRICT, f"-I{include}", *arguments], check=True)
 
@@ -52,30 +58,21 @@ def test_a_c_program_gets_the_right_gradient(runtime, tmp_path):
     assert printed.startswith("the gradient is right")
 
 
-def test_the_manuals_c_compiles(runtime, tmp_path):
-    (tmp_path / "snippet.c").write_text(snippet("c"))
-    compile_c(runtime[0], "-c", tmp_path / "snippet.c", "-o", tmp_path / "snippet.o")
-    assert (tmp_path / "snippet.o").stat().st_size > 0
-
-
-@pytest.mark.slow
-def test_the_manuals_cpp_trains_a_model(tmp_path):
-    include, library = release()
+def test_the_manuals_c_trains_a_model(runtime, tmp_path):
+    include, library = runtime
     forward = ROOT / "models/ort-training/lenet_avg/forward.onnx"
-    step = pg.export_training_graph(forward, loss="cross-entropy", optimizer="adamw", learning_rate=0.003)
-    recipe = {"accumulate": 2, "max_grad_norm": 0.1, "schedule": "cosine", "total_updates": 15}
-    pg.Trainer(step, **recipe).save(tmp_path / "step.onnx")
-    (tmp_path / "manual.h").write_text(snippet("cpp"))
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", *STRICT, "-isystem", include, f"-I{tmp_path}"]
-    linking = [library, f"-Wl,-rpath,{library.parent}", "-Wl,--allow-shlib-undefined"]
-    subprocess.run([*compiler, SOURCES / "train.cc", "-o", tmp_path / "train", *linking], check=True)
-    printed = subprocess.check_output([tmp_path / "train", pg.get_library_path(), tmp_path / "step.onnx"])
+    trainer = pg.Trainer(pg.export_training_graph(forward, optimizer="sgd", learning_rate=0.1))
+    trainer.save_bundle(tmp_path / "app")
+    (code,) = re.findall(r"^```c\n(.*?)^```", (ROOT / "docs/c-api.md").read_text(), re.M | re.S)
+    (tmp_path / "learn.c").write_text(f"#include <onnxruntime_c_api.h>\n{code}{MAIN}")
+    ours = Path(pg.get_library_path())
+    linking = [f"-I{ROOT}/custom_ops/include", ours, f"-Wl,-rpath,{ours.parent}", "-ldl"]
+    compile_c(include, tmp_path / "learn.c", "-o", tmp_path / "learn", *linking)
+    subprocess.run([tmp_path / "learn", library], cwd=tmp_path, check=True)
 
-    trainer = pg.Trainer(tmp_path / "step.onnx")
-    batch = {
-        "input": np.arange(4 * 16 * 16, dtype=np.float32).reshape(4, 1, 16, 16) % 7,
-        "labels": np.arange(4),
-    }
-    expected = [trainer.step(batch) for _ in range(30)]
-    assert expected[-1] < expected[0] - 0.01
-    np.testing.assert_allclose([float(line) for line in printed.split()], expected, rtol=1e-4)
+    images = np.arange(8 * 16 * 16, dtype=np.float32).reshape(8, 1, 16, 16) % 7
+    trainer.step({"input": images, "labels": np.arange(8) % 4})
+    expected = trainer.state()
+    trainer.load_state(tmp_path / "app/state.safetensors")
+    for name, weight in trainer.state().items():
+        np.testing.assert_allclose(weight, expected[name], atol=1e-6)

@@ -79,9 +79,9 @@ def test_a_run_that_goes_through_c_is_an_unbroken_one(case, tmp_path):
     assert contents(app / "state.safetensors") == contents(tmp_path / "unbroken.safetensors")
 
     feeds = {name: x for name, x in data[0].items() if name not in ("labels", "target")}
-    # onnxruntime leaves out the rounding of an average to its half weight.
-    rounding = 0.02 if case == "float16" else 0
     expected, scores = trainer.predict(feeds), trainer.evaluate(data[1])
+    # onnxruntime leaves out the rounding of an average to its half weight.
+    rounding = 2**-10 * np.abs(expected["output"]).max() if case == "float16" else 0
     with CTrainer(app) as c:
         assert c.steps() == 8
         np.testing.assert_allclose(*c.predict(feeds).values(), *expected.values(), atol=rounding)

@@ -1,0 +1,1 @@
+"""The C trainer beside Python's."""
