@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,10 @@ def mobilenet(folder: Path, _: Path) -> tuple[list[object], dict[str, np.ndarray
     torch.manual_seed(0)
     images, path = torch.randn(16, 3, 224, 224), folder / "forward.onnx"
     settings = {"training": torch.onnx.TrainingMode.TRAINING, "do_constant_folding": False, "dynamo": False}
-    torch.onnx.export(torchvision.models.mobilenet_v2(), (images,), path, input_names=["input"], **settings)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            torchvision.models.mobilenet_v2(), (images,), path, input_names=["input"], **settings
+        )
     return [path], {"input": images.numpy(), "labels": np.arange(len(images))}
 
 

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <utility>
 
+#include "host/own_shapes.h"
+
 namespace poolgrad {
 namespace {
 
@@ -41,6 +43,31 @@ std::string fresh_symbol() {
   static const int64_t process = std::chrono::system_clock::now().time_since_epoch().count();
   static std::atomic<int64_t> next{0};
   return "poolgrad_" + text(process) + "_" + text(next++);
+}
+
+InferredShape inferred_shape_of(const OrtApi& api, const OrtTensorTypeAndShapeInfo* info) {
+  const Shape sizes = shape_of(api, info);
+  std::vector<const char*> names(sizes.size());
+  check(api, api.GetSymbolicDimensions(info, names.data(), names.size()));
+  InferredShape shape;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    const bool is_named = names[axis] && *names[axis];
+    shape.push_back({max(sizes[axis], kUnknown), sizes[axis] >= 0 ? ""
+                                                 : is_named       ? names[axis]
+                                                                  : fresh_symbol()});
+  }
+  return shape;
+}
+
+// Negative if the node lacks the attribute.
+int64_t last_reads_of(const OrtApi& api, const OrtShapeInferContext* context) {
+  const OrtOpAttr* attribute = nullptr;
+  int64_t bits = -1;
+  size_t bytes = 0;
+  if (!failure(api, api.ShapeInferContext_GetAttribute(context, kLastReads, &attribute)) && attribute) {
+    check(api, api.ReadOpAttr(attribute, ORT_OP_ATTR_INT, &bits, sizeof bits, &bytes));
+  }
+  return bits;
 }
 
 void check_input_count(const Operator& op, size_t count) {
@@ -82,19 +109,18 @@ void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operat
   check_input_count(first, count);
   std::vector<ONNXTensorElementDataType> types(count);
   std::vector<std::string> symbols;  // of the sizes kUnknown - 1, kUnknown - 2, ...
+  std::vector<InferredShape> given;
   for (size_t i = 0; i < types.size(); ++i) {
     OrtTensorTypeAndShapeInfo* info = nullptr;  // owned by the context
     check(api, api.ShapeInferContext_GetInputTypeShape(context, i, &info));
     check(api, api.GetTensorElementType(info, &types[i]));
-    Shape& shape = shapes.emplace_back(shape_of(api, info));
-    std::vector<const char*> names(shape.size());
-    check(api, api.GetSymbolicDimensions(info, names.data(), names.size()));
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      if (shape[axis] >= 0) continue;
-      symbols.emplace_back(names[axis] && *names[axis] ? names[axis] : fresh_symbol());
-      shape[axis] = kUnknown - static_cast<int64_t>(symbols.size());
+    Shape& shape = shapes.emplace_back();
+    for (const auto& [number, symbol] : untagged(given.emplace_back(inferred_shape_of(api, info)))) {
+      if (number < 0) symbols.push_back(symbol);
+      shape.push_back(number < 0 ? kUnknown - static_cast<int64_t>(symbols.size()) : number);
     }
   }
+  const int64_t last_reads = last_reads_of(api, context);
 
   const auto [op, node_type] = definition_for(first.name, types);
   const Inputs inputs{node_type, shapes, Shapes(shapes.size())};
@@ -103,12 +129,17 @@ void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operat
   for (size_t i = 0; i < outputs.size(); ++i) {
     Shape& shape = outputs[i];
     if (shape.empty()) continue;  // it may be the copy of a shape of unknown rank
-    std::vector<std::string> owners(shape.size());
+    InferredShape found;
+    for (const int64_t size : shape) {
+      found.push_back({max(size, kUnknown), size >= 0          ? ""
+                                            : size == kUnknown ? fresh_symbol()
+                                                               : symbols.at(kUnknown - 1 - size)});
+    }
+    if (last_reads >= 0) found = own_shape(op, given, last_reads, i, found, fresh_symbol());
     std::vector<const char*> names(shape.size());
     for (size_t axis = 0; axis < shape.size(); ++axis) {
-      const int64_t size = std::exchange(shape[axis], max(shape[axis], kUnknown));
-      if (size < 0) owners[axis] = size == kUnknown ? fresh_symbol() : symbols.at(kUnknown - 1 - size);
-      names[axis] = owners[axis].c_str();
+      shape[axis] = found[axis].number;
+      names[axis] = found[axis].symbol.c_str();
     }
     OrtTensorTypeAndShapeInfo* info = nullptr;
     check(api, api.CreateTensorTypeAndShapeInfo(&info));

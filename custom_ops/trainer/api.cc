@@ -56,6 +56,11 @@ struct PoolGradTrainer {
     return *found;
   }
 
+  void infer(const Graph& graph) {
+    if (bundle.graphs.count("round")) sessions.run(bundle.graph("round"));
+    sessions.run(graph);
+  }
+
   std::mutex mutex;
   const Path folder;
   Environment environment;
@@ -163,7 +168,7 @@ int poolgrad_evaluate(PoolGradTrainer* trainer, float* loss, float* accuracy) {
     if (std::all_of(divisors.begin(), divisors.end(), [](double divisor) { return divisor == 0; })) {
       fail("the batch has no loss: none of its labels counts");
     }
-    own.sessions.run(graph);
+    own.infer(graph);
     if (loss) *loss = static_cast<float>(graph.outputs.at(0).tensor->get());
     if (accuracy)
       *accuracy = graph.outputs.size() > 1 ? static_cast<float>(graph.outputs[1].tensor->get()) : NAN;
@@ -176,7 +181,7 @@ int poolgrad_predict(PoolGradTrainer* trainer, const PoolGradTensor** outputs, s
   return running(trainer, [&](PoolGradTrainer& own) {
     const Graph& graph = own.bundle.graph("predict");
     check_batch(own.bundle, &graph);
-    own.sessions.run(graph);
+    own.infer(graph);
     list.clear();
     copies.clear();
     for (const Json& entry : own.bundle.facts["predictions"].items()) {

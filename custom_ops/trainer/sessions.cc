@@ -1,10 +1,15 @@
 #include "trainer/sessions.h"
 
 #include <algorithm>
+#include <climits>
 #include <cstdlib>
 #include <mutex>
 
 #include "host/exporting.h"
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 namespace poolgrad::trainer {
 namespace {
@@ -12,6 +17,7 @@ namespace {
 struct Users {
   std::mutex mutex;
   std::map<const OrtApi*, int> counts;
+  std::map<const OrtApi*, OrtCustomOpDomain*> domains;
 };
 
 // Never freed, as a trainer may be closed after the static destructors have run.
@@ -44,6 +50,29 @@ Owned<T> made(const OrtApi& api, void(ORT_API_CALL* release)(T*), Create create)
   return {handle, release};
 }
 
+// Reads a tensor of any type and does nothing. A bundle's graphs set the order of their nodes with it.
+OrtCustomOp visit_op() {
+  OrtCustomOp op{};
+  op.version = ORT_API_VERSION;
+  op.GetName = [](const OrtCustomOp*) { return "Visit"; };
+  op.GetExecutionProviderType = [](const OrtCustomOp*) { return "CPUExecutionProvider"; };
+  op.GetStartVersion = [](const OrtCustomOp*) { return 1; };
+  op.GetEndVersion = [](const OrtCustomOp*) { return INT_MAX; };
+  op.GetInputTypeCount = [](const OrtCustomOp*) -> size_t { return 1; };
+  op.GetOutputTypeCount = [](const OrtCustomOp*) -> size_t { return 0; };
+  op.GetInputType = [](const OrtCustomOp*, size_t) { return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED; };
+  op.GetInputCharacteristic = [](const OrtCustomOp*, size_t) { return INPUT_OUTPUT_REQUIRED; };
+  op.GetInputMemoryType = [](const OrtCustomOp*, size_t) { return OrtMemTypeDefault; };
+  op.CreateKernelV2 = [](const OrtCustomOp*, const OrtApi*, const OrtKernelInfo*,
+                         void** kernel) -> OrtStatus* {
+    *kernel = nullptr;
+    return nullptr;
+  };
+  op.KernelComputeV2 = [](void*, OrtKernelContext*) -> OrtStatus* { return nullptr; };
+  op.KernelDestroy = [](void*) {};
+  return op;
+}
+
 }  // namespace
 
 Environment::Environment(const OrtApiBase& runtime)
@@ -56,6 +85,13 @@ Environment::Environment(const OrtApiBase& runtime)
   memory = made(api, api.ReleaseMemoryInfo, [&](OrtMemoryInfo** out) {
     return api.CreateCpuMemoryInfo(OrtArenaAllocator, OrtMemTypeDefault, out);
   });
+  if (!users().domains.count(&api)) {
+    static const OrtCustomOp visit = visit_op();
+    check(api, api.CreateCustomOpDomain("onnx_poolgrad.trainer", &domain));
+    check(api, api.CustomOpDomain_Add(domain, &visit));
+    users().domains[&api] = domain;
+  }
+  domain = users().domains[&api];
   if (users().counts[&api] == 0) {
     // By default an arena gives out blocks of up to twice the size asked for.
     const char* key = "max_dead_bytes_per_chunk";
@@ -92,6 +128,7 @@ void Sessions::open(const Graph& graph) {
     check(api_, api_.AddSessionConfigEntry(options, key, value));
   };
   // These are the settings of onnx_poolgrad/runtime/runners.py, as far as the C API has them.
+  // The graphs themselves make up for the other two.
   const bool is_small = graph.file == "decide.onnx" || graph.file == "weigh.onnx";
   const int threads = is_small ? 1 : threads_;
   check(api_, api_.SetSessionLogSeverityLevel(options, ORT_LOGGING_LEVEL_FATAL));
@@ -102,6 +139,7 @@ void Sessions::open(const Graph& graph) {
   configure("session.use_env_allocators", "1");
   configure("optimization.disable_specified_optimizers", "FuseFp16InitializerToFp32NodeTransformer");
   check(api_, RegisterCustomOps(options, &environment_.base));
+  check(api_, api_.AddCustomOpDomain(options, environment_.domain));
 
   const Path path = folder_ / graph.file;
   OrtSession* session = nullptr;
@@ -110,6 +148,9 @@ void Sessions::open(const Graph& graph) {
     fail("onnxruntime ", environment_.base.GetVersionString(), " cannot load ", shown(path), ": ", *fault);
   }
   sessions_.emplace(&graph, Owned<OrtSession>(session, api_.ReleaseSession));
+#ifdef __GLIBC__
+  malloc_trim(0);  // glibc would keep what loading took, and the arena cannot use that.
+#endif
 }
 
 OrtValue* Sessions::value_of(Tensor& tensor) const {

@@ -17,6 +17,7 @@ class Environment {
   const OrtApi& api;
   Owned<OrtEnv> env;
   Owned<OrtMemoryInfo> memory;
+  OrtCustomOpDomain* domain = nullptr;
 };
 
 // Each opens when it is first needed.

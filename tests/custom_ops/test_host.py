@@ -2,10 +2,12 @@
 
 import gc
 import itertools
+import re
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -134,13 +136,15 @@ def test_the_kernel_wins_over_a_local_function_of_its_name(overload):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF tables")
-def test_exports_one_function_and_needs_only_system_libraries():
+def test_exports_only_its_interface_and_needs_only_system_libraries():
     def output(*command):
         return subprocess.run(
             [*command, get_library_path()], capture_output=True, text=True, check=True
         ).stdout
 
-    assert output("nm", "-D", "--defined-only").split()[2::3] == ["RegisterCustomOps"]
+    header = (Path(__file__).parents[2] / "custom_ops/include/onnx_poolgrad.h").read_text()
+    declared = {"RegisterCustomOps", *re.findall(r"(poolgrad_\w+)\(", header)}
+    assert set(output("nm", "-D", "--defined-only").split()[2::3]) == declared
     needed = [line.split()[1] for line in output("objdump", "-p").splitlines() if "NEEDED" in line]
     system = ("libc.", "libm.", "libstdc++.", "libgcc_s.", "libpthread.", "ld-linux")
     assert needed

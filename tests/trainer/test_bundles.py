@@ -80,15 +80,15 @@ def test_a_run_that_goes_through_c_is_an_unbroken_one(case, tmp_path):
 
     feeds = {name: x for name, x in data[0].items() if name not in ("labels", "target")}
     expected, scores = trainer.predict(feeds), trainer.evaluate(data[1])
-    # onnxruntime leaves out the rounding of an average to its half weight.
-    rounding = 2**-10 * np.abs(expected["output"]).max() if case == "float16" else 0
     with CTrainer(app) as c:
         assert c.steps() == 8
-        np.testing.assert_allclose(*c.predict(feeds).values(), *expected.values(), atol=rounding)
+        assert_same_bits(c.predict(feeds), expected)
         accuracy = np.nan if scores.accuracy is None else scores.accuracy
-        np.testing.assert_allclose(c.evaluate(data[1]), (scores.loss, accuracy), rtol=1e-3)
+        np.testing.assert_allclose(c.evaluate(data[1]), (scores.loss, accuracy), rtol=1e-6)
+    # onnxruntime leaves out the rounding of an average to its half weight.
+    rounding = 2**-10 * np.abs(expected["output"]).max() if case == "float16" else 1e-4
     merged = plain_outputs(trainer.inference_model().SerializeToString(), feeds)
-    np.testing.assert_allclose(plain_outputs(app / "model.onnx", feeds), merged, atol=rounding or 1e-4)
+    np.testing.assert_allclose(plain_outputs(app / "model.onnx", feeds), merged, atol=rounding)
     onnx.checker.check_model(app / "model.onnx")
 
     resumed = pg.Trainer(step, threads=1, **recipe)

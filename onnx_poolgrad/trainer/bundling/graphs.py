@@ -20,10 +20,12 @@ from onnx_poolgrad.io.models.tensors import Tensor, map_tensors
 from onnx_poolgrad.runtime.opening import shorten
 from onnx_poolgrad.runtime.overwriting import overwritable
 from onnx_poolgrad.runtime.sessions import settle_inputs
+from onnx_poolgrad.trainer.bundling.scheduling import schedule
 
 LOSS = "result:recipe/loss"
 
 _SMALLEST_EXTERNAL = 4096
+_WITH_ACTIVATIONS = ("step", "backward")
 
 
 class GraphWriter:
@@ -61,6 +63,8 @@ class GraphWriter:
             "copies": {own: results[port] for own, port in (moving | dict(copies or {})).items()},
         }
         shorten(part)
+        if name in _WITH_ACTIVATIONS:
+            schedule(graph)
         self.write(f"{name}.onnx", part)
 
     def freeze(self, tensor: Tensor) -> str:

@@ -31,7 +31,8 @@ def add_inference_graphs(writer: GraphWriter, step: ir.Model) -> Entry:
     """Returns the manifest's facts."""
     scored = Objective(step, writer.roles.fed)  # Its model gets more nodes.
     scores = [scored.loss, *map(name_of, _add_accuracy(scored))]
-    _add_shipped(writer, "evaluate", forward_part(scored.model, scores, is_exact=True), step)
+    shipped = _shipped_slots(writer, step)
+    writer.add("evaluate", forward_part(scored.model, scores, is_exact=True), shipped)
 
     record = forward_with_weights(step)
     infer_model(record.model)
@@ -41,9 +42,7 @@ def add_inference_graphs(writer: GraphWriter, step: ir.Model) -> Entry:
         if isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
     }
     if outputs:
-        _add_shipped(
-            writer, "predict", forward_part(record.model, list(dict.fromkeys(outputs.values()))), step
-        )
+        writer.add("predict", forward_part(record.model, list(dict.fromkeys(outputs.values()))), shipped)
     slots = {
         name: LOSS if inner == writer.roles.loss else f"result:{inner}" for name, inner in outputs.items()
     }
@@ -92,20 +91,23 @@ def following_model(step: ir.Model, state: Sequence[Entry], header: Entry, start
     return model
 
 
-def _add_shipped(writer: GraphWriter, name: str, part: ir.Model, step: ir.Model) -> None:
-    """Any averages take the places of their weights."""
-    graph, b, slots = part.graph, Builder(part.opset_imports[""], "average"), {}
-    for value in graph.inputs:
-        if (average := step.graph.initializers.get(average_name(name_of(value)))) is not None:
-            slots[name_of(value)] = f"state:{average.name}"
-            if (dtype := dtype_of(value)) != average.dtype:
-                readers, narrow = list(value.uses()), ir.node("Cast", [value], {"to": int(dtype)})
-                narrow.outputs[0].name, value.type = f"{average.name}/narrow", average.type
-                b.nodes.append(narrow)
-                for reader, index in readers:
-                    reader.replace_input_with(index, narrow.outputs[0])
-    graph.insert_before(graph[0], b.nodes)
-    writer.add(name, part, slots)
+def _shipped_slots(writer: GraphWriter, step: ir.Model) -> dict[str, str]:
+    """Any averages take the places of their weights. A graph rounds those of half weights first."""
+    stored, slots, casts = step.graph.initializers, {}, []
+    for name in writer.roles.trained if writer.roles.averages else ():
+        average, dtype = stored[average_name(name)], dtype_of(stored[name])
+        slots[name] = f"state:{average.name}"
+        if dtype != average.dtype:
+            wide, narrow = ir.val(average.name, average.dtype), ir.val(f"{average.name}/narrow", dtype)
+            casts.append(ir.node("Cast", [wide], {"to": int(dtype)}, outputs=[narrow]))
+            slots[name] = f"result:{narrow.name}"
+    if casts:
+        inputs, outputs = [required_inputs(x, 1)[0] for x in casts], [x.outputs[0] for x in casts]
+        graph = ir.Graph(
+            inputs, outputs, nodes=casts, opset_imports={"": step.opset_imports[""]}, name="round"
+        )
+        writer.add("round", ir.Model(graph, ir_version=step.ir_version))
+    return slots
 
 
 def _add_accuracy(objective: Objective) -> list[ir.Value]:
