@@ -13,6 +13,9 @@ Its folder between-updates has a float16 net with class weights, and a recipe th
     stopped.onnx             after 11 steps of four epochs on data.npz; stopped.safetensors is its state
     finished.npz             the last three epochs' losses, and the weights, as that release went on to them
 
+format-2/bundle/app is a bundle of format 1, from between two updates of a net with LoRA, dropout and averages.
+finished.npz beside it has a batch, the losses of five more steps on it, and then the prediction.
+
 format-1/constant-gradient.onnx is export --optimizer adamw --target extensions of the loss mean(x w) + s.
 
 format-1/native-layers has the kinds of file that came with the operators for layers:
@@ -24,11 +27,14 @@ format-1/native-layers has the kinds of file that came with the operators for la
     tokens.onnx              export --loss next-token of tokens-forward.onnx, which has attention and a GRU
 """
 
+import shutil
+
 import numpy as np
 import onnx
 import pytest
 
 import onnx_poolgrad as pg
+from tests.support.c_trainer import CTrainer
 from tests.support.corpus import ROOT, Case
 from tests.support.gradients import assert_gradients_match
 from tests.support.recipe import BareLoop
@@ -133,6 +139,17 @@ def test_adapters_resume_from_their_state_file():
     resumed, unbroken = (pg.Trainer(LAYERS / "lora.onnx", learning_rate=0.01) for _ in range(2))
     resumed.load_state(LAYERS / "adapters.safetensors")
     assert_goes_on_alike(resumed, unbroken, steps_taken=3)
+
+
+def test_a_bundle_goes_on_as_its_release_did(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/format-2/bundle", tmp_path / "bundle")
+    batch = dict(np.load(folder / "finished.npz"))
+    losses, prediction = batch.pop("losses"), batch.pop("y")
+    with CTrainer(folder / "app") as trainer:
+        np.testing.assert_allclose([trainer.step(batch) for _ in losses], losses, rtol=1e-4)
+        trainer.call("save")
+    shipped = run_model(onnx.load(folder / "app/model.onnx"), {"x": batch["x"]}, library=False)
+    np.testing.assert_allclose(shipped["y"], prediction, atol=1e-4)
 
 
 def test_a_step_over_tokens_agrees_with_a_new_export(with_or_without_library):
