@@ -13,7 +13,7 @@ Its folder between-updates has a float16 net with class weights, and a recipe th
     stopped.onnx             after 11 steps of four epochs on data.npz; stopped.safetensors is its state
     finished.npz             the last three epochs' losses, and the weights, as that release went on to them
 
-format-2/bundle/app is a bundle of format 1, from between two updates of a net with LoRA, dropout and averages.
+format-2/bundle/app is a bundle of format 1, from between two updates with LoRA, dropout and averages.
 finished.npz beside it has a batch, the losses of five more steps on it, and then the prediction.
 
 format-1/constant-gradient.onnx is export --optimizer adamw --target extensions of the loss mean(x w) + s.

@@ -20,9 +20,9 @@
 
 #define ORT_API_VERSION 17
 
+typedef struct OrtAllocator OrtAllocator;
 typedef struct OrtApi OrtApi;
 typedef struct OrtApiBase OrtApiBase;
-typedef struct OrtArenaCfg OrtArenaCfg;
 typedef struct OrtCustomOp OrtCustomOp;
 typedef struct OrtCustomOpDomain OrtCustomOpDomain;
 typedef struct OrtEnv OrtEnv;
@@ -53,7 +53,7 @@ typedef enum ONNXTensorElementDataType {
 
 typedef enum OrtErrorCode { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 } OrtErrorCode;
 typedef enum OrtLoggingLevel { ORT_LOGGING_LEVEL_WARNING = 2, ORT_LOGGING_LEVEL_FATAL = 4 } OrtLoggingLevel;
-typedef enum OrtAllocatorType { OrtArenaAllocator = 1 } OrtAllocatorType;
+typedef enum OrtAllocatorType { OrtDeviceAllocator = 0, OrtArenaAllocator = 1 } OrtAllocatorType;
 typedef enum OrtMemType { OrtMemTypeDefault = 0 } OrtMemType;
 typedef enum OrtOpAttrType {
   ORT_OP_ATTR_INT = 1,
@@ -76,6 +76,13 @@ struct OrtApiBase {
 #define POOLGRAD_CALL(name, ...) POOLGRAD_SLOT(OrtStatus*, name, __VA_ARGS__)
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration
 #define POOLGRAD_SKIP(first, last) void* skipped_##first[(last) - (first) + 1]
+
+struct OrtAllocator {
+  uint32_t version;
+  POOLGRAD_SLOT(void*, Alloc, OrtAllocator* allocator, size_t bytes);
+  POOLGRAD_SLOT(void, Free, OrtAllocator* allocator, void* start);
+  POOLGRAD_SLOT(const OrtMemoryInfo*, Info, const OrtAllocator* allocator);
+};
 
 struct OrtApi {
   POOLGRAD_CALL(CreateStatus, OrtErrorCode code, const char* message);
@@ -119,7 +126,9 @@ struct OrtApi {
   POOLGRAD_CALL(GetTensorTypeAndShape, const OrtValue* value, OrtTensorTypeAndShapeInfo** info);
   POOLGRAD_SKIP(66, 68);
   POOLGRAD_CALL(CreateCpuMemoryInfo, OrtAllocatorType allocator, OrtMemType type, OrtMemoryInfo** memory);
-  POOLGRAD_SKIP(70, 84);
+  POOLGRAD_SKIP(70, 77);
+  POOLGRAD_CALL(GetAllocatorWithDefaultOptions, OrtAllocator** allocator);
+  POOLGRAD_SKIP(79, 84);
   POOLGRAD_CALL(KernelInfoGetAttribute_float, const OrtKernelInfo* info, const char* name, float* value);
   POOLGRAD_CALL(KernelInfoGetAttribute_int64, const OrtKernelInfo* info, const char* name, int64_t* value);
   POOLGRAD_CALL(KernelInfoGetAttribute_string, const OrtKernelInfo* info, const char* name, char* text,
@@ -139,16 +148,11 @@ struct OrtApi {
   POOLGRAD_SLOT(void, ReleaseSessionOptions, OrtSessionOptions* options);
   POOLGRAD_SKIP(101, 129);
   POOLGRAD_CALL(AddSessionConfigEntry, OrtSessionOptions* options, const char* key, const char* value);
-  POOLGRAD_SKIP(131, 143);
-  POOLGRAD_CALL(CreateAndRegisterAllocator, OrtEnv* env, const OrtMemoryInfo* memory, const OrtArenaCfg* arena);
-  POOLGRAD_SKIP(145, 156);
-  POOLGRAD_SLOT(void, ReleaseArenaCfg, OrtArenaCfg* arena);
-  POOLGRAD_SKIP(158, 162);
+  POOLGRAD_SKIP(131, 162);
   POOLGRAD_CALL(KernelInfoGetAttributeArray_int64, const OrtKernelInfo* info, const char* name, int64_t* values,
                 size_t* count);
-  POOLGRAD_CALL(CreateArenaCfgV2, const char* const* keys, const size_t* values, size_t count,
-                OrtArenaCfg** arena);
-  POOLGRAD_SKIP(165, 176);
+  POOLGRAD_SKIP(164, 175);
+  POOLGRAD_CALL(RegisterAllocator, OrtEnv* env, OrtAllocator* allocator);
   POOLGRAD_CALL(UnregisterAllocator, OrtEnv* env, const OrtMemoryInfo* memory);
   POOLGRAD_SKIP(178, 227);
   POOLGRAD_CALL(RegisterCustomOpsLibrary_V2, OrtSessionOptions* options, const ORTCHAR_T* path);

@@ -14,16 +14,16 @@
 namespace poolgrad::trainer {
 namespace {
 
-struct Users {
-  std::mutex mutex;
-  std::map<const OrtApi*, int> counts;
-  std::map<const OrtApi*, OrtCustomOpDomain*> domains;
-};
+// Neither is ever freed: a trainer may be closed after the static destructors have run, and a session of the
+// host's may hold on to the arena.
+std::mutex& sharing() {
+  static auto& mutex = *new std::mutex;
+  return mutex;
+}
 
-// Never freed, as a trainer may be closed after the static destructors have run.
-Users& users() {
-  static auto& all = *new Users;
-  return all;
+Shared& shared_by(const OrtApi& api) {
+  static auto& all = *new std::map<const OrtApi*, Shared>;
+  return all.try_emplace(&api, api).first->second;
 }
 
 const OrtApi& api_of(const OrtApiBase& base) {
@@ -75,41 +75,34 @@ OrtCustomOp visit_op() {
 
 }  // namespace
 
+Shared::Shared(const OrtApi& api) : arena(api) {
+  static const OrtCustomOp visit = visit_op();
+  check(api, api.CreateCustomOpDomain("onnx_poolgrad.trainer", &domain));
+  check(api, api.CustomOpDomain_Add(domain, &visit));
+}
+
 Environment::Environment(const OrtApiBase& runtime)
-    : base(runtime), api(api_of(runtime)), env(nullptr, nullptr), memory(nullptr, nullptr) {
-  const std::lock_guard<std::mutex> lock(users().mutex);
+    : base(runtime), api(api_of(runtime)), env(nullptr, nullptr) {
+  const std::lock_guard<std::mutex> lock(sharing());
   ask_for_no_telemetry();
   env = made(api, api.ReleaseEnv,
              [&](OrtEnv** out) { return api.CreateEnv(ORT_LOGGING_LEVEL_WARNING, "onnx_poolgrad", out); });
   check(api, api.DisableTelemetryEvents(env.get()));
-  memory = made(api, api.ReleaseMemoryInfo, [&](OrtMemoryInfo** out) {
-    return api.CreateCpuMemoryInfo(OrtArenaAllocator, OrtMemTypeDefault, out);
-  });
-  if (!users().domains.count(&api)) {
-    static const OrtCustomOp visit = visit_op();
-    check(api, api.CreateCustomOpDomain("onnx_poolgrad.trainer", &domain));
-    check(api, api.CustomOpDomain_Add(domain, &visit));
-    users().domains[&api] = domain;
-  }
-  domain = users().domains[&api];
-  if (users().counts[&api] == 0) {
-    // By default an arena gives out blocks of up to twice the size asked for.
-    const char* key = "max_dead_bytes_per_chunk";
-    const size_t most = 256;
-    const auto arena = made(api, api.ReleaseArenaCfg,
-                            [&](OrtArenaCfg** out) { return api.CreateArenaCfgV2(&key, &most, 1, out); });
-    // If this fails, the sessions take the host's arena, or have their own.
-    failure(api, api.CreateAndRegisterAllocator(env.get(), memory.get(), arena.get()));
-  }
-  ++users().counts[&api];
+  shared = &shared_by(api);
+  // If this fails, the sessions take the host's allocator.
+  if (shared->users == 0)
+    shared->is_registered = !failure(api, api.RegisterAllocator(env.get(), &shared->arena));
+  ++shared->users;
 }
 
 Environment::~Environment() {
-  const std::lock_guard<std::mutex> lock(users().mutex);
-  if (--users().counts.find(&api)->second == 0) {
-    if (OrtStatus* status = api.UnregisterAllocator(env.get(), memory.get())) api.ReleaseStatus(status);
+  const std::lock_guard<std::mutex> lock(sharing());
+  if (--shared->users == 0 && shared->is_registered) {
+    if (OrtStatus* status = api.UnregisterAllocator(env.get(), shared->arena.memory()))
+      api.ReleaseStatus(status);
   }
   env.reset();
+  shared->arena.shrink();
 }
 
 Sessions::Sessions(const Environment& environment, Bundle& bundle, Path folder, int threads)
@@ -139,7 +132,7 @@ void Sessions::open(const Graph& graph) {
   configure("session.use_env_allocators", "1");
   configure("optimization.disable_specified_optimizers", "FuseFp16InitializerToFp32NodeTransformer");
   check(api_, RegisterCustomOps(options, &environment_.base));
-  check(api_, api_.AddCustomOpDomain(options, environment_.domain));
+  check(api_, api_.AddCustomOpDomain(options, environment_.shared->domain));
 
   const Path path = folder_ / graph.file;
   OrtSession* session = nullptr;
@@ -157,8 +150,8 @@ OrtValue* Sessions::value_of(Tensor& tensor) const {
   if (!tensor.data) fail("the bundle's graphs do not fit its manifest");
   if (!tensor.value) {
     tensor.value = made(api_, api_.ReleaseValue, [&](OrtValue** out) {
-      return api_.CreateTensorWithDataAsOrtValue(environment_.memory.get(), tensor.data, tensor.bytes,
-                                                 tensor.dims.data(), tensor.dims.size(),
+      return api_.CreateTensorWithDataAsOrtValue(environment_.shared->arena.memory(), tensor.data,
+                                                 tensor.bytes, tensor.dims.data(), tensor.dims.size(),
                                                  static_cast<ONNXTensorElementDataType>(tensor.type), out);
     });
   }

@@ -1,11 +1,21 @@
 // Runs a bundle's graphs on onnxruntime.
 #pragma once
 
+#include "trainer/arena.h"
 #include "trainer/bundle.h"
 
 namespace poolgrad::trainer {
 
-// onnxruntime's environment, with one arena for the activations of all trainers.
+// By all trainers on one copy of onnxruntime.
+struct Shared {
+  explicit Shared(const OrtApi& api);
+
+  Arena arena;
+  OrtCustomOpDomain* domain = nullptr;
+  int users = 0;
+  bool is_registered = false;
+};
+
 class Environment {
  public:
   explicit Environment(const OrtApiBase& base);
@@ -16,8 +26,7 @@ class Environment {
   const OrtApiBase& base;
   const OrtApi& api;
   Owned<OrtEnv> env;
-  Owned<OrtMemoryInfo> memory;
-  OrtCustomOpDomain* domain = nullptr;
+  Shared* shared = nullptr;
 };
 
 // Each opens when it is first needed.
