@@ -16,6 +16,7 @@ import pytest
 
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
+from onnx_poolgrad.cli.train.outputs import Outputs
 from onnx_poolgrad.trainer.trainer import Trainer
 from tests.support.corpus import CORPUS
 from tests.support.graphs import parse
@@ -43,12 +44,24 @@ def has_learnt(path="out.onnx"):
 
 def start(**streams):
     command = [sys.executable, "-m", "onnx_poolgrad", *TRAIN, "-o", "out.onnx", "--epochs", "100000"]
-    return subprocess.Popen(
-        command, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL), **streams
-    )
+    heed = None if sys.platform == "win32" else lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    return subprocess.Popen(command, preexec_fn=heed, **streams)
 
 
-@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGBREAK")])
+def test_a_signal_during_a_step(number, monkeypatch):
+    monkeypatch.setattr(Outputs, "after_step", lambda _: signal.raise_signal(number))
+    assert main([*TRAIN, "-o", "out.onnx", "--epochs", "100000"]) == 128 + number
+    assert has_learnt()
+
+
+def test_a_piped_log_is_utf8():
+    command = [sys.executable, "-m", "onnx_poolgrad", *TRAIN, "-o", "\u6a21\u578b.onnx"]
+    assert "Wrote \u6a21\u578b.onnx" in subprocess.check_output(command, encoding="utf-8")
+    assert has_learnt("\u6a21\u578b.onnx")
+
+
+@pytest.mark.parametrize("number", [x for x in signal.Signals if x.name in ("SIGHUP", "SIGUSR1")])
 def test_a_signal(number):
     with start(stdout=subprocess.PIPE) as run:
         run.stdout.readline()

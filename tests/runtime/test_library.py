@@ -44,8 +44,11 @@ def test_a_build_without_tuned_kernels_says_so_and_trains_on_standard_operators(
 
 def test_a_checkout_without_symbolic_links_imports_the_rewrites(tmp_path):
     root, package = Path(pg.__file__).parent, tmp_path / "onnx_poolgrad"
-    shutil.copytree(root, package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "rewrites").rename(tmp_path / "rewrites")
+    package.mkdir()
+    for module in root.glob("*.py"):
+        shutil.copy(module, package)
+    (tmp_path / "rewrites").mkdir()
+    (tmp_path / "rewrites/__init__.py").touch()
     (package / "rewrites").write_text("../rewrites")
     code = "import importlib.util; print(importlib.util.find_spec('onnx_poolgrad.rewrites').origin)"
     found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)

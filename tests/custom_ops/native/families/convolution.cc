@@ -11,6 +11,10 @@ constexpr const char* kAutoPads[] = {"VALID", "SAME_UPPER", "SAME_LOWER"};
 constexpr int64_t kWinogradTaps[] = {1, 3, 5, 7};
 constexpr int64_t kGroupWidths[] = {1, 1, 4, 8};
 
+#ifdef _WIN32
+void setenv(const char* name, const char* value, int) { _putenv_s(name, value); }
+#endif
+
 // Winograd is chosen only where it pays: at stride 1, with enough channels and cells.
 enum Kind { kAny, kWinograd, kNarrowGroups };
 
