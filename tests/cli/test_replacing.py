@@ -238,15 +238,16 @@ def test_another_net_with_the_same_weights_is_not_taken_for_this_one():
     assert best_loss() < np.log(3)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a process that can be killed")
 def test_a_live_run_owns_its_outputs_until_it_dies(capsys):
     flags = f"{BEST} --log log --save-every 1 --epochs 9999999"
-    Path("link.onnx").symlink_to("out.onnx")
+    alias = "OUT.onnx" if sys.platform == "win32" else "link.onnx"
+    if alias == "link.onnx":
+        Path(alias).symlink_to("out.onnx")
     command = [sys.executable, "-m", "onnx_poolgrad", *words(flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as run:
         try:
             assert [run.stdout.readline()[:5] for _ in range(3)][-1] == b"epoch"
-            for rival in (flags, "-o link.onnx --overwrite", "-o best.onnx", "-o other.onnx --log log"):
+            for rival in (flags, f"-o {alias} --overwrite", "-o best.onnx", "-o other.onnx --log log"):
                 assert train(rival) == 2
             assert main(["export", "forward.onnx", "-o", "out.onnx"]) == 2
             assert capsys.readouterr().err.count("another run that is still alive") == 5

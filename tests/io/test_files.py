@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -14,7 +16,9 @@ def test_arrays_come_back_in_this_machines_byte_order(save, tmp_path):
 
 
 def test_a_write_shows_only_once_it_is_whole(tmp_path):
-    path = tmp_path / ("long name " * 25)
+    path = (
+        tmp_path / ("long name " * (10 if sys.platform == "win32" else 25)).strip()
+    )  # Paths there end at 260.
     path.write_bytes(b"old")
     with pytest.raises(ZeroDivisionError), atomic_write(path) as file:
         file.write(b"half")

@@ -81,6 +81,7 @@ def test_a_container_s_limit_counts_but_not_its_page_cache(line, folder, files, 
     assert free_memory.free_bytes() == 4300
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs ulimit")
 def test_the_command_refuses_a_batch_beyond_the_process_s_limit(step, tmp_path):
     onnx.save(step, tmp_path / "step.onnx")
     np.savez(tmp_path / "data.npz", **batch(10**6))

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import shutil
+import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from onnx_poolgrad.io import files
+from onnx_poolgrad.io.safe_writing import write_errors
 
-_PREFIX, _MODEL, _DATA = "onnx-poolgrad-session-", "model.onnx", "model.onnx.data"
+_PREFIX = "onnx-poolgrad-session-"
 
 
 @contextlib.contextmanager
 def session_files() -> Iterator[tuple[Path, Path]]:
-    """The paths for a model and its data file, which go when the block ends.
+    """Empty files for a model and its data, which go when the block ends.
 
     Windows keeps the data while a session maps it. A later call, in any process, removes that.
     """
@@ -24,14 +25,24 @@ def session_files() -> Iterator[tuple[Path, Path]]:
         _remove_leftovers()
         atexit.unregister(_remove_leftovers)
         atexit.register(_remove_leftovers)
-    with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as folder:
-        Path(folder, _MODEL).touch()
-        yield Path(folder, _MODEL), Path(folder, _DATA)
+    model = Path(tempfile.gettempdir(), f"{_PREFIX}{secrets.token_hex(8)}.onnx")
+    pair = model, model.with_suffix(".data")
+    try:
+        with write_errors(model):
+            for path in pair:
+                path.touch(0o600, exist_ok=False)
+        yield pair
+    finally:
+        _remove(pair)
 
 
 def _remove_leftovers() -> None:
-    """The model's file is made first, so data without it is no longer needed under its name."""
-    with contextlib.suppress(OSError):
-        for data in list(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_DATA}")):
-            if not data.with_name(_MODEL).exists():
-                shutil.rmtree(data.parent, ignore_errors=True)
+    """The model's file is made first, so data without it has been opened already."""
+    found = Path(tempfile.gettempdir()).glob(f"{_PREFIX}*.data")
+    _remove(data for data in found if not data.with_suffix(".onnx").exists())
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.unlink()

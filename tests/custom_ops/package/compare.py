@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+
 from models.apps.make_bundle import batch, make_trainer
 
 trainer = make_trainer()

@@ -1,6 +1,7 @@
 """Ordinary files that must just work. The ones to refuse are in tests/cli/test_bad_input.py."""
 
 import random
+import sys
 
 import numpy as np
 import onnx
@@ -109,6 +110,7 @@ def test_a_model_may_hold_the_signature_of_another_format(tmp_path):
     assert load_model(tmp_path / "model.onnx").producer_name == "ORTModule"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
 def test_a_download_cache_may_link_both_files(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
     blobs.mkdir(), snapshot.mkdir()

@@ -150,6 +150,7 @@ for step in itertools.count():
 """
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_a_kill_at_any_step_leaves_the_old_pair_or_the_new(tmp_path):
     (tmp_path / "old").mkdir()
     save_external(weighted_model(1), tmp_path / "old/out.onnx", "out.onnx.data")
@@ -160,6 +161,7 @@ def test_a_kill_at_any_step_leaves_the_old_pair_or_the_new(tmp_path):
     assert weights.count(1) > 4 and weights.count(2) > 1
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 def test_permissions_are_kept_or_follow_the_umask(any_size, tmp_path):
     previous = os.umask(0o027)
     try:
@@ -172,6 +174,7 @@ def test_permissions_are_kept_or_follow_the_umask(any_size, tmp_path):
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
 def test_a_symbolic_link_is_followed(any_size, old_output):
     link = old_output.with_name("latest.onnx")
     link.symlink_to(old_output.name)
@@ -180,6 +183,7 @@ def test_a_symbolic_link_is_followed(any_size, old_output):
     assert stored_weight(old_output) == 2
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
 def test_a_link_that_would_part_a_model_from_its_data_is_refused(large, old_output):
     (folder := old_output.parent / "links").mkdir()
     (folder / "latest.onnx").symlink_to(old_output)
@@ -188,6 +192,7 @@ def test_a_link_that_would_part_a_model_from_its_data_is_refused(large, old_outp
     assert stored_weight(old_output) == 1
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mkfifo")
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
@@ -212,5 +217,7 @@ def test_tensors_in_attributes_subgraphs_and_functions_survive_to_a_session(any_
     assert (tmp_path / "weights.bin").stat().st_size >= 16000
     with session_source(model) as source:
         session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
-    assert isinstance(source, bytes) or not Path(source).parent.exists()
+    if isinstance(source, str):
+        assert not Path(source).exists()
+        assert sys.platform == "win32" or not Path(source).with_suffix(".data").exists()
     np.testing.assert_array_equal(session.run(None, {"c": np.array(True)})[0], np.full(2000, 3))
