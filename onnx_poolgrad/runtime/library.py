@@ -17,10 +17,10 @@ _FILE_NAME = {"win32": "onnx_poolgrad.dll", "darwin": "libonnx_poolgrad.dylib"}.
 _OVERRIDE = "ONNX_POOLGRAD_LIBRARY"
 
 
-def find_library(even_if_slow: bool = False) -> Path | None:
+def find_library() -> Path | None:
     """The library that sessions use. onnxruntime's own operators outrun one without tuned kernels."""
-    path = _installed_library()
-    return path if path and (even_if_slow or _has_tuned_kernels(path)) else None
+    path = installed_library()
+    return path if path and _has_tuned_kernels(path) else None
 
 
 def instruction_set(library: Path) -> str:
@@ -44,7 +44,7 @@ def _has_tuned_kernels(library: Path) -> bool:
     return False
 
 
-def _installed_library() -> Path | None:
+def installed_library() -> Path | None:
     """The native library, or None where the package was built without it."""
     if override := os.environ.get(_OVERRIDE):
         if not Path(override).is_file():
@@ -60,7 +60,7 @@ def _installed_library() -> Path | None:
 
 def get_library_path() -> str:
     """The path to pass to `SessionOptions.register_custom_ops_library`."""
-    path = _installed_library()
+    path = installed_library()
     if path is None:
         raise UsageError(
             "this installation has no native library: reinstall onnx-poolgrad with a C++17 compiler, "

@@ -23,7 +23,7 @@ from onnx_poolgrad.io.preparation import is_too_new
 from onnx_poolgrad.rewrites.backends import extensions
 from onnx_poolgrad.rewrites.pipeline import rewrite_in_place
 from onnx_poolgrad.rewrites.read.blockers import blockers
-from onnx_poolgrad.runtime.library import find_library
+from onnx_poolgrad.runtime.library import find_library, installed_library
 
 CPU = "CPUExecutionProvider"
 
@@ -70,7 +70,7 @@ def open_session(
         options.add_session_config_entry(_HAS_EXTENSIONS, "1")
     # Without the library our nodes still run, as the functions that they carry.
     ours = {node.op_identifier() for node in model_nodes(model) if node.domain == DOMAIN}
-    if ours and (library := find_library(even_if_slow=not ours <= model.functions.keys())):
+    if ours and (library := find_library() if ours <= model.functions.keys() else installed_library()):
         if options.intra_op_num_threads > 0 and not _has_entry(options, _THREADS):
             options.add_session_config_entry(_THREADS, str(options.intra_op_num_threads))
         options.register_custom_ops_library(str(library))
