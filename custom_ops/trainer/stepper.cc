@@ -170,8 +170,7 @@ double Stepper::decide(const std::vector<double>& divisors) {
 void Stepper::refuse_unless_taken() {
   const double status = result("status").get();
   if (status == kNoRate) {
-    fail("the schedule has no rate: bundle it with --total-updates, or if it was a function, call ",
-         "poolgrad_set_learning_rate");
+    fail("the schedule has no end, or was a function; for a function, call poolgrad_set_learning_rate");
   }
   if (status == kOutOfProportion) {
     fail("the loss has several means, whose numbers of items are not in proportion, so steps cannot be ",

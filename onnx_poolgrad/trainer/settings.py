@@ -86,19 +86,25 @@ def rate_settings(scalars: Arrays, rate: float | None, function: RateFunction | 
         return {names.LEARNING_RATE: rate, names.SCHEDULE: Schedule.CONSTANT, names.WARMUP: 0}
     if not is_update_due(scalars):
         return {}
+    updates, end = int(scalars[names.UPDATES]), int(scalars[names.TOTAL_UPDATES] or scalars[names.HORIZON])
     if function is not None:
-        updates = int(scalars[names.UPDATES])
         rate = checked_number(f"the schedule's rate for {updates}", function(updates))
         return {names.LEARNING_RATE: rate, names.SCHEDULE: Schedule.CONSTANT}
-    warn_if_ended(scalars)
-    return {}
-
-
-def warn_if_ended(scalars: Arrays) -> None:
-    updates, end = int(scalars[names.UPDATES]), int(scalars[names.TOTAL_UPDATES] or scalars[names.HORIZON])
     if 0 < end <= updates and _decays(scalars):
         warn(
             f"the {_schedule_name(scalars)} schedule has ended after {end} updates, so the learning rate is 0"
+        )
+    return {}
+
+
+def check_schedule_goes_on(scalars: Arrays) -> None:
+    """For an app, which would get no warning that it learns nothing."""
+    updates, end = int(scalars[names.UPDATES]), int(scalars[names.TOTAL_UPDATES] or scalars[names.HORIZON])
+    if end <= updates and _decays(scalars):
+        fault = f"has ended after {end} updates" if end else "has no end"
+        raise UsageError(
+            f"the {_schedule_name(scalars)} schedule {fault}, so an app could not learn; "
+            f"give --total-updates above {updates}, or --schedule constant"
         )
 
 

@@ -274,7 +274,7 @@ class Trainer:
     def save_bundle(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes a folder that the C trainer opens. Only `overwrite` replaces a bundle that has trained."""
         if self._ranks.rank == 0:
-            recipe.warn_if_ended(self._state.scalars)
+            recipe.check_schedule_goes_on(self._state.scalars)
             write_bundle(
                 path, self._current_model(), self._state, self._layout, self._state_notes(), overwrite
             )

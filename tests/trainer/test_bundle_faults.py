@@ -220,4 +220,8 @@ def test_a_bundle_that_cannot_be_made_leaves_nothing(tmp_path):
     for options, cause in (({"seed_input": True}, "seed-input"), ({"class_weights": "balanced"}, "counted")):
         with pytest.raises(pg.PoolGradError, match=cause):
             pg.Trainer(step_of(dense(), **options)).save_bundle(tmp_path / "app")
+    ended = pg.Trainer(step_of(dense()), schedule="cosine")
+    ended.fit(BATCH)
+    with pytest.raises(pg.PoolGradError, match="has ended after 1 updates"):
+        ended.save_bundle(tmp_path / "app")
     assert not files_of(tmp_path)

@@ -33,6 +33,8 @@ def check_target(path: AnyPath, overwrite: bool) -> Path:
     """Only a bundle is ever replaced, and one that has trained only with `overwrite`."""
     target = safe_writing.check_folder_writable(path)
     with safe_writing.write_errors(target):
+        if target == Path.cwd():
+            raise UsageError(f"cannot write {path}: a bundle replaces its whole folder; name one inside it")
         if not (present := {file.name for file in target.glob("*")}):
             return target
         if (old := files.read_manifest(target)) is None:
