@@ -91,7 +91,7 @@ class Json::Parser {
   }
 
   uint32_t code_unit() {
-    const std::string_view digits = take(4);
+    const std::string digits(take(4));
     uint32_t unit = 0;
     if (std::from_chars(digits.data(), digits.data() + 4, unit, 16).ptr != digits.data() + 4) refuse();
     return unit;

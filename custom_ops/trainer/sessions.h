@@ -18,7 +18,7 @@ struct Shared {
 
 class Environment {
  public:
-  explicit Environment(const OrtApiBase& base);
+  explicit Environment(const OrtApiBase& runtime);
   Environment(const Environment&) = delete;
   Environment& operator=(const Environment&) = delete;
   ~Environment();
