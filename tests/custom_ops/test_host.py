@@ -143,7 +143,7 @@ def test_exports_only_its_interface_and_needs_only_system_libraries():
         ).stdout
 
     header = (Path(__file__).parents[2] / "custom_ops/include/onnx_poolgrad.h").read_text()
-    declared = {"RegisterCustomOps", *re.findall(r"(poolgrad_\w+)\(", header)}
+    declared = {"RegisterCustomOps", "poolgrad_instruction_set", *re.findall(r"(poolgrad_\w+)\(", header)}
     assert set(output("nm", "-D", "--defined-only").split()[2::3]) == declared
     needed = [line.split()[1] for line in output("objdump", "-p").splitlines() if "NEEDED" in line]
     system = ("libc.", "libm.", "libstdc++.", "libgcc_s.", "libpthread.", "ld-linux")

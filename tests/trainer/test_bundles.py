@@ -104,6 +104,8 @@ def test_a_4_bit_language_model_trains_and_keeps_its_own_inputs(tmp_path):
     with CTrainer(tmp_path) as c:
         for batch in (decoders.UNMASKED, decoders.LEFT, decoders.RIGHT):
             assert c.step(batch) == trainer.step(batch)
+        with pytest.raises(CError, match=r"'input_ids' holds .* rows of a table"):
+            c.step(decoders.RIGHT | {"input_ids": decoders.TOKENS + decoders.WORDS})
         c.call("save")
     ports = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_inputs()
     assert [port.name for port in ports] == [value.name for value in forward.graph.input]

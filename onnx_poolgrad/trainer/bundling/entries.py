@@ -17,12 +17,16 @@ from onnx_poolgrad.format import recipe as names
 from onnx_poolgrad.format.interface import is_answer
 from onnx_poolgrad.format.loss_notes import Probabilities, read_notes
 from onnx_poolgrad.format.roles import Roles, accumulator_name, average_name
-from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
+from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph.facts import dims_of
+from onnx_poolgrad.graph.nodes import attributes, dtype_of, tensor_of
+from onnx_poolgrad.graph.walking import uses_past
 from onnx_poolgrad.io.bundle_files import Entry
 from onnx_poolgrad.trainer.bundling.graphs import GraphWriter
 from onnx_poolgrad.trainer.state_values import range_of, variances_of
 
 _SOME_SIZE = 3
+_KEEPING_TOKENS = traits.VIEWS | {"GatherElements", "Transpose"}
 
 
 def state_entries(step: ir.Model, roles: Roles, objective: Objective) -> list[Entry]:
@@ -88,7 +92,7 @@ def input_entries(step: ir.Model, layout: DataFormat, writer: GraphWriter) -> li
                 "is_tied": name in layout.optional
                 or bool(symbol and lead and symbol == symbols.get(lead[0])),
                 "is_answer": is_answer(name),
-                "ranges": list(_input_ranges(name, step, layout.objective)),
+                "ranges": [*_input_ranges(name, step, layout.objective), *_row_ranges(read.get(name))],
                 "takes_nan": name in read and any(imputes(read[name], column) for column in columns),
                 "takes_minus_infinity": "mask" in name.lower(),
             }
@@ -115,6 +119,16 @@ def _input_ranges(name: str, step: ir.Model, objective: Objective) -> Iterator[E
         if own == name:
             entry = _range(0, classes and classes - 1, [] if ignored is None else [ignored])
             yield entry | {"expected": entry["expected"].replace("values", "labels")}
+
+
+def _row_ranges(value: ir.Value | None) -> Iterator[Entry]:
+    """For tokens. onnxruntime's quantised table answers a row that it lacks with zeros."""
+    uses = () if value is None else value.uses()
+    for node, index in uses_past(uses, lambda node, index: index == 0 and node.op_type in _KEEPING_TOKENS):
+        if node.op_type in ("Gather", "GatherBlockQuantized") and index == 1:
+            axis = attributes(node).get("axis", attributes(node).get("gather_axis", 0))
+            if axis == 0 and isinstance(rows := next(iter(dims_of(node.inputs[0])), None), int):
+                yield _range(-rows, rows - 1) | {"expected": f"rows of a table of {rows}"}
 
 
 def _range(low: float | None, high: float | None, also: Sequence[int] = ()) -> Entry:

@@ -40,9 +40,9 @@ def _pin_order(graph: ir.Graph) -> None:
     """onnxruntime runs what each node without a reader needs, from the last such node to the first."""
     has_halves = any(value.dtype == ir.DataType.FLOAT16 for value in graph.inputs)
     pinned = []
-    for node, following in itertools.pairwise([*graph, None]):
-        readers = node.successors() if node else ()
-        if node is None or following in readers or not node.inputs or not node.outputs[0].name:
+    for node, following in itertools.zip_longest(graph, list(graph)[1:]):
+        readers = node.successors()
+        if following in readers or not node.inputs or not node.outputs[0].name:
             continue
         # A further reader would change what onnxruntime fuses and rounds, and with that the bits.
         may_fuse = len(readers) == 1 and readers[0].domain != DOMAIN and node.op_type != "Shape"
