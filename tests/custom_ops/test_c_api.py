@@ -68,7 +68,9 @@ def test_the_manuals_c_trains_a_model(runtime, tmp_path):
     ours = Path(pg.get_library_path())
     linking = [f"-I{ROOT}/custom_ops/include", ours, f"-Wl,-rpath,{ours.parent}", "-ldl"]
     compile_c(include, tmp_path / "learn.c", "-o", tmp_path / "learn", *linking)
-    subprocess.run([tmp_path / "learn", library], cwd=tmp_path, check=True)
+    # A release may need the newer C++ runtime that lies beside it.
+    environment = os.environ | {"LD_LIBRARY_PATH": str(library.parent)}
+    subprocess.run([tmp_path / "learn", library], cwd=tmp_path, env=environment, check=True)
 
     images = np.arange(8 * 16 * 16, dtype=np.float32).reshape(8, 1, 16, 16) % 7
     trainer.step({"input": images, "labels": np.arange(8) % 4})
