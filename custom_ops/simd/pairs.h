@@ -19,7 +19,7 @@ POOLGRAD_INLINE Words round_to_pairs(Floats low, Floats high, Floats scale) {
 constexpr bool kMayHaveVnni = true;
 inline bool has_vnni() { return cpu_features().vnni; }
 // AMD's cores have two more units that can add integers but not multiply them.
-inline bool has_spare_adders() { return has_vnni() && cpu_features().is_amd; }
+inline bool has_spare_adders() { return has_vnni() && cpu_features().amd; }
 #else
 constexpr bool kMayHaveVnni = false;
 inline bool has_vnni() { return false; }
