@@ -11,10 +11,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_poolgrad.data.batches import DataFormat
-from onnx_poolgrad.data.classes import CLASS_NAMES_KEY
 from onnx_poolgrad.errors import UnsupportedError, UsageError, some_names
 from onnx_poolgrad.export.model_folder import MODEL_FILE
 from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.keys import CLASS_NAMES_KEY
 from onnx_poolgrad.format.roles import SEED, Roles
 from onnx_poolgrad.io import bundle_files as files
 from onnx_poolgrad.io import safe_writing

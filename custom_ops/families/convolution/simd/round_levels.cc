@@ -92,7 +92,8 @@ void round_rows(const Levels format, const Call& call, Range lines, Range depths
       POOLGRAD_UNROLL
       for (int place = 0; place < kInWord; ++place, out += kInt16Columns) store_as(out, pairs[place]);
       for (int i = 0; i < 2; ++i) {
-        if ((left[i] -= kInWord) == 0) left[i] = width, ++block[i];
+        left[i] -= kInWord;
+        if (left[i] == 0) left[i] = width, ++block[i];
       }
     }
   }
