@@ -1,9 +1,8 @@
 // Reads a node's attributes.
 #include <algorithm>
-#include <iterator>
-#include <sstream>
 #include <utility>
 
+#include "core/words.h"
 #include "host/node.h"
 
 namespace poolgrad {
@@ -133,8 +132,7 @@ struct InferenceAttributes {
 Attributes read_attributes(const OrtApi& api, const OrtKernelInfo* info, const Signature& signature) {
   const KernelAttributes node(api, info);
   Attributes attributes = signature.attributes;
-  std::istringstream synonyms(kSynonyms);
-  Names suspects(std::istream_iterator<std::string>(synonyms), {});
+  Names suspects = words_of(kSynonyms);
   for (const Operator& op : operators()) {
     for (const Attribute& other : op.attributes) {
       if (std::count(suspects.begin(), suspects.end(), other.name) == 0) suspects.push_back(other.name);

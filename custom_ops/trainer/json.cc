@@ -173,7 +173,8 @@ double Json::number() const {
   std::istringstream digits(text_);
   digits.imbue(std::locale::classic());
   double result = 0;
-  if (!(digits >> result) || !digits.eof()) fail("it has ", printable(text_), " in place of a number");
+  if (!(digits >> std::noskipws >> result) || !digits.eof())
+    fail("it has ", printable(text_), " in place of a number");
   return result;
 }
 

@@ -1,9 +1,9 @@
 #include "families/elementwise/program.h"
 
 #include <cstring>
-#include <sstream>
 
 #include "core/error.h"
+#include "core/words.h"
 #include "families/activation/function.h"
 
 namespace poolgrad::elementwise {
@@ -95,10 +95,10 @@ Step read_step(const std::string& word, Operands& operands, int known_values) {
 Program read_program(const Attributes& attributes) {
   Program program{};
   Operands operands(std::get<Integers>(attributes.find("operands")->value));
-  std::istringstream words(std::get<std::string>(attributes.find("steps")->value));
-  for (std::string word; words >> word; ++program.length) {
+  for (const std::string& word : words_of(std::get<std::string>(attributes.find("steps")->value))) {
     if (program.length == kMostSteps) fail("the program has more than ", kMostSteps, " steps");
     program.steps[program.length] = read_step(word, operands, kInputs + program.length);
+    ++program.length;
   }
   operands.finish();
 
