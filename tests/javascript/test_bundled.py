@@ -37,7 +37,8 @@ def test_a_run_goes_on_in_python_as_an_unbroken_one(page, path, backend):
     losses, outputs, scores, checkpoint = page.run(OPEN + code, backend=backend, data=data, batch=batch)
     assert losses == pytest.approx(unbroken.fit(data, 2, 4), 1e-4)
     np.testing.assert_allclose(outputs["output"], unbroken.predict(batch)["output"], atol=1e-4)
-    assert scores == pytest.approx(vars(unbroken.evaluate(data)), 1e-4)
+    expected = unbroken.evaluate(data)
+    assert scores == pytest.approx({"loss": expected.loss, "accuracy": expected.accuracy}, 1e-4)
     resumed = pg.Trainer(onnx.load_from_string(bytes(checkpoint)))
     assert resumed.fit(data) == pytest.approx(unbroken.fit(data, 2)[1:], 1e-4)
 
