@@ -26,6 +26,8 @@ from onnx_poolgrad.rewrites.read.blockers import blockers
 from onnx_poolgrad.runtime.library import find_library, installed_library
 
 CPU = "CPUExecutionProvider"
+FATAL_ONLY = 4
+"""A level of onnxruntime's log."""
 
 _ERRORS_ONLY = 3
 _MANY_NODES = 2000

@@ -16,7 +16,7 @@ from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.rewrites.backends.retargeting import retarget
 from onnx_poolgrad.runtime.arena import share_arena
-from onnx_poolgrad.runtime.opening import CPU, open_session, to_array, to_buffer
+from onnx_poolgrad.runtime.opening import CPU, FATAL_ONLY, open_session, to_array, to_buffer
 from onnx_poolgrad.runtime.overwriting import overwritable
 from onnx_poolgrad.runtime.placement import HOST, Placement
 
@@ -24,7 +24,6 @@ Buffers = dict[str, OrtValue]
 Mode = Literal["run", "advance", "fetch"]
 Shapes = Mapping[str, tuple[int, ...]]
 
-_FATAL_ONLY = 4
 _MOST_SHAPES = 8
 _NOTHING = to_buffer(np.zeros(0, np.float32))
 
@@ -123,7 +122,7 @@ class Runner:
 
     def _options(self, threads: int | None) -> onnxruntime.SessionOptions:
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options.log_severity_level = FATAL_ONLY
         options.intra_op_num_threads = threads or 0
         # This follows the file's order, in which tensors die early.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED

@@ -13,9 +13,7 @@ from onnx_poolgrad.graph.extraction import extract
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.walking import all_inputs
-from onnx_poolgrad.runtime.opening import open_session, runtime_message
-
-_FATAL_ONLY = 4
+from onnx_poolgrad.runtime.opening import FATAL_ONLY, open_session, runtime_message
 
 
 class StringEncoder:
@@ -37,7 +35,7 @@ class StringEncoder:
         for value in (value for value in rest.graph.inputs if value.name in results):
             value.type, value.shape = results[value.name].type, None
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+        options.intra_op_num_threads, options.log_severity_level = 1, FATAL_ONLY
         self._session = open_session(front, options)
         return rest
 

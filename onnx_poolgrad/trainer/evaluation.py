@@ -65,7 +65,8 @@ class Evaluator:
         self._hits: ir.Value | None = None
         if objective.class_loss is not None:
             logits, labels = required_inputs(objective.class_loss, 2)
-            if placement.backend.has_kernels and has_many_classes(logits) and not objective.pairs:
+            needs_scores = objective.pairs or objective.is_per_pixel
+            if placement.backend.has_kernels and has_many_classes(logits) and not needs_scores:
                 self._hits = logits = add_hits(objective.model, logits, labels)
             scores, counts = [*scores, logits], [*counts, labels]
             if objective.pairs and (product := logits.producer()):
@@ -180,12 +181,13 @@ class Evaluator:
             logits, given = required_inputs(node, 2)
             scores, labels = results[name_of(self._hits or logits)], results[name_of(given)]
             counted = labels != attributes(node).get("ignore_index")
-            is_right = scores > 0 if self._hits else (scores.argmax(1) == labels) & ~np.isnan(scores).any(1)
+            if self._hits:
+                is_right = scores > 0
+            else:
+                is_right = ((chosen := scores.argmax(1)) == labels) & ~np.isnan(scores).any(1)
             totals |= {"right": (is_right & counted).sum(), "counted": counted.sum()}
             if self._objective.is_per_pixel:
-                totals["overlaps"] = metrics.class_overlaps(
-                    scores.argmax(1)[counted], labels[counted], scores.shape[1]
-                )
+                totals["overlaps"] = metrics.class_overlaps(chosen[counted], labels[counted], scores.shape[1])
         elif self._objective.mask_logits:
             logits, axis = self._objective.mask_logits
             totals["overlaps"] = metrics.mask_overlaps(results[name_of(logits)], batch[TARGET], axis)

@@ -65,12 +65,10 @@ class _Head:
     def __init__(
         self, kept: Collection[ir.Value], varying: Collection[ir.Value], scores: ir.Value, hits: list[ir.Node]
     ) -> None:
-        self._kept, self._varying, self._hits, self._classes = (
-            kept,
-            varying,
-            hits,
-            int(str(dims_of(scores)[1])),
-        )
+        self._kept, self._varying, self._hits = kept, varying, hits
+        classes = dims_of(scores)[1]
+        assert isinstance(classes, int)
+        self._classes = classes
         self._terms: dict[bool, tuple[Dense, float]] = {}
         """By whether the weights are trained."""
         self._bias: tuple[ir.Value, float] | None = None
