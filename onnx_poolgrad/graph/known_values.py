@@ -119,7 +119,7 @@ def _measure(node: ir.Node) -> Array | None:
     return _settled(np.array(dims(source.shape)[given.get("start") : given.get("end")], object))
 
 
-def _slice(x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> Array:
+def sliced(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
     index = [slice(None)] * x.ndim
     for i, (start, end) in enumerate(zip(map(int, starts), map(int, ends), strict=True)):
         axis, step = i if axes is None else int(axes[i]), 1 if steps is None else int(steps[i])
@@ -127,7 +127,7 @@ def _slice(x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = 
     return x[tuple(index)]
 
 
-def _reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
+def reshaped(x: Array, shape: Array, allowzero: int = 0) -> Array:
     return x.reshape([size if size or allowzero else x.shape[i] for i, size in enumerate(shape.tolist())])
 
 
@@ -178,8 +178,8 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Gather": lambda x, indices, *, axis=0: np.take(x, indices, axis),
     "Identity": lambda x: x,
-    "Reshape": _reshape,
-    "Slice": _slice,
+    "Reshape": reshaped,
+    "Slice": sliced,
     "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(np.ravel(axes))),
     "Transpose": lambda x, *, perm=None: np.transpose(x, perm),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(np.ravel(axes))),

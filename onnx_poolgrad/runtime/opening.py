@@ -120,6 +120,8 @@ def to_buffer(array: Array) -> onnxruntime.OrtValue:
 
 
 def to_array(buffer: onnxruntime.OrtValue) -> Array:
+    if not hasattr(buffer, "data_type"):  # XLA's
+        return np.asarray(buffer)
     if buffer.data_type() != "tensor(bfloat16)":
         return np.asarray(buffer.numpy())
     if buffer.device_name() != "cpu":
@@ -128,6 +130,10 @@ def to_array(buffer: onnxruntime.OrtValue) -> Array:
         return array
     data = ctypes.string_at(buffer.data_ptr(), 2 * math.prod(buffer.shape()))
     return np.frombuffer(data, ml_dtypes.bfloat16).reshape(buffer.shape())
+
+
+def is_on_host(buffer: onnxruntime.OrtValue) -> bool:
+    return hasattr(buffer, "device_name") and buffer.device_name() == "cpu"
 
 
 def runtime_message(error: Exception) -> str:

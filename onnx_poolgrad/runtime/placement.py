@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -13,14 +13,14 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime import OrtValue
 
-from onnx_poolgrad.errors import ModelError, UsageError
+from onnx_poolgrad.errors import ModelError, UsageError, needing_extra
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.io.models.mapping import MappedTensor
 from onnx_poolgrad.rewrites.backends.catalogue import backend_for
 from onnx_poolgrad.runtime.opening import CPU, open_session, to_buffer
 
 Provider = str | tuple[str, dict[str, Any]]
-HOST = "cpu"
+HOST, XLA = "cpu", "xla"
 
 _SUFFIX = "ExecutionProvider"
 _PLUG_IN_PREFIX = "onnxruntime_ep_"
@@ -35,7 +35,24 @@ _DEVICES = {
 }
 
 
+def place(threads: int | None, providers: Sequence[Provider] | None) -> Placement:
+    given = (
+        [providers] if isinstance(providers, str) else providers if isinstance(providers, Sequence) else ()
+    )
+    for provider in given:
+        match (provider, {}) if isinstance(provider, str) else provider:
+            case (str(name), dict(settings)) if name.lower() == XLA:
+                if len(given) > 1:
+                    raise UsageError(f"{XLA} runs the whole graph, so it goes with no other provider")
+                with needing_extra(XLA, f"the provider {XLA}"):
+                    from onnx_poolgrad.runtime.xla.placement import XlaPlacement
+                return XlaPlacement(threads, settings)
+    return Placement(threads, providers)
+
+
 class Placement:
+    """On onnxruntime's providers."""
+
     def __init__(
         self,
         threads: int | None,
@@ -55,6 +72,19 @@ class Placement:
         # A device exists only once a session has used it.
         self._first_session = None if self.backend.has_kernels else self._start()
         self.device_id = int(settings.get("device_id", 0)) if self.device != HOST else 0
+
+    def open_runners(self, part: ir.Model, kept: set[str]) -> Callable[[Any], Any]:
+        from onnx_poolgrad.runtime.runners import open_runners
+
+        return open_runners(part, self, kept)
+
+    def passed(self, array: Array) -> OrtValue:
+        """Data, as a runner takes it. Strings stay arrays."""
+        return array if array.dtype.kind in "OSU" else to_buffer(array)
+
+    def send(self, batch: Mapping[str, Array], axes: Mapping[str, int]) -> dict[str, Array]:
+        """The batch, after starting its copy to the device if a run can take that. `axes` are the batch's."""
+        return dict(batch)
 
     def put(self, array: Array) -> OrtValue:
         """A view of the array, or its copy on the device. Python can get bfloat16 there only by a run."""

@@ -25,10 +25,10 @@ from onnx_poolgrad.io.models.mapping import MappedTensor
 from onnx_poolgrad.rewrites.backends import passes
 from onnx_poolgrad.rewrites.backends.backend import Compilation
 from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM
-from onnx_poolgrad.runtime.opening import runtime_message, to_array, to_buffer
+from onnx_poolgrad.runtime.opening import is_on_host, runtime_message, to_array, to_buffer
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.runners import Buffers as Buffers
-from onnx_poolgrad.runtime.runners import Mode, open_runners
+from onnx_poolgrad.runtime.runners import Mode
 from onnx_poolgrad.runtime.strings import StringEncoder
 
 _Data = Mapping[str, Array]
@@ -64,7 +64,7 @@ class Session:
         self._frozen = {name_of(value): self._placement.frozen(tensor) for value, tensor in mapped.items()}
         self._inputs = {name_of(value) for value in part.graph.inputs if value not in mapped}
         self.reads_state = not self._inputs.isdisjoint(fed)
-        self._runner_for = open_runners(part, self._placement, set(kept))
+        self._runner_for = self._placement.open_runners(part, set(kept))
 
     @classmethod
     def of_forward(
@@ -77,7 +77,7 @@ class Session:
         is_exact: bool = False,
     ) -> Session:
         """A session on `forward_part`. Any other back end than ours compiles it when it opens a session."""
-        has_kernels = not isinstance(placement, Placement) or placement.backend.has_kernels
+        has_kernels = not isinstance(placement, Placement) or placement.backend.takes_fused
         return cls(forward_part(forward, outputs, given, is_exact, has_kernels), fed, placement)
 
     def run(self, state: Buffers, data: _Data, passing: Buffers | None = None) -> Buffers:
@@ -100,13 +100,13 @@ class Session:
             file.check()
         data = self._strings.added_to(data)
         data = {name: x for name, x in {**self._defaults, **data}.items() if name in self._inputs}
-        if self._placement.device == HOST and state and next(iter(state.values())).device_name() != HOST:
+        if self._placement.device == HOST and state and not is_on_host(next(iter(state.values()))):
             state = {name: to_buffer(to_array(state[name])) for name in self._inputs & state.keys()}
         runner = self._runner_for({name: array.shape for name, array in data.items()})
         lasting, passing = state | self._frozen, dict(passing)
         for name, array in runner.fitted(data).items():
             if array.nbytes > self._most_copied or array.dtype.kind in "OSU":
-                passing |= to_buffers({name: array})
+                passing[name] = self._placement.passed(array)
                 continue
             copy, buffer = self._copies.get(name, (None, None))
             if copy is None or copy.shape != array.shape or copy.dtype != array.dtype:
@@ -115,7 +115,8 @@ class Session:
         try:
             return runner.run(lasting, passing, mode)
         except Exception as fault:  # onnxruntime's errors share no narrower base
-            if not type(fault).__module__.startswith("onnxruntime") and not isinstance(fault, RuntimeError):
+            is_foreign = type(fault).__module__.startswith("onnxruntime")
+            if not is_foreign and not isinstance(fault, RuntimeError | DataError):
                 raise
             shapes = ", ".join(f"{name!r} {list(x.shape)}" for name, x in data.items() if name not in _RECIPE)
             raise DataError(f"the graph cannot run on {shapes}: {runtime_message(fault)}") from fault
@@ -136,6 +137,17 @@ class ScalarSession(Session):
     def __call__(self, data: _Data) -> dict[str, Array]:
         self.advance(self._bound, data, {})
         return {name: array.copy() for name, array in self._results.items()}
+
+
+class DeviceSession(Session):
+    """As a ScalarSession, where the buffers of the `state` are on a device, and may be replaced."""
+
+    def __init__(self, part: ir.Model, fed: Collection[str], state: Buffers, on: Placement) -> None:
+        self._state = state
+        super().__init__(part, [*state, *fed], on)
+
+    def __call__(self, data: _Data) -> dict[str, Array]:
+        return self.advance(self._state, data, {})
 
 
 def forward_part(

@@ -66,7 +66,7 @@ class Evaluator:
         if objective.class_loss is not None:
             logits, labels = required_inputs(objective.class_loss, 2)
             needs_scores = objective.pairs or objective.is_per_pixel
-            if placement.backend.has_kernels and has_many_classes(logits) and not needs_scores:
+            if placement.backend.takes_fused and has_many_classes(logits) and not needs_scores:
                 self._hits = logits = add_hits(objective.model, logits, labels)
             scores, counts = [*scores, logits], [*counts, labels]
             if objective.pairs and (product := logits.producer()):
@@ -75,7 +75,7 @@ class Evaluator:
         elif objective.binary_logits is not None:
             scores.append(objective.binary_logits)
         # Counts are in 64 bits, which a GPU may lack, and mostly need only the labels.
-        on_host = [] if placement.backend.has_kernels else list(dict.fromkeys(map(name_of, counts)))
+        on_host = [] if placement.backend.takes_fused else list(dict.fromkeys(map(name_of, counts)))
         names = dict.fromkeys([objective.loss, *map(name_of, scores if on_host else scores + counts)])
         self._batches = Session.of_forward(objective.model, list(names), state, placement, is_exact=True)
         self._counts = Session.of_forward(objective.model, on_host, state, 1) if on_host else None

@@ -1,4 +1,4 @@
-"""Makes one run of the usual step: a whole batch, none accumulated, on our kernels.
+"""Makes one run of the usual step: a whole batch, none accumulated, on our kernels or on XLA.
 
 One node takes the norm of all gradients, and one updates all weights in place if the recipe lets it. A large
 table that is only looked up in has its own node, and no dense gradient. The arithmetic is that of the stages.
@@ -35,7 +35,7 @@ LARGEST_NORM = 1e8
 _USUAL = {names.ACCUMULATE: 1, names.ACCUMULATED_STEPS: 0, names.ACCUMULATED_SHARE: 0, names.BATCH_WEIGHT: 1}
 _COUNTERS = (names.STEPS, names.UPDATES, names.LOSS_SCALE, names.STEPS_AT_SCALE)
 _LARGE = 2**16
-"""A gradient of so many items is sparse if it can be, and has its norm taken while it is in the cache."""
+"""On the CPU, a gradient of so many items is sparse if it can be, and is measured while in the cache."""
 
 SHAPE_RULES[DOMAIN, "SparseEmbeddingGrad"] = lambda _: [
     Fact(ir.DataType.FLOAT, [None, None]),
@@ -50,7 +50,9 @@ def built_in(scalars: Arrays) -> dict[str, int]:
     return fixed | _USUAL | ({} if scalars[names.MAX_GRAD_NORM] else {names.MAX_GRAD_NORM: 0})
 
 
-def joined_step(stages: Stages, roles: Roles, fixed: Mapping[str, int]) -> ir.Model | None:
+def joined_step(
+    stages: Stages, roles: Roles, fixed: Mapping[str, int], is_on_cpu: bool = True
+) -> ir.Model | None:
     """Gives the loss, the norm, the next counters and state. None unless our kernels update all."""
     moving = [name + NEXT_SUFFIX for name in (*roles.state, *filter(roles.scalars.__contains__, _COUNTERS))]
     read = [*stages.gradients.values(), names.NEW_FACTOR, names.CLIPPING_FACTOR]
@@ -74,7 +76,7 @@ def joined_step(stages: Stages, roles: Roles, fixed: Mapping[str, int]) -> ir.Mo
     measured, dense, tables = [], {}, {}
     for update, (name, inner) in zip(updates, stages.gradients.items(), strict=True):
         gradient, early = values[inner], Builder(b.opset, b.scope)
-        maker = gradient.producer() if tensor_of(values[name]).size >= _LARGE else None
+        maker = gradient.producer() if is_on_cpu and tensor_of(values[name]).size >= _LARGE else None
         if maker and (sparse := _sparse(gradient, early)):
             gradient, _ = tables[update] = sparse
         else:

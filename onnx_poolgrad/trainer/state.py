@@ -22,7 +22,7 @@ from onnx_poolgrad.format.roles import MASTER_SUFFIX, STATE_PREFIX, Roles, accum
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.nodes import dtype_of, tensor_of
 from onnx_poolgrad.runtime.library import find_library
-from onnx_poolgrad.runtime.opening import to_array
+from onnx_poolgrad.runtime.opening import is_on_host, to_array
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.sessions import Buffers, Session
 from onnx_poolgrad.trainer.averages import averaging_graph
@@ -136,7 +136,7 @@ class State:
 
     def take(self, results: Buffers) -> None:
         for name, buffer in results.items():
-            if buffer.device_name() == HOST:
+            if is_on_host(buffer):
                 self.put(name, to_array(buffer))
             else:
                 self.buffers[name] = buffer

@@ -22,8 +22,8 @@ from onnx_poolgrad.format.recipe import Status
 from onnx_poolgrad.format.roles import SEED, Roles, accumulator_name
 from onnx_poolgrad.runtime.library import find_library
 from onnx_poolgrad.runtime.opening import to_array
-from onnx_poolgrad.runtime.placement import Placement
-from onnx_poolgrad.runtime.sessions import Buffers, ScalarSession, Session, number_in
+from onnx_poolgrad.runtime.placement import HOST, Placement
+from onnx_poolgrad.runtime.sessions import Buffers, DeviceSession, ScalarSession, Session, number_in
 from onnx_poolgrad.trainer.bounds import LIMIT
 from onnx_poolgrad.trainer.combining import Combiner
 from onnx_poolgrad.trainer.joining import LARGEST_NORM, built_in, joined_step
@@ -70,7 +70,7 @@ class Stepper:
         placement: Placement,
         memory: MemoryGuard | None,
     ) -> None:
-        self.model, self._memory = model, memory
+        self.model, self._memory, self._layout = model, memory, layout
         self._roles = roles = Roles(model.graph)
         self._state, self._objective, self._ranks = state, objective, ranks
         self._planner = Planner(model, objective, layout, ranks)
@@ -78,7 +78,10 @@ class Stepper:
         self._updater, self._placement = Updater(model, stages, state, placement), placement
         self._statistics = {name: stages.proposals[name] for name in roles.statistics}
         self._fixed = built_in(state.scalars)
-        self._may_join = ranks.size == 1 and placement.backend.has_kernels and bool(find_library())
+        backend = placement.backend
+        self._may_join = ranks.size == 1 and (
+            backend.compiles_graphs or (backend.has_kernels and bool(find_library()))
+        )
         self._takes_seed = any(value.name == SEED for value in model.graph.inputs)
 
     def step(self, step: Step) -> float | None:
@@ -167,7 +170,10 @@ class Stepper:
         return number_in(results[self._roles.loss]), results
 
     def _feeds(self, run: Run, scalars: Arrays) -> Arrays:
-        feeds = scalars | run.batch
+        batch = run.batch
+        if self._placement.backend.compiles_graphs:
+            batch = self._placement.send(batch, self._layout.axes.of(batch))
+        feeds = scalars | batch
         if self._takes_seed or (names.RUN_SEED in feeds and (self._ranks.rank or run.part)):
             seed = draw_seed(self._state.position.mask_entropy(self._ranks.rank, run.part))
             feeds |= {SEED: seed} if self._takes_seed else {names.RUN_SEED: seed.astype(np.int32)}
@@ -221,10 +227,12 @@ class Stepper:
         return DivergenceError(f"{symptom}, so the step was not taken; {advice}")
 
     @functools.cached_property
-    def _joined(self) -> ScalarSession | None:
-        part = joined_step(self._stages, self._roles, self._fixed)
+    def _joined(self) -> ScalarSession | DeviceSession | None:
+        is_on_host = self._placement.device == HOST
+        part = joined_step(self._stages, self._roles, self._fixed, is_on_host)
         fed = {SEED, *self._roles.scalars} - self._fixed.keys()
-        return None if part is None else ScalarSession(part, fed, self._state.buffers, self._placement)
+        kind = ScalarSession if is_on_host else DeviceSession
+        return None if part is None else kind(part, fed, self._state.buffers, self._placement)
 
     @functools.cached_property
     def _session(self) -> Session:

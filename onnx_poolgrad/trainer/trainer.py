@@ -39,7 +39,7 @@ from onnx_poolgrad.io.models import ModelSource, load_weights, save_model, to_pr
 from onnx_poolgrad.io.models.mapping import map_weights
 from onnx_poolgrad.io.state_files import StateFile, write_state
 from onnx_poolgrad.operators.dropout import PRIME
-from onnx_poolgrad.runtime.placement import HOST, Placement, Provider
+from onnx_poolgrad.runtime.placement import HOST, Provider, place
 from onnx_poolgrad.trainer import settings as recipe
 from onnx_poolgrad.trainer.bundling import write_bundle
 from onnx_poolgrad.trainer.class_counts import count_classes
@@ -69,7 +69,7 @@ class Trainer:
     The weights move at every `accumulate`th step, by gradients clipped to `max_grad_norm`. `schedule` is
     "cosine", "linear", "constant" or a function from the number of updates to the rate; `warmup` and
     `total_updates` count updates. `precision` is "float32" or "mixed". Those that are None are as last
-    saved. `providers` are onnxruntime's.
+    saved. `providers` are onnxruntime's, or "xla".
 
     With `ema=d` each update makes average = d * average + (1 - d) * weight, and `evaluate`, `predict` and
     the inference model use the averages.
@@ -102,10 +102,10 @@ class Trainer:
         self._lock, self._fit_lock, self._is_fitting = Lock(), Lock(), False
         self._ranks = Ranks(communicator)
         threads = self._ranks.threads_each() if threads is None else checked_count("threads", threads, 1)
-        self._placement = Placement(threads, providers)
+        self._placement = place(threads, providers)
         settings = {"momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
         self._model = model = open_step_graph(step, optimizer, settings, checked_precision(precision))
-        if precision == "mixed" and not self._placement.backend.has_kernels:
+        if precision == "mixed" and not self._placement.backend.takes_fused:
             warn(f"{self._placement.name} has no mixed precision, so the graph runs in its own types")
         if ema is not None and EMA_RATE not in model.graph.initializers:
             add_averages(model)

@@ -36,6 +36,8 @@ class Backend:
     """Whether it writes only operators of ONNX's default domain."""
     has_kernels: bool = False
     """Whether it runs on the CPU with our native library, and so takes a file of any target as it is."""
+    compiles_graphs: bool = False
+    """Whether it makes one program of a whole graph of our operators, for each shape of the data."""
     keeps_node_order: bool = False
     """Whether it runs node by node. One that compiles whole graphs may read a buffer at any time."""
     wants_static_shapes: bool = False
@@ -47,6 +49,11 @@ class Backend:
     def target(self) -> str:
         """As users name it."""
         return "standard" if self.is_standard else self.name
+
+    @property
+    def takes_fused(self) -> bool:
+        """Whether it runs the custom target's fused layers as such, in either precision."""
+        return self.has_kernels or self.compiles_graphs
 
     def without(self, *dropped: Pass | Forms) -> Backend:
         return replace(

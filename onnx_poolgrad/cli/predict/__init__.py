@@ -37,7 +37,7 @@ from onnx_poolgrad.inference.forward_record import FORWARD_KEY
 from onnx_poolgrad.io.models import data_files_of, load_model
 from onnx_poolgrad.io.preparation import prepare
 from onnx_poolgrad.io.safe_writing import check_writable, refuse_overwriting
-from onnx_poolgrad.runtime.placement import Placement
+from onnx_poolgrad.runtime.placement import Placement, place
 from onnx_poolgrad.trainer import plotting
 from onnx_poolgrad.trainer.predicting import Predicted, Predictor
 
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     _check_outputs(options, path)
     (data,) = open_data(options, {"the data": options.data}, outputs)
     threads = None if options.threads is None else checked_count("threads", options.threads, 1)
-    placement = Placement(threads, options.provider)
+    placement = place(threads, options.provider)
     model = load_model(path)
     if FORWARD_KEY in model.metadata_props:
         model = inference_model(model)

@@ -1,0 +1,198 @@
+"""ONNX's element-wise operators and reductions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx_ir as ir
+from jax import lax
+
+from onnx_poolgrad.runtime.xla.ops.table import Tensor, known, register, where
+
+
+def _divide(x: Tensor, y: Tensor) -> Tensor:
+    return lax.div(*jnp.broadcast_arrays(x, y))
+
+
+def _power(x: Tensor, exponent: Tensor) -> Tensor:
+    if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.item() in range(5):
+        shape = np.broadcast_shapes(x.shape, exponent.shape)
+        return jnp.broadcast_to(lax.integer_pow(x, int(exponent.item())), shape)
+    is_real = jnp.issubdtype(x.dtype, jnp.floating)
+    return jnp.power(x, exponent.astype(x.dtype) if is_real else exponent).astype(x.dtype)
+
+
+def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    x = x if low is None else jnp.maximum(x, low)
+    return x if high is None else jnp.minimum(x, high)
+
+
+def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return jnp.asarray(x).astype(ir.DataType(to).numpy())
+
+
+def softplus(x: Tensor) -> Tensor:
+    return where(x > 0, x + jnp.log1p(jnp.exp(-jnp.abs(x))), jnp.log1p(jnp.exp(jnp.minimum(x, 1))))
+
+
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    shifted = x - lax.stop_gradient(_largest(x, axis, keepdims=True))
+    return shifted - jnp.log(jnp.exp(shifted).sum(axis, keepdims=True))
+
+
+def _softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    powers = jnp.exp(x - _largest(x, axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def _bound(dtype: Any, is_upper: bool) -> Any:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(np.iinfo(dtype).max if is_upper else np.iinfo(dtype).min, dtype)
+    return np.array(is_upper if dtype == np.bool_ else np.inf if is_upper else -np.inf, dtype)
+
+
+def _largest(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    return jnp.max(x, axis, keepdims=keepdims, initial=None if x.size else _bound(x.dtype, False))
+
+
+def _least(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    return jnp.min(x, axis, keepdims=keepdims, initial=None if x.size else _bound(x.dtype, True))
+
+
+def _mean(x: Tensor, axis: tuple[int, ...], keepdims: bool) -> Tensor:
+    count = np.array(np.prod([x.shape[each] for each in axis]), x.dtype)
+    return _divide(jnp.sum(x, axis, x.dtype, keepdims=keepdims), count)
+
+
+def _log_sum_exp(x: Tensor, axis: tuple[int, ...], keepdims: bool) -> Tensor:
+    top = _largest(x, axis, keepdims=True)
+    top = where(jnp.isfinite(top), top, 0)
+    total = jnp.log(jnp.exp(x - top).sum(axis, keepdims=True)) + top
+    return total if keepdims else total.squeeze(axis)
+
+
+def _reduction(reduce: Callable[..., Tensor], before: Any = jnp.asarray, after: Any = jnp.asarray) -> Any:
+    def apply(x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        listed = () if axes is None else tuple(known(axes))
+        listed = listed if listed or noop_with_empty_axes else tuple(range(x.ndim))
+        return after(reduce(before(x), listed, keepdims=bool(keepdims))).astype(x.dtype)
+
+    return apply
+
+
+def _place_of(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def apply(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        places = find(jnp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
+        return x.shape[axis] - 1 - places if select_last_index else places
+
+    return apply
+
+
+def _running(accumulate: Callable[..., Tensor], neutral: int) -> Callable[..., Tensor]:
+    def apply(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        along = known(axis)[0] % x.ndim
+        if exclusive and x.size:
+            shift = [(0, 0, 0)] * x.ndim
+            shift[along] = (-1, 1, 0) if reverse else (1, -1, 0)
+            x = lax.pad(x, np.array(neutral, x.dtype), shift)
+        return accumulate(x, along, reverse=bool(reverse))
+
+    return apply
+
+
+def _top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Tensor:
+    order = jnp.argsort(x, axis, stable=True, descending=bool(largest))
+    order = lax.slice_in_dim(order, 0, known(k)[0], axis=axis % x.ndim)
+    return jnp.take_along_axis(x, order, axis, mode="clip"), order
+
+
+def _hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis % x.ndim)
+
+
+def _global_mean(x: Tensor) -> Tensor:
+    return _mean(x, tuple(range(2, x.ndim)), keepdims=True)
+
+
+def _folding(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *terms: functools.reduce(combine, terms)
+
+
+def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Takes no attribute."""
+    return lambda *inputs: function(*inputs)
+
+
+_SAME_NAMES = (
+    "Abs Ceil Cos Cosh Equal Exp Expm1 Floor Greater IsNaN Less Log Log1p Sign Sin Sinh Sqrt Tan Tanh"
+)
+_PLAIN = {
+    name: getattr(jnp, name.lower()) for name in f"{_SAME_NAMES} Acos Acosh Asin Asinh Atan Atanh".split()
+}
+_PLAIN |= {
+    "Add": jnp.add,
+    "And": jnp.logical_and,
+    "BitwiseAnd": jnp.bitwise_and,
+    "BitwiseNot": jnp.bitwise_not,
+    "BitwiseOr": jnp.bitwise_or,
+    "BitwiseXor": jnp.bitwise_xor,
+    "Det": jnp.linalg.det,
+    "Erf": lax.erf,
+    "GreaterOrEqual": jnp.greater_equal,
+    "LessOrEqual": jnp.less_equal,
+    "Mul": jnp.multiply,
+    "Neg": jnp.negative,
+    "Not": jnp.logical_not,
+    "Or": jnp.logical_or,
+    "Reciprocal": lax.reciprocal,
+    "Round": jnp.rint,
+    "Sigmoid": lax.logistic,
+    "Sub": jnp.subtract,
+    "Xor": jnp.logical_xor,
+}
+
+register(
+    **{name: _plain(function) for name, function in _PLAIN.items()},
+    ArgMax=_place_of(jnp.argmax),
+    ArgMin=_place_of(jnp.argmin),
+    BitShift=lambda x, y, *, direction: (jnp.left_shift if direction == "LEFT" else jnp.right_shift)(x, y),
+    Cast=_cast,
+    Clip=_clip,
+    CumProd=_running(lax.cumprod, 1),
+    CumSum=_running(lax.cumsum, 0),
+    Div=_divide,
+    Elu=lambda x, *, alpha=1.0: where(x < 0, alpha * jnp.expm1(x), x),
+    GlobalAveragePool=_global_mean,
+    GlobalMaxPool=lambda x: _largest(x, tuple(range(2, x.ndim)), keepdims=True),
+    HardSigmoid=lambda x, *, alpha=0.2, beta=0.5: _clip(alpha * x + beta, 0, 1),
+    Hardmax=_hardmax,
+    LeakyRelu=lambda x, *, alpha=0.01: where(x < 0, alpha * x, x),
+    LogSoftmax=log_softmax,
+    Max=_folding(jnp.maximum),
+    Min=_folding(jnp.minimum),
+    Mod=lambda x, y, *, fmod=0: (jnp.fmod if fmod else jnp.mod)(x, y),
+    PRelu=lambda x, slope: where(x < 0, slope * x, x),
+    Pow=_power,
+    ReduceL1=_reduction(jnp.sum, jnp.abs),
+    ReduceL2=_reduction(jnp.sum, jnp.square, jnp.sqrt),
+    ReduceLogSum=_reduction(jnp.sum, after=jnp.log),
+    ReduceLogSumExp=_reduction(_log_sum_exp),
+    ReduceMax=_reduction(_largest),
+    ReduceMean=_reduction(_mean),
+    ReduceMin=_reduction(_least),
+    ReduceProd=_reduction(jnp.prod),
+    ReduceSum=_reduction(jnp.sum),
+    ReduceSumSquare=_reduction(jnp.sum, jnp.square),
+    Relu=lambda x: jnp.maximum(x, 0),
+    Softmax=_softmax,
+    Softplus=softplus,
+    Sum=_folding(jnp.add),
+    ThresholdedRelu=lambda x, *, alpha=1.0: where(x > alpha, x, 0),
+    TopK=_top_k,
+    Where=where,
+)

@@ -1,0 +1,114 @@
+"""ONNX's operators that make tensors, and that move items to places which are known while tracing."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+import onnx_ir as ir
+from jax import lax
+
+from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.known_values import reshaped, sliced
+from onnx_poolgrad.runtime.xla.ops.table import Tensor, is_given, is_known, known, register, where
+
+if TYPE_CHECKING:
+    from onnx_poolgrad.runtime.xla.ops.table import Scope
+
+
+def _constant(**given: Any) -> Tensor:
+    ((name, value),) = given.items()
+    if name == "value" and value.dtype != ir.DataType.STRING:
+        return value.numpy()
+    if not name.startswith(("value_int", "value_float")):
+        raise UnsupportedError("XLA has only dense tensors of numbers")
+    return np.array(value, np.int64 if "int" in name else np.float32)
+
+
+def _filled(shape: Tensor, *, value: ir.TensorProtocol | None = None) -> Tensor:
+    return jnp.broadcast_to(np.float32(0) if value is None else value.numpy().reshape(()), known(shape))
+
+
+def _range(start: Tensor, limit: Tensor, step: Tensor, *, stash_type: int = 1) -> Tensor:
+    first, end, stride = (known(x)[0] for x in (start, limit, step))
+    count = len(range(first, end, stride)) if isinstance(first, int) else math.ceil((end - first) / stride)
+    return lax.iota(start.dtype, max(count, 0)) * step.reshape(()) + start.reshape(())
+
+
+def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    return jnp.eye(*x.shape, k=k, dtype=x.dtype if dtype is None else ir.DataType(dtype).numpy())
+
+
+def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _slice(x: Tensor, *bounds: Tensor | None) -> Tensor:
+    return sliced(x, *(None if bound is None else known(bound) for bound in bounds))
+
+
+def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, scope: Scope) -> Any:
+    count, size = len(scope.node.outputs), x.shape[axis]
+    if split is None:
+        split = np.diff(np.minimum(np.arange(count + 1) * -(-size // count), size))
+    return lax.split(x, known(split), axis % x.ndim)
+
+
+def _pad(x: Tensor, pads: Tensor, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Tensor:
+    margins = np.zeros((x.ndim, 2), int)
+    margins[slice(None) if axes is None else known(axes)] = np.reshape(known(pads), (2, -1)).T
+    filler = value.reshape(()).astype(x.dtype) if is_given(value) else np.zeros((), x.dtype)
+    first = margins if mode == "constant" else np.minimum(margins, 0)
+    x = lax.pad(x, filler, [(begin, end, 0) for begin, end in first.tolist()])
+    return x if mode == "constant" else jnp.pad(x, np.maximum(margins, 0), mode)
+
+
+def _trilu(x: Tensor, k: Tensor = 0, *, upper: int = 1) -> Tensor:
+    ahead = jnp.arange(x.shape[-1]) - jnp.arange(x.shape[-2])[:, None] - (0 if k is None else k)
+    return where(ahead >= 0 if upper else ahead <= 0, x, np.zeros((), x.dtype))
+
+
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (batch, channels, height, width), block = x.shape, blocksize
+    depth = channels // block**2
+    parts, order = (
+        ((depth, block, block), (1, 4, 2, 5, 3))
+        if mode == "CRD"
+        else ((block, block, depth), (3, 4, 1, 5, 2))
+    )
+    return (
+        x.reshape(batch, *parts, height, width)
+        .transpose(0, *order)
+        .reshape(batch, depth, height * block, width * block)
+    )
+
+
+def _concat(*parts: Tensor, axis: int) -> Tensor:
+    return (np if all(map(is_known, parts)) else jnp).concatenate(parts, axis)
+
+
+register(
+    takes_halves=True,
+    Concat=_concat,
+    Constant=_constant,
+    ConstantOfShape=_filled,
+    DepthToSpace=_depth_to_space,
+    Expand=lambda x, shape: jnp.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(known(shape)))),
+    EyeLike=_eye_like,
+    Flatten=_flatten,
+    Identity=lambda x: x,
+    Pad=_pad,
+    Range=_range,
+    Reshape=lambda x, shape, *, allowzero=0: reshaped(x, np.array(known(shape), int), allowzero),
+    Shape=lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64),
+    Size=lambda x: np.array(x.size, np.int64),
+    Slice=_slice,
+    Split=_split,
+    Squeeze=lambda x, axes=None: x.squeeze(None if axes is None else tuple(known(axes))),
+    Tile=lambda x, repeats: jnp.tile(x, known(repeats)),
+    Transpose=lambda x, *, perm=None: x.transpose(perm),
+    Trilu=_trilu,
+    Unsqueeze=lambda x, axes: x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), known(axes)).shape),
+)

@@ -1,0 +1,93 @@
+"""How an operator is written in JAX.
+
+A function takes the node's inputs in order, and its attributes by name. One with the parameter `scope` also
+gets the trace that it is part of. What is known while tracing, such as a shape, is a NumPy array.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx_poolgrad.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from onnx_poolgrad.runtime.xla.program import Scope as Scope
+
+Tensor = Any
+NARROW = np.dtype(jnp.bfloat16)
+"""In mixed precision a float32 value may be held in this type."""
+ABSENT = np.zeros(0, np.float32)
+_HALVES = (NARROW, np.dtype(np.float16))
+
+
+class DependsOnData(UnsupportedError):
+    def __init__(self, what: str = "the shape of its result") -> None:
+        super().__init__(f"{what} depends on the data, and XLA must know it beforehand")
+
+
+class Op(NamedTuple):
+    function: Callable[..., Any]
+    takes_halves: bool
+    """If not, it gets them as float32."""
+    parameters: frozenset[str]
+    takes_any_attribute: bool
+
+
+TABLE: dict[tuple[str, str], Op] = {}
+
+
+def register(domain: str = "", /, takes_halves: bool = False, **functions: Callable[..., Any]) -> None:
+    for name, function in functions.items():
+        parameters = inspect.signature(function).parameters
+        is_open = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        TABLE[domain, name] = Op(function, takes_halves, frozenset(parameters), is_open)
+
+
+def is_known(x: Tensor) -> bool:
+    return isinstance(x, np.ndarray | np.generic)
+
+
+def known(x: Tensor | Sequence[int]) -> list[Any]:
+    """The items of an input that must be known while tracing, or of the attribute that older opsets have."""
+    if not (is_known(x) or isinstance(x, Sequence | int)):
+        raise DependsOnData
+    return list(np.ravel(x).tolist())
+
+
+def is_given(x: Tensor | None) -> bool:
+    return x is not None and x.shape != (0,)
+
+
+def wide_type(dtype: Any) -> Any:
+    return np.dtype(np.float32) if dtype in _HALVES else dtype
+
+
+def wide(x: Tensor) -> Tensor:
+    return x.astype(np.float32) if getattr(x, "dtype", None) is not None and x.dtype in _HALVES else x
+
+
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """One of them may be a number, which `jnp.where` would bring into the program as a float64."""
+    dtype = jnp.result_type(x, y)
+    x, y = (z.astype(dtype) if hasattr(z, "astype") else np.array(z, dtype) for z in (x, y))
+    shape = np.broadcast_shapes(np.shape(condition), x.shape, y.shape)
+    return lax.select(*(jnp.broadcast_to(z, shape) for z in (condition, x, y)))
+
+
+def plus(y: Tensor, addend: Tensor) -> Tensor:
+    """The sum is wide only if Y or a whole addend is, such as a residual stream. A bias is not."""
+    if not is_given(addend):
+        return y
+    dtype = jnp.promote_types(y.dtype, addend.dtype) if addend.shape == y.shape else y.dtype
+    return jnp.add(wide(y), wide(addend)).astype(dtype)
+
+
+def leading(x: Tensor) -> tuple[int, ...]:
+    """All axes but the last."""
+    return tuple(range(x.ndim - 1))

@@ -1,0 +1,126 @@
+"""Lays small tensors end to end. Each buffer costs the host microseconds a step, and each kernel the GPU.
+
+`Join` and `Part` go between the tensors and their pack. One that undoes the other costs nothing.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+import numpy as np
+import onnx_ir as ir
+from jax import lax
+
+from onnx_poolgrad.format.interface import name_of
+from onnx_poolgrad.format.keys import NEXT_SUFFIX
+from onnx_poolgrad.graph.domains import DOMAIN
+from onnx_poolgrad.graph.editing import take_over
+from onnx_poolgrad.graph.facts import Fact, fact_of, static_shape
+from onnx_poolgrad.graph.nodes import detach, required_inputs
+from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
+from onnx_poolgrad.operators.registry import SCHEMAS
+from onnx_poolgrad.operators.updates import JOINED
+from onnx_poolgrad.runtime.xla.ops.table import Tensor, register
+
+if TYPE_CHECKING:
+    from onnx_poolgrad.runtime.xla.program import Scope
+
+Shape = tuple[int, ...]
+
+SMALL = 2**21
+"""Copying so many items of a gradient takes as long as a buffer and a kernel of its own."""
+_UPDATES = {many: SCHEMAS[one] for one, (many, _) in JOINED.items()}
+
+
+def joined(*tensors: Tensor, scope: Scope) -> Tensor:
+    if len(tensors) == 1:
+        return tensors[0]
+    if (note := scope.noted(tensors[0])) and list(map(id, note[1])) == list(map(id, tensors)):
+        return note[0]
+    return jnp.concatenate([x.ravel() for x in tensors])
+
+
+def parted(pack: Tensor, shapes: Sequence[Shape], scope: Scope) -> list[Tensor]:
+    if len(shapes) == 1:
+        return [pack]
+    pieces = lax.split(pack, list(map(math.prod, shapes)))
+    scope.note((parts := list(map(jnp.reshape, pieces, shapes)))[0], pack, parts)
+    return parts
+
+
+def _rows(node: ir.Node) -> list[tuple[Sequence[ir.Value], Sequence[ir.Value]]]:
+    """Each weight's inputs and outputs."""
+    width, count = len(_UPDATES[node.op_type].inputs), len(_UPDATES[node.op_type].outputs)
+    ports = required_inputs(node, len(node.inputs))[2:]
+    return [
+        (ports[i * width :][:width], node.outputs[i * count :][:count]) for i in range(len(ports) // width)
+    ]
+
+
+def _shapes(node: ir.Node) -> list[Fact]:
+    return [fact_of(x) for inputs, outputs in _rows(node) for x in (inputs[0], *inputs[2 : len(outputs) + 1])]
+
+
+def _is_small(x: ir.Value) -> bool:
+    return (shape := static_shape(x)) is not None and math.prod(shape) < SMALL
+
+
+def pack_updates(graph: ir.Graph) -> None:
+    """Leaves each update of many weights one pack, whose gradient is also measured as one."""
+    for node in [node for node in graph if node.domain == DOMAIN and node.op_type in _UPDATES]:
+        groups, rows = collections.defaultdict(list), _rows(node)
+        for inputs, outputs in rows:
+            groups[tuple(inputs[len(outputs) + 1 :]) if _is_small(inputs[0]) else inputs[0]].append(
+                (inputs, outputs)
+            )
+        norm = next(x for x in rows[0][0][1].consumers() if x.op_type == "L2Norm")
+        measured = []
+        for group in groups.values():
+            columns, results = (list(zip(*side, strict=True)) for side in zip(*group, strict=True))
+            joins = [ir.Node(DOMAIN, "Join", column) for column in columns[: len(results) + 1]]
+            packs, scalars = [join.outputs[0] for join in joins], [x[0] for x in columns[len(joins) :]]
+            update = ir.Node(
+                DOMAIN, node.op_type, [*node.inputs[:2], *packs, *scalars], num_outputs=len(results)
+            )
+            olds = zip(update.outputs, [columns[0], *columns[2:]], strict=False)
+            parts = [ir.Node(DOMAIN, "Part", [pack, *old], num_outputs=len(group)) for pack, old in olds]
+            graph.insert_before(norm, joins.pop(1))
+            graph.insert_before(node, [*joins, update, *parts])
+            for old_results, part in zip(results, parts, strict=True):
+                for old, new in zip(old_results, part.outputs, strict=True):
+                    take_over(old, new)
+            measured.append(packs[1])
+        graph.insert_before(norm, whole := ir.Node(DOMAIN, "L2Norm", measured))
+        take_over(norm.outputs[0], whole.outputs[0])
+        for spent in (node, norm):
+            detach(spent)
+            graph.remove(spent)
+
+
+def packs_of(graph: ir.Graph) -> list[list[str]]:
+    """The inputs that should lie together: as they are updated, and then the rest of the state by type."""
+    joins = [required_inputs(node, len(node.inputs)) for node in graph if node.op_type == "Join"]
+    packs = [members for members in joins if all(x.is_graph_input() for x in members)]
+    outputs, taken, rest = (
+        set(map(name_of, graph.outputs)),
+        set().union(*packs),
+        collections.defaultdict(list),
+    )
+    for x in graph.inputs if joins else ():
+        is_real = x.dtype is not None and np.dtype(x.dtype.numpy()).kind == "f"
+        if name_of(x) + NEXT_SUFFIX in outputs and x not in taken and _is_small(x) and is_real:
+            rest[x.dtype].append(x)
+    return [list(map(name_of, pack)) for pack in (*packs, *rest.values())]
+
+
+SHAPE_RULES.update({(DOMAIN, name): _shapes for name in _UPDATES})
+register(
+    DOMAIN,
+    takes_halves=True,
+    Join=joined,
+    Part=lambda pack, *likes, scope: parted(pack, [x.shape for x in likes], scope),
+)
