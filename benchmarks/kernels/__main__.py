@@ -21,6 +21,8 @@ from benchmarks.kernels.suites import Row, applies, measure
 from benchmarks.kernels.timing import WrongResultError
 from benchmarks.kernels.workloads import Workload
 
+LEGEND = "Median ms ± half the interquartile range. CL: channels last."
+
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
@@ -32,7 +34,16 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser.add_argument(
         "--chart", type=Path, metavar="FILE", help="draw the backward suite (needs matplotlib)"
     )
+    parser.add_argument(
+        "--xla",
+        nargs="?",
+        const="cuda",
+        choices=["cuda", "cpu"],
+        help="time the backward pass on XLA instead, beside PyTorch on that device (default: cuda)",
+    )
     arguments = parser.parse_args()
+    if arguments.xla == "cuda" and not torch.cuda.is_available():
+        parser.error("--xla compares with PyTorch on the same GPU, and PyTorch finds none")
     try:
         known = {workload.name: workload for workload in workloads.load(arguments.workloads)}
     except (OSError, ValueError, KeyError) as error:
@@ -68,12 +79,27 @@ def run_suite(suite: str, chosen: list[Workload], threads: int, rounds: int) -> 
         return [process.submit(measure, suite, workload, threads, rounds).result() for workload in chosen]
 
 
+def run_on_xla(chosen: list[Workload], rounds: int, device: str) -> int:
+    from benchmarks.kernels import gpu
+
+    print(torch.cuda.get_device_name() if device == "cuda" else "No GPU", describe_machine(), sep="; ")
+    rows: list[Row] = []
+    try:
+        rows.extend(gpu.measure(chosen, rounds, device))
+    finally:
+        if rows:
+            print(LEGEND, report.timings_table(rows), report.gpu_summary(rows), sep="\n\n", flush=True)
+    return int(any(not {names.OURS, names.OURS_LAST} <= row.timings.keys() for row in rows))
+
+
 def main() -> int:
     arguments, chosen = parse_arguments()
+    if arguments.xla:
+        return run_on_xla(chosen, arguments.rounds, arguments.xla)
     if arguments.chart:
         from benchmarks.kernels import chart  # before the run, in case matplotlib is missing
 
-    print(f"{describe_machine()}\nMedian ms ± half the interquartile range. CL: channels last.")
+    print(f"{describe_machine()}\n{LEGEND}")
     rows: list[Row] = []
     for suite in arguments.suites:
         suited = [workload for workload in chosen if applies(suite, workload)]

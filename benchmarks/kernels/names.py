@@ -1,6 +1,7 @@
 """The names of the suites and their contenders, as the tables show them."""
 
 BACKWARD, BOTH, FORWARD, CAPPED, SCALING = SUITES = ("backward", "both", "forward", "avx2", "scaling")
+GPU = "gpu"
 
 OURS = "ours"
 OURS_LAST = "ours CL"

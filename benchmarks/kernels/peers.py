@@ -58,7 +58,7 @@ class Peer(ABC):
         return (*shape[:2], *self._lift(shape[2:], 1))
 
     def _array(self, tensor: Tensor) -> Array:
-        array = tensor.detach().to_dense().numpy()
+        array = tensor.detach().to_dense().cpu().numpy()
         return array[:, :, 0] if self.lifted else array
 
     def _arguments(self) -> tuple[Any, ...]:

@@ -89,6 +89,19 @@ def _goals() -> Iterator[Goal]:
     yield Goal(names.SCALING, "KiB more scratch at 10x batch", scratch_growth, 4, at_most=True, on_each=True)
 
 
+def gpu_summary(rows: Sequence[Row]) -> str:
+    """Each side in its faster layout."""
+    speeds = {
+        row.workload: peer / ours
+        for row in rows
+        if (peer := fastest(row, names.PEERS)) and (ours := fastest(row, [names.OURS, names.OURS_LAST]))
+    }
+    if not speeds:
+        return "No workload ran on both sides."
+    each = ", ".join(f"{name} {speed:.2f}" for name, speed in speeds.items())
+    return f"{geometric_mean(speeds.values()):.2f} times PyTorch's speed on {len(speeds)} workloads: {each}"
+
+
 def select(rows: Sequence[Row], suite: str, threads: int) -> list[Row]:
     return [row for row in rows if row.suite == suite and row.threads == threads]
 
@@ -122,7 +135,7 @@ def timings_table(rows: Sequence[Row]) -> str:
             return ""
         timing = row.timings[name]
         scratch = f", {row.scratch_bytes[name] / 1024:.0f} KiB" if row.scratch_bytes else ""
-        decimals = sum(timing.milliseconds < bound for bound in (100, 10, 0.1))
+        decimals = sum(timing.milliseconds < bound for bound in (100, 10, 0.1, 0.03))
         return f"{timing.milliseconds:.{decimals}f} ±{timing.spread / 2:.0%}{scratch}"
 
     lines = [[row.workload, *(cell(row, name) for name in contenders)] for row in rows]

@@ -126,8 +126,11 @@ class Sessions:
         if name is None:
             return {}
         outputs = self._outputs("Y", name)
-        self._contender([self._forward_node()], {"X": self._stored(self.x)}, outputs).call()
+        self._run_once(self._forward_node(), {"X": self._stored(self.x)}, outputs)
         return {name: outputs[name]}
+
+    def _run_once(self, node: NodeProto, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
+        self._contender([node], inputs, outputs).call()
 
     def _stored(self, array: Array) -> Array:
         return stored(array, self.channels_last, self.dtype)

@@ -20,8 +20,8 @@ import onnxruntime
 import torch
 
 from benchmarks.environments import AVX2_CAP
-from benchmarks.step import files, report
-from benchmarks.step.nets import KINDS, NETS
+from benchmarks.step import files, gpu, gpu_report, report
+from benchmarks.step.nets import CNN, KINDS, NETS, TRANSFORMER
 from benchmarks.step.racing import ROOT, Worker, best_of_pytorch, first_results, has_bfloat16
 from benchmarks.step.workers import COMMAND, EVALUATE, FIT, ONNXRUNTIME, OURS, PREDICT, Contender
 
@@ -53,7 +53,7 @@ def peak_rate() -> float:
 def measure(folder: Path, flops: float, threads: int, options: argparse.Namespace) -> Iterator[report.Result]:
     net, settings = NETS[folder.name], AVX2_CAP if options.avx2 else {}
     size, has_layouts = options.batch or net.batch_shape[0], len(net.batch_shape) > 3
-    ours = Contender(OURS, str(folder), net.call, size, threads, options.provider, epochs=net.epochs)
+    ours = Contender(OURS, str(folder), net.call, size, threads, epochs=net.epochs)
     variants = {
         "" if x == "float32" else f", {x}": replace(ours, is_mixed=x == "mixed") for x in options.precision
     }
@@ -66,7 +66,7 @@ def measure(folder: Path, flops: float, threads: int, options: argparse.Namespac
         earlier = replace(ours, folder=str(earlier_folder(folder, options.beside)))
         peers = {"": [Worker(earlier, settings, options.beside)]}
     else:
-        may_mix = is_mixed and bool(options.provider or has_bfloat16(options.avx2))
+        may_mix = is_mixed and has_bfloat16(options.avx2)
         types = [ours, replace(ours, is_mixed=True)][: 1 + may_mix]
         peers = {"": [best_of_pytorch(contender, has_layouts, settings) for contender in types]}
         if net.call in (EVALUATE, PREDICT):
@@ -104,14 +104,13 @@ def _nodes(folder: Path) -> list[onnx.NodeProto]:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
-    parser.add_argument("--nets", nargs="+", choices=[*NETS, *KINDS], default=KINDS, metavar="NET_OR_KIND")
+    parser.add_argument("--nets", nargs="+", choices=[*NETS, *KINDS], metavar="NET_OR_KIND")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], metavar="N")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender (default: 5)")
     parser.add_argument("--batch", type=int, metavar="N", help="a batch size in place of each net's own")
     parser.add_argument("--avx2", action="store_true", help="cap both sides to AVX2")
     parser.add_argument("--precision", nargs="+", choices=["float32", "mixed"], default=["float32"])
     parser.add_argument("--recompute", action="store_true", help="also time the step with recompute=True")
-    parser.add_argument("--provider", default="", help="an execution provider; PyTorch then uses CUDA")
     parser.add_argument("--profile", action="store_true", help="print our time by operator")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--chart", type=Path, metavar="FILE")
@@ -122,22 +121,43 @@ def parse_options() -> argparse.Namespace:
         help="compare with the release that this Python has installed",
     )
     parser.add_argument("--cache", type=Path, default=ROOT / ".cache/step", help="where the exports are kept")
+    on_gpu = parser.add_argument_group("on a GPU")
+    on_gpu.add_argument("--provider", default="", help="xla, or an execution provider")
+    on_gpu.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="PyTorch's (default: cuda)")
+    on_gpu.add_argument("--sides", nargs="+", choices=gpu_report.SIDES, default=gpu_report.TIMED_SIDES)
+    on_gpu.add_argument(
+        "--variant",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="also time ours with these environment variables; repeatable",
+    )
+    on_gpu.add_argument("--compile-mode", default="reduce-overhead", help="(default: %(default)s)")
+    on_gpu.add_argument("--jobs", type=int, default=os.cpu_count(), metavar="N", help="that prepare at once")
+    on_gpu.add_argument("--limit", type=float, metavar="SECONDS", help="report what is done by then")
+    on_gpu.add_argument("--results", type=Path, metavar="FILE", help="add to this file, and report all of it")
     options = parser.parse_args()
     if options.provider == "CPUExecutionProvider":
         options.provider = ""
-    if options.provider and not torch.cuda.is_available():
+    if not all("=" in word for words in options.variant for word in words):
+        parser.error("--variant takes NAME=VALUE")
+    options.nets = options.nets or ([CNN, TRANSFORMER] if options.provider else KINDS)
+    if options.provider and options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--provider compares with PyTorch on the same GPU, and PyTorch finds none")
     return options
 
 
 def main() -> None:
     options = parse_options()
+    if options.provider:
+        sys.exit(gpu.run(options))
     results, profiles, peer = [], [], EARLIER if options.beside else "PyTorch"
     print(report.HEADER.format(peer=peer) + "\n" + "|---" * (report.HEADER.count("|") - 1) + "|")
     for name in (name for name, net in NETS.items() if {name, net.kind} & set(options.nets)):
         folder = options.cache.absolute() / name
         files.write_forward(folder)
-        flops = files.write_step(folder, options.batch, options.recompute)
+        flops = files.write_batch(folder, options.batch) * files.write_step(folder, options.recompute)
         if options.beside:
             files.write_with(options.beside, earlier_folder(folder, options.beside), options.batch)
         for threads in options.threads:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import onnx_poolgrad as pg
-from benchmarks.step.nets import NETS
+from benchmarks.step.nets import net_in
 from benchmarks.step.workers import EVALUATE, PREDICT
 
 RECOMPUTING = "recomputing"
@@ -23,7 +24,7 @@ def write_forward(folder: Path) -> None:
     if (folder / "facts.json").exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
-    net = NETS[folder.name]
+    net = net_in(folder)
     module, example = (
         net.seeded(),
         torch.from_numpy(np.resize(net.batch()["input"], (2, *net.batch_shape[1:]))),
@@ -36,12 +37,18 @@ def write_forward(folder: Path) -> None:
     (folder / "facts.json").write_text(json.dumps({"flops": passes * counter.get_total_flops() / 2}))
 
 
-def write_step(folder: Path, batch_size: int | None, recompute: bool) -> float:
-    """Returns the operations in the job's products."""
-    net = NETS[folder.name]
+def write_batch(folder: Path, batch_size: int | None) -> int:
+    """Returns the number of samples."""
+    net = net_in(folder)
     size = (batch_size or net.batch_shape[0]) * net.batches
     batch = {name: np.resize(array, (size, *array.shape[1:])) for name, array in net.batch().items()}
     np.savez(folder / "batch.npz", **batch)
+    return size
+
+
+def write_step(folder: Path, recompute: bool) -> float:
+    """Returns the operations in the job's products, for one sample."""
+    net = net_in(folder)
     for name in ("step", RECOMPUTING)[: 1 + recompute]:
         options = {**net.export, **({"recompute": True} if name == RECOMPUTING else {})}
         options |= {"train": [f"{net.head}.*"]} if net.head else {}
@@ -49,7 +56,7 @@ def write_step(folder: Path, batch_size: int | None, recompute: bool) -> float:
         onnx.save(step, folder / f"{name}.onnx")
     if net.call in (EVALUATE, PREDICT):
         pg.Trainer(folder / "step.onnx").save(folder / "inference.onnx", inference=True)
-    return size * float(json.loads((folder / "facts.json").read_text())["flops"])
+    return float(json.loads((folder / "facts.json").read_text())["flops"])
 
 
 def write_with(python: str, folder: Path, batch_size: int | None) -> None:
@@ -59,5 +66,11 @@ def write_with(python: str, folder: Path, batch_size: int | None) -> None:
 sys.path.append({str(Path(__file__).resolve().parents[2])!r})
 from benchmarks.step import files
 files.write_forward(folder := pathlib.Path({str(folder)!r}))
-files.write_step(folder, {batch_size}, False)"""
+files.write_batch(folder, {batch_size})
+files.write_step(folder, False)"""
     subprocess.run([python, "-I", "-c", script], check=True)
+
+
+if __name__ == "__main__":
+    write_forward(Path(sys.argv[1]))
+    write_step(Path(sys.argv[1]), recompute=False)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -213,3 +214,20 @@ NETS = {
     "Gemma-2": _text(_encoder("Gemma2Model", **_DECODER, **_CAPPED), (2, 512)),
     "Llama-2048": _text(_encoder("LlamaModel", **_DECODER), (1, 2048)),
 }
+
+GPU_FOLDER = "gpu"
+_GPU_SAMPLES = {"U-Net": (3, 256, 256), "R3D-18": (3, 16, 112, 112)}
+
+
+def _for_gpu(name: str, net: Net) -> Net:
+    """At batch 32, with samples of the size that is usual on a GPU."""
+    sample = _GPU_SAMPLES.get(name, (_LARGE if net.batch_shape == _SMALL else net.batch_shape)[1:])
+    make = _timm("vit_small_patch16_224") if name == "ViT-S" else net.make
+    return replace(net, make=make, batch_shape=(32, *sample))
+
+
+GPU_NETS = {name: _for_gpu(name, net) for name, net in NETS.items() if net.call == STEP}
+
+
+def net_in(folder: Path) -> Net:
+    return (GPU_NETS if folder.parent.name == GPU_FOLDER else NETS)[folder.name]

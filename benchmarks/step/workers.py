@@ -40,6 +40,8 @@ class Contender:
     batch_size: int
     threads: int
     provider: str = ""
+    device: str = "cpu"  # PyTorch's
+    compile_mode: str = ""  # of torch.compile, or none
     graph: str = "step"
     is_mixed: bool = False
     is_channels_last: bool = False
@@ -100,12 +102,13 @@ def pytorch(contender: Contender) -> Callable[[Data], Job]:
     import torch
     import torch._dynamo  # the first optimizer would import it, and be charged for its memory
 
-    from benchmarks.step.nets import NETS
+    from benchmarks.step.nets import net_in
 
-    net, device = NETS[Path(contender.folder).name], "cuda" if contender.provider else "cpu"
+    net, device = net_in(Path(contender.folder)), contender.device
     with torch.device("meta"), contextlib.suppress(NotImplementedError, RuntimeError):
         net.for_pytorch()  # Only for its imports, so it may fail for want of values.
     torch.set_num_threads(contender.threads)
+    torch.backends.cudnn.benchmark = True
     precision = functools.partial(torch.autocast, device, torch.bfloat16, contender.is_mixed)
 
     def start(data: Data) -> Job:
@@ -121,11 +124,13 @@ def pytorch(contender: Contender) -> Callable[[Data], Job]:
 
         def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
             with precision() if contender.is_mixed else contextlib.nullcontext():
-                return net.loss(module(x.to(device)), y.to(device))
+                return net.loss(module(x), y)
+
+        forward = torch.compile(loss_of, mode=contender.compile_mode) if contender.compile_mode else loss_of
 
         def step(x: torch.Tensor = inputs, y: torch.Tensor = labels) -> float:
             optimizer.zero_grad()
-            loss = loss_of(x, y)
+            loss = forward(x.to(device), y.to(device))
             loss.backward()
             optimizer.step()
             return loss.item()
@@ -147,7 +152,7 @@ def pytorch(contender: Contender) -> Callable[[Data], Job]:
         @torch.inference_mode()
         def predict() -> float:
             with precision():
-                return _checksum(module(inputs.to(device)).float().cpu().numpy())
+                return _checksum(module(inputs).float().numpy())
 
         return {STEP: step, FIT: fit, EVALUATE: evaluate, PREDICT: predict}[contender.call]
 
