@@ -200,8 +200,9 @@ def _add_adapters(flag: Callable[..., None]) -> None:
 
 def _add_placement(flag: Callable[..., None]) -> None:
     flag("--threads N", "for each process (default: its share of cores)")
-    provider = "an execution provider, such as cuda; repeat it for fallbacks (default: cpu)"
+    provider = "xla for a GPU, or one of onnxruntime's, which may be repeated for fallbacks (default: cpu)"
     flag("--provider NAME", provider, action="append")
+    flag("--devices N", "split each batch over so many devices, with --provider xla")
 
 
 def _add_columns(parser: ArgumentParser) -> None:

@@ -30,6 +30,9 @@ DEFAULT_BATCH_SIZE = 32
 class DataFormat:
     """The data that a graph takes. Each input is cut along its own batch axis, or else passed whole."""
 
+    wants_few_shapes = False
+    """Whether each new shape of batch costs a compilation."""
+
     def __init__(
         self,
         inputs: Sequence[ir.Value],

@@ -22,6 +22,7 @@ from onnx_poolgrad.data.streams import Stream
 from onnx_poolgrad.errors import DataError, UsageError
 from onnx_poolgrad.format.position import Position, epoch_batches
 from onnx_poolgrad.graph.known_values import Array
+from onnx_poolgrad.runtime.idling import ReadAhead, meanwhile
 from onnx_poolgrad.trainer.early_stopping import EarlyStopping
 from onnx_poolgrad.trainer.evaluation import Scores, checksums
 from onnx_poolgrad.trainer.features import Features
@@ -61,6 +62,7 @@ class _Batch(NamedTuple):
     reader: Reader | None = None
     head: ir.Model | None = None
     """The step graph that takes the features in the shard, if it has any."""
+    prepare_next: Callable[[], None] | None = None
 
 
 OnStep = Callable[[Progress], bool | None]
@@ -136,7 +138,8 @@ class Fitting:
                             state.scalars = with_horizon(
                                 state.scalars, self._batches * left - batch.number + 1
                             )
-                    loss = take_batch(batch.shard, reached, batch.reader, batch.head)
+                    with meanwhile(batch.prepare_next):
+                        loss = take_batch(batch.shard, reached, batch.reader, batch.head)
                     if loss is not None:
                         total, seen = total + loss * batch.samples, seen + batch.samples
                         losses[-1] = total / seen
@@ -155,7 +158,8 @@ class Fitting:
     def _epoch(self, begun: Position) -> _Epoch:
         if not isinstance(samples := self.source, Samples):
             return (yield from self._given(samples, begun))
-        members, is_fixed = samples.members, not self._layout.takes_any_batch
+        state, layout = self._state, self._layout
+        members, is_fixed = samples.members, not layout.takes_any_batch
         lengths = None if samples.lengths is None else samples.lengths[members]
         plan, ahead = itertools.tee(epoch_batches(begun, len(members), self.size, is_fixed, lengths))
         selections = (members[self._ranks.shard(indices)] for indices, _ in ahead)
@@ -169,7 +173,8 @@ class Fitting:
             return self._features.added_to(read(indices), indices, read)
 
         head, may_have_features = None, self._ranks.size == 1 and not samples.is_augmented and lengths is None
-        with contextlib.closing(samples.batches(selections, begun.image_entropy())) as shards:
+        with contextlib.closing(samples.batches(selections, begun.image_entropy())) as batches:
+            shards = ReadAhead(batches, lambda shard: state.placement.send(shard, layout.axes.of(shard)))
             for number, (indices, reached) in enumerate(plan, first):
                 with self._ranks.failing_together():
                     shard = next(shards)
@@ -178,7 +183,7 @@ class Fitting:
                         head = self._features.prepare(shard, begun.seed, len(members), self.size)
                 reader = functools.partial(read if head is None else read_with_features, indices)
                 shard = shard if head is None else self._features.added_to(shard, indices, read)
-                yield _Batch(number, shard, len(indices), reached, reader, head)
+                yield _Batch(number, shard, len(indices), reached, reader, head, shards.prepare)
 
     def _given(self, stream: Stream, begun: Position) -> _Epoch:
         """Passes over what a broken-off epoch has taken only if the very same batches come again."""

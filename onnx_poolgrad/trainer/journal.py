@@ -14,12 +14,15 @@ from typing import Any
 
 from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.errors import DivergenceError, warn
+from onnx_poolgrad.runtime.placement import HOST
 from onnx_poolgrad.trainer.parallel import Ranks
 from onnx_poolgrad.trainer.signals import uninterrupted
 from onnx_poolgrad.trainer.state import State
 from onnx_poolgrad.trainer.stepping import Step
 
 MOST_STEPS = 100
+_TIMES_ON_A_DEVICE = 20
+"""There a hundred steps may take no longer than one snapshot."""
 MOST_BATCH_BYTES = 2**28
 """Or twice the state's size, if that is more."""
 _IN_MEMORY = 2**20
@@ -38,6 +41,7 @@ class _Snapshot:
         if state.nbytes > _IN_MEMORY:
             file.rollover()
         self.arrays = {name: self.write(state.array(name)) for name in state.saved_names()}
+        self._most_steps = MOST_STEPS * (1 if state.placement.device == HOST else _TIMES_ON_A_DEVICE)
         self._limit = file.tell() + max(MOST_BATCH_BYTES, 2 * file.tell())
 
     def write(self, item: object) -> Callable[[], Any]:
@@ -46,7 +50,7 @@ class _Snapshot:
         return lambda: (file.seek(start), pickle.load(file))[1]
 
     def is_full(self) -> bool:
-        return len(self.steps) >= MOST_STEPS or self.file.tell() > self._limit
+        return len(self.steps) >= self._most_steps or self.file.tell() > self._limit
 
 
 class Journal:

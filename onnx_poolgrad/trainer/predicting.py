@@ -58,6 +58,7 @@ class Predictor:
         inputs = [value for value in graph.inputs if value.name in record.inputs]
         whole = [name for name in roles.data if name not in (roles.loss + GRAD_SUFFIX, SEED)]
         layout = DataFormat(inputs, objective, whole, [*roles.data, *roles.optional])
+        layout.wants_few_shapes = placement.backend.compiles_graphs
         session = Session.of_forward(
             record.model, list(dict.fromkeys(outputs.values())), roles.fed, placement
         )
@@ -68,6 +69,7 @@ class Predictor:
         """An inferred model, which onnxruntime runs as it is."""
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         layout = DataFormat(inputs, _NoLoss(model), list(map(name_of, inputs)))
+        layout.wants_few_shapes = placement.backend.compiles_graphs
         names = list(map(name_of, model.graph.outputs))
         guard_quantized_tables(part := extract(model, names))
         session = Session(part, (), placement)

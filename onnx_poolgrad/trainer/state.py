@@ -45,7 +45,7 @@ class State:
         self.move(position)
         self.buffers: Buffers = {}
         self.bounds = Bounds()
-        self._placement = placement
+        self.placement = placement
         self._on_host: dict[str, Array] = {}
         self._bounded = {*roles.trained, *roles.moments}
         self._kinds = {name: _kind_of(stored[name]) for name in self.names}
@@ -83,7 +83,7 @@ class State:
         for average, name in self._averaged.items():
             buffers[name] = buffers[average]
             if (dtype := self._kinds[name][0]) != self._kinds[average][0]:
-                buffers[name] = self._placement.put(self.array(average).astype(dtype.numpy()))
+                buffers[name] = self.placement.put(self.array(average).astype(dtype.numpy()))
         return buffers
 
     def averaging_graph(self, has_kernel: bool) -> ir.Model:
@@ -91,8 +91,8 @@ class State:
 
     @functools.cached_property
     def _averaging(self) -> Session:
-        graph = self.averaging_graph(self._placement.backend.has_kernels and bool(find_library()))
-        return Session(graph, (), self._placement, [name + NEXT_SUFFIX for name in self._followed])
+        graph = self.averaging_graph(self.placement.backend.has_kernels and bool(find_library()))
+        return Session(graph, (), self.placement, [name + NEXT_SUFFIX for name in self._followed])
 
     def _take_over(self, graph: ir.Graph, names: Collection[str]) -> None:
         for name in names:
@@ -126,12 +126,12 @@ class State:
     def put(self, name: str, array: Array) -> None:
         if name in self._bounded:
             self.bounds = self.bounds.with_tensor(name, array)
-        if self._placement.device != HOST:
-            self.buffers[name] = self._placement.put(np.array(array, order="C"))
+        if self.placement.device != HOST:
+            self.buffers[name] = self.placement.put(np.array(array, order="C"))
             return
         if name not in self._on_host:
             self._on_host[name] = _aligned(array)
-            self.buffers[name] = self._placement.put(self._on_host[name])
+            self.buffers[name] = self.placement.put(self._on_host[name])
         np.copyto(self._on_host[name], array)
 
     def take(self, results: Buffers) -> None:

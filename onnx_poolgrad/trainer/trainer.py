@@ -142,6 +142,7 @@ class Trainer:
         self._layout = DataFormat(
             [v for v in model.graph.inputs if v.name in data], self._objective, ignored=unread
         )
+        self._layout.wants_few_shapes = self._placement.backend.compiles_graphs
         chosen = [name for name, value in (settings | {"name": optimizer}).items() if value is not None]
         self._compatibility = Compatibility(model, self._objective.model, chosen)
         self._features = Features(model, self._layout, self._placement)

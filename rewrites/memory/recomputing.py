@@ -28,6 +28,7 @@ _CHEAP_AFTER_THOSE = ("Mul", "Transpose", *traits.VIEWS)
 _USUAL_SIZE = 32
 """Stands for a size that is known only at run time."""
 _MOST_STEPS = 2
+_AGAIN = "/again"
 
 
 def recompute(graph: ir.Graph, opset: int, in_segments: bool) -> None:
@@ -39,6 +40,12 @@ def recompute(graph: ir.Graph, opset: int, in_segments: bool) -> None:
     cheap = passes.cheap_values()
     plan = passes.between_cuts(cheap) if in_segments else _Plan(cheap, cheap, [0])
     _Copier(graph, opset, passes, plan).redirect()
+
+
+def is_costly_copy(node: ir.Node) -> bool:
+    """Whether it is a product or attention that is computed again, as only segments have it."""
+    is_costly = any(word in node.op_type for word in ("Attention", "Conv", "Gemm", "MatMul", "Product"))
+    return is_costly and _AGAIN + "/" in (node.name or "")
 
 
 def measure_early(graph: ir.Graph) -> None:
@@ -155,7 +162,7 @@ class _Copier:
                 makers.add(maker)
                 pending += _contents_read(maker)
         b = builder_for(before, self._opset)
-        b.scope += "/again"
+        b.scope += _AGAIN
         fresh: dict[ir.Value, ir.Value] = {}
         for node in sorted(makers, key=self._passes.places.__getitem__):
             inputs = [x and (fresh.get(x) or self._copies.get(x, x)) for x in node.inputs]

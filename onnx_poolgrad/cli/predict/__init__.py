@@ -20,6 +20,7 @@ from onnx_poolgrad.cli.predict.generation import write_answers
 from onnx_poolgrad.cli.predict.heads import CHOICE, Head, settle_heads
 from onnx_poolgrad.cli.predict.masks import writing_masks
 from onnx_poolgrad.cli.predict.scores import Scorer, as_truth
+from onnx_poolgrad.cli.providers import providers_of
 from onnx_poolgrad.cli.replacing import holds_weights
 from onnx_poolgrad.data.batches import non_finite
 from onnx_poolgrad.data.stored import StoredArrays, StoredData
@@ -49,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
     _check_outputs(options, path)
     (data,) = open_data(options, {"the data": options.data}, outputs)
     threads = None if options.threads is None else checked_count("threads", options.threads, 1)
-    placement = place(threads, options.provider)
+    placement = place(threads, providers_of(options))
     model = load_model(path)
     if FORWARD_KEY in model.metadata_props:
         model = inference_model(model)

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable
 
 from onnx_poolgrad.cli.output import report
+from onnx_poolgrad.cli.providers import providers_of
 from onnx_poolgrad.cli.train.claims import claim_outputs, output_paths
 from onnx_poolgrad.cli.train.data import TrainingData
 from onnx_poolgrad.cli.train.display import Display, scores_text
@@ -121,7 +122,7 @@ def _begin(
         seed=options.seed,
         threads=options.threads,
         communicator=ranks.communicator,
-        providers=options.provider,
+        providers=providers_of(options),
         **{name: getattr(options, name) for name in (*_OPTIMIZER_FLAGS, *_RECIPE_FLAGS)},
     )
     ended = Position.read(trainer.metadata).epochs

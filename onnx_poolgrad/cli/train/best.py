@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnx_poolgrad.cli.providers import providers_of
 from onnx_poolgrad.cli.train.data import TrainingData
 from onnx_poolgrad.data.images.masks import MASKS_KEY
 from onnx_poolgrad.data.images.preprocessing import PREPROCESSING_KEY
@@ -69,7 +70,7 @@ class BestFile:
             step = load_model(self._trainer.step_graph())
             _take_weights(step.graph, model.graph)
             try:
-                candidate = Trainer(to_proto(step), threads=options.threads, providers=options.provider)
+                candidate = Trainer(to_proto(step), threads=options.threads, providers=providers_of(options))
                 if not holds_net(self._path, load_model(candidate.inference_model())):
                     return None
             except PoolGradError:

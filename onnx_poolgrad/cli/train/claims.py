@@ -29,7 +29,17 @@ _OUTPUTS = {
     "log": "--log",
     "plot": "--plot",
 }
-_NOT_SETTINGS = {*_OUTPUTS, "command", "model", "save_every", "threads", "provider", "overwrite", "no_merge"}
+_NOT_SETTINGS = {
+    *_OUTPUTS,
+    "command",
+    "model",
+    "save_every",
+    "threads",
+    "provider",
+    "devices",
+    "overwrite",
+    "no_merge",
+}
 
 
 def output_paths(options: argparse.Namespace) -> list[str]:

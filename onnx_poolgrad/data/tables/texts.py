@@ -121,6 +121,8 @@ class Texts:
         """Each sample's length, unless all are padded to the same."""
         lengths: Array = np.maximum.reduce([side.tokens.lengths for side in self._sides])
         self.fingerprints = np.frombuffer(self._prints, np.uint64)
+        for side in self._sides:
+            side.inputs.longest = int(side.tokens.lengths.max())
         inputs = self._sides[0].inputs
         if not inputs.has_mask and not inputs.length:
             # The net sees the padding, so a text must get the same amount in every batch.

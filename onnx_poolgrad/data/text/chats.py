@@ -187,7 +187,7 @@ class _ChatSamples(Samples):
     ) -> None:
         self._layout, self._inputs, self._labels, self._tokenised = layout, inputs, labels, tokenised
         self.members, lengths = np.arange(len(tokenised.fingerprints)), tokenised.rows.lengths
-        self.lengths = None if inputs.length else lengths
+        self.lengths, inputs.longest = None if inputs.length else lengths, int(lengths.max())
         self.batch_size = max(1, min(_MOST_SAMPLES, _MOST_TOKENS // (inputs.length or int(lengths.max()))))
 
     def batches(self, selections: Iterable[Array], entropy: Sequence[int] | None = None) -> Batches:

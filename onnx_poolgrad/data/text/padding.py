@@ -14,6 +14,8 @@ Rows = Sequence[Sequence[int] | Array]
 
 _ROLES = {"mask": "mask", "type": "types", "segment": "types", "position": "positions"}
 """By a word in an input's name."""
+_SHORTEST = 32
+"""Where shapes should be few, lengths are powers of two from this one on."""
 
 
 class TokenInputs:
@@ -34,6 +36,9 @@ class TokenInputs:
         size = (layout.dims[tokens[0]] or [None])[-1]
         self.length = size if isinstance(size, int) else None
         """The number of tokens in a row, if the graph fixes it."""
+        self._wants_few_shapes = layout.wants_few_shapes
+        self.longest = 0
+        """Of the data's rows. No more padding is sure to fit the net's positions."""
         self.has_mask = "mask" in self._roles.values()
 
     def arrays(self, tokens: Rows, pad_id: int, types: Rows | None = None) -> Arrays:
@@ -49,7 +54,10 @@ class TokenInputs:
         return {name: made[role] for name, role in self._roles.items()}
 
     def padded(self, rows: Rows, value: int) -> Array:
-        array = np.full((len(rows), self.length or max(map(len, rows), default=0)), value, np.int64)
+        needed = max(map(len, rows), default=0)
+        if self._wants_few_shapes:
+            needed = max(needed, min(max(_SHORTEST, 2 ** (needed - 1).bit_length()), self.longest))
+        array = np.full((len(rows), self.length or needed), value, np.int64)
         for target, row in zip(array, rows, strict=True):
             target[: len(row)] = row
         return array

@@ -25,6 +25,7 @@ from onnx_poolgrad.rewrites.lower.devices.substitutes import substitute
 from onnx_poolgrad.rewrites.memory.narrowing import widen_kept
 from onnx_poolgrad.runtime.xla.ops import TABLE
 from onnx_poolgrad.runtime.xla.packing import pack_updates
+from onnx_poolgrad.runtime.xla.waiting import hold_back_copies
 
 REFUSAL = "XLA cannot run"
 
@@ -78,6 +79,10 @@ def keep_as_computed(job: Compilation) -> None:
     widen_kept(job.graph, job.opset, ())
 
 
+def hold_back(job: Compilation) -> None:
+    hold_back_copies(job.graph, job.opset)
+
+
 def pack(job: Compilation) -> None:
     pack_updates(job.graph)
 
@@ -95,7 +100,7 @@ def refuse_unlisted(job: Compilation) -> None:
 XLA = Backend(
     "xla",
     reading=(),
-    passes=(infer, keep_as_computed, passes.lower, pack, refuse_unlisted),
+    passes=(infer, keep_as_computed, hold_back, passes.lower, pack, refuse_unlisted),
     forms=(
         forms_of(ConvTranspose=_conv_transpose, Reshape=_guard),
         forms_of(DOMAIN, QuantizedProduct=_quantized_product),

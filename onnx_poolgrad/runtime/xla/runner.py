@@ -15,6 +15,7 @@ from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.graph.known_values import LARGEST_TRACKED, Array
 from onnx_poolgrad.graph.nodes import tensor_of
+from onnx_poolgrad.runtime.idling import use_wait
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.runners import Buffers, Mode
 from onnx_poolgrad.runtime.xla.buffers import Buffer, Pack
@@ -79,6 +80,7 @@ class XlaRunner:
             written, kept, fetched = program.run(*arguments)
         for pack, array in zip(self._packs, written, strict=False):
             pack.array = array
+        use_wait()
         fault, results = jax.device_get(fetched)
         if fault:
             raise DataError(program.complaints[fault - 1])
