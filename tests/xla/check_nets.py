@@ -1,7 +1,7 @@
 """Trains the step benchmark's nets for three steps at batch 2, on XLA and on the CPU. Names choose nets.
 
-Each step is also lowered for CUDA. That must hold no call to the host, no float64, and no scatter but those of
-the net's own tables and indices.
+Each step is also lowered for CUDA. That must hold no call to the host, no float64, and no scatter but those
+of the net's own tables and indices.
 """
 
 import re

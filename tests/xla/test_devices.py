@@ -47,7 +47,7 @@ def output_of(process):
 def on_two_processes(folder, script):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    joining = f"jax.distributed.initialize({address!r}, 2, int(sys.argv[1]), cluster_detection_method='deactivate')\n"
+    joining = f"jax.distributed.initialize({address!r}, 2, int(sys.argv[1]))\n"
     return list(map(output_of, [start(folder, 2, joining + textwrap.dedent(script), n) for n in range(2)]))
 
 

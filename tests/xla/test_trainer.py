@@ -123,7 +123,7 @@ def test_a_step_that_fails_changes_nothing():
     )
     trainer.step(good)
     before = trainer.state()
-    with pytest.raises(DataError, match="Gather node .* has an index outside -5 to 4"):
+    with pytest.raises(DataError, match=r"Gather node .* has an index outside -5 to 4"):
         trainer.step(good | {"ids": [5, 0]})
     with pytest.raises(DivergenceError, match="'x' holds NaN"):
         trainer.step(good | {"x": good["x"] * np.nan})
@@ -171,7 +171,7 @@ def test_chats_are_padded_to_a_few_lengths(tmp_path, compiled):
     cpu, xla = both(pg.export_training_graph(chats.language_model(), "next-token"))
     np.testing.assert_allclose(xla.fit(data, 1, 2), cpu.fit(data, 1, 2), rtol=1e-4)
     *others, longest = sorted(shapes["input_ids"][1] for shapes in compiled)
-    assert others == [64, 128] and 128 < longest < 256
+    assert others == [32, 64, 128] and 128 < longest < 256
 
 
 @slow
@@ -251,6 +251,8 @@ print(sum(hits) > 0, os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"])"""
 @slow
 def test_without_jax_the_error_names_the_extra(tmp_path):
     onnx.save(step_of(dense()), tmp_path / "step.onnx")
-    script = "import sys, onnx_poolgrad as pg; sys.modules['jax'] = None; pg.Trainer('step.onnx', providers=['xla'])"
+    script = """import sys, onnx_poolgrad as pg
+sys.modules["jax"] = None
+pg.Trainer("step.onnx", providers=["xla"])"""
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert "install onnx-poolgrad[xla]" in done.stderr
