@@ -65,7 +65,11 @@ def _tokens_that_count(
     b: Builder, data: Sequence[ir.Value], result: ir.Value, x: ir.Value
 ) -> ir.Value | None:
     """Truth values [batch, time], if the net is told of padding. `x` is its result, with the batch first."""
+    assert result.graph is not None
+    # A net that takes each token alone has no use for its mask, but the mean has.
+    unread = [value for value in result.graph.inputs if not value.uses() and not value.is_initializer()]
     masks = [value for value in data if "mask" in name_of(value).lower()]
+    masks = masks or [value for value in unread if _KEEPING_MASK.fullmatch(name_of(value))]
     lengths = [v for v in data if _LENGTHS.fullmatch(name_of(v)) and len(dims_of(v)) == 1 and not is_float(v)]
     if not (found := masks or lengths):
         return None
