@@ -24,7 +24,7 @@ from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
 from onnx_poolgrad.rewrites.lower.devices.substitutes import substitute
 from onnx_poolgrad.rewrites.memory.narrowing import widen_kept
 from onnx_poolgrad.runtime.xla.ops import TABLE
-from onnx_poolgrad.runtime.xla.packing import pack_updates
+from onnx_poolgrad.runtime.xla.packing import pack_sizes, pack_updates
 from onnx_poolgrad.runtime.xla.waiting import hold_back_copies
 
 REFUSAL = "XLA cannot run"
@@ -85,6 +85,7 @@ def hold_back(job: Compilation) -> None:
 
 def pack(job: Compilation) -> None:
     pack_updates(job.graph)
+    pack_sizes(job.graph)
 
 
 def refuse_unlisted(job: Compilation) -> None:

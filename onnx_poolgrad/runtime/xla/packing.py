@@ -17,11 +17,16 @@ from jax import lax
 
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.keys import NEXT_SUFFIX
+from onnx_poolgrad.format.recipe import STATISTICS_SIZE
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import take_over
+from onnx_poolgrad.graph.extraction import named_values
 from onnx_poolgrad.graph.facts import Fact, fact_of, static_shape
+from onnx_poolgrad.graph.known_values import constant_list
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import detach, required_inputs
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
+from onnx_poolgrad.graph.walking import upstream
 from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.operators.updates import JOINED
 from onnx_poolgrad.runtime.xla.ops.table import Tensor, register
@@ -31,8 +36,10 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-SMALL = 2**21
+_SMALL = 2**21
 """Copying so many items of a gradient takes as long as a buffer and a kernel of its own."""
+_TINY, _ALIGNMENT = 2**13, 256
+"""Vectors have a pack of their own. Only from a small one does XLA read them without a copy."""
 _UPDATES = {many: SCHEMAS[one] for one, (many, _) in JOINED.items()}
 
 
@@ -65,26 +72,26 @@ def _shapes(node: ir.Node) -> list[Fact]:
     return [fact_of(x) for inputs, outputs in _rows(node) for x in (inputs[0], *inputs[2 : len(outputs) + 1])]
 
 
-def _is_small(x: ir.Value) -> bool:
-    return (shape := static_shape(x)) is not None and math.prod(shape) < SMALL
+def _size(x: ir.Value) -> int:
+    return _SMALL if (shape := static_shape(x)) is None else math.prod(shape)
 
 
 def pack_updates(graph: ir.Graph) -> None:
     """Leaves each update of many weights one pack, whose gradient is also measured as one."""
     for node in [node for node in graph if node.domain == DOMAIN and node.op_type in _UPDATES]:
         groups, rows = collections.defaultdict(list), _rows(node)
-        for inputs, outputs in rows:
-            groups[tuple(inputs[len(outputs) + 1 :]) if _is_small(inputs[0]) else inputs[0]].append(
-                (inputs, outputs)
-            )
+        # The roundest sizes go first, so that a product finds its weights aligned.
+        for inputs, outputs in sorted(rows, key=lambda row: -math.gcd(_size(row[0][0]), _ALIGNMENT)):
+            size, scalars = _size(inputs[0]), inputs[len(outputs) + 1 :]
+            groups[(size < _TINY, *scalars) if size < _SMALL else (inputs[0],)].append((inputs, outputs))
         norm = next(x for x in rows[0][0][1].consumers() if x.op_type == "L2Norm")
         measured = []
         for group in groups.values():
             columns, results = (list(zip(*side, strict=True)) for side in zip(*group, strict=True))
             joins = [ir.Node(DOMAIN, "Join", column) for column in columns[: len(results) + 1]]
-            packs, scalars = [join.outputs[0] for join in joins], [x[0] for x in columns[len(joins) :]]
+            packs, shared = [join.outputs[0] for join in joins], [x[0] for x in columns[len(joins) :]]
             update = ir.Node(
-                DOMAIN, node.op_type, [*node.inputs[:2], *packs, *scalars], num_outputs=len(results)
+                DOMAIN, node.op_type, [*node.inputs[:2], *packs, *shared], num_outputs=len(results)
             )
             olds = zip(update.outputs, [columns[0], *columns[2:]], strict=False)
             parts = [ir.Node(DOMAIN, "Part", [pack, *old], num_outputs=len(group)) for pack, old in olds]
@@ -101,6 +108,20 @@ def pack_updates(graph: ir.Graph) -> None:
             graph.remove(spent)
 
 
+def pack_sizes(graph: ir.Graph) -> None:
+    """The recipe sums the magnitudes of all proposed statistics. One kernel can do that."""
+    if (total := named_values(graph).get(STATISTICS_SIZE)) is None or (last := total.producer()) is None:
+        return
+    terms = upstream([total], lambda node: node.inputs if node.op_type in ("Add", "Sum") else ())
+    leaves = [x for x in terms if not (made_by(x, "Add") or made_by(x, "Sum")) and constant_list(x) != [0]]
+    sizes = [node.inputs[0] for x in leaves if (node := made_by(x, "ReduceL1"))]
+    if len(sizes) == len(leaves) > 1:
+        join = ir.Node(DOMAIN, "Join", sizes)
+        size = ir.Node("", "ReduceL1", join.outputs, [ir.AttrInt64("keepdims", 0)])
+        graph.insert_after(last, [join, size])
+        take_over(total, size.outputs[0])
+
+
 def packs_of(graph: ir.Graph) -> list[list[str]]:
     """The inputs that should lie together: as they are updated, and then the rest of the state by type."""
     joins = [required_inputs(node, len(node.inputs)) for node in graph if node.op_type == "Join"]
@@ -110,9 +131,9 @@ def packs_of(graph: ir.Graph) -> list[list[str]]:
         set().union(*packs),
         collections.defaultdict(list),
     )
-    for x in graph.inputs if joins else ():
+    for x in graph.inputs if packs else ():
         is_real = x.dtype is not None and np.dtype(x.dtype.numpy()).kind == "f"
-        if name_of(x) + NEXT_SUFFIX in outputs and x not in taken and _is_small(x) and is_real:
+        if name_of(x) + NEXT_SUFFIX in outputs and x not in taken and _size(x) < _SMALL and is_real:
             rest[x.dtype].append(x)
     return [list(map(name_of, pack)) for pack in (*packs, *rest.values())]
 

@@ -28,7 +28,12 @@ from onnx_poolgrad.runtime.xla.progress import compiling
 if TYPE_CHECKING:
     from onnx_poolgrad.runtime.xla.placement import XlaPlacement
 
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"gpu": {}}
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "gpu": {
+        # Else XLA drops roundings to bfloat16, and keeps those activations in float32.
+        "xla_allow_excess_precision": False,
+    }
+}
 """By platform."""
 
 

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.runtime.xla.ops.arithmetic import softplus
-from onnx_poolgrad.runtime.xla.ops.table import ABSENT, NARROW, Tensor, is_given, plus, register, where, wide
+from onnx_poolgrad.runtime.xla.ops.table import (
+    ABSENT,
+    NARROW,
+    Tensor,
+    apart,
+    is_given,
+    plus,
+    register,
+    where,
+    wide,
+)
 
 # Each `where` is turned so that NaN passes, and so that the slope at a kink is PyTorch's.
 _CURVES: dict[str, Callable[[Tensor, float], Tensor]] = {
@@ -58,11 +69,9 @@ class _View:
         sizes = list(x.shape)
         channels = sizes.pop(self._axis)
         self._channels = (groups, channels // groups) if over == "group" else (channels,)
-        self._moved, self._shape, self.rows = (
-            (*sizes, channels),
-            (*sizes, *self._channels),
-            tuple(range(len(sizes))),
-        )
+        rows = (sizes[0], math.prod(sizes[1:])) if over == "group" else (math.prod(sizes),)
+        self._moved, self._shape = (*sizes, channels), (*rows, *self._channels)
+        self.rows = tuple(range(len(rows)))
         last = len(self._shape) - 1
         self._axes = {"batch": self.rows, "group": (*self.rows[1:], last)}.get(over, (last,))
         self._kept = [1 if axis in self._axes else size for axis, size in enumerate(self._shape)]
@@ -88,59 +97,86 @@ class _View:
     def mean(self, items: Tensor) -> Tensor:
         return items.sum(self._axes, keepdims=True) / self.count
 
-    def moments(self, items: Tensor, is_rounded: bool) -> tuple[Tensor, Tensor]:
+    def means(self, *items: Tensor) -> list[Tensor]:
+        return [total.reshape(self._kept) / self.count for total in _sums(items, self._axes)]
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """One pass serves items with only bfloat16's digits. Measured from one of them, they lose none."""
+        items = self.of(x)
         if self.over == "rms":
             square = self.mean(items * items)
             return jnp.zeros_like(square), square
-        if not (is_rounded and items.size):
+        if x.dtype != NARROW or not x.size or self.over == "last":
             mean = self.mean(items)
             return mean, self.mean(jnp.square(items - mean))
         pivot = lax.slice(items, [0] * items.ndim, self._kept)
-        offset, square = self.mean(items - pivot), self.mean(jnp.square(items - pivot))
+        offset, square = self.means(items - pivot, jnp.square(items - pivot))
         return pivot + offset, jnp.maximum(square - offset * offset, 0)
 
-    def unit(self, items: Tensor, mean: Tensor, inverse: Tensor) -> Tensor:
-        return (items if self.over == "rms" else items - self.statistic(mean)) * self.statistic(inverse)
+    def centred(self, x: Tensor, mean: Tensor) -> Tensor:
+        return self.of(x) if self.over == "rms" else self.of(x) - self.statistic(mean)
 
-    def affine(self, unit: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-        unit = unit * self.weights(scale) if is_given(scale) else unit
-        return unit + self.weights(bias) if is_given(bias) else unit
+    def scaled(self, items: Tensor, scale: Tensor) -> Tensor:
+        return items * self.weights(scale) if is_given(scale) else items
+
+    def normalized(self, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, inverse: Tensor) -> Tensor:
+        shift = self.weights(bias) if is_given(bias) else 0
+        if self.over in ("last", "rms"):
+            return self.scaled(self.centred(x, mean) * self.statistic(inverse), scale) + shift
+        gain = self.scaled(self.statistic(inverse), scale)
+        if x.dtype != NARROW:
+            return self.centred(x, mean) * gain + shift
+        gain, shift = apart(gain, shift - self.statistic(mean) * gain)
+        return self.of(x) * gain + shift
+
+
+def _sums(terms: Sequence[Tensor], axes: Sequence[int]) -> Sequence[Tensor]:
+    """In one pass, whose partial sums also take one kernel."""
+    zeros = [np.zeros((), x.dtype) for x in terms]
+    return lax.reduce(list(terms), zeros, lambda xs, ys: list(map(lax.add, xs, ys)), tuple(axes))  # type: ignore[no-any-return]
 
 
 def _normalization(
     x: Tensor, scale: Tensor, bias: Tensor, addend: Tensor, mean: Tensor, inverse: Tensor, **given: Any
 ) -> tuple[Tensor, ...]:
     view, statistics = _View(x, **given), [ABSENT] * 3
-    items = view.of(x)
     if not is_given(inverse):
-        mean, variance = map(view.stored, view.moments(items, x.dtype == NARROW))
+        mean, variance = map(view.stored, view.moments(x))
         inverse = lax.rsqrt(variance + given.get("epsilon", 1e-5))
         statistics = [mean, inverse, variance]
-    y = view.restored(view.affine(view.unit(items, mean, inverse), scale, bias))
+    y = view.restored(view.normalized(x, scale, bias, mean, inverse))
     return _activated(plus(y, addend), given).astype(x.dtype), *statistics
 
 
 def _normalization_grad(
     *inputs: Tensor, frozen: int = 0, with_sum: int = 0, **given: Any
 ) -> tuple[Tensor, ...]:
+    """Two passes, each from what is stored. XLA would keep what they share, in float32."""
     dy, x, scale, bias, y, mean, inverse, addend = inputs
     view = _View(x, **given)
-    unit = view.unit(view.of(x), mean, inverse)
-    d_sum = _passed_back(view.of(dy), view.of(y) if is_given(y) else view.affine(unit, scale, bias), given)
-    d_scale, d_bias = (d_sum * unit).sum(view.rows), d_sum.sum(view.rows)
-    if frozen:
-        d_unit = view.affine(d_sum, scale, ABSENT)
-    elif view.over == "batch":  # The weights' gradients are the sums that it needs.
-        d_unit = view.affine(d_sum - d_bias / view.count - unit * (d_scale / view.count), scale, ABSENT)
+
+    def terms(dy: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        argument = view.of(y) if is_given(y) else view.normalized(x, scale, bias, mean, inverse)
+        return _passed_back(view.of(dy), argument, given), view.centred(x, mean)
+
+    x, y = apart(x, y)
+    (d_sum, centred), spread = terms(dy, x, y), view.statistic(inverse)
+    dots, d_bias = _sums([d_sum * centred * (1 if view.over == "batch" else spread), d_sum], view.rows)
+    if view.over == "batch":  # The weights' gradients are the sums that it needs.
+        gain, d_scale = view.scaled(spread, scale), dots * wide(inverse)
+        slope, offset = gain * spread * (d_scale / view.count), gain * (d_bias / view.count)
     else:
-        direct = view.affine(d_sum, scale, ABSENT)
-        d_unit = direct - unit * view.mean(direct * unit)
-        d_unit = d_unit if view.over == "rms" else d_unit - view.mean(direct)
-    dx = plus(view.restored(d_unit * view.statistic(inverse)), addend)
+        gain, d_scale, direct = spread, dots, view.scaled(d_sum, scale)
+        slope, offset = (spread * each for each in view.means(direct * centred, direct))
+        slope = slope * spread * spread
+    dy, x, y, gain, slope, offset = apart(dy, x, y, gain, slope, offset)
+    d_sum, centred = terms(dy, x, y)
+    dx = gain * (d_sum if view.over == "batch" else view.scaled(d_sum, scale))
+    if not frozen:
+        dx = dx - centred * slope - (0 if view.over == "rms" else offset)
     dtype = jnp.promote_types(x.dtype, addend.dtype) if is_given(addend) else x.dtype
     d_addend = view.restored(d_sum).astype(dy.dtype) if with_sum else ABSENT
-    return dx.astype(dtype), d_scale.ravel(), d_bias.ravel(), d_addend
+    return plus(view.restored(dx), addend).astype(dtype), d_scale.ravel(), d_bias.ravel(), d_addend
 
 
 register(

@@ -21,7 +21,7 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.window import NO_POSITION, Axis, Window, adaptive_bounds, ceil_div
 from onnx_poolgrad.runtime.xla.ops.indexing import places
-from onnx_poolgrad.runtime.xla.ops.table import Tensor, known, register, where, wide
+from onnx_poolgrad.runtime.xla.ops.table import Tensor, apart, known, register, where, wide
 
 if TYPE_CHECKING:
     from onnx_poolgrad.runtime.xla.ops.table import Scope
@@ -143,9 +143,35 @@ def _max_pool(x: Tensor, *, storage_order: int = 0, scope: Scope, **given: Any) 
     return y, indices
 
 
-def _max_pool_with_positions(x: Tensor, **given: Any) -> tuple[Tensor, Tensor]:
-    y, winners = _maxima(x, given)
-    return y, (_positions(winners, _axes(x.shape, given), _first_axis(given)) & NO_POSITION).astype(np.uint8)
+def _maxima_and_taps(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """A small window is written out tap by tap, which XLA fuses and vectorises."""
+    axes, first = _axes(x.shape, given), _first_axis(given)
+    if math.prod(axis.kernel for axis in axes) > _MOST_TERMS:
+        y, winners = _maxima(x, given)
+        return y, _positions(winners, axes, first)
+    pads = [(axis.pad_begin, max(0, axis.reach - axis.pad_begin - axis.size), 0) for axis in axes]
+    padded = lax.pad(x, lowest := _losing(x.dtype)[0], _around(pads, first, (0, 0, 0)))
+    y, position = lowest, np.int32(-1)
+    for number, taps in enumerate(itertools.product(*(range(axis.kernel) for axis in axes))):
+        cuts, is_inside = [], np.True_
+        for index, (axis, tap) in enumerate(zip(axes, taps, strict=True), first):
+            start = tap * axis.dilation
+            cuts.append(slice(start, start + (axis.output - 1) * axis.stride + 1, axis.stride))
+            cells = lax.iota(np.int32, axis.output) * axis.stride + (start - axis.pad_begin)
+            is_inside = is_inside & _along((cells >= 0) & (cells < axis.size), index, x.ndim)
+        bounds = [
+            cut.indices(size)
+            for cut, size in zip(_around(cuts, first, slice(None)), padded.shape, strict=True)
+        ]
+        item = wide(lax.slice(padded, *zip(*bounds, strict=True)))
+        wins = ((position < 0) & is_inside) | (item > y) | ((item != item) & (y == y))
+        y, position = where(wins, item, y), where(wins, np.int32(number), position)
+    return y.astype(x.dtype), position
+
+
+def _max_pool_with_positions(x: Tensor, **given: Any) -> list[Tensor]:
+    y, taps = _maxima_and_taps(x, given)
+    return apart(y, (taps & NO_POSITION).astype(np.uint8))
 
 
 def _shifted_views(x: Tensor, axes: Sequence[Axis], first: int, filler: Any) -> Iterator[Tensor]:
@@ -183,10 +209,14 @@ def _spread(dy: Tensor, axes: Sequence[Axis], first: int, positions: Tensor = No
     for (backs, term), (_, winner) in zip(_shifted_views(dy, axes, first, 0), winners, strict=False):
         tap, is_hit = np.int32(0), np.True_
         for index, (axis, back) in enumerate(zip(axes, backs, strict=True)):
-            offset = _along(lax.iota(np.int32, axis.stride) + back * axis.stride, first + 2 * index + 1, rank)
-            own, rest = lax.div(offset, np.int32(axis.dilation)), lax.rem(offset, np.int32(axis.dilation))
+            offset = _along(
+                np.arange(axis.stride, dtype=np.int32) + back * axis.stride, first + 2 * index + 1, rank
+            )
+            own, rest = np.divmod(offset, axis.dilation)
             tap, is_hit = tap * axis.kernel + own, is_hit & (rest == 0) & (own < axis.kernel)
-        term = where(is_hit if winner is None else is_hit & (winner.astype(np.int32) == tap), wide(term), 0)
+        term = where(
+            is_hit if winner is None else winner.astype(np.int32) == np.where(is_hit, tap, -2), wide(term), 0
+        )
         total = term if total is None else total + term
     assert total is not None
     cells = [_strides_over(axis) * axis.stride for axis in axes]
@@ -251,7 +281,7 @@ def _average_pool_grad(dy: Tensor, x_shape: Tensor, **given: Any) -> Tensor:
 
 def _max_pool_grad(dy: Tensor, x: Tensor, **given: Any) -> Tensor:
     axes, first = _axes(x.shape, given, dy), _first_axis(given)
-    return _spread(dy, axes, first, _positions(_maxima(x, given)[1], axes, first))
+    return _spread(dy, axes, first, *apart(_maxima_and_taps(x, given)[1]))
 
 
 def _max_pool_grad_from_positions(dy: Tensor, positions: Tensor, x_shape: Tensor, **given: Any) -> Tensor:

@@ -17,6 +17,7 @@ from onnx_poolgrad.runtime.xla.ops.table import (
     ABSENT,
     NARROW,
     Tensor,
+    apart,
     is_given,
     known,
     leading,
@@ -64,6 +65,12 @@ def _matrix_product(
     return plus(multiply(product, scope.is_mixed, x, w, is_wide=is_thin), addend)
 
 
+def _stored(scope: Scope, dy: Tensor, x: Tensor) -> list[Tensor]:
+    """The bias's sum reads dY as the products do, or XLA would store it in float32 too."""
+    dy, x = operands(scope.is_mixed, dy, x)
+    return [*apart(dy), x]
+
+
 def _bias_gradient(dy: Tensor, with_bias: int) -> Tensor:
     return wide(dy).sum(leading(dy)) if with_bias else ABSENT
 
@@ -72,7 +79,8 @@ def _matrix_product_weight_grad(
     dy: Tensor, x: Tensor, *, transposed: int = 0, with_bias: int = 0, scope: Scope, **_: Any
 ) -> tuple[Tensor, Tensor]:
     product = functools.partial(jnp.tensordot, axes=(leading(x), leading(x)))
-    dw = multiply(product, scope.is_mixed, *((dy, x) if transposed else (x, dy)), is_wide=True)
+    dy, x = _stored(scope, dy, x)
+    dw = multiply(product, False, *((dy, x) if transposed else (x, dy)), is_wide=True)
     return dw, _bias_gradient(dy, with_bias)
 
 
@@ -137,10 +145,11 @@ def _convolution_input_grad(
 def _convolution_weight_grad(
     dy: Tensor, x: Tensor, *, channels_last: int = 1, with_bias: int = 0, scope: Scope, **given: Any
 ) -> tuple[Tensor, Tensor]:
-    axis, (narrow, x) = -1 if channels_last else 1, operands(scope.is_mixed, dy, x)
+    axis, (dy, x) = -1 if channels_last else 1, _stored(scope, dy, x)
     shape = dy.shape[axis], x.shape[axis] // given.get("group", 1), *given["kernel_shape"]
-    dw = _transposed(lambda w: _convolve(x, w, given, bool(channels_last)), shape, narrow)
-    return dw, _bias_gradient(jnp.moveaxis(dy, axis, -1), with_bias)
+    dw = _transposed(lambda w: _convolve(x, w, given, bool(channels_last)), shape, dy)
+    # Else XLA would turn the weight and its moments to cuDNN's layout and back, for the update.
+    return apart(dw.ravel())[0].reshape(shape), _bias_gradient(jnp.moveaxis(dy, axis, -1), with_bias)
 
 
 def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -88,6 +88,12 @@ def plus(y: Tensor, addend: Tensor) -> Tensor:
     return jnp.add(wide(y), wide(addend)).astype(dtype)
 
 
+def apart(*tensors: Tensor) -> list[Tensor]:
+    """The same values, once all are in memory. XLA neither fuses nor finds equal expressions across this."""
+    held = iter(lax.optimization_barrier([x for x in tensors if not is_known(x)]))
+    return [x if is_known(x) else next(held) for x in tensors]
+
+
 def leading(x: Tensor) -> tuple[int, ...]:
     """All axes but the last."""
     return tuple(range(x.ndim - 1))
