@@ -92,6 +92,8 @@ class Entry:
 
 
 RULES: dict[OpKey, Entry] = {}
+DEFINITIONS: dict[OpKey, Definition] = {}
+"""Of the ops that are differentiated through simpler ones. That of a quantiser leaves the rounding out."""
 
 _Condition = Callable[[ir.Node, Entry | None], bool]
 _GENERAL_RULES: list[tuple[_Condition, Entry]] = []

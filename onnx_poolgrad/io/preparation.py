@@ -69,6 +69,12 @@ def inline_functions(model: ir.Model) -> None:
         infer_model(model)
 
 
+def without_functions(model: ir.Model) -> None:
+    """For a back end that runs our nodes itself, and no function."""
+    _drop_our_functions(model)
+    _inline(model, lambda node: True, set())
+
+
 def is_too_new(model: ir.Model) -> bool:
     """Whether the installed onnxruntime refuses the model's opset or IR version."""
     opset = model.opset_imports.get("", _UPGRADE_OPSET)

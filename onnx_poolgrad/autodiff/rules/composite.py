@@ -11,7 +11,15 @@ import onnx_ir as ir
 from onnx_poolgrad.autodiff.driver import gradient_stand_in, sweep
 from onnx_poolgrad.autodiff.fused_nodes import as_onnx_defines
 from onnx_poolgrad.autodiff.quantized import is_quantized
-from onnx_poolgrad.autodiff.registry import Backward, Definition, Forward, Gradients, general_rule, rule
+from onnx_poolgrad.autodiff.registry import (
+    DEFINITIONS,
+    Backward,
+    Definition,
+    Forward,
+    Gradients,
+    general_rule,
+    rule,
+)
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import MICROSOFT
@@ -71,6 +79,7 @@ def defines(*op_types: str, **traits: Any) -> Callable[[Definition], Definition]
 
     def enter(definition: Definition) -> Definition:
         rule(*op_types, all_outputs=True, **traits)(functools.partial(through, definition))
+        DEFINITIONS.update({(traits.get("domain", ""), op_type): definition for op_type in op_types})
         return definition
 
     return enter

@@ -68,14 +68,20 @@ def _scatter(b: Builder, n: Backward) -> Gradients:
     return b.cast_like(dx, n.x), None, b.cast_like(d_updates, n.x)
 
 
-@rule("TensorScatter")
-def _cache_update(b: Builder, n: Backward) -> Gradients:
+def cache_places(b: Builder, n: Forward, wraps: bool = True) -> tuple[ir.Value, int]:
+    """Where a TensorScatter puts each item, and along which axis."""
     update, starts, rank = n.input(1), n.optional(2), rank_of(n.x)
     axis = n.attributes.get("axis", -2) % rank
     places = b.Reshape(b.arange(b.size(update, axis)), [-1, *[1] * (rank - 1 - axis)])
     if starts is not None:
-        places = b.Mod(b.Add(places, b.Reshape(starts, [-1, *[1] * (rank - 1)])), b.size(n.x, axis))
-    places = b.Expand(places, b.shape(update))
+        places = b.Add(places, b.Reshape(starts, [-1, *[1] * (rank - 1)]))
+        places = b.Mod(places, b.size(n.x, axis)) if wraps else places
+    return b.Expand(places, b.shape(update)), axis
+
+
+@rule("TensorScatter")
+def _cache_update(b: Builder, n: Backward) -> Gradients:
+    (places, axis), update = cache_places(b, n), n.input(1)
     d_cache = b.ScatterElements(n.dy, places, b.zeros(b.shape(update), update), axis=axis)
     return d_cache, b.GatherElements(n.dy, places, axis=axis)
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import quietly
@@ -10,26 +14,39 @@ from onnx_poolgrad.graph import tidying
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement, Rule, forms_of, without_collection
-from onnx_poolgrad.graph.facts import Fact, input_fact
-from onnx_poolgrad.graph.known_values import constant, constant_list
+from onnx_poolgrad.graph.facts import Fact, input_fact, listed_dims
+from onnx_poolgrad.graph.known_values import LARGEST_TRACKED, constant, constant_list
+from onnx_poolgrad.graph.loops import is_loop
 from onnx_poolgrad.graph.matching import made_by
-from onnx_poolgrad.graph.nodes import attributes, op_key, required_inputs
-from onnx_poolgrad.graph.opsets import has_definition, spell_out
+from onnx_poolgrad.graph.nodes import attributes, inner_nodes, is_used, op_key, required_inputs
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, like
-from onnx_poolgrad.operators.convolution.substitutes import conv_transpose_as_conv
+from onnx_poolgrad.io.preparation import OLDEST_WRITTEN_OPSET, prepare, without_functions
+from onnx_poolgrad.operators.draws import DRAWS
 from onnx_poolgrad.operators.quantized_product import dequantized
 from onnx_poolgrad.rewrites.backends import passes
 from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
-from onnx_poolgrad.rewrites.lower.devices.substitutes import substitute
+from onnx_poolgrad.rewrites.lower.devices.placement import is_static
 from onnx_poolgrad.rewrites.memory.narrowing import widen_kept
+from onnx_poolgrad.runtime.xla.forms import form_of
 from onnx_poolgrad.runtime.xla.ops import TABLE
+from onnx_poolgrad.runtime.xla.ops.table import DependsOnData
 from onnx_poolgrad.runtime.xla.packing import pack_sizes, pack_updates
 from onnx_poolgrad.runtime.xla.waiting import hold_back_copies
 
 REFUSAL = "XLA cannot run"
+RUN_NUMBER = "xla/run"
+
+_READ_BY_NAME = {
+    *("auto_pad", "ceil_mode", "count_include_pad", "dilations", "group", "kernel_shape", "pads", "strides"),
+    *("output_padding", "output_shape", "transA", "transB", "num_scan_inputs"),
+    *(f"scan_{side}_{key}" for side in ("input", "output") for key in ("axes", "directions")),
+    *(f"value{kind}" for kind in ("", "_float", "_floats", "_int", "_ints")),
+}
+"""The attributes that ONNX's operators look up, if their functions take any."""
 
 SHAPE_RULES[DOMAIN, "After"] = like(0)
+SHAPE_RULES[DOMAIN, "Uniform"] = lambda node: [Fact(ir.DataType.FLOAT, listed_dims(node.inputs[0]))]
 SHAPE_RULES[DOMAIN, "Check"] = lambda node: [Fact(input_fact(node, 0).dtype, [1])]
 
 
@@ -55,19 +72,29 @@ def _quantized_product(b: Builder, node: ir.Node) -> Replacement:
     return b.op("MatrixProduct", x, w, addend, domain=DOMAIN, transposed=given.get("transposed", 0))
 
 
-def _conv_transpose(b: Builder, node: ir.Node) -> Replacement | None:
-    given = attributes(node)
-    is_explicit = given.get("auto_pad", "NOTSET") == "NOTSET" and "output_shape" not in given
-    return None if is_explicit else conv_transpose_as_conv(b, node)
-
-
-def _in_listed_operators(b: Builder, node: ir.Node) -> Replacement | None:
-    results = substitute(b, node)
-    return spell_out(b, node, b.opset) if results is None and has_definition(node.op_type) else results
+def _has_strings(node: ir.Node) -> bool:
+    return any(x is not None and x.dtype == ir.DataType.STRING for x in (*node.inputs, *node.outputs))
 
 
 def _unlisted_form(node: ir.Node) -> Rule | None:
-    return None if node.domain or _is_listed(node) else _in_listed_operators
+    """Many forms of ONNX's own operators need sizes. With open ones they wait for `form_for`."""
+    if _is_listed(node) or _has_strings(node) or any(x and x.type is None for x in node.inputs):
+        return None
+    is_ranked = all(x is None or x.shape is not None for x in node.inputs)
+    is_ready = is_static(*node.inputs) or (is_ranked and node.domain) or node.op_type in DRAWS
+    return form_of(node) if is_ready else None
+
+
+def read(job: Compilation) -> None:
+    if job.model.opset_imports.get("", 0) < OLDEST_WRITTEN_OPSET:
+        prepare(job.model)
+    without_functions(job.model)
+    if any(_is_large(node) for node in job.graph):  # The runner holds only initializers as buffers.
+        LiftConstantsToInitializersPass(size_limit=LARGEST_TRACKED + 1)(job.model)
+
+
+def _is_large(node: ir.Node) -> bool:
+    return node.op_type == "Constant" and getattr(attributes(node).get("value"), "size", 0) > LARGEST_TRACKED
 
 
 def infer(job: Compilation) -> None:
@@ -88,22 +115,53 @@ def pack(job: Compilation) -> None:
     pack_sizes(job.graph)
 
 
+def _obstacle(node: ir.Node) -> str | None:
+    if _has_strings(node):
+        return "XLA has no strings"
+    if (op := TABLE.get(op_key(node))) is None:
+        is_unsized = op_key(node) in (("", "NonMaxSuppression"), ("", "Unique"))
+        return str(DependsOnData()) if is_unsized else None if form_of(node) else "it has no form there"
+    if node.domain and op.takes_any_attribute:  # Their records have checked them.
+        return None
+    unknown = node.attributes.keys() - op.parameters - (_READ_BY_NAME if op.takes_any_attribute else set())
+    return f"its attribute {min(unknown)!r} is unknown" if unknown else None
+
+
 def refuse_unlisted(job: Compilation) -> None:
     tidying.remove_unused(job.graph)
     for node in job.graph.all_nodes():
-        if (op := TABLE.get(op_key(node))) is None:
-            job.refusals.add(node)
-        elif not op.takes_any_attribute and (unknown := node.attributes.keys() - op.parameters):
-            job.refusals.add(node, f"its attribute {min(unknown)!r} is unknown")
+        if reason := _obstacle(node):
+            job.refusals.add(node, reason)
+        elif is_loop(node) and any(inner.op_type == "Uniform" for inner in inner_nodes(node)):
+            job.refusals.add(node, "its body draws random numbers")
     job.refusals.raise_any(f"{REFUSAL} the graph")
+
+
+def take_draws_as_input(job: Compilation) -> None:
+    """A program has no state, so the runner counts its runs."""
+    if nodes := [node for node in job.graph.all_nodes() if op_key(node) == (DOMAIN, "Uniform")]:
+        job.graph.inputs.append(run := ir.val(RUN_NUMBER, ir.DataType.UINT32, []))
+        for number, node in enumerate(nodes):
+            node.resize_inputs(2)
+            node.replace_input_with(1, run)
+            node.attributes.add(ir.AttrInt64("number", number))
 
 
 XLA = Backend(
     "xla",
     reading=(),
-    passes=(infer, keep_as_computed, hold_back, passes.lower, pack, refuse_unlisted),
+    passes=(
+        read,
+        infer,
+        keep_as_computed,
+        hold_back,
+        passes.lower,
+        pack,
+        refuse_unlisted,
+        take_draws_as_input,
+    ),
     forms=(
-        forms_of(ConvTranspose=_conv_transpose, Reshape=_guard),
+        forms_of(Reshape=_guard),
         forms_of(DOMAIN, QuantizedProduct=_quantized_product),
         _unlisted_form,
     ),
@@ -117,3 +175,27 @@ XLA = Backend(
 def lower(model: ir.Model) -> None:
     with quietly():  # Export gave the warnings.
         Compilation(model, XLA).run(XLA.passes)
+
+
+def form_for(node: ir.Node, inputs: Sequence[ir.Value | None], opset: int) -> tuple[ir.Graph, list[int]]:
+    """The node in the table's operators for inputs of static shapes, and the places of those it takes."""
+    b, fed = Builder(opset), [index for index, x in enumerate(inputs) if x and x.const_value is None]
+    operands = [b.constant(x.const_value.numpy()) if x and x.const_value is not None else x for x in inputs]
+    outputs = [ir.Value(name=y.name, type=y.type) for y in node.outputs]
+    copy = ir.Node(
+        node.domain, node.op_type, operands, node.attributes.values(), outputs=outputs, name=node.name
+    )
+    used = [new for new, old in zip(outputs, node.outputs, strict=True) if is_used(old)]
+    graph = ir.Graph(
+        [x for index, x in enumerate(inputs) if x and index in fed],
+        used,
+        nodes=[*b.nodes, copy],
+        opset_imports={"": opset},
+    )
+    with quietly():
+        Compilation(ir.Model(graph, ir_version=onnx.IR_VERSION), XLA).run(
+            [infer, passes.lower, refuse_unlisted]
+        )
+    if copy.graph is graph:
+        raise DependsOnData
+    return graph, fed

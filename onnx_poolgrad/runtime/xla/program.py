@@ -5,11 +5,10 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 
@@ -17,10 +16,23 @@ from onnx_poolgrad.errors import DataError, UnsupportedError
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.precision import precision_in
 from onnx_poolgrad.graph import known_values, traits
-from onnx_poolgrad.graph.nodes import attributes, describe, op_key, subgraphs, tensor_of
-from onnx_poolgrad.runtime.xla.lowering import REFUSAL, lower
+from onnx_poolgrad.graph.editing import needed_for
+from onnx_poolgrad.graph.nodes import attributes, captured, describe, is_used, op_key, tensor_of
+from onnx_poolgrad.runtime.xla.lowering import REFUSAL, form_for, lower
 from onnx_poolgrad.runtime.xla.ops import TABLE
-from onnx_poolgrad.runtime.xla.ops.table import NARROW, Tensor, is_known, where, wide
+from onnx_poolgrad.runtime.xla.ops.control_flow import Tape, read_tape
+from onnx_poolgrad.runtime.xla.ops.sequences import unstacked
+from onnx_poolgrad.runtime.xla.ops.table import (
+    NARROW,
+    DependsOnData,
+    Tensor,
+    forecast,
+    foreseen,
+    foretell,
+    is_known,
+    where,
+    wide,
+)
 
 _STAY_NARROW = traits.ARITHMETIC | {"Max", "Min", "Neg", "Relu", "Sum", "Where"}
 """On narrow values alone. Any other arithmetic gives float32, so that a loss loses no digits."""
@@ -32,11 +44,12 @@ class Scope:
 
     is_mixed: bool
     platform: str
+    opset: int
     values: MutableMapping[ir.Value, Tensor] = field(default_factory=dict)
     fault: Tensor = field(default_factory=lambda: np.int32(0))
     """0, or the number of the first complaint that applies, from 1. A program cannot raise."""
     complaints: list[str] = field(default_factory=list)
-    node: ir.Node = field(init=False)
+    node: ir.Node = field(default_factory=lambda: ir.Node("", "", []))
     _notes: dict[int, tuple[Any, ...]] = field(default_factory=dict)
 
     def fail_if(self, is_wrong: Tensor, complaint: str, is_whole: bool = False) -> None:
@@ -56,17 +69,18 @@ class Scope:
         return [_typed(x, value.dtype) for value, x in zip(values, tensors, strict=False)]
 
     def run_body(
-        self, body: ir.Graph, inputs: Sequence[Tensor], fault: Tensor
+        self, body: ir.Graph, inputs: Sequence[Tensor], fault: Tensor, wanted: Sequence[ir.Value] = ()
     ) -> tuple[Tensor, list[Tensor]]:
+        """Gives all its outputs, unless only some are `wanted`."""
         values = collections.ChainMap(dict(zip(body.inputs, inputs, strict=True)), self.values)
-        inner = Scope(self.is_mixed, self.platform, values, fault, self.complaints)
-        results = inner.run(body)
+        inner = replace(self, values=values, fault=fault, _notes={})
+        results = inner.run(body, wanted)
         return inner.fault, results
 
-    def run(self, graph: ir.Graph) -> list[Tensor]:
-        values = self.values
+    def run(self, graph: ir.Graph, wanted: Sequence[ir.Value] = ()) -> list[Tensor]:
+        values, outputs = self.values, wanted or graph.outputs
         values.update({x: tensor_of(x).numpy() for x in graph.initializers.values() if x not in values})
-        for node in graph:
+        for node in needed_for(list(graph), wanted) if wanted else graph:
             self.node = node
             try:
                 results = self._results([None if x is None else values[x] for x in node.inputs])
@@ -79,51 +93,80 @@ class Scope:
             except (IndexError, TypeError, ValueError, ZeroDivisionError) as fault:
                 raise DataError(f"{describe(node)}: {' '.join(str(fault).split())}") from fault
             values.update(zip(node.outputs, results, strict=False))
-        return self.as_declared(graph.outputs, (values[y] for y in graph.outputs))
+            self._foretell(results)
+        return self.as_declared(outputs, (values[y] for y in outputs))
 
     def _results(self, inputs: list[Tensor]) -> list[Tensor]:
-        node, op, given = self.node, TABLE[op_key(self.node)], attributes(self.node)
-        is_foreseen = all(x is None or is_known(x) for x in inputs) and not subgraphs(node)
-        may_fold = is_foreseen and inputs and not node.domain
+        node, given = self.node, attributes(self.node)
+        if any(isinstance(x, Tape) for x in inputs):
+            return [read_tape(*inputs, scope=self)]
+        if (op := TABLE.get(op_key(node))) is None:
+            body, fed = form_for(node, list(map(_described, node.inputs, inputs)), self.opset)
+            self.fault, results = self.run_body(body, [inputs[index] for index in fed], self.fault)
+            return [results.pop(0) if is_used(y) else None for y in node.outputs]
+        may_fold = inputs and not node.domain and all(x is None or is_known(x) for x in inputs)
         if may_fold and (result := known_values.evaluate(node.op_type, given, inputs)) is not None:
             return [result]
-        call = functools.partial(
-            op.function, **given, **({"scope": self} if "scope" in op.parameters else {})
-        )
-        taken = inputs if op.takes_halves else list(map(wide, inputs))
-        results = _listed(call(*taken))
-        if (
-            is_foreseen
-            and not all(map(is_known, results))
-            and _are_small([*results, *filter(is_known, inputs)])
-        ):
-            with jax.ensure_compile_time_eval():  # It may yet be needed as a shape.
-                results = list(map(np.asarray, _listed(call(*taken))))
-        real = [x.dtype for x in inputs if x is not None and jnp.issubdtype(x.dtype, jnp.floating)]
-        if node.op_type in _STAY_NARROW and set(real) == {NARROW}:
+        given |= {"scope": self} if "scope" in op.parameters else {}
+        results = _listed(op.function(*(inputs if op.takes_halves else map(wide, inputs)), **given))
+        if node.op_type in _STAY_NARROW and {x.dtype for x in inputs if x.dtype != bool} == {NARROW}:
             results = [results[0].astype(NARROW)]
         return [self._settled(y, value.dtype) for y, value in zip(results, node.outputs, strict=False)]
 
     def _settled(self, y: Tensor, declared: ir.DataType | None) -> Tensor:
+        if not _is_tensor(y):
+            return y
         if not (self.is_mixed and y.dtype == NARROW and declared == ir.DataType.FLOAT):
             y = _typed(y, declared)
         return y if y.size else np.zeros(y.shape, y.dtype)
+
+    def _foretell(self, results: Sequence[Tensor]) -> None:
+        node, settings = self.node, (self.is_mixed, self.platform, self.opset)
+        sources = {}
+        for x in filter(None, (*node.inputs, *captured(node))):
+            if (source := forecast(self.values[x])) is None:
+                return
+            sources[x] = source
+
+        @functools.cache
+        def contents() -> list[Tensor]:
+            """It holds no tracer, which it would keep alive."""
+            scope = Scope(*settings, {x: source() for x, source in sources.items()}, node=node)
+            with jax.ensure_compile_time_eval():
+                found = scope._results([x and scope.values[x] for x in node.inputs])
+            return list(map(np.asarray, found))
+
+        for index, y in enumerate(results):
+            foretell(y, functools.partial(lambda index: contents()[index], index))
 
 
 def _listed(results: Any) -> list[Tensor]:
     return list(results) if isinstance(results, list | tuple) else [results]
 
 
-def _are_small(tensors: Iterable[Tensor]) -> bool:
-    return all(x.size <= known_values.LARGEST_TRACKED for x in tensors)
+def _is_tensor(x: Any) -> bool:
+    """Rather than a sequence, or an optional that is empty."""
+    return hasattr(x, "dtype")
 
 
 def _typed(x: Tensor, dtype: ir.DataType | None) -> Tensor:
-    return x if dtype is None or x.dtype == dtype.numpy() else x.astype(dtype.numpy())
+    return x if dtype is None or not _is_tensor(x) or x.dtype == dtype.numpy() else x.astype(dtype.numpy())
+
+
+def _described(value: ir.Value | None, x: Tensor) -> ir.Value | None:
+    """All that is known of an input now. Small integers may be sizes, so they are worked out."""
+    if value is None or not _is_tensor(x):
+        return value and ir.Value(type=value.type)
+    is_small = x.size <= known_values.LARGEST_TRACKED
+    x = foreseen(x) if is_small and x.dtype.kind in "bi" else x
+    dtype = value.dtype or ir.DataType.from_numpy(x.dtype)
+    contents = ir.Tensor(np.asarray(x, dtype.numpy())) if is_small and is_known(x) else None
+    return ir.Value(type=ir.TensorType(dtype), shape=ir.Shape(x.shape), const_value=contents)
 
 
 def new_scope(model: ir.Model, platform: str, complaints: list[str]) -> Scope:
-    return Scope(precision_in(model.metadata_props) == "mixed", platform, complaints=complaints)
+    is_mixed = precision_in(model.metadata_props) == "mixed"
+    return Scope(is_mixed, platform, model.opset_imports[""], complaints=complaints)
 
 
 def trace(model: ir.Model, feeds: Mapping[str, Tensor], scope: Scope) -> dict[str, Tensor]:
@@ -131,7 +174,13 @@ def trace(model: ir.Model, feeds: Mapping[str, Tensor], scope: Scope) -> dict[st
     graph = model.graph
     given = (*graph.inputs, *graph.initializers.values())
     scope.values.update({x: feeds[x.name] for x in given if x.name in feeds})
-    return dict(zip(map(name_of, graph.outputs), scope.run(graph), strict=True))
+    for x in graph.initializers.values():
+        if not x.is_graph_input():
+            foretell(feeds.get(name_of(x)), tensor_of(x).numpy)
+    results = dict(zip(map(name_of, graph.outputs), map(unstacked, scope.run(graph)), strict=True))
+    for name in (name for name, y in results.items() if isinstance(y, Tape)):
+        raise UnsupportedError(f"{REFUSAL} the Loop that gives {name!r}: {DependsOnData('its length')}")
+    return results
 
 
 def as_function(model: ir.Model) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:

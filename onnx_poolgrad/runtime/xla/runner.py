@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +20,7 @@ from onnx_poolgrad.runtime.idling import use_wait
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.runners import Buffers, Mode
 from onnx_poolgrad.runtime.xla.buffers import Buffer, Pack
-from onnx_poolgrad.runtime.xla.lowering import lower
+from onnx_poolgrad.runtime.xla.lowering import RUN_NUMBER, lower
 from onnx_poolgrad.runtime.xla.ops.table import Tensor, where
 from onnx_poolgrad.runtime.xla.packing import Shape, joined, packs_of, parted
 from onnx_poolgrad.runtime.xla.program import Scope, new_scope, trace
@@ -64,6 +65,7 @@ class XlaRunner:
         large = (x for x in graph.initializers.values() if x.uses() and tensor_of(x).size > LARGEST_TRACKED)
         self._constants = {name_of(x): placement.constant(tensor_of(x)) for x in large}
         self._wanted_packs = packs_of(graph)
+        self._runs = itertools.count()
         self._seen: tuple[Any, ...] = ()
         self._programs: dict[_Layout, dict[Any, _Program]] = {}
 
@@ -72,6 +74,8 @@ class XlaRunner:
 
     def run(self, lasting: Buffers, passing: Buffers, mode: Mode) -> Buffers:
         """A run that finds a fault in its data changes no buffer."""
+        if RUN_NUMBER in self._inputs[-1:]:
+            passing = passing | {RUN_NUMBER: np.array(next(self._runs), np.uint32)}
         self._find(lasting, passing, mode)
         given = {name: self._fed(passing[name] if name in passing else lasting[name]) for name in self._loose}
         data = {name: self._on_device(x) for name, x in given.items()}
@@ -90,7 +94,7 @@ class XlaRunner:
         if fault:
             raise DataError(program.complaints[fault - 1])
         if mode == "fetch":
-            return {name: np.array(x) for name, x in results.items()}
+            return dict(jax.tree.map(np.array, results))
         return results | {name: Buffer(array) for name, array in kept.items()}
 
     def lowered(self, arguments: Any, platform: str | None = None) -> tuple[Any, list[str]]:

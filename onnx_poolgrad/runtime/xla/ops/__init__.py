@@ -4,10 +4,13 @@ from onnx_poolgrad.runtime.xla.ops import (  # noqa: F401
     arithmetic,
     attention,
     control_flow,
+    images,
     indexing,
     norms,
     pooling,
     products,
+    regions,
+    sequences,
     shapes,
     training,
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,42 @@ import numpy as np
 import onnx_ir as ir
 from jax import lax
 
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.runtime.xla.ops.table import Tensor, known, register, where
+
+if TYPE_CHECKING:
+    from onnx_poolgrad.runtime.xla.ops.table import Scope
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
     return lax.div(*jnp.broadcast_arrays(x, y))
+
+
+def _by_integers(scope: Scope, divisor: Tensor) -> bool:
+    if is_integer := jnp.issubdtype(divisor.dtype, jnp.integer):
+        scope.fail_if((divisor == 0).any(), "divides an integer by zero")
+    return bool(is_integer)
+
+
+def _div(x: Tensor, y: Tensor, *, scope: Scope) -> Tensor:
+    readers = {node.op_type for node in scope.node.outputs[0].consumers()}
+    if _by_integers(scope, y) or readers.isdisjoint(("Cast", "Ceil", "Floor", "Round", "Sign")):
+        return _divide(x, y)
+    return exact_quotient(x, y, scope)
+
+
+def exact_quotient(x: Tensor, y: Tensor, scope: Scope) -> Tensor:
+    """For one that will be rounded. XLA would multiply by a reciprocal, and 41 / 41 would be less than 1."""
+    quotient = lax.div(*lax.optimization_barrier(jnp.broadcast_arrays(x, y)))
+    if scope.platform == "cpu":
+        return quotient
+    half = jnp.rint(quotient * 2) / 2  # A GPU's own division may be two bits off.
+    return where(half * y == x, half, quotient)
+
+
+def _mod(x: Tensor, y: Tensor, *, fmod: int = 0, scope: Scope) -> Tensor:
+    _by_integers(scope, y)
+    return (jnp.fmod if fmod else jnp.mod)(x, y)
 
 
 def _power(x: Tensor, exponent: Tensor) -> Tensor:
@@ -33,7 +64,37 @@ def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> T
 
 
 def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return jnp.asarray(x).astype(ir.DataType(to).numpy())
+    dtype = ir.DataType(to)
+    if dtype == ir.DataType.FLOAT8E8M0:
+        raise UnsupportedError("it has no rounding to float8e8m0")
+    if dtype.is_floating_point() and dtype.bitwidth <= 8 and (saturate or dtype.bitwidth < 8):
+        x = _clip(x.astype(np.float32), np.float32(dtype.min), np.float32(dtype.max))
+    elif dtype.is_integer() and dtype.bitwidth < 8 and jnp.issubdtype(x.dtype, jnp.floating):
+        x = jnp.rint(x).astype(np.int32)  # as onnxruntime does for these types alone
+    return jnp.asarray(x).astype(dtype.numpy())
+
+
+def _fourier(
+    x: Tensor,
+    length: Tensor = None,
+    along: Tensor = None,
+    *,
+    axis: int | None = None,
+    inverse: int = 0,
+    onesided: int = 0,
+    scope: Scope,
+) -> Tensor:
+    """The last axis holds a number's real part, and its imaginary part if it has one."""
+    axis = (
+        known(along)[0] if along is not None else axis if axis is not None else 1 if scope.opset < 20 else -2
+    )
+    axis, count = axis % x.ndim, None if length is None else known(length)[0]
+    numbers = lax.complex(x[..., 0], x[..., 1] if x.shape[-1] == 2 else jnp.zeros_like(x[..., 0]))
+    if inverse and onesided:
+        return jnp.fft.irfft(numbers, count, axis)[..., None]
+    y = (jnp.fft.ifft if inverse else jnp.fft.fft)(numbers, count, axis)
+    y = lax.slice_in_dim(y, 0, y.shape[axis] // 2 + 1, axis=axis) if onesided else y
+    return jnp.stack([y.real, y.imag], -1)
 
 
 def softplus(x: Tensor) -> Tensor:
@@ -165,7 +226,8 @@ register(
     Clip=_clip,
     CumProd=_running(lax.cumprod, 1),
     CumSum=_running(lax.cumsum, 0),
-    Div=_divide,
+    DFT=_fourier,
+    Div=_div,
     Elu=lambda x, *, alpha=1.0: where(x < 0, alpha * jnp.expm1(x), x),
     GlobalAveragePool=_global_mean,
     GlobalMaxPool=lambda x: _largest(x, tuple(range(2, x.ndim)), keepdims=True),
@@ -175,7 +237,7 @@ register(
     LogSoftmax=log_softmax,
     Max=_folding(jnp.maximum),
     Min=_folding(jnp.minimum),
-    Mod=lambda x, y, *, fmod=0: (jnp.fmod if fmod else jnp.mod)(x, y),
+    Mod=_mod,
     PRelu=lambda x, slope: where(x < 0, slope * x, x),
     Pow=_power,
     ReduceL1=_reduction(jnp.sum, jnp.abs),

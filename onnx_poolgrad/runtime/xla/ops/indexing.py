@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.runtime.xla.ops.table import Tensor, is_known, known, register, where, wide
 
@@ -38,15 +41,23 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int = 0, scope: Scope) -> Tenso
     return jnp.take(x, at, axis, mode="clip")
 
 
+def _within(x: Tensor, indices: Tensor, axis: int) -> list[int]:
+    """The sizes of the part of X that the indices can reach."""
+    sizes = [x.shape[i] if i == axis % x.ndim else size for i, size in enumerate(indices.shape)]
+    if len(sizes) != x.ndim or any(map(operator.gt, sizes, x.shape)):
+        raise GeometryError(f"its indices {list(indices.shape)} do not fit its data {list(x.shape)}")
+    return sizes
+
+
 def _along(scope: Scope, x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+    _within(x, indices, axis)
     grid: list[Any] = list(jnp.indices(indices.shape, np.int32, sparse=True))
     grid[axis] = places(scope, indices, x.shape[axis])
     return tuple(grid)
 
 
 def _gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0, scope: Scope) -> Tensor:
-    axis %= x.ndim
-    x = x[tuple(slice(None if i == axis else size) for i, size in enumerate(indices.shape))]
+    x = x[tuple(map(slice, _within(x, indices, axis)))]
     return jnp.take_along_axis(x, places(scope, indices, x.shape[axis]), axis, mode="clip")
 
 
@@ -60,6 +71,15 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0, scope: Scope)
 
 
 def _scatter(x: Tensor, at: tuple[Tensor, ...], updates: Tensor, reduction: str) -> Tensor:
+    shape = np.broadcast_shapes(*(each.shape for each in at))
+    if updates.shape != (expected := shape + x.shape[len(at) :]):
+        raise GeometryError(f"its updates have shape {list(updates.shape)}, expected {list(expected)}")
+    if not x.size or not updates.size:
+        return x
+    if reduction == "none":  # Of the items sent to one cell the last stays. A GPU would keep any.
+        order = lax.iota(np.int32, math.prod(shape)).reshape(shape)
+        last = jnp.zeros(x.shape[: len(at)], np.int32).at[at].max(order, mode="drop")
+        at = (where(last.at[at].get(mode="clip") == order, at[0], len(x)), *at[1:])
     return getattr(jnp.asarray(x).at[at], _REDUCTIONS[reduction])(updates, mode="drop")
 
 
@@ -82,7 +102,8 @@ def _embedding_grad(dy: Tensor, indices: Tensor, x_shape: Tensor, *, scope: Scop
 
 
 def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    return jnp.take(x, np.flatnonzero(known(condition)), axis, mode="clip")
+    size = x.size if axis is None else x.shape[axis]
+    return jnp.take(x, np.flatnonzero(known(condition)[:size]), axis, mode="clip")
 
 
 def _non_zero(x: Tensor) -> Tensor:

@@ -164,7 +164,8 @@ def _conv(x: Tensor, w: Tensor, bias: Tensor | None = None, *, scope: Scope, **g
 def _conv_transpose(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, scope: Scope, **given: Any
 ) -> Tensor:
-    """Its pads are explicit, and cut the whole result."""
+    """Its pads cut the whole result."""
+    mode, wanted = given.pop("auto_pad", "NOTSET"), given.get("output_shape")
     window, (x, w) = (
         Window.from_attributes({**given, "kernel_shape": w.shape[2:]}),
         operands(scope.is_mixed, x, w),
@@ -176,6 +177,11 @@ def _conv_transpose(
     y = _transposed(lambda y: _convolve(y, w, unpadded, is_last=False), whole, x)
     more = given.get("output_padding", [0] * window.rank)
     margins = [(-window.pads[i], more[i] - window.pads[i + window.rank], 0) for i in range(window.rank)]
+    for i in range(window.rank) if wanted or mode.startswith("SAME") else ():
+        stretched = x.shape[2 + i] * window.strides[i]
+        size = wanted[i - window.rank] if wanted else min(stretched, sizes[i] + more[i])
+        begin = (max(0, sizes[i] + more[i] - size) + (mode != "SAME_UPPER")) // 2
+        margins[i] = -begin, size - sizes[i] + begin, 0
     return _with_bias(lax.pad(y, np.zeros((), y.dtype), [(0, 0, 0)] * 2 + margins), bias)
 
 

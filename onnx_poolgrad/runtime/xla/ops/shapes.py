@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 from jax import lax
 
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.known_values import reshaped, sliced
-from onnx_poolgrad.runtime.xla.ops.table import Tensor, is_given, is_known, known, register, where
+from onnx_poolgrad.runtime.xla.ops.table import Tensor, is_given, is_known, known, register, where, wide_type
 
 if TYPE_CHECKING:
     from onnx_poolgrad.runtime.xla.ops.table import Scope
@@ -33,8 +35,17 @@ def _filled(shape: Tensor, *, value: ir.TensorProtocol | None = None) -> Tensor:
 
 def _range(start: Tensor, limit: Tensor, step: Tensor, *, stash_type: int = 1) -> Tensor:
     first, end, stride = (known(x)[0] for x in (start, limit, step))
-    count = len(range(first, end, stride)) if isinstance(first, int) else math.ceil((end - first) / stride)
-    return lax.iota(start.dtype, max(count, 0)) * step.reshape(()) + start.reshape(())
+    dtype = wide_type(start.dtype)
+    if isinstance(first, int):
+        count = len(range(first, end, stride))
+    else:
+        count = max(0, math.ceil(float(dtype.type(end) - dtype.type(first)) / stride))
+    return lax.iota(dtype, count) * dtype.type(stride) + dtype.type(first)
+
+
+def _uniform(shape: Tensor, run: Tensor, *, seed: int, number: int) -> Tensor:
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), number), run)
+    return jax.random.uniform(key, known(shape), np.float32)
 
 
 def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
@@ -59,7 +70,10 @@ def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0,
 def _pad(x: Tensor, pads: Tensor, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Tensor:
     margins = np.zeros((x.ndim, 2), int)
     margins[slice(None) if axes is None else known(axes)] = np.reshape(known(pads), (2, -1)).T
-    filler = value.reshape(()).astype(x.dtype) if is_given(value) else np.zeros((), x.dtype)
+    filler = np.zeros((), x.dtype)
+    if is_given(value) and not (is_known(value) and value == 0):  # It may need more than a narrow X has.
+        dtype = jnp.promote_types(x.dtype, value.dtype)
+        x, filler = x.astype(dtype), value.reshape(()).astype(dtype)
     first = margins if mode == "constant" else np.minimum(margins, 0)
     x = lax.pad(x, filler, [(begin, end, 0) for begin, end in first.tolist()])
     return x if mode == "constant" else jnp.pad(x, np.maximum(margins, 0), mode)
@@ -98,7 +112,7 @@ register(
     Expand=lambda x, shape: jnp.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(known(shape)))),
     EyeLike=_eye_like,
     Flatten=_flatten,
-    Identity=lambda x: x,
+    Identity=lambda x: [x],
     Pad=_pad,
     Range=_range,
     Reshape=lambda x, shape, *, allowzero=0: reshaped(x, np.array(known(shape), int), allowzero),
@@ -112,3 +126,4 @@ register(
     Trilu=_trilu,
     Unsqueeze=lambda x, axes: x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), known(axes)).shape),
 )
+register(DOMAIN, Uniform=_uniform)

@@ -2,14 +2,17 @@
 
 A function takes the node's inputs in order, and its attributes by name. One with the parameter `scope` also
 gets the trace that it is part of. What is known while tracing, such as a shape, is a NumPy array.
+What follows from that alone is traced like the rest, and worked out beforehand only if a shape needs it.
 """
 
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -40,6 +43,7 @@ class Op(NamedTuple):
 
 
 TABLE: dict[tuple[str, str], Op] = {}
+_FORETOLD: dict[int, Callable[[], Tensor]] = {}
 
 
 def register(domain: str = "", /, takes_halves: bool = False, **functions: Callable[..., Any]) -> None:
@@ -53,9 +57,29 @@ def is_known(x: Tensor) -> bool:
     return isinstance(x, np.ndarray | np.generic)
 
 
+def foretell(x: Tensor, contents: Callable[[], Tensor]) -> None:
+    """Says how to work out a traced tensor that does not depend on the data."""
+    if isinstance(x, jax.core.Tracer) and id(x) not in _FORETOLD:
+        _FORETOLD[id(x)] = contents
+        weakref.finalize(x, _FORETOLD.pop, id(x))
+
+
+def forecast(x: Tensor | None) -> Callable[[], Tensor] | None:
+    """What gives X's contents, unless they depend on the data."""
+    if x is None or is_known(x):
+        return lambda: x
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return (lambda: np.asarray(x)) if is_concrete else _FORETOLD.get(id(x))
+
+
+def foreseen(x: Tensor) -> Tensor:
+    """X, known if it can be."""
+    return x if (contents := forecast(x)) is None else contents()
+
+
 def known(x: Tensor | Sequence[int]) -> list[Any]:
     """The items of an input that must be known while tracing, or of the attribute that older opsets have."""
-    if not (is_known(x) or isinstance(x, Sequence | int)):
+    if not (isinstance(x, Sequence | int) or is_known(x := foreseen(x))):
         raise DependsOnData
     return list(np.ravel(x).tolist())
 
