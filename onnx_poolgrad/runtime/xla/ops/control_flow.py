@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -21,6 +23,7 @@ from onnx_poolgrad.errors import DataError, UnsupportedError
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.facts import dims_of
 from onnx_poolgrad.graph.loops import Loop
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import attributes, dtype_of, inner_nodes
 from onnx_poolgrad.graph.walking import all_inputs, upstream
 from onnx_poolgrad.runtime.xla.ops.sequences import Stack, stacked, unstacked
@@ -209,7 +212,7 @@ def _count_turns(scope: Scope, loop: Loop, most: Tensor, goes_on: Tensor, states
 
 @dataclass(frozen=True)
 class Tape:
-    """What a Loop stacks in turns whose number depends on the data. The gradient's Loop can read it."""
+    """What a Loop stacks or lists, in as many turns as the data decides. Its gradient can read this."""
 
     count: Tensor
     shape: tuple[int, ...]
@@ -223,22 +226,45 @@ def read_tape(tape: Tape, at: Tensor = None, *_: Tensor, scope: Scope) -> Any:
         return tape
     if op == "Size":
         return tape.count * np.prod(tape.shape, dtype=np.int64)
-    if op != "Gather" or attributes(scope.node).get("axis") or not isinstance(tape, Tape) or at.ndim:
+    if op == "SequenceLength":
+        return tape.count
+    if (
+        op not in ("Gather", "SequenceAt")
+        or attributes(scope.node).get("axis")
+        or not isinstance(tape, Tape)
+        or at.ndim
+    ):
         raise DependsOnData("the number of turns that a Loop stacks for it")
     scope.fail_if((at < -tape.count) | (at >= tape.count), "has an index outside its Loop's turns")
     return tape.piece(at + tape.count * (at < 0))
 
 
-def _while(scope: Scope, loop: Loop, most: Tensor, goes_on: Tensor, states: list[Any]) -> list[Any]:
+def _is_only_filled(before: ir.Value, after: ir.Value) -> bool:
+    """Whether a turn does nothing with a sequence but append one item."""
+    node = made_by(after, "SequenceInsert")
+    return node is not None and len(node.inputs) == 2 and before.consumers() == (node,) and not after.uses()
+
+
+def _while(scope: Scope, loop: Loop, most: Tensor, goes_on: Tensor, initial: list[Any]) -> list[Any]:
     """Without a small bound on the turns there is nowhere to keep the pieces, so each is computed again."""
-    states, first = [_carried(scope, x) for x in states], np.True_ if goes_on is None else goes_on.reshape(())
+    is_tape = [
+        isinstance(x, list) and not x and _is_only_filled(*pair)
+        for x, *pair in zip(initial, loop.before, loop.after, strict=True)
+    ]
+    states = [_carried(scope, x) for x, flag in zip(initial, is_tape, strict=True) if not flag]
+    is_tape += [True] * len(loop.pieces)
+    first = np.True_ if goes_on is None else goes_on.reshape(())
     most, start = np.int64(2**63 - 1) if most is None else most.reshape(()), scope.fault
 
     def turn(fault: Tensor, number: Tensor, before: list[Any]) -> Any:
-        fault, (flag, *results) = scope.run_body(loop.body, [*_counters(loop.body, number), *before], fault)
-        return fault, flag.reshape(()), list(map(_kept_like, before, results)), results[loop.states :]
+        rest = iter(before)
+        given = [[] if flag else next(rest) for flag in is_tape[: loop.states]]
+        fault, (flag, *results) = scope.run_body(loop.body, [*_counters(loop.body, number), *given], fault)
+        after = itertools.compress(results, map(operator.not_, is_tape))
+        pieces = [y[0] if isinstance(y, list) else y for y in itertools.compress(results, is_tape)]
+        return fault, flag.reshape(()), list(map(_kept_like, before, after)), pieces
 
-    likes = jax.eval_shape(turn, start, np.int64(0), states)[3] if loop.pieces else []
+    likes = jax.eval_shape(turn, start, np.int64(0), states)[3] if any(is_tape) else []
 
     def run(stop: Tensor, room: int) -> Any:
         """Keeps the pieces of so many turns. Later ones take the last place."""
@@ -266,7 +292,8 @@ def _while(scope: Scope, loop: Loop, most: Tensor, goes_on: Tensor, states: list
             else run(at + 1, 1)[4][index][0]
         )
 
-    return [*ends, *(Tape(count, x.shape, functools.partial(piece, i)) for i, x in enumerate(likes))]
+    made = (Tape(count, x.shape, functools.partial(piece, index)) for index, x in enumerate(likes))
+    return [next(made) if flag else ends.pop(0) for flag in is_tape]
 
 
 def _loop(
