@@ -18,6 +18,7 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.graph.drawing import is_random
 from onnx_poolgrad.graph.editing import Form, Replacement, Rule, as_rule
+from onnx_poolgrad.graph.known_values import constant_list
 from onnx_poolgrad.graph.nodes import (
     OpKey,
     attributes,
@@ -66,6 +67,22 @@ def _global_lp_pool(b: Builder, x: ir.Value, *, p: int = 2) -> ir.Value:
 def _lp_norm(b: Builder, x: ir.Value, *, axis: int = -1, p: int = 2) -> ir.Value:
     norm = b.reduce(f"ReduceL{p}", x, [axis], keepdims=True)
     return b.Where(b.Equal(norm, 0), 0, b.Div(x, norm))
+
+
+def _affine_grid(b: Builder, theta: ir.Value, size: ir.Value, *, align_corners: int = 0) -> ir.Value | None:
+    """ONNX's own body fails on a batch of one."""
+    if (sizes := constant_list(size)) is None:
+        return None
+    counts, wide = sizes[2:], b.widened(theta)
+    columns = [b.constant_like(1, wide)]
+    for axis, count in enumerate(counts):
+        steps = b.Sub(b.Mul(b.cast_like(b.arange(count), wide), 2), count - 1)
+        places = b.Div(steps, max(count - 1, 1) if align_corners else count)
+        places = b.Sub(places, 1) if align_corners and count == 1 else places
+        columns.append(b.reshape(places, [count, *[1] * (len(counts) - 1 - axis)]))
+    cells = b.Concat(*(b.Reshape(b.Expand(x, counts), [-1, 1]) for x in reversed(columns)), axis=1)
+    grid = b.MatMul(cells, b.Transpose(wide, perm=[0, 2, 1]))
+    return b.cast_like(b.reshape(grid, [b.size(theta, 0), *counts, len(counts)]), theta)
 
 
 def _unpool(b: Builder, node: ir.Node) -> ir.Value:
@@ -248,6 +265,7 @@ _FORMS: dict[OpKey, Rule] = {
         **dict.fromkeys(("InstanceNormalization", "LayerNormalization", "RMSNormalization"), _layer_norm),
         **dict.fromkeys(("QLinearConv", "QLinearMatMul"), _requantized),
         **_QUANTIZERS,
+        AffineGrid=_affine_grid,
         DynamicQuantizeLinear=_quantize_to_own_range,
         GlobalLpPool=_global_lp_pool,
         LpNormalization=_lp_norm,

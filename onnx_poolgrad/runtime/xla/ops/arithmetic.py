@@ -13,6 +13,7 @@ import onnx_ir as ir
 from jax import lax
 
 from onnx_poolgrad.errors import UnsupportedError
+from onnx_poolgrad.graph.domains import MICROSOFT
 from onnx_poolgrad.runtime.xla.ops.table import Tensor, known, register, where
 
 if TYPE_CHECKING:
@@ -258,3 +259,4 @@ register(
     TopK=_top_k,
     Where=where,
 )
+register(MICROSOFT, Inverse=_plain(jnp.linalg.inv))
