@@ -7,7 +7,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -20,10 +19,7 @@ from tests.support.corpus import ROOT
 
 pytestmark = pytest.mark.slow
 
-MARKUP = "<img src=x onerror=alert(1)>"
-# WebGPU runs in software here, so that run is ended early with the Stop button.
-BACKENDS = {"wasm": ("WebAssembly", 300), "webgpu": ("WebGPU", 50)}
-NEW_COLOUR = (40, 70, 225)
+FOLDER = ROOT / ".cache" / "browser"
 
 
 @pytest.fixture(scope="module")
@@ -43,84 +39,63 @@ def url():
             os.killpg(server.pid, signal.SIGTERM)
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
-def backend(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def folder(backend):
-    folder = ROOT / ".cache" / "browser" / backend
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    Image.new("RGB", (90, 40), (220, 30, 30)).save(folder / "red0.png")
-    Image.new("RGB", (300, 500), (250, 80, 60)).save(folder / "red1.jpg")
-    Image.new("RGBA", (50, 50), (20, 40, 200, 230)).save(folder / "blue0.png")
-    Image.new("RGB", (8, 8), (70, 110, 255)).convert("P").save(folder / "blue1.png")
-    Image.new("RGB", (64, 48), NEW_COLOUR).save(folder / "new.png")
-    (folder / "notes.txt").write_text("no image")
-    return folder
+def folder():
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    FOLDER.mkdir(parents=True)
+    Image.new("RGB", (90, 40), (220, 30, 30)).save(FOLDER / "red0.png")
+    Image.new("RGB", (300, 500), (250, 80, 60)).save(FOLDER / "red1.jpg")
+    Image.new("RGBA", (50, 50), (20, 40, 200, 230)).save(FOLDER / "blue0.png")
+    Image.new("RGB", (8, 8), (70, 110, 255)).convert("P").save(FOLDER / "blue1.png")
+    Image.new("RGB", (64, 48), (40, 70, 225)).save(FOLDER / "new.png")
+    Image.new("RGBA", (9, 9)).save(FOLDER / "blank.png")
+    wide = Image.new("RGB", (500, 100), "white")
+    wide.paste("black", (20, 20, 80, 80))
+    wide.save(FOLDER / "wide.png")
+    wide.transpose(Image.Transpose.TRANSPOSE).save(FOLDER / "tall.png")
+    for colour in ("white", "black"):
+        cutout = Image.new("RGBA", (100, 100))
+        cutout.paste(colour, (30, 30, 70, 70))
+        cutout.save(FOLDER / f"{colour}-cutout.png")
+    return FOLDER
 
 
-@pytest.fixture(scope="module")
-def seen(url, backend, folder):
-    command = [
-        "node",
-        Path(__file__).with_name("drive_page.mjs"),
-        url,
-        backend,
-        str(BACKENDS[backend][1]),
-        folder,
-    ]
-    return json.loads(subprocess.check_output(command, env=with_chromium()))
+# Each script in tests/page, with the models that it downloads.
+SCRIPTS = {"jobs": ["wasm", "webgpu"], "keeping": ["stored"], "telling": ["removed"], "learning": []}
 
 
-def test_classes_take_drawn_dropped_and_picked_pictures(seen):
-    assert seen["drawn"]["classes"] == [[MARKUP, 3], ["Red", 2], ["Blue", 2]]
-    assert "at least two classes" in seen["tooEarly"]
-    assert "“notes.txt” is not an image" in seen["notAnImage"]
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_page_and_its_downloads(url, folder, script):
+    env = with_chromium() | {"PAGE_URL": url, "PAGE_FOLDER": str(folder)}
+    subprocess.run(
+        ["node", "--test-reporter=spec", ROOT / f"tests/page/{script}.test.mjs"], env=env, check=True
+    )
+    for name in SCRIPTS[script]:
+        check_download(folder / name)
 
 
-def test_the_loss_falls_on_a_curve_that_is_painted_as_it_grows(seen, backend):
-    name, steps = BACKENDS[backend]
-    heights = seen["drawn"]["heights"]
-    assert steps <= len(heights) < steps + 50
-    assert np.mean(heights[-10:]) < heights[0] / 4
-    assert seen["paintedCurves"] > 10
-    assert name in seen["whileTraining"] and name in seen["drawn"]["status"]
+def check_download(stem):
+    """On plain onnxruntime, the model gives the page's answer for the pad as it is."""
+    onnx.checker.check_model(stem.with_suffix(".onnx"), full_check=True)
+    session = onnxruntime.InferenceSession(stem.with_suffix(".onnx"))
+    names, shares = zip(*json.loads(stem.with_suffix(".json").read_text()), strict=True)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == list(names)
+    pad = Image.open(stem.with_suffix(".png")).convert("RGB")
+    # A net that an earlier version of the page stored takes one size, and shrinks by another filter.
+    is_earlier = session.get_inputs()[0].shape[2] == 32
+    pad = pad.reduce(16 if is_earlier else 2)
+    logits = session.run(None, {"input": np.float32(pad).transpose(2, 0, 1)[None] / 255})[0][0]
+    odds = np.exp(logits - logits.max())
+    expected = [int(share.rstrip("%")) for share in shares]
+    np.testing.assert_allclose(100 * odds / odds.sum(), expected, atol=3 if is_earlier else 0.7)
 
 
-def test_new_pictures_are_named_and_explained(seen):
-    assert seen["drawn"]["verdict"] == f"It looks like “{MARKUP}”."
-    assert seen["dropped"]["verdict"] == "It looks like “Blue”."
-    assert seen["drawn"]["saliencyRange"] > 150
-
-
-def test_a_reload_keeps_everything(seen):
-    for key in ("classes", "heights", "status", "verdict", "chances"):
-        assert seen["reloaded"][key] == seen["dropped"][key]
-
-
-def test_it_fits_a_phone(seen):
-    assert seen["phoneWidth"] == 320
-
-
-def test_the_download_gives_the_pages_answer_on_plain_onnxruntime(seen, folder):
-    onnx.checker.check_model(folder / "model.onnx", full_check=True)
-    session = onnxruntime.InferenceSession(folder / "model.onnx")
-    image = np.broadcast_to(np.float32(NEW_COLOUR).reshape(1, 3, 1, 1) / 255, (1, 3, 32, 32))
-    odds = np.exp(session.run(None, {"input": image.copy()})[0][0].astype(float))
-    np.testing.assert_allclose(100 * odds / odds.sum(), seen["dropped"]["chances"], atol=0.6)
-    assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == [MARKUP, "Red", "Blue"]
-
-
-def test_starting_over_forgets_the_net_and_keeps_the_pictures(seen):
-    afresh = seen["afresh"]
-    assert afresh["classes"] == [*seen["drawn"]["classes"], ["Star", 8], ["Heart", 8], ["Spiral", 8]]
-    assert not afresh["heights"] and afresh["verdict"] == "Train the net first."
-
-
-def test_nothing_is_sent_and_names_stay_text(seen, url):
-    assert not seen["errors"]
-    assert all(request.startswith((f"GET {url}", "GET blob:", "GET data:")) for request in seen["requests"])
-    assert seen["dialogs"] == ["Remove “Spare” and its pictures?"] and not seen["drawn"]["images"]
+def test_the_crop_is_the_ink_in_the_middle_of_a_square():
+    images = np.ones((2, 3, 150, 400), "f")
+    images[0, :, 10:122, 300:356] = 0
+    images[1, 2, 120:148, 5:229] = 0.5
+    session = onnxruntime.InferenceSession(ROOT / "models/browser/crop.onnx")
+    expected = np.ones((2, 3, 32, 32), "f")
+    expected[0, :, 2:30, 9:23] = 0
+    expected[1, 2, 14:18, 2:30] = np.float32([[0.625], [0.5], [0.5], [0.625]])
+    np.testing.assert_allclose(session.run(["crop/small"], {"input": images})[0], expected, atol=1e-5)

@@ -1,147 +1,108 @@
-/** The list of classes, each with its pictures. */
+/** The classes with their pictures, and what a person can do to them. */
 
-import { find, fromTemplate, make, messageOf, notify, onFiles } from "./dom.js";
+import { counted, messageOf } from "./dom.js";
 import { MOST_CLASSES } from "./net.js";
-import type { Pad } from "./pad.js";
+import { hint, notify, offerUndo } from "./notices.js";
 import { readPicture } from "./pictures.js";
 import { sampleClasses } from "./sketches.js";
-import { type Class, forget, keep, newId, type Picture } from "./store.js";
+import { allOf, type Class, change, newId, onChange, type Picture } from "./store.js";
 
 const MOST_PICTURES = 200;
 const HUES = [70, 15, 245, 150, 310, 200, 110, 345, 280, 45];
 
-export const colourOf = ({ hue }: Class) => `oklch(0.68 0.17 ${hue})`;
-export const nameOf = ({ name }: Class) => name.trim() || "Unnamed";
-
-interface Card {
+export interface Group {
   item: Class;
-  pictures: Set<Picture>;
-  root: HTMLElement;
+  /** The name, made unlike the others and never empty. */
+  label: string;
+  colour: string;
+  pictures: Picture[];
 }
 
-export class ClassList {
-  onChange = () => {};
-  readonly #cards = new Set<Card>();
+let gathered: Group[] | undefined;
+onChange(() => {
+  gathered = undefined;
+});
 
-  constructor(
-    private readonly pad: Pad,
-    classes: Class[],
-    pictures: Picture[],
-  ) {
-    for (const item of classes) {
-      const card = this.#show(item);
-      for (const picture of pictures) if (picture.classId === item.id) this.#showPicture(card, picture);
+export function groups(): Group[] {
+  gathered ??= gather();
+  return gathered;
+}
+
+function gather(): Group[] {
+  const [items, pictures, labels] = [allOf("class"), allOf("picture"), new Set<string>()];
+  // A picture may arrive just as its class is removed, perhaps by another tab.
+  for (const { classId: id } of pictures) {
+    if (!items.some((item) => item.id === id)) items.push({ id, name: "Recovered", hue: 180 });
+  }
+  return items.map((item) => {
+    const name = item.name.trim() || "Unnamed";
+    let label = name;
+    for (let copy = 2; labels.has(label); copy++) label = `${name} (${copy})`;
+    labels.add(label);
+    const own = pictures.filter(({ classId }) => classId === item.id);
+    return { item, label, colour: `oklch(0.68 0.17 ${item.hue})`, pictures: own };
+  });
+}
+
+export const filled = () => groups().filter(({ pictures }) => pictures.length);
+
+export function addClass(fields: Partial<Class> = {}): Class | undefined {
+  const items = groups().map(({ item }) => item);
+  if (items.length >= MOST_CLASSES) return void hint(`The net has room for ${MOST_CLASSES} classes.`);
+  const hue = HUES.find((each) => items.every((item) => item.hue !== each)) ?? 0;
+  const item = { id: newId(), name: `Class ${HUES.indexOf(hue) + 1}`, hue, ...fields };
+  change({ [`class/${item.id}`]: item });
+  return item;
+}
+
+/** The samples get classes of their own, in place of those that were never used. */
+export function addSamples() {
+  const isUnused = ({ item, pictures }: Group) =>
+    !pictures.length && (item.sample === item.name || /^Class \d+$/.test(item.name));
+  const used = groups().filter((group) => !isUnused(group));
+  const missing = sampleClasses().filter(([name]) => !used.some(({ item }) => item.sample === name));
+  if (!missing.length) return hint("The sample sketches are here already.");
+  if (used.length + missing.length > MOST_CLASSES) {
+    return hint(`The samples need ${missing.length} of the net's ${MOST_CLASSES} classes. Remove some first.`);
+  }
+  for (const { item } of groups().filter(isUnused)) change({ [`class/${item.id}`]: undefined });
+  for (const [sample, images] of missing) {
+    const isTaken = used.some(({ label }) => label.toLowerCase() === sample.toLowerCase());
+    const item = addClass({ name: isTaken ? `${sample} (sample)` : sample, sample });
+    if (item) addPictures(item.id, images);
+  }
+}
+
+/** Adds all, or none if they do not fit. */
+export function addPictures(classId: string, images: ImageData[]): boolean {
+  const present = allOf("picture").filter((picture) => picture.classId === classId);
+  if (present.length + images.length > MOST_PICTURES) return false;
+  const pictures = images.map((image) => ({ id: newId(), classId, image }));
+  change(Object.fromEntries(pictures.map((picture) => [`picture/${picture.id}`, picture])));
+  hint();
+  return true;
+}
+
+export const FULL = `A class holds up to ${MOST_PICTURES} pictures.`;
+
+export async function addFiles(classId: string, files: File[]): Promise<void> {
+  for (const [at, file] of files.entries()) {
+    const image = await readPicture(file).catch((fault) => notify(messageOf(fault)));
+    if (image && !addPictures(classId, [image])) {
+      return notify(`${FULL} Left out: ${counted(files.length - at, "file")}, from “${file.name}” on.`);
     }
-    while (!classes.length && this.#cards.size < 2) this.#add();
-    find("#add-class").addEventListener("click", () => {
-      const card = this.#add();
-      if (card) find<HTMLInputElement>(".name", card.root).select();
-    });
-    find("#examples").addEventListener("click", () => this.#addSamples());
   }
+}
 
-  /** The classes that have a picture. */
-  filled(): { item: Class; images: ImageData[] }[] {
-    const all = [...this.#cards].map(({ item, pictures }) => ({ item, images: [...pictures].map((p) => p.image) }));
-    return all.filter(({ images }) => images.length);
-  }
+export function removePicture({ label }: Group, { id }: Picture): void {
+  remove(`Removed a picture from “${label}”.`, [`picture/${id}`]);
+}
 
-  /** The class as it is called now, if it is still there. */
-  current(old: Class): Class {
-    return [...this.#cards].find(({ item }) => item.id === old.id)?.item ?? old;
-  }
+export function removeClass({ item, label, pictures }: Group): void {
+  remove(`Removed “${label}”.`, [`class/${item.id}`, ...pictures.map(({ id }) => `picture/${id}`)]);
+}
 
-  #add(name?: string): Card | undefined {
-    const items = [...this.#cards].map(({ item }) => item);
-    if (items.length >= MOST_CLASSES) return void notify(`The net has room for ${MOST_CLASSES} classes.`);
-    const hue = HUES.find((each) => items.every((item) => item.hue !== each)) ?? 0;
-    const item = { id: newId(), name: name ?? `Class ${HUES.indexOf(hue) + 1}`, hue };
-    keep(`class/${item.id}`, item);
-    return this.#show(item);
-  }
-
-  #addSamples(): void {
-    for (const card of this.#cards) if (!card.pictures.size && /^Class \d+$/.test(card.item.name)) this.#remove(card);
-    for (const [name, images] of sampleClasses()) {
-      const card = [...this.#cards].find(({ item }) => item.name === name) ?? this.#add(name);
-      if (card) for (const image of images) this.#addPicture(card, image);
-    }
-  }
-
-  #show(item: Class): Card {
-    const root = find(".class", fromTemplate("class-template"));
-    const card = { item, root, pictures: new Set<Picture>() };
-    const name = Object.assign(find<HTMLInputElement>(".name", root), { value: item.name });
-    const label = () => {
-      find(".add-drawing", root).ariaLabel = `Add drawing to ${nameOf(item)}`;
-      find("[type=file]", root).ariaLabel = `Add images to ${nameOf(item)}`;
-      find(".remove", root).ariaLabel = `Remove ${nameOf(item)}`;
-    };
-    name.addEventListener("input", () => {
-      item.name = name.value;
-      keep(`class/${item.id}`, item);
-      label();
-      this.onChange();
-    });
-    find(".add-drawing", root).addEventListener("click", () => {
-      const image = this.pad.picture();
-      if (!image) notify("Draw something on the pad first.");
-      else if (this.#addPicture(card, image)) this.pad.clear();
-    });
-    find(".remove", root).addEventListener("click", () => {
-      if (card.pictures.size && !confirm(`Remove “${nameOf(item)}” and its pictures?`)) return;
-      this.#remove(card);
-      find("#add-class").focus();
-    });
-    onFiles(root, (files) => this.#addFiles(card, files));
-    label();
-    root.style.setProperty("--hue", colourOf(item));
-    find("#classes").append(root);
-    this.#cards.add(card);
-    return card;
-  }
-
-  #remove(card: Card): void {
-    forget(`class/${card.item.id}`, ...[...card.pictures].map(({ id }) => `picture/${id}` as const));
-    this.#cards.delete(card);
-    card.root.remove();
-    this.onChange();
-  }
-
-  async #addFiles(card: Card, files: File[]): Promise<void> {
-    const faults: string[] = [];
-    for (const file of files) {
-      const image = await readPicture(file).catch((fault) => void faults.push(messageOf(fault)));
-      if (!this.#cards.has(card) || (image && !this.#addPicture(card, image))) return;
-    }
-    if (faults.length)
-      notify(faults.slice(0, 3).join(" ") + (faults.length > 3 ? ` ${faults.length - 3} more were left out.` : ""));
-  }
-
-  #addPicture(card: Card, image: ImageData): boolean {
-    const hasRoom = card.pictures.size < MOST_PICTURES;
-    notify(hasRoom ? "" : `A class holds up to ${MOST_PICTURES} pictures.`);
-    if (!hasRoom) return false;
-    const picture = { id: newId(), classId: card.item.id, image };
-    keep(`picture/${picture.id}`, picture);
-    this.#showPicture(card, picture);
-    this.onChange();
-    return true;
-  }
-
-  #showPicture(card: Card, picture: Picture): void {
-    const { width, height } = picture.image;
-    const button = make("button", { type: "button", ariaLabel: "Remove this picture", title: "Remove" });
-    button.appendChild(make("canvas", { width, height })).getContext("2d")?.putImageData(picture.image, 0, 0);
-    button.addEventListener("click", () => {
-      const neighbour = button.nextElementSibling ?? button.previousElementSibling ?? find(".add-drawing", card.root);
-      (neighbour as HTMLElement).focus();
-      button.remove();
-      card.pictures.delete(picture);
-      forget(`picture/${picture.id}`);
-      this.onChange();
-    });
-    card.pictures.add(picture);
-    find(".pictures", card.root).append(button);
-  }
+function remove(text: string, keys: string[]): void {
+  const before = change(Object.fromEntries(keys.map((key) => [key, undefined])));
+  offerUndo(text, () => change(before));
 }

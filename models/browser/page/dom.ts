@@ -4,36 +4,18 @@ export function find<T extends Element = HTMLElement>(selector: string, root: Pa
   return root.querySelector(selector) as T;
 }
 
-export function fromTemplate(id: string): DocumentFragment {
-  return document.importNode(find<HTMLTemplateElement>(`#${id}`).content, true);
-}
-
-export function make<K extends keyof HTMLElementTagNameMap>(tag: K, fields: Partial<HTMLElementTagNameMap[K]> = {}) {
-  return Object.assign(document.createElement(tag), fields);
-}
-
 export function messageOf(fault: unknown): string {
   return fault instanceof Error ? fault.message : String(fault);
 }
 
-/** Shows a problem until it is dismissed; with no text, hides the last one. */
-export function notify(text = ""): void {
-  find("#notice").hidden = !text;
-  find("#notice p").textContent = text;
+export const counted = (count: number, noun: string) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+
+/** A screen reader reads a status out whenever it is written. */
+export function setText(selector: string, text: string): void {
+  if (find(selector).textContent !== text) find(selector).textContent = text;
 }
 
-/** Hands over the files that are dropped on `zone`, or picked with the file input inside it. */
-export function onFiles(zone: HTMLElement, take: (files: File[]) => void): void {
-  const input = find<HTMLInputElement>("input[type=file]", zone);
-  input.addEventListener("change", () => {
-    take([...(input.files ?? [])]);
-    input.value = "";
-  });
-  zone.addEventListener("dragover", () => zone.classList.add("dropping"));
-  zone.addEventListener("dragleave", () => zone.classList.remove("dropping"));
-  zone.addEventListener("drop", ({ dataTransfer }) => {
-    zone.classList.remove("dropping");
-    if (dataTransfer?.files.length) take([...dataTransfer.files]);
-    else notify("Drop image files from this device. A link to an image is not fetched.");
-  });
+/** A click listener for which a double click or tap is one press. */
+export function single(action: () => unknown): (event: MouseEvent) => unknown {
+  return ({ detail }) => detail < 2 && action();
 }
