@@ -1,4 +1,4 @@
-"""Writes crop.onnx, which scales a picture to its ink. The page runs it, and puts it into the downloaded model."""
+"""Writes crop.onnx, which scales a picture to its ink, in the page and in the downloaded model."""
 
 from pathlib import Path
 
