@@ -26,6 +26,8 @@ class Engine:
     has_ceil_mode: bool = True
     """Whether its pools follow ceil_mode as onnxruntime's do."""
     has_same_lower: bool = True
+    has_uneven_averages: bool = True
+    """Whether its AveragePool takes dilations, and other padding at the end of an axis than at its start."""
     lacking_types: frozenset[ir.DataType] = frozenset()
     kernels: Kernels | None = None
     """For an engine on a device. onnxruntime gives any other node to the CPU."""
@@ -109,7 +111,14 @@ WEBGPU = Engine(
     kernels=_table(_WEBGPU_KERNELS),
     newest_opset=21,
 )
-CUDA = Engine("cuda", "CUDAExecutionProvider", kernels=_table(_CUDA_KERNELS), newest_opset=18)
+CUDA = Engine(
+    "cuda",
+    "CUDAExecutionProvider",
+    # Before mid-2026 it gave cuDNN only the pads at the start, and was wrong in silence.
+    has_uneven_averages=False,
+    kernels=_table(_CUDA_KERNELS),
+    newest_opset=18,
+)
 OPENVINO = Engine(
     "openvino",
     "OpenVINOExecutionProvider",

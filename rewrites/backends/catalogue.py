@@ -15,7 +15,7 @@ from onnx_poolgrad.rewrites.backends import engine_record, functions
 from onnx_poolgrad.rewrites.backends import passes as p
 from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation, Pass
 from onnx_poolgrad.rewrites.backends.extensions import write_python_calls
-from onnx_poolgrad.rewrites.lower import engine_forms, webgpu_forms
+from onnx_poolgrad.rewrites.lower import cuda_forms, engine_forms, webgpu_forms
 from onnx_poolgrad.rewrites.lower.engine_forms import stock_form
 from onnx_poolgrad.rewrites.lower.half_types import widened_form
 
@@ -78,7 +78,7 @@ CUDA = replace(
     name="cuda",
     engine=engines.CUDA,
     passes=_DEVICE_PASSES,
-    forms=(stock_form, engine_forms.dropout_form),
+    forms=(stock_form, engine_forms.dropout_form, cuda_forms.form),
     keeps_node_order=True,
 )
 OPENVINO = replace(

@@ -47,6 +47,8 @@ def _windowed_pool(b: Builder, node: ir.Node) -> Replacement | None:
 
     wants_indices = output_is_used(node, 1)
     has_kernel = node.op_type == "MaxPool" or (x.dtype != _DOUBLE and b.engine.has(node.op_type))
+    if node.op_type == "AveragePool" and not b.engine.has_uneven_averages:
+        has_kernel &= all(map(_is_even, sweeps))
     if len(node.outputs) > 1 and given.get("storage_order", 0) not in b.engine.index_orders:
         has_kernel = not wants_indices
     elif (
@@ -85,6 +87,11 @@ def _global_pool(b: Builder, node: ir.Node) -> Replacement | None:
         reduction = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
         y = b.reduce(reduction, b.widened(x), axes, keepdims=True)
     return b.cast_like(y, x)
+
+
+def _is_even(sweep: WindowSweep) -> bool:
+    is_alike = isinstance(sweep.begin, int) and isinstance(sweep.end, int) and sweep.begin == sweep.end
+    return is_alike and sweep.dilation == 1 and not sweep.may_overhang
 
 
 def _departs(sweep: WindowSweep, given: dict[str, Any], opset: int, engine: Engine) -> bool:

@@ -49,8 +49,9 @@ def _columns_to_image(b: Builder, x: ir.Value, *shapes: ir.Value, **given: Any) 
     cells = b.Reshape(window_columns(b, numbers, kernel, given | {"pads": ()})[0], [-1])
     batch, channels = b.size(x, 0), b.size(x, 1) // math.prod(kernel)
     sizes = [batch, channels, b.size(cells, 0)]
-    zeros = b.zeros([batch, channels, math.prod(padded)], x)
-    sums = b.ScatterElements(zeros, b.Expand(cells, sizes), b.reshape(x, sizes), axis=2, reduction="add")
+    items = b.reshape(b.widened(x), sizes)
+    zeros = b.zeros([batch, channels, math.prod(padded)], items)
+    sums = b.cast_like(b.ScatterElements(zeros, b.Expand(cells, sizes), items, axis=2, reduction="add"), x)
     ends = [begin + size for begin, size in zip(pads, image, strict=False)]
     return b.Slice(b.reshape(sums, [batch, channels, *padded]), pads[:rank], ends, list(range(2, rank + 2)))
 
