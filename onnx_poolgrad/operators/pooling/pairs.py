@@ -101,6 +101,23 @@ def reads_winners_of(gradient: ir.Node, pool: ir.Node) -> bool:
     )
 
 
+def match_layouts(root: ir.Graph, opset: int) -> None:
+    """A gradient that reads its pool's Positions in the other layout moves to the pool's."""
+    for gradient in nodes_of(root, "MaxPoolGradFromPositions"):
+        dy, moved, x_shape = required_inputs(gradient, 3)
+        positions, order = transposition(moved) or (None, [])
+        is_last, rank = has_flag(gradient, "channels_last"), len(order)
+        to_last, to_first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
+        forth, back = (to_last, to_first) if is_last else (to_first, to_last)
+        if order == forth and made_by(positions, "MaxPoolWithPositions", domain=DOMAIN):
+            b, move = builder_for(gradient, opset), moved.producer()
+            inputs = b.transpose(dy, back), positions, b.Gather(x_shape, back)
+            (dx,) = b.copy(gradient, *inputs, channels_last=int(not is_last))
+            replace(gradient, b, b.transpose(dx, forth))
+            if move and move.graph is not None and not output_is_used(move, 0):
+                move.graph.remove(move, safe=True)
+
+
 def part_from_gradients(pool: ir.Node, opset: int) -> None:
     """Replaces each gradient that reads the pool's winners by one that finds them again in X."""
     readers = pool.outputs[1].consumers() if len(pool.outputs) > 1 else ()

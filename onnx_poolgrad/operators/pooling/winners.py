@@ -10,7 +10,13 @@ from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Refusals, builder_for, discard, expand, forms_of
 from onnx_poolgrad.operators.pooling import forms
-from onnx_poolgrad.operators.pooling.pairs import nodes_of, part_from_gradients, share_indices, share_stages
+from onnx_poolgrad.operators.pooling.pairs import (
+    match_layouts,
+    nodes_of,
+    part_from_gradients,
+    share_indices,
+    share_stages,
+)
 
 
 def share_winners(root: ir.Graph, opset: int, engine: Engine, refusals: Refusals) -> None:
@@ -25,6 +31,7 @@ def share_winners(root: ir.Graph, opset: int, engine: Engine, refusals: Refusals
 
     if not any(node.domain == DOMAIN and "MaxPool" in node.op_type for node in root.all_nodes()):
         return
+    match_layouts(root, opset)
     for pool in nodes_of(root, "MaxPool", "") + nodes_of(root, "MaxPoolWithPositions"):
         part_from_gradients(pool, opset)
     parted = forms_of(

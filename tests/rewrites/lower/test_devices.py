@@ -53,6 +53,26 @@ def test_a_step_that_computes_tensors_again_stays_on_the_device():
     assert_gradients_match(got, run_model(step, feeds))
 
 
+@pytest.mark.parametrize("engine", ["webgpu", "cuda"])
+def test_a_max_pools_gradient_in_the_other_layout_reads_nothing_back(engine):
+    model = parse(
+        """g (float[2, 4, 6, 3] x, float[2, 3, 2, 3] dy) => (float[2, 2, 3, 3] y, float[2, 3, 4, 6] dx)
+        <int64[4] shape = {2, 3, 4, 6}> {
+            y, last = onnx_poolgrad.MaxPoolWithPositions
+                <kernel_shape = [2, 2], strides = [2, 2], channels_last = 1> (x)
+            first = Transpose <perm = [0, 3, 1, 2]> (last)
+            dx = onnx_poolgrad.MaxPoolGradFromPositions
+                <kernel_shape = [2, 2], strides = [2, 2]> (dy, first, shape)
+        }"""
+    )
+    rng = np.random.default_rng(0)
+    feeds = {"x": rng.random((2, 4, 6, 3), np.float32), "dy": rng.random((2, 3, 2, 3), np.float32)}
+    result = pg.rewrite(model, engine=engine)
+    assert not any("out_of_range" in node.name for node in result.graph.node)
+    expected = pg.reference.evaluator(model).run(["dx"], feeds)[0]
+    np.testing.assert_array_equal(run_model(result, feeds)["dx"], expected)
+
+
 def test_a_product_that_may_outgrow_32_bits_stays_on_the_cpu():
     model = parse(
         """g (int64[3] x) => (int64[3] y) <int64 large = {2654435761}, int64 buckets = {1000}> {
