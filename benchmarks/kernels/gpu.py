@@ -33,6 +33,10 @@ COPIES, LAUNCHES = 16, 8
 
 
 class XlaSessions(Sessions):
+    def backward(self, target: str = "") -> Contender:
+        with jax.enable_x64(True):
+            return super().backward()
+
     def _run_once(self, node: NodeProto, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
         results = jax.jit(as_function(ir.from_proto(self._model([node], inputs, outputs))))(inputs)
         for name, array in outputs.items():
@@ -121,7 +125,6 @@ def measure(workloads: Sequence[Workload], rounds: int, device: str) -> Iterator
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if device == "cuda" and jax.default_backend() != "gpu":
         sys.exit("JAX finds no GPU")
-    jax.config.update("jax_enable_x64", True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         lineups = list(pool.map(partial(Lineup, threads=1), workloads))
         compiled = [
