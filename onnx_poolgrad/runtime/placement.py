@@ -18,6 +18,7 @@ from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.io.models.mapping import MappedTensor
 from onnx_poolgrad.rewrites.backends.catalogue import backend_for
 from onnx_poolgrad.runtime.opening import CPU, open_session, to_buffer
+from onnx_poolgrad.runtime.provider_options import capture_bytes, for_session
 
 Provider = str | tuple[str, dict[str, Any]]
 HOST, XLA = "cpu", "xla"
@@ -66,6 +67,9 @@ class Placement:
         given = [providers] if isinstance(providers, str) else providers or [CPU]
         self.providers = list(map(_resolved, given))
         self.name, settings = self.providers[0]
+        self.is_mixed = False
+        self.capture_bytes = 0 if options else capture_bytes(self.providers)
+        """What is left for runs that the provider is to replay."""
         self.backend = backend_for(self.name)
         self.device = _DEVICES.get(self.name.removesuffix(_SUFFIX), HOST)
         self._frozen: dict[MappedTensor, OrtValue] = {}
@@ -98,11 +102,14 @@ class Placement:
             self._frozen[tensor] = self.put(tensor.view())
         return self._frozen[tensor]
 
+    def is_frozen(self, buffer: OrtValue) -> bool:
+        return any(buffer is other for other in self._frozen.values())
+
     def _start(self) -> onnxruntime.InferenceSession:
         x, y = (ir.val(name, ir.DataType.FLOAT, [1]) for name in "xy")
         graph = ir.Graph([x], [y], nodes=[ir.node("Neg", [x], outputs=[y])], opset_imports={"": 17}, name="g")
         try:
-            session = open_session(ir.Model(graph, ir_version=8), None, self.providers)
+            session = open_session(ir.Model(graph, ir_version=8), None, for_session(self.providers))
         except ModelError as fault:
             raise UsageError(f"{self.name} does not start: {fault}") from fault
         if missing := [name for name, _ in self.providers if name not in session.get_providers()]:

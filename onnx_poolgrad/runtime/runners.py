@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
@@ -19,12 +20,15 @@ from onnx_poolgrad.runtime.arena import share_arena
 from onnx_poolgrad.runtime.opening import CPU, FATAL_ONLY, open_session, to_array, to_buffer
 from onnx_poolgrad.runtime.overwriting import overwritable
 from onnx_poolgrad.runtime.placement import HOST, Placement
+from onnx_poolgrad.runtime.provider_options import for_session
+from onnx_poolgrad.runtime.replaying import Replay, most_bytes_held
 
 Buffers = dict[str, OrtValue]
 Mode = Literal["run", "advance", "fetch"]
 Shapes = Mapping[str, tuple[int, ...]]
 
 _MOST_SHAPES = 8
+_RUNS_BEFORE_CAPTURE = 2
 _NOTHING = to_buffer(np.zeros(0, np.float32))
 
 
@@ -35,10 +39,11 @@ def open_runners(part: ir.Model, placement: Placement, kept: set[str]) -> Callab
         runner = Runner(part, placement, kept)
         return lambda shapes: runner
     runners: dict[tuple[object, ...], Runner] = {}
+    is_by_shapes = placement.backend.wants_static_shapes or placement.capture_bytes
 
     def runner_for(shapes: Shapes) -> Runner:
         key = tuple(sorted(shapes.items()))
-        if not placement.backend.wants_static_shapes or (len(runners) >= _MOST_SHAPES and key not in runners):
+        if not is_by_shapes or (len(runners) >= _MOST_SHAPES and key not in runners):
             key = ()
         if key not in runners:
             runners[key] = _ProviderRunner(part.clone(), placement, kept, dict(key))
@@ -64,7 +69,8 @@ class Runner:
         self._arena = (
             share_arena(options) if placement.backend.has_kernels and not placement.options else None
         )
-        self._session = open_session(part, options, placement.providers, may_empty=True)
+        providers = for_session(placement.providers, placement.is_mixed)
+        self._session = open_session(part, options, providers, may_empty=True)
         types = {port.type for port in (*self._session.get_inputs(), *self._session.get_outputs())}
         # A binding takes no strings, crashes when it copies them out, and is slower with many outputs.
         is_plain = placement.device == HOST and "tensor(bfloat16)" not in types
@@ -152,12 +158,38 @@ class _ProviderRunner(Runner):
 
     def __init__(self, part: ir.Model, placement: Placement, kept: set[str], shapes: Shapes) -> None:
         self._limits = retarget(part, placement.backend, shapes)
+        self._placement, self._kept, self._runs = placement, kept, 0
+        self._to_capture = part.clone() if kept and placement.capture_bytes else None
+        self._replay: Replay | None = None
         super().__init__(part, placement, kept)
         assigned = self._session.get_provider_graph_assignment_info()
         if nodes := [node for group in assigned if group.ep_name == CPU for node in group.get_nodes()]:
             kinds = ", ".join(sorted({node.op_type for node in nodes}))
             names = some_names([node.name or node.op_type for node in nodes])
             warn(f"{placement.name} leaves {len(nodes)} of the graph's nodes to the CPU ({kinds}): {names}")
+            self._to_capture = None
+
+    def run(self, lasting: Buffers, passing: Buffers, mode: Mode) -> Buffers:
+        if self._replay:
+            return self._replay.run(lasting | passing)
+        self._runs += 1
+        if self._to_capture is None or self._runs <= _RUNS_BEFORE_CAPTURE:
+            return super().run(lasting, passing, mode)
+        results = super().run(lasting, passing, "run")
+        self._capture(self._to_capture, lasting | passing, results)
+        return results
+
+    def _capture(self, part: ir.Model, given: Buffers, results: Buffers) -> None:
+        self._to_capture, placement = None, self._placement
+        if (held := most_bytes_held(part)) >= placement.capture_bytes:
+            return
+        try:
+            options, inputs = self._options(placement.threads), {name: given[name] for name in self._inputs}
+            self._replay = Replay(part, placement, options, self._kept, inputs, results)
+            placement.capture_bytes -= held
+        except Exception as fault:  # onnxruntime's errors share no narrower base
+            if placement.capture_bytes == math.inf:  # The user asked for it.
+                warn(f"{placement.name} runs a graph node by node, as it cannot replay it: {fault}")
 
     def fitted(self, data: Mapping[str, Array]) -> Mapping[str, Array]:
         return self._limits.fitted(data)

@@ -30,7 +30,7 @@ from onnx_poolgrad.export.recipe.averages import add_averages
 from onnx_poolgrad.format.keys import GRAD_SUFFIX
 from onnx_poolgrad.format.loss_notes import UnreadTarget, read_notes
 from onnx_poolgrad.format.position import POSITION_KEY, Position
-from onnx_poolgrad.format.precision import checked_precision
+from onnx_poolgrad.format.precision import checked_precision, precision_in
 from onnx_poolgrad.format.recipe import EMA_RATE, LEARNING_RATE, RUN_SEED
 from onnx_poolgrad.format.roles import SEED, Roles, average_name
 from onnx_poolgrad.graph.known_values import Array
@@ -40,6 +40,7 @@ from onnx_poolgrad.io.models.mapping import map_weights
 from onnx_poolgrad.io.state_files import StateFile, write_state
 from onnx_poolgrad.operators.dropout import PRIME
 from onnx_poolgrad.runtime.placement import HOST, Provider, place
+from onnx_poolgrad.runtime.provider_options import CUDA
 from onnx_poolgrad.trainer import settings as recipe
 from onnx_poolgrad.trainer.bundling import write_bundle
 from onnx_poolgrad.trainer.class_counts import count_classes
@@ -105,7 +106,8 @@ class Trainer:
         self._placement = place(threads, providers)
         settings = {"momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
         self._model = model = open_step_graph(step, optimizer, settings, checked_precision(precision))
-        if precision == "mixed" and not self._placement.backend.takes_fused:
+        self._placement.is_mixed = (precision or precision_in(model.metadata_props)) == "mixed"
+        if precision == "mixed" and not (self._placement.backend.takes_fused or self._placement.name == CUDA):
             warn(f"{self._placement.name} has no mixed precision, so the graph runs in its own types")
         if ema is not None and EMA_RATE not in model.graph.initializers:
             add_averages(model)

@@ -91,6 +91,7 @@ class Watch:
             (ort.IOBinding, "bind_ortvalue_output", lambda given, _: on_host(given[-1])),
             (ort.IOBinding, "get_outputs", lambda _, result: sum(map(on_host, result))),
             (ort.IOBinding, "copy_outputs_to_cpu", lambda _, result: sum(array.nbytes for array in result)),
+            (ort.OrtValue, "update_inplace", lambda given, _: given[1].nbytes),
             (ort.OrtValue, "numpy", lambda given, result: result.nbytes - on_host(given[0])),
             (ort.OrtValue, "ortvalue_from_numpy", lambda given, result: given[0].nbytes - on_host(result)),
         ):
@@ -129,11 +130,13 @@ def test_a_net_follows_the_cpus_losses(name, monkeypatch, tmp_path):
 
     watch = Watch(monkeypatch, tmp_path)
     trainer = pg.Trainer(step, providers=["WebGpuExecutionProvider"], **settings)
-    losses = [trainer.step(batches[0])]
-    for batch in batches[1:]:
-        watch.crossed = 0
+    losses, extra_bytes = [], []
+    for batch in batches:
+        watch.crossed, opened = 0, len(watch.sessions)
         losses.append(trainer.step(batch))
-        assert 0 <= watch.crossed - sum(array.nbytes for array in batch.values()) + SCALARS <= 2 * SCALARS
+        if len(watch.sessions) == opened:  # A step that captures a run reads its results, to check them.
+            extra_bytes.append(watch.crossed - sum(array.nbytes for array in batch.values()))
+    assert len(extra_bytes) >= STEPS - 4 and max(map(abs, extra_bytes)) <= SCALARS
 
     error = np.abs(np.divide(losses, expected) - 1).max()
     print(
