@@ -10,6 +10,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import quietly
+from onnx_poolgrad.format.precision import precision_in
 from onnx_poolgrad.graph import tidying
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
@@ -31,7 +32,8 @@ from onnx_poolgrad.rewrites.memory.narrowing import widen_kept
 from onnx_poolgrad.runtime.xla.forms import form_of
 from onnx_poolgrad.runtime.xla.ops import TABLE
 from onnx_poolgrad.runtime.xla.ops.table import DependsOnData
-from onnx_poolgrad.runtime.xla.packing import pack_sizes, pack_updates
+from onnx_poolgrad.runtime.xla.packing import pack_statistics, pack_updates
+from onnx_poolgrad.runtime.xla.rounding import round_gradients
 from onnx_poolgrad.runtime.xla.waiting import hold_back_copies
 
 REFUSAL = "XLA cannot run"
@@ -110,9 +112,14 @@ def hold_back(job: Compilation) -> None:
     hold_back_copies(job.graph, job.opset)
 
 
+def round_early(job: Compilation) -> None:
+    if precision_in(job.model.metadata_props) == "mixed":
+        round_gradients(job.graph)
+
+
 def pack(job: Compilation) -> None:
     pack_updates(job.graph)
-    pack_sizes(job.graph)
+    pack_statistics(job.graph)
 
 
 def _obstacle(node: ir.Node) -> str | None:
@@ -156,6 +163,7 @@ XLA = Backend(
         keep_as_computed,
         hold_back,
         passes.lower,
+        round_early,
         pack,
         refuse_unlisted,
         take_draws_as_input,

@@ -11,12 +11,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
-import numpy as np
 import onnx_ir as ir
 from jax import lax
 
 from onnx_poolgrad.format.interface import name_of
-from onnx_poolgrad.format.keys import NEXT_SUFFIX
 from onnx_poolgrad.format.recipe import STATISTICS_SIZE
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import take_over
@@ -40,6 +38,8 @@ _SMALL = 2**21
 """Copying so many items of a gradient takes as long as a buffer and a kernel of its own."""
 _TINY, _ALIGNMENT = 2**13, 256
 """Vectors have a pack of their own. Only from a small one does XLA read them without a copy."""
+_MOST_OPERANDS = 32
+"""XLA fuses no more than 96 into one kernel, and a statistic may have three."""
 _UPDATES = {many: SCHEMAS[one] for one, (many, _) in JOINED.items()}
 
 
@@ -108,34 +108,41 @@ def pack_updates(graph: ir.Graph) -> None:
             graph.remove(spent)
 
 
-def pack_sizes(graph: ir.Graph) -> None:
-    """The recipe sums the magnitudes of all proposed statistics. One kernel can do that."""
+def _guarded_statistics(graph: ir.Graph, total: ir.Value) -> list[ir.Node]:
+    """The Where that lets each proposed statistic in, if `total` sums the magnitudes of just those."""
+    terms = upstream([total], lambda node: node.inputs if node.op_type == "Add" else ())
+    sizes = [made_by(x, "ReduceL1") for x in terms if not made_by(x, "Add") and constant_list(x) != [0]]
+    chosen = {node.inputs[1]: node for y in graph.outputs if (node := made_by(y, "Where"))}
+    guards = [chosen[size.inputs[0]] for size in sizes if size and size.inputs[0] in chosen]
+    are_alike = len({(guard.inputs[0], guard.outputs[0].dtype) for guard in guards}) == 1
+    return guards if are_alike and len(guards) == len(sizes) else []
+
+
+def pack_statistics(graph: ir.Graph) -> None:
+    """Measures and guards the norms' running statistics a pack at a time."""
     if (total := named_values(graph).get(STATISTICS_SIZE)) is None or (last := total.producer()) is None:
         return
-    terms = upstream([total], lambda node: node.inputs if node.op_type in ("Add", "Sum") else ())
-    leaves = [x for x in terms if not (made_by(x, "Add") or made_by(x, "Sum")) and constant_list(x) != [0]]
-    sizes = [node.inputs[0] for x in leaves if (node := made_by(x, "ReduceL1"))]
-    if len(sizes) == len(leaves) > 1:
-        join = ir.Node(DOMAIN, "Join", sizes)
-        size = ir.Node("", "ReduceL1", join.outputs, [ir.AttrInt64("keepdims", 0)])
-        graph.insert_after(last, [join, size])
-        take_over(total, size.outputs[0])
+    guards, sizes = _guarded_statistics(graph, total), []
+    for group in (guards[at : at + _MOST_OPERANDS] for at in range(0, len(guards), _MOST_OPERANDS)):
+        (is_taken, *_), proposals, olds = zip(*(guard.inputs for guard in group), strict=True)
+        new, old = (ir.Node(DOMAIN, "Join", members) for members in (proposals, olds))
+        sizes.append(ir.Node("", "ReduceL1", new.outputs, [ir.AttrInt64("keepdims", 0)]))
+        graph.insert_before(last, [new, sizes[-1]])
+        choice = ir.Node("", "Where", [is_taken, *new.outputs, *old.outputs])
+        graph.extend(
+            [old, choice, part := ir.Node(DOMAIN, "Part", [*choice.outputs, *olds], num_outputs=len(group))]
+        )
+        for guard, result in zip(group, part.outputs, strict=True):
+            take_over(guard.outputs[0], result)
+    if sizes:
+        graph.insert_before(last, whole := ir.Node("", "Sum", [size.outputs[0] for size in sizes]))
+        take_over(total, whole.outputs[0])
 
 
 def packs_of(graph: ir.Graph) -> list[list[str]]:
-    """The inputs that should lie together: as they are updated, and then the rest of the state by type."""
+    """The inputs that should lie together."""
     joins = [required_inputs(node, len(node.inputs)) for node in graph if node.op_type == "Join"]
-    packs = [members for members in joins if all(x.is_graph_input() for x in members)]
-    outputs, taken, rest = (
-        set(map(name_of, graph.outputs)),
-        set().union(*packs),
-        collections.defaultdict(list),
-    )
-    for x in graph.inputs if packs else ():
-        is_real = x.dtype is not None and np.dtype(x.dtype.numpy()).kind == "f"
-        if name_of(x) + NEXT_SUFFIX in outputs and x not in taken and _size(x) < _SMALL and is_real:
-            rest[x.dtype].append(x)
-    return [list(map(name_of, pack)) for pack in (*packs, *rest.values())]
+    return [list(map(name_of, members)) for members in joins if all(x.is_graph_input() for x in members)]
 
 
 SHAPE_RULES.update({(DOMAIN, name): _shapes for name in _UPDATES})

@@ -110,7 +110,8 @@ class _View:
             mean = self.mean(items)
             return mean, self.mean(jnp.square(items - mean))
         pivot = lax.slice(items, [0] * items.ndim, self._kept)
-        offset, square = self.means(items - pivot, jnp.square(items - pivot))
+        # XLA would store a difference that both sums read.
+        offset, square = self.means(items - pivot, jnp.square(pivot - items))
         return pivot + offset, jnp.maximum(square - offset * offset, 0)
 
     def centred(self, x: Tensor, mean: Tensor) -> Tensor:
@@ -159,7 +160,7 @@ def _normalization_grad(
         argument = view.of(y) if is_given(y) else view.normalized(x, scale, bias, mean, inverse)
         return _passed_back(view.of(dy), argument, given), view.centred(x, mean)
 
-    x, y = apart(x, y)
+    dy, (x, y) = dy.astype(x.dtype), apart(x, y)
     (d_sum, centred), spread = terms(dy, x, y), view.statistic(inverse)
     dots, d_bias = _sums([d_sum * centred * (1 if view.over == "batch" else spread), d_sum], view.rows)
     if view.over == "batch":  # The weights' gradients are the sums that it needs.

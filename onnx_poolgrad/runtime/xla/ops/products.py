@@ -65,12 +65,6 @@ def _matrix_product(
     return plus(multiply(product, scope.is_mixed, x, w, is_wide=is_thin), addend)
 
 
-def _stored(scope: Scope, dy: Tensor, x: Tensor) -> list[Tensor]:
-    """The bias's sum reads dY as the products do, or XLA would store it in float32 too."""
-    dy, x = operands(scope.is_mixed, dy, x)
-    return [*apart(dy), x]
-
-
 def _bias_gradient(dy: Tensor, with_bias: int) -> Tensor:
     return wide(dy).sum(leading(dy)) if with_bias else ABSENT
 
@@ -79,8 +73,7 @@ def _matrix_product_weight_grad(
     dy: Tensor, x: Tensor, *, transposed: int = 0, with_bias: int = 0, scope: Scope, **_: Any
 ) -> tuple[Tensor, Tensor]:
     product = functools.partial(jnp.tensordot, axes=(leading(x), leading(x)))
-    dy, x = _stored(scope, dy, x)
-    dw = multiply(product, False, *((dy, x) if transposed else (x, dy)), is_wide=True)
+    dw = multiply(product, scope.is_mixed, *((dy, x) if transposed else (x, dy)), is_wide=True)
     return dw, _bias_gradient(dy, with_bias)
 
 
@@ -119,37 +112,49 @@ def _transposed(function: Callable[[Tensor], Tensor], shape: Sequence[int], dy: 
     return jax.linear_transpose(function, jax.ShapeDtypeStruct(tuple(shape), dy.dtype))(dy)[0]
 
 
-def _convolution(
-    x: Tensor, w: Tensor, addend: Tensor, *, channels_last: int = 1, scope: Scope, **given: Any
-) -> Tensor:
+def _is_dense(given: dict[str, Any]) -> bool:
+    """Then it is a matrix product, whose weights XLA need not turn to cuDNN's layout."""
+    is_plain = given.get("channels_last", 1) and given.get("group", 1) == 1
+    return bool(is_plain) and "kernel_shape" in given and Window.from_attributes(given).is_pointwise
+
+
+def _convolution(x: Tensor, w: Tensor, addend: Tensor, *, scope: Scope, **given: Any) -> Tensor:
     x, w = operands(scope.is_mixed, x, w)
-    return plus(_convolve(x, w, given, bool(channels_last)), addend)
+    if _is_dense(given):
+        return plus(multiply(jnp.matmul, False, x, w.reshape(w.shape[:2]).T), addend)
+    return plus(_convolve(x, w, given, bool(given.get("channels_last", 1))), addend)
 
 
 def _convolution_input_grad(
-    dy: Tensor,
-    w: Tensor,
-    x_shape: Tensor,
-    addend: Tensor,
-    *,
-    channels_last: int = 1,
-    scope: Scope,
-    **given: Any,
+    dy: Tensor, w: Tensor, x_shape: Tensor, addend: Tensor, *, scope: Scope, **given: Any
 ) -> Tensor:
-    dy, w = operands(scope.is_mixed, dy, w)
-    return plus(
-        _transposed(lambda x: _convolve(x, w, given, bool(channels_last)), known(x_shape), dy), addend
-    )
+    (dy, w), is_last = operands(scope.is_mixed, dy, w), bool(given.get("channels_last", 1))
+    if _is_dense(given):
+        return plus(multiply(jnp.matmul, False, dy, w.reshape(w.shape[:2])), addend)
+    return plus(_transposed(lambda x: _convolve(x, w, given, is_last), known(x_shape), dy), addend)
 
 
 def _convolution_weight_grad(
-    dy: Tensor, x: Tensor, *, channels_last: int = 1, with_bias: int = 0, scope: Scope, **given: Any
+    dy: Tensor, x: Tensor, *, with_bias: int = 0, scope: Scope, **given: Any
 ) -> tuple[Tensor, Tensor]:
-    axis, (dy, x) = -1 if channels_last else 1, _stored(scope, dy, x)
-    shape = dy.shape[axis], x.shape[axis] // given.get("group", 1), *given["kernel_shape"]
-    dw = _transposed(lambda w: _convolve(x, w, given, bool(channels_last)), shape, dy)
+    if not given.get("channels_last", 1):
+        dy, x = jnp.moveaxis(dy, 1, -1), jnp.moveaxis(x, 1, -1)
+    shape = dy.shape[-1], x.shape[-1] // given.get("group", 1), *given["kernel_shape"]
+    if _is_dense(given):
+        dw, db = _matrix_product_weight_grad(dy, x, transposed=1, with_bias=with_bias, scope=scope)
+        return dw.reshape(shape), db
+    db, (dy, x) = _bias_gradient(dy, with_bias), operands(scope.is_mixed, dy, x)
+    axes = Window.from_attributes(given).axes(x.shape[1:-1], "the convolution")
+    if all(axis.output <= axis.kernel for axis in axes):
+        # XLA takes that for a forward pass, which is far slower with groups. More rows of zeros tell it.
+        more, zero = axes[0].kernel + 1 - axes[0].output, np.zeros((), x.dtype)
+        dy, x = (
+            lax.pad(z, zero, [(0, count * (axis == 1), 0) for axis in range(z.ndim)])
+            for z, count in ((dy, more), (x, more * axes[0].stride))
+        )
+    dw = _transposed(lambda w: _convolve(x, w, given, is_last=True), shape, dy)
     # Else XLA would turn the weight and its moments to cuDNN's layout and back, for the update.
-    return apart(dw.ravel())[0].reshape(shape), _bias_gradient(jnp.moveaxis(dy, axis, -1), with_bias)
+    return apart(dw.ravel())[0].reshape(shape), db
 
 
 def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:

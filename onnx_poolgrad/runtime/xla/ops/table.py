@@ -113,7 +113,7 @@ def plus(y: Tensor, addend: Tensor) -> Tensor:
 
 
 def apart(*tensors: Tensor) -> list[Tensor]:
-    """The same values, once all are in memory. XLA neither fuses nor finds equal expressions across this."""
+    """The same values, once all are there. XLA shares nothing that follows with what went before."""
     held = iter(lax.optimization_barrier([x for x in tensors if not is_known(x)]))
     return [x if is_known(x) else next(held) for x in tensors]
 
