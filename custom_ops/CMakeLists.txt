@@ -40,6 +40,10 @@ else()
   # Only multiply_add fuses, so that results do not depend on the compiler.
   add_compile_options(-Wall -Wextra -ffp-contract=off)
 endif()
+if(EMSCRIPTEN)
+  set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
+  add_compile_options(-msimd128 -pthread -fwasm-exceptions)
+endif()
 
 # Definitions register themselves and nothing refers to them, so they are linked as objects, not archives.
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS core/*.cc families/*.cc)
@@ -56,6 +60,11 @@ add_library(poolgrad_kernels INTERFACE)
 target_sources(poolgrad_kernels INTERFACE $<TARGET_OBJECTS:poolgrad_portable>)
 target_link_libraries(poolgrad_kernels INTERFACE Threads::Threads)
 include(simd/builds.cmake)
+
+if(EMSCRIPTEN)
+  include(wasm/module.cmake)
+  return()
+endif()
 
 file(GLOB host_sources CONFIGURE_DEPENDS host/*.cc trainer/*.cc)
 if(POOLGRAD_STATIC)

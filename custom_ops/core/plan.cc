@@ -45,6 +45,7 @@ Scratch::Scratch(int64_t bytes) {
   Buffer& buffer = buffers[buffers_in_use];
   if (buffer.bytes < bytes) {
     buffer = {};
+    if (bytes > PTRDIFF_MAX) throw std::bad_alloc();  // where addresses have 32 bits
     buffer.memory.reset(::operator new(bytes, std::align_val_t{kScratchAlignment}));
     buffer.bytes = bytes;
     if (kChecked) std::memset(buffer.memory.get(), 0xff, bytes);

@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <chrono>
-#include <utility>
 
+#include "core/lookup.h"
 #include "host/own_shapes.h"
 
 namespace poolgrad {
@@ -70,27 +70,6 @@ int64_t last_reads_of(const OrtApi& api, const OrtShapeInferContext* context) {
   return bits;
 }
 
-void check_input_count(const Operator& op, size_t count) {
-  const auto least = static_cast<int64_t>(op.inputs.size()), more = static_cast<int64_t>(op.repeats.inputs);
-  const int64_t further = static_cast<int64_t>(count) - least;
-  if (further == 0 || (further > 0 && more > 0 && further % more == 0)) return;
-  fail("the node has ", least + further, " inputs, expected ", least, " and then groups of ", more);
-}
-
-// The definition called `name` that takes inputs of these types, and the node's type under it.
-std::pair<const Operator&, ElementType> definition_for(const std::string& name,
-                                                       const std::vector<ONNXTensorElementDataType>& types) {
-  for (const Operator& op : operators()) {
-    if (op.name != name) continue;
-    for (const ElementType node_type : op.types) {
-      size_t fitting = 0;
-      while (fitting < types.size() && type_of(op.input(fitting), node_type) == types[fitting]) ++fitting;
-      if (fitting == types.size()) return {op, node_type};
-    }
-  }
-  fail("no kernel takes inputs of these types");
-}
-
 }  // namespace
 
 std::string describe_node(const OrtApi& api, const OrtKernelInfo* info, const Operator& op) {
@@ -106,14 +85,15 @@ void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, const Operat
   Shapes shapes;
   size_t count = 0;
   check(api, api.ShapeInferContext_GetInputCount(context, &count));
-  check_input_count(first, count);
-  std::vector<ONNXTensorElementDataType> types(count);
+  std::vector<ElementType> types(count);
   std::vector<std::string> symbols;  // of the sizes kUnknown - 1, kUnknown - 2, ...
   std::vector<InferredShape> given;
   for (size_t i = 0; i < types.size(); ++i) {
     OrtTensorTypeAndShapeInfo* info = nullptr;  // owned by the context
     check(api, api.ShapeInferContext_GetInputTypeShape(context, i, &info));
-    check(api, api.GetTensorElementType(info, &types[i]));
+    ONNXTensorElementDataType type{};
+    check(api, api.GetTensorElementType(info, &type));
+    types[i] = static_cast<ElementType>(type);
     Shape& shape = shapes.emplace_back();
     for (const auto& [number, symbol] : untagged(given.emplace_back(inferred_shape_of(api, info)))) {
       if (number < 0) symbols.push_back(symbol);

@@ -35,6 +35,8 @@ POOLGRAD_INLINE Floats square_root(Floats x) {
   return POOLGRAD_X86(sqrt_ps)(x);
 #elif defined(__aarch64__)
   return vsqrtq_f32(x);
+#elif defined(__wasm_simd128__)
+  return (Floats)wasm_f32x4_sqrt((v128_t)x);
 #else
   return from_lanes<float>([&](int lane) { return __builtin_sqrtf(x[lane]); });
 #endif
@@ -61,6 +63,9 @@ POOLGRAD_INLINE Longs square_of_low_words(Longs x) {
   return (Longs)POOLGRAD_X86(mul_epu32)((Native)x, (Native)x);
 #elif defined(__aarch64__)
   return vmull_u32(vmovn_u64(x), vmovn_u64(x));
+#elif defined(__wasm_simd128__)
+  const v128_t low = wasm_i32x4_shuffle((v128_t)x, (v128_t)x, 0, 2, 0, 2);
+  return (Longs)wasm_u64x2_extmul_low_u32x4(low, low);
 #else
   return (x & 0xffffffff) * (x & 0xffffffff);
 #endif

@@ -29,7 +29,7 @@ inline bool has_spare_adders() { return false; }
 // How many times as fast as multiply_add this CPU sums products of pairs. NEON's widening multiplication
 // makes four products, as its float one does, and many cores have only half as many units for it.
 inline double speedup_of_pairs() {
-#ifdef __SSE2__
+#if defined(__SSE2__) || defined(__wasm_simd128__)
   if (has_spare_adders()) return 2.5;
   return has_vnni() || kVectorBytes == 16 ? 2 : kVectorBytes == 32 ? 1.55 : 1;
 #else
@@ -45,6 +45,8 @@ POOLGRAD_INLINE Words multiply_pairs(Words a, Words b) {
   return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #elif defined(__SSE2__)
   return (Words)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#elif defined(__wasm_simd128__)
+  return (Words)wasm_i32x4_dot_i16x8((v128_t)a, (v128_t)b);
 #else
   const auto upper = [](Words pairs) { return (Ints<float>)pairs >> 16; };
   return (Words)(upper(a << 16) * upper(b << 16)) + (Words)(upper(a) * upper(b));

@@ -15,6 +15,8 @@
 #include <emmintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#elif defined(__wasm_simd128__)
+#include <wasm_simd128.h>
 #endif
 
 namespace poolgrad::POOLGRAD_ISA {
@@ -214,6 +216,10 @@ POOLGRAD_INLINE Vec<Lane> load_bytes(const uint8_t* from) {
     const __m128i bytes = _mm_cvtsi32_si128(load_as<int>(from));
     return (Vec<Lane>)_mm_unpacklo_epi16(_mm_unpacklo_epi8(bytes, __m128i{}), __m128i{});
   }
+#elif defined(__wasm_simd128__)
+  if constexpr (sizeof(Lane) == 2) return (Vec<Lane>)wasm_u16x8_load8x8(from);
+  if constexpr (sizeof(Lane) == 4)
+    return (Vec<Lane>)wasm_u32x4_extend_low_u16x8(wasm_u16x8_extend_low_u8x16(wasm_v128_load32_zero(from)));
 #endif
   return __builtin_convertvector(load_as<Vec<uint8_t, kLanes<Lane>>>(from), Vec<Lane>);
 }
@@ -233,6 +239,11 @@ POOLGRAD_INLINE void store_bytes(uint8_t* to, Ints<F> value) {
   if constexpr (sizeof(F) == 4) {
     const __m128i shorts = _mm_packs_epi32((__m128i)value, (__m128i)value);
     return store_as(to, _mm_cvtsi128_si32(_mm_packus_epi16(shorts, shorts)));
+  }
+#elif defined(__wasm_simd128__)
+  if constexpr (sizeof(F) == 4) {
+    const v128_t shorts = wasm_i16x8_narrow_i32x4(value, value);
+    return wasm_v128_store32_lane(to, wasm_u8x16_narrow_i16x8(shorts, shorts), 0);
   }
 #endif
   store_as(to, __builtin_convertvector(value, Vec<uint8_t, kLanes<F>>));

@@ -29,7 +29,8 @@ Operand quantised_weights(const Flow& flow, const Call& call, const Routines& ro
     // A stretch may begin anywhere in a cache line.
     const auto stretches = [&](const void* row, int64_t bits, int64_t columns_each, int64_t pitch,
                                int64_t count) {
-      return gemm::Prefetch{reinterpret_cast<uintptr_t>(row) + columns.begin / columns_each * bits / 8,
+      const auto skipped = static_cast<uintptr_t>(columns.begin / columns_each * bits / 8);
+      return gemm::Prefetch{reinterpret_cast<uintptr_t>(row) + skipped,
                             length(columns) / columns_each * bits / 8 + kCacheLine, pitch, count};
     };
     two[0] = stretches(first.levels, format.bits, 1, format.row_bytes, length(rows));

@@ -45,8 +45,9 @@ export function slotOf({ name, type }: ValueInfoProto): Slot {
   return { name, type: typeName(tensor?.elemType ?? 0), dims };
 }
 
-export function typedValue(name: string, elemType: number): ValueInfoProto {
-  return create(ValueInfoProtoSchema, { name, type: { value: { case: "tensorType", value: { elemType } } } });
+export function typedValue(name: string, elemType: number, rank?: number): ValueInfoProto {
+  const shape = rank === undefined ? undefined : { dim: Array.from({ length: rank }, () => ({})) };
+  return create(ValueInfoProtoSchema, { name, type: { value: { case: "tensorType", value: { elemType, shape } } } });
 }
 
 export function makeNode(opType: string, input: string[], output: string, ints: Record<string, number> = {}) {

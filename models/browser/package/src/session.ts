@@ -1,22 +1,18 @@
-/** Runs a part of a model on onnxruntime-web. */
+/** Runs a part of a model. */
 
 import { TensorProto_DataType } from "onnx-buf";
 import type * as ort from "onnxruntime-web";
 import { loadRuntime } from "#platform";
-import { DataError, ModelError, messageOf, PoolGradError, show, UsageError } from "./errors.js";
+import { type Engine, openOrt, type Value, type Values } from "./engine.js";
+import { DataError, messageOf, PoolGradError, show, UsageError } from "./errors.js";
 import { changed, type Model, makeNode, namesOf, renamed, slotOf, typedValue, withGraph } from "./graph.js";
-import { writeModel } from "./model-file.js";
+import { openKernels, wantsKernels } from "./kernels/engine.js";
 import { isOptional } from "./roles.js";
 import { decodeTensor, fromHalf, toHalf } from "./tensors.js";
 import type { Backend, Items, Tensor } from "./types.js";
 
-/** A tensor of onnxruntime's, which may lie on the GPU. */
-export type Value = ort.Tensor;
-export type Values = Map<string, Value>;
+export type { Value, Values };
 export type Tensors = Map<string, Tensor>;
-
-const FATAL_ONLY = 4;
-const GPU_TYPES = ["float32", "float16"];
 
 let lastTurn: Promise<unknown> = Promise.resolve();
 
@@ -64,7 +60,7 @@ export class Runtime {
   }
 
   async release(): Promise<void> {
-    for (const { session } of this.#sessions?.values() ?? []) await session.release();
+    for (const { engine } of this.#sessions?.values() ?? []) await engine.release();
     this.#sessions = undefined;
   }
 
@@ -74,7 +70,7 @@ export class Runtime {
   }
 }
 
-/** A value that lay on the GPU moves to the CPU, and the result shares its items. */
+/** A value that lay on the GPU moves to the CPU. The result may share its items. */
 export async function toTensor(value: Value, type: string = value.type): Promise<Tensor> {
   const items = await value.getData(true);
   if (value.type !== "float16") return { type, dims: [...value.dims], data: items as Items };
@@ -85,11 +81,11 @@ export async function toTensor(value: Value, type: string = value.type): Promise
 export class Session {
   private constructor(
     private readonly runtime: Runtime,
-    readonly session: ort.InferenceSession,
+    readonly engine: Engine,
     private readonly defaults: Tensors,
   ) {}
 
-  /** Stored inputs that are not `fed` become constants. The `resident` outputs stay on the GPU, if there is one. */
+  /** Stored inputs that are not `fed` become constants. The `resident` outputs stay where they are computed. */
   static async open(runtime: Runtime, part: Model, fed: Iterable<string>, resident: string[] = []): Promise<Session> {
     const [isFed, isStored] = [new Set(fed), new Set(namesOf(part.graph.initializer))];
     const optional = namesOf(part.graph.input).filter((name) => isOptional(name) && !isFed.has(name));
@@ -101,33 +97,20 @@ export class Session {
       input: part.graph.input.filter(({ name }) => isFed.has(name) || !isStored.has(name)),
       initializer: part.graph.initializer.filter(({ name }) => !isFed.has(name)),
     });
-    const options: ort.InferenceSession.SessionOptions = {
-      executionProviders: [runtime.backend],
-      logSeverityLevel: FATAL_ONLY,
-    };
-    const kept = model.graph.output.map(slotOf).filter((v) => resident.includes(v.name) && GPU_TYPES.includes(v.type));
-    if (runtime.backend === "webgpu" && kept.length) {
-      options.preferredOutputLocation = Object.fromEntries(kept.map(({ name }) => [name, "gpu-buffer"]));
-    }
-    try {
-      const session = await runtime.api.InferenceSession.create(writeModel(widened(model)), options);
-      return new Session(runtime, session, defaults);
-    } catch (cause) {
-      if (cause instanceof PoolGradError) throw cause;
-      throw new ModelError(`onnxruntime-web cannot open the graph: ${messageOf(cause)}`, { cause });
-    }
+    const open = wantsKernels(runtime, model) ? openKernels : openOrt;
+    return new Session(runtime, await open(runtime, widened(model), resident), defaults);
   }
 
   /** Takes each input from `data`, or else from `state`. */
   async run(data: Tensors, state: Values = new Map()): Promise<Values> {
-    const feeds = this.session.inputNames.map((name) => {
+    const feeds = this.engine.inputNames.map((name) => {
       const given = data.get(name) ?? this.defaults.get(name);
-      return [name, given ? this.runtime.toValue(given) : state.get(name)];
+      return [name, given ? this.runtime.toValue(given) : (state.get(name) as Value)] as const;
     });
     try {
-      const results = await this.session.run(Object.fromEntries(feeds), { logSeverityLevel: FATAL_ONLY });
-      return new Map(Object.entries(results));
+      return await this.engine.run(new Map(feeds));
     } catch (cause) {
+      if (cause instanceof PoolGradError) throw cause;
       const shapes = [...data].map(([name, { dims }]) => `${show(name)} [${dims.join(", ")}]`).slice(0, 8);
       throw new DataError(`the graph cannot run on ${shapes.join(", ")}: ${messageOf(cause)}`, { cause });
     }

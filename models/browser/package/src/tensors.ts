@@ -2,12 +2,15 @@
 
 import { create } from "@bufbuild/protobuf";
 import { Float16Array } from "@petamoriken/float16";
-import { type TensorProto, TensorProto_DataType, TensorProtoSchema } from "onnx-buf";
+import { type TensorProto, TensorProto_DataTypeSchema, TensorProtoSchema } from "onnx-buf";
 import { ModelError, show } from "./errors.js";
 import type { Bytes, Item, Items, Tensor } from "./types.js";
 
-type Numbers = Exclude<Items, string[]>;
-type NumbersClass = { new (source: number | ArrayBuffer): Numbers; BYTES_PER_ELEMENT: number };
+export type Numbers = Exclude<Items, string[]>;
+type NumbersClass = {
+  new (source: number | ArrayBuffer, offset?: number, length?: number): Numbers;
+  BYTES_PER_ELEMENT: number;
+};
 type Field = "floatData" | "doubleData" | "int32Data" | "int64Data" | "uint64Data";
 
 /** The array that holds each type's bits, and the field that holds them where a file has no raw data. */
@@ -30,14 +33,17 @@ const STORAGE: Record<string, [NumbersClass, Field]> = {
 /** The types that a `Tensor` holds in a typed array. */
 export const HELD_TYPES = Object.keys(STORAGE);
 
-export function typeName(code: number): string {
-  const name = TensorProto_DataType[code]?.toLowerCase() ?? `type ${code}`;
-  return { float: "float32", double: "float64" }[name] ?? name;
-}
+const TYPE_NAMES = new Map(
+  TensorProto_DataTypeSchema.values.map(({ number, name }) => [
+    number,
+    { FLOAT: "float32", DOUBLE: "float64" }[name] ?? name.toLowerCase(),
+  ]),
+);
+const TYPE_CODES = new Map([...TYPE_NAMES].map(([code, name]) => [name, code]));
 
-export function typeCode(type: string): number {
-  return Object.values(TensorProto_DataType).find((code) => typeName(Number(code)) === type) as number;
-}
+export const typeName = (code: number) => TYPE_NAMES.get(code) ?? `type ${code}`;
+export const typeCode = (type: string) => TYPE_CODES.get(type) as number;
+export const arrayOf = (type: string) => storageOf(type)[0];
 
 /** Such as f32, bf16 and u8. */
 export const shortName = (type: string) => type.replace("bool", "b8").replace(/(f)loat|(u)int|(i)nt/, "$1$2$3");

@@ -4,6 +4,7 @@ import { readFile, realpath } from "node:fs/promises";
 import { dirname, join, sep } from "node:path";
 import { fileURLToPath } from "node:url";
 import { writeFile } from "atomically";
+import type { Module } from "#wasm";
 import { UsageError } from "../errors.js";
 import type { Backend, Bytes } from "../types.js";
 
@@ -12,6 +13,11 @@ const pathOf = (place: string | URL) => (typeof place === "string" ? place : fil
 export async function loadRuntime(backend: Backend): Promise<typeof import("onnxruntime-web")> {
   if (backend === "webgpu") throw new UsageError('onnxruntime-web has no WebGPU under Node; use "wasm"');
   return import("onnxruntime-web");
+}
+
+export async function loadKernels(): Promise<Module> {
+  const { default: load } = await import("#wasm");
+  return load({ wasmBinary: await readFile(new URL("../wasm/kernels.wasm", import.meta.url)) });
 }
 
 export async function read(place: string | URL): Promise<Bytes> {

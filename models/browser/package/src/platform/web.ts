@@ -1,10 +1,15 @@
 /** Files and the runtime in a page or a worker. It has the functions of node.ts. */
 
+import type { Module } from "#wasm";
 import type { Backend, Bytes } from "../types.js";
 
 /** The WebGPU build is twice the size, so a page loads it only when it is asked for. */
 export async function loadRuntime(backend: Backend): Promise<typeof import("onnxruntime-web")> {
   return backend === "webgpu" ? import("onnxruntime-web/webgpu") : import("onnxruntime-web/wasm");
+}
+
+export async function loadKernels(): Promise<Module> {
+  return (await import("#wasm")).default();
 }
 
 export async function read(place: string | URL): Promise<Bytes> {

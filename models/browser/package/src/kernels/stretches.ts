@@ -1,0 +1,101 @@
+/** Runs on onnxruntime-web the stretches of nodes that the module leaves to it. */
+
+import { create } from "@bufbuild/protobuf";
+import { type NodeProto, type TensorProto, TensorProto_DataType as Type, ValueInfoProtoSchema } from "onnx-buf";
+import { type Engine, type Host, openOrt, type Value } from "../engine.js";
+import { messageOf } from "../errors.js";
+import { allNodes, changed, type Model, typedValue, withGraph } from "../graph.js";
+import { DOMAIN } from "../model-file.js";
+import { typeCode, typeName } from "../tensors.js";
+import { canHold, type Held, type Memory, shared } from "./memory.js";
+
+/** The graph cannot be shared out between the module and onnxruntime-web, which may still run the whole. */
+export class Indivisible extends Error {}
+
+/** A tensor that stays in the module's memory between runs. */
+export class Resident implements Value {
+  readonly type: Value["type"];
+  readonly dims: readonly number[];
+  #isDisposed = false;
+
+  constructor(
+    readonly memory: Memory,
+    readonly held: Held,
+  ) {
+    [this.type, this.dims] = [typeName(held.type) as Value["type"], held.dims];
+  }
+
+  /** Not a copy. */
+  get data() {
+    if (this.#isDisposed) throw new Error("the tensor is disposed");
+    return this.memory.items(this.held);
+  }
+
+  async getData() {
+    return this.data.slice();
+  }
+
+  dispose(): void {
+    if (!this.#isDisposed) this.memory.drop(this.held);
+    this.#isDisposed = true;
+  }
+}
+
+export function hold(memory: Memory, value: Value): Held {
+  if (value instanceof Resident && value.memory === memory) return shared(value.held);
+  const type = typeCode(value.type);
+  if (!canHold(type)) throw new Indivisible(`it has a tensor of the type ${value.type}`);
+  return memory.upload(type, value.dims, value.data as ArrayBufferView);
+}
+
+export interface Stretch {
+  nodes: NodeProto[];
+  constants: TensorProto[];
+  inputs: string[];
+  outputs: string[];
+}
+
+/** Opens a session for each stretch when it first runs. */
+export class Stretches {
+  readonly #sessions = new Map<string, Engine>();
+
+  constructor(
+    private readonly host: Host,
+    private readonly model: Model,
+    readonly memory: Memory,
+  ) {}
+
+  async run(stretch: Stretch, inputs: Held[]): Promise<Held[]> {
+    const key = `${stretch.outputs} ${stretch.inputs} ${inputs.map(({ type, dims }) => `${type}/${dims.length}`)}`;
+    const session = this.#sessions.get(key) ?? (await this.#open(stretch, inputs));
+    this.#sessions.set(key, session);
+    const feeds = stretch.inputs.map((name, at) => [name, new Resident(this.memory, inputs[at] as Held)] as const);
+    const results = await session.run(new Map(feeds));
+    return stretch.outputs.map((name) => hold(this.memory, results.get(name) as Value));
+  }
+
+  async release(): Promise<void> {
+    for (const session of this.#sessions.values()) await session.release();
+    this.#sessions.clear();
+    this.memory.release();
+  }
+
+  async #open({ nodes, constants, inputs, outputs }: Stretch, values: Held[]): Promise<Engine> {
+    if (values.some(({ type }) => type === Type.BFLOAT16)) throw new Indivisible("it computes in bfloat16");
+    const called = new Set(allNodes(nodes).map(({ opType }) => opType));
+    const functions = this.model.functions.filter(({ domain, name }) => domain !== DOMAIN || called.has(name));
+    const part = withGraph(changed(this.model, { functions }), {
+      node: nodes,
+      input: values.map(({ type, dims }, at) => typedValue(inputs[at] as string, type, dims.length)),
+      output: outputs.map((name) => create(ValueInfoProtoSchema, { name })),
+      initializer: constants,
+      valueInfo: [],
+    });
+    const session = await openOrt(this.host, part).catch((cause) => {
+      throw new Indivisible(messageOf(cause), { cause });
+    });
+    if (session.givesTensors) return session;
+    await session.release();
+    throw new Indivisible("it keeps a sequence or an optional value across our operators");
+  }
+}
