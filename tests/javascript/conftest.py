@@ -60,7 +60,7 @@ def page(project):
 @pytest.fixture
 def exported(tmp_path):
     def export(forward, **options):
-        options = {"optimizer": "adamw", "learning_rate": 0.01, "target": "standard"} | options
+        options = {"optimizer": "adamw", "learning_rate": 0.01} | options
         onnx.save(pg.export_training_graph(forward, **options), tmp_path / "step.onnx")
         return tmp_path / "step.onnx"
 
