@@ -136,4 +136,13 @@ class DenormalsAsZero {
 #endif
 };
 
+// WebAssembly has no such mode, so there a value that is kept must be flushed by hand.
+POOLGRAD_INLINE Floats flushed(Floats x) {
+#ifdef __wasm__
+  return magnitude(x) < __FLT_MIN__ ? Floats{} : x;
+#else
+  return x;
+#endif
+}
+
 }  // namespace poolgrad::POOLGRAD_ISA

@@ -29,6 +29,13 @@ constexpr int kRegisters = 32;
 constexpr int kRegisters = 16;
 #endif
 
+// WebAssembly engines make all of a loop's loads before its arithmetic, and each then takes a register.
+#ifdef __wasm__
+constexpr bool kLoadsComeFirst = true;
+#else
+constexpr bool kLoadsComeFirst = false;
+#endif
+
 template <class E>
 constexpr int kLanes = kVectorBytes / sizeof(E);
 

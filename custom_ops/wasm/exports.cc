@@ -1,5 +1,6 @@
-// What the JavaScript package calls; `kernels/module.ts` there is the other side. Tensors are described in
-// doubles, which JavaScript reads fastest: the type, the address, the rank and the sizes.
+// What the JavaScript package calls; `src/kernels/kernel.ts` there is the other side. Tensors are described
+// in doubles, which JavaScript reads fastest: the address, the rank and the sizes, and before them an
+// output's type.
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -16,14 +17,15 @@ namespace {
 
 struct Node {
   const Operator& op;
-  ElementType type;
   Attributes attributes;
+  Inputs inputs;
+  std::vector<void*> data;
   std::optional<Runner> runner;
 };
 
 Pool pool;
 std::string last_error;
-std::vector<double> reply;
+std::vector<double> request, reply;
 
 // Returns zero after an error.
 template <class Work>
@@ -56,18 +58,18 @@ bool set(Node& node, const char* name, const Value& value) {
 }
 
 // An input whose bit is set in `spare` may be overwritten.
-const double* run(Node& node, const double* request, size_t count, uint32_t spare) {
+const double* run(Node& node, uint32_t spare) {
+  const double* given = request.data();
   const Operator& op = node.op;
-  Inputs inputs{node.type, Shapes(count), Shapes(count)};
-  std::vector<ElementType> types(count);
-  std::vector<void*> data(count);
-  for (size_t i = 0; i < count; ++i) {
-    types[i] = static_cast<ElementType>(request[0]);
+  Inputs& inputs = node.inputs;
+  std::vector<void*>& data = node.data;
+  for (size_t i = 0; i < data.size(); ++i) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    data[i] = reinterpret_cast<void*>(static_cast<uintptr_t>(request[1]));
-    const double* sizes = request + 3;
-    request = sizes + static_cast<int>(request[2]);
-    const Shape& shape = inputs.shapes[i] = Shape(sizes, request);
+    data[i] = reinterpret_cast<void*>(static_cast<uintptr_t>(given[0]));
+    const double* sizes = given + 2;
+    given = sizes + static_cast<int>(given[1]);
+    Shape& shape = inputs.shapes[i];
+    shape.assign(sizes, given);
     if (!op.input(i).holds_sizes) continue;
     if (shape.size() != 1) fail(op.input(i).name, " has rank ", rank_of(shape), ", expected a 1-D tensor");
     inputs.sizes[i].assign(static_cast<int64_t*>(data[i]), static_cast<int64_t*>(data[i]) + shape[0]);
@@ -76,16 +78,17 @@ const double* run(Node& node, const double* request, size_t count, uint32_t spar
   std::vector<std::unique_ptr<void, decltype(&std::free)>> fresh;
   reply.assign(1, 0);
   const auto make_output = [&](size_t output, const Shape& shape) {
-    const ElementType type = op.output(output).type.value_or(node.type);
+    const ElementType type = op.output(output).type.value_or(inputs.type);
     const auto lender = std::find_if(op.in_place.begin(), op.in_place.end(), [&](const InPlace& pair) {
       return static_cast<size_t>(pair.output) == output && (spare >> pair.input & 1) &&
-             inputs.shapes[pair.input] == shape && types[pair.input] == type;
+             inputs.shapes[pair.input] == shape && op.input(pair.input).type.value_or(inputs.type) == type;
     });
     const int64_t bytes = checked_count("a result's shape", shape) * element_size(type);
-    void* memory =
-        lender != op.in_place.end() ? data[lender->input] : fresh.emplace_back(allocate(bytes), std::free).get();
-    reply.insert(reply.end(), {static_cast<double>(type), static_cast<double>(reinterpret_cast<uintptr_t>(memory)),
-                               static_cast<double>(shape.size())});
+    void* memory = lender != op.in_place.end() ? data[lender->input]
+                                               : fresh.emplace_back(allocate(bytes), std::free).get();
+    reply.insert(reply.end(),
+                 {static_cast<double>(type), static_cast<double>(reinterpret_cast<uintptr_t>(memory)),
+                  static_cast<double>(shape.size())});
     reply.insert(reply.end(), shape.begin(), shape.end());
     ++reply[0];
     return memory;
@@ -120,7 +123,8 @@ POOLGRAD_EXPORT void poolgrad_copy(char* to, size_t to_step, const char* from, s
 POOLGRAD_EXPORT void* poolgrad_create_node(const char* name, const ElementType* types, size_t count) {
   return guarded([&] {
     const auto [op, type] = definition_for(name, {types, types + count});
-    return new Node{op, type, op.attributes, {}};  // NOLINT(bugprone-unhandled-exception-at-new)
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): `guarded` catches it
+    return new Node{op, op.attributes, {type, Shapes(count), Shapes(count)}, std::vector<void*>(count), {}};
   });
 }
 
@@ -143,9 +147,14 @@ POOLGRAD_EXPORT bool poolgrad_set_attribute(void* handle, const char* name, int 
   });
 }
 
+// Where the inputs of the next run are to be described.
+POOLGRAD_EXPORT double* poolgrad_request(size_t length) {
+  return guarded([&] { return request.resize(length), request.data(); });
+}
+
 // The number of outputs and their descriptions, until the next run. The caller frees those that are new.
-POOLGRAD_EXPORT const double* poolgrad_run(void* node, const double* inputs, size_t count, uint32_t spare) {
-  return guarded([&] { return run(*static_cast<Node*>(node), inputs, count, spare); });
+POOLGRAD_EXPORT const double* poolgrad_run(void* node, uint32_t spare) {
+  return guarded([&] { return run(*static_cast<Node*>(node), spare); });
 }
 
 }  // namespace poolgrad

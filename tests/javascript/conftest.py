@@ -8,13 +8,14 @@ import onnx
 import pytest
 
 import onnx_poolgrad as pg
-from tests.javascript.hosts import HERE, WORKSPACE, Host, served
+from tests.javascript.hosts import HERE, WORKSPACE, Host, opened_page
 
 BRIDGE = ("bridge.mjs", "in_node.mjs")
 PAGE = """<!doctype html><link rel="icon" href="data:,"><script type="module">
 import * as pg from "onnx-poolgrad";
 import { runSnippet } from "./bridge.mjs";
-window.runSnippet = (code, args) => runSnippet({ ...pg }, code, args);
+const loadOrt = () => import("onnxruntime-web/wasm");
+window.runSnippet = (code, args) => runSnippet({ ...pg, loadOrt }, code, args);
 </script>"""
 
 
@@ -47,13 +48,18 @@ def built(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def page(project):
+def site(project):
+    shutil.copy(WORKSPACE / "vite.config.js", project)
     (project / "index.html").write_text(PAGE)
     subprocess.run(
         [WORKSPACE / "node_modules/.bin/vite", "build", "--logLevel=error"], cwd=project, check=True
     )
-    site = project / "dist"
-    with served(site) as url, contextlib.closing(Host(HERE / "in_chromium.mjs", url, folder=site)) as host:
+    return project / "dist"
+
+
+@pytest.fixture(scope="session")
+def page(site):
+    with opened_page(site) as host:
         yield host
 
 

@@ -54,15 +54,31 @@ class _QuietHandler(http.server.SimpleHTTPRequestHandler):
         pass
 
 
+class _IsolatingHandler(_QuietHandler):
+    def end_headers(self):
+        self.send_header("Cross-Origin-Opener-Policy", "same-origin")
+        self.send_header("Cross-Origin-Embedder-Policy", "require-corp")
+        super().end_headers()
+
+
 @contextlib.contextmanager
-def served(folder):
-    handler = functools.partial(_QuietHandler, directory=folder)
+def served(folder, is_isolated=False):
+    handler = functools.partial(_IsolatingHandler if is_isolated else _QuietHandler, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/"
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def opened_page(site, is_isolated=False):
+    with (
+        served(site, is_isolated) as url,
+        contextlib.closing(Host(HERE / "in_chromium.mjs", url, folder=site)) as host,
+    ):
+        yield host
 
 
 def _encode(value):

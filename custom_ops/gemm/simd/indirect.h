@@ -30,7 +30,11 @@ POOLGRAD_INLINE Lookahead lookahead_of(const Product<A, B, C>& p, int64_t tiles)
 }
 
 // Stops the compiler from rewriting the addresses into forms that take more instructions.
-POOLGRAD_INLINE void keep_as_index(int64_t& value) { asm("" : "+r"(value)); }
+POOLGRAD_INLINE void keep_as_index([[maybe_unused]] int64_t& value) {
+#ifndef __wasm__
+  asm("" : "+r"(value));
+#endif
+}
 
 // The panels take turns to prefetch the next tile's rows, a cache line at a time.
 template <int Pitch, int Height, int Vectors, class A, class B, class C>
@@ -46,7 +50,7 @@ POOLGRAD_INLINE void add_rows_of_a(const Product<A, B, C>& p, const Panel& panel
     int64_t k = panel.a + segment.a;
     const int64_t end = k + segment.depth;
     int64_t due = k + kInLine<A> * panel.turn;
-    for (; k <= end - kSteps; k += kSteps, b += kSteps * Pitch) {
+    for (; !kLoadsComeFirst && k <= end - kSteps; k += kSteps, b += kSteps * Pitch) {
       keep_as_index(k);
       if (k == due) {
         POOLGRAD_UNROLL
@@ -72,12 +76,13 @@ POOLGRAD_INLINE void add_columns_of_a(const Product<A, B, C>& p, const Panel& pa
   a += panel.a;
   Lookahead own = ahead;
   int64_t left = p.segments.data->depth;
-  for (; left >= 2; left -= 2, a += 2 * a_step, b += 2 * b_step) {
+  for (; !kLoadsComeFirst && left >= 2; left -= 2, a += 2 * a_step, b += 2 * b_step) {
     for (int i = 0; i < 2; ++i) prefetch_address<2>(own.next[i] += own.step[i]);
     tile.add([&](int i) POOLGRAD_INLINED { return a[i]; }, b);
     tile.add([&](int i) POOLGRAD_INLINED { return a[a_step + i]; }, b + b_step);
   }
-  if (left > 0) tile.add([&](int i) POOLGRAD_INLINED { return a[i]; }, b);
+  for (; left > 0; --left, a += a_step, b += b_step)
+    tile.add([&](int i) POOLGRAD_INLINED { return a[i]; }, b);
   ahead = own;
 }
 

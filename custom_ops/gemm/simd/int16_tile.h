@@ -8,7 +8,7 @@
 namespace poolgrad::gemm::POOLGRAD_ISA {
 
 // Besides the sums, a row of B, a word of A and one product need registers.
-constexpr int kInt16Rows = 6, kInt16Vectors = kRegisters / 8;
+constexpr int kInt16Rows = kLoadsComeFirst ? 4 : 6, kInt16Vectors = kRegisters / 8;
 constexpr int64_t kInt16Columns = kInt16Vectors * kLanes<float>;
 
 // Goes through a block's upcoming memory, a cache line at a time.
@@ -47,11 +47,12 @@ POOLGRAD_INLINE void sum_run(Words (&sums)[Height][Vectors], const uint32_t* a, 
     rows[i] = a + i * pitch + steps;
     asm("" : "+r"(rows[i]));  // or GCC adds up each address anew
   }
-  for (int64_t k = -steps; k < 0; k += kStepsAtOnce) {
+  constexpr int kSteps = kLoadsComeFirst ? 1 : kStepsAtOnce;
+  for (int64_t k = -steps; k < 0; k += kSteps) {
     keep_as_index(k);
     between();
     POOLGRAD_UNROLL
-    for (int step = 0; step < kStepsAtOnce; ++step, b += kInt16Columns) {
+    for (int step = 0; step < kSteps; ++step, b += kInt16Columns) {
       Words columns[Vectors];
       POOLGRAD_UNROLL
       for (int j = 0; j < Vectors; ++j) {
@@ -87,7 +88,7 @@ POOLGRAD_NOINLINE void multiply_run(const Int16Tile& t, Prefetcher& ahead) {
   }
   Prefetcher own = ahead;
   const auto between = [&]() POOLGRAD_INLINED {
-    if constexpr (Prefetches) own.step();
+    if constexpr (Prefetches && !kLoadsComeFirst) own.step();  // WebAssembly has no prefetch
   };
   if constexpr (ByInnerProducts) {
     sum_run_by_inner_products(sums, t.a.words, t.a.pitch, t.b.words, t.steps, between);

@@ -19,7 +19,9 @@ POOLGRAD_NOINLINE int64_t multiply_whole_tiles(Strided<A> a, View<const B> b, Ra
     Tile<Height, kPanelVectors, false> tile;
     const A* left = a.data + row * a.row_step;
     const B* right = b.data;
+#ifndef __wasm__
 #pragma GCC unroll 2
+#endif
     for (int64_t k = 0; k < depth; ++k, left += a.depth_step, right += b.pitch)
       tile.add([&](int i) POOLGRAD_INLINED { return left[i * a.row_step]; }, right);
     const auto row_of_c = [&](int i) POOLGRAD_INLINED { return c[row + i]; };

@@ -9,7 +9,11 @@ namespace poolgrad::gemm::POOLGRAD_ISA {
 // The sums must leave registers for a row of B and an element of A, and each row takes an address register.
 // SSE2 needs one more for the product. Broadcasts cost more than loads, so wide tiles beat tall ones.
 constexpr int kWidest = kRegisters == 32 ? 4 : kLanes<float> == 8 ? 3 : 2;
-constexpr int64_t tile_rows(int64_t vectors) { return min(kMostTileRows, kRegisters * 3 / 4 / vectors); }
+constexpr int64_t tile_rows(int64_t vectors) {
+  // There a whole column of A takes registers too, and the engine keeps one for itself.
+  if (kLoadsComeFirst) return (kRegisters - 2 - vectors) / (vectors + 1);
+  return min(kMostTileRows, kRegisters * 3 / 4 / vectors);
+}
 
 // `Pinned` is for loops in which GCC would spill vectors. In any other it costs moves.
 template <int Height, int Vectors, bool Pinned>

@@ -10,7 +10,8 @@ export interface Module {
   _poolgrad_create_node(name: number, types: number, count: number): number;
   _poolgrad_destroy_node(node: number): void;
   _poolgrad_set_attribute(node: number, name: number, kind: number, value: number, bytes: number): number;
-  _poolgrad_run(node: number, inputs: number, count: number, spare: number): number;
+  _poolgrad_request(length: number): number;
+  _poolgrad_run(node: number, spare: number): number;
 }
 
 export default function load(options?: { wasmBinary?: Uint8Array }): Promise<Module>;

@@ -5,7 +5,7 @@
 namespace poolgrad::convolution::POOLGRAD_ISA {
 namespace {
 
-constexpr int kMostVectors = kRegisters / 8;
+constexpr int kMostVectors = kLoadsComeFirst ? 1 : kRegisters / 8;
 
 template <int RowCount, int VectorCount, bool IsPartial = false>
 struct Tile {

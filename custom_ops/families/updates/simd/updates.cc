@@ -18,8 +18,8 @@ POOLGRAD_NOINLINE void adamw_step(const Weight& weight, Range range) {
     const Floats mean = at.load(means) * (1 - rule.mean_rate) + g * rule.mean_rate;
     const Floats square = at.load(squares) * (1 - rule.square_rate) + g * rule.square_rate * g;
     at.store(next_w, at.load(w) * rule.retained - mean / (square_root(square) + rule.eps) * rule.step_size);
-    at.store(next_means, mean);
-    at.store(next_squares, square);
+    at.store(next_means, flushed(mean));
+    at.store(next_squares, flushed(square));
   });
 }
 
@@ -35,7 +35,7 @@ POOLGRAD_NOINLINE void sgd_step(const Weight& weight, Range range) {
     Floats g = (dw ? at.load(dw) : Floats{}) * factor + rule.weight_decay * old;
     if (velocity) {
       g = rule.momentum * at.load(velocity) + g;
-      at.store(next_velocity, g);
+      at.store(next_velocity, flushed(g));
     }
     at.store(next_w, old - rule.learning_rate * g);
   });
@@ -44,7 +44,7 @@ POOLGRAD_NOINLINE void sgd_step(const Weight& weight, Range range) {
 // The moments of a unit that gets no gradient decay into denormal numbers, and would stay there.
 template <Step kStep>
 void flushing(const Weight& weight, Range range) {
-  const DenormalsAsZero flushed;
+  const DenormalsAsZero while_updating;
   kStep(weight, range);
 }
 

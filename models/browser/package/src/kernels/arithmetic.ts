@@ -3,17 +3,17 @@
 import { TensorProto_DataType as Type } from "onnx-buf";
 import { sizeOf } from "../tensors.js";
 import { type Call, covers, type Rule } from "./call.js";
-import { type Held, shared } from "./memory.js";
+import { type Held, reshaped, shared } from "./memory.js";
 
 const [PORTS, MOST_AXES] = [8, 8];
 
 /** One step of the operator Elementwise on X, which has the result's shape, and perhaps on a second operand. */
 function elementwise(call: Call, step: string, operands: number[], x: Held, other: Held, spare: number, sums = 0) {
   // It takes no scalars, and does not look at the ports that it does not read.
-  const [first, second] = [x, other].map((held) => (held.dims.length ? held : { ...held, dims: [1] })) as [Held, Held];
+  const [first, second] = [x, other].map((held) => (held.dims.length ? held : reshaped(held, [1]))) as [Held, Held];
   const settings = { steps: step, operands, results: [PORTS], sums, axes: sums ? [0] : [] };
   const y = call.through("Elementwise", `${operands}`, settings, [first, ...Array(PORTS - 1).fill(second)], spare);
-  return y && { ...y, dims: x.dims };
+  return y && reshaped(y, x.dims);
 }
 
 const isPlain = ({ type, dims }: Held) => type === Type.FLOAT && dims.length <= MOST_AXES;
@@ -37,10 +37,10 @@ function binary(call: Call, a: Held, b?: Held) {
 /** A reduction over all axes. */
 function total(step: string, operands: number[]): Rule {
   const run = (call: Call, x: Held, axes?: Held) => {
-    const flat = { ...x, dims: [sizeOf(x.dims)] };
+    const flat = reshaped(x, [sizeOf(x.dims)]);
     if (axes || !isPlain(flat) || !flat.dims[0]) return undefined;
     const y = elementwise(call, step, operands, flat, flat, 0, 1);
-    return y && { ...y, dims: call.integer("keepdims", 1) ? x.dims.map(() => 1) : [] };
+    return y && reshaped(y, call.integer("keepdims", 1) ? x.dims.map(() => 1) : []);
   };
   return [["keepdims"], run];
 }

@@ -1,10 +1,12 @@
 /** Calls one of our operators in the WebAssembly module. */
 
 import { AttributeProto_AttributeType as Kind, type NodeProto, TensorProto_DataType as Type } from "onnx-buf";
-import { messageOf, show } from "../errors.js";
+import { show } from "../errors.js";
 import { type Held, type Memory, shared } from "./memory.js";
 
 type Described = Pick<NodeProto, "opType" | "name" | "attribute">;
+
+const WORD = Float64Array.BYTES_PER_ELEMENT;
 
 export class Kernel {
   /** Undefined unless the module has the operator with these attributes, for such inputs. */
@@ -22,6 +24,7 @@ export class Kernel {
       if (!handle) return undefined;
       memory.adoptNode(handle);
       const isKnown = node.attribute.every(({ name, type, f, i, s, ints }) => {
+        if (name === "fallback_body") return true; // In format 1, it chose among the node's functions.
         const numbers = type === Kind.FLOAT ? Float32Array.of(f) : BigInt64Array.from(type === Kind.INT ? [i] : ints);
         const value = type === Kind.STRING ? s : numbers;
         return module._poolgrad_set_attribute(handle, text(name), type, lend(value), value.byteLength);
@@ -38,28 +41,22 @@ export class Kernel {
     private readonly handle: number,
   ) {}
 
-  /** An input whose bit is set in `spare` may be overwritten. */
+  /** The inputs have the types of the first. An input whose bit is set in `spare` may be overwritten. */
   run(inputs: Held[], spare = 0): Held[] {
     const { memory } = this;
-    const length = inputs.reduce((total, { dims }) => total + 3 + dims.length, 0);
-    const request = memory.allocate(Type.DOUBLE, [length]);
-    let words = memory.items(request) as Float64Array;
-    let at = 0;
-    for (const { type, block, dims } of inputs) {
-      words[at++] = type;
+    const length = inputs.reduce((total, { dims }) => total + 2 + dims.length, 0);
+    const request = memory.checked(memory.module._poolgrad_request(length));
+    const words = memory.words(request + length * WORD);
+    let at = request / WORD;
+    for (const { block, dims } of inputs) {
       words[at++] = block.address;
       words[at++] = dims.length;
       for (const size of dims) words[at++] = size;
     }
-    const reply = memory.module._poolgrad_run(this.handle, request.block.address, inputs.length, spare);
-    memory.drop(request);
-    try {
-      words = new Float64Array(memory.buffer, memory.checked(reply));
-    } catch (cause) {
-      throw new Error(`${this.node.opType} ${show(this.node.name)}: ${messageOf(cause)}`, { cause });
-    }
-    at = 0;
-    const next = () => words[at++] as number;
+    const reply = memory.module._poolgrad_run(this.handle, spare) >>> 0;
+    if (!reply) throw new Error(`${this.node.opType} ${show(this.node.name)}: ${memory.lastError()}`);
+    at = reply / WORD;
+    const next = () => memory.words((at + 1) * WORD)[at++] as number;
     const outputs: Held[] = [];
     for (let count = next(); count > 0; count--) {
       const [type, address, dims] = [next(), next(), [] as number[]];

@@ -1,6 +1,6 @@
 /** Tensors in the memory of our WebAssembly module. */
 
-import type { TensorProto_DataType as Type } from "onnx-buf";
+import { TensorProto_DataType as Type } from "onnx-buf";
 import { loadKernels } from "#platform";
 import type { Module } from "#wasm";
 import { arrayOf, HELD_TYPES, type Numbers, sizeOf, typeCode } from "../tensors.js";
@@ -21,6 +21,7 @@ const ARRAYS = new Map(HELD_TYPES.map((name) => [typeCode(name), arrayOf(name)])
 
 export const canHold = (type: Type) => ARRAYS.has(type);
 export const itemBytes = (type: Type) => ARRAYS.get(type)?.BYTES_PER_ELEMENT ?? 1;
+export const reshaped = ({ type, block }: Held, dims: readonly number[]): Held => ({ type, dims, block });
 export const byteSize = ({ type, dims }: Omit<Held, "block">) => sizeOf(dims) * itemBytes(type);
 
 let loading: Promise<Module> | undefined;
@@ -31,6 +32,7 @@ const forgotten = new FinalizationRegistry<() => void>((free) => free());
 export class Memory {
   readonly #blocks = new Set<Block>();
   readonly #nodes: number[] = [];
+  #words = new Float64Array();
   readonly release: () => void;
 
   static async load(threads: number): Promise<Memory> {
@@ -48,14 +50,22 @@ export class Memory {
     forgotten.register(this, this.release);
   }
 
-  /** Any thread may have grown the memory since the last call. */
-  get buffer(): ArrayBuffer {
-    return this.module.wasmMemory.buffer;
+  /** The memory from its start, at least to this address. A view of shared memory stays valid when that grows. */
+  words(end: number): Float64Array<ArrayBuffer> {
+    if (end > this.#words.byteLength) {
+      this.module.wasmMemory.grow(0); // Else a worker's growth may show only later.
+      this.#words = new Float64Array(this.module.wasmMemory.buffer);
+    }
+    return this.#words;
+  }
+
+  lastError(): string {
+    return this.module.UTF8ToString(this.module._poolgrad_error() >>> 0);
   }
 
   /** The module's result as an address, or else its error. */
   checked(result: number): number {
-    if (!result) throw new Error(this.module.UTF8ToString(this.module._poolgrad_error() >>> 0));
+    if (!result) throw new Error(this.lastError());
     return result >>> 0;
   }
 
@@ -76,13 +86,17 @@ export class Memory {
 
   upload(type: Type, dims: readonly number[], { buffer, byteOffset, byteLength }: ArrayBufferView): Held {
     const held = this.allocate(type, dims);
-    new Uint8Array(this.buffer, held.block.address, byteSize(held)).set(new Uint8Array(buffer, byteOffset, byteLength));
+    this.items({ type: Type.UINT8, dims: [byteSize(held)], block: held.block }).set(
+      new Uint8Array(buffer, byteOffset, byteLength) as never,
+    );
     return held;
   }
 
   /** Not a copy. */
-  items({ type, dims, block }: Held): Numbers {
-    return new (ARRAYS.get(type) as ReturnType<typeof arrayOf>)(this.buffer, block.address, sizeOf(dims));
+  items(held: Held): Numbers {
+    const { address } = held.block;
+    const { buffer } = this.words(address + byteSize(held));
+    return new (ARRAYS.get(held.type) as ReturnType<typeof arrayOf>)(buffer, address, sizeOf(held.dims));
   }
 
   drop({ block }: Held): void {

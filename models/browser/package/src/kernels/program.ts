@@ -30,7 +30,10 @@ interface Variable {
   reads: number;
 }
 
+let stepCount = 0;
+
 interface Step {
+  id: number;
   call: Call;
   /** With what its subgraphs read. */
   inputs: Variable[];
@@ -120,7 +123,13 @@ export class Program {
     const inner = new Set(operands(node).slice(own.length));
     const outer = [...inner].flatMap((name) => this.#variables.get(name) ?? []);
     const [call, inputs] = [new Call(this.#memory, node), [...own, ...outer]];
-    const step: Step = { call, inputs, outputs: node.output.map((name) => this.#define(name)), isUrgent: true };
+    const step: Step = {
+      id: stepCount++,
+      call,
+      inputs,
+      outputs: node.output.map((name) => this.#define(name)),
+      isUrgent: true,
+    };
     if (node.opType === "If" && !node.domain) return { ...step, run: this.#branches(call, outer) };
     const hasGaps = node.input.slice(0, own.length).includes("");
     if (hasGaps || own.some(({ stored }) => stored && !canHold(stored.dataType))) return step;
@@ -172,6 +181,7 @@ export class Program {
     const outputs = steps.flatMap((step) => step.outputs).filter((y) => y.readers > (reads.get(y) ?? 0));
     const inputs = [...reads.keys()].filter(({ held, stored }) => held && !stored);
     const stretch = {
+      key: steps.map(({ id }) => id).join(),
       nodes: steps.map(({ call }) => call.node),
       constants: [...reads.keys()].flatMap(({ stored }) => stored ?? []),
       inputs: namesOf(inputs),

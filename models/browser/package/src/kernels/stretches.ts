@@ -49,6 +49,8 @@ export function hold(memory: Memory, value: Value): Held {
 }
 
 export interface Stretch {
+  /** The same for the same nodes. */
+  key: string;
   nodes: NodeProto[];
   constants: TensorProto[];
   inputs: string[];
@@ -66,7 +68,7 @@ export class Stretches {
   ) {}
 
   async run(stretch: Stretch, inputs: Held[]): Promise<Held[]> {
-    const key = `${stretch.outputs} ${stretch.inputs} ${inputs.map(({ type, dims }) => `${type}/${dims.length}`)}`;
+    const key = `${stretch.key} ${inputs.map(({ type, dims }) => `${type}/${dims.length}`)}`;
     const session = this.#sessions.get(key) ?? (await this.#open(stretch, inputs));
     this.#sessions.set(key, session);
     const feeds = stretch.inputs.map((name, at) => [name, new Resident(this.memory, inputs[at] as Held)] as const);
@@ -84,12 +86,20 @@ export class Stretches {
     if (values.some(({ type }) => type === Type.BFLOAT16)) throw new Indivisible("it computes in bfloat16");
     const called = new Set(allNodes(nodes).map(({ opType }) => opType));
     const functions = this.model.functions.filter(({ domain, name }) => domain !== DOMAIN || called.has(name));
+    // onnxruntime cannot always infer what a function gives.
+    const made = new Set(nodes.flatMap(({ output }) => output));
+    const declared = [...this.model.graph.valueInfo, ...this.model.graph.output].filter(({ name }) => made.has(name));
+    const typed = new Map(
+      declared.flatMap(({ name, type }) =>
+        type?.value.case === "tensorType" ? [[name, typedValue(name, type.value.value.elemType)]] : [],
+      ),
+    );
     const part = withGraph(changed(this.model, { functions }), {
       node: nodes,
       input: values.map(({ type, dims }, at) => typedValue(inputs[at] as string, type, dims.length)),
-      output: outputs.map((name) => create(ValueInfoProtoSchema, { name })),
+      output: outputs.map((name) => typed.get(name) ?? create(ValueInfoProtoSchema, { name })),
       initializer: constants,
-      valueInfo: [],
+      valueInfo: [...typed.values()].filter(({ name }) => !outputs.includes(name)),
     });
     const session = await openOrt(this.host, part).catch((cause) => {
       throw new Indivisible(messageOf(cause), { cause });
