@@ -96,8 +96,9 @@ class Stepper:
                     self._memory.check(self.model, run.batch)
         if self._may_join and (loss := self._step_at_once(plan, scalars, step.reached)) is not None:
             return loss
-        # Only one of the two ways keeps a session, as each has room for all activations.
-        self._may_join, self._joined = False, None
+        if self._placement.device == HOST:
+            # Only one of the two ways keeps a session, as each has room for all activations.
+            self._may_join, self._joined = False, None
         status = Status.OVERFLOWED
         while status == Status.OVERFLOWED:
             backward = None  # The last try's gradients must go before the next are made.
