@@ -113,7 +113,7 @@ class Session:
                 copy, buffer = self._copies[name] = (copy := np.array(array, order="C")), to_buffer(copy)
             copy[...], lasting[name] = array, buffer
         try:
-            return runner.run(lasting, passing, mode)
+            return dict(runner.run(lasting, passing, mode))
         except Exception as fault:  # onnxruntime's errors share no narrower base
             is_foreign = type(fault).__module__.startswith("onnxruntime")
             if not is_foreign and not isinstance(fault, RuntimeError | DataError):

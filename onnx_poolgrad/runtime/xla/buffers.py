@@ -38,7 +38,7 @@ class Buffer:
         )
 
 
-class Sent(np.ndarray):  # type: ignore[type-arg]
+class Sent(np.ndarray):
     """An array of the host whose copy is on its way to the device. Views and results have none."""
 
     copy_on_device: jax.Array | None = None

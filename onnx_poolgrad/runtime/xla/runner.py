@@ -95,7 +95,7 @@ class XlaRunner:
             raise DataError(program.complaints[fault - 1])
         if mode == "fetch":
             return dict(jax.tree.map(np.array, results))
-        return results | {name: Buffer(array) for name, array in kept.items()}
+        return dict(results) | {name: Buffer(array) for name, array in kept.items()}
 
     def lowered(self, arguments: Any, platform: str | None = None) -> tuple[Any, list[str]]:
         """With the complaints that its faults stand for."""
