@@ -53,7 +53,7 @@ def assert_alike(cpu, gpu, batches):
         np.testing.assert_allclose(state[name], value, rtol=1e-3, atol=2e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("name", [*SEQUENCE_NETS, "resnet", "vgg", "mobilenet", "unet"])
+@pytest.mark.parametrize("name", [*SEQUENCE_NETS, "resnet", "vgg", "mobilenet", "unet", "attention"])
 def test_both_stages_are_replayed(name, replays):
     step, batches = (tokens if name in SEQUENCE_NETS else images)(name, 6)
     cpu, gpu = trainers(step)

@@ -8,12 +8,15 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import Refusals, Replacement, expand, forms_of
 from onnx_poolgrad.graph.nodes import required_inputs
 from onnx_poolgrad.graph.tidying import tidy
+from onnx_poolgrad.rewrites.lower.devices.placement import reads_data, track
 
 
 def avoid_copies(model: ir.Model) -> list[str]:
     """Takes a graph of static shapes. Returns the names of its new inputs, each of which must be True."""
     graph, opset = model.graph, model.opset_imports[""]
     switches: list[ir.Value] = []
+    for node in graph:
+        track(node)
 
     def computed(b: Builder, x: ir.Value, is_shared: bool = False) -> ir.Value:
         """onnxruntime can neither fold this node, nor merge it with another that has its own switch."""
@@ -22,7 +25,7 @@ def avoid_copies(model: ir.Model) -> list[str]:
         return b.Where(switches[-1], x, x)
 
     # A scatter copies its first input, unless it may write into it.
-    for node in [node for node in graph if node.op_type in ("ScatterElements", "ScatterND")]:
+    for node in [node for node in graph if node.op_type.startswith("Scatter") and reads_data(node)]:
         b = Builder(opset, node.name or "scatter")
         node.replace_input_with(0, computed(b, required_inputs(node, 1)[0]))
         graph.insert_before(node, b.nodes)
