@@ -46,7 +46,8 @@ def main(names):
     for name in names or [name for name, net in NETS.items() if net.call == STEP or name == "LeNet-fit"]:
         with tempfile.TemporaryDirectory() as scratch:
             files.write_forward(folder := Path(scratch, name))
-            files.write_step(folder, min(2, NETS[name].batch_shape[0]), False)
+            files.write_batch(folder, min(2, NETS[name].batch_shape[0]))
+            files.write_step(folder, recompute=False)
             expected = losses(folder)
             for precision, tolerance in TOLERANCES.items():
                 error = np.abs(losses(folder, providers=["xla"], precision=precision) / expected - 1).max()
