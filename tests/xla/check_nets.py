@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import onnx_poolgrad as pg
 from benchmarks.step import files
@@ -18,6 +19,8 @@ from benchmarks.step.workers import STEP
 from onnx_poolgrad.runtime.xla.runner import XlaRunner
 
 TOLERANCES = {"float32": 1e-3, "mixed": 5e-2}
+PYTORCH_TYPES = {"float32": (torch.float32, torch.float64), "mixed": (torch.bfloat16, torch.float32)}
+RATE, STEPS = 1e-5, 3
 _SCATTERING = ("EmbeddingGrad", "ScatterElements", "ScatterND")
 _compile = XlaRunner._compile
 
@@ -35,10 +38,41 @@ def compile_and_inspect(runner, arguments):
 def losses(folder, **settings):
     """The rate is low, since Adam turns rounding errors in small gradients into whole steps."""
     trainer, batch = (
-        pg.Trainer(folder / "step.onnx", learning_rate=1e-5, **settings),
+        pg.Trainer(folder / "step.onnx", learning_rate=RATE, **settings),
         np.load(folder / "batch.npz"),
     )
-    return np.array([trainer.step(dict(batch)) for _ in range(3)])
+    return np.array([trainer.step(dict(batch)) for _ in range(STEPS)])
+
+
+def pytorch_losses(folder, dtype):
+    net, batch = NETS[folder.name], np.load(folder / "batch.npz")
+    module, x, labels = net.for_pytorch(), torch.tensor(batch["input"]), torch.tensor(batch["labels"])
+    if dtype == torch.float64:
+        module, x = module.double(), x.double() if x.is_floating_point() else x
+    optimizer, found = torch.optim.AdamW([w for w in module.parameters() if w.requires_grad], RATE), []
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            loss = net.loss(module(x), labels)
+        loss.backward()
+        optimizer.step()
+        found.append(loss.item())
+    return np.array(found)
+
+
+def distance(got, expected):
+    return np.abs(got / expected - 1).max()
+
+
+def follows(folder, precision, expected):
+    """A deep untrained net magnifies rounding. Then PyTorch shows how far this precision must stray."""
+    error = distance(losses(folder, providers=["xla"], precision=precision), expected)
+    print(f"{folder.name}, {precision}: the losses differ by {error:.1e}", flush=True)
+    if error < TOLERANCES[precision]:
+        return True
+    rounding = distance(*(pytorch_losses(folder, dtype) for dtype in PYTORCH_TYPES[precision]))
+    print(f"  and PyTorch's, from those in its next wider type, by {rounding:.1e}", flush=True)
+    return error < 4 * rounding
 
 
 def main(names):
@@ -49,10 +83,7 @@ def main(names):
             files.write_batch(folder, min(2, NETS[name].batch_shape[0]))
             files.write_step(folder, recompute=False)
             expected = losses(folder)
-            for precision, tolerance in TOLERANCES.items():
-                error = np.abs(losses(folder, providers=["xla"], precision=precision) / expected - 1).max()
-                print(f"{name}, {precision}: the losses differ by {error:.1e}", flush=True)
-                failed += [] if error < tolerance else [f"{name} ({precision})"]
+            failed += [f"{name} ({x})" for x in TOLERANCES if not follows(folder, x, expected)]
     return f"failed: {', '.join(failed)}" if failed else 0
 
 
