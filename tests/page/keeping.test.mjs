@@ -10,7 +10,6 @@ visit("a tap only selects a picture, a double press removes one, and Undo brings
   assert.deepEqual(await person.counts(), [50, 50, 50]);
   await person.pressTwice(person.button("Remove picture"));
   assert.deepEqual(await person.counts(), [49, 50, 50]);
-  await person.shoot("removed");
   await person.press("Undo");
   await person.reload();
   assert.deepEqual(await person.counts(), [50, 50, 50]);
@@ -179,4 +178,6 @@ visit("work that an earlier version stored opens whole, and trains on", async (p
   const { losses } = await person.shown();
   assert.equal(losses.length, 700);
   assert(Math.max(...losses.slice(300)) < losses[0]);
+  await person.teach(0);
+  await person.sees("#caveats", "The pictures have changed");
 }, { before: restore });

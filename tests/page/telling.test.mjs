@@ -47,7 +47,7 @@ visit("the answer and the curve follow training, and a stopped run says how far 
     window.painted = [];
     note();
   });
-  await person.train(200);
+  await person.train(80);
   const frames = await person.page.evaluate(() => window.painted);
   assert(new Set(frames.map(([chances]) => chances).filter((text) => text.includes("%"))).size > 1);
   assert(new Set(frames.map(([, steps]) => steps)).size > 10);

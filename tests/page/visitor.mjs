@@ -66,8 +66,12 @@ class Visitor {
   sees = (selector, hasText) => this.page.locator(selector, { hasText }).waitFor();
   steps = () => this.page.evaluate(() => document.querySelector("#losses").points.length);
   reaches = (steps) => this.page.waitForFunction((n) => document.querySelector("#losses").points.length >= n, steps);
-  shoot = (name) => this.page.screenshot({ path: `${folder}/${name}-${this.device}.png`, fullPage: true });
   touch = (type, ...touchPoints) => this.devtools.send("Input.dispatchTouchEvent", { type, touchPoints });
+
+  async shoot(name) {
+    await this.page.evaluate(() => scrollTo(0, 0));
+    await this.page.screenshot({ path: `${folder}/${name}-${this.device}.png`, fullPage: true });
+  }
 
   press(control) {
     const target = typeof control === "string" ? this.button(control) : control;
@@ -130,7 +134,7 @@ class Visitor {
   async train(steps) {
     const before = (await this.text("#train")) === "Train more" ? await this.steps() : 0;
     await this.press(this.page.locator("#train"));
-    if (steps) await this.reaches(before + steps).then(() => this.press("Stop"));
+    if (steps) await this.reaches(before + steps).then(() => this.button("Stop").press("Enter"));
     await this.settled();
   }
 

@@ -60,7 +60,9 @@ export function addSamples() {
   const isUnused = ({ item, pictures }: Group) =>
     !pictures.length && (item.sample === item.name || /^Class \d+$/.test(item.name));
   const used = groups().filter((group) => !isUnused(group));
-  const missing = sampleClasses().filter(([name]) => !used.some(({ item }) => item.sample === name));
+  const missing = sampleClasses().filter(
+    ([name]) => !used.some(({ item, pictures }) => item.sample === name && pictures.length),
+  );
   if (!missing.length) return hint("The sample sketches are here already.");
   if (used.length + missing.length > MOST_CLASSES) {
     return hint(`The samples need ${missing.length} of the net's ${MOST_CLASSES} classes. Remove some first.`);

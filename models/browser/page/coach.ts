@@ -10,7 +10,7 @@ import { changeNet, kept, newId, type Training } from "./store.js";
 import type { Explanation } from "./worker.js";
 
 const SAVE_EVERY_MS = 2000;
-const ANSWER_EVERY_MS = 700;
+const ANSWER_EVERY_STEPS = 25;
 const UNTRAINED: Training = { classes: [], losses: [], crops: true };
 
 interface Run {
@@ -22,6 +22,12 @@ interface Run {
 
 const idsOf = (items: { id: string }[]) => items.map(({ id }) => id);
 const picturesOf = (all: Group[]) => all.flatMap(({ pictures }) => idsOf(pictures));
+
+/** A stored net that names no pictures is taken to have learnt from the present ones, so that later changes show. */
+export async function notePictures(): Promise<void> {
+  const net = kept.training;
+  if (net && !net.pictures) await changeNet(net, { training: { ...net, pictures: picturesOf(filled()) } });
+}
 
 export class Coach {
   backend: Backend = "wasm";
@@ -52,7 +58,7 @@ export class Coach {
   get changed(): "classes" | "pictures" | undefined {
     const [{ classes, pictures }, now] = [this.net, filled()];
     if (`${idsOf(classes)}` !== `${idsOf(now.map(({ item }) => item))}`) return "classes";
-    return pictures && `${pictures}` !== `${picturesOf(now)}` ? "pictures" : undefined;
+    return `${pictures}` !== `${picturesOf(now)}` ? "pictures" : undefined;
   }
 
   /** Loads the net if need be, and answers for the latest picture only, however fast it changes. */
@@ -118,7 +124,7 @@ export class Coach {
     const [{ net }, { backend }, images] = [run, this, all.map(({ pictures }) => pictures.map(({ image }) => image))];
     let stored = kept.training;
     await withNet(backend, net, (learner) => learner.study(images));
-    let [savedAt, answeredAt] = [performance.now(), 0];
+    let savedAt = performance.now();
     const isOver = () => net.losses.length >= run.goal;
     for (let isLast = isOver(); !isLast; ) {
       run.hasBegun = true;
@@ -131,10 +137,8 @@ export class Coach {
         if (!(await this.#store(stored, { training, ...replaced }))) return;
         [stored, savedAt] = [training, performance.now()];
       }
-      if (!this.isAnswering && performance.now() - answeredAt > ANSWER_EVERY_MS) {
-        answeredAt = performance.now();
-        this.refresh();
-      } else this.show();
+      if (net.losses.length % ANSWER_EVERY_STEPS === 1) this.refresh();
+      else this.show();
     }
   }
 

@@ -4,7 +4,7 @@ import type { Backend } from "onnx-poolgrad";
 import { showAnswer } from "./answer.js";
 import { showCards } from "./cards.js";
 import { addClass, addSamples, groups } from "./classes.js";
-import { Coach } from "./coach.js";
+import { Coach, notePictures } from "./coach.js";
 import { find, single } from "./dom.js";
 import { undo } from "./notices.js";
 import { Pad } from "./pad.js";
@@ -15,6 +15,7 @@ import { change, kept, onChange, recall } from "./store.js";
 const [adapter] = await Promise.all([navigator.gpu?.requestAdapter().catch(() => null), recall()]);
 // Fixed ids, so that two new tabs make the same two classes.
 if (!groups().length) for (const id of ["0-1", "0-2"]) addClass({ id });
+await notePictures();
 
 const chooser = find<HTMLSelectElement>("#backend");
 const teachPad = new Pad(find("#teach-pad"), "Drawing pad for examples");
@@ -32,7 +33,10 @@ const actions = {
     const item = addClass();
     if (item) find<HTMLInputElement>(`[data-class="${item.id}"] .name`).select();
   },
-  examples: single(addSamples),
+  examples: single(() => {
+    addSamples();
+    find(".class:last-child")?.scrollIntoView({ block: "nearest", behavior: "smooth" });
+  }),
   train: () => coach.train(),
   stop: () => coach.stop(),
   retry: () => coach.retry(),

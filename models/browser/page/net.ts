@@ -5,8 +5,8 @@ export const MOST_CLASSES = 10;
 /** For each press of Train. */
 export const STEPS = 400;
 
-const PEAK_RATE = 0.004;
-const LAST_RATE = 0.0004;
+const PEAK_RATE = 0.006;
+const LAST_RATE = 0.0002;
 const WARM_UP = 20;
 
 /** After the warm-up the rate never rises, so that more training does not undo what was learnt. */
