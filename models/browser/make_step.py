@@ -1,4 +1,4 @@
-"""Writes the page's two graphs: step.onnx, which trains a small CNN, and saliency.onnx, which explains it."""
+"""Writes the step graphs that train the page's small CNN, and saliency.onnx, which explains it."""
 
 import argparse
 from pathlib import Path
@@ -58,5 +58,8 @@ if __name__ == "__main__":
     # A graph for WebGPU runs on WebAssembly too.
     step = pg.export_training_graph(forward_model(), optimizer="adamw", learning_rate=0.005, engine="webgpu")
     onnx.save(step, output)
+    # The default target is faster there, since it runs on our kernels.
+    step = pg.export_training_graph(forward_model(), optimizer="adamw", learning_rate=0.005)
+    onnx.save(step, output.with_name("step-wasm.onnx"))
     saliency = pg.export_training_graph(forward_model(), "none", freeze="*", wrt="input", engine="webgpu")
     onnx.save(saliency, output.with_name("saliency.onnx"))

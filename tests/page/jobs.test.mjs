@@ -50,6 +50,9 @@ for (const [backend, name, steps] of [["wasm", "WebAssembly"], ["webgpu", "WebGP
     await person.reload();
     assert.deepEqual(await person.shown(), before);
     await person.download(backend);
+    await page.getByLabel("Runs on").selectOption(backend === "wasm" ? "webgpu" : "wasm");
+    await person.settled();
+    assert.deepEqual((await person.shown()).chances, before.chances);
     assert.deepEqual([person.dialogs, await page.locator("img").count()], [[], 0]);
   });
 }

@@ -1,6 +1,6 @@
 // The page loses no work.
 import assert from "node:assert/strict";
-import { readFile } from "node:fs/promises";
+import { readFileSync } from "node:fs";
 import { gunzipSync } from "node:zlib";
 import { folder, LINE, onBoth, POLE, url, visit } from "./visitor.mjs";
 
@@ -141,7 +141,7 @@ visit("the samples stay out of a person's class of the same name, and come once"
 });
 
 // All that the page had stored before it scaled drawings to their ink, with the answer that it gave.
-const stored = JSON.parse(gunzipSync(await readFile(new URL("stored.json.gz", import.meta.url))));
+const stored = JSON.parse(gunzipSync(readFileSync(new URL("stored.json.gz", import.meta.url))));
 
 async function restore(context) {
   const page = await context.newPage();

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { seeded, shape } from "./shapes.mjs";
 import { folder, LINE, onBoth, POLE, visit } from "./visitor.mjs";
 
-const RUNTIME = /\.wasm$/;
+const RUNTIME = /ort-.*\.wasm$/;
 const isOffered = (person, name) => person.button(name).isEnabled();
 
 visit("a double press on Train trains to the end, once", async (person) => {
@@ -99,6 +99,11 @@ for (const [part, address] of Object.entries(PARTS)) {
     assert(await isOffered(person, "Download model"));
   }, { before: (context) => context.route(address, (route) => route.abort()) });
 }
+
+visit("without our kernels, the net still trains", async (person) => {
+  await person.withSamples(10);
+  assert(await isOffered(person, "Download model"));
+}, { before: (context) => context.route(/kernels-.*wasm$/, (route) => route.abort()) });
 
 const STORAGE = {
   forbidden: `Object.defineProperty(window, "indexedDB", { get() { throw new DOMException("denied", "SecurityError"); } })`,

@@ -65,7 +65,6 @@ class Visitor {
   text = (selector) => this.page.locator(selector).textContent();
   sees = (selector, hasText) => this.page.locator(selector, { hasText }).waitFor();
   steps = () => this.page.evaluate(() => document.querySelector("#losses").points.length);
-  reaches = (steps) => this.page.waitForFunction((n) => document.querySelector("#losses").points.length >= n, steps);
   touch = (type, ...touchPoints) => this.devtools.send("Input.dispatchTouchEvent", { type, touchPoints });
 
   async shoot(name) {
@@ -134,7 +133,12 @@ class Visitor {
   async train(steps) {
     const before = (await this.text("#train")) === "Train more" ? await this.steps() : 0;
     await this.press(this.page.locator("#train"));
-    if (steps) await this.reaches(before + steps).then(() => this.button("Stop").press("Enter"));
+    if (steps) {
+      const isFarEnough = (count) =>
+        document.querySelector("#losses").points.length >= count || document.querySelector("[data-state=failed]");
+      await this.page.waitForFunction(isFarEnough, before + steps, { polling: 20 });
+      await this.button("Stop").press("Enter");
+    }
     await this.settled();
   }
 

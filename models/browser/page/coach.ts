@@ -131,9 +131,9 @@ export class Coach {
       await withNet(backend, net, async (learner) => net.losses.push(await learner.step(net.losses.length)));
       isLast = isOver();
       if (isLast || performance.now() - savedAt > SAVE_EVERY_MS) {
-        const replaced = !net.checkpoint && stored && { earlier: stored };
-        net.checkpoint = await withNet(backend, net, (learner) => learner.checkpoint());
-        const training = { ...net, losses: [...net.losses] };
+        const replaced = !net.state && !net.checkpoint && stored && { earlier: stored };
+        net.state = await withNet(backend, net, (learner) => learner.state());
+        const training = { ...net, checkpoint: undefined, losses: [...net.losses] };
         if (!(await this.#store(stored, { training, ...replaced }))) return;
         [stored, savedAt] = [training, performance.now()];
       }

@@ -19,7 +19,7 @@ export interface Picture {
   image: ImageData;
 }
 
-/** Nets that were stored before pictures were scaled to their ink have no `run`, `pictures` or `crops`. */
+/** Nets that were stored before pictures were scaled to their ink have only `classes`, `losses` and `checkpoint`. */
 export interface Training {
   run?: string;
   /** In the order of the net's outputs. */
@@ -28,6 +28,8 @@ export interface Training {
   pictures?: string[];
   crops?: true;
   losses: number[];
+  /** A state file, which suits either backend's graph. */
+  state?: Uint8Array;
   checkpoint?: Uint8Array;
 }
 

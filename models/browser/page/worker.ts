@@ -4,7 +4,8 @@ import { expose } from "comlink";
 import { type Backend, Predictor, type Tensor, Trainer } from "onnx-poolgrad";
 import cropGraph from "../crop.onnx?url&no-inline";
 import saliencyGraph from "../saliency.onnx?url";
-import stepGraph from "../step.onnx?url";
+import webgpu from "../step.onnx?url";
+import wasm from "../step-wasm.onnx?url";
 import { MOST_CLASSES, rateAt, SIDE } from "./net.js";
 import { toCanvas, toPicture } from "./pictures.js";
 import { type Outputs, shipped } from "./shipping.js";
@@ -27,6 +28,11 @@ export interface Explanation {
 const perClass = (value: (index: number) => number) => Array.from({ length: MOST_CLASSES }, (_, index) => value(index));
 const itemsOf = (tensor: Tensor | undefined) => tensor?.data as Float32Array;
 
+async function stateOf(checkpoint: Uint8Array, backend: Backend): Promise<Uint8Array> {
+  const trainer = await Trainer.create(checkpoint, { backend });
+  return trainer.saveState().finally(() => trainer.release());
+}
+
 /** Takes one call at a time, and `open` first. */
 export class Learner {
   #trainer!: Trainer;
@@ -35,11 +41,12 @@ export class Learner {
   #crop: Uint8Array | undefined;
   #examples: Float32Array[][] = [];
 
-  /** Goes on from the checkpoint, or else starts afresh. */
-  async open(backend: Backend, { classes, checkpoint, crops }: Training): Promise<void> {
+  /** Goes on from the net's state, or else starts afresh. */
+  async open(backend: Backend, { classes, state, checkpoint, crops }: Training): Promise<void> {
     for (const part of [this.#trainer, this.#explainer, this.#cropper]) await part?.release();
-    this.#trainer = await Trainer.create(checkpoint ?? stepGraph, { backend, maxGradNorm: 1 });
-    if (!checkpoint) await this.#trainer.loadState({ head_bias: perClass((at) => (at < classes.length ? 0 : SILENT)) });
+    this.#trainer = await Trainer.create({ wasm, webgpu }[backend], { backend, maxGradNorm: 1 });
+    const fresh = { head_bias: perClass((at) => (at < classes.length ? 0 : SILENT)) };
+    await this.#trainer.loadState(state ?? (checkpoint ? await stateOf(checkpoint, backend) : fresh));
     this.#explainer = await Predictor.create(saliencyGraph, { backend });
     this.#crop = crops && new Uint8Array(await (await fetch(cropGraph)).arrayBuffer());
     this.#cropper = this.#crop && (await Predictor.create(this.#crop, { backend }));
@@ -84,8 +91,8 @@ export class Learner {
     return { chances: odds.map((each) => each / total), input, saliency: sums.map((sum) => sum / highest) };
   }
 
-  checkpoint(): Promise<Uint8Array> {
-    return this.#trainer.stepGraph();
+  state(): Promise<Uint8Array> {
+    return this.#trainer.saveState();
   }
 
   async model(outputs: Outputs): Promise<Uint8Array<ArrayBuffer>> {
