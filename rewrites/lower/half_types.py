@@ -22,10 +22,10 @@ def widened_form(node: ir.Node) -> Rule | None:
         return None
     types = {x.dtype for x in node.inputs if x is not None and isinstance(x.type, ir.TensorType)}
     reduces = node.op_type.startswith("Scatter") and "reduction" in node.attributes
-    return _in_float32 if _BFLOAT16 in types or (_FLOAT16 in types and reduces) else None
+    return in_float32 if _BFLOAT16 in types or (_FLOAT16 in types and reduces) else None
 
 
-def _in_float32(b: Builder, node: ir.Node) -> Replacement:
+def in_float32(b: Builder, node: ir.Node) -> Replacement:
     inputs = [
         b.cast(x, ir.DataType.FLOAT) if x and x.dtype in (_FLOAT16, _BFLOAT16) else x for x in node.inputs
     ]

@@ -23,7 +23,11 @@ def seeds(count):
 
 
 def check_pool(case):
-    specials = {"x_specials": (np.nan, -np.inf, np.inf), "dy_specials": (np.inf, np.nan)} if case.seed % 3 == 0 else {}
+    specials = (
+        {"x_specials": (np.nan, -np.inf, np.inf), "dy_specials": (np.inf, np.nan)}
+        if case.seed % 3 == 0
+        else {}
+    )
     model, feeds = case.model(), case.feeds(**specials)
     results, text = run_and_lower(model, feeds)
     with np.errstate(all="ignore"):
@@ -46,14 +50,24 @@ def test_pools(op, seed):
     "window",
     [
         {"kernel_shape": [13, 13], "pads": [6] * 4},
-        {"kernel_shape": [15, 9], "strides": [2, 1], "dilations": [1, 2], "pads": [16, 0, 3, 20], "ceil_mode": 1},
+        {
+            "kernel_shape": [15, 9],
+            "strides": [2, 1],
+            "dilations": [1, 2],
+            "pads": [16, 0, 3, 20],
+            "ceil_mode": 1,
+        },
         {"kernel_shape": [20, 12], "strides": [20, 12]},
     ],
     ids=str,
 )
 def test_large_windows(op, window, last):
     for seed in (0, 1):
-        check_pool(pooling.Case(op, (2, 20, 21, 3) if last else (2, 3, 20, 21), window | {"channels_last": last}, seed=seed))
+        check_pool(
+            pooling.Case(
+                op, (2, 20, 21, 3) if last else (2, 3, 20, 21), window | {"channels_last": last}, seed=seed
+            )
+        )
 
 
 def check(op, inputs, tolerance=1e-5, **given):
@@ -69,7 +83,12 @@ def check(op, inputs, tolerance=1e-5, **given):
 @pytest.mark.parametrize("ratio", [0.1, *(pytest.param(x, marks=slow) for x in (0.0, 1e-7, 0.5, 0.999))])
 def test_dropout_draws_the_same_mask_bit_for_bit(ratio):
     for key in (KEY, np.int64([2**31 - 2] * 4), np.int64([0, 0, 0, 0])):
-        check("SeededDropout", [np.ones((3, 50, 701), np.float32), key, ABSENT], 1e-6, ratio=float(np.float32(ratio)))
+        check(
+            "SeededDropout",
+            [np.ones((3, 50, 701), np.float32), key, ABSENT],
+            1e-6,
+            ratio=float(np.float32(ratio)),
+        )
 
 
 def attention_case(seed, is_plain=False):

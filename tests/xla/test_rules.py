@@ -43,7 +43,9 @@ def on_xla(model, feeds):
 def with_seeds(example, feeds):
     rng, outputs = np.random.default_rng(0), run_model(example.model(), feeds)
     return feeds | {
-        f"d/{name}": rng.standard_normal(y.shape, np.float32) for name, y in outputs.items() if y.dtype.kind == "f"
+        f"d/{name}": rng.standard_normal(y.shape, np.float32)
+        for name, y in outputs.items()
+        if y.dtype.kind == "f"
     }
 
 

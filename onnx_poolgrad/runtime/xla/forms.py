@@ -32,10 +32,13 @@ from onnx_poolgrad.graph.opsets import has_definition, spell_out
 from onnx_poolgrad.operators.draws import DRAWS
 from onnx_poolgrad.operators.stock_norms import Norm, layer_norm, like
 from onnx_poolgrad.rewrites.lower.devices.substitutes import substitute
+from onnx_poolgrad.rewrites.lower.half_types import in_float32
 from onnx_poolgrad.rewrites.lower.quantized_tables import looked_up_rows
 
 _FLOAT, _INT64, _ML = ir.DataType.FLOAT, ir.DataType.INT64, "ai.onnx.ml"
-_SUBSTITUTED = ("CastLike", "Col2Im", "IsInf", "LRN", "Mean", "OneHot", "SpaceToDepth")
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_TYPED_BY_THEIR_INPUTS = ("CastLike", "DequantizeLinear", "SequenceMap")
+_SUBSTITUTED = ("Col2Im", "IsInf", "LRN", "Mean", "OneHot", "SpaceToDepth")
 
 
 def _defined(b: Builder, node: ir.Node) -> Replacement:
@@ -266,6 +269,7 @@ _FORMS: dict[OpKey, Rule] = {
         **dict.fromkeys(("QLinearConv", "QLinearMatMul"), _requantized),
         **_QUANTIZERS,
         AffineGrid=_affine_grid,
+        CastLike=lambda b, x, like, **given: b.Cast(x, to=int(dtype_of(like)), **given),
         DynamicQuantizeLinear=_quantize_to_own_range,
         GlobalLpPool=_global_lp_pool,
         LpNormalization=_lp_norm,
@@ -292,7 +296,14 @@ _FORMS: dict[OpKey, Rule] = {
 }
 
 
+def _as_onnx_defines(b: Builder, node: ir.Node) -> Replacement:
+    """Some old operators got their bodies only in opset 18."""
+    return spell_out(b, node, max(b.opset, 18))
+
+
 def form_of(node: ir.Node) -> Rule | None:
-    if op_key(node) in _FORMS or node.domain or not has_definition(node.op_type):
+    if node.domain:
         return _FORMS.get(op_key(node))
-    return lambda b, node: spell_out(b, node, b.opset)
+    form = _FORMS.get(op_key(node), _as_onnx_defines if has_definition(node.op_type) else None)
+    halves = (x for x in node.inputs if x and isinstance(x.type, ir.TensorType) and x.dtype in _HALVES)
+    return in_float32 if form and any(halves) and node.op_type not in _TYPED_BY_THEIR_INPUTS else form

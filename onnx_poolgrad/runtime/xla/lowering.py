@@ -67,8 +67,14 @@ def _guard(b: Builder, node: ir.Node) -> Replacement | None:
     return b.op("Check", *expansion.inputs, domain=DOMAIN, complaint=complaint or "a shape does not fit")
 
 
-def _quantized_product(b: Builder, node: ir.Node) -> Replacement:
+def _is_ranked(node: ir.Node) -> bool:
+    return all(x is None or (x.type is not None and x.shape is not None) for x in node.inputs)
+
+
+def _quantized_product(b: Builder, node: ir.Node) -> Replacement | None:
     """The levels wait for X, or XLA would unpack each layer once and keep it for the backward pass."""
+    if not _is_ranked(node):
+        return None
     (x, levels, addend, *others), given = required_inputs(node, 6), attributes(node)
     w = dequantized(b, [b.op("After", levels, x, domain=DOMAIN), *others], given)
     return b.op("MatrixProduct", x, w, addend, domain=DOMAIN, transposed=given.get("transposed", 0))
@@ -82,8 +88,9 @@ def _unlisted_form(node: ir.Node) -> Rule | None:
     """Many forms of ONNX's own operators need sizes. With open ones they wait for `form_for`."""
     if _is_listed(node) or _has_strings(node) or any(x and x.type is None for x in node.inputs):
         return None
-    is_ranked = all(x is None or x.shape is not None for x in node.inputs)
-    is_ready = is_static(*node.inputs) or (is_ranked and node.domain) or node.op_type in DRAWS
+    is_ready = (
+        is_static(*node.inputs) or (_is_ranked(node) and node.domain) or node.op_type in (*DRAWS, "CastLike")
+    )
     return form_of(node) if is_ready else None
 
 
@@ -127,7 +134,8 @@ def _obstacle(node: ir.Node) -> str | None:
         return "XLA has no strings"
     if (op := TABLE.get(op_key(node))) is None:
         is_unsized = op_key(node) in (("", "NonMaxSuppression"), ("", "Unique"))
-        return str(DependsOnData()) if is_unsized else None if form_of(node) else "it has no form there"
+        has_form = node.domain == DOMAIN or form_of(node) is not None
+        return None if has_form else str(DependsOnData()) if is_unsized else "it has no form there"
     if node.domain and op.takes_any_attribute:  # Their records have checked them.
         return None
     unknown = node.attributes.keys() - op.parameters - (_READ_BY_NAME if op.takes_any_attribute else set())
@@ -174,7 +182,7 @@ XLA = Backend(
         _unlisted_form,
     ),
     engine=Engine("xla", "xla", kernels={op: frozenset(ir.DataType) for domain, op in TABLE if not domain}),
-    runs=lambda node: _is_listed(node) or node.op_type == "QuantizedProduct",
+    runs=lambda node: _is_listed(node) or node.op_type == "QuantizedProduct" or not _is_ranked(node),
     compiles_graphs=True,
 )
 

@@ -34,6 +34,7 @@ from onnx_poolgrad.runtime.xla.ops.table import (
     wide,
 )
 
+_FLOAT16 = ir.DataType.FLOAT16
 _STAY_NARROW = traits.ARITHMETIC | {"Max", "Min", "Neg", "Relu", "Sum", "Where"}
 """On narrow values alone. Any other arithmetic gives float32, so that a loss loses no digits."""
 
@@ -88,6 +89,8 @@ class Scope:
                 if not str(refusal).startswith(REFUSAL):  # Else a node in its body has been named.
                     refusal.args = (f"{REFUSAL} {describe(node)}: {refusal}",)
                 raise
+            except KeyError as choice:
+                raise UnsupportedError(f"{REFUSAL} {describe(node)}: it has no {choice} there") from choice
             except DataError:
                 raise
             except (IndexError, TypeError, ValueError, ZeroDivisionError) as fault:
@@ -108,15 +111,19 @@ class Scope:
         if may_fold and (result := known_values.evaluate(node.op_type, given, inputs)) is not None:
             return [result]
         given |= {"scope": self} if "scope" in op.parameters else {}
-        results = _listed(op.function(*(inputs if op.takes_halves else map(wide, inputs)), **given))
+        taken = map(_rounded, node.inputs, inputs) if op.takes_halves else map(wide, inputs)
+        results = _listed(op.function(*taken, **given))
         if node.op_type in _STAY_NARROW and {x.dtype for x in inputs if x.dtype != bool} == {NARROW}:
             results = [results[0].astype(NARROW)]
-        return [self._settled(y, value.dtype) for y, value in zip(results, node.outputs, strict=False)]
+        stays_wide = not op.takes_halves and not node.domain
+        return [self._settled(y, x.dtype, stays_wide) for y, x in zip(results, node.outputs, strict=False)]
 
-    def _settled(self, y: Tensor, declared: ir.DataType | None) -> Tensor:
+    def _settled(self, y: Tensor, declared: ir.DataType | None, stays_wide: bool) -> Tensor:
+        """As on the CPU, a chain of arithmetic in float16 is rounded only at its end, and cannot overflow."""
         if not _is_tensor(y):
             return y
-        if not (self.is_mixed and y.dtype == NARROW and declared == ir.DataType.FLOAT):
+        is_held_narrow = self.is_mixed and (y.dtype, declared) == (NARROW, ir.DataType.FLOAT)
+        if not is_held_narrow and not (stays_wide and (y.dtype, declared) == (np.float32, _FLOAT16)):
             y = _typed(y, declared)
         return y if y.size else np.zeros(y.shape, y.dtype)
 
@@ -151,6 +158,10 @@ def _is_tensor(x: Any) -> bool:
 
 def _typed(x: Tensor, dtype: ir.DataType | None) -> Tensor:
     return x if dtype is None or not _is_tensor(x) or x.dtype == dtype.numpy() else x.astype(dtype.numpy())
+
+
+def _rounded(value: ir.Value | None, x: Tensor) -> Tensor:
+    return _typed(x, _FLOAT16) if value is not None and value.dtype == _FLOAT16 else x
 
 
 def _described(value: ir.Value | None, x: Tensor) -> ir.Value | None:

@@ -87,7 +87,7 @@ def _gemm(
     scope: Scope,
     **flips: int,
 ) -> Tensor:
-    a, b = (x.T if flips.get(name) else x for x, name in ((a, "transA"), (b, "transB")))
+    a, b = (x.swapaxes(-1, -2) if flips.get(name) else x for x, name in ((a, "transA"), (b, "transB")))
     y = multiply(jnp.matmul, _is_narrow(scope, a, b), a, b, is_wide=True)
     y = y if alpha == 1 else alpha * y
     return y if c is None or not beta else y + (wide(c) if beta == 1 else beta * wide(c))

@@ -45,7 +45,7 @@ def _range(start: Tensor, limit: Tensor, step: Tensor, *, stash_type: int = 1) -
 
 def _uniform(shape: Tensor, run: Tensor, *, seed: int, number: int) -> Tensor:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), number), run)
-    return jax.random.uniform(key, known(shape), np.float32)
+    return jax.random.uniform(key, known(shape), np.float32, np.float32(0), np.float32(1))
 
 
 def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
