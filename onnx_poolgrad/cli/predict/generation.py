@@ -14,6 +14,7 @@ from onnx_poolgrad.cli.output import say
 from onnx_poolgrad.cli.predict.cells import writing_rows
 from onnx_poolgrad.data.batches import Arrays
 from onnx_poolgrad.data.text.chats import Chats
+from onnx_poolgrad.data.text.padding import rounded_length
 from onnx_poolgrad.errors import DataError, UnsupportedError, warn
 from onnx_poolgrad.export.losses.predictions import is_float
 from onnx_poolgrad.format.interface import name_of
@@ -53,7 +54,9 @@ def write_answers(model: ir.Model, chats: Chats, options: argparse.Namespace, pl
         for line, prompt, expected in prompts():
             room = limit - len(prompt) if options.max_length else min(limit - len(prompt), _LONGEST_ANSWER)
             tokens = list(
-                itertools.takewhile(lambda x: x not in stops, itertools.islice(decoder.after(prompt), room))
+                itertools.takewhile(
+                    lambda x: x not in stops, itertools.islice(decoder.after(prompt, limit), room)
+                )
             )
             answer = encoder.tokenizer.backend.decode(tokens).strip()
             add([("line", [line]), ("answer", [answer]), *[("label", [expected])] * bool(labelled)], [count])
@@ -84,8 +87,16 @@ class _Decoder:
             for x in inputs.caches
         }
         # Without its caches, the model reads the whole text again for each token.
-        self._presents = presents if set(presents.values()) <= set(outputs) else {}
+        # That is faster too where each length of a cache would be compiled.
+        self._wants_few_shapes = placement.backend.compiles_graphs
+        is_cached = set(presents.values()) <= set(outputs) and not self._wants_few_shapes
+        self._presents = presents if is_cached else {}
         part = extract(model, [self._logits, *self._presents.values()])
+        if self._wants_few_shapes:  # The branch for caches has other shapes.
+            feeds = first_feeds(model, np.zeros((1, 1), np.int64))
+            for switch in (x for x in part.graph.inputs if x.name in map(name_of, inputs.switches)):
+                switch.const_value = ir.tensor(feeds[name_of(switch)])
+                part.graph.register_initializer(switch)
         # Only onnxruntime's kernels for GPUs take the norms of the queries and keys.
         if any(op_key(node) == GROUPED_ATTENTION and optional_input(node, 14) for node in part.graph):
             compute_as_in_training(part)
@@ -93,11 +104,13 @@ class _Decoder:
             guard_quantized_tables(part)
         self._session = Session(part, (), placement)
 
-    def after(self, prompt: list[int]) -> Iterator[int]:
+    def after(self, prompt: list[int], limit: int = _LONGEST_ANSWER) -> Iterator[int]:
+        """No padding goes beyond the `limit`."""
         tokens = list(prompt)
         caches: Arrays = {}
         while True:
-            padding = [0] * ((self.length or len(tokens)) - len(tokens))
+            length = rounded_length(len(tokens), limit) if self._wants_few_shapes else len(tokens)
+            padding = [0] * ((self.length or length) - len(tokens))
             feeds = first_feeds(self._model, np.array([tokens + padding]))
             if caches:
                 feeds |= caches | {

@@ -56,11 +56,15 @@ class TokenInputs:
     def padded(self, rows: Rows, value: int) -> Array:
         needed = max(map(len, rows), default=0)
         if self._wants_few_shapes:
-            needed = max(needed, min(max(_SHORTEST, 2 ** (needed - 1).bit_length()), self.longest))
+            needed = rounded_length(needed, self.longest)
         array = np.full((len(rows), self.length or needed), value, np.int64)
         for target, row in zip(array, rows, strict=True):
             target[: len(row)] = row
         return array
+
+
+def rounded_length(needed: int, longest: int) -> int:
+    return max(needed, min(max(_SHORTEST, 2 ** (needed - 1).bit_length()), longest))
 
 
 def _role(name: str) -> str:

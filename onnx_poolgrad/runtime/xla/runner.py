@@ -20,6 +20,7 @@ from onnx_poolgrad.runtime.idling import use_wait
 from onnx_poolgrad.runtime.opening import to_array
 from onnx_poolgrad.runtime.runners import Buffers, Mode
 from onnx_poolgrad.runtime.xla.buffers import Buffer, Pack
+from onnx_poolgrad.runtime.xla.ending import take_ending
 from onnx_poolgrad.runtime.xla.lowering import RUN_NUMBER, lower
 from onnx_poolgrad.runtime.xla.ops.table import Tensor, where
 from onnx_poolgrad.runtime.xla.packing import Shape, joined, packs_of, parted
@@ -54,6 +55,7 @@ class _Program(NamedTuple):
 
 class XlaRunner:
     def __init__(self, part: ir.Model, placement: XlaPlacement, kept: set[str]) -> None:
+        self._ending = take_ending(part)
         lower(part)
         self._model, self._placement, self._kept, graph = part, placement, kept, part.graph
         self._outputs = list(map(name_of, graph.outputs))
@@ -94,7 +96,7 @@ class XlaRunner:
         if fault:
             raise DataError(program.complaints[fault - 1])
         if mode == "fetch":
-            return dict(jax.tree.map(np.array, results))
+            return self._ending(jax.tree.map(np.array, results))
         return dict(results) | {name: Buffer(array) for name, array in kept.items()}
 
     def lowered(self, arguments: Any, platform: str | None = None) -> tuple[Any, list[str]]:
