@@ -8,7 +8,8 @@ from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import mend
 from onnx_poolgrad.graph.facts import input_fact
 from onnx_poolgrad.graph.fills import fill_of
-from onnx_poolgrad.graph.nodes import attributes, required_inputs
+from onnx_poolgrad.graph.known_values import constant
+from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
 from onnx_poolgrad.graph.pytorch_calls import call_of, is_from_pytorch
 from onnx_poolgrad.graph.shape_inference import infer_model
 
@@ -80,7 +81,14 @@ def _set(node: ir.Node, name: str, items: list[int]) -> None:
     node.attributes.add(ir.AttrInt64s(name, items))
 
 
-_MENDS = {"Conv": _convolution, "ConvTranspose": _convolution}
+def _unbind(b: Builder, node: ir.Node) -> None:
+    """onnxruntime drops the axis, as PyTorch meant. By ONNX a given length would keep it."""
+    length = constant(optional_input(node, 1))
+    if length is not None and length.tolist() == 1 and not attributes(node).get("keepdims", 1):
+        node.resize_inputs(1)
+
+
+_MENDS = {"Conv": _convolution, "ConvTranspose": _convolution, "SplitToSequence": _unbind}
 # These count on what PyTorch meant.
 _MENDS_OF_MEANING = {
     "Add": _masking,

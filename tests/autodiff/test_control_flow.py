@@ -209,6 +209,21 @@ class Decoder(nn.Module):
         return self.head(torch.stack(steps, 1).mean(1))
 
 
+class Unbinder(nn.Module):
+    """The exporter's unbind gives a length of 1, and still means the axis to go."""
+
+    def __init__(self):
+        super().__init__()
+        self.step = nn.Linear(3, 3)
+
+    def forward(self, x):
+        items, h, states = x.unbind(1), x[:, 0], []
+        for t in range(len(items)):
+            h = torch.tanh(self.step(h) + items[t])
+            states.append(h)
+        return torch.cat(states, 1)
+
+
 class Chooser(nn.Module):
     """Layers with kernels of ours, in branches."""
 
@@ -225,7 +240,9 @@ class Chooser(nn.Module):
         return x * x
 
 
-@pytest.mark.parametrize(("kind", "shapes"), [(Decoder, [(3, 6, 3)]), (Chooser, [(2, 5, 3), (3, 5, 3)])])
+@pytest.mark.parametrize(
+    ("kind", "shapes"), [(Decoder, [(3, 6, 3)]), (Unbinder, [(2, 4, 3)]), (Chooser, [(2, 5, 3), (3, 5, 3)])]
+)
 def test_scripted_modules(kind, shapes):
     torch.manual_seed(0)
     net = kind()

@@ -46,14 +46,45 @@ def assert_trains_alike(step, batch, tolerance=1e-4, **settings):
     assert_same(xla.predict(batch), cpu.predict(batch), 10 * tolerance)
 
 
+_LABELS = np.array([[1, 2, 2, -100, -100], [3, 1, -100, -100, -100], [2, 2, 1, 3, 0]])
+LOSSES = {
+    "cross-entropy": (
+        {"class_axis": 2, "class_weights": [1, 2, 0.5, 3], "label_smoothing": 0.1},
+        {"labels": _LABELS},
+    ),
+    "next-token": ({}, {"labels": _LABELS}),
+    "ctc": ({}, {"labels": _LABELS[:, :3], "logit_lengths": np.array([5, 2, 5])}),
+    **{name: ({}, {"target": normal(3, 5, 4)}) for name in ("mse", "l1", "huber")},
+    "bce": ({}, {"target": np.float32(normal(3, 5, 4) > 0)}),
+    "contrastive": ({"prediction": "mean"}, {"paired_x": normal(3, 5, 6, seed=1)}),
+}
+
+
 @slow
-@pytest.mark.parametrize("name", [pytest.param(name) for name in PRODUCTS])
+@pytest.mark.parametrize(
+    ("target", "precision"), [("standard", "float32"), ("custom", "float32"), ("custom", "mixed")]
+)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_losses(loss, target, precision):
+    forward = net(
+        "(float[n, t, 6] x) => (float[n, t, 4] y, float[n, 4] mean)",
+        'h = MatMul(x, v) r = Tanh(h) y = MatMul(r, w) mean = Einsum<equation = "ntc->nc">(y)',
+        v=(6, 40),
+        w=normal(40, 4) / 8,
+    )
+    (options, answers), tolerance = LOSSES[loss], 3e-2 if precision == "mixed" else 1e-4
+    step = step_of(forward, loss, target=target, learning_rate=0.01, **{"prediction": "y"} | options)
+    assert_trains_alike(step, {"x": normal(3, 5, 6), **answers}, tolerance, precision=precision)
+
+
+@slow
+@pytest.mark.parametrize("name", PRODUCTS)
 def test_lora_on_quantized_weights(name, programs):
     step = step_of(stored_as_weights(PRODUCTS[name]), "mse", lora="w", learning_rate=0.01)
     assert_trains_alike(step, {"x": normal(2, 3, DEPTH), "target": normal(2, 3, WIDTH)}, 1e-3)
     for text in programs if name != "2 bits" else ():  # That weight is small enough to be a constant.
         assert re.search(r"@main\(.*xu?i8>", text), "the levels are no argument"
-        assert_fit_for_a_gpu(text, step)
+    assert_fit_for_a_gpu(programs[0], step)
 
 
 @slow
@@ -99,7 +130,12 @@ def answers(tmp_path, model, x, provider):
     onnx.save(model, tmp_path / "model.onnx")
     np.savez(tmp_path / "data.npz", x=x)
     files = [str(tmp_path / name) for name in ("model.onnx", "data.npz", f"{provider}.csv")]
-    assert main(["predict", files[0], "--data", files[1], "-o", files[2], "--provider", provider]) == 0
+    assert (
+        main(
+            ["predict", files[0], "--data", files[1], "-o", files[2], "--provider", provider, "--loss", "mse"]
+        )
+        == 0
+    )
     with (tmp_path / f"{provider}.csv").open() as file:
         return np.array(list(csv.reader(file))[1:], float)
 

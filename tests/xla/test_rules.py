@@ -41,7 +41,7 @@ def on_xla(model, feeds):
 
 
 def with_seeds(example, feeds):
-    rng, outputs = np.random.default_rng(0), run_model(example.model(), feeds)
+    rng, outputs = np.random.default_rng(0), run_model(pg.rewrite(example.model()), feeds)
     return feeds | {
         f"d/{name}": rng.standard_normal(y.shape, np.float32)
         for name, y in outputs.items()

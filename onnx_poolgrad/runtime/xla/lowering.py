@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import quietly
+from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.precision import precision_in
 from onnx_poolgrad.graph import tidying
 from onnx_poolgrad.graph.builder import Builder
@@ -19,7 +21,7 @@ from onnx_poolgrad.graph.facts import Fact, input_fact, listed_dims
 from onnx_poolgrad.graph.known_values import LARGEST_TRACKED, constant, constant_list
 from onnx_poolgrad.graph.loops import is_loop
 from onnx_poolgrad.graph.matching import made_by
-from onnx_poolgrad.graph.nodes import attributes, inner_nodes, is_used, op_key, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, inner_nodes, is_used, op_key, required_inputs, tensor_of
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, like
 from onnx_poolgrad.io.preparation import OLDEST_WRITTEN_OPSET, prepare, without_functions
@@ -129,6 +131,25 @@ def pack(job: Compilation) -> None:
     pack_statistics(job.graph)
 
 
+def hold_as_bytes(job: Compilation) -> None:
+    """JAX would give each item of 4 bits a byte, and a compiled program would not take those."""
+    graph = job.graph
+    for value in [x for x in graph.initializers.values() if not x.is_graph_input()]:
+        if (tensor := tensor_of(value)).dtype.is_string() or tensor.dtype.bitwidth >= 8:
+            continue
+        data = ir.tensor(np.frombuffer(tensor.tobytes(), np.uint8))
+        graph.register_initializer(packed := ir.val(f"{value.name}/bytes", const_value=data))
+        node = ir.node(
+            "Unpacked",
+            [packed],
+            {"to": int(tensor.dtype), "shape": list(tensor.shape.numpy())},
+            domain=DOMAIN,
+        )
+        value.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
+        graph.insert_before(graph[0], node)
+        del graph.initializers[name_of(value)]
+
+
 def _obstacle(node: ir.Node) -> str | None:
     if _has_strings(node):
         return "XLA has no strings"
@@ -174,6 +195,7 @@ XLA = Backend(
         round_early,
         pack,
         refuse_unlisted,
+        hold_as_bytes,
         take_draws_as_input,
     ),
     forms=(

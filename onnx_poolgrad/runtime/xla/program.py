@@ -17,7 +17,7 @@ from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.precision import precision_in
 from onnx_poolgrad.graph import known_values, traits
 from onnx_poolgrad.graph.editing import needed_for
-from onnx_poolgrad.graph.nodes import attributes, captured, describe, is_used, op_key, tensor_of
+from onnx_poolgrad.graph.nodes import attributes, captured, describe, is_used, op_key, subgraphs, tensor_of
 from onnx_poolgrad.runtime.xla.lowering import REFUSAL, form_for, lower
 from onnx_poolgrad.runtime.xla.ops import TABLE
 from onnx_poolgrad.runtime.xla.ops.control_flow import Tape, read_tape
@@ -51,6 +51,8 @@ class Scope:
     """0, or the number of the first complaint that applies, from 1. A program cannot raise."""
     complaints: list[str] = field(default_factory=list)
     node: ir.Node = field(default_factory=lambda: ir.Node("", "", []))
+    counter: tuple[ir.Value, int] | None = None
+    """That of the nearest Loop whose turns are counted, with their number."""
     _notes: dict[int, tuple[Any, ...]] = field(default_factory=dict)
 
     def fail_if(self, is_wrong: Tensor, complaint: str, is_whole: bool = False) -> None:
@@ -78,10 +80,39 @@ class Scope:
         results = inner.run(body, wanted)
         return inner.fault, results
 
+    def in_each_turn(self, wanted: Sequence[ir.Value | None]) -> tuple[Tensor, list[list[Tensor]]]:
+        """For values that follow from a Loop's counter: that, and what they hold in each of its turns."""
+        if self.counter is None:
+            raise DependsOnData
+        (counter, count), nodes, turns = self.counter, dict[ir.Node, None](), []
+
+        def visit(x: ir.Value) -> None:
+            if x is not counter and not forecast(self.values[x]) and (node := x.producer()) not in nodes:
+                if node is None or subgraphs(node) or self.values[x].size > known_values.LARGEST_TRACKED:
+                    raise DependsOnData
+                for source in filter(None, node.inputs):
+                    visit(source)
+                nodes[node] = None
+
+        for x in filter(None, wanted):
+            visit(x)
+        for number in range(count):
+            values = collections.ChainMap(
+                {counter: np.full(self.values[counter].shape, number, np.int64)}, self.values
+            )
+            replace(self, values=values, complaints=[])._run_nodes(nodes)
+            turns.append([x and values[x] for x in wanted])
+        return self.values[counter].reshape(()), turns
+
     def run(self, graph: ir.Graph, wanted: Sequence[ir.Value] = ()) -> list[Tensor]:
         values, outputs = self.values, wanted or graph.outputs
         values.update({x: tensor_of(x).numpy() for x in graph.initializers.values() if x not in values})
-        for node in needed_for(list(graph), wanted) if wanted else graph:
+        self._run_nodes(needed_for(list(graph), wanted) if wanted else graph)
+        return self.as_declared(outputs, (values[y] for y in outputs))
+
+    def _run_nodes(self, nodes: Iterable[ir.Node]) -> None:
+        values = self.values
+        for node in nodes:
             self.node = node
             try:
                 results = self._results([None if x is None else values[x] for x in node.inputs])
@@ -97,7 +128,6 @@ class Scope:
                 raise DataError(f"{describe(node)}: {' '.join(str(fault).split())}") from fault
             values.update(zip(node.outputs, results, strict=False))
             self._foretell(results)
-        return self.as_declared(outputs, (values[y] for y in outputs))
 
     def _results(self, inputs: list[Tensor]) -> list[Tensor]:
         node, given = self.node, attributes(self.node)

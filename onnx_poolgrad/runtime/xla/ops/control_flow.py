@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -303,9 +303,10 @@ def _loop(
     states = scope.as_declared(loop.initial, initial)
     if (count := _count_turns(scope, loop, most, goes_on, states)) is None:
         return _while(scope, loop, most, goes_on, states)
+    counted = replace(scope, counter=(body.inputs[0], count))
 
     def turn(fault: Tensor, before: Sequence[Any], item: Sequence[Tensor]) -> Any:
-        fault, results = scope.run_body(body, [*_counters(body, item[0]), *before], fault)
+        fault, results = counted.run_body(body, [*_counters(body, item[0]), *before], fault)
         return fault, results[1:]
 
     return _repeat(scope, turn, states, [np.arange(count, dtype=np.int64)])

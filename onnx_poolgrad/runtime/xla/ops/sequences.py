@@ -128,7 +128,7 @@ def _erase(sequence: Any, position: Tensor = None, *, scope: Scope) -> list[Any]
 def _split(x: Tensor, lengths: Tensor = None, *, axis: int = 0, keepdims: int = 1) -> list[Any]:
     axis %= x.ndim
     size = x.shape[axis]
-    if lengths is None:
+    if lengths is None or (not lengths.ndim and known(lengths) == [1]):
         return [Stack(jnp.moveaxis(jnp.expand_dims(x, axis + 1) if keepdims else x, axis, 0), size)]
     sizes = known(lengths)
     if not lengths.ndim:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,8 +14,18 @@ from jax import lax
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.graph.known_values import reshaped, sliced
-from onnx_poolgrad.runtime.xla.ops.table import Tensor, is_given, is_known, known, register, where, wide_type
+from onnx_poolgrad.graph.known_values import reshaped
+from onnx_poolgrad.runtime.xla.ops.table import (
+    DependsOnData,
+    Tensor,
+    forecast,
+    is_given,
+    is_known,
+    known,
+    register,
+    where,
+    wide_type,
+)
 
 if TYPE_CHECKING:
     from onnx_poolgrad.runtime.xla.ops.table import Scope
@@ -48,6 +59,13 @@ def _uniform(shape: Tensor, run: Tensor, *, seed: int, number: int) -> Tensor:
     return jax.random.uniform(key, known(shape), np.float32, np.float32(0), np.float32(1))
 
 
+def _unpacked(data: Tensor, *, to: int, shape: Sequence[int]) -> Tensor:
+    dtype = ir.DataType(to)
+    fields = data[:, None] >> np.arange(0, 8, dtype.bitwidth, np.uint8)
+    bits = fields.reshape(-1)[: math.prod(shape)].reshape(shape).astype(f"uint{dtype.bitwidth}")
+    return lax.bitcast_convert_type(bits, dtype.numpy())
+
+
 def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     return jnp.eye(*x.shape, k=k, dtype=x.dtype if dtype is None else ir.DataType(dtype).numpy())
 
@@ -56,8 +74,33 @@ def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-def _slice(x: Tensor, *bounds: Tensor | None) -> Tensor:
-    return sliced(x, *(None if bound is None else known(bound) for bound in bounds))
+def _cells(
+    shape: Sequence[int], starts: Tensor, ends: Tensor, axes: Tensor = None, steps: Tensor = None
+) -> list[range]:
+    """What a Slice takes along each axis."""
+    cells, count = list(map(range, shape)), len(known(starts))
+    axes, steps = (
+        range(count) if axes is None else known(axes),
+        [1] * count if steps is None else known(steps),
+    )
+    for axis, start, end, step in zip(axes, known(starts), known(ends), steps, strict=True):
+        is_endless = end in (2**31 - 1, 2**63 - 1)  # To onnxruntime even when it goes backwards.
+        cells[axis] = cells[axis][max(start, -shape[axis]) : None if is_endless else end : step]
+    return cells
+
+
+def _slice(x: Tensor, *bounds: Tensor | None, scope: Scope) -> Tensor:
+    if all(map(forecast, bounds)):
+        taken = _cells(x.shape, *bounds)
+        return x[
+            tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in taken)
+        ]
+    number, turns = scope.in_each_turn(scope.node.inputs[1:])
+    places = [_cells(x.shape, *each) for each in turns]
+    sizes = list(map(len, places[0]))
+    if any(list(map(len, each)) != sizes or {r.step for r in each} != {1} for each in places):
+        raise DependsOnData
+    return lax.dynamic_slice(x, jnp.array([[r.start for r in each] for each in places])[number], sizes)
 
 
 def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, scope: Scope) -> Any:
@@ -67,13 +110,24 @@ def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0,
     return lax.split(x, known(split), axis % x.ndim)
 
 
-def _pad(x: Tensor, pads: Tensor, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Tensor:
-    margins = np.zeros((x.ndim, 2), int)
-    margins[slice(None) if axes is None else known(axes)] = np.reshape(known(pads), (2, -1)).T
+def _pad(
+    x: Tensor, pads: Tensor, value: Any = None, axes: Any = None, *, mode: str = "constant", scope: Scope
+) -> Tensor:
+    number, turns = (0, [[pads]]) if forecast(pads) else scope.in_each_turn(scope.node.inputs[1:2])
+    table = np.zeros((len(turns), x.ndim, 2), int)
+    table[:, slice(None) if axes is None else known(axes)] = [
+        np.reshape(known(each), (2, -1)).T for (each,) in turns
+    ]
+    margins = table[0]
     filler = np.zeros((), x.dtype)
     if is_given(value) and not (is_known(value) and value == 0):  # It may need more than a narrow X has.
         dtype = jnp.promote_types(x.dtype, value.dtype)
         x, filler = x.astype(dtype), value.reshape(()).astype(dtype)
+    if len(turns) > 1:
+        if mode != "constant" or (table < 0).any() or np.ptp(table.sum(2), 0).any():
+            raise DependsOnData
+        whole = jnp.broadcast_to(filler, margins.sum(1) + x.shape)
+        return lax.dynamic_update_slice(whole, x, jnp.asarray(table[..., 0])[number])
     first = margins if mode == "constant" else np.minimum(margins, 0)
     x = lax.pad(x, filler, [(begin, end, 0) for begin, end in first.tolist()])
     return x if mode == "constant" else jnp.pad(x, np.maximum(margins, 0), mode)
@@ -126,4 +180,4 @@ register(
     Trilu=_trilu,
     Unsqueeze=lambda x, axes: x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), known(axes)).shape),
 )
-register(DOMAIN, Uniform=_uniform)
+register(DOMAIN, Uniform=_uniform, Unpacked=_unpacked)
