@@ -6,12 +6,13 @@ import onnx_ir as ir
 
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import mend
-from onnx_poolgrad.graph.facts import input_fact
+from onnx_poolgrad.graph.facts import Fact, input_fact
 from onnx_poolgrad.graph.fills import fill_of
 from onnx_poolgrad.graph.known_values import constant
-from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs
+from onnx_poolgrad.graph.nodes import attributes, optional_input, required_inputs, subgraphs
 from onnx_poolgrad.graph.pytorch_calls import call_of, is_from_pytorch
-from onnx_poolgrad.graph.shape_inference import infer_model
+from onnx_poolgrad.graph.shape_inference import declare, infer_model
+from onnx_poolgrad.graph.walking import downstream
 
 
 def mend_exporter_faults(model: ir.Model) -> None:
@@ -86,6 +87,13 @@ def _unbind(b: Builder, node: ir.Node) -> None:
     length = constant(optional_input(node, 1))
     if length is not None and length.tolist() == 1 and not attributes(node).get("keepdims", 1):
         node.resize_inputs(1)
+        # The exporter's own annotations count on the axis.
+        later = downstream(node.graph.all_nodes() if node.graph else (), node.outputs)
+        inner = [
+            x for y in later if (maker := y.producer()) for body in subgraphs(maker) for x in body.inputs
+        ]
+        for value in (*later, *inner):
+            declare(value, Fact(value.dtype))
 
 
 _MENDS = {"Conv": _convolution, "ConvTranspose": _convolution, "SplitToSequence": _unbind}

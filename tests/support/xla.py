@@ -5,6 +5,7 @@ import re
 import numpy as np
 import onnx
 
+from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.runtime.placement import place
 from onnx_poolgrad.runtime.sessions import Session
@@ -50,6 +51,19 @@ def with_constants(model, feeds):
         onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in feeds.items()
     )
     return copy
+
+
+def run_with_stored_sizes(model, feeds):
+    """If a shape depends on the feeds, their integers are stored first."""
+    try:
+        results, text = run_and_lower(model, feeds)
+    except UnsupportedError as refusal:
+        assert "depends on the data" in str(refusal)
+        integers = {name: x for name, x in feeds.items() if x.dtype.kind in "ib"}
+        assert integers, refusal
+        results, text = run_and_lower(with_constants(model, integers), feeds)
+    assert_fit_for_a_gpu(text, model)
+    return results
 
 
 def assert_same(got, expected, tolerance=None):

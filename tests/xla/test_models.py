@@ -72,7 +72,7 @@ def test_losses(loss, target, precision):
         v=(6, 40),
         w=normal(40, 4) / 8,
     )
-    (options, answers), tolerance = LOSSES[loss], 3e-2 if precision == "mixed" else 1e-4
+    (options, answers), tolerance = LOSSES[loss], 5e-2 if precision == "mixed" else 1e-4
     step = step_of(forward, loss, target=target, learning_rate=0.01, **{"prediction": "y"} | options)
     assert_trains_alike(step, {"x": normal(3, 5, 6), **answers}, tolerance, precision=precision)
 

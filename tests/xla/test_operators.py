@@ -36,7 +36,7 @@ MAPPINGS = (
 
 
 @slow
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(216))
 def test_resize(seed):
     rng = np.random.default_rng(seed)
     mode, mapping = ("nearest", "linear", "cubic")[seed % 3], MAPPINGS[seed // 3 % 6]

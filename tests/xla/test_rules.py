@@ -6,7 +6,6 @@ import pytest
 from onnx import helper
 
 import onnx_poolgrad as pg
-from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.format.precision import PRECISION_KEY
 from tests.autodiff.cases import CASES
 from tests.autodiff.fused_cases import FUSED_CASES
@@ -14,7 +13,7 @@ from tests.autodiff.test_half_precision import has_type
 from tests.autodiff.test_rules import BY_KERNEL
 from tests.support.gradients import backward_model, with_open_batch
 from tests.support.sessions import run_model
-from tests.support.xla import assert_fit_for_a_gpu, assert_same, run_and_lower, with_constants
+from tests.support.xla import assert_same, run_with_stored_sizes
 
 BFLOAT16 = ml_dtypes.bfloat16
 UNSIZED = ("Unique(", "Range(x")
@@ -25,19 +24,6 @@ SIZED = [example for example in (*CASES, *BY_KERNEL) if not any(op in example.te
 def some_quick(examples):
     quick = {id(next((each for each in examples if op in each.text), None)) for op in QUICK}
     return [pytest.param(x, marks=() if id(x) in quick else pytest.mark.slow, id=str(x)) for x in examples]
-
-
-def on_xla(model, feeds):
-    """Integers that give a shape are stored first."""
-    try:
-        results, text = run_and_lower(model, feeds)
-    except UnsupportedError as refusal:
-        assert "depends on the data" in str(refusal)
-        integers = {name: x for name, x in feeds.items() if x.dtype.kind in "ib"}
-        assert integers, refusal
-        results, text = run_and_lower(with_constants(model, integers), feeds)
-    assert_fit_for_a_gpu(text, model)
-    return results
 
 
 def with_seeds(example, feeds):
@@ -58,14 +44,14 @@ def test_rule_follows_the_cpu(example):
     feeds = with_seeds(example, example.feeds(np.float32))
     for symbolic, target in ((False, "standard"), (True, "custom")):
         model = both_passes(example, example.model(symbolic=symbolic), target)
-        assert_same(on_xla(model, feeds), run_model(model, feeds), 2e-5)
+        assert_same(run_with_stored_sizes(model, feeds), run_model(model, feeds), 2e-5)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("example", FUSED_CASES, ids=str)
 def test_fused_node_follows_its_kernel(example):
     model, feeds = with_open_batch(example.model()), example.feeds(np.float32)
-    assert_same(on_xla(model, feeds), run_model(model, feeds), 2e-5)
+    assert_same(run_with_stored_sizes(model, feeds), run_model(model, feeds), 2e-5)
 
 
 def rounded(feeds, dtype):
@@ -81,7 +67,7 @@ def test_in_mixed_precision_any_input_may_be_held_in_bfloat16(example):
     helper.set_model_props(model, {PRECISION_KEY: "mixed"})
     some = {name: narrow[name] for name in list(narrow)[::2]}
     for held in (narrow, some):
-        assert_same(on_xla(model, feeds | held), expected, 4e-2)
+        assert_same(run_with_stored_sizes(model, feeds | held), expected, 4e-2)
 
 
 def rounded_back(feeds):
@@ -95,7 +81,7 @@ def test_other_float_types(part, dtype, tolerance):
     for example in (x for x in SIZED[: -len(BY_KERNEL)][part::20] if has_type(x, dtype)):
         print(example)
         typed = rounded(with_seeds(example, example.feeds(np.float32)), dtype)
-        got = on_xla(both_passes(example, example.model(dtype)), typed)
+        got = run_with_stored_sizes(both_passes(example, example.model(dtype)), typed)
         assert {y.dtype for name, y in got.items() if name.startswith("g/")} <= {np.dtype(dtype)}
         expected = run_model(both_passes(example, example.model()), rounded_back(typed))
         assert_same(rounded_back(got), expected, tolerance)

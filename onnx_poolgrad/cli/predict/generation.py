@@ -94,7 +94,7 @@ class _Decoder:
         part = extract(model, [self._logits, *self._presents.values()])
         if self._wants_few_shapes:  # The branch for caches has other shapes.
             feeds = first_feeds(model, np.zeros((1, 1), np.int64))
-            for switch in (x for x in part.graph.inputs if x.name in map(name_of, inputs.switches)):
+            for switch in (x for x in part.graph.inputs if name_of(x) in map(name_of, inputs.switches)):
                 switch.const_value = ir.tensor(feeds[name_of(switch)])
                 part.graph.register_initializer(switch)
         # Only onnxruntime's kernels for GPUs take the norms of the queries and keys.

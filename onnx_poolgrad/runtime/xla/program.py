@@ -214,7 +214,7 @@ def trace(model: ir.Model, feeds: Mapping[str, Tensor], scope: Scope) -> dict[st
     """The outputs of a lowered model. A feed may stand in for an initializer. JAX must be in 64-bit mode."""
     graph = model.graph
     given = (*graph.inputs, *graph.initializers.values())
-    scope.values.update({x: feeds[x.name] for x in given if x.name in feeds})
+    scope.values.update({x: feeds[name_of(x)] for x in given if x.name in feeds})
     for x in graph.initializers.values():
         if not x.is_graph_input():
             foretell(feeds.get(name_of(x)), tensor_of(x).numpy)

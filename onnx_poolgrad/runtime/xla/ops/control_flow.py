@@ -136,7 +136,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _repeat(scope: Scope, turn: _Turn, states: Sequence[Any], items: Sequence[Tensor]) -> list[Any]:
-    count, turns = len(items[0]), []
+    count, turns = len(items[0]), list[Any]()
     if count > 1:
         with contextlib.suppress(DependsOnData, DataError):  # If it is more than the turn, it comes again.
             return _rolled(scope, turn, states, items)
@@ -258,7 +258,7 @@ def _while(scope: Scope, loop: Loop, most: Tensor, goes_on: Tensor, initial: lis
 
     def turn(fault: Tensor, number: Tensor, before: list[Any]) -> Any:
         rest = iter(before)
-        given = [[] if flag else next(rest) for flag in is_tape[: loop.states]]
+        given: list[Any] = [[] if flag else next(rest) for flag in is_tape[: loop.states]]
         fault, (flag, *results) = scope.run_body(loop.body, [*_counters(loop.body, number), *given], fault)
         after = itertools.compress(results, map(operator.not_, is_tape))
         pieces = [y[0] if isinstance(y, list) else y for y in itertools.compress(results, is_tape)]

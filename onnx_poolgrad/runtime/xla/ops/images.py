@@ -105,7 +105,7 @@ def _resize(
     spans = foreseen(roi).astype(_REAL).reshape(2, -1).T if crops else [None] * len(axes)
     is_outside: Tensor = np.False_
     for axis, size, count, scale, span in zip(axes, old, counts, factors, spans, strict=True):
-        if scale == 1:
+        if scale == 1 or (antialias and count == size):
             continue
         sources, shape = (
             _sources(coordinate_transformation_mode, size, count, scale, span),

@@ -116,7 +116,8 @@ def _maxima(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
 
 def _positions(winners: Tensor, axes: Sequence[Axis], first: int) -> Tensor:
     """The winning taps, or -1."""
-    taps, cells, weight = 0, winners, 1
+    taps: Tensor = 0
+    cells, weight = winners, 1
     for index, axis in reversed(list(enumerate(axes, first))):
         starts = _along(lax.iota(np.int32, axis.output) * axis.stride - axis.pad_begin, index, winners.ndim)
         offsets, cells = lax.rem(cells, np.int32(axis.size)) - starts, lax.div(cells, np.int32(axis.size))

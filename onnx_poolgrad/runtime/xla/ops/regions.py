@@ -148,7 +148,7 @@ def _roi_align(
     boxes = _Boxes(scope, x, rois.astype(x.dtype) * x.dtype.type(spatial_scale), images, bins)
     boxes.sides = [_aligned_side(boxes, axis, sampling_ratio, is_centred) for axis in (0, 1)]
     floor = x.dtype.type(-np.inf) if mode == "max" else None
-    return boxes.gradient(*dy, floor) if dy else boxes.pooled(floor)
+    return boxes.gradient(dy[0], floor) if dy else boxes.pooled(floor)
 
 
 def _whole_side(boxes: _Boxes, axis: int) -> _Side:
@@ -172,7 +172,7 @@ def _max_roi_pool(
     boxes = _Boxes(scope, x, corners, jnp.trunc(rois[:, 0]), dy[0].shape[2:] if dy else pooled_shape)
     boxes.sides = [_whole_side(boxes, axis) for axis in (0, 1)]
     floor = np.finfo(x.dtype).min
-    return boxes.gradient(*dy, floor) if dy else boxes.pooled(floor)
+    return boxes.gradient(dy[0], floor) if dy else boxes.pooled(floor)
 
 
 register(MaxRoiPool=_max_roi_pool, RoiAlign=_roi_align)

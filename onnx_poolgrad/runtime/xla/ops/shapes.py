@@ -61,13 +61,13 @@ def _uniform(shape: Tensor, run: Tensor, *, seed: int, number: int) -> Tensor:
 
 def _unpacked(data: Tensor, *, to: int, shape: Sequence[int]) -> Tensor:
     dtype = ir.DataType(to)
-    fields = data[:, None] >> np.arange(0, 8, dtype.bitwidth, np.uint8)
+    fields = data[:, None] >> np.arange(0, 8, dtype.bitwidth, dtype=np.uint8)
     bits = fields.reshape(-1)[: math.prod(shape)].reshape(shape).astype(f"uint{dtype.bitwidth}")
     return lax.bitcast_convert_type(bits, dtype.numpy())
 
 
 def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    return jnp.eye(*x.shape, k=k, dtype=x.dtype if dtype is None else ir.DataType(dtype).numpy())
+    return jnp.eye(len(x), x.shape[1], k=k, dtype=x.dtype if dtype is None else ir.DataType(dtype).numpy())
 
 
 def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:

@@ -46,7 +46,7 @@ TABLE: dict[tuple[str, str], Op] = {}
 _FORETOLD: dict[int, Callable[[], Tensor]] = {}
 
 
-def register(domain: str = "", /, takes_halves: bool = False, **functions: Callable[..., Any]) -> None:
+def register(domain: str = "", /, takes_halves: Any = False, **functions: Callable[..., Any]) -> None:
     for name, function in functions.items():
         parameters = inspect.signature(function).parameters
         is_open = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -82,7 +82,7 @@ def _guarded(
     return [where(is_taken, new, old) for new, old in zip(results, (w, *rest), strict=False)]
 
 
-_UPDATES = {"AdamWUpdate": _adamw, "SgdUpdate": _sgd}
+_UPDATES: dict[str, Callable[..., Any]] = {"AdamWUpdate": _adamw, "SgdUpdate": _sgd}
 
 register(DOMAIN, takes_halves=True, CrossEntropy=_cross_entropy, SeededDropout=_dropout)
 register(
