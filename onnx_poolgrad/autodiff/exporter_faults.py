@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_poolgrad.autodiff.sums import is_sequence
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.editing import mend
 from onnx_poolgrad.graph.facts import Fact, input_fact
@@ -92,7 +93,7 @@ def _unbind(b: Builder, node: ir.Node) -> None:
         inner = [
             x for y in later if (maker := y.producer()) for body in subgraphs(maker) for x in body.inputs
         ]
-        for value in (*later, *inner):
+        for value in (*later, *filter(is_sequence, inner)):
             declare(value, Fact(value.dtype))
 
 

@@ -29,7 +29,8 @@ BY_THE_TURN = {
             from = Unsqueeze(i, axes) to = Add(from, two) s = Slice(x, from, to, axes)
             a = ReduceSum<keepdims = 0>(s, axes) m = MatMul(p, w) t = Add(m, a) p2 = Tanh(t) }>(n, yes, h)""",
     "a state that counts": """first = Less(zero, n)
-        s, k, o = Loop<body = b (int64 i, bool c, real[] p, int64 j) => (bool d, real[] p2, int64 j2, real[] z) {
+        s, k, o = Loop<body = b (int64 i, bool c, real[] p, int64 j)
+            => (bool d, real[] p2, int64 j2, real[] z) {
             j2 = Add(j, one) d = Less(j2, n) t = MatMul(p, w) p2 = Sin(t) z = Mul(p, v) }>("", first, h, zero)
         total = ReduceSumSquare<keepdims = 0>(o) y = Add(s, total)""",
 }

@@ -121,6 +121,9 @@ def check_attention(op, inputs, given, tolerance, is_mixed=False):
     with np.errstate(all="ignore"):
         y, statistics = reference.FUNCTIONS[op](*inputs, **given)
         dy = normal(9, *y.shape)
+        if is_mixed:  # Where a mask swallows a whole row's scores, the kernel gives the keys no gradient.
+            is_flat = statistics[..., :1] < -1e30
+            dy *= ~(is_flat.swapaxes(1, 2) if given["time_first"] else is_flat)
         gradients = reference.FUNCTIONS[op + "Grad"](dy, *inputs, y, statistics, **given)
     feeds = {f"x{i}": x for i, x in enumerate(inputs)}
     expected = {f"d{i}": x for i, x in enumerate(gradients)}
