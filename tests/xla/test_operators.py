@@ -8,6 +8,8 @@ from onnx_poolgrad.errors import DataError, UnsupportedError
 from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.runtime.placement import place
 from onnx_poolgrad.runtime.sessions import Session
+from onnx_poolgrad.runtime.xla import runner
+from onnx_poolgrad.runtime.xla.program import new_scope
 from tests.support.sessions import run_model
 from tests.support.single_node import node_model
 from tests.support.small_nets import net, normal
@@ -165,7 +167,9 @@ def test_a_label_encoder_of_numbers():
     assert_same(run_on_xla(model, feeds), run_model(model, feeds))
 
 
-def test_a_quotient_that_is_rounded_down_is_exact():
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_quotient_that_is_rounded_down_is_exact(platform, monkeypatch):
+    monkeypatch.setattr(runner, "new_scope", lambda model, _, *rest: new_scope(model, platform, *rest))
     counts = np.arange(1, 200, dtype=np.float32)
     model = net("(float[199] x) => (float[199] y)", "q = Div(x, counts) y = Floor(q)", counts=counts)
     assert (run_on_xla(model, {"x": counts})["y"] == 1).all()

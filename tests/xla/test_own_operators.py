@@ -12,6 +12,7 @@ from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.runtime.xla.ops import attention
 from tests.custom_ops.judging import ABSENT, ACTIVATIONS, KEY, normal
 from tests.support import pooling
+from tests.support.sessions import run_model
 from tests.support.single_node import model_of, node_model
 from tests.support.xla import assert_fit_for_a_gpu, assert_same, run_and_lower, run_on_xla
 
@@ -89,6 +90,23 @@ def test_dropout_draws_the_same_mask_bit_for_bit(ratio):
             1e-6,
             ratio=float(np.float32(ratio)),
         )
+
+
+@pytest.mark.parametrize("seed", seeds(16))
+def test_pools_over_boxes(seed):
+    rng, x, dy = np.random.default_rng(seed), np.round(2 * normal(seed, 2, 3, 9, 11)), normal(1, 5, 3, 2, 3)
+    boxes, images = np.float32(rng.uniform(-6, 26, (5, 4))), rng.integers(2, size=5)
+    boxes[1:] = np.sort(boxes[1:].reshape(4, 2, 2), 1).reshape(4, 4)
+    if seed % 4 == 3:
+        check("MaxRoiPoolGrad", [dy, x, np.float32(np.c_[images, boxes])], spatial_scale=0.5)
+        forward = node_model("MaxRoiPool", [x, np.float32(np.c_[images, boxes])], pooled_shape=[2, 3])
+    else:
+        mapping = str(rng.choice(["half_pixel", "output_half_pixel"]))
+        given = {"mode": "max" if seed % 4 == 2 else "avg", "sampling_ratio": int(rng.integers(3))}
+        given |= {"coordinate_transformation_mode": mapping, "spatial_scale": 0.5}
+        check("RoiAlignGrad", [dy, x := normal(seed, *x.shape), boxes, images], **given)
+        forward = node_model("RoiAlign", [x, boxes, images], output_height=2, output_width=3, **given)
+    assert_same(run_on_xla(*forward), run_model(*forward), 1e-5)
 
 
 def attention_case(seed, is_plain=False):

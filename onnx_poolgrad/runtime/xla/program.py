@@ -21,7 +21,7 @@ from onnx_poolgrad.graph.nodes import attributes, captured, describe, is_used, o
 from onnx_poolgrad.runtime.xla.lowering import REFUSAL, form_for, lower
 from onnx_poolgrad.runtime.xla.ops import TABLE
 from onnx_poolgrad.runtime.xla.ops.control_flow import Tape, read_tape
-from onnx_poolgrad.runtime.xla.ops.sequences import unstacked
+from onnx_poolgrad.runtime.xla.ops.sequences import Stack, unstacked
 from onnx_poolgrad.runtime.xla.ops.table import (
     NARROW,
     DependsOnData,
@@ -187,6 +187,12 @@ def _is_tensor(x: Any) -> bool:
 
 
 def _typed(x: Tensor, dtype: ir.DataType | None) -> Tensor:
+    if isinstance(x, list | Stack):
+        return (
+            replace(x, items=_typed(x.items, dtype))
+            if isinstance(x, Stack)
+            else [_typed(y, dtype) for y in x]
+        )
     return x if dtype is None or not _is_tensor(x) or x.dtype == dtype.numpy() else x.astype(dtype.numpy())
 
 

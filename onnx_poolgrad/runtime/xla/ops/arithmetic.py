@@ -30,19 +30,23 @@ def _by_integers(scope: Scope, divisor: Tensor) -> bool:
     return bool(is_integer)
 
 
+def _rounds(node: ir.Node) -> bool:
+    is_truncated = node.op_type == "Cast" and ir.DataType(node.attributes["to"].as_int()).is_integer()
+    return is_truncated or node.op_type in ("Ceil", "Floor", "Round")
+
+
 def _div(x: Tensor, y: Tensor, *, scope: Scope) -> Tensor:
-    readers = {node.op_type for node in scope.node.outputs[0].consumers()}
-    if _by_integers(scope, y) or readers.isdisjoint(("Cast", "Ceil", "Floor", "Round", "Sign")):
+    if _by_integers(scope, y) or not any(map(_rounds, scope.node.outputs[0].consumers())):
         return _divide(x, y)
     return exact_quotient(x, y, scope)
 
 
 def exact_quotient(x: Tensor, y: Tensor, scope: Scope) -> Tensor:
     """For one that will be rounded. XLA would multiply by a reciprocal, and 41 / 41 would be less than 1."""
-    quotient = lax.div(*lax.optimization_barrier(jnp.broadcast_arrays(x, y)))
     if scope.platform == "cpu":
-        return quotient
-    half = jnp.rint(quotient * 2) / 2  # A GPU's own division may be two bits off.
+        return lax.div(*lax.optimization_barrier(jnp.broadcast_arrays(x, y)))
+    quotient = _divide(x, y)  # Even a GPU's own division may be two bits off.
+    half = jnp.rint(quotient * 2) / 2
     return where(half * y == x, half, quotient)
 
 

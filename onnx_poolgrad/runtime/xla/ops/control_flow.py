@@ -33,7 +33,6 @@ from onnx_poolgrad.runtime.xla.ops.table import (
     foreseen,
     is_known,
     register,
-    wide,
 )
 
 if TYPE_CHECKING:
@@ -76,11 +75,8 @@ def _kept_like(before: Any, after: Any) -> Any:
     return after.astype(before.dtype)
 
 
-def _carried(scope: Scope, state: Any) -> Any:
-    if not isinstance(state, list | Stack):
-        return state
-    items = stacked(state).items
-    return Stack(wide(items) if scope.is_mixed else items, len(state))
+def _carried(state: Any) -> Any:
+    return Stack(stacked(state).items, len(state)) if isinstance(state, list | Stack) else state
 
 
 def _rolled(scope: Scope, turn: _Turn, states: Sequence[Any], items: Sequence[Tensor]) -> list[Any]:
@@ -91,7 +87,7 @@ def _rolled(scope: Scope, turn: _Turn, states: Sequence[Any], items: Sequence[Te
         growth = {index: change for index in places if (change := len(results[index]) - len(states[index]))}
         states, first = results[: len(states)], results[len(states) :]
         items, count = [x[1:] for x in items], count - 1
-    starts = [_carried(scope, x) for x in states]
+    starts = [_carried(x) for x in states]
     spare = sum(node.op_type == "SequenceInsert" for node in inner_nodes(scope.node))
     carried = list(starts)
     for index, change in growth.items():
@@ -251,7 +247,7 @@ def _while(scope: Scope, loop: Loop, most: Tensor, goes_on: Tensor, initial: lis
         isinstance(x, list) and not x and _is_only_filled(*pair)
         for x, *pair in zip(initial, loop.before, loop.after, strict=True)
     ]
-    states = [_carried(scope, x) for x, flag in zip(initial, is_tape, strict=True) if not flag]
+    states = [_carried(x) for x, flag in zip(initial, is_tape, strict=True) if not flag]
     is_tape += [True] * len(loop.pieces)
     first = np.True_ if goes_on is None else goes_on.reshape(())
     most, start = np.int64(2**63 - 1) if most is None else most.reshape(()), scope.fault
