@@ -5,19 +5,23 @@ from __future__ import annotations
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.step.nets import CLASSES, CNN, TRANSFORMER, VOCABULARY, Logits, Net
+from benchmarks.step.nets import CLASSES, CNN, OTHER, TRANSFORMER, VOCABULARY, Logits, Net
 
-PLAIN = "three convolutions"
+PLAIN, MLP = "three convolutions", "MLP"
+"""The nets that `peers.mjs` has too."""
 
 
 def _plain() -> nn.Module:
-    """`peers.mjs` has the same net."""
     layers = [
         layer
         for before, after in ((3, 32), (32, 64), (64, 128))
         for layer in (nn.Conv2d(before, after, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
     ]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 4 * 4, CLASSES))
+
+
+def _mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, CLASSES))
 
 
 class _Classifier(nn.Module):
@@ -51,4 +55,5 @@ NETS = {
     "ResNet-18": Net(CNN, _resnet, (8, 3, 64, 64)),
     "MobileNetV2": Net(CNN, _mobilenet, (8, 3, 96, 96)),
     "BERT-mini": Net(TRANSFORMER, _bert, (8, 64), takes_tokens=True),
+    MLP: Net(OTHER, _mlp, (64, 784)),
 }

@@ -1,0 +1,1 @@
+"""Times the JavaScript package under Node."""
