@@ -2,10 +2,7 @@
 // and asks for huge pages, which make a large net's step about a tenth faster.
 #pragma once
 
-#include <map>
-#include <mutex>
-#include <set>
-
+#include "core/block_pool.h"
 #include "host/ort.h"
 
 namespace poolgrad::trainer {
@@ -16,24 +13,12 @@ class Arena : public OrtAllocator {
 
   const OrtMemoryInfo* memory() const { return memory_; }
   // Gives back to the system each region of which nothing is in use.
-  void shrink() noexcept;
+  void shrink() noexcept { blocks_.shrink(); }
 
  private:
-  struct Block {
-    size_t bytes;
-    bool is_free, begins_region;
-  };
-
-  char* take(size_t bytes) noexcept;
-  bool give_back(char* start) noexcept;
-  void grow(size_t bytes);
-
   OrtMemoryInfo* memory_ = nullptr;
   OrtAllocator* fallback_ = nullptr;
-  std::mutex mutex_;
-  std::map<char*, Block> blocks_;
-  std::set<std::pair<size_t, char*>> free_;
-  std::map<char*, size_t> regions_;
+  BlockPool blocks_{size_t{1} << 30};
 };
 
 }  // namespace poolgrad::trainer

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "core/block_pool.h"
 #include "core/lookup.h"
 #include "core/runner.h"
 #include "wasm/pool.h"
@@ -24,6 +25,7 @@ struct Node {
 };
 
 Pool pool;
+BlockPool large_blocks(128 << 20);
 std::string last_error;
 std::vector<double> request, reply;
 
@@ -41,10 +43,19 @@ auto guarded(const Work& work) noexcept -> decltype(work()) {
 }
 
 void* allocate(int64_t bytes) {
-  void* memory = bytes < INT32_MAX - kCacheLine
-                     ? std::aligned_alloc(kCacheLine, round_up(max(bytes, 1), kCacheLine))
-                     : nullptr;
+  constexpr int64_t kLarge = 64 << 10;
+  if (bytes > INT32_MAX) throw std::bad_alloc();
+  void* memory = bytes < kLarge ? std::aligned_alloc(kCacheLine, round_up(max(bytes, 1), kCacheLine))
+                                : large_blocks.take(bytes);
+  if (!memory && bytes >= kLarge) {
+    large_blocks.shrink();
+    memory = large_blocks.take(bytes);
+  }
   return memory ? memory : throw std::bad_alloc();
+}
+
+void release(void* memory) {
+  if (!large_blocks.give_back(static_cast<char*>(memory))) std::free(memory);
 }
 
 template <class Value>
@@ -75,7 +86,7 @@ const double* run(Node& node, uint32_t spare) {
     inputs.sizes[i].assign(static_cast<int64_t*>(data[i]), static_cast<int64_t*>(data[i]) + shape[0]);
   }
 
-  std::vector<std::unique_ptr<void, decltype(&std::free)>> fresh;
+  std::vector<std::unique_ptr<void, decltype(&release)>> fresh;
   reply.assign(1, 0);
   const auto make_output = [&](size_t output, const Shape& shape) {
     const ElementType type = op.output(output).type.value_or(inputs.type);
@@ -85,7 +96,7 @@ const double* run(Node& node, uint32_t spare) {
     });
     const int64_t bytes = checked_count("a result's shape", shape) * element_size(type);
     void* memory = lender != op.in_place.end() ? data[lender->input]
-                                               : fresh.emplace_back(allocate(bytes), std::free).get();
+                                               : fresh.emplace_back(allocate(bytes), release).get();
     reply.insert(reply.end(),
                  {static_cast<double>(type), static_cast<double>(reinterpret_cast<uintptr_t>(memory)),
                   static_cast<double>(shape.size())});
@@ -111,7 +122,7 @@ POOLGRAD_EXPORT void* poolgrad_allocate(double bytes) {
   return guarded([&] { return allocate(static_cast<int64_t>(std::min(bytes, 0x1p32))); });
 }
 
-POOLGRAD_EXPORT void poolgrad_free(void* memory) { std::free(memory); }
+POOLGRAD_EXPORT void poolgrad_free(void* memory) { release(memory); }
 
 // Copies `count` runs of so many bytes. JavaScript's own copies within shared memory go a word at a time.
 POOLGRAD_EXPORT void poolgrad_copy(char* to, size_t to_step, const char* from, size_t from_step, size_t count,

@@ -11,6 +11,7 @@ import { attribute } from "../graph.js";
 import { Kernel } from "./kernel.js";
 import type { Held, Memory } from "./memory.js";
 
+export type Kernels = Map<string, Kernel | undefined>;
 type Settings = Record<string, string | number | number[]>;
 
 /**
@@ -20,13 +21,14 @@ type Settings = Record<string, string | number | number[]>;
 export type Rule = [attributes: string[], run: (call: Call, ...inputs: Held[]) => Held | Held[] | undefined];
 
 export class Call {
-  readonly #kernels = new Map<string, Kernel | undefined>();
+  readonly #kernels: Kernels = new Map();
   /** A bit for each input that nothing else will read. */
   spare = 0;
 
   constructor(
     readonly memory: Memory,
     readonly node: NodeProto,
+    private readonly common: Kernels,
   ) {}
 
   integer(name: string, otherwise: number): number {
@@ -41,21 +43,26 @@ export class Call {
 
   /** The node itself, which is one of ours. */
   own(inputs: Held[]): Held[] | undefined {
-    return this.#kernel("", inputs, () => this.node)?.run(inputs, this.spare);
+    return remembered(this.#kernels, "", () => Kernel.create(this.memory, this.node, inputs))?.run(inputs, this.spare);
   }
 
   /** The first output of one of our operators. Within a node, `variant` tells its settings and types apart. */
   through(opType: string, variant: string, settings: Settings, inputs: Held[], spare = 0): Held | undefined {
-    const describe = () => ({ opType, name: this.node.name, attribute: Object.entries(settings).map(toAttribute) });
-    const [result, ...others] = this.#kernel(variant, inputs, describe)?.run(inputs, spare) ?? [];
-    for (const other of others) this.memory.drop(other);
-    return result;
+    const kernel = remembered(this.#kernels, variant, () => {
+      // The recipe has thousands of nodes that are alike. They share a kernel, and so its plan for their shapes.
+      const key = JSON.stringify([opType, settings, inputs.map(({ dims }) => dims)]);
+      const node = { opType, name: this.node.opType, attribute: Object.entries(settings).map(toAttribute) };
+      return remembered(this.common, key, () => Kernel.create(this.memory, node, inputs));
+    });
+    const outputs = kernel?.run(inputs, spare);
+    while (outputs && outputs.length > 1) this.memory.drop(outputs.pop() as Held);
+    return outputs?.[0];
   }
+}
 
-  #kernel(variant: string, inputs: Held[], describe: () => Parameters<typeof Kernel.create>[1]) {
-    if (!this.#kernels.has(variant)) this.#kernels.set(variant, Kernel.create(this.memory, describe(), inputs));
-    return this.#kernels.get(variant);
-  }
+function remembered(kernels: Kernels, key: string, make: () => Kernel | undefined): Kernel | undefined {
+  if (!kernels.has(key)) kernels.set(key, make());
+  return kernels.get(key);
 }
 
 function toAttribute([name, value]: [string, Settings[string]]) {

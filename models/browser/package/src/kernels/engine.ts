@@ -7,7 +7,7 @@ import { allNodes, changed, isRandom, type Model, makeNode, namesOf, typedValue,
 import { DOMAIN } from "../model-file.js";
 import { type Held, Memory } from "./memory.js";
 import { Program } from "./program.js";
-import { hold, Indivisible, Resident, Stretches } from "./stretches.js";
+import { hold, Indivisible, Resident, Sessions } from "./stretches.js";
 
 /** The longest that a page's own thread works without a pause, in milliseconds, if it has asked for a proxy. */
 const SLICE = 12;
@@ -27,7 +27,7 @@ export async function openKernels(host: Host, model: Model, resident: string[]):
   const memory = await Memory.load(threads).catch((fault) => alone(`the kernels did not load: ${messageOf(fault)}`));
   if (!memory) return openOrt(host, model);
 
-  const stretches = new Stretches(host, model, memory);
+  const sessions = new Sessions(host, model, memory);
   const [inputNames, outputNames, kept] = [namesOf(model.graph.input), namesOf(model.graph.output), new Set(resident)];
   let whole: Engine | undefined;
   const fallBack = async (fault: unknown) => {
@@ -38,7 +38,7 @@ export async function openKernels(host: Host, model: Model, resident: string[]):
   };
   let program: Program;
   try {
-    program = new Program(stretches, pauser(host), model.graph);
+    program = new Program(sessions, pauser(host), model.graph);
   } catch (fault) {
     return fallBack(fault);
   }
@@ -46,16 +46,16 @@ export async function openKernels(host: Host, model: Model, resident: string[]):
   async function run(feeds: Values): Promise<Values> {
     const inputs: Held[] = [];
     try {
-      for (const name of inputNames) inputs.push(hold(stretches.memory, feeds.get(name) as Value));
+      for (const name of inputNames) inputs.push(hold(sessions.memory, feeds.get(name) as Value));
       const results: Values = new Map();
       for (const [at, held] of (await program.run(inputs)).entries()) {
-        const [name, value] = [outputNames[at] as string, new Resident(stretches.memory, held)];
+        const [name, value] = [outputNames[at] as string, new Resident(sessions.memory, held)];
         results.set(name, kept.has(name) ? value : new host.api.Tensor(value.type, value.data.slice(), value.dims));
         if (!kept.has(name)) value.dispose();
       }
       return results;
     } finally {
-      for (const held of inputs) stretches.memory.drop(held);
+      for (const held of inputs) sessions.memory.drop(held);
     }
   }
 
@@ -65,7 +65,7 @@ export async function openKernels(host: Host, model: Model, resident: string[]):
     run: (feeds) => whole?.run(feeds) ?? run(feeds).catch(async (fault) => (await fallBack(fault)).run(feeds)),
     async release() {
       await whole?.release();
-      await stretches.release();
+      await sessions.release();
     },
   };
 }

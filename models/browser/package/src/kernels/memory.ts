@@ -1,9 +1,10 @@
 /** Tensors in the memory of our WebAssembly module. */
 
-import { TensorProto_DataType as Type } from "onnx-buf";
+import type { TensorProto_DataType as Type } from "onnx-buf";
 import { loadKernels } from "#platform";
 import type { Module } from "#wasm";
 import { arrayOf, HELD_TYPES, type Numbers, sizeOf, typeCode } from "../tensors.js";
+import type { Bytes } from "../types.js";
 
 /** Several tensors may be views of one block, which is freed when the last is dropped. */
 interface Block {
@@ -86,9 +87,7 @@ export class Memory {
 
   upload(type: Type, dims: readonly number[], { buffer, byteOffset, byteLength }: ArrayBufferView): Held {
     const held = this.allocate(type, dims);
-    this.items({ type: Type.UINT8, dims: [byteSize(held)], block: held.block }).set(
-      new Uint8Array(buffer, byteOffset, byteLength) as never,
-    );
+    this.bytes(held).set(new Uint8Array(buffer, byteOffset, byteLength));
     return held;
   }
 
@@ -97,6 +96,11 @@ export class Memory {
     const { address } = held.block;
     const { buffer } = this.words(address + byteSize(held));
     return new (ARRAYS.get(held.type) as ReturnType<typeof arrayOf>)(buffer, address, sizeOf(held.dims));
+  }
+
+  bytes(held: Held): Bytes {
+    const { buffer, byteOffset, byteLength } = this.items(held);
+    return new Uint8Array(buffer as ArrayBuffer, byteOffset, byteLength);
   }
 
   drop({ block }: Held): void {

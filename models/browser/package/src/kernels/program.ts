@@ -5,14 +5,14 @@
 
 import { type GraphProto, type NodeProto, type TensorProto, TensorProto_DataType as Type } from "onnx-buf";
 import { show } from "../errors.js";
-import { attribute, changed, namesOf, operands, producers } from "../graph.js";
+import { attribute, namesOf, operands, producers } from "../graph.js";
 import { DOMAIN } from "../model-file.js";
 import { bytesOf, decodeTensor, sizeOf } from "../tensors.js";
 import { ARITHMETIC } from "./arithmetic.js";
-import { Call, type Rule } from "./call.js";
+import { Call, type Kernels, type Rule } from "./call.js";
 import { byteSize, canHold, type Held, type Memory, shared } from "./memory.js";
 import { MOVES } from "./moves.js";
-import { Indivisible, type Stretches } from "./stretches.js";
+import { Indivisible, type Sessions, type Stretch } from "./stretches.js";
 
 const RULES = new Map(Object.entries({ ...MOVES, ...ARITHMETIC }));
 
@@ -29,8 +29,6 @@ interface Variable {
   readers: number;
   reads: number;
 }
-
-let stepCount = 0;
 
 interface Step {
   id: number;
@@ -50,16 +48,18 @@ export class Program {
   readonly #inputs: Variable[];
   readonly #outputs: Variable[];
   readonly #steps: Step[] = [];
+  readonly #common: Kernels = new Map();
+  readonly #stretches = new Map<string, Stretch<Variable>>();
   #waiting: Step[] = [];
 
   /** A subgraph has the `outer` values that its node reads as its inputs. `pause` may let the page draw. */
   constructor(
-    private readonly stretches: Stretches,
+    private readonly sessions: Sessions,
     private readonly pause: () => Promise<void> | undefined,
     graph: GraphProto,
     outer: Variable[] = [],
   ) {
-    this.#memory = stretches.memory;
+    this.#memory = sessions.memory;
     for (const { name, stored } of outer) this.#define(name, stored);
     this.#inputs = [
       ...outer.map(({ name }) => this.#known(name)),
@@ -84,9 +84,8 @@ export class Program {
       }
       let waitingBytes = 0;
       for (const step of this.#steps) {
-        const isBlocked = () => !step.inputs.every(({ held, stored }) => held ?? stored);
-        if (step.run && isBlocked() && (step.isUrgent || step.inputs.some(isLarge))) await this.#flush();
-        const running = isBlocked() ? undefined : this.#inModule(step);
+        if (step.run && isBlocked(step) && (step.isUrgent || step.inputs.some(isLarge))) await this.#flush();
+        const running = isBlocked(step) ? undefined : this.#inModule(step);
         const results = running instanceof Promise ? await running : running;
         if (results) {
           this.#finish([step], step.outputs, Array.isArray(results) ? results : [results]);
@@ -107,7 +106,7 @@ export class Program {
   }
 
   #define(name: string, stored?: TensorProto): Variable {
-    const variable = { name, stored: stored && changed(stored, { name }), held: undefined, readers: 0, reads: 0 };
+    const variable = { name, stored, held: undefined, readers: 0, reads: 0 };
     if (name) this.#variables.set(name, variable);
     return variable;
   }
@@ -122,12 +121,13 @@ export class Program {
     const own = node.input.filter(Boolean).map((name) => this.#known(name));
     const inner = new Set(operands(node).slice(own.length));
     const outer = [...inner].flatMap((name) => this.#variables.get(name) ?? []);
-    const [call, inputs] = [new Call(this.#memory, node), [...own, ...outer]];
+    const [call, inputs] = [new Call(this.#memory, node, this.#common), [...own, ...outer]];
     const step: Step = {
-      id: stepCount++,
+      id: this.#steps.length,
       call,
       inputs,
       outputs: node.output.map((name) => this.#define(name)),
+      run: undefined,
       isUrgent: true,
     };
     if (node.opType === "If" && !node.domain) return { ...step, run: this.#branches(call, outer) };
@@ -143,7 +143,7 @@ export class Program {
   #branches({ node }: Call, outer: Variable[]): Step["run"] {
     const [ifTrue, ifFalse] = ["then_branch", "else_branch"].map((name) => {
       const graph = attribute(node, name)?.g;
-      return graph && new Program(this.stretches, this.pause, graph, outer);
+      return graph && new Program(this.sessions, this.pause, graph, outer);
     });
     return ([condition, ...inputs]) => {
       if (condition?.type !== Type.BOOL || sizeOf(condition.dims) !== 1) return undefined;
@@ -171,24 +171,19 @@ export class Program {
     if (!canHold(type)) throw new Indivisible(`${show(variable.name)} has a type that the module does not hold`);
     const bytes = raw.length === byteSize({ type, dims }) ? raw : bytesOf(decodeTensor(stored));
     variable.held = this.#memory.upload(type, dims, bytes);
+    // So the frozen weights take memory once. Nothing reads a model after its sessions are released.
+    if (bytes === raw) stored.rawData = this.#memory.bytes(variable.held);
     return variable.held;
   }
 
   async #flush(): Promise<void> {
     const steps = this.#waiting.splice(0);
-    const reads = new Map<Variable, number>();
-    for (const variable of steps.flatMap((step) => step.inputs)) reads.set(variable, (reads.get(variable) ?? 0) + 1);
-    const outputs = steps.flatMap((step) => step.outputs).filter((y) => y.readers > (reads.get(y) ?? 0));
-    const inputs = [...reads.keys()].filter(({ held, stored }) => held && !stored);
-    const stretch = {
-      key: steps.map(({ id }) => id).join(),
-      nodes: steps.map(({ call }) => call.node),
-      constants: [...reads.keys()].flatMap(({ stored }) => stored ?? []),
-      inputs: namesOf(inputs),
-      outputs: namesOf(outputs),
-    };
+    const key = steps.map(({ id }) => id).join();
+    const stretch = this.#stretches.get(key) ?? stretchOf(steps);
+    this.#stretches.set(key, stretch);
+    const { inputs, outputs } = stretch;
     const held = inputs.map((variable) => variable.held as Held);
-    this.#finish(steps, outputs, outputs.length ? await this.stretches.run(stretch, held) : []);
+    this.#finish(steps, outputs, outputs.length ? await this.sessions.run(stretch, held) : []);
   }
 
   #finish(steps: Step[], outputs: Variable[], results: Held[]): void {
@@ -211,6 +206,19 @@ export class Program {
   }
 }
 
+function stretchOf(steps: Step[]): Stretch<Variable> {
+  const reads = new Map<Variable, number>();
+  for (const variable of steps.flatMap((step) => step.inputs)) reads.set(variable, (reads.get(variable) ?? 0) + 1);
+  return {
+    nodes: steps.map(({ call }) => call.node),
+    constants: [...reads.keys()].filter(({ stored }) => stored),
+    inputs: [...reads.keys()].filter(({ held, stored }) => held && !stored),
+    outputs: steps.flatMap((step) => step.outputs).filter((y) => y.readers > (reads.get(y) ?? 0)),
+    sessions: new Map(),
+  };
+}
+
+const isBlocked = ({ inputs }: Step) => !inputs.every(({ held, stored }) => held ?? stored);
 const isLarge = ({ held, stored }: Variable) => sizeOf(held?.dims ?? stored?.dims.map(Number) ?? []) >= LARGE;
 
 /** The file's order, which export chose to save memory, except that a node must follow those that it reads. */

@@ -4,7 +4,7 @@ import { create } from "@bufbuild/protobuf";
 import { type NodeProto, type TensorProto, TensorProto_DataType as Type, ValueInfoProtoSchema } from "onnx-buf";
 import { type Engine, type Host, openOrt, type Value } from "../engine.js";
 import { messageOf } from "../errors.js";
-import { allNodes, changed, type Model, typedValue, withGraph } from "../graph.js";
+import { allNodes, changed, type Model, namesOf, typedValue, withGraph } from "../graph.js";
 import { DOMAIN } from "../model-file.js";
 import { typeCode, typeName } from "../tensors.js";
 import { canHold, type Held, type Memory, shared } from "./memory.js";
@@ -48,18 +48,18 @@ export function hold(memory: Memory, value: Value): Held {
   return memory.upload(type, value.dims, value.data as ArrayBufferView);
 }
 
-export interface Stretch {
-  /** The same for the same nodes. */
-  key: string;
+export interface Stretch<Named = { name: string; stored?: TensorProto }> {
   nodes: NodeProto[];
-  constants: TensorProto[];
-  inputs: string[];
-  outputs: string[];
+  constants: Named[];
+  inputs: Named[];
+  outputs: Named[];
+  /** By the inputs' ranks, which control flow may change. */
+  sessions: Map<string, Engine>;
 }
 
 /** Opens a session for each stretch when it first runs. */
-export class Stretches {
-  readonly #sessions = new Map<string, Engine>();
+export class Sessions {
+  readonly #opened: Engine[] = [];
 
   constructor(
     private readonly host: Host,
@@ -68,21 +68,21 @@ export class Stretches {
   ) {}
 
   async run(stretch: Stretch, inputs: Held[]): Promise<Held[]> {
-    const key = `${stretch.key} ${inputs.map(({ type, dims }) => `${type}/${dims.length}`)}`;
-    const session = this.#sessions.get(key) ?? (await this.#open(stretch, inputs));
-    this.#sessions.set(key, session);
-    const feeds = stretch.inputs.map((name, at) => [name, new Resident(this.memory, inputs[at] as Held)] as const);
+    const key = inputs.map(({ dims }) => dims.length).join();
+    const session = stretch.sessions.get(key) ?? (await this.#open(stretch, inputs));
+    stretch.sessions.set(key, session);
+    const feeds = stretch.inputs.map(({ name }, at) => [name, new Resident(this.memory, inputs[at] as Held)] as const);
     const results = await session.run(new Map(feeds));
-    return stretch.outputs.map((name) => hold(this.memory, results.get(name) as Value));
+    return stretch.outputs.map(({ name }) => hold(this.memory, results.get(name) as Value));
   }
 
   async release(): Promise<void> {
-    for (const session of this.#sessions.values()) await session.release();
-    this.#sessions.clear();
+    for (const session of this.#opened.splice(0)) await session.release();
     this.memory.release();
   }
 
-  async #open({ nodes, constants, inputs, outputs }: Stretch, values: Held[]): Promise<Engine> {
+  async #open(stretch: Stretch, values: Held[]): Promise<Engine> {
+    const [{ nodes, constants }, inputs, outputs] = [stretch, namesOf(stretch.inputs), namesOf(stretch.outputs)];
     if (values.some(({ type }) => type === Type.BFLOAT16)) throw new Indivisible("it computes in bfloat16");
     const called = new Set(allNodes(nodes).map(({ opType }) => opType));
     const functions = this.model.functions.filter(({ domain, name }) => domain !== DOMAIN || called.has(name));
@@ -98,14 +98,14 @@ export class Stretches {
       node: nodes,
       input: values.map(({ type, dims }, at) => typedValue(inputs[at] as string, type, dims.length)),
       output: outputs.map((name) => typed.get(name) ?? create(ValueInfoProtoSchema, { name })),
-      initializer: constants,
+      initializer: constants.map(({ name, stored }) => changed(stored as TensorProto, { name })),
       valueInfo: [...typed.values()].filter(({ name }) => !outputs.includes(name)),
     });
     const session = await openOrt(this.host, part).catch((cause) => {
       throw new Indivisible(messageOf(cause), { cause });
     });
+    this.#opened.push(session);
     if (session.givesTensors) return session;
-    await session.release();
     throw new Indivisible("it keeps a sequence or an optional value across our operators");
   }
 }
