@@ -15,3 +15,9 @@ foreach(platform IN ITEMS node web)
 endforeach()
 target_link_options(kernels_node PRIVATE -sENVIRONMENT=node)
 target_link_options(kernels_web PRIVATE -sENVIRONMENT=web,worker)
+
+if(POOLGRAD_TESTS)
+  add_link_options(-O1 -pthread -fwasm-exceptions -sALLOW_MEMORY_GROWTH -sSTACK_SIZE=1MB -sEXIT_RUNTIME
+    -sPROXY_TO_PTHREAD -Wno-pthreads-mem-growth)
+  add_subdirectory(../tests/custom_ops/native tests)
+endif()

@@ -10,7 +10,8 @@ const root = join(here, "../../..");
 const [build, tools] = [join(root, ".cache/wasm"), join(root, ".cache/emscripten")];
 const PACKAGES = ["emscripten=4.0.9", "cmake", "make"];
 
-const has = (program) => spawnSync(`${program} --version`, { shell: true }).status === 0;
+const answer = (command) => spawnSync(command, { shell: true, encoding: "utf8" }).stdout.trim();
+const has = (program) => Boolean(answer(`${program} --version`));
 
 function stop(message) {
   console.error(`onnx-poolgrad: ${message}`);
@@ -20,10 +21,10 @@ function stop(message) {
 /** Prints to stderr, since `npm pack` gives the package's name on stdout. */
 function run(program, ...args) {
   const { status } = spawnSync(program, args, { stdio: ["ignore", 2, 2] });
-  if (status !== 0) stop(`${program} failed, so the kernels were not built`);
+  if (status !== 0) stop(`${program} failed, so the kernels were not built. To start afresh, delete ${build}`);
 }
 
-if (!has("emcc") || !has("cmake")) {
+if (!(Number.parseInt(answer("emcc -dumpversion"), 10) >= 4 && has("cmake"))) {
   if (!existsSync(join(tools, "bin/emcc"))) {
     if (!has("micromamba")) {
       stop(
@@ -40,7 +41,7 @@ if (!has("emcc") || !has("cmake")) {
 if (!existsSync(join(build, "web/kernels.wasm")))
   console.error("Compiling the kernels, which takes some minutes once.");
 if (!existsSync(join(build, "cmake_install.cmake"))) {
-  const system = spawnSync("em-config EMSCRIPTEN_ROOT", { shell: true, encoding: "utf8" }).stdout.trim();
+  const system = answer("em-config EMSCRIPTEN_ROOT");
   const toolchain = join(system, "cmake/Modules/Platform/Emscripten.cmake");
   const generator = has("ninja") || process.platform === "win32" ? "Ninja" : "Unix Makefiles";
   run("cmake", "--fresh", "-S", join(root, "custom_ops"), "-B", build, "-G", generator, "--toolchain", toolchain);

@@ -60,7 +60,7 @@ export async function readModel(source: Source, externalData: Record<string, Sou
     takeIn(tensor, file, location);
   }
   // A view would keep its whole file in memory, after the kernels have taken the other tensors over.
-  for (const tensor of model.graph.initializer) tensor.rawData = tensor.rawData.slice();
+  for (const tensor of model.graph.initializer) if (tensor.rawData.length) tensor.rawData = tensor.rawData.slice();
   return model;
 }
 

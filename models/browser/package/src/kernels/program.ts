@@ -172,7 +172,7 @@ export class Program {
     const bytes = raw.length === byteSize({ type, dims }) ? raw : bytesOf(decodeTensor(stored));
     variable.held = this.#memory.upload(type, dims, bytes);
     // So the frozen weights take memory once. Nothing reads a model after its sessions are released.
-    if (bytes === raw) stored.rawData = this.#memory.bytes(variable.held);
+    if (bytes === raw && raw.length) stored.rawData = this.#memory.bytes(variable.held);
     return variable.held;
   }
 
