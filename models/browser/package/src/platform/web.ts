@@ -9,7 +9,9 @@ export async function loadRuntime(backend: Backend): Promise<typeof import("onnx
 }
 
 export async function loadKernels(): Promise<Module> {
-  return (await import("#wasm")).default();
+  // If Emscripten's own download fails, it leaves a rejection that nothing can handle.
+  const wasmBinary = await read(new URL("../wasm/kernels.wasm", import.meta.url));
+  return (await import("#wasm")).default({ wasmBinary });
 }
 
 export async function read(place: string | URL): Promise<Bytes> {
