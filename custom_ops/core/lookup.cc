@@ -16,7 +16,8 @@ std::pair<const Operator&, ElementType> definition_for(const std::string& name,
     check_input_count(op, types.size());
     for (const ElementType node_type : op.types) {
       size_t fitting = 0;
-      while (fitting < types.size() && op.input(fitting).type.value_or(node_type) == types[fitting]) ++fitting;
+      while (fitting < types.size() && op.input(fitting).type.value_or(node_type) == types[fitting])
+        ++fitting;
       if (fitting == types.size()) return {op, node_type};
     }
   }

@@ -145,13 +145,14 @@ POOLGRAD_EXPORT void poolgrad_destroy_node(void* node) { delete static_cast<Node
 POOLGRAD_EXPORT bool poolgrad_set_attribute(void* handle, const char* name, int kind, const void* value,
                                             size_t bytes) {
   constexpr int kFloat = 1, kInt = 2, kString = 3, kInts = 7;
+  constexpr size_t kInt64Bytes = 8;
   Node& node = *static_cast<Node*>(handle);
   const auto* integers = static_cast<const int64_t*>(value);
   return guarded([&] {
     switch (kind) {
       case kFloat: return set(node, name, *static_cast<const float*>(value));
       case kInt: return set(node, name, *integers);
-      case kInts: return set(node, name, Integers(integers, integers + bytes / sizeof(int64_t)));
+      case kInts: return set(node, name, Integers(integers, integers + bytes / kInt64Bytes));
       case kString: return bytes == 0 || set(node, name, std::string(static_cast<const char*>(value), bytes));
       default: return false;
     }

@@ -76,13 +76,14 @@ POOLGRAD_INLINE void add_columns_of_a(const Product<A, B, C>& p, const Panel& pa
   a += panel.a;
   Lookahead own = ahead;
   int64_t left = p.segments.data->depth;
-  for (; !kLoadsComeFirst && left >= 2; left -= 2, a += 2 * a_step, b += 2 * b_step) {
+  for (; kLoadsComeFirst && left > 0; --left, a += a_step, b += b_step)
+    tile.add([&](int i) POOLGRAD_INLINED { return a[i]; }, b);
+  for (; left >= 2; left -= 2, a += 2 * a_step, b += 2 * b_step) {
     for (int i = 0; i < 2; ++i) prefetch_address<2>(own.next[i] += own.step[i]);
     tile.add([&](int i) POOLGRAD_INLINED { return a[i]; }, b);
     tile.add([&](int i) POOLGRAD_INLINED { return a[a_step + i]; }, b + b_step);
   }
-  for (; left > 0; --left, a += a_step, b += b_step)
-    tile.add([&](int i) POOLGRAD_INLINED { return a[i]; }, b);
+  if (left > 0) tile.add([&](int i) POOLGRAD_INLINED { return a[i]; }, b);
   ahead = own;
 }
 
