@@ -14,7 +14,7 @@ BRIDGE = ("bridge.mjs", "in_node.mjs")
 PAGE = """<!doctype html><link rel="icon" href="data:,"><script type="module">
 import * as pg from "onnx-poolgrad";
 import { runSnippet } from "./bridge.mjs";
-const loadOrt = () => import("onnxruntime-web/wasm");
+const loadOrt = (gpu) => (gpu ? import("onnxruntime-web/webgpu") : import("onnxruntime-web/wasm"));
 window.runSnippet = (code, args) => runSnippet({ ...pg, loadOrt }, code, args);
 </script>"""
 

@@ -16,6 +16,7 @@ from tests.autodiff.fused_cases import FUSED_CASES
 from tests.autodiff.nets import NETS, build
 from tests.javascript.support import OPEN, assert_close
 from tests.support.corpus import gradient_errors
+from tests.support.decoders import LEFT, RIGHT, UNMASKED, load
 from tests.support.gradients import backward_model, export_from_torch
 from tests.support.graphs import parse
 from tests.support.sessions import run_model
@@ -189,3 +190,18 @@ def test_steps_and_released_trainers_leave_no_memory_behind(node, exported):
     path, folder = exported(forward_of(nn.Sequential(*layers))), node.folder / "node_modules/onnx-poolgrad"
     sizes = node.run(code, path=path, data=labelled(4), folder=folder.as_uri() + "/")
     assert sizes[-1] == sizes[2]
+
+
+@pytest.mark.parametrize("precision", ["float32", "mixed"])
+@pytest.mark.parametrize("name", ["qwen3-builder-int4-webgpu", "gemma3_text-builder-int4", "llama-optimum"])
+def test_lora_on_batches_of_changing_shapes(node, exported, name, precision):
+    path = exported(load(name), loss="next-token", lora=["*_proj*"], precision=precision)
+    batches = [LEFT, {key: x[:2, :5] for key, x in RIGHT.items()}, UNMASKED, LEFT]
+    code = """const losses = [];
+        for (const batch of batches) losses.push(await trainer.step(batch));
+        await trainer.save(saved);
+        return losses"""
+    losses = node.run(OPEN + code, path=path, batches=batches, saved=(saved := path.with_name("saved.onnx")))
+    python, tolerance = pg.Trainer(path), 1e-4 if precision == "float32" else 5e-3
+    assert losses == pytest.approx([python.step(batch) for batch in batches], tolerance) and not node.warnings
+    assert pg.Trainer(saved).step(RIGHT) == pytest.approx(python.step(RIGHT), tolerance)

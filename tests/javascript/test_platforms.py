@@ -9,9 +9,11 @@ import pytest
 from torch import nn
 
 import onnx_poolgrad as pg
-from tests.javascript.hosts import Host, opened_page
+from onnx_poolgrad.graph.domains import DOMAIN
+from tests.javascript.hosts import Host, JavaScriptError, opened_page
 from tests.javascript.support import OPEN, assert_close
-from tests.support.training import forward_of, labelled
+from tests.support.graphs import parse
+from tests.support.training import classifier, forward_of, labelled
 
 pytestmark = pytest.mark.slow
 
@@ -104,3 +106,24 @@ def test_without_the_module_it_warns_and_trains_and_tries_again(site, paths, tmp
         shutil.copy(site / "assets" / module.name, module)
         page.run(OPEN, path="custom.onnx")
         assert not page.warnings
+
+
+def test_a_kernel_names_its_fault_in_a_page(page):
+    pooling = "y = onnx_poolgrad.AveragePoolGrad<kernel_shape = [2], strides = [2]>(x, shape)"
+    model = parse(
+        f"g (float[1, 1, n] x, int64[3] shape) => (float[1, 1, m] y) {{ {pooling} }}", domains=[DOMAIN]
+    )
+    code = (
+        "return (await Predictor.create(Uint8Array.from(model))).predict({ x: [[[1, 2]]], shape: [1, 1, 9] })"
+    )
+    with pytest.raises(JavaScriptError, match=r"DataError: .*AveragePoolGrad.*expected"):
+        page.run(code, model=list(model.SerializeToString()))
+
+
+def test_a_proxy_on_webgpu(site):
+    step = pg.export_training_graph(forward_of(classifier()), optimizer="sgd", engine="webgpu")
+    onnx.save(step, site / "webgpu.onnx")
+    code = f"""(await loadOrt("webgpu")).env.wasm.proxy = true;
+        const trainer = await Trainer.create("webgpu.onnx", {{ backend: "webgpu" }}); {FIT}"""
+    with opened_page(site) as page:
+        assert_follows_python(page.run(code, data=DATA), site / "webgpu.onnx")
