@@ -42,7 +42,7 @@ def compiled(monkeypatch):
     seen, compile_ = [], XlaRunner._compile
 
     def noting(runner, arguments):
-        seen.append({name: x.shape for name, x in arguments[2].items() if x.ndim})
+        seen.append(runner._shapes)
         return compile_(runner, arguments)
 
     monkeypatch.setattr(XlaRunner, "_compile", noting)

@@ -21,6 +21,7 @@ from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.xla.buffers import Buffer, Pack, Sent
 from onnx_poolgrad.runtime.xla.lowering import XLA
 from onnx_poolgrad.runtime.xla.runner import XlaRunner
+from onnx_poolgrad.runtime.xla.transfers import in_pieces, is_small
 
 _BATCH = "batch"
 _CACHE_BYTES = 2**32
@@ -111,18 +112,28 @@ class XlaPlacement(Placement):
     def send(self, batch: Mapping[str, Array], axes: Mapping[str, int]) -> dict[str, Array]:
         sent = dict(batch)
         for name, array in batch.items():
-            if array.dtype.kind not in "OSU" and getattr(array, "copy_on_device", None) is None:
+            is_due = array.dtype.kind not in "OSU" and not self.travels_with_others(array)
+            if is_due and getattr(array, "copy_on_device", None) is None:
                 sent[name] = view = array.view(Sent)
                 view.copy_on_device = self.on_device(array, axes.get(name))
         return sent
 
-    def on_device(self, array: Array, axis: int | None) -> jax.Array:
+    def travels_with_others(self, array: Array) -> bool:
+        return (
+            is_small(array)
+            and (len(self.devices) == 1 or not array.ndim)
+            and self.everywhere.is_fully_addressable
+        )
+
+    def on_device(self, array: Array, axis: int | None) -> Any:
         """Splits it along the axis if that comes out even. Each process uploads only its devices' parts."""
         is_even = axis is not None and array.ndim > axis and array.shape[axis] % len(self.devices) == 0
         sharding, plain = self.split(axis if is_even else None), np.asarray(array)
         with jax.enable_x64(True):
+            if len(self.devices) == 1 and plain.ndim:
+                return jax.device_put(in_pieces(plain), sharding)
             if sharding.is_fully_addressable:
-                return jax.device_put(plain, sharding)  # type: ignore[no-any-return]
+                return jax.device_put(plain, sharding)
             return jax.make_array_from_callback(plain.shape, sharding, plain.__getitem__)
 
     def digests(self, arrays: Sequence[Array]) -> jax.Array | None:

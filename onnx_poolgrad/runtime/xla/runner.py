@@ -23,20 +23,26 @@ from onnx_poolgrad.runtime.xla.buffers import Buffer, Pack
 from onnx_poolgrad.runtime.xla.ending import take_ending
 from onnx_poolgrad.runtime.xla.lowering import RUN_NUMBER, lower
 from onnx_poolgrad.runtime.xla.ops.table import Tensor, where
+from onnx_poolgrad.runtime.xla.options import compiler_options
 from onnx_poolgrad.runtime.xla.packing import Shape, joined, packs_of, parted
 from onnx_poolgrad.runtime.xla.program import Scope, new_scope, trace
 from onnx_poolgrad.runtime.xla.progress import compiling
+from onnx_poolgrad.runtime.xla.transfers import (
+    Manifest,
+    from_words,
+    is_small,
+    manifest_of,
+    whole,
+    words_on_device,
+    words_on_host,
+)
 
 if TYPE_CHECKING:
     from onnx_poolgrad.runtime.xla.placement import XlaPlacement
 
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
-    "gpu": {
-        # Else XLA drops roundings to bfloat16, and keeps those activations in float32.
-        "xla_allow_excess_precision": False,
-    }
-}
-"""By platform."""
+
+_FAULT = ""
+"""No result has this name."""
 
 
 class _Layout(NamedTuple):
@@ -51,6 +57,7 @@ class _Layout(NamedTuple):
 class _Program(NamedTuple):
     run: Any
     complaints: list[str]
+    manifest: Manifest
 
 
 class XlaRunner:
@@ -80,20 +87,27 @@ class XlaRunner:
             passing = passing | {RUN_NUMBER: np.array(next(self._runs), np.uint32)}
         self._find(lasting, passing, mode)
         given = {name: self._fed(passing[name] if name in passing else lasting[name]) for name in self._loose}
-        data = {name: self._on_device(x) for name, x in given.items()}
+        small = {name: x for name, x in given.items() if self._placement.travels_with_others(x)}
+        data = {name: self._on_device(x) for name, x in given.items() if name not in small}
+        self._manifest = manifest_of(small)
         digests = self._placement.digests([x for x in given.values() if isinstance(x, np.ndarray)])
         arrays, count = [pack.array for pack in self._packs], self._layout.written
-        arguments = arrays[:count], arrays[count:], data, digests
-        key = tuple((x.shape, x.dtype, getattr(x, "sharding", None)) for x in data.values())
+        arguments = arrays[:count], arrays[count:], data, digests, words_on_host(small)
+        key = (
+            self._manifest,
+            *((x.shape, x.dtype, getattr(x, "sharding", None)) for x in jax.tree.leaves(data)),
+        )
         with jax.enable_x64(True):
             if (program := self._compiled.get(key)) is None:
+                self._shapes = {name: x.shape for name, x in given.items()}
                 program = self._compiled[key] = self._compile(arguments)
             written, kept, fetched = program.run(*arguments)
         for pack, array in zip(self._packs, written, strict=False):
             pack.array = array
         use_wait()
-        fault, results = jax.device_get(fetched)
-        if fault:
+        words, results = jax.device_get(fetched)
+        results |= from_words(words, program.manifest)
+        if fault := results.pop(_FAULT):
             raise DataError(program.complaints[fault - 1])
         if mode == "fetch":
             return self._ending(jax.tree.map(np.array, results))
@@ -139,19 +153,26 @@ class XlaRunner:
     def _on_device(self, x: Array) -> Any:
         if (copy := getattr(x, "copy_on_device", None)) is not None:
             return copy
-        return np.asarray(x) if len(self._placement.devices) == 1 else self._placement.on_device(x, 0)
+        return self._placement.on_device(x, 0)
 
     def _compile(self, arguments: Any) -> _Program:
         device, count = self._placement.devices[0], len(self._placement.devices)
-        shapes = ", ".join(f"{name!r} {list(x.shape)}" for name, x in arguments[2].items() if x.ndim)
+        shapes = ", ".join(f"{name!r} {list(shape)}" for name, shape in self._shapes.items() if shape)
         with compiling(f"{f'{count} × ' * (count > 1)}{device.device_kind}{shapes and ', '}{shapes}"):  # noqa: RUF001
             lowered, complaints = self.lowered(arguments)
-            compiled = lowered.compile(COMPILER_OPTIONS.get(device.platform))
+            compiled = lowered.compile(compiler_options(jax.local_devices(backend=device.platform)[0]))
         _refuse_beyond_room(compiled, self._placement.devices, shapes)
-        return _Program(compiled, complaints)
+        return _Program(compiled, complaints, self._results)
 
     def _trace(
-        self, platform: str, complaints: list[str], written: Any, read: Any, data: Any, digests: Tensor
+        self,
+        platform: str,
+        complaints: list[str],
+        written: Any,
+        read: Any,
+        data: Any,
+        digests: Tensor,
+        words: Tensor,
     ) -> Any:
         layout, scope = self._layout, new_scope(self._model, platform, complaints)
         if digests is not None:
@@ -164,7 +185,7 @@ class XlaRunner:
             parted(pack, shapes, scope) for pack, shapes in zip([*written, *read], layout.shapes, strict=True)
         ]
         feeds = {name: parts[pack][index] for name, pack, index in layout.places}
-        results = trace(self._model, feeds | {name: self._split(x) for name, x in data.items()}, scope)
+        results = trace(self._model, feeds | self._arrived(data, words), scope)
         following = [list(each) for each in parts[: layout.written]]
         for name, pack, index in layout.places:
             if name in self._moving:
@@ -174,7 +195,12 @@ class XlaRunner:
             for each, old in zip(following, written, strict=True)
         ]
         kept = {name: results.pop(name) for name in self._outputs if name in self._kept and name in results}
-        return packs, kept, (scope.fault if complaints else None, results)
+        small = {name: results.pop(name) for name in list(results) if is_small(results[name])}
+        self._results = manifest_of(small := small | {_FAULT: scope.fault})
+        return packs, kept, (words_on_device(small), results)
+
+    def _arrived(self, data: Mapping[str, Tensor], words: Tensor) -> dict[str, Tensor]:
+        return from_words(words, self._manifest) | {name: self._split(whole(x)) for name, x in data.items()}
 
     def _split(self, x: Tensor) -> Tensor:
         """A batch that does not come out even arrives whole on each device, and is split there."""

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 KERNELS = {"gpu": "cudnn"}
 """By platform, JAX's name for the fused kernel."""
+_HIDES = -3e4
+"""No score makes up for this, and float16 holds it."""
 _SWALLOWS = -1e30
 """Any score rounds away beside a mask below this."""
 
@@ -79,12 +81,25 @@ def _softmax_slope(is_plain: bool, scores: tuple[Tensor], changes: tuple[Tensor]
     return weights, weights * (changes[0] - (weights * changes[0]).sum(-1, keepdims=True))
 
 
+def _on_even_lengths(q: Tensor, k: Tensor, v: Tensor, mask: Tensor = None, **settings: Any) -> Tensor:
+    """JAX gives cuDNN no others. An image's patches and its class token are mostly odd."""
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    q, k, v = (
+        lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (0, x.shape[1] % 2, 0), (0, 0, 0), (0, 0, 0)])
+        for x in (q, k, v)
+    )
+    if mask is not None:
+        margins = [(0, 0, 0), (0, 0, 0), (0, queries % 2, 0), (0, keys % 2, 0)]
+        mask = lax.pad(mask, np.array(_HIDES, mask.dtype), margins)
+    elif keys % 2 and not settings.get("is_causal"):
+        settings["key_value_seq_lengths"] = jnp.full(batch, np.int32(keys))
+    return jax.nn.dot_product_attention(q, k, v, mask, **settings)[:, :queries]
+
+
 def _fused(
     kernel: Any, q: Tensor, k: Tensor, v: Tensor, _: Tensor, mask: Tensor, given: dict[str, Any]
 ) -> Tensor:
-    attend = functools.partial(
-        jax.nn.dot_product_attention, scale=given.get("scale", 1.0), implementation=kernel
-    )
+    attend = functools.partial(_on_even_lengths, scale=given.get("scale", 1.0), implementation=kernel)
     (queries, keys), has_window = (
         (q.shape[1], k.shape[1]),
         max(given.get(f"{x}_window_size", -1) for x in ("left", "right")) >= 0,
@@ -98,7 +113,7 @@ def _fused(
     # The kernel takes the mask in 16 bits, so each row is moved to where they are densest.
     top = mask.max(-1, keepdims=True)
     is_blind, is_flat = (flags.swapaxes(1, 2) for flags in (top == -np.inf, top < _SWALLOWS))
-    moved = jnp.maximum(where(top == -np.inf, 0, mask - top), float(jnp.finfo(q.dtype).min) / 2)
+    moved = jnp.maximum(where(top == -np.inf, 0, mask - top), _HIDES)
     y = attend(q - lax.stop_gradient(where(is_flat, q, 0)), k, v, moved.astype(q.dtype))
     return where(is_blind, np.nan if given.get("plain_softmax") else 0, y)
 
