@@ -159,8 +159,16 @@ def test_the_next_batch_is_sent_during_the_step(monkeypatch):
     events, send, fetch = [], XlaPlacement.on_device, jax.device_get
     monkeypatch.setattr(XlaPlacement, "on_device", lambda *a: events.append(a[1].ndim) or send(*a))
     monkeypatch.setattr(jax, "device_get", lambda x: events.append("wait") or fetch(x))
-    pg.Trainer(step_of(dense()), providers=["xla"]).fit({"x": normal(6, 4), "labels": np.arange(6) % 3}, 1, 2)
+    data = {"x": normal(30_000, 4), "labels": np.arange(30_000) % 3}
+    pg.Trainer(step_of(dense()), providers=["xla"]).fit(data, 1, 10_000)
     assert [event for event in events if event != 1] == [2, 2, "wait", 2, "wait", "wait"]
+
+
+def test_a_large_batch_travels_in_pieces():
+    batch = {"x": normal(700_001, 4), "labels": np.arange(700_001) % 3}
+    cpu, xla = both(step_of(dense()))
+    assert xla.step(batch) == pytest.approx(cpu.step(batch), rel=1e-4)
+    assert_same_state(xla, cpu)
 
 
 @slow
