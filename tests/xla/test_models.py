@@ -78,6 +78,32 @@ def test_losses(loss, target, precision):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("precision", "recompute"), [("float32", False), ("float32", True), ("mixed", False)]
+)
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "t = GridSample(h, grid)",
+        "t = InstanceNormalization(h, s, c)",
+        "a = Mul(h, h) e = Sin(h) m = Mul(e, h) t = Add(a, m)",
+    ],
+)
+def test_a_maximum_finds_its_item_among_fused_arithmetic(tail, precision, recompute):
+    forward = net(
+        "(float[3, 3, 6, 6] x) => (float[3, 240] y)",
+        f"""k = Conv(x, v) r = Tanh(k) l = Conv(r, w) q = Tanh(l) h = Conv(q, u) {tail}
+            top = ReduceMax<axes = [3], keepdims = 0>(t) y = Flatten(top)""",
+        **dict.fromkeys("wu", (40, 40, 1, 1)) | dict.fromkeys("sc", (40,)),
+        v=(40, 3, 1, 1),
+        grid=(3, 6, 7, 2),
+    )
+    step = step_of(forward, "mse", learning_rate=1e-6, recompute=recompute, check=False)
+    batch = {"x": normal(3, 3, 6, 6), "target": normal(3, 240)}
+    assert_trains_alike(step, batch, 3e-2 if precision == "mixed" else 1e-4, precision=precision)
+
+
+@slow
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_lora_on_quantized_weights(name, programs):
     step = step_of(stored_as_weights(PRODUCTS[name]), "mse", lora="w", learning_rate=0.01)

@@ -27,7 +27,10 @@ def some_quick(examples):
 
 
 def with_seeds(example, feeds):
-    rng, outputs = np.random.default_rng(0), run_model(pg.rewrite(example.model()), feeds)
+    model, rng = example.model(), np.random.default_rng(0)
+    for node in (x for x in model.graph.node if x.op_type == "AdaptiveMaxPool" and len(x.output) == 1):
+        node.output.append("indices")  # The kernel has no optional output.
+    outputs = run_model(pg.rewrite(model), feeds)
     return feeds | {
         f"d/{name}": rng.standard_normal(y.shape, np.float32)
         for name, y in outputs.items()
@@ -42,7 +45,10 @@ def both_passes(example, model, target="custom"):
 @pytest.mark.parametrize("example", some_quick(SIZED))
 def test_rule_follows_the_cpu(example):
     feeds = with_seeds(example, example.feeds(np.float32))
-    for symbolic, target in ((False, "standard"), (True, "custom")):
+    for symbolic, target in (
+        (False, "custom" if "ai.onnx.ml" in example.text else "standard"),
+        (True, "custom"),
+    ):
         model = both_passes(example, example.model(symbolic=symbolic), target)
         assert_same(run_with_stored_sizes(model, feeds), run_model(model, feeds), 2e-5)
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from jax import lax
 
 from onnx_poolgrad.errors import UnsupportedError
-from onnx_poolgrad.graph.domains import MICROSOFT
+from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
 from onnx_poolgrad.runtime.xla.ops.table import Tensor, known, register, where
 
 if TYPE_CHECKING:
@@ -177,6 +177,19 @@ def _top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: in
     return jnp.take_along_axis(x, order, axis, mode="clip"), order
 
 
+def _winners(x: Tensor, best: Tensor, *, largest: int) -> Tensor:
+    """The items that equal the best. The one that a search finds is among them, whatever its last bits."""
+    sizes = (1,) * (x.ndim - best.ndim) + best.shape
+    axes = [axis for axis, size in enumerate(sizes) if size == 1]
+    if not x.size:
+        return x == best
+    moved = jnp.moveaxis(x, axes, range(len(axes)))
+    rows = moved.reshape(-1, *moved.shape[len(axes) :])
+    found = (lax.argmax if largest else lax.argmin)(rows, 0, np.int32)
+    is_found = (lax.broadcasted_iota(np.int32, rows.shape, 0) == found).reshape(moved.shape)
+    return lax.optimization_barrier((x == best) | jnp.moveaxis(is_found, range(len(axes)), axes))
+
+
 def _hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis % x.ndim)
 
@@ -264,3 +277,4 @@ register(
     Where=where,
 )
 register(MICROSOFT, Inverse=_plain(jnp.linalg.inv))
+register(DOMAIN, Winners=_winners)
