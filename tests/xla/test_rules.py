@@ -13,6 +13,7 @@ from tests.autodiff.test_half_precision import has_type
 from tests.autodiff.test_rules import BY_KERNEL
 from tests.support.gradients import backward_model, with_open_batch
 from tests.support.sessions import run_model
+from tests.support.small_nets import net, normal
 from tests.support.xla import assert_same, run_with_stored_sizes
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -58,6 +59,29 @@ def test_rule_follows_the_cpu(example):
 def test_fused_node_follows_its_kernel(example):
     model, feeds = with_open_batch(example.model()), example.feeds(np.float32)
     assert_same(run_with_stored_sizes(model, feeds), run_model(model, feeds), 2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tail",
+    ['ScatterElements<axis = 3, reduction = "max">(h, i, t)', "Max(t, h)", "ReduceMin(t, last)"],
+)
+def test_a_winner_is_found_though_its_norm_is_computed_again(tail):
+    forward = net(
+        "(float[3, 3, 6, 6] x) => (float[3, 40, 6, 6] y)",
+        f"h = Conv(x, w) t = InstanceNormalization(h, s, c) e = {tail} y = Add(e, h)",
+        w=(40, 3, 1, 1),
+        s=(40,),
+        c=(40,),
+        i=np.random.default_rng(0).integers(3, size=(3, 40, 6, 6)),
+        last=[3],
+    )
+    forward.opset_import[0].version = 18
+    step, feeds = (
+        pg.export_training_graph(forward, "mse"),
+        {"x": normal(3, 3, 6, 6), "target": normal(3, 40, 6, 6)},
+    )
+    assert_same(run_with_stored_sizes(step, feeds), run_model(step, feeds))
 
 
 def rounded(feeds, dtype):

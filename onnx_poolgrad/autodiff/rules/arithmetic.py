@@ -77,8 +77,10 @@ def _extreme(b: Builder, n: Backward) -> Gradients:
     """Inputs that tie share the gradient, but clamp's bounds leave all of it to the input."""
     loses = "Less" if n.node.op_type == "Max" else "Greater"
     operands = [comparable(b, n.input(index)) for index in range(len(n.inputs))]
-    best = n.y if operands[0] is n.x else b.op(n.node.op_type, *operands)
-    losers = [b.op(loses, x, best) for x in operands]
+    # Not against the result: a compiler may compute an input again, with other last bits.
+    rivals = [operands[:index] + operands[index + 1 :] or operands for index in range(len(operands))]
+    bests = [b.op(n.node.op_type, *others) if others[1:] else others[0] for others in rivals]
+    losers = [b.op(loses, x, best) for x, best in zip(operands, bests, strict=True)]
     if n.call.function.startswith("clamp") and len(losers) == 2:
         return drop(b, losers[0], n.dy), keep(b, losers[0], n.dy)
     winners = functools.reduce(b.Add, [b.cast_like(b.Not(lost), n.y) for lost in losers])

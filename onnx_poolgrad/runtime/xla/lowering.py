@@ -13,18 +13,17 @@ from onnx_poolgrad.engines import Engine
 from onnx_poolgrad.errors import quietly
 from onnx_poolgrad.format.interface import name_of
 from onnx_poolgrad.format.precision import precision_in
-from onnx_poolgrad.graph import tidying, traits
+from onnx_poolgrad.graph import tidying
 from onnx_poolgrad.graph.builder import Builder
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.editing import Replacement, Rule, forms_of, without_collection
-from onnx_poolgrad.graph.facts import Fact, input_fact, is_float, listed_dims
+from onnx_poolgrad.graph.facts import Fact, input_fact, listed_dims
 from onnx_poolgrad.graph.known_values import LARGEST_TRACKED, constant, constant_list
 from onnx_poolgrad.graph.loops import is_loop
-from onnx_poolgrad.graph.matching import look_through, made_by
+from onnx_poolgrad.graph.matching import made_by
 from onnx_poolgrad.graph.nodes import attributes, inner_nodes, is_used, op_key, required_inputs, tensor_of
 from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.graph.shape_rules import SHAPE_RULES, like
-from onnx_poolgrad.graph.walking import uses_past
 from onnx_poolgrad.io.preparation import OLDEST_WRITTEN_OPSET, prepare, without_functions
 from onnx_poolgrad.operators.draws import DRAWS
 from onnx_poolgrad.operators.quantized_product import dequantized
@@ -33,6 +32,7 @@ from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
 from onnx_poolgrad.rewrites.lower.devices.placement import is_static
 from onnx_poolgrad.rewrites.memory.narrowing import widen_kept
 from onnx_poolgrad.runtime.xla.forms import form_of
+from onnx_poolgrad.runtime.xla.maxima import compute_rivals_once, find_winners_surely
 from onnx_poolgrad.runtime.xla.ops import TABLE
 from onnx_poolgrad.runtime.xla.ops.table import DependsOnData
 from onnx_poolgrad.runtime.xla.packing import pack_statistics, pack_updates
@@ -132,21 +132,6 @@ def pack(job: Compilation) -> None:
     pack_statistics(job.graph)
 
 
-def find_winners_surely(job: Compilation) -> None:
-    """A maximum's gradient looks for the items that equal it. On XLA there may be none, which gives NaN.
-
-    That computes a value anew in each kernel that reads it, and the last bits may differ between them.
-    """
-    for node in [node for node in job.graph.all_nodes() if op_key(node) == ("", "Equal")]:
-        best = look_through(required_inputs(node, 2)[1], (*traits.REARRANGING, "Cast"))
-        pick = made_by(best, "ReduceMax", "ReduceMin")
-        uses = uses_past(node.outputs[0].uses(), lambda x, _: x.op_type in (*traits.REARRANGING, "Cast"))
-        is_shared = any(x.op_type in ("CumSum", "Div") and not at for x, at in uses)
-        if pick and is_shared and is_float(pick.outputs[0]):
-            node.domain, node.op_type = DOMAIN, "Winners"
-            node.attributes.add(ir.AttrInt64("largest", int(pick.op_type == "ReduceMax")))
-
-
 def hold_as_bytes(job: Compilation) -> None:
     """JAX would give each item of 4 bits a byte, and a compiled program would not take those."""
     graph = job.graph
@@ -212,6 +197,7 @@ XLA = Backend(
         pack,
         refuse_unlisted,
         find_winners_surely,
+        compute_rivals_once,
         hold_as_bytes,
         take_draws_as_input,
     ),

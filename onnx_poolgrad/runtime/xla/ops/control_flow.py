@@ -308,5 +308,11 @@ def _loop(
     return _repeat(scope, turn, states, [np.arange(count, dtype=np.int64)])
 
 
+def _once(x: Tensor) -> Tensor:
+    """XLA's CPU fuses across a plain barrier, but not out of a branch."""
+    return lax.cond(lax.optimization_barrier(np.True_), lambda: x, lambda: jnp.zeros_like(x))
+
+
+register(DOMAIN, takes_halves=True, Once=_once)
 register(takes_halves=True, If=_if, Loop=_loop, Scan=_scan)
 register(DOMAIN, takes_halves=True, After=lambda x, awaited: lax.optimization_barrier((x, awaited))[0])
