@@ -74,7 +74,8 @@ def adaptive_covering(size: int, output: int) -> Array:
 
 def picked(x: Tensor, places: Sequence[Array], first: int) -> Tensor:
     """A look-up of whole rows, in which -1 gives any item. A padded slice would branch for each channel."""
-    sizes, rows = spatial_sizes(x.shape, first), np.int32(0)
+    sizes = spatial_sizes(x.shape, first)
+    rows: Tensor = np.int32(0)
     outer, inner = math.prod(x.shape[:first]), x.shape[first + len(sizes) :]
     shape = (outer, *map(len, places))
     for axis, (own, size) in enumerate(zip(places, sizes, strict=True), 1):
