@@ -52,6 +52,7 @@ MOVES = [
     case("y = Mul(x, one) y1 = Mul(s, one)", x=X, s=(), one=np.ones((1, 1))),
     case("y = ReduceL1(x) y1 = ReduceSumSquare<keepdims = 0>(x) y2 = ReduceSum(e)", x=X, e=(0, 2)),
     case("n = Cast<to = 16>(x) y = Cast<to = 1>(n) y1 = Cast<to = 1>(x)", x=X),
+    case('s = Shape(w) y = Resize(x, "", "", s)', x=(1, 1, 2, 3), w=(1, 1, 4, 6)),
     # A buffer is written over only when nothing else will read it, through any view or in a waiting node.
     case("a = Neg(x) v = Flatten(a) y = Abs(a) y1 = Neg(v)", x=BIG),
     case("a = Neg(x) y = Sin(a) y1 = Abs(a) b = Abs(x) y2 = Sub(x, b) y3 = Mul(y2, y2)", x=BIG),
@@ -92,10 +93,11 @@ def test_standard_nodes_in_the_module_give_what_onnxruntime_does(node, tmp_path,
 
 
 @pytest.mark.parametrize("example", [x for x in CASES + FUSED_CASES if x.opset <= LAST_OPSET], ids=str)
-def test_each_gradient_rule(node, tmp_path, example):
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_each_gradient_rule(node, tmp_path, example, symbolic):
     forward, feeds = example.model(), example.feeds(np.float32)
     with warnings.catch_warnings(action="ignore", category=pg.PoolGradWarning):
-        model = pg.rewrite(backward_model(forward, example.wrt))
+        model = pg.rewrite(backward_model(example.model(symbolic=symbolic), example.wrt))
     is_ours = DOMAIN in example.text
     outputs = reference.evaluator(forward).run(None, feeds) if is_ours else run_model(forward, feeds).values()
     for value, y in zip(forward.graph.output, outputs, strict=True):

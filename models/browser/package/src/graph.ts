@@ -45,8 +45,10 @@ export function slotOf({ name, type }: ValueInfoProto): Slot {
   return { name, type: typeName(tensor?.elemType ?? 0), dims };
 }
 
-export function typedValue(name: string, elemType: number, rank?: number): ValueInfoProto {
-  const shape = rank === undefined ? undefined : { dim: Array.from({ length: rank }, () => ({})) };
+export function typedValue(name: string, elemType: number, dims?: Dim[]): ValueInfoProto {
+  const sized = (size: Dim) =>
+    typeof size === "number" ? { value: { case: "dimValue", value: BigInt(size) } as const } : {};
+  const shape = dims && { dim: dims.map(sized) };
   return create(ValueInfoProtoSchema, { name, type: { value: { case: "tensorType", value: { elemType, shape } } } });
 }
 

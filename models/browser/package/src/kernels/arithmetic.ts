@@ -3,9 +3,9 @@
 import { TensorProto_DataType as Type } from "onnx-buf";
 import { sizeOf } from "../tensors.js";
 import { type Call, covers, type Rule } from "./call.js";
-import { type Held, reshaped, shared } from "./memory.js";
+import { type Held, MOST_AXES, reshaped, shared } from "./memory.js";
 
-const [PORTS, MOST_AXES] = [8, 8];
+const PORTS = 8;
 
 /** One step of the operator Elementwise on X, which has the result's shape, and perhaps on a second operand. */
 function elementwise(call: Call, step: string, operands: number[], x: Held, other: Held, spare: number, sums = 0) {

@@ -18,6 +18,9 @@ export interface Held {
   block: Block;
 }
 
+/** That our kernels take. */
+export const MOST_AXES = 8;
+
 const ARRAYS = new Map(HELD_TYPES.map((name) => [typeCode(name), arrayOf(name)]));
 
 export const canHold = (type: Type) => ARRAYS.has(type);

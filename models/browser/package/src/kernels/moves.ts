@@ -4,7 +4,7 @@ import { TensorProto_DataType as Type } from "onnx-buf";
 import { attribute } from "../graph.js";
 import { sizeOf } from "../tensors.js";
 import { type Call, covers, isSame, type Rule } from "./call.js";
-import { type Held, itemBytes, shared } from "./memory.js";
+import { type Held, itemBytes, MOST_AXES, shared } from "./memory.js";
 
 /** NaN if it is out of range. */
 const placeIn = (length: number, index: number) =>
@@ -139,7 +139,7 @@ function gather(call: Call, x: Held, indices?: Held) {
 
 function transpose(call: Call, x: Held) {
   const perm = attribute(call.node, "perm")?.ints.map(Number) ?? [...x.dims.keys()].reverse();
-  const fits = x.type === Type.FLOAT && perm.length === x.dims.length && perm.length > 0 && perm.length <= 8;
+  const fits = x.type === Type.FLOAT && perm.length === x.dims.length && perm.length > 0 && perm.length <= MOST_AXES;
   return fits ? call.through("Rearrange", `${perm}`, { perm }, [x]) : undefined;
 }
 

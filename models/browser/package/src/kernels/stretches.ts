@@ -4,10 +4,10 @@ import { create } from "@bufbuild/protobuf";
 import { type NodeProto, type TensorProto, TensorProto_DataType as Type, ValueInfoProtoSchema } from "onnx-buf";
 import { type Engine, type Host, openOrt, type Value } from "../engine.js";
 import { messageOf } from "../errors.js";
-import { allNodes, changed, type Model, namesOf, typedValue, withGraph } from "../graph.js";
+import { allNodes, changed, type Dim, type Model, namesOf, typedValue, withGraph } from "../graph.js";
 import { DOMAIN } from "../model-file.js";
-import { typeCode, typeName } from "../tensors.js";
-import { canHold, type Held, type Memory, shared } from "./memory.js";
+import { sizeOf, typeCode, typeName } from "../tensors.js";
+import { canHold, type Held, type Memory, MOST_AXES, shared } from "./memory.js";
 
 /** The graph cannot be shared out between the module and onnxruntime-web, which may still run the whole. */
 export class Indivisible extends Error {}
@@ -53,8 +53,14 @@ export interface Stretch<Named = { name: string; stored?: TensorProto }> {
   constants: Named[];
   inputs: Named[];
   outputs: Named[];
-  /** By the inputs' ranks, which control flow may change. */
+  /** By the shapes that they declare. */
   sessions: Map<string, Engine>;
+}
+
+/** Open sizes, but for what may be a list of sizes: onnxruntime's inference takes one of unknown length for empty. */
+function declaredDims({ type, dims }: Held): Dim[] {
+  const maySize = (type === Type.INT64 || type === Type.INT32) && dims.length === 1 && sizeOf(dims) <= MOST_AXES;
+  return dims.map((size) => (maySize ? size : "?"));
 }
 
 /** Opens a session for each stretch when it first runs. */
@@ -68,7 +74,7 @@ export class Sessions {
   ) {}
 
   async run(stretch: Stretch, inputs: Held[]): Promise<Held[]> {
-    const key = inputs.map(({ dims }) => dims.length).join();
+    const key = inputs.map(declaredDims).join(" ");
     const session = stretch.sessions.get(key) ?? (await this.#open(stretch, inputs));
     stretch.sessions.set(key, session);
     const feeds = stretch.inputs.map(({ name }, at) => [name, new Resident(this.memory, inputs[at] as Held)] as const);
@@ -96,7 +102,7 @@ export class Sessions {
     );
     const part = withGraph(changed(this.model, { functions }), {
       node: nodes,
-      input: values.map(({ type, dims }, at) => typedValue(inputs[at] as string, type, dims.length)),
+      input: values.map((held, at) => typedValue(inputs[at] as string, held.type, declaredDims(held))),
       output: outputs.map((name) => typed.get(name) ?? create(ValueInfoProtoSchema, { name })),
       initializer: constants.map(({ name, stored }) => changed(stored as TensorProto, { name })),
       valueInfo: [...typed.values()].filter(({ name }) => !outputs.includes(name)),
