@@ -128,7 +128,7 @@ def distance(got: Any, expected: Any, least_scale: float = 0) -> float:
     if got.shape != expected.shape:
         return math.inf
     # onnxruntime writes the lowest number for a masked score's -inf.
-    is_finite = np.abs(expected) < ml_dtypes.finfo(expected.dtype).max / 2  # type: ignore[no-untyped-call]
+    is_finite = np.abs(expected) < ml_dtypes.finfo(expected.dtype).max / 2
     got, expected = got.astype(np.float64)[is_finite], expected.astype(np.float64)[is_finite]
     largest = float(np.abs(got - expected).max(initial=0))
     scale = float(np.abs(expected).max(initial=least_scale)) or 1

@@ -68,7 +68,7 @@ def variances_of(forward: ir.Model) -> set[str]:
 
 def rounds_to(precise: Array, half: Array) -> Array:
     """Where a half weight is its float32 copy's rounding, and so has not been edited."""
-    limits = ml_dtypes.finfo(half.dtype)  # type: ignore[no-untyped-call]
+    limits = ml_dtypes.finfo(half.dtype)
     wide = half.astype(precise.dtype)
     near: Array = np.abs(precise - wide) <= float(limits.eps) * np.abs(wide) + float(
         limits.smallest_subnormal

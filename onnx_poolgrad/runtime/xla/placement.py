@@ -136,7 +136,7 @@ class XlaPlacement(Placement):
                 return jax.device_put(plain, sharding)
             return jax.make_array_from_callback(plain.shape, sharding, plain.__getitem__)
 
-    def digests(self, arrays: Sequence[Array]) -> jax.Array | None:
+    def digests(self, arrays: Sequence[Array]) -> Any:
         """For each device, that of its process's data. None if there is only one process."""
         if self.everywhere.is_fully_addressable:
             return None
