@@ -59,8 +59,6 @@ def from_words(words: Tensor, manifest: Manifest) -> dict[Any, Tensor]:
         if isinstance(words, np.ndarray):
             arrays[name] = own.copy().view(dtype).reshape(shape)
         else:
-            arrays[name] = lax.bitcast_convert_type(
-                own.reshape(*shape, *[2][: dtype.itemsize // 8]) if shape or dtype.itemsize > 4 else own[0],
-                dtype,
-            )
+            halves = (2,) if dtype.itemsize == 8 else ()
+            arrays[name] = lax.bitcast_convert_type(own.reshape(shape + halves), dtype)
     return arrays
