@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 from onnx_poolgrad.errors import UsageError
-from onnx_poolgrad.runtime.placement import XLA, Provider
+from onnx_poolgrad.runtime.placement import Provider
+from onnx_poolgrad.runtime.providers import XLA
 
 
 def providers_of(options: argparse.Namespace) -> list[Provider] | None:

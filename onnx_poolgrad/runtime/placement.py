@@ -13,7 +13,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime import OrtValue
 
-from onnx_poolgrad.errors import ModelError, UsageError, needing_extra
+from onnx_poolgrad.errors import ModelError, UsageError
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.io.models.mapping import MappedTensor
 from onnx_poolgrad.rewrites.backends.catalogue import backend_for
@@ -21,7 +21,7 @@ from onnx_poolgrad.runtime.opening import CPU, open_session, to_buffer
 from onnx_poolgrad.runtime.provider_options import capture_bytes, for_session
 
 Provider = str | tuple[str, dict[str, Any]]
-HOST, XLA = "cpu", "xla"
+HOST = "cpu"
 
 _SUFFIX = "ExecutionProvider"
 _PLUG_IN_PREFIX = "onnxruntime_ep_"
@@ -36,23 +36,11 @@ _DEVICES = {
 }
 
 
-def place(threads: int | None, providers: Sequence[Provider] | None) -> Placement:
-    given = (
-        [providers] if isinstance(providers, str) else providers if isinstance(providers, Sequence) else ()
-    )
-    for provider in given:
-        match (provider, {}) if isinstance(provider, str) else provider:
-            case (str(name), dict(settings)) if name.lower() == XLA:
-                if len(given) > 1:
-                    raise UsageError(f"{XLA} runs the whole graph, so it goes with no other provider")
-                with needing_extra(XLA, f"the provider {XLA}"):
-                    from onnx_poolgrad.runtime.xla.placement import XlaPlacement
-                return XlaPlacement(threads, settings)
-    return Placement(threads, providers)
-
-
 class Placement:
     """On onnxruntime's providers."""
+
+    compiler: Callable[[ir.Model, Any, set[str]], Any] | None = None
+    """Makes the runner for a graph, where onnxruntime does not run it."""
 
     def __init__(
         self,
@@ -76,11 +64,6 @@ class Placement:
         # A device exists only once a session has used it.
         self._first_session = None if self.backend.has_kernels else self._start()
         self.device_id = int(settings.get("device_id", 0)) if self.device != HOST else 0
-
-    def open_runners(self, part: ir.Model, kept: set[str]) -> Callable[[Any], Any]:
-        from onnx_poolgrad.runtime.runners import open_runners
-
-        return open_runners(part, self, kept)
 
     def passed(self, array: Array) -> OrtValue:
         """Data, as a runner takes it. Strings stay arrays."""

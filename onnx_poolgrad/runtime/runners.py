@@ -34,9 +34,9 @@ _NOTHING = to_buffer(np.zeros(0, np.float32))
 
 def open_runners(part: ir.Model, placement: Placement, kept: set[str]) -> Callable[[Shapes], Runner]:
     """Returns what gives the runner for data of some shapes."""
-    if placement.backend.has_kernels:
-        # One serves all batches, and the graph is no longer needed.
-        runner = Runner(part, placement, kept)
+    if placement.backend.takes_fused:
+        # One serves all batches, and has the graph to itself.
+        runner: Runner = (placement.compiler or Runner)(part, placement, kept)
         return lambda shapes: runner
     runners: dict[tuple[object, ...], Runner] = {}
     is_by_shapes = placement.backend.wants_static_shapes or placement.capture_bytes

@@ -28,7 +28,7 @@ from onnx_poolgrad.rewrites.backends.catalogue import CUSTOM
 from onnx_poolgrad.runtime.opening import is_on_host, runtime_message, to_array, to_buffer
 from onnx_poolgrad.runtime.placement import HOST, Placement
 from onnx_poolgrad.runtime.runners import Buffers as Buffers
-from onnx_poolgrad.runtime.runners import Mode
+from onnx_poolgrad.runtime.runners import Mode, open_runners
 from onnx_poolgrad.runtime.strings import StringEncoder
 
 _Data = Mapping[str, Array]
@@ -64,7 +64,7 @@ class Session:
         self._frozen = {name_of(value): self._placement.frozen(tensor) for value, tensor in mapped.items()}
         self._inputs = {name_of(value) for value in part.graph.inputs if value not in mapped}
         self.reads_state = not self._inputs.isdisjoint(fed)
-        self._runner_for = self._placement.open_runners(part, set(kept))
+        self._runner_for = open_runners(part, self._placement, set(kept))
 
     @classmethod
     def of_forward(
@@ -113,7 +113,7 @@ class Session:
                 copy, buffer = self._copies[name] = (copy := np.array(array, order="C")), to_buffer(copy)
             copy[...], lasting[name] = array, buffer
         try:
-            return dict(runner.run(lasting, passing, mode))
+            return runner.run(lasting, passing, mode)
         except Exception as fault:  # onnxruntime's errors share no narrower base
             is_foreign = type(fault).__module__.startswith("onnxruntime")
             if not is_foreign and not isinstance(fault, RuntimeError | DataError):

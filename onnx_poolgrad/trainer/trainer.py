@@ -39,8 +39,9 @@ from onnx_poolgrad.io.models import ModelSource, load_weights, save_model, to_pr
 from onnx_poolgrad.io.models.mapping import map_weights
 from onnx_poolgrad.io.state_files import StateFile, write_state
 from onnx_poolgrad.operators.dropout import PRIME
-from onnx_poolgrad.runtime.placement import HOST, Provider, place
+from onnx_poolgrad.runtime.placement import HOST, Provider
 from onnx_poolgrad.runtime.provider_options import CUDA
+from onnx_poolgrad.runtime.providers import place
 from onnx_poolgrad.trainer import settings as recipe
 from onnx_poolgrad.trainer.bundling import write_bundle
 from onnx_poolgrad.trainer.class_counts import count_classes

@@ -7,7 +7,7 @@ import onnx
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.io.models import load_model
-from onnx_poolgrad.runtime.placement import place
+from onnx_poolgrad.runtime.providers import place
 from onnx_poolgrad.runtime.sessions import Session
 from onnx_poolgrad.runtime.xla.runner import XlaRunner
 

@@ -13,7 +13,7 @@ from onnx_poolgrad.cli import main
 from onnx_poolgrad.cli.predict.generation import _Decoder
 from onnx_poolgrad.io.models import load_model
 from onnx_poolgrad.io.preparation import prepare
-from onnx_poolgrad.runtime.placement import place
+from onnx_poolgrad.runtime.providers import place
 from onnx_poolgrad.runtime.xla.runner import XlaRunner
 from tests.support import decoders
 from tests.support.corpus import ROOT

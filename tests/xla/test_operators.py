@@ -6,7 +6,7 @@ import pytest
 
 from onnx_poolgrad.errors import DataError, UnsupportedError
 from onnx_poolgrad.io.models import load_model
-from onnx_poolgrad.runtime.placement import place
+from onnx_poolgrad.runtime.providers import place
 from onnx_poolgrad.runtime.sessions import Session
 from onnx_poolgrad.runtime.xla import runner
 from onnx_poolgrad.runtime.xla.program import new_scope

@@ -38,7 +38,8 @@ from onnx_poolgrad.inference.forward_record import FORWARD_KEY
 from onnx_poolgrad.io.models import data_files_of, load_model
 from onnx_poolgrad.io.preparation import prepare
 from onnx_poolgrad.io.safe_writing import check_writable, refuse_overwriting
-from onnx_poolgrad.runtime.placement import Placement, place
+from onnx_poolgrad.runtime.placement import Placement
+from onnx_poolgrad.runtime.providers import place
 from onnx_poolgrad.trainer import plotting
 from onnx_poolgrad.trainer.predicting import Predicted, Predictor
 

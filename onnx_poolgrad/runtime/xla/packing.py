@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import onnx_ir as ir
@@ -27,10 +26,7 @@ from onnx_poolgrad.graph.shape_rules import SHAPE_RULES
 from onnx_poolgrad.graph.walking import upstream
 from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.operators.updates import JOINED
-from onnx_poolgrad.runtime.xla.ops.table import Tensor, register
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.program import Scope
+from onnx_poolgrad.runtime.xla.ops.table import Scope, Tensor, register
 
 Shape = tuple[int, ...]
 

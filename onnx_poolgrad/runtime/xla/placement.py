@@ -20,7 +20,6 @@ from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.runtime.placement import Placement
 from onnx_poolgrad.runtime.xla.buffers import Buffer, Pack, Sent
 from onnx_poolgrad.runtime.xla.lowering import XLA
-from onnx_poolgrad.runtime.xla.runner import XlaRunner
 from onnx_poolgrad.runtime.xla.transfers import in_pieces, is_small
 
 _BATCH = "batch"
@@ -60,22 +59,20 @@ def _devices(count: int | None) -> list[Any]:
 
 
 class XlaPlacement(Placement):
-    def __init__(self, threads: int | None, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, threads: int | None, settings: Mapping[str, Any], compiler: Callable[..., Any]
+    ) -> None:
         if unknown := sorted(settings.keys() - {"devices"}, key=str):
             raise UsageError(f"xla has no option {unknown[0]!r}; its only one is 'devices'")
         count = checked_count("devices", settings["devices"], 1) if "devices" in settings else None
         _configure()
         self.threads, self.name, self.device, self.backend, self._frozen = threads, "xla", "xla", XLA, {}
-        self.devices = _devices(count)
+        self.compiler, self.devices = compiler, _devices(count)
         self._mesh = Mesh(np.array(self.devices), (_BATCH,))
         self.everywhere = self.split(None)
         self.packings = 0
         """Counts the times that buffers have moved."""
         self._constants: dict[int, tuple[ir.TensorProtocol, Buffer]] = {}
-
-    def open_runners(self, part: ir.Model, kept: set[str]) -> Callable[[Any], Any]:
-        runner = XlaRunner(part, self, kept)
-        return lambda shapes: runner
 
     def split(self, axis: int | None) -> jax.sharding.Sharding:
         if len(self.devices) == 1:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -25,12 +25,12 @@ from onnx_poolgrad.runtime.xla.ops.sequences import Stack, unstacked
 from onnx_poolgrad.runtime.xla.ops.table import (
     NARROW,
     DependsOnData,
+    Scope,
     Tensor,
     forecast,
     foreseen,
     foretell,
     is_known,
-    where,
     wide,
 )
 
@@ -39,34 +39,8 @@ _STAY_NARROW = traits.ARITHMETIC | {"Max", "Min", "Neg", "Relu", "Sum", "Where"}
 """On narrow values alone. Any other arithmetic gives float32, so that a loss loses no digits."""
 
 
-@dataclass
-class Scope:
+class Trace(Scope):
     """The tracing of a graph, or of a body in it."""
-
-    is_mixed: bool
-    platform: str
-    opset: int
-    values: MutableMapping[ir.Value, Tensor] = field(default_factory=dict)
-    fault: Tensor = field(default_factory=lambda: np.int32(0))
-    """0, or the number of the first complaint that applies, from 1. A program cannot raise."""
-    complaints: list[str] = field(default_factory=list)
-    node: ir.Node = field(default_factory=lambda: ir.Node("", "", []))
-    counter: tuple[ir.Value, int] | None = None
-    """That of the nearest Loop whose turns are counted, with their number."""
-    _notes: dict[int, tuple[Any, ...]] = field(default_factory=dict)
-
-    def fail_if(self, is_wrong: Tensor, complaint: str, is_whole: bool = False) -> None:
-        """The complaint follows the node's name, unless it `is_whole`."""
-        if not is_known(is_wrong) or is_wrong:
-            self.complaints.append(complaint if is_whole else f"{describe(self.node)} {complaint}")
-            self.fault = where((self.fault == 0) & is_wrong, np.int32(len(self.complaints)), self.fault)
-
-    def note(self, x: Tensor, *note: Any) -> None:
-        """Leaves something for the node that reads X."""
-        self._notes[id(x)] = x, *note
-
-    def noted(self, x: Tensor) -> tuple[Any, ...] | None:
-        return self._notes[id(x)][1:] if id(x) in self._notes else None
 
     def as_declared(self, values: Iterable[ir.Value], tensors: Iterable[Tensor]) -> list[Tensor]:
         return [_typed(x, value.dtype) for value, x in zip(values, tensors, strict=False)]
@@ -74,14 +48,12 @@ class Scope:
     def run_body(
         self, body: ir.Graph, inputs: Sequence[Tensor], fault: Tensor, wanted: Sequence[ir.Value] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """Gives all its outputs, unless only some are `wanted`."""
         values = collections.ChainMap(dict(zip(body.inputs, inputs, strict=True)), self.values)
         inner = replace(self, values=values, fault=fault, _notes={})
         results = inner.run(body, wanted)
         return inner.fault, results
 
     def in_each_turn(self, wanted: Sequence[ir.Value | None]) -> tuple[Tensor, list[list[Tensor]]]:
-        """For values that follow from a Loop's counter: that, and what they hold in each of its turns."""
         if self.counter is None:
             raise DependsOnData
         (counter, count), nodes, turns = self.counter, dict[ir.Node, None](), []
@@ -168,7 +140,7 @@ class Scope:
         @functools.cache
         def contents() -> list[Tensor]:
             """It holds no tracer, which it would keep alive."""
-            scope = Scope(*settings, {x: source() for x, source in sources.items()}, node=node)
+            scope = Trace(*settings, {x: source() for x, source in sources.items()}, node=node)
             with jax.ensure_compile_time_eval():
                 found = scope._results([x and scope.values[x] for x in node.inputs])
             return list(map(np.asarray, found))
@@ -211,12 +183,12 @@ def _described(value: ir.Value | None, x: Tensor) -> ir.Value | None:
     return ir.Value(type=ir.TensorType(dtype), shape=ir.Shape(x.shape), const_value=contents)
 
 
-def new_scope(model: ir.Model, platform: str, complaints: list[str]) -> Scope:
+def new_scope(model: ir.Model, platform: str, complaints: list[str]) -> Trace:
     is_mixed = precision_in(model.metadata_props) == "mixed"
-    return Scope(is_mixed, platform, model.opset_imports[""], complaints=complaints)
+    return Trace(is_mixed, platform, model.opset_imports[""], complaints=complaints)
 
 
-def trace(model: ir.Model, feeds: Mapping[str, Tensor], scope: Scope) -> dict[str, Tensor]:
+def trace(model: ir.Model, feeds: Mapping[str, Tensor], scope: Trace) -> dict[str, Tensor]:
     """The outputs of a lowered model. A feed may stand in for an initializer. JAX must be in 64-bit mode."""
     graph = model.graph
     given = (*graph.inputs, *graph.initializers.values())

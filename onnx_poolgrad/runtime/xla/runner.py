@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,10 +22,11 @@ from onnx_poolgrad.runtime.runners import Buffers, Mode
 from onnx_poolgrad.runtime.xla.buffers import Buffer, Pack
 from onnx_poolgrad.runtime.xla.ending import take_ending
 from onnx_poolgrad.runtime.xla.lowering import RUN_NUMBER, lower
-from onnx_poolgrad.runtime.xla.ops.table import Tensor, where
+from onnx_poolgrad.runtime.xla.ops.table import Scope, Tensor, where
 from onnx_poolgrad.runtime.xla.options import compiler_options
 from onnx_poolgrad.runtime.xla.packing import Shape, joined, packs_of, parted
-from onnx_poolgrad.runtime.xla.program import Scope, new_scope, trace
+from onnx_poolgrad.runtime.xla.placement import XlaPlacement
+from onnx_poolgrad.runtime.xla.program import new_scope, trace
 from onnx_poolgrad.runtime.xla.progress import compiling
 from onnx_poolgrad.runtime.xla.transfers import (
     Manifest,
@@ -36,10 +37,6 @@ from onnx_poolgrad.runtime.xla.transfers import (
     words_on_device,
     words_on_host,
 )
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.placement import XlaPlacement
-
 
 _FAULT = ""
 """No result has this name."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,7 @@ from jax import lax
 
 from onnx_poolgrad.errors import UnsupportedError
 from onnx_poolgrad.graph.domains import DOMAIN, MICROSOFT
-from onnx_poolgrad.runtime.xla.ops.table import Tensor, known, register, where
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
+from onnx_poolgrad.runtime.xla.ops.table import Scope, Tensor, known, register, where
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,8 @@ from jax import lax
 
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.runtime.xla.ops.products import multiply, operands
-from onnx_poolgrad.runtime.xla.ops.table import ABSENT, Tensor, is_given, register, where, wide
+from onnx_poolgrad.runtime.xla.ops.table import ABSENT, Scope, Tensor, is_given, register, where, wide
 from onnx_poolgrad.runtime.xla.ops.training import kept_cells
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
 
 KERNELS = {"gpu": "cudnn"}
 """By platform, JAX's name for the fused kernel."""

@@ -11,7 +11,7 @@ import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,14 +29,12 @@ from onnx_poolgrad.graph.walking import all_inputs, upstream
 from onnx_poolgrad.runtime.xla.ops.sequences import Stack, stacked, unstacked
 from onnx_poolgrad.runtime.xla.ops.table import (
     DependsOnData,
+    Scope,
     Tensor,
     foreseen,
     is_known,
     register,
 )
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
 
 _Turn = Callable[[Tensor, Sequence[Any], Sequence[Tensor]], tuple[Tensor, list[Any]]]
 """From the fault so far, the states and the items, to the fault, the states and the pieces."""

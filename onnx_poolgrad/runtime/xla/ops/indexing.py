@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +13,7 @@ from jax import lax
 
 from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.domains import DOMAIN
-from onnx_poolgrad.runtime.xla.ops.table import Tensor, is_known, known, register, where, wide
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
+from onnx_poolgrad.runtime.xla.ops.table import Scope, Tensor, is_known, known, register, where, wide
 
 _REDUCTIONS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
 

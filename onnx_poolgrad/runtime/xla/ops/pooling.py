@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +21,7 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.known_values import Array
 from onnx_poolgrad.graph.window import NO_POSITION, Axis, Window, adaptive_bounds
 from onnx_poolgrad.runtime.xla.ops.indexing import places
-from onnx_poolgrad.runtime.xla.ops.table import Tensor, apart, known, register, where, wide, wide_type
+from onnx_poolgrad.runtime.xla.ops.table import Scope, Tensor, apart, known, register, where, wide, wide_type
 from onnx_poolgrad.runtime.xla.ops.windows import (
     MOST_TERMS,
     adaptive_cells,
@@ -35,9 +35,6 @@ from onnx_poolgrad.runtime.xla.ops.windows import (
     spread,
     where_listed,
 )
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
 
 _NO_CELL = np.int32(2**31 - 1)
 

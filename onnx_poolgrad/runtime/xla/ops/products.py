@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from onnx_poolgrad.graph.window import Window
 from onnx_poolgrad.runtime.xla.ops.table import (
     ABSENT,
     NARROW,
+    Scope,
     Tensor,
     apart,
     is_given,
@@ -26,9 +27,6 @@ from onnx_poolgrad.runtime.xla.ops.table import (
     wide,
     wide_type,
 )
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
 
 _FEW_COLUMNS = 32
 """A product this thin is mostly a head, whose digits the loss needs, or an adapter."""

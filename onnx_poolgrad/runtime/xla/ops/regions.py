@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,10 +17,7 @@ from onnx_poolgrad.errors import GeometryError
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.operators.regions.taps import LARGEST_COORDINATE
 from onnx_poolgrad.runtime.xla.ops.arithmetic import exact_quotient
-from onnx_poolgrad.runtime.xla.ops.table import Tensor, register, where
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
+from onnx_poolgrad.runtime.xla.ops.table import Scope, Tensor, register, where
 
 
 class _Side(NamedTuple):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax import lax
 from onnx_poolgrad.runtime.xla.ops.indexing import places
 from onnx_poolgrad.runtime.xla.ops.table import (
     DependsOnData,
+    Scope,
     Tensor,
     foreseen,
     is_known,
@@ -24,9 +25,6 @@ from onnx_poolgrad.runtime.xla.ops.table import (
     register,
     where,
 )
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["items", "more"], meta_fields=["count"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.known_values import reshaped
 from onnx_poolgrad.runtime.xla.ops.table import (
     DependsOnData,
+    Scope,
     Tensor,
     forecast,
     is_given,
@@ -26,9 +27,6 @@ from onnx_poolgrad.runtime.xla.ops.table import (
     where,
     wide_type,
 )
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
 
 
 def _constant(**given: Any) -> Tensor:

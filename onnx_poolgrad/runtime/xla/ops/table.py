@@ -7,20 +7,21 @@ What follows from that alone is traced like the rest, and worked out beforehand 
 
 from __future__ import annotations
 
+import abc
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx_ir as ir
 from jax import lax
 
 from onnx_poolgrad.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.program import Scope as Scope
+from onnx_poolgrad.graph.nodes import describe
 
 Tensor = Any
 NARROW = np.dtype(jnp.bfloat16)
@@ -32,6 +33,50 @@ _HALVES = (NARROW, np.dtype(np.float16))
 class DependsOnData(UnsupportedError):
     def __init__(self, what: str = "the shape of its result") -> None:
         super().__init__(f"{what} depends on the data, and XLA must know it beforehand")
+
+
+@dataclass
+class Scope(abc.ABC):
+    """What an operator sees of the tracing of its graph."""
+
+    is_mixed: bool
+    platform: str
+    opset: int
+    values: MutableMapping[ir.Value, Tensor] = field(default_factory=dict)
+    fault: Tensor = field(default_factory=lambda: np.int32(0))
+    """0, or the number of the first complaint that applies, from 1. A program cannot raise."""
+    complaints: list[str] = field(default_factory=list)
+    node: ir.Node = field(default_factory=lambda: ir.Node("", "", []))
+    counter: tuple[ir.Value, int] | None = None
+    """That of the nearest Loop whose turns are counted, with their number."""
+    _notes: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+
+    def fail_if(self, is_wrong: Tensor, complaint: str, is_whole: bool = False) -> None:
+        """The complaint follows the node's name, unless it `is_whole`."""
+        if not is_known(is_wrong) or is_wrong:
+            self.complaints.append(complaint if is_whole else f"{describe(self.node)} {complaint}")
+            self.fault = where((self.fault == 0) & is_wrong, np.int32(len(self.complaints)), self.fault)
+
+    def note(self, x: Tensor, *note: Any) -> None:
+        """Leaves something for the node that reads X."""
+        self._notes[id(x)] = x, *note
+
+    def noted(self, x: Tensor) -> tuple[Any, ...] | None:
+        return self._notes[id(x)][1:] if id(x) in self._notes else None
+
+    @abc.abstractmethod
+    def as_declared(self, values: Iterable[ir.Value], tensors: Iterable[Tensor]) -> list[Tensor]:
+        """The tensors in the types of these values."""
+
+    @abc.abstractmethod
+    def run_body(
+        self, body: ir.Graph, inputs: Sequence[Tensor], fault: Tensor, wanted: Sequence[ir.Value] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Gives all its outputs, unless only some are `wanted`."""
+
+    @abc.abstractmethod
+    def in_each_turn(self, wanted: Sequence[ir.Value | None]) -> tuple[Tensor, list[list[Tensor]]]:
+        """For values that follow from a Loop's counter: that, and what they hold in each of its turns."""
 
 
 class Op(NamedTuple):

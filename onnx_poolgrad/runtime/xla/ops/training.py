@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +15,7 @@ from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.operators.dropout import PRIME
 from onnx_poolgrad.operators.updates import JOINED
 from onnx_poolgrad.runtime.xla.ops.arithmetic import log_softmax
-from onnx_poolgrad.runtime.xla.ops.table import ABSENT, Tensor, is_given, plus, register, where, wide
-
-if TYPE_CHECKING:
-    from onnx_poolgrad.runtime.xla.ops.table import Scope
+from onnx_poolgrad.runtime.xla.ops.table import ABSENT, Scope, Tensor, is_given, plus, register, where, wide
 
 
 def _residue(x: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
