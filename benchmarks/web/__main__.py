@@ -132,7 +132,7 @@ def main() -> None:
     for title, names, other in (("CNNs and BERT", deep, NATIVE), ("CNNs", cnns, ALONE)):
         for side in (KERNELS, MIXED) if names else ():
             speed = statistics.geometric_mean(results[name][other] / results[name][side] for name in names)
-            print(f"  {title}, {side}: {speed:.2f} times {other}")
+            print(f"  {title}, {side}: {speed:.3g} times {other}")
 
 
 if __name__ == "__main__":

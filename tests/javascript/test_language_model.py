@@ -1,9 +1,11 @@
 """LoRA on a pretrained model of 4 bits, in a page. Run by `.ci/slow javascript-language-model`."""
 
+import contextlib
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -21,20 +23,26 @@ FOLDER = ROOT / ".cache/language" / SMALL
 TOKENS, STEPS = 256, 3
 
 
+def megabytes(process, file, field):
+    return int(Path(f"/proc/{process.pid}/{file}").read_text().partition(f"{field}:")[2].split()[0]) * 1024e-6
+
+
 class PeakMemory(threading.Thread):
-    """Of all of Chromium's processes together, with each page that they share counted once."""
+    """Of the page's process, and of all of Chromium's together, with and without its mapped program files."""
 
     def __init__(self):
         super().__init__(daemon=True)
-        self.megabytes, self.is_done = 0, threading.Event()
+        self.page, self.whole, self.allocated, self.is_done = 0, 0, 0, threading.Event()
 
     def run(self):
         while not self.is_done.wait(0.05):
-            try:
+            with contextlib.suppress(psutil.NoSuchProcess, OSError, IndexError):  # A process has ended.
                 browser = [x for x in psutil.Process().children(recursive=True) if "chrom" in x.name()]
-                self.megabytes = max(self.megabytes, sum(x.memory_full_info().pss for x in browser) / 1e6)
-            except psutil.NoSuchProcess:
-                continue
+                whole, files = (
+                    sum(megabytes(x, "smaps_rollup", field) for x in browser) for field in ("Pss", "Pss_File")
+                )
+                self.whole, self.allocated = max(self.whole, whole), max(self.allocated, whole - files)
+                self.page = max([self.page, *(megabytes(x, "status", "VmHWM") for x in browser)])
 
 
 @pytest.mark.parametrize("precision", ["float32", "mixed"])
@@ -59,6 +67,7 @@ def test_lora_steps_follow_python_in_under_a_gigabyte(site, precision):
             seconds.append(time.perf_counter() - began)
             assert not page.warnings
         peak.is_done.set()
-    print(f"\n{precision}: {losses}, Python {expected}; {min(seconds):.1f} s a step, {peak.megabytes:.0f} MB")
+    print(f"\n{precision}: {losses}, Python {expected}; {min(seconds):.1f} s a step")
+    print(f"MB: page {peak.page:.0f}, Chromium {peak.allocated:.0f}, with its program files {peak.whole:.0f}")
     assert losses == pytest.approx(expected, 1e-4 if precision == "float32" else 2e-3)
-    assert losses[-1] < losses[0] and 100 < peak.megabytes < 1000
+    assert losses[-1] < losses[0] and 100 < peak.page < 1000 and 100 < peak.allocated < 1000

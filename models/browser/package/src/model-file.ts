@@ -59,8 +59,10 @@ export async function readModel(source: Source, externalData: Record<string, Sou
     files.set(location, file);
     takeIn(tensor, file, location);
   }
-  // A view would keep its whole file in memory, after the kernels have taken the other tensors over.
-  for (const tensor of model.graph.initializer) if (tensor.rawData.length) tensor.rawData = tensor.rawData.slice();
+  // The garbage collector would come too late for the first step. Under Node, small files may share a buffer.
+  for (const { buffer, length } of files.values()) {
+    if (length > 2 ** 20) (buffer as { transfer?(bytes: number): unknown }).transfer?.(0);
+  }
   return model;
 }
 
@@ -144,7 +146,8 @@ function takeIn(tensor: TensorProto, file: Bytes, location: string): void {
   if (!(start >= 0 && start <= end && end <= file.length)) {
     throw new ModelError(`the model's data file ${show(location)} is too short for ${show(tensor.name)}`);
   }
-  tensor.rawData = file.subarray(start, end);
+  // A copy, which goes once the kernels have taken the tensor over. A Buffer's own `slice` makes none.
+  tensor.rawData = new Uint8Array(file.subarray(start, end));
   tensor.externalData = [];
   clearField(tensor, TensorProtoSchema.field.dataLocation);
 }
