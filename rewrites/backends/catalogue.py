@@ -48,7 +48,7 @@ _DEVICE_PASSES = _passes(_TO_STANDARD, p.fit_to_device, p.refuse_lacking_types, 
 CUSTOM = Backend(
     "custom",
     reading=(p.read, p.convert_nodes),
-    passes=_passes(_TO_KERNELS, p.forget_unproven_sizes, add_fallbacks),
+    passes=_passes(_TO_KERNELS, p.count_axes_from_front, p.forget_unproven_sizes, add_fallbacks),
     forms=(stock_form, engine_forms.cpu_form, widened_form),
     runs=lambda node: SCHEMAS[node.op_type].has_kernel(node),
     has_kernels=True,
@@ -62,7 +62,11 @@ EXTENSIONS = Backend(
     runs=lambda node: SCHEMAS[node.op_type].has_kernel is in_any_type,
 ).without(p.fuse_layers)
 STANDARD = Backend(
-    "standard", CUSTOM.reading, _passes(_TO_STANDARD, p.forget_unproven_sizes), CUSTOM.forms, is_standard=True
+    "standard",
+    CUSTOM.reading,
+    _passes(_TO_STANDARD, p.count_axes_from_front, p.forget_unproven_sizes),
+    CUSTOM.forms,
+    is_standard=True,
 )
 WEBGPU = replace(
     STANDARD,

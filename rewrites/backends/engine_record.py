@@ -13,11 +13,13 @@ import onnx_ir as ir
 from onnx_poolgrad.engines import ONNXRUNTIME
 from onnx_poolgrad.errors import PoolGradError, quietly
 from onnx_poolgrad.format.metadata import decode_model, encode_model
-from onnx_poolgrad.graph import traits
+from onnx_poolgrad.graph import tidying, traits
 from onnx_poolgrad.graph.domains import DOMAIN
 from onnx_poolgrad.graph.nodes import attributes, model_nodes
+from onnx_poolgrad.graph.shape_inference import infer_model
 from onnx_poolgrad.inference.forward_record import FORWARD_KEY
 from onnx_poolgrad.rewrites.backends.backend import Backend, Compilation
+from onnx_poolgrad.rewrites.lower import reduced_axes
 
 ENGINE_KEY = "onnx_poolgrad.engine"
 
@@ -38,7 +40,7 @@ def record_engine(model: ir.Model, portable: Backend) -> None:
         return
     fields.pop("portable", None)
     needs_forms = not is_default or any(map(_needs_a_form, model_nodes(forward)))
-    if needs_forms and _lower(forward, portable):
+    if _lower(forward, portable) if needs_forms else _count_from_front(forward):
         fields["portable"] = encode_model(forward)
     metadata[FORWARD_KEY] = json.dumps(fields)
 
@@ -51,6 +53,18 @@ def _needs_a_form(node: ir.Node) -> bool:
     pairs = zip(given.get("pads", ()), [*given.get("kernel_shape", ())] * 2, strict=False)
     is_overpadded = any(pad >= size for pad, size in pairs)
     return node.domain == DOMAIN or is_overpadded or given.get("auto_pad", "NOTSET") != "NOTSET"
+
+
+def _count_from_front(forward: ir.Model) -> bool:
+    if not any(map(reduced_axes.counts_from_back, forward.graph.all_nodes())):
+        return False
+    try:
+        infer_model(forward)
+    except PoolGradError:  # The step may do without the nodes at fault.
+        return False
+    has_changed = reduced_axes.count_from_front(forward)
+    tidying.tidy(forward)
+    return has_changed
 
 
 def _lower(forward: ir.Model, backend: Backend) -> bool:

@@ -18,7 +18,7 @@ from onnx_poolgrad.operators.registry import SCHEMAS
 from onnx_poolgrad.rewrites.backends.backend import Compilation
 from onnx_poolgrad.rewrites.fuse import elementwise, fuse, moves
 from onnx_poolgrad.rewrites.fuse.epilogues import part_residual_masks
-from onnx_poolgrad.rewrites.lower import devices, engine_forms
+from onnx_poolgrad.rewrites.lower import devices, engine_forms, reduced_axes
 from onnx_poolgrad.rewrites.memory import precision, recomputing
 from onnx_poolgrad.rewrites.read import blockers, reading, training_nodes
 from onnx_poolgrad.rewrites.recognise import layers
@@ -114,6 +114,10 @@ def lower(job: Compilation, reuses_forms: bool = True) -> None:
         return first_of(*(form(node) for form in (standard_form, explicit_pool, *job.backend.forms)))
 
     expand(job.graph, job.opset, rule_for, job.refusals, job.backend.engine)
+
+
+def count_axes_from_front(job: Compilation) -> None:
+    reduced_axes.count_from_front(job.model)
 
 
 def measure_early(job: Compilation) -> None:
