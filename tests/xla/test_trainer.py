@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 import onnx_poolgrad as pg
 from onnx_poolgrad.cli import main
 from onnx_poolgrad.errors import DataError, DivergenceError, UsageError
-from onnx_poolgrad.runtime.xla import progress
+from onnx_poolgrad.runtime.xla import progress, runner
 from onnx_poolgrad.runtime.xla.placement import XlaPlacement
 from onnx_poolgrad.runtime.xla.runner import XlaRunner
 from tests.support import chats, tables
@@ -41,9 +42,9 @@ def compiled(monkeypatch):
     """The shapes of the data, for each program that is compiled."""
     seen, compile_ = [], XlaRunner._compile
 
-    def noting(runner, arguments):
-        seen.append(runner._shapes)
-        return compile_(runner, arguments)
+    def noting(self, arguments):
+        seen.append(self._shapes)
+        return compile_(self, arguments)
 
     monkeypatch.setattr(XlaRunner, "_compile", noting)
     return seen
@@ -99,6 +100,29 @@ def test_mixed_precision_is_bfloat16_with_a_float32_state():
     losses = np.array([trainer.fit(data, 3, 16) for trainer in (exact, mixed)])
     assert 1e-6 < np.abs(losses[0] - losses[1]).max() < 1e-2
     assert {x.dtype for x in mixed.state().values()} == {np.dtype(np.float32)}
+
+
+@slow
+def test_recomputed_layers_are_kept_apart_from_their_originals(monkeypatch):
+    layers = [layer for _ in range(8) for layer in (nn.Conv2d(4, 4, 3, padding=1), nn.Tanh())]
+    step = pg.export_training_graph(forward_of(classifier(*layers)), optimizer="sgd", recompute=True)
+    runners, compile_ = [], XlaRunner._compile
+    monkeypatch.setattr(XlaRunner, "_compile", lambda *given: runners.append(given[0]) or compile_(*given))
+    cpu, xla = both(step)
+    assert xla.step(labelled(4)) == pytest.approx(cpu.step(labelled(4)), rel=1e-5)
+    assert_same_state(xla, cpu)
+    assert any(node.op_type == "After" for node in runners[0]._model.graph)
+
+
+def test_a_step_that_will_not_fit_is_refused_before_it_runs(monkeypatch):
+    full = SimpleNamespace(process_index=0, memory_stats=lambda: {"bytes_limit": 8, "bytes_in_use": 8})
+    refuse = runner._refuse_beyond_room
+    monkeypatch.setattr(runner, "_refuse_beyond_room", lambda program, _, what: refuse(program, [full], what))
+    trainer = pg.Trainer(step_of(dense()), providers=["xla"])
+    before = trainer.state()
+    with pytest.raises(UsageError, match=r"'x' \[2, 4\].* of the device's memory"):
+        trainer.step({"x": normal(2, 4), "labels": [0, 2]})
+    assert_same_bits(trainer.state(), before)
 
 
 def test_the_state_is_donated():
