@@ -126,6 +126,8 @@ class XlaPlacement(Placement):
         """Splits it along the axis if that comes out even. Each process uploads only its devices' parts."""
         is_even = axis is not None and array.ndim > axis and array.shape[axis] % len(self.devices) == 0
         sharding, plain = self.split(axis if is_even else None), np.asarray(array)
+        if ir.DataType.from_numpy(plain.dtype).bitwidth < 8:
+            return plain  # Only a program's call packs such items.
         with jax.enable_x64(True):
             if len(self.devices) == 1 and plain.ndim:
                 return jax.device_put(in_pieces(plain), sharding)
